@@ -1,0 +1,25 @@
+"""The exceptions that a user may meet. The command line prints each as one line and exits 2."""
+
+
+class ShmemdoctorError(Exception):
+    """Something that stops the tool from answering."""
+
+
+class UsageError(ShmemdoctorError):
+    """An argument or an input file is wrong."""
+
+
+class UnknownDeviceError(UsageError):
+    """A device name matches no GPU, or more than one."""
+
+
+class UnknownCaseError(UsageError):
+    """No case has this name."""
+
+
+class ManifestError(UsageError):
+    """A case's manifest cannot be used."""
+
+
+class UnsupportedSystemError(ShmemdoctorError):
+    """This system, or its torch and Triton, cannot measure kernels."""

@@ -1,0 +1,41 @@
+"""A GPU, as far as a kernel's launch depends on it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    """Sizes are bytes. A limit that is None is not known for this architecture."""
+
+    name: str
+    arch: str
+    """`sm_89` or `gfx942`."""
+    shared_memory: int
+    """The most that one block may use, with opt-in."""
+    warp_size: int = 32
+    tensor_memory_columns: int = 0
+    shared_per_multiprocessor: int | None = None
+    reserved_per_block: int = 0
+    registers_per_multiprocessor: int | None = None
+    threads_per_multiprocessor: int | None = None
+    blocks_per_multiprocessor: int | None = None
+
+    # What the virtual GPU tells a script that asks. No verdict is computed from these.
+    driver_name: str = ""
+    multiprocessors: int = 1
+    memory: int = 0
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """What `torch.cuda.get_device_capability` returns; ROCm derives it from the gfx number."""
+        if self.is_amd:
+            return int(self.arch[3:-2]), int(self.arch[-2], 16)
+        return divmod(int(self.arch.removeprefix("sm_")), 10)
+
+    @property
+    def label(self) -> str:
+        return self.name if self.name == self.arch else f"{self.name} ({self.arch})"
