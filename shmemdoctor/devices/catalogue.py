@@ -1,0 +1,76 @@
+"""Reads catalogue.json into `Device` records."""
+
+import json
+from dataclasses import fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.model.device import Device
+
+FORMAT = 1
+PATH = Path(__file__).with_name("catalogue.json")
+COMMON = ("T4", "A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090", "MI300X")
+
+
+@cache
+def products() -> tuple[Device, ...]:
+    """Every product, ordered by architecture."""
+    entries = {entry["name"]: entry for entry in _data()["products"]}
+    # The file also holds limits that only a compiler enforces, which a Device has no field for.
+    known = {field.name for field in fields(Device)}
+    devices = []
+    for name, entry in entries.items():
+        architecture = _data()["architectures"][entry["arch"]]
+        nominal = entries[architecture["representative"]] | entry
+        devices.append(
+            Device(
+                name=name,
+                arch=entry["arch"],
+                driver_name=entry["driver_name"],
+                multiprocessors=nominal["multiprocessors"],
+                memory=nominal["memory_gib"] * 2**30,
+                **{field: limit["value"] for field, limit in architecture["limits"].items() if field in known},
+            )
+        )
+    return tuple(devices)
+
+
+def representatives() -> tuple[Device, ...]:
+    """One product for each architecture."""
+    return _named(*(entry["representative"] for entry in _data()["architectures"].values()))
+
+
+def architectures() -> tuple[Device, ...]:
+    """Every architecture, named `sm_89` or `gfx942`. To a script it looks like its representative."""
+    return tuple(replace(device, name=device.arch) for device in representatives())
+
+
+def common_devices() -> tuple[Device, ...]:
+    """The products that `common` stands for."""
+    return _named(*COMMON)
+
+
+def aliases(device: Device) -> tuple[str, ...]:
+    """Other names of a product or an architecture, where no rule could derive them."""
+    entries = _data()["architectures"] | {entry["name"]: entry for entry in _data()["products"]}
+    return tuple(entries[device.name].get("aliases", ()))
+
+
+def generations() -> dict[str, tuple[str, ...]]:
+    """The architectures behind a name such as Ampere, including some that the catalogue lacks."""
+    return {name: tuple(archs) for name, archs in _data()["generations"].items()}
+
+
+def _named(*names: str) -> tuple[Device, ...]:
+    by_name = {device.name: device for device in products()}
+    return tuple(by_name[name] for name in names)
+
+
+@cache
+def _data() -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(PATH.read_text(encoding="utf-8"))
+    if data["format"] != FORMAT:
+        raise ShmemdoctorError(f"{PATH} has format {data['format']}, not {FORMAT}; reinstall shmemdoctor")
+    return data

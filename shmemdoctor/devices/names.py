@@ -1,0 +1,146 @@
+"""Finds the devices that a user's names stand for. A name that leaves doubt is refused."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from functools import cache
+
+from shmemdoctor.devices import catalogue
+from shmemdoctor.devices.spelling import Spelling, parse_arch, parse_name, shared_keys, short_keys
+from shmemdoctor.errors import UnknownDeviceError
+from shmemdoctor.model.device import Device
+
+_GROUPS = ("local", "common", "all")
+_MOST_SUGGESTIONS = 4
+
+
+def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]]) -> tuple[Device, ...]:
+    """The devices of repeated and comma-separated `--device` values, each once, in the order given.
+
+    `local` is called only if a value asks for it.
+    """
+    chosen: dict[str, Device] = {}
+    for name in (name for spec in specs for name in spec.split(",")):
+        group = name.strip().lower()
+        if group == "local":
+            if not (found := local()):
+                raise UnknownDeviceError(
+                    "device 'local': no GPU was found on this machine; name one to check for, such as rtx4090 or common"
+                )
+            # What the driver reports beats the catalogue's record of the same name, whichever was asked for first.
+            chosen.update((device.label, device) for device in found)
+            continue
+        if group == "common":
+            found = catalogue.common_devices()
+        elif group == "all":
+            found = catalogue.representatives()
+        else:
+            found = (find_device(name),)
+        for device in found:
+            chosen.setdefault(device.label, device)
+    return tuple(chosen.values())
+
+
+def find_device(name: str) -> Device:
+    """The one product or architecture that `name` stands for; else raises UnknownDeviceError."""
+    name = " ".join(name.split())
+    if not name:
+        raise UnknownDeviceError("a device name is empty; give a product (rtx4090) or an architecture (sm_89)")
+    if arch := parse_arch(name):
+        return _find_architecture(name, arch)
+
+    # Reports print "T4 (sm_75)", and people paste it back.
+    if (label := re.fullmatch(r"([^()]+)\(([^()]+)\)", name)) and (arch := parse_arch(label[2])):
+        device = find_device(label[1])
+        if device.arch != arch:
+            raise _unknown(name, [device.label, arch])
+        return device
+
+    spelling = parse_name(name)
+    if not spelling.key and len(spelling.generations) == 1:
+        return _find_generation(name, spelling)
+    if spelling.key in _index():
+        device = _index()[spelling.key]
+        if not _agrees(spelling, device):
+            raise _unknown(name, [device.label, *_suggest(spelling)])
+        return device
+
+    namesakes = [d for d in catalogue.products() if spelling.key in shared_keys(d.name) and _agrees(spelling, d)]
+    # A lone namesake is not enough without its generation: the catalogue may lack the others.
+    if len(namesakes) == 1 and spelling.generations:
+        return namesakes[0]
+    if namesakes:
+        raise _ambiguous(name, namesakes)
+    raise _unknown(name, _suggest(spelling))
+
+
+def _find_architecture(name: str, arch: str) -> Device:
+    for device in catalogue.architectures():
+        if arch in (device.arch, *catalogue.aliases(device)):
+            return device
+    known = [device.arch for device in catalogue.architectures() if device.is_amd == arch.startswith("gfx")]
+    raise UnknownDeviceError(f"unknown architecture {name!r}; did you mean {_either(known)}?")
+
+
+def _find_generation(name: str, spelling: Spelling) -> Device:
+    (generation,) = spelling.generations
+    candidates = [device for device in catalogue.representatives() if _agrees(spelling, device)]
+    if not candidates:
+        raise _unknown(name, [])
+    if len(_generations()[generation]) > 1:
+        raise _ambiguous(name, candidates)
+    return _find_architecture(name, candidates[0].arch)
+
+
+def _agrees(spelling: Spelling, device: Device) -> bool:
+    """Whether the vendor and the generation in a name hold for the device. An "AMD A10" is no NVIDIA A10."""
+    return spelling.vendors <= {"amd" if device.is_amd else "nvidia"} and all(
+        device.arch in _generations().get(generation, ()) for generation in spelling.generations
+    )
+
+
+@cache
+def _generations() -> dict[str, tuple[str, ...]]:
+    return {word: archs for name, archs in catalogue.generations().items() for word in parse_name(name).generations}
+
+
+@cache
+def _index() -> dict[str, Device]:
+    """Every key that stands for exactly one device."""
+    owners: defaultdict[str, set[Device]] = defaultdict(set)
+    for device in (*catalogue.products(), *catalogue.architectures()):
+        keys = short_keys(parse_name(device.name).key) - shared_keys(device.name)
+        for alias in catalogue.aliases(device):
+            keys |= short_keys(parse_name(alias).key)
+        for key in keys:
+            owners[key].add(device)
+    return {key: devices.pop() for key, devices in owners.items() if len(devices) == 1}
+
+
+def _suggest(spelling: Spelling) -> list[str]:
+    if not spelling.key:
+        return []
+    # A fragment such as "Jetson" or "7900" is best answered by the products that contain it.
+    containing = [d for d in catalogue.products() if spelling.key in parse_name(d.name).key]
+    similar = [_index()[key] for key in get_close_matches(spelling.key, _index(), n=12)]
+    labels = [device.label for device in containing + similar if _agrees(spelling, device)]
+    return get_close_matches(spelling.key, _GROUPS, n=1, cutoff=0.75) + labels
+
+
+def _unknown(name: str, suggestions: Sequence[str]) -> UnknownDeviceError:
+    if best := list(dict.fromkeys(suggestions))[:_MOST_SUGGESTIONS]:
+        advice = f"did you mean {_either(best)}?"
+    else:
+        advice = "give a product (rtx4090) or an architecture (sm_89, gfx942)."
+    return UnknownDeviceError(f"unknown device {name!r}; {advice} `shmemdoctor devices` lists all")
+
+
+def _ambiguous(name: str, candidates: Sequence[Device]) -> UnknownDeviceError:
+    labels = [device.label for device in candidates]
+    return UnknownDeviceError(f"device {name!r} is ambiguous; did you mean {_either(labels)}?")
+
+
+def _either(options: Sequence[str]) -> str:
+    *others, last = options
+    return f"{', '.join(others)} or {last}" if others else last
