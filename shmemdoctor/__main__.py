@@ -1,0 +1,3 @@
+from shmemdoctor.cli import main
+
+main()

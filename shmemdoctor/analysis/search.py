@@ -1,0 +1,248 @@
+"""Finds the closest and the smallest working setting of a launch that fails.
+
+The need is not monotone in any knob, so `closest` walks the settings in the order of their rank and measures them.
+`smallest` measures all of a small space, and descends along every knob and pair of knobs in a large one.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from shmemdoctor.analysis.limits import blocks_per_sm, fits
+from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.model import Device, Fix, Footprint, Refusal, Setting
+
+HEAVY_SPILL = 1024  # bytes of stack a thread
+_SMALL_SPACE = 40
+_MAX_MEASUREMENTS = 400
+_MAX_SPILLING_BINARIES = 3
+_HOPELESS = 2  # times the limit, with every changed knob already at its least
+
+
+@dataclass(frozen=True)
+class Proof:
+    outcome: Literal["same", "different", "unknown"]
+    reason: str = ""
+
+
+class Bench(Protocol):
+    """The compiler and the interpreter, as a search uses them."""
+
+    def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
+
+    def compile(self, candidate: Candidate) -> Footprint: ...
+
+    def prove(self, candidate: Candidate) -> Proof | None:
+        """Whether it computes what its base does; None if only the schedule differs, which needs no proof."""
+
+    def out_of_time(self) -> bool: ...
+
+
+class Search:
+    def __init__(self, space: Space, bench: Bench, device: Device) -> None:
+        self.space, self.bench, self.device = space, bench, device
+        self.rejected: list[Refusal] = []
+        self.unproven: list[Refusal] = []
+        self.cut_short = False
+        self._footprints: dict[frozenset[tuple[str, object]], tuple[Candidate, Footprint]] = {}
+        self._fixes: dict[Candidate, Fix | None] = {}
+        self._proofs: dict[Candidate, Proof | None] = {}
+        self._barred: dict[str, int] = {}  # a knob is unsafe at this value and below
+
+    def closest(self) -> Fix | None:
+        spilling: list[tuple[Candidate, Fix]] = []
+        for candidate in self._fitting_by_rank():
+            # With as much work per thread as a setting that spilled, it would spill too.
+            if any(self._work_per_thread(candidate) >= self._work_per_thread(other) for other, _ in spilling):
+                continue
+            fix = self.confirm(candidate)
+            if fix and not fix.spills_heavily:
+                return fix
+            if fix:
+                spilling.append((candidate, fix))
+            if len(spilling) == _MAX_SPILLING_BINARIES:
+                break
+        return min((fix for _, fix in spilling), key=lambda fix: fix.spills or 0, default=None)
+
+    def smallest(self) -> Fix | None:
+        while True:
+            barred = dict(self._barred)
+            self._explore()
+            for candidate, footprint in sorted(self._safe_so_far(), key=self._by_size):
+                if fits(footprint, self.device) and (fix := self.confirm(candidate)):
+                    return fix
+                if self._barred != barred:
+                    break
+            else:
+                return None
+
+    def least(self) -> int | None:
+        """The least need of a setting that is known to be safe."""
+        return min(
+            (
+                footprint.shared
+                for candidate, footprint in self._safe_so_far()
+                if footprint.shared is not None and self._is_declared(candidate)
+            ),
+            default=None,
+        )
+
+    def confirm(self, candidate: Candidate) -> Fix | None:
+        """The fix, if the candidate is safe, compiles to a binary and then still fits."""
+        if candidate not in self._fixes:
+            self._fixes[candidate] = None if self._stopped() else self._confirm(candidate)
+        return self._fixes[candidate]
+
+    def _confirm(self, candidate: Candidate) -> Fix | None:
+        if not self._is_safe(candidate):
+            return None
+        binary = self.bench.compile(candidate)
+        if binary.shared is None or not fits(binary, self.device):
+            return None
+        proof = self._proofs[candidate]
+        return Fix(
+            setting=self.space.setting(candidate),
+            shared=binary.shared,
+            evidence="interpreted" if proof and proof.outcome == "same" else "compiled",
+            changed_from=self.space.written(candidate),
+            listed=not self.space.rank(candidate)[0],
+            registers=binary.registers,
+            spills=binary.spills,
+            spills_heavily=(binary.spills or 0) > HEAVY_SPILL,
+            blocks_per_sm=blocks_per_sm(binary, self.device),
+        )
+
+    def _is_safe(self, candidate: Candidate) -> bool:
+        tiles = self.space.tiles_changed(candidate)
+        if len(tiles) > 1:
+            # One knob at a time first, so that a knob that is no tile is barred once and not met in every combination.
+            doubtful = [tile for tile in tiles if not self.space.knobs[tile[0]].declared]
+            if not all(self._is_safe(Candidate(candidate.base, (tile,))) for tile in doubtful):
+                return False
+        if candidate not in self._proofs:
+            self._proofs[candidate] = self.bench.prove(candidate)
+            if not self._accepts(candidate):
+                self._refuse(candidate)
+        return self._accepts(candidate)
+
+    def _accepts(self, candidate: Candidate) -> bool:
+        proof = self._proofs[candidate]
+        if proof is None or proof.outcome == "same":
+            return True
+        return proof.outcome == "unknown" and self._is_declared(candidate)
+
+    def _refuse(self, candidate: Candidate) -> None:
+        proof, tiles = self._proofs[candidate], self.space.tiles_changed(candidate)
+        assert proof is not None
+        if len(tiles) == 1 and not self.space.knobs[tiles[0][0]].may_grow:
+            name, value = tiles[0]
+            self._barred[name] = max(value, self._barred.get(name, 0))
+        (footprint,) = self._measure([candidate])
+        refusal = Refusal(self.space.setting(candidate), self.space.written(candidate), footprint.shared, proof.reason)
+        (self.rejected if proof.outcome == "different" else self.unproven).append(refusal)
+
+    def _is_declared(self, candidate: Candidate) -> bool:
+        return all(self.space.knobs[name].declared for name, _ in candidate.changes)
+
+    def _is_open(self, candidate: Candidate) -> bool:
+        if candidate in self._proofs and not self._accepts(candidate):
+            return False
+        return all(value > self._barred.get(name, 0) for name, value in candidate.changes)
+
+    def _safe_so_far(self) -> list[tuple[Candidate, Footprint]]:
+        return [pair for pair in self._footprints.values() if self._is_open(pair[0]) and not pair[1].problem]
+
+    def _stopped(self) -> bool:
+        self.cut_short |= self.bench.out_of_time()
+        return self.bench.out_of_time()
+
+    def _measure(self, candidates: Iterable[Candidate]) -> list[Footprint]:
+        keyed = [(self.space.identity(candidate), candidate) for candidate in candidates]
+        missing = {key: candidate for key, candidate in keyed if key not in self._footprints}
+        measured = self.bench.measure(list(missing.values()))
+        for (key, candidate), footprint in zip(missing.items(), measured, strict=True):
+            self._footprints[key] = candidate, footprint
+        return [self._footprints[key][1] for key, _ in keyed]
+
+    def _fitting_by_rank(self) -> Iterator[Candidate]:
+        for group in self.space.by_rank():
+            if self._stopped() or len(self._footprints) > _MAX_MEASUREMENTS:
+                self.cut_short = True
+                yield from self._fitting_found_by_descent()
+                return
+            hopeful = self._hopeful([candidate for candidate in group if self._is_open(candidate)])
+            pairs = [pair for pair in zip(hopeful, self._measure(hopeful), strict=True) if fits(pair[1], self.device)]
+            pairs.sort(key=lambda pair: (-(pair[1].shared or 0), self._work_per_thread(pair[0])))
+            yield from (candidate for candidate, _ in pairs if self._is_open(candidate))
+
+    def _fitting_found_by_descent(self) -> Iterator[Candidate]:
+        self._explore()
+        pairs = [pair for pair in self._safe_so_far() if fits(pair[1], self.device)]
+        pairs.sort(key=lambda pair: (self.space.rank(pair[0]), -(pair[1].shared or 0)))
+        yield from (candidate for candidate, _ in pairs if self._is_open(candidate))
+
+    def _hopeful(self, group: list[Candidate]) -> list[Candidate]:
+        """Drops the candidates whose knobs, all turned right down, still need several times the limit."""
+        if self.space.size() <= _SMALL_SPACE or all(len(candidate.changes) == 1 for candidate in group):
+            return group
+        corners = [self._corner(candidate, dict(candidate.changes)) for candidate in group]
+        return [
+            candidate
+            for candidate, corner in zip(group, self._measure(corners), strict=True)
+            if (corner.shared or 0) <= _HOPELESS * self.device.shared_memory
+        ]
+
+    def _corner(self, candidate: Candidate, names: Iterable[str]) -> Candidate:
+        base, least = self.space.bases[candidate.base], {}
+        for name in names:
+            values = [v for v in self.space.choices(candidate.base, name) if v > self._barred.get(name, 0)]
+            if self.space.knobs[name].kind != "warps" and values and values[0] < int(base[name] or 0):
+                least[name] = values[0]
+        return candidate.changed(**least)
+
+    def _explore(self) -> None:
+        """Measures enough settings to have met the smallest."""
+        listed = [Candidate(base) for base in self.space.usable]
+        self._measure(listed)
+        if self.space.size() <= _SMALL_SPACE:
+            self._measure(filter(self._is_open, itertools.chain.from_iterable(self.space.by_rank())))
+            return
+        self._measure(self._canonical(self.space.setting(self._corner(base, self.space.knobs)) for base in listed))
+        visited = set()
+        while (pairs := self._safe_so_far()) and not self._stopped():
+            best, _ = min(pairs, key=self._by_size)
+            if best in visited:
+                return
+            visited.add(best)
+            self._measure(self._canonical(self._neighbours(best)))
+
+    def _neighbours(self, candidate: Candidate) -> Iterator[Setting]:
+        """Every value of each knob alone, and the adjacent values of each two knobs together."""
+        setting, adjacent = self.space.setting(candidate), []
+        for name, knob in self.space.knobs.items():
+            if setting.get(name) in knob.values:
+                yield from ({**setting, name: value} for value in knob.values)
+                at = knob.values.index(setting[name])
+                adjacent.append([{name: knob.values[i]} for i in (at - 1, at + 1) if 0 <= i < len(knob.values)])
+        for first, second in itertools.combinations(adjacent, 2):
+            yield from ({**setting, **one, **other} for one in first for other in second)
+
+    def _canonical(self, settings: Iterable[Setting]) -> list[Candidate]:
+        return [found for setting in settings if (found := self.space.nearest(setting)) and self._is_open(found)]
+
+    def _by_size(self, pair: tuple[Candidate, Footprint]) -> tuple[object, ...]:
+        candidate, footprint = pair
+        return (
+            not fits(footprint, self.device),
+            footprint.shared,
+            footprint.tensor_memory or 0,
+            self.space.rank(candidate),
+            self._work_per_thread(candidate),
+        )
+
+    def _work_per_thread(self, candidate: Candidate) -> float:
+        setting = self.space.setting(candidate)
+        tiles = (setting.get(name) for name, knob in self.space.knobs.items() if knob.kind == "tile")
+        return math.prod(value for value in tiles if type(value) is int) / int(setting.get("num_warps") or 1)

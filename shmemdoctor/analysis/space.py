@@ -1,0 +1,162 @@
+"""The settings that a search may try, and how far each lies from what the author wrote."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shmemdoctor.model import Setting
+
+MIN_TILE = 16  # the least that tl.dot takes on every Triton
+_WARPS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    kind: Literal["stages", "warps", "tile"]
+    values: tuple[int, ...]
+    """Ascending."""
+    declared: bool = True
+    """Whether the author or the user says that it may be turned. Any other knob needs a proof."""
+    may_grow: bool = False
+
+    def choices(self, written: object) -> list[int]:
+        if type(written) is not int:
+            return []
+        return [value for value in self.values if value < written or (self.may_grow and value > written)]
+
+    def steps(self, written: int, value: int) -> int:
+        if self.kind == "stages" or min(written, value) < 1:
+            return abs(written - value)
+        return max(1, round(abs(math.log2(written / value))))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    base: int
+    """The index of the author's config that it starts from, and whose pre_hook it inherits."""
+    changes: tuple[tuple[str, int], ...] = ()
+
+    def changed(self, **changes: int) -> "Candidate":
+        return Candidate(self.base, tuple(sorted({**dict(self.changes), **changes}.items())))
+
+
+Rank = tuple[bool, int, int]
+"""Whether more than stages differ from a listed config, how many knobs differ, and by how many steps."""
+
+
+class Space:
+    def __init__(self, bases: Sequence[Setting], knobs: Sequence[Knob], usable: Iterable[int] | None = None) -> None:
+        self.bases = bases
+        self.knobs = {knob.name: knob for knob in knobs}
+        self.usable = list(range(len(bases)) if usable is None else usable)
+
+    def setting(self, candidate: Candidate) -> Setting:
+        return {**self.bases[candidate.base], **dict(candidate.changes)}
+
+    def identity(self, candidate: Candidate) -> frozenset[tuple[str, object]]:
+        return frozenset(self.setting(candidate).items())
+
+    def written(self, candidate: Candidate) -> Setting:
+        return {name: self.bases[candidate.base][name] for name, _ in candidate.changes}
+
+    def tiles_changed(self, candidate: Candidate) -> list[tuple[str, int]]:
+        return [(name, value) for name, value in candidate.changes if self.knobs[name].kind == "tile"]
+
+    def choices(self, base: int, name: str) -> list[int]:
+        return self.knobs[name].choices(self.bases[base].get(name))
+
+    def rank(self, candidate: Candidate) -> Rank:
+        base = self.bases[candidate.base]
+        knobs = [(self.knobs[name], value) for name, value in candidate.changes]
+        steps = sum(knob.steps(int(base[knob.name] or 0), value) for knob, value in knobs)
+        return any(knob.kind != "stages" for knob, _ in knobs), len(knobs), steps
+
+    def nearest(self, setting: Setting) -> Candidate | None:
+        """`setting` as a change to the listed config that is closest to it."""
+        options = []
+        for index in self.usable:
+            base = self.bases[index]
+            changes = {name: value for name, value in setting.items() if base.get(name) != value}
+            if base.keys() == setting.keys() and all(
+                name in self.knobs and value in self.choices(index, name) for name, value in changes.items()
+            ):
+                options.append(Candidate(index, tuple(sorted((name, int(v or 0)) for name, v in changes.items()))))
+        return min(options, key=self.rank, default=None)
+
+    def by_rank(self) -> Iterator[list[Candidate]]:
+        """Every setting once, in groups of equal rank, the closest first."""
+        seen = {self.identity(Candidate(base)) for base in range(len(self.bases))}
+        stages = [name for name, knob in self.knobs.items() if knob.kind == "stages"]
+        for names in (stages, list(self.knobs)):
+            for count in range(1, len(names) + 1):
+                ranked = sorted(self._changing(count, names), key=self.rank)
+                for _, group in itertools.groupby(ranked, key=self.rank):
+                    fresh = {self.identity(candidate): candidate for candidate in reversed(list(group))}
+                    if unseen := [candidate for key, candidate in reversed(fresh.items()) if key not in seen]:
+                        seen.update(fresh)
+                        yield unseen
+
+    def size(self) -> int:
+        """No fewer than the number of settings."""
+        return sum(math.prod(len(self.choices(base, name)) + 1 for name in self.knobs) for base in self.usable)
+
+    def _changing(self, count: int, names: Sequence[str]) -> Iterator[Candidate]:
+        for base in self.usable:
+            for subset in itertools.combinations(sorted(names), count):
+                for values in itertools.product(*(self.choices(base, name) for name in subset)):
+                    yield Candidate(base, tuple(zip(subset, values, strict=True)))
+
+
+def knobs_for(
+    bases: Sequence[Setting], *, autotuned: Iterable[str], named: Iterable[str], found: Iterable[str], depths: set[str]
+) -> list[Knob]:
+    """The knobs of a launch.
+
+    `autotuned` constexprs stay within the range that the author listed. Those `named` by the user, and those `found`
+    in the kernel, only shrink. `depths` are the constexprs that give a loop's number of stages.
+    """
+    listed = _integer_values(bases)
+    knobs: dict[str, Knob] = {}
+    for name in found:
+        if name in listed:
+            knobs[name] = Knob(name, "tile", _halvings(listed[name]), declared=False)
+    for name in autotuned:
+        if name in listed and len(listed[name]) > 1:
+            knobs[name] = Knob(name, "tile", _within(listed[name]), may_grow=True)
+    for name in named:
+        if name in listed:
+            knobs[name] = Knob(name, "tile", _halvings(listed[name], floor=1 if min(listed[name]) < MIN_TILE else None))
+    for name in ("num_stages", *sorted(depths)):
+        if name in listed:
+            knobs[name] = Knob(name, "stages", tuple(range(1, max(listed[name]) + 1)))
+    if "num_warps" in listed:
+        warps = {*_WARPS, *listed["num_warps"], *([16] if max(listed["num_warps"]) >= 8 else [])}
+        knobs["num_warps"] = Knob("num_warps", "warps", tuple(sorted(warps)), may_grow=True)
+    return [knob for knob in knobs.values() if len(knob.values) > 1]
+
+
+def _integer_values(bases: Sequence[Setting]) -> Mapping[str, set[int]]:
+    values: dict[str, set[int]] = {}
+    for base in bases:
+        for name, value in base.items():
+            if type(value) is int and value > 0:
+                values.setdefault(name, set()).add(value)
+    return values
+
+
+def _halvings(listed: set[int], floor: int | None = None) -> tuple[int, ...]:
+    values = set(listed)
+    for value in listed:
+        while value % 2 == 0 and value // 2 >= (floor or MIN_TILE):
+            value //= 2
+            values.add(value)
+    return tuple(sorted(values))
+
+
+def _within(listed: set[int]) -> tuple[int, ...]:
+    if any(value & (value - 1) for value in listed):
+        return tuple(sorted(listed))
+    return _halvings(listed, floor=min(listed))

@@ -1,0 +1,121 @@
+"""What the commands do, as functions that return records and print nothing."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from shmemdoctor.devices import common_devices, resolve_devices
+from shmemdoctor.errors import UsageError
+from shmemdoctor.model import Device, Report
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task, Thoroughness
+from shmemdoctor.registry import Case, find_case, load_cases
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.session import Effort, run_tasks
+from shmemdoctor.smoke import expectations_of
+
+Names = str | Sequence[str]
+Folders = str | Path | Sequence[str | Path]
+
+
+def check(
+    script: str | Path,
+    arguments: Sequence[str] = (),
+    *,
+    module: bool = False,
+    devices: Names = (),
+    tune: Names = (),
+    quick: bool = False,
+    confirm: bool = False,
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> Report:
+    """Runs a script, or with `module` a module, on each device's virtual GPU, and measures every launch."""
+    if quick and confirm:
+        raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
+    thoroughness: Thoroughness = "quick" if quick else "confirm" if confirm else "default"
+    program = _program(script, arguments, module=module)
+    chosen = _devices(devices) or common_devices()
+    tasks = [Task(str(script), program, device, _names(tune)) for device in chosen]
+    return Report(tuple(run_tasks(tasks, _effort(thoroughness, jobs, timeout), progress or Progress())), "check")
+
+
+def scan(
+    *,
+    devices: Names = (),
+    cases: Folders = (),
+    smoke: bool = False,
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> Report:
+    """Every case on `devices` and the common ones. With `smoke`, on those that its manifest names, and compared."""
+    known, asked = load_cases(_folders(cases)), _devices(devices)
+    tasks = []
+    for case in known:
+        usual = [expected.device for expected in case.expected] if smoke else common_devices()
+        tasks += [_case_task(case, device) for device in _distinct([*asked, *usual])]
+    runs = tuple(run_tasks(tasks, _effort("default", jobs, timeout), progress or Progress()))
+    expectations = tuple(found for case in known for found in expectations_of(case, runs)) if smoke else ()
+    return Report(runs, "scan", tuple(case.note for case in known), expectations)
+
+
+def reproduce(
+    case: str,
+    *,
+    devices: Names = (),
+    cases: Folders = (),
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> Report:
+    """One case, by default on the device that shows its failure."""
+    found = find_case(case, load_cases(_folders(cases)))
+    tasks = [_case_task(found, device) for device in _devices(devices) or [found.device]]
+    runs = run_tasks(tasks, _effort("default", jobs, timeout), progress or Progress())
+    return Report(tuple(runs), "reproduce", (found.note,))
+
+
+def _program(script: str | Path, arguments: Sequence[str], *, module: bool) -> Program:
+    if module:
+        if not all(part.replace("-", "_").isidentifier() for part in str(script).split(".")):
+            raise UsageError(f"{str(script)!r} is not the name of a module")
+        return Program("module", str(script), tuple(map(str, arguments)))
+    path = Path(script)
+    if not path.is_file():
+        raise UsageError(f"{script} is a folder, not a script" if path.is_dir() else f"there is no script {script}")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"cannot read {script}: permission denied")
+    return Program("script", os.path.abspath(path), tuple(map(str, arguments)))
+
+
+def _case_task(case: Case, device: Device) -> Task:
+    return Task(case.name, Program("case", str(case.script)), device, case.tune)
+
+
+def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float) -> Effort:
+    if jobs is not None and jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, not {jobs}")
+    if not 0 < timeout < float("inf"):
+        raise UsageError(f"--timeout must be a positive number of seconds, not {timeout:g}")
+    return Effort(thoroughness, jobs, timeout)
+
+
+def _devices(names: Names) -> tuple[Device, ...]:
+    return resolve_devices([names] if isinstance(names, str) else names, local=tuple)
+
+
+def _distinct(devices: Sequence[Device]) -> list[Device]:
+    by_label: dict[str, Device] = {}
+    for device in devices:
+        by_label.setdefault(device.label, device)
+    return list(by_label.values())
+
+
+def _names(names: Names) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else names
+    return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
+
+
+def _folders(folders: Folders) -> Sequence[str | Path]:
+    return [folders] if isinstance(folders, (str, Path)) else folders

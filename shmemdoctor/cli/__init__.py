@@ -1,0 +1,66 @@
+"""The command line: parse, call the API, render, choose the exit code."""
+
+import contextlib
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from shmemdoctor._version import __version__
+from shmemdoctor.cli import listing, measuring
+from shmemdoctor.cli.options import Exit
+from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.report.words import printable
+
+app = typer.Typer(
+    help="Find, explain and fix GPU shared-memory failures, for any GPU, with or without owning it.",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
+
+app.command()(measuring.scan)
+app.command()(measuring.reproduce)
+app.command(context_settings=_SCRIPT_TAKES_THE_REST)(measuring.check)
+app.command()(listing.cases)
+app.command()(listing.devices)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        print(f"shmemdoctor {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+        raise typer.Exit(Exit.USAGE)
+
+
+def main() -> NoReturn:
+    """The one place where exceptions become messages."""
+    try:
+        code = app(prog_name="shmemdoctor", standalone_mode=False)
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        code = Exit.INTERRUPTED
+    except ShmemdoctorError as error:
+        code = _fail(str(error))
+    except Exception as error:
+        if os.environ.get("SHMEMDOCTOR_TRACEBACK"):
+            raise
+        if hasattr(error, "format_message"):  # typer's usage errors, whose class it does not export
+            code = _fail(error.format_message())
+        else:
+            code = _fail(f"shmemdoctor itself failed with {error!r}; SHMEMDOCTOR_TRACEBACK=1 shows where")
+    sys.exit(int(code or 0))
+
+
+def _fail(message: str) -> int:
+    with contextlib.suppress(OSError):
+        print(f"error: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    return Exit.USAGE

@@ -1,0 +1,29 @@
+"""The commands that only list what is known. They import little, so that they start at once."""
+
+from shmemdoctor.cli.options import Cases, Output, PlainFormat
+from shmemdoctor.cli.output import Destination
+
+_FORMATS = ("text", "json")
+
+
+def cases(cases: Cases = None, format_name: PlainFormat = "text", output: Output = None) -> None:
+    """List the known failures."""
+    from shmemdoctor.registry import load_cases
+    from shmemdoctor.report import listings
+
+    destination, known = Destination(format_name, output, _FORMATS), load_cases(cases or ())
+    destination.write(
+        listings.cases_json(known) if format_name == "json" else listings.cases_text(known, destination.view)
+    )
+
+
+def devices(format_name: PlainFormat = "text", output: Output = None) -> None:
+    """List the GPUs and their limits."""
+    from shmemdoctor.devices import COMMON, architectures, products
+    from shmemdoctor.report import listings
+
+    destination = Destination(format_name, output, _FORMATS)
+    if format_name == "json":
+        destination.write(listings.devices_json(products(), architectures()))
+    else:
+        destination.write(listings.devices_text(products(), architectures(), COMMON, destination.view))

@@ -1,0 +1,45 @@
+"""The flags and exit codes that the commands share."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shmemdoctor.report import FORMATS
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    FAILURE = 1
+    USAGE = 2
+    INCOMPLETE = 3
+    INTERRUPTED = 130
+
+
+Devices = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--device",
+        "-d",
+        metavar="GPU",
+        help="A product (rtx4090), an architecture (sm_89, gfx942), local, common or all. Repeat it, or use commas.",
+    ),
+]
+Cases = Annotated[list[Path] | None, typer.Option("--cases", metavar="DIR", help="Add the cases in this folder.")]
+Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS), help="How to write the report.")]
+PlainFormat = Annotated[str, typer.Option("--format", metavar="text|json", help="How to write the report.")]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output", "-o", metavar="FILE", readable=False, help="Write the report here, not to standard output."
+    ),
+]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", "-j", metavar="N", help="Compile at most N kernels at once. Default: all cores.")
+]
+Timeout = Annotated[
+    float,
+    typer.Option("--timeout", metavar="SECONDS", help="Time for the script on each device, and for any one compile."),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config.")]

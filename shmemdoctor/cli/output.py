@@ -1,0 +1,57 @@
+"""Where a report goes. Only the report is written to standard output."""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from shmemdoctor.errors import UsageError
+from shmemdoctor.report import View
+from shmemdoctor.textfiles import require_writable, write_atomically
+
+_MIN_WIDTH, _MAX_WIDTH = 40, 120
+
+
+class Destination:
+    """Made before the work starts, so that a wrong format or path costs no time."""
+
+    def __init__(self, format_name: str, path: Path | None, formats: Collection[str], *, verbose: bool = False) -> None:
+        if format_name not in formats:
+            raise UsageError(f"--format must be one of {', '.join(formats)}, not {format_name!r}")
+        self.format = format_name
+        self._path = None if path == Path("-") else path
+        if self._path:
+            require_writable(self._path)
+        self.view = View(verbose=verbose) if self._path else _terminal_view(verbose)
+
+    def write(self, text: str) -> None:
+        if self._path is None:
+            _print(text)
+            return
+        try:
+            write_atomically(self._path, text)
+        except UsageError:
+            _print(text)  # the work is done: do not lose it
+            raise
+
+
+def _terminal_view(verbose: bool) -> View:
+    wants_color = os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+    return View(
+        width=max(_MIN_WIDTH, min(shutil.get_terminal_size().columns, _MAX_WIDTH)),
+        color=bool(wants_color) and not os.environ.get("NO_COLOR"),
+        unicode=str(sys.stdout.encoding).lower().startswith("utf"),
+        verbose=verbose,
+    )
+
+
+def _print(text: str) -> None:
+    try:
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write the report: {error.strerror}") from None

@@ -1,0 +1,49 @@
+"""What the compiler says about one setting of one kernel."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Scalar = int | float | bool | str | None
+Setting = dict[str, Scalar]
+Depth = Literal["allocation", "binary"]
+Resource = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why the compiler gave no answer."""
+
+    kind: Literal["rejected", "error", "crash", "timeout", "memory", "fault"]
+    """`rejected` is an error that the autotuner swallows; `fault` is the machine's or this tool's."""
+    message: str
+    stage: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        """Whether this is the compiler's own answer, which another try would repeat."""
+        return self.kind in ("rejected", "error", "crash")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A figure that is None was not measured."""
+
+    shared: int | None = None
+    tensor_memory: int | None = None
+    """Columns."""
+    threads: int | None = None
+    measured: Depth | None = None
+    registers: int | None = None
+    """Per thread; only a binary has them."""
+    spills: int | None = None
+    """Bytes of stack per thread; only a binary has them."""
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Excess:
+    """A limit that a footprint passes."""
+
+    resource: Resource
+    required: int
+    available: int

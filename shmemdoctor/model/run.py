@@ -1,0 +1,77 @@
+"""One script or case on one device with one Triton, and a report of several."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shmemdoctor.model.device import Device
+from shmemdoctor.model.launch import Launch
+
+RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A gap or a warning."""
+
+    code: str
+    message: str
+    site: str | None = None
+    advice: str | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.site}: {self.message}" if self.site else self.message
+        return f"{text}; {self.advice}" if self.advice else text
+
+
+@dataclass(frozen=True)
+class Run:
+    subject: str
+    device: Device
+    triton: str | None
+    verdict: RunVerdict
+    executed: bool = False
+    exhaustive: bool = True
+    gaps: tuple[Notice, ...] = ()
+    """Reasons why kernels may have been missed. A run with a gap never fits."""
+    warnings: tuple[Notice, ...] = ()
+    launches: tuple[Launch, ...] = ()
+    compilations: int = 0
+    """How often the compiler ran; everything else came from the cache."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """One statement of a case's manifest, set against what was measured."""
+
+    case: str
+    device: str
+    statement: str
+    outcome: Literal["holds", "violated", "unchecked"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class CaseNote:
+    """What a case's manifest tells the reader."""
+
+    name: str
+    title: str
+    source: str
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: tuple[Run, ...]
+    command: str = "check"
+    cases: tuple[CaseNote, ...] = ()
+    expectations: tuple[Expectation, ...] = ()
+
+    @property
+    def has_failure(self) -> bool:
+        return any(run.verdict in ("fails", "broken") for run in self.runs)
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(run.gaps or any(launch.verdict == "incomplete" for launch in run.launches) for run in self.runs)

@@ -1,0 +1,44 @@
+"""The tensors among a kernel's arguments, however they are wrapped."""
+
+import copy
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def tensors_of(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (tuple, list)):
+            yield from tensors_of(value)
+        elif _wraps_tensor(value):
+            yield from tensors_of([value.base])
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _wraps_tensor(value):
+        wrapper = copy.copy(value)
+        wrapper.base = map_tensors(value.base, change)
+        return wrapper
+    return value
+
+
+def bytes_of(storage: Any) -> Any:
+    """The storage's own memory as an array."""
+    if not storage.nbytes():
+        return np.empty(0, np.uint8)
+    return np.frombuffer((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+
+
+def _wraps_tensor(value: Any) -> bool:
+    """A tensor descriptor, or what `triton.reinterpret` returns."""
+    return "base" in getattr(value, "__dict__", ())

@@ -1,0 +1,46 @@
+"""Reads the figures of a kernel that was compiled to the end."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from shmemdoctor.model import Footprint
+
+
+def footprint_of(kernel: Any, warp_size: int) -> Footprint:
+    metadata = kernel.metadata
+    registers, spills = (
+        _amd_usage(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else _nvidia_usage(kernel.asm["cubin"])
+    )
+    return Footprint(
+        shared=metadata.shared,
+        tensor_memory=getattr(metadata, "tmem_size", None),
+        threads=metadata.num_warps * warp_size,
+        measured="binary",
+        registers=registers,
+        spills=spills,
+    )
+
+
+def _nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
+    tool = next(Path(triton.__file__).parent.glob("*/*/bin/cuobjdump"), "cuobjdump")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        try:
+            listing = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True).stdout
+        except OSError:
+            return None, None
+    return _largest(r"\bREG:(\d+)", listing), _largest(r"\bSTACK:(\d+)", listing)
+
+
+def _amd_usage(assembly: str) -> tuple[int | None, int | None]:
+    return _largest(r"\.vgpr_count:\s*(\d+)", assembly), _largest(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
+
+
+def _largest(pattern: str, text: str) -> int | None:
+    return max(map(int, re.findall(pattern, text)), default=None)

@@ -1,0 +1,72 @@
+"""Keeps Triton away from the user's caches, and from work that only serves a cache."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import triton
+import triton.compiler
+import triton.runtime.cache
+
+_ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
+_COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
+_WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
+
+
+def use_folder(folder: str) -> None:
+    """Also overrides whatever a script has set, through the environment or through `triton.knobs`."""
+    for name in _ELSEWHERE:
+        os.environ.pop(name, None)
+    os.environ["TRITON_CACHE_DIR"] = folder
+    if knobs := getattr(triton, "knobs", None):
+        knobs.cache.dir = folder
+        knobs.cache.manager_class = None
+
+
+def skip_build_hash() -> None:
+    """Triton hashes its own few hundred megabytes to key its cache, which here starts empty and is thrown away."""
+    for name in ("triton.runtime.cache", "triton.compiler.compiler", "triton.runtime.autotuner"):
+        if hasattr(module := sys.modules.get(name), "triton_key"):
+            setattr(module, "triton_key", lambda: "unkeyed")  # noqa: B010
+
+
+def skip_saving_ir() -> None:
+    """Printing the IR after each stage takes as long as some stages do."""
+    put = triton.runtime.cache.FileCacheManager.put
+
+    def put_text_only(self: Any, data: Any, *arguments: Any, **options: Any) -> Any:
+        return put(self, data if isinstance(data, (str, bytes)) else "", *arguments, **options)
+
+    triton.runtime.cache.FileCacheManager.put = put_text_only
+
+
+def build_identity() -> str:
+    """Tells apart two builds or edited copies of one version, without reading them."""
+    root = Path(triton.__file__).parent
+    parts = [triton.__version__]
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__", "include"})
+        for name in sorted(names):
+            status = os.stat(os.path.join(folder, name))
+            parts.append(f"{name} {status.st_size} {status.st_mtime_ns}")
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def compiler_environment() -> str:
+    """The variables that can change what the compiler does."""
+    settings = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_COMPILER_PREFIXES) and name not in _WITHOUT_EFFECT
+    }
+    if declared := getattr(sys.modules["triton.compiler.compiler"], "get_cache_invalidating_env_vars", None):
+        settings.update(declared())
+    return str(sorted(settings.items()))
+
+
+def has_custom_pipeline() -> bool:
+    """Whether the script has hooked into the compiler, so that no key can describe what it will do."""
+    runtime = getattr(getattr(triton, "knobs", None), "runtime", None)
+    return getattr(runtime, "add_stages_inspection_hook", None) is not None

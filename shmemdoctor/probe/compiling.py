@@ -1,0 +1,54 @@
+"""One compilation, as it runs in a disposable process."""
+
+import shutil
+import tempfile
+from typing import Any
+
+from shmemdoctor.model import Depth, Footprint, Problem
+from shmemdoctor.probe import diagnostics
+from shmemdoctor.probe.compat import binaries, caches, early_stop
+from shmemdoctor.probe.compat.errors import is_swallowed
+from shmemdoctor.probe.compat.requests import Request
+
+
+def compile_here(request: Request, depth: Depth, warp_size: int, scratch: str) -> Footprint:
+    folder = _own_folder(scratch)
+    caches.skip_saving_ir()
+    progress = early_stop.Progress(on_stage=diagnostics.mark_stage)
+    early_stop.watch_stages(request, progress)
+    # Instrumentation allocates memory of its own in passes that the early stop skips.
+    if depth == "allocation" and not request.options.get("instrumentation_mode"):
+        early_stop.stop_before_lowering(progress)
+    diagnostics.mark_stage("frontend")
+    try:
+        return binaries.footprint_of(request.compile(), warp_size)
+    except early_stop.Allocated:
+        warps = early_stop.module_figure(progress.module, "total-num-warps") or request.options["num_warps"]
+        shared = early_stop.module_figure(progress.module, "shared")
+        return Footprint(
+            shared=shared,
+            tensor_memory=early_stop.module_figure(progress.module, "tensor_memory_size"),
+            threads=warps * warp_size,
+            measured=None if shared is None else "allocation",
+        )
+    except MemoryError:
+        raise
+    except OSError as error:
+        return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
+    except Exception as error:
+        return Footprint(problem=Problem("rejected" if is_swallowed(error) else "error", diagnostics.describe(error)))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata and the code of each stage."""
+    _own_folder(scratch)
+    kernel = request.compile()
+    return kernel.metadata._asdict(), dict(kernel.asm)
+
+
+def _own_folder(scratch: str) -> str:
+    folder = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
+    caches.use_folder(folder)
+    return folder

@@ -1,0 +1,9 @@
+"""Why the interpreter gave no result."""
+
+
+class InterpreterError(Exception):
+    pass
+
+
+class OutOfBoundsError(InterpreterError):
+    pass

@@ -1,0 +1,103 @@
+"""Footprints for compile requests: from the cache, or from the compiler in disposable processes."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from shmemdoctor._version import __version__
+from shmemdoctor.model import Depth, Footprint, Problem
+from shmemdoctor.probe import diagnostics
+from shmemdoctor.probe.compat import caches
+from shmemdoctor.probe.compat.requests import Request
+from shmemdoctor.probe.compiling import compile_here
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.disposable import Outcome, Pool
+from shmemdoctor.probe.source.identity import describe_value, identity_of
+from shmemdoctor.probe.store import Store
+from shmemdoctor.protocol import Compiled
+
+_COMPILE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """A request, with a digest of all that its footprint depends on."""
+
+    request: Request
+    key: str
+
+    @classmethod
+    def of(cls, request: Request, context: Context) -> "Keyed":
+        source = identity_of(request.function, request.constants.values())
+        # What no digest can capture is shared with no other run.
+        private = (
+            f"{context.plan.folder} {context.channel.task}" if source.volatile or caches.has_custom_pipeline() else ""
+        )
+        parts = (
+            __version__,
+            context.build,
+            caches.compiler_environment(),
+            str(request.target),
+            source.digest,
+            source.positions,
+            specialization_of(request),
+            describe_value(request.options),
+            private,
+        )
+        return cls(request, hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest())
+
+
+def specialization_of(request: Request) -> str:
+    return f"{request.argument_types} {describe_value(request.constants)}"
+
+
+class Measurer:
+    def __init__(self, context: Context, heartbeat: Callable[[], object] = lambda: None) -> None:
+        self._context = context
+        self._store = Store(context.plan.cache, context.plan.folder)
+        self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat)
+
+    def measure_one(self, kernel: Keyed, depth: Depth) -> Footprint:
+        return self.measure([kernel], depth)[0]
+
+    def measure(self, kernels: Sequence[Keyed], depth: Depth) -> list[Footprint]:
+        known = {kernel.key: found for kernel in kernels if (found := self._store.get(_entry(kernel, depth)))}
+        missing = list({kernel.key: kernel for kernel in kernels if kernel.key not in known}.values())
+        if missing:
+            # Triton's own hash of the source, computed once here instead of once in every child.
+            getattr(missing[0].request.function, "cache_key", None)
+            works = [functools.partial(self._compile, kernel, depth) for kernel in missing]
+            outcomes = self.pool.map(works, min(_COMPILE_SECONDS, self._context.plan.timeout))
+            for kernel, outcome in zip(missing, outcomes, strict=True):
+                known[kernel.key] = self._conclude(kernel, depth, outcome)
+        return [known[kernel.key] for kernel in kernels]
+
+    def _compile(self, kernel: Keyed, depth: Depth) -> Footprint:
+        entry, context = _entry(kernel, depth), self._context
+        with self._store.claim(entry):
+            if (found := self._store.get(entry)) and not found.problem:
+                return found
+            context.channel.send(Compiled())
+            footprint = compile_here(kernel.request, depth, context.device.warp_size, context.plan.folder)
+            if footprint.shared is not None:
+                self._store.put(entry, footprint)
+            return footprint
+
+    def _conclude(self, kernel: Keyed, depth: Depth, outcome: Outcome[Footprint]) -> Footprint:
+        if outcome.end != "returned":
+            footprint = Footprint(problem=Problem(outcome.end, f"the compiler {outcome.detail}"))
+        else:
+            footprint = outcome.value or Footprint()
+        if footprint.problem:
+            problem = diagnostics.with_reason(footprint.problem, outcome.output)
+            footprint = replace(footprint, problem=problem)
+            if problem.is_final:
+                self._store.put(_entry(kernel, depth), footprint)
+        elif footprint.shared is None and depth == "allocation":
+            return self.measure_one(kernel, "binary")  # this Triton keeps the figure somewhere else
+        return footprint
+
+
+def _entry(kernel: Keyed, depth: Depth) -> str:
+    return f"{kernel.key}-{depth}"

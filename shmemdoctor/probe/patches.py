@@ -1,0 +1,62 @@
+"""Replacing attributes of other packages, in a way that can be undone."""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(contextlib.ExitStack):
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if original is _ABSENT:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, original)
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls of `owner.name` go to `wrapper(original, ...)`."""
+        original = getattr(owner, name)
+
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            return wrapper(original, *arguments, **keywords)
+
+        wrapped.__name__, wrapped.__doc__ = name, original.__doc__
+        self.set(owner, name, wrapped)
+
+    def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+            return
+        watcher = _ImportWatcher(name, action)
+        sys.meta_path.insert(0, watcher)
+        self.callback(sys.meta_path.remove, watcher)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_then_act
+        return spec

@@ -1,0 +1,92 @@
+"""Starting and ending the probe's processes."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Collection
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+# Taken before any script can replace them.
+_fork, _exit = os.fork, os._exit
+_forking = False
+
+
+def fork(body: Callable[[], object]) -> int:
+    """Run `body` in a child with a process group of its own. The child never returns into the caller's code."""
+    global _forking
+    flush_output()
+    _forking = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns where there are threads
+            pid = _fork()
+    finally:
+        _forking = False
+    if pid:
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        return pid
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        body()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_output()
+        _exit(status)
+
+
+def is_own_fork() -> bool:
+    """For at-fork handlers: whether this fork is the probe's, not the script's."""
+    return _forking
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def adopt_orphans() -> None:
+    """Make every descendant stay one, even if it detaches or its parent dies, so that it can be ended."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True
+
+
+def kill_group(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def kill_descendants(sparing: Collection[int] = ()) -> None:
+    """Kill and reap every child but those named. Orphans become children, so this repeats until none is left."""
+    while children := [child for child in psutil.Process().children() if child.pid not in sparing]:
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)
+
+
+def describe_end(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"exited with status {code}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

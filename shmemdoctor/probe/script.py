@@ -1,0 +1,66 @@
+"""Runs the user's program as Python would, and says how it ended."""
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from shmemdoctor.probe import sites
+from shmemdoctor.probe.context import Context
+from shmemdoctor.protocol import Program
+
+_ADVICE = "launches after this point were not seen"
+
+
+def run_program(context: Context) -> None:
+    atexit._clear()
+    threading.excepthook = lambda failure: _report(context, "a thread of the script", failure.exc_value)
+    try:
+        _start(context.task.program)
+    except BaseException as error:
+        _report(context, "the script", error)
+    for finish in (getattr(threading, "_shutdown"), atexit._run_exitfuncs):  # noqa: B009
+        finish()
+
+
+def _start(program: Program) -> None:
+    sys.argv = [program.target, *program.arguments]
+    if program.kind == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(program.target, run_name="__main__", alter_sys=True)
+        return
+    sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
+    if program.kind == "script":
+        runpy.run_path(program.target, run_name="__main__")
+    else:
+        case_function(program, "run")()
+
+
+def case_function(program: Program, name: str) -> Callable[[], object]:
+    function = runpy.run_path(program.target, run_name="standalone").get(name)
+    if not callable(function):
+        raise LookupError(f"{program.target} defines no {name}()")
+    return function  # type: ignore[no-any-return]
+
+
+def _report(context: Context, who: str, error: BaseException | None) -> None:
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return
+    stack = traceback.extract_tb(error.__traceback__)
+    own = [entry for entry in stack if not sites.is_machinery(entry.filename)]
+    site = context.sites.show(own[-1].filename, own[-1].lineno) if own else None
+    if isinstance(error, SystemExit):
+        how = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+        context.gap("script-died", f"{who} {how}", site, _ADVICE)
+        return
+    if isinstance(error, SyntaxError) and error.filename:
+        site = context.sites.show(error.filename, error.lineno)
+    start = error.__traceback__
+    while start and sites.is_machinery(start.tb_frame.f_code.co_filename):
+        start = start.tb_next
+    traceback.print_exception(type(error), error, start)
+    summary = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
+    context.gap("script-died", f"{who} died with {summary[:500]}", site, _ADVICE)

@@ -1,0 +1,59 @@
+"""The probe: imports torch and Triton once, then forks a supervisor for each script and device."""
+
+import functools
+import gc
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from shmemdoctor.model.codec import decode
+from shmemdoctor.probe import processes
+from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
+
+
+def main() -> None:
+    plan = decode(Plan, json.loads(Path(sys.argv[1]).read_text()))
+    # The runner holds the other end of standard input: when it goes, however it goes, so does everything here.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    processes.adopt_orphans()
+    try:
+        _serve(plan, lifeline)
+    finally:
+        processes.kill_descendants()
+        if select.select([lifeline], [], [], 0)[0]:
+            shutil.rmtree(plan.folder, ignore_errors=True)
+    os._exit(0)  # tearing torch down takes a second and serves nothing
+
+
+def _serve(plan: Plan, lifeline: int) -> None:
+    gc.disable()
+    try:
+        import torch
+        import triton
+
+        from shmemdoctor.probe.preparation import prepare, start
+    except Exception as error:
+        Channel(plan.folder).send(Unusable(f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"))
+        return
+    build = prepare(plan)
+    gc.freeze()  # the collector would otherwise copy every page in every fork
+    gc.enable()
+    Channel(plan.folder).send(Ready(triton.__version__, str(torch.__version__)))
+    # Until here there were no children, and the signal could simply end the process.
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
+    waiting = list(reversed(range(len(plan.tasks))))
+    running: set[int] = set()
+    # One more than there are jobs, so that a core has work while a run waits for its last compile.
+    width = plan.jobs + (plan.jobs > 1)
+    while waiting or running:
+        while waiting and len(running) < width:
+            running.add(processes.fork(functools.partial(start, plan, waiting.pop(), build)))
+        if select.select([lifeline], [], [], 0.01)[0] or stopping:
+            return
+        running = {pid for pid in running if not processes.has_ended(pid)}

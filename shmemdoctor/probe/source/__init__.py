@@ -1,0 +1,1 @@
+"""What can be read from source code without running it."""

@@ -1,0 +1,70 @@
+"""Kernels as syntax trees, and the Python objects that their names stand for."""
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import linecache
+import textwrap
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+UNRESOLVED = object()
+
+
+def is_jit(value: object) -> bool:
+    return any(kind.__name__ in ("JITFunction", "JITCallable") for kind in type(value).__mro__)
+
+
+def belongs_to_triton(value: object) -> bool:
+    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0] == "triton"
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(source: str) -> ast.AST:
+    return ast.parse(textwrap.dedent(source)).body[0]
+
+
+@functools.lru_cache(maxsize=64)
+def parse_file(path: str) -> ast.Module:
+    """Empty where the source cannot be had."""
+    try:
+        return ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def scope_of(function: Any) -> Mapping[str, Any]:
+    """What a Python function can see outside itself."""
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            closure[name] = cell.cell_contents
+    return ChainMap(closure, function.__globals__, vars(builtins))
+
+
+def dotted(node: ast.AST) -> tuple[str, ...] | None:
+    """`a.b.c` as its three names."""
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Attribute) and (head := dotted(node.value)):
+        return (*head, node.attr)
+    return None
+
+
+def resolve(names: tuple[str, ...], scope: Mapping[str, Any]) -> Any:
+    value = scope.get(names[0], UNRESOLVED)
+    for name in names[1:]:
+        try:
+            value = getattr(value, name, UNRESOLVED)
+        except Exception:  # a property of the user's
+            return UNRESOLVED
+    return value
+
+
+def local_names(tree: ast.AST) -> set[str]:
+    stored = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return stored | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}

@@ -1,0 +1,58 @@
+"""The cache of footprints: one small file each, written atomically and checked when read."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from shmemdoctor.model import Footprint
+from shmemdoctor.model.codec import decode, encode
+
+_FORMAT = "footprints-1"
+
+
+class Store:
+    def __init__(self, cache: str, scratch: str) -> None:
+        # Where the cache cannot be written, the scratch folder still lets one command's devices share their results.
+        self._folders = Path(cache, _FORMAT), Path(scratch, _FORMAT)
+        self._locks = Path(scratch, "locks")
+
+    def get(self, key: str) -> Footprint | None:
+        for folder in self._folders:
+            with contextlib.suppress(OSError, ValueError):
+                checksum, _, body = (folder / key[:2] / key).read_bytes().partition(b"\n")
+                if checksum == _checksum(key, body):
+                    return decode(Footprint, json.loads(body))
+        return None
+
+    def put(self, key: str, footprint: Footprint) -> None:
+        body = json.dumps(encode(footprint)).encode()
+        for folder in self._folders:
+            draft = folder / key[:2] / f".{uuid.uuid4().hex}"
+            try:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(_checksum(key, body) + b"\n" + body)
+                draft.replace(draft.with_name(key))
+                return
+            except OSError:
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+
+    @contextlib.contextmanager
+    def claim(self, key: str) -> Iterator[None]:
+        """Waits while another process of this probe measures the same thing."""
+        descriptor = os.open(self._locks, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, int(key[:12], 16))
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()

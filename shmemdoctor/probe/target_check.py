@@ -1,0 +1,41 @@
+"""Whether this Triton can compile for a device at all. The early stop gives numbers even where it cannot."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from shmemdoctor.model import Notice
+from shmemdoctor.probe.compat import requests
+from shmemdoctor.probe.compat.driver import install_driver
+from shmemdoctor.probe.compat.stand_in import StandIn
+from shmemdoctor.probe.compat.target import target_of
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.measuring import Keyed, Measurer
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.protocol import Noticed
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _store_one(pointer: "tl.tensor") -> None:
+    tl.store(pointer, 1.0)
+
+
+def check_target(context: Context) -> None:
+    device = context.device
+    nothing: Any = None
+    with Patches() as patches:
+        install_driver(patches, device)
+        patches.enter_context(requests.intercept(target_of(device), lambda request: StandIn(request, "", nothing)))
+        try:
+            request = _store_one.run(torch.empty(1), grid=(1,), warmup=True).request
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        else:
+            problem = Measurer(context).measure_one(Keyed.of(request, context), "binary").problem
+            if not problem or not problem.is_final:
+                return
+            reason = problem.message
+    message = f"Triton {triton.__version__} cannot compile for {device.arch} ({' '.join(reason.split())[:300]})"
+    context.channel.send(Noticed(Notice("no-target", message, advice="try another Triton version"), "no_target"))

@@ -1,0 +1,61 @@
+"""Makes torch and Triton believe in a GPU. Its tensors are CPU tensors that claim to be `cuda`."""
+
+import os
+
+from shmemdoctor.probe.capture import Variant
+from shmemdoctor.probe.compat.driver import install_driver
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.rounds import Round
+from shmemdoctor.probe.virtual_gpu import autocast, compilation, cuda_api, extensions, nvml
+from shmemdoctor.probe.virtual_gpu.children import Children
+from shmemdoctor.probe.virtual_gpu.illusion import Illusion
+from shmemdoctor.probe.virtual_gpu.kernels import Kernels
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+
+
+class VirtualGpu(Patches):
+    """A context manager."""
+
+    def __init__(self, context: Context, round_: Round) -> None:
+        super().__init__()
+        self._context = context
+        reads = Reads(context, round_)
+        self._illusion = Illusion(context, reads)
+        self._kernels = Kernels(context, round_, reads)
+        self._children = Children(context, round_.folder)
+
+    def __enter__(self) -> "VirtualGpu":
+        _hide_real_gpus(self)
+        install_driver(self, self._context.device)
+        cuda_api.install(self, self._context.device)
+        nvml.install(self, self._context.device)
+        autocast.install(self, self._context)
+        compilation.install(self, self._context)
+        extensions.install(self, self._context)
+        self._children.install(self)
+        self._illusion.install(self)
+        return self
+
+    def execute(self, variant: Variant) -> None:
+        """Stands for the run of a kernel."""
+        if not self._illusion.is_active():
+            self._context.gap(
+                "outside-virtual-gpu",
+                f"{variant.kernel.name} is launched from code that torch runs outside the virtual GPU",
+                self._context.sites.here(),
+                "it may be specialized otherwise on a real one",
+            )
+        self._kernels.execute(variant)
+
+    def finish(self) -> None:
+        self._children.report()
+
+
+def _hide_real_gpus(patches: Patches) -> None:
+    """Hidden from the driver only: the script still reads and writes its own value in `os.environ`."""
+    names = (b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES")
+    for name in names:
+        os.putenv(name, b"-1")
+    for function in ("putenv", "unsetenv"):
+        patches.wrap(os, function, lambda change, name, *value: os.fsencode(name) in names or change(name, *value))

@@ -1,0 +1,97 @@
+"""Compiled CUDA code cannot run here, and its kernels cannot be seen: a call into it leaves a gap."""
+
+import ctypes
+import functools
+import importlib.machinery
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from shmemdoctor.probe import sites
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.virtual_gpu import state
+
+_KERNELS = (b".nv_fatbin", b".hip_fatbin")
+_TAKES_TENSORS = (b"libtorch", b"libc10", b"libcudart", b"libcuda.so", b"libamdhip", b"cuLaunchKernel")
+_GPU_NAME = re.compile(r"cuda|gpu|rocm|(?<![a-z])hip", re.IGNORECASE)
+_LAUNCHES = re.compile(r"LaunchKernel|LaunchCooperativeKernel|GraphLaunch")
+_HEAD, _TAIL = 1 << 21, 1 << 16
+
+
+def report_call(context: Context, name: str) -> None:
+    message = f"{name} is compiled GPU code, whose kernels were not checked"
+    context.gap("cuda-extension", message, context.sites.here(), "replace the call with plain torch for this check")
+
+
+def holds_kernels(path: str) -> bool:
+    return any(marker in _names_in(path) for marker in _KERNELS)
+
+
+def install(patches: Patches, context: Context) -> None:
+    reported: set[str] = set()
+
+    def report(name: str) -> None:
+        if (where := f"{name} {context.sites.here()}") not in reported:
+            reported.add(where)
+            report_call(context, name)
+
+    def execute(original: Any, loader: Any, module: Any) -> None:
+        original(loader, module)
+        if sites.is_machinery(loader.path):
+            return
+        always = holds_kernels(loader.path)
+        names = _names_in(loader.path)
+        if always or _GPU_NAME.search(module.__name__) or any(marker in names for marker in _TAKES_TENSORS):
+            for name, member in list(vars(module).items()):
+                if callable(member) and not inspect.isclass(member) and not name.startswith("__"):
+                    on_call = functools.partial(report, f"{module.__name__}.{name}")
+                    setattr(module, name, _watched(member, on_call, always=always or bool(_LAUNCHES.search(name))))
+                elif always and inspect.isclass(member) and member.__module__ == module.__name__:
+                    _watch_methods(member, report)
+
+    def look_up(original: Any, library: Any, name: Any) -> Any:
+        caller = next(frame for frame in sites.frames() if "ctypes" not in frame.f_code.co_filename)
+        if not sites.is_machinery(caller.f_code.co_filename) and (
+            _LAUNCHES.search(str(name)) or holds_kernels(str(library._name))
+        ):
+            report(f"{os.path.basename(str(library._name))}:{name}")
+        return original(library, name)
+
+    patches.wrap(importlib.machinery.ExtensionFileLoader, "exec_module", execute)
+    patches.wrap(ctypes.CDLL, "__getitem__", look_up)
+
+
+def _watch_methods(kind: Any, report: Callable[[str], None]) -> None:
+    for name, method in list(vars(kind).items()):
+        if type(method).__name__ == "instancemethod":  # pybind11's
+            setattr(kind, name, _watched(method, functools.partial(report, f"{kind.__name__}.{name}"), always=False))
+
+
+def _watched(function: Any, on_call: Callable[[], None], *, always: bool) -> Any:
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if always or state.first_place(state.storages_in(values)) is not None or any(map(_is_gpu_address, values)):
+            on_call()
+        return function(*args, **kwargs)
+
+    return watched
+
+
+def _is_gpu_address(value: Any) -> bool:
+    return type(value) is int and any(0 <= value - storage.data_ptr() < storage.nbytes() for storage in state.exposed)
+
+
+@functools.lru_cache(maxsize=8)
+def _names_in(path: str) -> bytes:
+    """The ends of a binary, where the names of its libraries and of its sections lie."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(_HEAD)
+            file.seek(max(len(head), file.seek(0, os.SEEK_END) - _TAIL))
+            return head + file.read()
+    except OSError:
+        return b""

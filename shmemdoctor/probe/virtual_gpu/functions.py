@@ -1,0 +1,231 @@
+"""Torch's Python API on the virtual GPU: which device a tensor is on, moves between devices, and reads of values."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
+
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.virtual_gpu import state
+from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
+
+_Tensor = torch.Tensor
+_PLAIN = {
+    *(getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "grad", "data", "_base")),
+    *(getattr(_Tensor, name) for name in ("size", "stride", "dim", "numel", "is_contiguous", "element_size", "view")),
+    _Tensor.untyped_storage,
+    _Tensor.is_floating_point,
+    _Tensor.__len__,
+}
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
+_READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "equal", "allclose")
+_NO_CUDA = re.compile(r"NVIDIA driver|No CUDA GPUs|not compiled with CUDA|'CUDA' backend|CUDA error|not linked with")
+
+Handler = Callable[..., Any]
+
+
+def place_named(device: Any) -> int | None:
+    """The index of the virtual GPU that a `device=` argument names, or None for any other device."""
+    if isinstance(device, int):
+        return device
+    device = torch.device(device)
+    if device.type != "cuda":
+        return None
+    return state.thread.device if device.index is None else int(device.index)
+
+
+@contextlib.contextmanager
+def placing(place: int | None, *, moving: bool = False) -> Iterator[None]:
+    thread = state.thread
+    before = thread.place, thread.moving
+    thread.place, thread.moving = place, moving
+    try:
+        yield
+    finally:
+        thread.place, thread.moving = before
+
+
+class Functions(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, context: Context, reads: Reads) -> None:
+        super().__init__()
+        self._context, self._reads = context, reads
+        self._constructors = _device_constructors()
+        self._claims: dict[Any, Callable[[int], Any]] = {
+            _Tensor.device.__get__: lambda place: torch.device("cuda", place),
+            _Tensor.is_cuda.__get__: lambda _: True,
+            _Tensor.is_cpu.__get__: lambda _: False,
+            _Tensor.get_device: lambda place: place,
+        }
+        self._handlers: dict[Any, Handler] = {
+            **{getattr(_Tensor, name): self._read for name in _READS},
+            **dict.fromkeys((torch.equal, torch.allclose, torch.is_nonzero), self._read),
+            **dict.fromkeys((_Tensor.__repr__, _Tensor.__format__), _show),
+            torch.device: _device,
+            torch._C._nn._parse_to: lambda parse, *arguments, **keywords: _parse_to(*arguments, **keywords),
+            _Tensor.to: _to,
+            _Tensor.cuda: _cuda,
+            _Tensor.cpu: _cpu,
+            _Tensor.type: _type,
+            _Tensor.type_as: lambda _, tensor, other: _move(tensor, state.place_of(other), other.dtype),
+            _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
+            _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(state.storage_of(tensor), "_virtual_pinned"),
+            _Tensor.record_stream: lambda *_: None,
+            _Tensor.data_ptr: _data_ptr,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PLAIN:
+            return func(*args, **kwargs)
+        if claim := self._claims.get(func):
+            place = state.place_of(args[0])
+            return func(*args) if place is None else claim(place)
+        if any(kind is not _Tensor for kind in types) and torch._C._is_torch_function_enabled():
+            return NotImplemented  # the subclass goes first, so that its own code runs on the virtual GPU
+        try:
+            if handler := self._handlers.get(func):
+                return handler(func, *args, **kwargs)
+            return self._call(func, args, kwargs)
+        except (RuntimeError, AssertionError) as error:
+            if _NO_CUDA.search(str(error)):  # the script may catch this and carry on by another path
+                name = getattr(func, "__name__", func)
+                self._context.gap("unsupported", f"{name} needs a real GPU", self._context.sites.here())
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        values = (*args, *kwargs.values())
+        storages = state.storages_in(values)
+        device = kwargs.get("device")
+        if device is None and func in self._constructors:
+            device = _default_device()
+        if device is not None:
+            place = place_named(device)
+            kwargs = {**kwargs, "device": device if place is None else "cpu"}
+        elif func in _FROM_DATA and args and not isinstance(args[0], _Tensor):
+            place = None
+        else:
+            place = state.first_place(storages)
+        pinned = kwargs.get("pin_memory")
+        if pinned:
+            kwargs = {**kwargs, "pin_memory": False}
+        with placing(place, moving=device is not None):
+            result = func(*args, **kwargs)
+        if func in (torch.as_tensor, torch.asarray) and state.place_of(result) != place:
+            return _move(result, place)  # it may share memory with what it was given
+        # Some functions make their result out of the operators' sight.
+        origins = Uncomputed.origins_in(values)
+        if func in _FROM_DATA or func is _Tensor.__deepcopy__:
+            origins |= state.origins_of(storages)
+        for storage in state.storages_in([result]):
+            if origins:
+                state.add_origins(storage, origins)
+            if place is not None and not hasattr(storage, "_virtual_device") and _is_new(func, storage, storages):
+                state.set_place(storage, place)
+        if origins and func is _Tensor.__setitem__:
+            state.add_origins(storages[0], origins)
+        return _pinned(result) if pinned else result
+
+    def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        with _accounted_for():
+            value = func(*args, **kwargs)
+        origins = state.origins_of(state.storages_in(args))
+        return self._reads.deliver(value, origins, func.__name__) if origins else value
+
+
+def _is_new(func: Any, storage: Any, inputs: list[Any]) -> bool:
+    return getattr(func, "__name__", "") != "__get__" and not any(storage is given for given in inputs)
+
+
+@contextlib.contextmanager
+def _accounted_for() -> Iterator[None]:
+    before, state.thread.reading = state.thread.reading, True
+    try:
+        yield
+    finally:
+        state.thread.reading = before
+
+
+def _show(func: Any, *args: Any, **kwargs: Any) -> Any:
+    with _accounted_for():
+        return func(*args, **kwargs)
+
+
+def _default_device() -> Any:
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
+
+
+def _device(make: Any, *args: Any, **kwargs: Any) -> Any:
+    return make("cuda", args[0]) if len(args) == 1 and isinstance(args[0], int) else make(*args, **kwargs)
+
+
+def _parse_to(*args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], _Tensor):
+        place = state.place_of(args[0])
+        args = (args[0].device if place is None else place, args[0].dtype, *args[1:])
+    if args and isinstance(args[0], int):
+        args = (f"cuda:{args[0]}", *args[1:])
+    if isinstance(kwargs.get("device"), int):
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+def _to(to: Any, tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+    if [type(argument) for argument in args[-2:]] == [bool, bool]:
+        args, copy = args[:-1], args[-1]
+    device, dtype, _, memory_format = _parse_to(*args, **kwargs)
+    options = {"copy": copy, "memory_format": memory_format or torch.preserve_format}
+    if device is not None and device.type not in ("cuda", "cpu"):
+        return to(tensor, device, dtype, **options)
+    return _move(tensor, state.place_of(tensor) if device is None else place_named(device), dtype, **options)
+
+
+def _cuda(_: Any, tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    return _move(tensor, place_named("cuda" if device is None else device), **kwargs)
+
+
+def _cpu(_: Any, tensor: Any, memory_format: Any = torch.preserve_format) -> Any:
+    return _move(tensor, None, memory_format=memory_format)
+
+
+def _move(tensor: Any, place: int | None, dtype: Any = None, *, copy: bool = False, **options: Any) -> Any:
+    source = state.place_of(tensor)
+    with placing(place, moving=True):
+        moved = tensor.to(dtype or tensor.dtype, copy=copy or place != source, **options)
+    if place != source and moved.grad_fn is not None:
+        moved.grad_fn.register_hook(lambda gradients, _: tuple(_move_gradient(one, source) for one in gradients))
+    return moved
+
+
+def _move_gradient(gradient: Any, place: int | None) -> Any:
+    with torch._C.DisableTorchFunction():
+        return None if gradient is None else _move(gradient, place)
+
+
+def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> Any:
+    place = state.place_of(tensor)
+    if dtype is None:
+        name = convert(tensor)
+        return name if place is None else name.replace("torch.", "torch.cuda.")
+    if isinstance(dtype, torch.dtype):
+        return _move(tensor, place, dtype)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    target = place_named("cuda") if ".cuda." in name else None
+    return _move(tensor, target, getattr(torch, name.rpartition(".")[2]).dtype)
+
+
+def _pinned(tensor: Any) -> Any:
+    state.storage_of(tensor)._virtual_pinned = True
+    return tensor
+
+
+def _data_ptr(address_of: Any, tensor: Any) -> Any:
+    caller = sys._getframe(2).f_globals.get("__name__", "triton")
+    if not caller.startswith(("triton", "torch.", "shmemdoctor.probe")):
+        state.exposed.add(state.storage_of(tensor))
+    return address_of(tensor)

@@ -1,0 +1,74 @@
+"""Keeps the virtual GPU switched on wherever the script's code runs: in threads, in backward, in custom operators."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.virtual_gpu import autocast, state
+from shmemdoctor.probe.virtual_gpu.functions import Functions, place_named, placing
+from shmemdoctor.probe.virtual_gpu.operators import Operators
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+
+
+class Illusion:
+    def __init__(self, context: Context, reads: Reads) -> None:
+        self._functions = Functions(context, reads)
+        self._operators = Operators(context, reads, self.entered)
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(threading.Thread, "_bootstrap_inner", self._in_thread)
+        variable = torch.autograd.Variable
+        patches.set(variable, "_execution_engine", _Engine(variable._execution_engine, self))
+        self._operators.custom.install(patches)
+        registry = torch.serialization._package_registry
+        patches.set(torch.serialization, "_package_registry", [(0, lambda _: None, _load_to_gpu), *registry])
+        patches.enter_context(autocast.routed())
+        patches.enter_context(self.entered())
+
+    def is_active(self) -> bool:
+        return any(mode is self._functions for mode in _get_current_function_mode_stack())
+
+    @contextlib.contextmanager
+    def entered(self, *, functions: bool = True) -> Iterator[None]:
+        """Pushed directly: `with mode` would tell torch that a program is being traced."""
+        with contextlib.ExitStack() as stack:
+            if functions and not self.is_active():
+                stack.enter_context(torch._C._EnableTorchFunction())
+                stack.enter_context(self._functions)
+            if not any(mode is self._operators for mode in _get_current_dispatch_mode_stack()):
+                torch._C._push_on_torch_dispatch_stack(self._operators)
+                stack.callback(torch.utils._python_dispatch._pop_mode)
+            yield
+
+    def _in_thread(self, run: Any, thread: threading.Thread) -> None:
+        with autocast.routed(), self.entered():
+            run(thread)
+
+
+class _Engine:
+    """`backward` is itself a torch function, so torch switches the mode off while it runs."""
+
+    def __init__(self, engine: Any, illusion: Illusion) -> None:
+        self._engine, self._illusion = engine, illusion
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        place = state.first_place(state.storages_in((*args, *kwargs.values())))
+        with self._illusion.entered(), placing(place):
+            return self._engine.run_backward(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def _load_to_gpu(storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return None
+    state.set_place(storage, place_named(location))
+    return storage

@@ -1,0 +1,78 @@
+"""What a launch does to memory on the virtual GPU: its outputs are marked, or computed if the script needs them."""
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from shmemdoctor.probe.arguments import bytes_of, tensors_of
+from shmemdoctor.probe.capture import Variant
+from shmemdoctor.probe.compat.layers import Call
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.disposable import Pool
+from shmemdoctor.probe.interpreter import InterpreterError, interpret
+from shmemdoctor.probe.rounds import Round
+from shmemdoctor.probe.source.roles import roles_of
+from shmemdoctor.probe.virtual_gpu import state
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+
+_SECONDS_PER_LAUNCH = 20
+_SECONDS_PER_RUN = 90
+_MAX_OUTPUT = 1 << 28
+
+
+class Kernels:
+    def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
+        self._context, self._round, self._reads = context, round_, reads
+        self._pool = Pool(context.plan.folder, context.plan.jobs)
+        self._obstacles: dict[str, str] = {}
+
+    def execute(self, variant: Variant) -> None:
+        call = variant.call
+        if call is None:
+            return
+        roles, named = roles_of(call.layer), call.named
+        inputs = _storages(named.values())
+        outputs = _storages(value for name, value in named.items() if name in roles.written)
+        if roles.follows_addresses:
+            addressed = [storage for storage in state.exposed if not any(storage is given for given in inputs)]
+            inputs, outputs = inputs + addressed, outputs + addressed
+        code = call.layer.fn.__code__
+        origin = state.Origin(f"{code.co_filename}:{code.co_firstlineno}", variant.kernel.name)
+        origins = state.origins_of(inputs)
+        if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
+            obstacle = self._obstacles.get(variant.kernel.hash) or self._compute(call, inputs, outputs)
+            if obstacle is None:
+                for storage in outputs:
+                    state.set_origins(storage, state.EXACT)
+                return
+            origin = replace(origin, obstacle=self._obstacles.setdefault(variant.kernel.hash, obstacle))
+        for storage in outputs:
+            state.add_origins(storage, origins | {origin})
+
+    def _compute(self, call: Call, inputs: list[Any], outputs: list[Any]) -> str | None:
+        """Returns what prevented it."""
+        if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
+            return "its output is too large for the CPU interpreter"
+        if self._pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):
+            return "the time for the CPU interpreter is used up"
+        seconds = min(_SECONDS_PER_LAUNCH, self._context.plan.timeout)
+
+        def work() -> list[bytes] | str:
+            try:
+                interpret(call, inputs, seconds)
+            except InterpreterError as error:
+                return str(error)
+            return [bytes_of(storage).tobytes() for storage in outputs]
+
+        with self._round.clock_stopped():
+            outcome = self._pool.run(work, seconds + 1)
+        if not isinstance(outcome.value, list):
+            return outcome.value or f"the CPU interpreter {outcome.detail.splitlines()[-1]}"
+        for storage, data in zip(outputs, outcome.value, strict=True):
+            ctypes.memmove(storage.data_ptr(), data, len(data))
+        return None
+
+
+def _storages(values: Iterable[Any]) -> list[Any]:
+    return list({id(storage): storage for storage in state.storages_in(tensors_of(values))}.values())

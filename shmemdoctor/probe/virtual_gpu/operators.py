@@ -1,0 +1,178 @@
+"""Torch's operators on the virtual GPU: small ones run on the CPU, large ones are skipped and marked."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.virtual_gpu import cost, state
+from shmemdoctor.probe.virtual_gpu.custom_ops import CustomOps
+from shmemdoctor.probe.virtual_gpu.lazy import lazy_like, lazy_zeros, on_meta
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+
+_BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_ZEROS = {"zeros", "zeros_like", "new_zeros"}
+_SHAPE_ONLY = (
+    _BLANK | _ZEROS | {"ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_ones", "new_full"}
+)
+_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
+_ALIASES = {"_unsafe_view", "set_", "lift_fresh"}
+_INDEXING = {"index", "_unsafe_index"}
+
+
+class Operators(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, context: Context, reads: Reads, reentered: Callable[[], Any]) -> None:
+        super().__init__()
+        self._context, self._reads, self._reentered = context, reads, reentered
+        self._budget = cost.Budget()
+        self.custom = CustomOps(context, reentered)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types:
+            with self._reentered():
+                return types[0].__torch_dispatch__(func, types, args, kwargs)
+        name = _name_of(func)
+        if getattr(func, "is_view", False) or name in _ALIASES:
+            return func(*args, **kwargs)
+        inputs = state.storages_in((*args, *kwargs.values()))
+        place = None if state.thread.moving else state.first_place(inputs)
+        if place is None:
+            place = state.thread.place
+        if getattr(func, "namespace", None) != "aten" and (kernel := self.custom.kernel_for(func, place)):
+            return kernel(*args, **kwargs)
+        if _is_composite(func):  # under inference_mode they arrive whole
+            with self._reentered(functions=False):  # type: ignore[call-arg]
+                return func.decompose(*args, **kwargs)
+        origins = state.EXACT if name in _SHAPE_ONLY else state.origins_of(inputs)
+        if origins and not state.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
+            self._reads.decide(deciding)
+        result, skipped = self._evaluate(func, args, kwargs, place, uncertain=bool(origins))
+        self._mark(func, args, kwargs, result, inputs, place, origins | skipped)
+        return result
+
+    def _evaluate(
+        self, func: Any, args: Any, kwargs: dict[str, Any], place: int | None, *, uncertain: bool
+    ) -> tuple[Any, state.Origins]:
+        name = _name_of(func)
+        if place is None or any(tensor.is_meta for tensor in state.tensors_in(args)):
+            return func(*args, **kwargs), state.EXACT
+        work = cost.work_of(name, func, args)
+        affordable = self._budget.affords(work)
+        if name in _BLANK or name in _ZEROS:
+            if affordable or "out" in kwargs:
+                # Real ones hold whatever was there; zeros make every run the same.
+                result = func(*args, **kwargs)
+                state.storage_of(result).fill_(0)
+                return result, state.EXACT
+            return lazy_like(on_meta(func, args, kwargs)), state.EXACT
+        if name == "resize_" and not state.storage_of(args[0]).resizable():
+            return _resize(*args[:2]), state.EXACT
+        if not affordable:
+            origin = self._origin(name, None if work.is_possible else "it is too large to run on the CPU")
+            if origin.obstacle or not self._reads.is_wanted(origin):
+                with contextlib.suppress(NotImplementedError, RuntimeError):  # its shape depends on the values
+                    return _skip(func, args, kwargs), frozenset([origin])
+        try:
+            return cost.run_on_cpu(name, func, args, kwargs), state.EXACT
+        except (NotImplementedError, RuntimeError, IndexError) as error:
+            # Values that were never computed can be out of range; and the CPU lacks some of CUDA's operators.
+            if not (uncertain or isinstance(error, NotImplementedError) or "not implemented" in str(error)):
+                raise
+            try:
+                result = _skip(func, args, kwargs)
+            except (NotImplementedError, RuntimeError):
+                raise error from None
+            return result, state.EXACT if uncertain else frozenset([self._origin(name, "the CPU does not have it")])
+
+    def _origin(self, name: str, obstacle: str | None) -> state.Origin:
+        site = self._context.sites.here()
+        return state.Origin(f"{name} {site}", f"{name} at {site}", obstacle)
+
+    def _mark(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        inputs: list[Any],
+        place: int | None,
+        origins: state.Origins,
+    ) -> None:
+        for tensor in state.tensors_in(_written(func, args, kwargs)):
+            storage = state.storage_of(tensor)
+            if _name_of(func) in _OVERWRITES and storage.nbytes() == tensor.numel() * tensor.element_size():
+                state.set_origins(storage, origins - state.origins_of([storage]) | state.origins_of(inputs[1:]))
+            else:
+                state.add_origins(storage, origins)
+        for storage in state.storages_in([result]):
+            if not any(storage is given for given in inputs):
+                state.set_place(storage, place)
+                state.set_origins(storage, origins)
+
+
+@functools.cache
+def _name_of(func: Any) -> str:
+    return str(func.__name__).partition(".")[0]
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    try:
+        return bool(has_kernel(func.name(), "CompositeImplicitAutograd") and not has_kernel(func.name(), "CPU"))
+    except RuntimeError:  # not an operator of the dispatcher
+        return False
+
+
+@functools.cache
+def _written_parameters(func: Any) -> list[tuple[int, str]]:
+    parameters = enumerate(func._schema.arguments) if hasattr(func, "_schema") else ()
+    return [(index, one.name) for index, one in parameters if one.alias_info and one.alias_info.is_write]
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_parameters(func)]
+
+
+def _skip(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = _written(func, args, kwargs)
+    if not written:
+        return lazy_like(on_meta(func, args, kwargs))
+    returns = len(func._schema.returns)
+    if returns > len(written):
+        raise NotImplementedError
+    return None if not returns else written[0] if returns == 1 else tuple(written)
+
+
+def _resize(tensor: Any, shape: list[int]) -> Any:
+    needed = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
+    old = state.storage_of(tensor)
+    if needed > old.nbytes():
+        new = lazy_zeros(needed)
+        new[: old.nbytes()].copy_(old)
+        vars(new).update(vars(old))
+        tensor.set_(new, tensor.storage_offset(), shape)
+    return tensor.resize_(shape)
+
+
+def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: state.Origins) -> state.Origins:
+    """Those of the inputs whose values reach the host, as a number or as the shape of the result."""
+    tags = getattr(func, "tags", ())
+    if _name_of(func) in _INDEXING:
+        masks = [index for index in state.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
+        return state.origins_of(state.storages_in(masks))
+    if torch.Tag.dynamic_output_shape in tags and kwargs.get("output_size") is None:
+        return origins
+    return origins if torch.Tag.data_dependent_output in tags else state.EXACT

@@ -1,0 +1,129 @@
+"""What happens when the host reads a value that was never computed."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shmemdoctor.probe import sites
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.rounds import Round
+from shmemdoctor.probe.source.uses import use_of_read
+from shmemdoctor.probe.virtual_gpu.state import EXACT, Origin, Origins
+
+_GRAD_SCALER = os.path.join("amp", "grad_scaler.py")
+_TRACEABLE = ("item", "tolist")
+
+
+class Reads:
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
+        self._reported: set[str] = set()
+
+    def is_wanted(self, origin: Origin) -> bool:
+        return origin.key in self._round.wanted
+
+    def deliver(self, value: Any, origins: Origins, how: str) -> Any:
+        """The value that the script gets from `tensor.item()` and the like."""
+        frame = next(frame for frame in sites.frames() if not frame.f_code.co_filename.endswith(_FORWARDERS))
+        if frame.f_code.co_filename.endswith(_GRAD_SCALER) and frame.f_code.co_name != "get_scale":
+            return type(value)(0)  # no infinities, so that the optimizer's own kernels are seen
+        use = "decides" if how in ("__bool__", "__index__") else use_of_read(frame)
+        if use == "shown":
+            return value
+        if use == "kept" and how in _TRACEABLE and (traced := self._traced(value, origins)) is not None:
+            return traced
+        self.decide(origins)
+        return value
+
+    def decide(self, origins: Origins) -> None:
+        """The script is about to branch on such a value, or to size something by it."""
+        blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
+        unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
+        if unasked and not blocked and not self._round.is_last:
+            self._round.abandon(unasked)
+        elif (site := self._context.sites.here()) not in self._reported:
+            self._reported.add(site)
+            origin = blocked[0] if blocked else min(origins, key=lambda origin: origin.key)
+            why = f" ({origin.obstacle})" if origin.obstacle else ""
+            self._context.gap(
+                "uncomputed-value",
+                f"the script depends on a value from {origin.label}, which was not computed{why}",
+                site,
+                "use smaller inputs, or give this value as a constant",
+            )
+
+    def _traced(self, value: Any, origins: Origins) -> Any:
+        if isinstance(value, list):
+            items = [self._traced(item, origins) for item in value]
+            return None if any(item is None for item in items) else items
+        return Uncomputed(value, origins, self) if isinstance(value, float) else None
+
+
+_FORWARDERS = (os.path.join("torch", "overrides.py"), os.path.join("utils", "_device.py"), "_tensor.py")
+
+
+class Uncomputed(float):
+    """A number that may be added up, logged and printed. Comparing it, or making an integer of it, is a decision."""
+
+    origins: Origins
+    reads: Reads
+
+    def __new__(cls, value: float, origins: Origins, reads: Reads) -> "Uncomputed":
+        number = super().__new__(cls, value)
+        number.origins, number.reads = origins, reads
+        return number
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+    def __deepcopy__(self, _: object) -> "Uncomputed":
+        return self
+
+    @staticmethod
+    def origins_in(values: Iterable[Any]) -> Origins:
+        origins = EXACT
+        for value in values:
+            if isinstance(value, Uncomputed):
+                origins |= value.origins
+            elif type(value) is list and value and isinstance(value[0], (float, list)):
+                origins |= Uncomputed.origins_in(value)
+        return origins
+
+
+def _carrying(name: str, *, deciding: bool) -> Callable[..., Any]:
+    def method(self: Uncomputed, *others: Any) -> Any:
+        origins = Uncomputed.origins_in((self, *others))
+        try:
+            result = getattr(float, name)(self, *others)
+        except (ZeroDivisionError, OverflowError):  # only because the value is made up
+            result = 0.0
+        if type(result) is float:
+            return Uncomputed(result, origins, self.reads)
+        if deciding and result is not NotImplemented:
+            self.reads.decide(origins)
+        return result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Uncomputed, _method, _carrying(_method, deciding=False))
+for _name in (
+    "neg",
+    "pos",
+    "abs",
+    "round",
+    "bool",
+    "int",
+    "trunc",
+    "floor",
+    "ceil",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+):
+    setattr(Uncomputed, f"__{_name}__", _carrying(f"__{_name}__", deciding=True))

@@ -1,0 +1,93 @@
+"""What the virtual GPU knows of a tensor: where it claims to be, and which of its values were never computed.
+
+Both are kept on the storage, so that views share them.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_untyped_storage = (
+    torch._C.TensorBase.untyped_storage if hasattr(torch._C, "TensorBase") else torch.Tensor.untyped_storage
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A kernel or an operator that did not run."""
+
+    key: str
+    label: str = field(compare=False)
+    obstacle: str | None = None
+    """Why it cannot be computed on the CPU either."""
+
+
+Origins = frozenset[Origin]
+EXACT: Origins = frozenset()
+
+
+class _Thread(threading.local):
+    place: int | None = None
+    """Where the running torch function puts a tensor that it makes from nothing. None is the host."""
+    moving = False
+    """Whether that also holds for tensors made from others."""
+    reading = False
+    """Whether a read is already accounted for."""
+    device = 0
+
+
+thread = _Thread()
+exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""Storages whose address the script has taken."""
+recordings: list["weakref.WeakSet[Any]"] = []
+"""Storages written while a CUDA graph is captured."""
+
+
+def storage_of(tensor: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        try:
+            return _untyped_storage(tensor)
+        except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
+            return tensor
+
+
+def place_of(tensor: Any) -> int | None:
+    return getattr(storage_of(tensor), "_virtual_device", None)
+
+
+def set_place(storage: Any, place: int | None) -> None:
+    storage._virtual_device = place
+
+
+def first_place(storages: Iterable[Any]) -> int | None:
+    return next((at for storage in storages if (at := getattr(storage, "_virtual_device", None)) is not None), None)
+
+
+def origins_of(storages: Iterable[Any]) -> Origins:
+    return EXACT.union(*[getattr(storage, "_virtual_origins", EXACT) for storage in storages])
+
+
+def set_origins(storage: Any, origins: Origins) -> None:
+    storage._virtual_origins = origins
+    for recording in recordings:
+        recording.add(storage)
+
+
+def add_origins(storage: Any, origins: Origins) -> None:
+    set_origins(storage, getattr(storage, "_virtual_origins", EXACT) | origins)
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def storages_in(values: Iterable[Any]) -> list[Any]:
+    return [storage_of(tensor) for tensor in tensors_in(values)]

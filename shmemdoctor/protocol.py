@@ -1,0 +1,162 @@
+"""What the runner asks of a probe, and what the probe answers.
+
+Answers are lines appended to a file. Any process of the probe can write one whole, whatever the script has done to
+its own descriptors, and what was written survives a crash.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from shmemdoctor.model import Config, Device, Launch, Notice
+from shmemdoctor.model.codec import DecodeError, decode, encode
+
+DEFAULT_TIMEOUT = 600.0
+Thoroughness = Literal["capture", "quick", "default", "confirm"]
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Literal["script", "module", "case"]
+    target: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    """One program on one device."""
+
+    subject: str
+    program: Program
+    device: Device
+    tune: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: tuple[Task, ...]
+    folder: str
+    """Private to this probe, and removed after it."""
+    cache: str
+    jobs: int
+    timeout: float
+    thoroughness: Thoroughness = "default"
+
+
+@dataclass(frozen=True)
+class Ready:
+    triton: str
+    torch: str
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """The probe cannot work here at all."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """A launch as far as it is known. A later event with the same index replaces it."""
+
+    index: int
+    launch: Launch
+    inherited: tuple[Config, ...] = ()
+    """Configs pruned at this launch that may have won an earlier one with the same key."""
+
+
+@dataclass(frozen=True)
+class Intent:
+    """Whether the script only tried a launch (a warm-up, or inside a handler for the error) or relies on it."""
+
+    index: int
+    tentative: bool
+
+
+@dataclass(frozen=True)
+class SharedWinner:
+    """Two launches have one autotune key, so the winner of the earlier also serves the later."""
+
+    earlier: int
+    later: int
+    key: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Noticed:
+    notice: Notice
+    kind: Literal["gap", "warning", "no_target"] = "gap"
+
+
+@dataclass(frozen=True)
+class Printed:
+    text: str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """The script starts again, and all that it has shown so far is void."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+Event = Ready | Unusable | Found | Intent | SharedWinner | Noticed | Printed | Compiled | Restarted | Finished
+_EVENTS = {event.__name__: event for event in get_args(Event)}
+
+
+@dataclass(frozen=True)
+class Channel:
+    folder: str
+    task: int = -1
+
+    @property
+    def path(self) -> Path:
+        return Path(self.folder, "events")
+
+    def send(self, event: Event) -> None:
+        line = json.dumps([self.task, type(event).__name__, encode(event)])
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            # The first newline ends any line that a killed writer left unfinished.
+            os.write(descriptor, f"\n{line}\n".encode())
+        finally:
+            os.close(descriptor)
+
+
+@dataclass
+class Inbox:
+    channel: Channel
+    _offset: int = field(default=0, init=False)
+
+    def receive(self) -> Iterator[tuple[int, Event]]:
+        """The whole events that have come since the last call, each with its task."""
+        try:
+            with self.channel.path.open("rb") as file:
+                file.seek(self._offset)
+                whole, _, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return
+        self._offset += len(whole)
+        for line in filter(None, whole.split(b"\n")):
+            try:
+                task, name, data = json.loads(line)
+            except ValueError:
+                continue
+            try:
+                yield task, decode(_EVENTS[name], data)
+            except DecodeError as error:
+                yield task, Noticed(Notice("tool-fault", f"a result could not be read: {error}"))

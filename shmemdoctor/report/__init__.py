@@ -1,0 +1,23 @@
+"""One small renderer per format. Each has `render(report, view) -> str`."""
+
+import importlib
+from dataclasses import dataclass
+
+from shmemdoctor.model import Report
+
+FORMATS = {"text": "terminal", "json": "json_report"}
+
+
+@dataclass(frozen=True)
+class View:
+    """Where the report will be read."""
+
+    width: int = 80
+    color: bool = False
+    unicode: bool = True
+    verbose: bool = False
+
+
+def render(report: Report, format_name: str, view: View) -> str:
+    renderer = importlib.import_module(f"{__name__}.{FORMATS[format_name]}")
+    return str(renderer.render(report, view))

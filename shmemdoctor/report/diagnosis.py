@@ -1,0 +1,99 @@
+"""One launch in the terminal, as a compiler would put it: what, where, why, and what to do."""
+
+from collections.abc import Sequence
+
+from shmemdoctor.model import Fix, Launch, Run
+from shmemdoctor.report import words
+from shmemdoctor.report.page import STYLES, Page
+
+NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", "bold blue")
+_MAX_CONFIGS = 12
+
+
+def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
+    page.blank()
+    severity = {"incomplete": "incomplete", "fits": "ok"}.get(launch.verdict, "error")
+    label = (f"{severity}[{words.code_of(launch)}]: ", STYLES[launch.verdict])
+    page.line((words.headline(launch, [run.device for run in runs]), "bold"), label=label)
+    page.line(words.short_site(launch.site), indent=2, label=ARROW)
+    if launch.verdict == "fails":
+        page.verbatim(page.text("  ", (words.triton_error(launch), "dim")))
+    if launch.required is not None and launch.available is not None:
+        _draw_bars(page, launch, launch.required, launch.available)
+    _draw_configs(page, launch)
+    if launch.problem:
+        stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
+        first, _, rest = launch.problem.message.partition("\n")
+        page.line(f"{first}{stage}\n{rest}".strip(), indent=2, label=NOTE)
+    if launch.verdict == "broken" and any(config.fits for config in launch.configs):
+        page.line("one such config ends the whole autotune, though others fit: remove it", indent=2, label=HELP)
+    if launch.verdict == "fails":
+        draw_fixes(page, launch)
+
+
+def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
+    for refusal in () if brief else (*launch.rejected, *launch.unproven):
+        fits = "fits but" if (refusal.shared or 0) <= (launch.available or 0) else "is not safe: it"
+        verdict = "rejected" if refusal in launch.rejected else "unproven"
+        page.line(f"{words.change_text(refusal)} {fits} {refusal.reason}", indent=2, label=(f"{verdict}: ", "yellow"))
+    if launch.closest is None:
+        page.line(words.no_fix_text(launch), indent=2, label=NOTE)
+    elif launch.smallest is None or launch.smallest.setting == launch.closest.setting:
+        _draw_fix(page, "closest and smallest", launch.closest, brief=brief)
+    else:
+        _draw_fix(page, "closest", launch.closest, brief=brief)
+        _draw_fix(page, "smallest", launch.smallest, brief=brief)
+
+
+def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
+    if brief:
+        flags = f"{fix.shared} B, {fix.evidence}{', spills heavily' if fix.spills_heavily else ''}"
+        page.line(
+            words.setting_text(fix.setting),
+            (f" ({flags})", "dim"),
+            indent=4,
+            label=(f"{name}:".ljust(9) + " ", "green"),
+        )
+        return
+    page.line(f"{name}: ", (words.change_text(fix), "bold"), f" fits ({fix.shared} B)", indent=2, label=HELP)
+    page.line(words.setting_text(fix.setting), indent=8)
+    page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
+
+
+def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> None:
+    width = min(48, max(page.view.width - 32, 8))
+    scale = width / max(required, available, 1)
+    room = max(1, min(round(available * scale), width - (required > available)))
+    used = round(required * scale)
+    bars = {
+        "required": (("█" * min(used, room), "cyan"), ("▓" * (used - room), "red"), " " * (width - used)),
+        "available": (("█" * room, "green"), " " * (width - room)),
+    }
+    figures = [words.amount(value, launch.resource) for value in (required, available)]
+    for (name, bar), figure in zip(bars.items(), figures, strict=True):
+        page.verbatim(page.text(f"  {name:11}", *bar, f"  {figure:>{max(map(len, figures))}}"))
+
+
+def _draw_configs(page: Page, launch: Launch) -> None:
+    configs = list(launch.configs)
+    if len(configs) > _MAX_CONFIGS and not page.view.verbose:
+        first, *others = configs
+        others.sort(key=lambda config: (config.problem is None, config.shared or 0))
+        configs = [first, *others[: _MAX_CONFIGS - 1]]
+    varying = [name for name in configs[0].setting if len({repr(c.setting.get(name)) for c in launch.configs}) > 1]
+    fixed = {name: value for name, value in configs[0].setting.items() if name not in varying}
+    if len(configs) == 1:
+        page.line(words.setting_text(fixed), indent=2, label=("setting: ", "bold"))
+        return
+    sizes = [config.shared for config in launch.configs if config.shared is not None]
+    summary = [f"{len(launch.configs)} autotuned", *([f"the least needs {min(sizes)} B"] if sizes else [])]
+    summary += [f"all with {words.setting_text(fixed)}"] if fixed else []
+    page.line("; ".join(summary), indent=2, label=("configs: ", "bold"))
+    for config in configs:
+        figure = "-" if config.shared is None else f"{config.shared} B"
+        state = (f"{figure:>10} {words.config_state(config):10} ", "green" if config.fits else "red")
+        page.line(
+            words.setting_text({name: config.setting.get(name) for name in varying}), indent=2, label=state, hang=24
+        )
+    if len(configs) < len(launch.configs):
+        page.line((f"and {len(launch.configs) - len(configs)} more; --verbose lists them", "dim"), indent=4)

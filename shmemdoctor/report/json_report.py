@@ -1,0 +1,34 @@
+"""The JSON report. Fields are added over time, and never renamed."""
+
+import json
+from typing import Any
+
+from shmemdoctor._version import __version__
+from shmemdoctor.model import Device, Report, Run
+from shmemdoctor.model.codec import encode
+from shmemdoctor.report import View
+
+SCHEMA = 1
+
+
+def render(report: Report, view: View) -> str:
+    return document({**encode(report), "runs": [_run(run) for run in report.runs]})
+
+
+def document(fields: dict[str, Any]) -> str:
+    return json.dumps({"schema": SCHEMA, "shmemdoctor": __version__, **fields}, indent=2) + "\n"
+
+
+def device_fields(device: Device) -> dict[str, Any]:
+    return {"name": device.name, "arch": device.arch, "shared_memory": device.shared_memory}
+
+
+def _run(run: Run) -> dict[str, Any]:
+    return {
+        **encode(run),
+        "device": device_fields(run.device),
+        "gaps": [str(gap) for gap in run.gaps],
+        "warnings": [str(warning) for warning in run.warnings],
+        "gap_details": encode(run.gaps),
+        "warning_details": encode(run.warnings),
+    }

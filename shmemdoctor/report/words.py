@@ -1,0 +1,166 @@
+"""The phrases that every format shares."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from shmemdoctor.model import Config, Device, Fix, Launch, Refusal, Report, Resource, Run, Setting
+
+T = TypeVar("T")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_EVIDENCE = {
+    "compiled": "compiled, not run",
+    "interpreted": "same output on the CPU interpreter",
+    "executed": "ran correctly on the GPU",
+}
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that nobody's text can drive a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def kibibytes(size: int) -> str:
+    """Rounded up, so that an overflow never looks equal to its limit."""
+    return f"{-(-size * 10 // 1024) / 10:.1f}".removesuffix(".0")
+
+
+def amount(value: int | None, resource: Resource | None = None) -> str:
+    if value is None:
+        return "not measured"
+    unit = {"tensor_memory": "columns", "threads": "threads", "registers": "registers"}.get(resource or "", "B")
+    return f"{value} {unit}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun.endswith(('ch', 'x')) else 's'}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def short_site(site: str) -> str:
+    return re.sub(r"^/.*/(?:site|dist)-packages/", "", site)
+
+
+def setting_text(setting: Setting) -> str:
+    return " ".join(f"{name}={value}" for name, value in setting.items())
+
+
+def change_text(change: Fix | Refusal) -> str:
+    return ", ".join(f"{name} {before} → {change.setting[name]}" for name, before in change.changed_from.items())
+
+
+def code_of(launch: Launch) -> str:
+    if launch.verdict == "fails":
+        return str(launch.resource).replace("_", "-")
+    return {"broken": "compiler", "incomplete": "not-measured"}.get(launch.verdict, launch.verdict)
+
+
+def headline(launch: Launch, devices: Sequence[Device]) -> str:
+    where = listed(device.label for device in devices)
+    if launch.verdict == "broken":
+        return f"{launch.kernel} does not compile for {where}"
+    if launch.verdict == "incomplete":
+        return f"{launch.kernel} could not be measured for {where}"
+    have = "has" if len({device.label for device in devices}) == 1 else "have"
+    if launch.resource in (None, "shared_memory") and launch.required is not None and launch.available is not None:
+        return (
+            f"{launch.kernel} needs {kibibytes(launch.required)} KiB, {where} {have} {kibibytes(launch.available)} KiB"
+        )
+    of = " of tensor memory" if launch.resource == "tensor_memory" else ""
+    return f"{launch.kernel} needs {amount(launch.required, launch.resource)}{of}, {where} {have} {launch.available}"
+
+
+def triton_error(launch: Launch) -> str:
+    """The line that the user would see."""
+    return (
+        f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
+        f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
+    )
+
+
+def config_state(config: Config) -> str:
+    if config.problem:
+        states = {"rejected": "refused", "error": "error", "crash": "crashes"}
+        return states.get(config.problem.kind, "not measured")
+    if config.resource == "tensor_memory":
+        return f"{config.tensor_memory} columns"
+    if config.resource == "threads":
+        return f"{config.threads} threads"
+    return {True: "fits", False: "too large", None: "not measured"}[config.fits]
+
+
+def fix_facts(fix: Fix) -> str:
+    facts = [_EVIDENCE[fix.evidence]]
+    if fix.registers is not None:
+        facts.append(f"{fix.registers} registers")
+    if fix.spills is not None:
+        spilled = f"{fix.spills} B spilled a thread" if fix.spills else "no spills"
+        facts.append(
+            f"SPILLS HEAVILY ({fix.spills} B a thread), expect it to be slow" if fix.spills_heavily else spilled
+        )
+    if fix.blocks_per_sm is not None:
+        facts.append(f"{count(fix.blocks_per_sm, 'block')} per SM")
+    if not fix.listed:
+        facts.append("a combination that the author never listed")
+    return "; ".join(facts)
+
+
+def no_fix_text(launch: Launch) -> str:
+    if launch.search == "skipped":
+        return "no setting was searched for; run without --quick to get one"
+    least = f"; the least need is {launch.least} B" if launch.least is not None else ""
+    if launch.search == "cut_short":
+        return f"the search was cut short before it found a safe setting{least}"
+    return f"no safe setting fits{least}"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[Launch, list[Run]]]:
+    """The launches that do not fit, each once with all the runs in which it came out the same."""
+    pairs = [(launch, run) for run in runs for launch in run.launches if all_launches or launch.verdict != "fits"]
+    groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, repr(pair[0])))
+    return [(group[0][0], [run for _, run in group]) for group in groups]
+
+
+def tally(run: Run) -> str:
+    """What a run came to, in a line."""
+    total = len(run.launches)
+    states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
+    parts = [
+        f"{number} of {count(total, 'launch')} {phrase}"
+        for verdict, phrase in states.items()
+        if (number := sum(launch.verdict == verdict for launch in run.launches))
+    ]
+    if not parts and total:
+        seen = " seen" if run.gaps else ""
+        parts.append(f"the one launch{seen} fits" if total == 1 else f"all {total} launches{seen} fit")
+    configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
+    if skipped := sum(config.fits is False for config in configs):
+        parts.append(f"the autotuner skips {count(skipped, 'config')}")
+    if run.gaps:
+        parts.append(count(len(run.gaps), "gap"))
+    return "; ".join(parts)
+
+
+def caveats(report: Report) -> list[str]:
+    versions = [run.triton for run in report.runs if run.triton]
+    notes = []
+    if versions and not any(run.executed for run in report.runs):
+        notes.append(f"Measured with the compiler of Triton {listed(versions)}; nothing ran on a GPU.")
+    if not all(run.exhaustive for run in report.runs):
+        notes.append(
+            "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "
+            "crashes the compiler, a kernel that fails late in compilation, or a cached winner that overflows."
+        )
+    return notes

@@ -1,0 +1,106 @@
+"""Builds one run from the events of its task."""
+
+from dataclasses import replace
+
+from shmemdoctor.analysis.cached_winners import stale_winners
+from shmemdoctor.analysis.verdicts import run_verdict
+from shmemdoctor.model import Launch, Notice, Problem, Run
+from shmemdoctor.protocol import (
+    Compiled,
+    Event,
+    Finished,
+    Found,
+    Intent,
+    Noticed,
+    Restarted,
+    SharedWinner,
+    Task,
+    Thoroughness,
+)
+
+_NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
+
+
+class Assembly:
+    def __init__(self, task: Task, thoroughness: Thoroughness) -> None:
+        self._task, self._thoroughness = task, thoroughness
+        self._finished = False
+        self._compilations = 0
+        self._no_target: Notice | None = None
+        self._start_round()
+
+    def _start_round(self) -> None:
+        self._found: dict[int, Found] = {}
+        self._tentative: dict[int, bool] = {}
+        self._shared_winners: list[SharedWinner] = []
+        self._gaps: list[Notice] = []
+        self._warnings: list[Notice] = []
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Found):
+            self._found[event.index] = event
+        elif isinstance(event, Intent):
+            self._tentative[event.index] = event.tentative
+        elif isinstance(event, SharedWinner):
+            self._shared_winners.append(event)
+        elif isinstance(event, Noticed) and event.kind == "no_target":
+            self._no_target = event.notice
+        elif isinstance(event, Noticed):
+            (self._gaps if event.kind == "gap" else self._warnings).append(event.notice)
+        elif isinstance(event, Compiled):
+            self._compilations += event.count
+        elif isinstance(event, Restarted):
+            self._start_round()
+        elif isinstance(event, Finished):
+            self._finished = True
+
+    def run(self, triton: str, last_words: str) -> Run:
+        gaps, warnings = list(self._gaps), list(self._warnings)
+        launches = []
+        for index, found in sorted(self._found.items()):
+            if self._was_only_tried(index):
+                warnings.append(_fallback_notice(found.launch))
+            else:
+                launches.append(_settled(found.launch))
+        for shared in self._shared_winners:
+            earlier, later = self._found[shared.earlier], self._found[shared.later]
+            if finding := stale_winners(earlier.launch, later.launch, later.inherited, shared.key):
+                (gaps if finding.certain else warnings).append(finding.notice)
+        if self._no_target:
+            gaps, warnings, launches = [self._no_target], [], []
+        if not self._finished:
+            gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
+        if not launches and not gaps:
+            advice = "make sure that the script calls its kernels on device='cuda'"
+            gaps.append(Notice("no-launch", "no Triton kernel was launched", advice=advice))
+        return Run(
+            subject=self._task.subject,
+            device=self._task.device,
+            triton=triton,
+            verdict=run_verdict(launches, gaps),
+            exhaustive=self._thoroughness in ("default", "confirm"),
+            gaps=tuple(dict.fromkeys(gaps)),
+            warnings=tuple(dict.fromkeys(warnings)),
+            launches=tuple(launches),
+            compilations=self._compilations,
+        )
+
+    def _was_only_tried(self, index: int) -> bool:
+        """Whether the script tried a setting that overflows, and then really launched the kernel with one that fits."""
+        tried = self._found[index].launch
+        if tried.verdict != "fails" or not self._tentative.get(index):
+            return False
+        return any(
+            found.launch.definition == tried.definition and found.launch.verdict == "fits"
+            for other, found in self._found.items()
+            if not self._tentative.get(other) and (other > index or other in self._tentative)
+        )
+
+
+def _settled(launch: Launch) -> Launch:
+    return replace(launch, problem=_NEVER_MEASURED) if launch.verdict == "incomplete" and not launch.problem else launch
+
+
+def _fallback_notice(launch: Launch) -> Notice:
+    needs = f"{launch.kernel} needs {launch.required} against {launch.available} here"
+    return Notice("handled-overflow", f"{needs}, but the script only tries that setting and uses another", launch.site)

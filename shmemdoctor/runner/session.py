@@ -1,0 +1,129 @@
+"""Runs tasks in one probe process."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import shmemdoctor
+from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
+from shmemdoctor.model import Run
+from shmemdoctor.model.codec import encode
+from shmemdoctor.protocol import (
+    DEFAULT_TIMEOUT,
+    Channel,
+    Finished,
+    Found,
+    Inbox,
+    Plan,
+    Printed,
+    Ready,
+    Restarted,
+    Task,
+    Thoroughness,
+    Unusable,
+)
+from shmemdoctor.runner import machine
+from shmemdoctor.runner.assembly import Assembly
+from shmemdoctor.runner.progress import Progress
+
+# Without the working folder on the path: a file there must not stand in for torch or for this package.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop()]; "
+    "from shmemdoctor.probe.server import main; main()"
+)
+_UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT")
+
+
+@dataclass(frozen=True)
+class Effort:
+    thoroughness: Thoroughness = "default"
+    jobs: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+
+def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
+    machine.require_linux()
+    progress.planned(len(tasks))
+    assemblies = [Assembly(task, effort.thoroughness) for task in tasks]
+    triton = None
+    with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
+        cache, jobs = str(machine.cache_folder()), machine.usable_jobs(effort.jobs)
+        plan = Plan(tuple(tasks), folder, cache, jobs, effort.timeout, effort.thoroughness)
+        inbox, log = Inbox(Channel(folder)), Path(folder, "log")
+        with _probe(plan, log) as probe:
+            for _ in _until_it_ends(probe):
+                for index, event in inbox.receive():
+                    if isinstance(event, Unusable):
+                        raise UnsupportedSystemError(event.reason)
+                    if isinstance(event, Ready):
+                        triton = event.triton
+                    else:
+                        assemblies[index].take(event)
+                        _tell(progress, tasks[index], event)
+        last_words = " ".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+    if triton is None:
+        raise ShmemdoctorError(
+            f"the process that loads torch and Triton ended at once: {last_words or probe.returncode}"
+        )
+    return [assembly.run(triton, last_words) for assembly in assemblies]
+
+
+def _tell(progress: Progress, task: Task, event: object) -> None:
+    name = f"{task.subject} on {task.device.name}"
+    if isinstance(event, Printed):
+        progress.printed(name, event.text)
+    elif isinstance(event, Restarted):
+        progress.note(f"{name} starts again: {event.reason}")
+    elif isinstance(event, Found):
+        progress.working(f"{task.device.name}: {event.launch.kernel}")
+    elif isinstance(event, Finished):
+        progress.finished()
+
+
+def _until_it_ends(probe: "subprocess.Popen[bytes]") -> Iterator[None]:
+    while probe.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            probe.wait(0.03)
+        yield
+
+
+@contextlib.contextmanager
+def _probe(plan: Plan, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    plan_file = Path(plan.folder, "plan.json")
+    plan_file.write_text(json.dumps(encode(plan)))
+    package_home = str(Path(shmemdoctor.__file__).parent.parent)
+    with log.open("wb") as output:
+        probe = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, str(plan_file), package_home],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=_environment(plan),
+            start_new_session=True,
+        )
+    try:
+        yield probe
+    finally:
+        # The probe ends all that it has started, and then itself.
+        probe.send_signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            probe.wait(5)
+        probe.kill()
+        probe.communicate()
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    return {
+        **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
+        "TRITON_HOME": plan.folder,
+        "TRITON_CACHE_DIR": os.path.join(plan.folder, "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": os.path.join(plan.folder, "inductor"),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    }
