@@ -1,7 +1,7 @@
 """Finds the closest and the smallest working setting of a launch that fails.
 
 The need is not monotone in any knob, so `closest` walks the settings in the order of their rank and measures them.
-`smallest` measures all of a small space, and descends along every knob and pair of knobs in a large one.
+`smallest` measures all of a small space, and in a large one descends from the corner where every knob is least.
 """
 
 import itertools
@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from shmemdoctor.analysis.limits import blocks_per_sm, fits
-from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.model import Device, Fix, Footprint, Refusal, Setting
 
 HEAVY_SPILL = 1024  # bytes of stack a thread
-_SMALL_SPACE = 40
+_SMALL_SPACE = 32
 _MAX_MEASUREMENTS = 400
 _MAX_SPILLING_BINARIES = 3
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
@@ -210,24 +210,23 @@ class Search:
             self._measure(filter(self._is_open, itertools.chain.from_iterable(self.space.by_rank())))
             return
         self._measure(self._canonical(self.space.setting(self._corner(base, self.space.knobs)) for base in listed))
-        visited = set()
+        reached = None
         while (pairs := self._safe_so_far()) and not self._stopped():
-            best, _ = min(pairs, key=self._by_size)
-            if best in visited:
+            best = min(pairs, key=self._by_size)
+            if self._by_size(best)[:3] == reached:
                 return
-            visited.add(best)
-            self._measure(self._canonical(self._neighbours(best)))
+            reached = self._by_size(best)[:3]
+            self._measure(self._canonical(self._neighbours(self.space.setting(best[0]))))
 
-    def _neighbours(self, candidate: Candidate) -> Iterator[Setting]:
-        """Every value of each knob alone, and the adjacent values of each two knobs together."""
-        setting, adjacent = self.space.setting(candidate), []
+    def _neighbours(self, setting: Setting) -> Iterator[Setting]:
+        """Layouts turn on the warps and on how a tile divides among them: that is where a larger tile can need less."""
+        warps = self.space.knobs.get("num_warps")
+        yield from ({**setting, "num_warps": value} for value in (warps.values if warps else ()))
         for name, knob in self.space.knobs.items():
-            if setting.get(name) in knob.values:
-                yield from ({**setting, name: value} for value in knob.values)
-                at = knob.values.index(setting[name])
-                adjacent.append([{name: knob.values[i]} for i in (at - 1, at + 1) if 0 <= i < len(knob.values)])
-        for first, second in itertools.combinations(adjacent, 2):
-            yield from ({**setting, **one, **other} for one in first for other in second)
+            if knob is not warps:
+                for step in _steps(setting, knob):
+                    yield step
+                    yield from _steps(step, warps) if warps and knob.kind == "tile" else ()
 
     def _canonical(self, settings: Iterable[Setting]) -> list[Candidate]:
         return [found for setting in settings if (found := self.space.nearest(setting)) and self._is_open(found)]
@@ -246,3 +245,9 @@ class Search:
         setting = self.space.setting(candidate)
         tiles = (setting.get(name) for name, knob in self.space.knobs.items() if knob.kind == "tile")
         return math.prod(value for value in tiles if type(value) is int) / int(setting.get("num_warps") or 1)
+
+
+def _steps(setting: Setting, knob: Knob) -> Iterator[Setting]:
+    if setting.get(knob.name) in knob.values:
+        at = knob.values.index(setting[knob.name])
+        yield from ({**setting, knob.name: knob.values[i]} for i in (at - 1, at + 1) if 0 <= i < len(knob.values))

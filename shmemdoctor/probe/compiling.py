@@ -9,16 +9,17 @@ from shmemdoctor.probe import diagnostics
 from shmemdoctor.probe.compat import binaries, caches, early_stop
 from shmemdoctor.probe.compat.errors import is_swallowed
 from shmemdoctor.probe.compat.requests import Request
+from shmemdoctor.probe.patches import Patches
 
 
 def compile_here(request: Request, depth: Depth, warp_size: int, scratch: str) -> Footprint:
-    folder = _own_folder(scratch)
-    caches.skip_saving_ir()
+    folder, patches = _own_folder(scratch), Patches()
+    caches.skip_saving_ir(patches)
     progress = early_stop.Progress(on_stage=diagnostics.mark_stage)
-    early_stop.watch_stages(request, progress)
+    early_stop.watch_stages(patches, request, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
     if depth == "allocation" and not request.options.get("instrumentation_mode"):
-        early_stop.stop_before_lowering(progress)
+        early_stop.stop_before_lowering(patches, progress)
     diagnostics.mark_stage("frontend")
     try:
         return binaries.footprint_of(request.compile(), warp_size)
@@ -38,6 +39,7 @@ def compile_here(request: Request, depth: Depth, warp_size: int, scratch: str) -
     except Exception as error:
         return Footprint(problem=Problem("rejected" if is_swallowed(error) else "error", diagnostics.describe(error)))
     finally:
+        patches.close()
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -35,6 +35,8 @@ class Examiner:
             traceback.print_exc()
             launch = self._found.launch
             self._context.gap("tool-fault", f"examining {launch.kernel} failed: {error!r}", launch.site)
+        finally:
+            self._measurer.pool.close()
 
     def _examine(self) -> None:
         quick = self._context.plan.thoroughness == "quick"

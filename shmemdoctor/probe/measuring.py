@@ -12,9 +12,10 @@ from shmemdoctor.probe.compat import caches
 from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.compiling import compile_here
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.disposable import Outcome, Pool
+from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.source.identity import describe_value, identity_of
 from shmemdoctor.probe.store import Store
+from shmemdoctor.probe.worker import Outcome
 from shmemdoctor.protocol import Compiled
 
 _COMPILE_SECONDS = 120
@@ -56,7 +57,7 @@ class Measurer:
     def __init__(self, context: Context, heartbeat: Callable[[], object] = lambda: None) -> None:
         self._context = context
         self._store = Store(context.plan.cache, context.plan.folder)
-        self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat)
+        self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat, _is_copied)
 
     def measure_one(self, kernel: Keyed, depth: Depth) -> Footprint:
         return self.measure([kernel], depth)[0]
@@ -67,8 +68,10 @@ class Measurer:
         if missing:
             # Triton's own hash of the source, computed once here instead of once in every child.
             getattr(missing[0].request.function, "cache_key", None)
-            works = [functools.partial(self._compile, kernel, depth) for kernel in missing]
-            outcomes = self.pool.map(works, min(_COMPILE_SECONDS, self._context.plan.timeout))
+            works = [functools.partial(Measurer._compile, self, kernel, depth) for kernel in missing]
+            outcomes = self.pool.map(
+                works, min(_COMPILE_SECONDS, self._context.plan.timeout), lambda found: not found.problem
+            )
             for kernel, outcome in zip(missing, outcomes, strict=True):
                 known[kernel.key] = self._conclude(kernel, depth, outcome)
         return [known[kernel.key] for kernel in kernels]
@@ -97,6 +100,10 @@ class Measurer:
         elif footprint.shared is None and depth == "allocation":
             return self.measure_one(kernel, "binary")  # this Triton keeps the figure somewhere else
         return footprint
+
+
+def _is_copied(value: object) -> bool:
+    return isinstance(value, (Keyed, Request)) or type(value).__name__.endswith("ASTSource")
 
 
 def _entry(kernel: Keyed, depth: Depth) -> str:

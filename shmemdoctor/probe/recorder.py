@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.examiner import Examiner
 from shmemdoctor.probe.measuring import Keyed, Measurer
 from shmemdoctor.probe.rounds import Round
+from shmemdoctor.probe.slots import wait_for_seat
 from shmemdoctor.probe.source.handlers import handles_out_of_resources
 from shmemdoctor.probe.subject import Subject, keyed
 from shmemdoctor.protocol import Found, Intent, SharedWinner
@@ -99,19 +99,22 @@ class Recorder(contextlib.ExitStack):
         if context.plan.thoroughness == "capture":
             return
         with self._round.clock_stopped():
-            while len(self._examiners) > context.plan.jobs:
-                time.sleep(0.005)
-                self._examiners = [pid for pid in self._examiners if not processes.has_ended(pid)]
-        self._examiners.append(processes.fork(Examiner(index, launch, subject, context).run))
-        self._round.spare(self._examiners[-1])
+            seat = wait_for_seat(context.plan.folder, context.plan.jobs + 1)
+        examiner = processes.fork(Examiner(index, launch, subject, context).run)
+        os.close(seat)
+        self._round.spare(examiner)
+        self._examiners = [examiner, *(pid for pid in self._examiners if not processes.has_ended(pid))]
+
+    def _measure_now(self, variants: list[Variant], depth: Depth) -> list[Footprint]:
+        with self._lock, self._round.clock_stopped(), contextlib.closing(self._measurer.pool):
+            return self._measurer.measure([keyed(variant) for variant in variants], depth)
 
     def _expected_error(self, variants: list[Variant]) -> Exception | None:
         """A script that catches OutOfResources gets it, so that its fallback is checked too."""
         watched = (frame for frame in sites.frames() if "OutOfResources" in frame.f_code.co_names)
         if not any(handles_out_of_resources(f) and not sites.is_machinery(f.f_code.co_filename) for f in watched):
             return None
-        with self._round.clock_stopped():
-            footprints = self._measurer.measure([keyed(variant) for variant in variants], "allocation")
+        footprints = self._measure_now(variants, "allocation")
         passed = excess(footprints[0], self._context.device)
         if not passed or any(fits(footprint, self._context.device) for footprint in footprints):
             return None
@@ -121,8 +124,7 @@ class Recorder(contextlib.ExitStack):
     def footprint(self, kernel: StandIn, depth: Depth) -> Footprint:
         if depth == "binary" and not fits(allocation := self.footprint(kernel, "allocation"), self._context.device):
             return allocation  # compiling an oversized kernel to the end can take minutes
-        with self._round.clock_stopped():
-            footprint = self._measurer.measure_one(keyed(Variant(kernel)), depth)
+        (footprint,) = self._measure_now([Variant(kernel)], depth)
         if footprint.problem:
             raise RuntimeError(f"{kernel.name} does not compile: {footprint.problem.message}")
         return footprint
@@ -130,7 +132,7 @@ class Recorder(contextlib.ExitStack):
     def artifacts(self, kernel: StandIn) -> tuple[dict[str, Any], dict[str, Any]]:
         if kernel.hash not in self._artifacts:
             plan = self._context.plan
-            outcome = self._measurer.pool.run(lambda: artifacts_of(kernel.request, plan.folder), plan.timeout)
+            outcome = self._measurer.pool.run_alone(lambda: artifacts_of(kernel.request, plan.folder), plan.timeout)
             if outcome.value is None:
                 raise RuntimeError(f"{kernel.name} does not compile: {outcome.detail}")
             self._artifacts[kernel.hash] = outcome.value

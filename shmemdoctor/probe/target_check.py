@@ -33,7 +33,9 @@ def check_target(context: Context) -> None:
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
         else:
-            problem = Measurer(context).measure_one(Keyed.of(request, context), "binary").problem
+            measurer = Measurer(context)
+            problem = measurer.measure_one(Keyed.of(request, context), "binary").problem
+            measurer.pool.close()
             if not problem or not problem.is_final:
                 return
             reason = problem.message

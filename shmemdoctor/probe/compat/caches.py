@@ -10,6 +10,8 @@ import triton
 import triton.compiler
 import triton.runtime.cache
 
+from shmemdoctor.probe.patches import Patches
+
 _ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
 _COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
 _WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
@@ -32,14 +34,14 @@ def skip_build_hash() -> None:
             setattr(module, "triton_key", lambda: "unkeyed")  # noqa: B010
 
 
-def skip_saving_ir() -> None:
+def skip_saving_ir(patches: Patches) -> None:
     """Printing the IR after each stage takes as long as some stages do."""
     put = triton.runtime.cache.FileCacheManager.put
 
     def put_text_only(self: Any, data: Any, *arguments: Any, **options: Any) -> Any:
         return put(self, data if isinstance(data, (str, bytes)) else "", *arguments, **options)
 
-    triton.runtime.cache.FileCacheManager.put = put_text_only
+    patches.set(triton.runtime.cache.FileCacheManager, "put", put_text_only)
 
 
 def build_identity() -> str:

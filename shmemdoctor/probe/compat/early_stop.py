@@ -1,7 +1,4 @@
-"""Stops the real compiler once memory is allocated, without copying its list of passes.
-
-For a disposable process only: nothing here is undone.
-"""
+"""Stops the real compiler once memory is allocated, without copying its list of passes."""
 
 import contextlib
 import types
@@ -13,6 +10,7 @@ import triton.compiler
 from triton._C import libtriton
 
 from shmemdoctor.probe.compat.requests import Request
+from shmemdoctor.probe.patches import Patches
 
 _LOWERING = "add_to_llvmir"
 
@@ -31,7 +29,7 @@ class Progress:
     """Adds the pass that allocates shared memory to a pass manager."""
 
 
-def watch_stages(request: Request, progress: Progress) -> None:
+def watch_stages(patches: Patches, request: Request, progress: Progress) -> None:
     backend = type(triton.compiler.make_backend(request.target))
     add_stages = backend.add_stages
 
@@ -47,10 +45,10 @@ def watch_stages(request: Request, progress: Progress) -> None:
         add_stages(self, stages, *arguments, **options)
         stages.update({name: watched(name, stage) for name, stage in stages.items()})
 
-    backend.add_stages = add_watched_stages
+    patches.set(backend, "add_stages", add_watched_stages)
 
 
-def stop_before_lowering(progress: Progress) -> None:
+def stop_before_lowering(patches: Patches, progress: Progress) -> None:
     """After the allocation of shared memory only other allocations run, and then `Allocated` is raised.
 
     Stopping right at that pass would miss tensor memory and the scratch of warp specialization.
@@ -77,7 +75,7 @@ def stop_before_lowering(progress: Progress) -> None:
     # Without the pass to stop at, skipping the others would ruin the full compile that then has to answer.
     if any(name == _LOWERING for _, name, _ in adders):
         for module, name, add in adders:
-            setattr(module, name, hooked(name, add))
+            patches.set(module, name, hooked(name, add))
 
 
 def run_passes(manager: Any, module: Any) -> None:

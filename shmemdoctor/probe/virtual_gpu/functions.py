@@ -66,12 +66,12 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             **dict.fromkeys((torch.equal, torch.allclose, torch.is_nonzero), self._read),
             **dict.fromkeys((_Tensor.__repr__, _Tensor.__format__), _show),
             torch.device: _device,
-            torch._C._nn._parse_to: lambda parse, *arguments, **keywords: _parse_to(*arguments, **keywords),
+            torch._C._nn._parse_to: _parse,
             _Tensor.to: _to,
             _Tensor.cuda: _cuda,
             _Tensor.cpu: _cpu,
             _Tensor.type: _type,
-            _Tensor.type_as: lambda _, tensor, other: _move(tensor, state.place_of(other), other.dtype),
+            _Tensor.type_as: _type_as,
             _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
             _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(state.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
@@ -164,6 +164,10 @@ def _device(make: Any, *args: Any, **kwargs: Any) -> Any:
     return make("cuda", args[0]) if len(args) == 1 and isinstance(args[0], int) else make(*args, **kwargs)
 
 
+def _parse(_: Any, *args: Any, **kwargs: Any) -> Any:
+    return _parse_to(*args, **kwargs)
+
+
 def _parse_to(*args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], _Tensor):
         place = state.place_of(args[0])
@@ -217,6 +221,10 @@ def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> A
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
     target = place_named("cuda") if ".cuda." in name else None
     return _move(tensor, target, getattr(torch, name.rpartition(".")[2]).dtype)
+
+
+def _type_as(_: Any, tensor: Any, other: Any) -> Any:
+    return _move(tensor, state.place_of(other), other.dtype)
 
 
 def _pinned(tensor: Any) -> Any:

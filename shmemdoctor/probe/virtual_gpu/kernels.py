@@ -9,8 +9,8 @@ from shmemdoctor.probe.arguments import bytes_of, tensors_of
 from shmemdoctor.probe.capture import Variant
 from shmemdoctor.probe.compat.layers import Call
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.disposable import Pool
 from shmemdoctor.probe.interpreter import InterpreterError, interpret
+from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.source.roles import roles_of
 from shmemdoctor.probe.virtual_gpu import state
@@ -66,7 +66,7 @@ class Kernels:
             return [bytes_of(storage).tobytes() for storage in outputs]
 
         with self._round.clock_stopped():
-            outcome = self._pool.run(work, seconds + 1)
+            outcome = self._pool.run_alone(work, seconds + 1)
         if not isinstance(outcome.value, list):
             return outcome.value or f"the CPU interpreter {outcome.detail.splitlines()[-1]}"
         for storage, data in zip(outputs, outcome.value, strict=True):

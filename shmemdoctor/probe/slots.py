@@ -1,0 +1,43 @@
+"""Semaphores across the probe's processes. The kernel frees a dead holder's locks, so nothing is ever lost."""
+
+import contextlib
+import fcntl
+import os
+import time
+
+
+class Slots:
+    """The right to use a core. A slot belongs to the process that took it, and not to its forks."""
+
+    def __init__(self, folder: str, count: int) -> None:
+        self._file = os.open(os.path.join(folder, "slots"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._count = count
+        self._held: set[int] = set()
+
+    def take(self) -> int | None:
+        for slot in set(range(self._count)) - self._held:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+                self._held.add(slot)
+                return slot
+        return None
+
+    def give_back(self, slot: int) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, slot)
+        self._held.remove(slot)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+def wait_for_seat(folder: str, count: int) -> int:
+    """The right to be an examiner: a descriptor that a fork inherits. The seat is free when all copies are closed."""
+    while True:
+        for seat in range(count):
+            descriptor = os.open(os.path.join(folder, f"seat-{seat}"), os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return descriptor
+            except OSError:
+                os.close(descriptor)
+        time.sleep(0.005)
