@@ -1,0 +1,129 @@
+"""The search against exhaustive enumeration, on needs that are not monotone."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from shmemdoctor.analysis.search import Proof, Search
+from shmemdoctor.analysis.space import Space, knobs_for
+from shmemdoctor.model import Device, Footprint, Problem
+
+
+class FakeBench:
+    def __init__(self, space, need, spills=lambda _: 0, proof=lambda _: Proof("unknown"), compiles=lambda _: True):
+        self.space, self.need, self.spills, self.proof, self.compiles = space, need, spills, proof, compiles
+        self.measured, self.compiled = [], []
+
+    def measure(self, candidates):
+        settings = [self.space.setting(candidate) for candidate in candidates]
+        self.measured += settings
+        return [Footprint(self.need(setting), measured="allocation") for setting in settings]
+
+    def compile(self, candidate):
+        self.compiled.append(setting := self.space.setting(candidate))
+        if not self.compiles(setting):
+            return Footprint(problem=Problem("crash", "aborted"))
+        return Footprint(self.need(setting), measured="binary", spills=self.spills(setting))
+
+    def prove(self, candidate):
+        return self.proof(self.space.setting(candidate)) if self.space.tiles_changed(candidate) else None
+
+    def out_of_time(self):
+        return False
+
+
+def config(m, n, stages, warps=4):
+    return {"M": m, "N": n, "num_warps": warps, "num_stages": stages}
+
+
+def search_of(bases, need, limit, autotuned=(), named=(), found=(), **behaviour):
+    space = Space(bases, knobs_for(bases, autotuned=autotuned, named=named, found=found, depths=set()))
+    return Search(space, FakeBench(space, need, **behaviour), Device("test", "sm_89", limit))
+
+
+def plain(setting):
+    return (setting["M"] + setting["N"]) * setting["num_stages"]
+
+
+def enumerate_ranks(bases):
+    """Written from the manual, without the product's Space."""
+    sizes = {
+        k: [v for v in (16, 32, 64, 128, 256) if min(b[k] for b in bases) <= v <= max(b[k] for b in bases)]
+        for k in "MN"
+    }
+    for base in bases:
+        for values in itertools.product(sizes["M"], sizes["N"], range(1, base["num_stages"] + 1), (1, 2, 4, 8)):
+            setting = config(*values)
+            changed = [name for name in base if base[name] != setting[name]]
+            steps = sum(
+                base[k] - setting[k] if k == "num_stages" else abs(math.log2(base[k] / setting[k])) for k in changed
+            )
+            yield setting, (changed != ["num_stages"], len(changed), steps)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_both_settings_equal_those_of_exhaustive_enumeration(seed):
+    rng = random.Random(seed)
+    bases = [config(rng.choice([32, 64, 128]), rng.choice([32, 64, 256]), rng.randint(1, 4)) for _ in range(3)]
+
+    def need(setting):
+        # Up to 40% more for any setting: a larger tile, or other warps, often need less.
+        return int(100 * plain(setting) * random.Random(f"{seed}{setting}").uniform(1, 1.4))
+
+    limit = int(min(map(need, bases)) * rng.uniform(0.3, 0.99))
+    search = search_of(bases, need, limit, autotuned="MN")
+    closest, smallest = search.closest(), search.smallest()
+    everything = list(enumerate_ranks(bases))
+    fitting = [(rank, -need(setting)) for setting, rank in everything if need(setting) <= limit]
+    if not fitting:
+        assert closest is smallest is None
+        assert search.least() == min(need(setting) for setting, _ in everything)
+        return
+    assert (min(rank for setting, rank in everything if setting == closest.setting), -closest.shared) == min(fitting)
+    assert smallest.shared == -max(negated for _, negated in fitting)
+    assert closest.setting in search.bench.compiled
+    assert smallest.setting in search.bench.compiled
+    assert all(need(setting) <= limit for setting in search.bench.compiled)
+
+
+def test_a_listed_tile_with_fewer_stages_beats_one_halving():
+    fix = search_of([config(128, 128, 4)], plain, 800 - 250, named="MN").closest()
+    assert (fix.setting, fix.listed) == (config(128, 128, 2), True)
+
+
+def test_an_unlisted_combination_is_labelled():
+    fix = search_of([config(128, 128, 1)], plain, 200, named="M").closest()
+    assert (fix.setting, fix.listed, fix.changed_from) == (config(64, 128, 1), False, {"M": 128})
+
+
+def test_an_autotuned_tile_stays_in_the_listed_range():
+    search = search_of([config(128, 32, 1), config(32, 128, 1)], plain, 63, autotuned="MN")
+    assert search.closest() is search.smallest() is None
+    assert search.least() == 64
+
+
+def test_a_setting_that_does_not_compile_is_never_shown():
+    search = search_of([config(64, 64, 3)], plain, 300, compiles=lambda setting: setting["num_stages"] != 2)
+    assert search.closest().setting == config(64, 64, 1)
+
+
+def test_a_setting_that_spills_heavily_ranks_last():
+    search = search_of([config(128, 64, 2)], plain, 300, named="M", spills=lambda s: 9000 if s["M"] == 128 else 0)
+    assert search.closest().setting == config(64, 64, 2)
+
+
+def test_a_heavy_spill_is_flagged_when_nothing_else_fits():
+    fix = search_of([config(128, 64, 2)], plain, 300, spills=lambda _: 9000).closest()
+    assert fix.spills_heavily
+
+
+@pytest.mark.parametrize(("outcome", "listed_in"), [("different", "rejected"), ("unknown", "unproven")])
+def test_a_knob_that_nobody_declared_needs_a_proof(outcome, listed_in):
+    search = search_of(
+        [config(128, 128, 1)], plain, 200, found="MN", proof=lambda s: Proof(outcome if s["M"] < 128 else "same", "why")
+    )
+    closest, smallest = search.closest(), search.smallest()
+    assert (closest.setting["M"], closest.evidence, smallest.setting["M"]) == (128, "interpreted", 128)
+    assert [refusal.changed_from for refusal in getattr(search, listed_in)] == [{"M": 128}]

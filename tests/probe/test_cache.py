@@ -1,0 +1,59 @@
+import textwrap
+
+import pytest
+from support import Batch
+
+from shmemdoctor.model import Footprint
+from shmemdoctor.probe.store import Store
+
+SCRIPT = """
+    import settings
+    @triton.jit
+    def turn(x):
+        at = tl.arange(0, settings.SIDE)
+        tile = tl.load(x + at[:, None] * 256 + at[None, :])
+        tl.store(x + at[:, None] * 256 + at[None, :], settings.finish(tile))
+    turn[(1,)](torch.ones(256, 256, device="cuda"))
+"""
+SETTINGS = """
+    import triton, triton.language as tl
+    SIDE = tl.constexpr({side})
+    @triton.jit
+    def finish(tile):
+        return {result}
+"""
+
+
+def test_the_key_holds_all_that_a_footprint_depends_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHMEMDOCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def measure(side=32, result="tl.dot(tile, tile)", device="rtx4090"):
+        (tmp_path / "settings.py").write_text(textwrap.dedent(SETTINGS).format(side=side, result=result))
+        run = Batch(tmp_path, {"cached": SCRIPT}, device)["cached"]
+        return run.launches[0].required, run.compilations
+
+    need, compilations = measure()
+    assert need > 0
+    assert compilations > 0
+    assert measure(device="l4") == (need, 0)
+    assert measure(side=64)[0] > need
+    assert measure(result="tile")[0] == 0
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    assert measure()[1] > 0
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"4096", b"1024"), lambda _: b""])
+def test_a_damaged_entry_is_a_miss(tmp_path, damage):
+    store = Store(str(tmp_path / "cache"), str(tmp_path))
+    store.put("abcdef", Footprint(4096))
+    assert store.get("abcdef") == Footprint(4096)
+    (entry,) = tmp_path.rglob("abcdef")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert store.get("abcdef") is None
+
+
+def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
+    store = Store("/proc/no-such-cache", str(tmp_path))
+    store.put("abcdef", Footprint(4096))
+    assert store.get("abcdef") == Footprint(4096)

@@ -1,0 +1,139 @@
+"""Nothing that could hide a kernel ends in a pass."""
+
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+from support import Batch
+
+pytestmark = pytest.mark.xdist_group("gaps")
+
+# The interpreter cannot run inline assembly, so this kernel's output stays unknown.
+OPAQUE = """
+        @triton.jit
+        def opaque(out):
+            tl.store(out, tl.inline_asm_elementwise("mov.u32 $0, 7;", "=r", [], tl.int32, True, 1))
+        value = torch.zeros(1, dtype=torch.int32, device="cuda")
+        opaque[(1,)](value)
+        real = value.float()
+"""
+DECISIONS = {
+    "branch": "if value.item() > 0: pass  # here",
+    "truth": "if value.any(): pass  # here",
+    "size": "torch.empty(value[0], device='cuda')  # here",
+    "mask": "torch.ones(1, device='cuda')[value > 0]  # here",
+    "nonzero": "value.nonzero()  # here",
+    "through_host": "for _ in range(value.cpu().numpy()[0]): pass  # here",
+    "through_tensor": "assert torch.tensor([real[0]]).sum() >= 0  # here",
+    "float_returned": "def get(): return real.item()\n        if get() * 2 > 1: pass  # here",
+    "through_math": "import math\n        loss = real.item()  # here\n        if math.isnan(loss): pass",
+    "skipped_product": "x = torch.randn(16384, 16384, device='cuda')\n        if (x @ x)[0, 0] > 0: pass  # here",
+}
+HARMLESS = {
+    "printed": "print(value, value.item(), int(value), f'{real.item():.2f}', value.tolist())",
+    "accumulated": "total = 0\n        total += float(real)\n        print('mean %f' % (total / 2))",
+    "input_read": "n = torch.full((64,), 3, device='cuda'); copied(n); assert n[0].item() == 3",
+    "overwritten": "value.fill_(2); assert value.item() == 2",
+    "unused_compile": "torch.compile(lambda x: x + 1)",
+    "plain_children": "import subprocess; subprocess.run(['true']); subprocess.run([sys.executable, '-c', 'pass'])",
+}
+CHILD = "import torch; torch.cuda.is_available()"
+ESCAPES = {
+    "compile": ("torch-compile", "torch.compile(lambda x: x + 1)(real)  # here"),
+    "compile_module": ("torch-compile", "torch.compile(torch.nn.Linear(1, 1).cuda())(real)  # here"),
+    "subprocess": (
+        "child-process",
+        f"import subprocess; subprocess.run([sys.executable, '-c', {CHILD!r}], env={{}})  # here",
+    ),
+    "shell": ("child-process", f"os.system(sys.executable + ' -c \"{CHILD}\"')  # here"),
+    "spawn": (
+        "child-process",
+        "if __name__ == '__main__':\n            child = torch.multiprocessing.get_context('spawn').Process(target=print)"
+        "\n            child.start()  # here\n            child.join()",
+    ),
+    "fork": (
+        "child-process",
+        "if not os.fork():\n            opaque[(1,)](value)  # here\n            os._exit(0)\n        os.wait()",
+    ),
+    "thread": ("script-died", "import threading; threading.Thread(target=lambda: 1 / 0).start()  # here"),
+    "extension": ("cuda-extension", "import fused_cuda; fused_cuda.forward(real)  # here"),
+}
+COMPUTED = {
+    "count": """
+        @triton.jit
+        def count(x, out, n):
+            total = 0.0
+            for index in range(n):
+                total += tl.load(x + index).to(tl.float32)
+            tl.store(out, total.to(tl.int32))
+        out = torch.empty(1, dtype=torch.int32, device="cuda")
+        count[(1,)](copied(torch.full((64,), 1.5, dtype=torch.bfloat16, device="cuda")), out, 64)
+        if out.item() == 96:
+            overflow()
+    """,
+    "assertion": """
+        a, b, c, *sizes = operands(64, torch.bfloat16)
+        matmul[tiles](a, b, c, *sizes, BM=32, BN=32, BK=32)
+        torch.testing.assert_close(c, a @ b, atol=0.1, rtol=0.02)
+        overflow()
+    """,
+}
+EXTENSION = """
+#include <Python.h>
+static PyObject *forward(PyObject *self, PyObject *args) { Py_RETURN_NONE; }
+static PyMethodDef methods[] = {{"forward", forward, METH_VARARGS, ""}, {0}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fused_cuda", "", -1, methods};
+PyMODINIT_FUNC PyInit_fused_cuda(void) { return PyModule_Create(&module); }
+"""
+
+
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gaps")
+    if shutil.which("cc"):
+        build = [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-xc",
+            "-",
+            "-I",
+            sysconfig.get_path("include"),
+            "-o",
+            folder / "fused_cuda.so",
+        ]
+        subprocess.run(build, input=EXTENSION.encode(), check=True)
+    endings = {**DECISIONS, **HARMLESS, **{name: ending for name, (_, ending) in ESCAPES.items()}}
+    return Batch(folder, {**{name: f"{OPAQUE}        {ending}\n" for name, ending in endings.items()}, **COMPUTED})
+
+
+def assert_gap(batch, name, code):
+    assert batch[name].verdict == "incomplete", batch.output[name]
+    (gap,) = batch[name].gaps
+    assert gap.code == code
+    assert gap.site.endswith(batch.line(name, "# here"))
+    assert gap.advice
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_decision_on_a_value_that_was_not_computed_is_a_gap(batch, name):
+    assert_gap(batch, name, "uncomputed-value")
+
+
+@pytest.mark.parametrize("name", ESCAPES)
+def test_work_out_of_sight_is_a_gap(batch, name):
+    if name == "extension" and not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    assert_gap(batch, name, ESCAPES[name][0])
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_hides_nothing_is_no_gap(batch, name):
+    assert (batch[name].verdict, batch[name].gaps) == ("fits", ())
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_an_output_that_is_read_is_computed_so_that_later_kernels_are_seen(batch, name):
+    assert batch[name].gaps == (), batch.output[name]
+    assert batch[name].launches[-1].verdict == "fails"

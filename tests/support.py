@@ -1,0 +1,93 @@
+"""Ways to use the product as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from shmemdoctor.devices import find_device
+from shmemdoctor.protocol import Program, Task
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.session import Effort, run_tasks
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = Path(__file__).parent / "scripts"
+COMMAND = [sys.executable, "-m", "shmemdoctor"]
+PRELUDE = f"""\
+import sys; sys.path.insert(0, {str(SCRIPTS)!r})
+import os, time, torch, triton, triton.language as tl
+from kernels import *
+"""
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+    survivors: list
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def marked_environment(**extra):
+    """Every process that the command starts inherits the mark."""
+    return {**os.environ, "SHMEMDOCTOR_TEST_MARK": uuid.uuid4().hex, **{k: str(v) for k, v in extra.items()}}
+
+
+def processes_of(environment):
+    mark = environment["SHMEMDOCTOR_TEST_MARK"]
+    found = psutil.process_iter(["environ"])
+    return [one for one in found if (one.info["environ"] or {}).get("SHMEMDOCTOR_TEST_MARK") == mark]
+
+
+def cli(*arguments, cwd=None, stdin=b"", **environment):
+    env = marked_environment(**environment)
+    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, cwd=cwd, env=env)
+    return Result(done.returncode, done.stdout.decode(), done.stderr.decode(), processes_of(env))
+
+
+def write_script(folder, body, name="script.py"):
+    path = Path(folder, name)
+    path.write_text(PRELUDE + textwrap.dedent(body))
+    return path
+
+
+def line_of(path, text):
+    (number,) = [n for n, line in enumerate(Path(path).read_text().splitlines(), 1) if text in line]
+    return f"{Path(path).name}:{number}"
+
+
+class Batch(Progress):
+    """Checks many small scripts in one probe, since importing torch takes longer than most of them."""
+
+    def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, **effort):
+        self.output = dict.fromkeys(bodies, "")
+        self.paths = {name: write_script(folder, body, f"{name}_script.py") for name, body in bodies.items()}
+        tasks = [
+            Task(
+                name,
+                Program("script", str(path)),
+                find_device((devices or {}).get(name, device)),
+                (tune or {}).get(name, ()),
+            )
+            for name, path in self.paths.items()
+        ]
+        self.runs = {run.subject: run for run in run_tasks(tasks, Effort(**effort), self)}
+
+    def printed(self, run, text):
+        self.output[run.partition(" on ")[0]] += text
+
+    def __getitem__(self, name):
+        return self.runs[name]
+
+    def line(self, name, text):
+        return line_of(self.paths[name], text)
