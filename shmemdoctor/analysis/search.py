@@ -34,6 +34,9 @@ class Bench(Protocol):
 
     def compile(self, candidate: Candidate) -> Footprint: ...
 
+    def setting(self, candidate: Candidate) -> Setting:
+        """With the values that heuristics derive from the changed ones."""
+
     def prove(self, candidate: Candidate) -> Proof | None:
         """Whether it computes what its base does; None if only the schedule differs, which needs no proof."""
 
@@ -103,7 +106,7 @@ class Search:
             return None
         proof = self._proofs[candidate]
         return Fix(
-            setting=self.space.setting(candidate),
+            setting=self.bench.setting(candidate),
             shared=binary.shared,
             evidence="interpreted" if proof and proof.outcome == "same" else "compiled",
             changed_from=self.space.written(candidate),
@@ -222,11 +225,11 @@ class Search:
         """Layouts turn on the warps and on how a tile divides among them: that is where a larger tile can need less."""
         warps = self.space.knobs.get("num_warps")
         yield from ({**setting, "num_warps": value} for value in (warps.values if warps else ()))
-        for name, knob in self.space.knobs.items():
+        for knob in self.space.knobs.values():
             if knob is not warps:
                 for step in _steps(setting, knob):
                     yield step
-                    yield from _steps(step, warps) if warps and knob.kind == "tile" else ()
+                    yield from _steps(step, warps) if warps else ()
 
     def _canonical(self, settings: Iterable[Setting]) -> list[Candidate]:
         return [found for setting in settings if (found := self.space.nearest(setting)) and self._is_open(found)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shmemdoctor.analysis.search import Proof
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.model import Footprint, Problem
+from shmemdoctor.model import Footprint, Problem, Setting
 from shmemdoctor.probe.compat.layers import grid_of
 from shmemdoctor.probe.measuring import Keyed, Measurer
 from shmemdoctor.probe.subject import Subject
@@ -25,6 +25,10 @@ class LaunchBench:
 
     def compile(self, candidate: Candidate) -> Footprint:
         return self._measurer.measure_one(self._subject.kernel(candidate), "binary")
+
+    def setting(self, candidate: Candidate) -> Setting:
+        nominal, constants = self._space.setting(candidate), self._subject.kernel(candidate).request.constants
+        return {name: constants[name] if type(constants.get(name)) is int else value for name, value in nominal.items()}
 
     def prove(self, candidate: Candidate) -> Proof | None:
         tiles = [name for name, _ in self._space.tiles_changed(candidate)]

@@ -73,7 +73,7 @@ def test_reproduce_prints_tritons_error_every_config_and_both_settings():
     result = cli("reproduce", "mamba2-chunk-state-bwd", "-d", "rtx4090", PYTHONIOENCODING="ascii")
     assert result.code == 0
     assert "out of resource: shared memory, Required: 327680, Hardware limit: 101376." in result.out
-    assert result.out.count("too large") == 4
+    assert result.out.count("too large") == 5
     assert all(word in result.out for word in ("closest:", "smallest:", "cause:", "num_stages 3 -> 2"))
 
 

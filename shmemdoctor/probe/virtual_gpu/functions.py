@@ -207,6 +207,7 @@ def _move(tensor: Any, place: int | None, dtype: Any = None, *, copy: bool = Fal
 
 
 def _move_gradient(gradient: Any, place: int | None) -> Any:
+    state.thread.place = place  # where backward goes on, and makes its zeros
     with torch._C.DisableTorchFunction():
         return None if gradient is None else _move(gradient, place)
 

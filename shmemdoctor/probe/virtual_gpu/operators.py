@@ -47,9 +47,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if getattr(func, "is_view", False) or name in _ALIASES:
             return func(*args, **kwargs)
         inputs = state.storages_in((*args, *kwargs.values()))
-        place = None if state.thread.moving else state.first_place(inputs)
-        if place is None:
-            place = state.thread.place
+        place = state.first_place(inputs) if inputs and not state.thread.moving else state.thread.place
         if getattr(func, "namespace", None) != "aten" and (kernel := self.custom.kernel_for(func, place)):
             return kernel(*args, **kwargs)
         if _is_composite(func):  # under inference_mode they arrive whole

@@ -1,0 +1,52 @@
+"""What `check` is compared with: baselines.py capture|stock SCRIPT [ARGS]...
+
+`capture` runs the whole tool without measuring anything. `stock` captures in this process, and gives every config to
+the unchanged `triton.compile`, one after another, as the autotuner does.
+"""
+
+import os
+import sys
+import tempfile
+
+from shmemdoctor.devices import find_device
+from shmemdoctor.protocol import Channel, Plan, Program, Task
+
+
+def capture(task: Task) -> None:
+    from shmemdoctor.runner.progress import Progress
+    from shmemdoctor.runner.session import Effort, run_tasks
+
+    (run,) = run_tasks([task], Effort("capture"), Progress())
+    assert run.launches and not run.gaps, run.gaps
+
+
+def stock(task: Task, folder: str) -> None:
+    os.environ["TRITON_CACHE_DIR"] = folder
+    from shmemdoctor.probe.context import Context
+    from shmemdoctor.probe.recorder import Recorder
+    from shmemdoctor.probe.rounds import Round
+    from shmemdoctor.probe.script import run_program
+    from shmemdoctor.probe.sites import Sites
+    from shmemdoctor.probe.virtual_gpu import VirtualGpu
+
+    compiled = []
+
+    class Compiling(Recorder):
+        def _examine(self, index, captured):
+            compiled.extend(variant.kernel.request.compile().metadata.shared for variant in captured.variants)
+
+    context = Context(Plan((task,), folder, folder, 1, 3600, "capture"), task, Channel(folder, 0), Sites("/"), "")
+    round_ = Round(folder, {}, is_last=True)
+    with VirtualGpu(context, round_) as gpu, Compiling(context, round_, gpu.execute):
+        run_program(context)
+    print(len(compiled))
+
+
+if __name__ == "__main__":
+    mode, script, *arguments = sys.argv[1:]
+    task = Task(script, Program("script", os.path.abspath(script), tuple(arguments)), find_device("h100"))
+    if mode == "capture":
+        capture(task)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            stock(task, scratch)
