@@ -5,6 +5,7 @@ import subprocess
 import sysconfig
 
 import pytest
+from scripts.idioms import WRAPPER
 from support import Batch
 
 pytestmark = pytest.mark.xdist_group("gaps")
@@ -26,13 +27,28 @@ DECISIONS = {
     "nonzero": "value.nonzero()  # here",
     "through_host": "for _ in range(value.cpu().numpy()[0]): pass  # here",
     "through_tensor": "assert torch.tensor([real[0]]).sum() >= 0  # here",
-    "float_returned": "def get(): return real.item()\n        if get() * 2 > 1: pass  # here",
+    "float_returned": "def get(): return real.item(), 1\n        if get()[0] * 2 > 1: pass  # here",
+    "returned_to_math": "import math\n        def get(): return real.item()  # here\n        range(int(math.sqrt(get())))",
+    "float_of_float": "def check(x): assert float(x) >= 0  # here\n        check(real.item())",
+    "imported_from_math": "from math import log\n        size = int(log(real.item() + 2))  # here\n        if size: pass",
+    "constexpr": "@triton.jit\n        def k(C: tl.constexpr): pass\n        k[(1,)](real.item())  # here",
+    "scalar_argument": "@triton.jit\n        def k(out, x): tl.store(out, x)\n        out = torch.ones(1, device='cuda')"
+    "\n        k[(1,)](out, real.item())\n        if out > 0: pass  # here",
+    "wrapped": WRAPPER.strip().replace("or {}))", "or {}))  # here") + "\n        if Wrapper(value).item(): pass",
+    "inference_mode": "with torch.inference_mode():\n            if value.half().expand(2).contiguous()[0]: pass  # here",
+    "pickled": "import pickle\n        if pickle.loads(pickle.dumps(value)): pass  # here",
+    "sparse": "if torch.sparse_coo_tensor([[0]], real, device='cuda')._values(): pass  # here",
+    "filled_twice": "x = torch.empty(1 << 27, device='cuda')\n        for _ in range(2): x.fill_(1)\n        if x[0]: pass  # here",
     "through_math": "import math\n        loss = real.item()  # here\n        if math.isnan(loss): pass",
     "skipped_product": "x = torch.randn(16384, 16384, device='cuda')\n        if (x @ x)[0, 0] > 0: pass  # here",
 }
 HARMLESS = {
     "printed": "print(value, value.item(), int(value), f'{real.item():.2f}', value.tolist())",
     "accumulated": "total = 0\n        total += float(real)\n        print('mean %f' % (total / 2))",
+    "returned": "def get(): return int(value)\n        n = get()\n        if n is not None: print(n)",
+    "one_hot": "torch.nn.functional.one_hot(value.long(), 8)",
+    "pinned": "copy[(1,)](torch.ones(1, pin_memory=True), real, 1, BLOCK=1)",
+    "unused_library": "import ctypes; ctypes.CDLL(os.path.dirname(__file__) + '/fused_cuda.so').cuLaunchKernel",
     "input_read": "n = torch.full((64,), 3, device='cuda'); copied(n); assert n[0].item() == 3",
     "overwritten": "value.fill_(2); assert value.item() == 2",
     "unused_compile": "torch.compile(lambda x: x + 1)",
@@ -57,6 +73,18 @@ ESCAPES = {
         "if not os.fork():\n            opaque[(1,)](value)  # here\n            os._exit(0)\n        os.wait()",
     ),
     "thread": ("script-died", "import threading; threading.Thread(target=lambda: 1 / 0).start()  # here"),
+    "host_tensor": ("host-tensor", "copy[(1,)](torch.ones(1), real, 1, BLOCK=1)  # here"),
+    "block_sparse": (
+        "unsupported",
+        "x = torch.ones(32, 32, device='cuda'); torch.nn.functional.linear(x, x.to_sparse_bsr(16))  # here",
+    ),
+    "dlpack": ("cuda-extension", "torch.from_dlpack(torch.ones(1, device='cuda'))  # here"),
+    "library": (
+        "cuda-extension",
+        "import ctypes; launch = ctypes.CDLL(os.path.dirname(__file__) + '/fused_cuda.so').cuLaunchKernel"
+        "\n        launch.argtypes, launch.restype = [ctypes.c_double], ctypes.c_double"
+        "\n        assert launch(1.5) == 3  # here",
+    ),
     "extension": ("cuda-extension", "import fused_cuda; fused_cuda.forward(real)  # here"),
 }
 COMPUTED = {
@@ -82,6 +110,7 @@ COMPUTED = {
 EXTENSION = """
 #include <Python.h>
 static PyObject *forward(PyObject *self, PyObject *args) { Py_RETURN_NONE; }
+double cuLaunchKernel(double x) { return 2 * x; }
 static PyMethodDef methods[] = {{"forward", forward, METH_VARARGS, ""}, {0}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fused_cuda", "", -1, methods};
 PyMODINIT_FUNC PyInit_fused_cuda(void) { return PyModule_Create(&module); }
@@ -110,8 +139,8 @@ def batch(tmp_path_factory):
 
 def assert_gap(batch, name, code):
     assert batch[name].verdict == "incomplete", batch.output[name]
+    assert [gap.code for gap in batch[name].gaps] == [code], batch[name].gaps
     (gap,) = batch[name].gaps
-    assert gap.code == code
     assert gap.site.endswith(batch.line(name, "# here"))
     assert gap.advice
 
@@ -123,14 +152,20 @@ def test_a_decision_on_a_value_that_was_not_computed_is_a_gap(batch, name):
 
 @pytest.mark.parametrize("name", ESCAPES)
 def test_work_out_of_sight_is_a_gap(batch, name):
-    if name == "extension" and not shutil.which("cc"):
+    if name in ("extension", "library") and not shutil.which("cc"):
         pytest.skip("no C compiler")
     assert_gap(batch, name, ESCAPES[name][0])
 
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_what_hides_nothing_is_no_gap(batch, name):
+    if name == "unused_library" and not shutil.which("cc"):
+        pytest.skip("no C compiler")
     assert (batch[name].verdict, batch[name].gaps) == ("fits", ())
+
+
+def test_saving_what_was_not_computed_is_a_warning(batch):
+    assert [warning.code for warning in batch["pickled"].warnings] == ["uncomputed-save"]
 
 
 @pytest.mark.parametrize("name", COMPUTED)

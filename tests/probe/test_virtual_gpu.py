@@ -39,6 +39,16 @@ ONLY_VIRTUAL = {
         assert (torch.arange(4, device="cuda") * 2).tolist() == [0, 2, 4, 6]
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20
     """,
+    "built_on_the_host": """
+        import resource
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(40)))
+        torch.nn.init.trunc_normal_(model[0].weight, std=0.02)
+        optimizer = torch.optim.AdamW(model.half().cuda().parameters())
+        model(torch.randn(4096, 8192).to("cuda", torch.half)).sum().backward()
+        optimizer.step()
+        assert not model.cpu()[0].weight.is_cuda and torch.arange(1 << 24)[-1] == (1 << 24) - 1
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20
+    """,
     "training_loop": """
         import psutil
         tuned = triton.autotune([tile(16, 16, 16, 1), tile(32, 16, 16, 1)], key=["M"])(matmul)

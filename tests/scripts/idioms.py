@@ -1,5 +1,17 @@
 """What scripts do with a CUDA device, each asserting what a real one gives."""
 
+WRAPPER = """
+        class Wrapper(torch.Tensor):
+            __torch_function__ = torch._C._disabled_torch_function_impl
+            def __new__(cls, inner):
+                wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+                wrapper.inner = inner
+                return wrapper
+            @classmethod
+            def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+                result = func(*(getattr(one, "inner", one) for one in args), **(kwargs or {}))
+                return cls(result) if func in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default) else result
+"""
 IDIOMS = {
     "placement": """
         import copy, io, numpy
@@ -140,5 +152,50 @@ IDIOMS = {
                 return super().__torch_function__(func, types, args, kwargs)
         mine = torch.ones(64, device="cuda").as_subclass(Mine)
         assert torch.relu(mine).is_cuda and type(mine + 1) is Mine and (mine + 1).is_cuda
+    """,
+    "wrapper_subclass": WRAPPER
+    + """
+        weight = torch.nn.Parameter(Wrapper(torch.ones(64, device="cuda")))
+        (weight * 2).sum().backward()
+        assert weight.is_cuda and weight.grad.is_cuda
+        moved = Wrapper(torch.ones(64)).cuda()
+        assert moved.is_cuda and moved.inner.is_cuda and not moved.cpu().inner.is_cuda
+    """,
+    "saved_and_loaded": """
+        import io, pickle
+        x = torch.ones(4, device="cuda")
+        torch.save([x, x.cpu()], saved := io.BytesIO())
+        load = lambda **options: [one.is_cuda for one in torch.load(io.BytesIO(saved.getvalue()), **options)]
+        assert load() == [True, False] and load(map_location="cpu") == [False, False]
+        assert pickle.loads(pickle.dumps(x)).is_cuda
+    """,
+    "transforms": """
+        def total(x):
+            assert x.is_cuda
+            return x.sum()
+        x = torch.ones(2, 2, device="cuda")
+        assert torch.vmap(total)(x).is_cuda and torch.func.grad(total)(x).is_cuda
+        @torch.jit.script
+        def ones_beside(x):
+            return torch.ones(2, device=x.device)
+        assert ones_beside(x).is_cuda and torch.jit.script(torch.nn.Linear(2, 2).cuda())(x).is_cuda
+    """,
+    "alignment": """
+        if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+            tensors = [torch.full((size,), size, device="cuda") for size in (*range(1, 20), 1 << 16)]
+            assert all(x[1:].storage_offset() == 1 and x.data_ptr() % 512 == 0 and x[-1] == len(x) for x in tensors)
+    """,
+    "cuda_backends": """
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        x = torch.randn(1, 2, 8, 16, device="cuda")
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            assert torch.nn.functional.scaled_dot_product_attention(x, x, x).is_cuda
+        assert torch.nn.LSTM(16, 4).cuda()(x[0])[0].is_cuda
+        assert torch.nn.functional.one_hot(torch.tensor([1], device="cuda"), 3).tolist() == [[0, 1, 0]]
+        stream = torch.Stream("cuda")
+        stream.record_event(torch.Event()).synchronize()
+        assert stream.device.type == "cuda" and isinstance(torch.cuda.current_stream(), torch.Stream)
+        torch.set_default_tensor_type(torch.cuda.HalfTensor)
+        assert torch.ones(1).type() == "torch.cuda.HalfTensor"
     """,
 }

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from types import FrameType
 from typing import Literal
 
@@ -24,17 +25,28 @@ _TRANSPARENT = (
 _ORDER: list[Use] = ["shown", "kept", "decides"]
 
 
-def use_of_read(frame: FrameType) -> Use:
-    return _use_at(frame.f_code.co_filename, frame.f_lineno)
+def use_of_read(frame: FrameType, *, plain: bool) -> Use:
+    """A `plain` value cannot be followed at run time, so it is never "kept"."""
+    return _use_from(frame, None, plain=plain)
+
+
+def _use_from(frame: FrameType | None, callee: str | None, *, plain: bool) -> Use:
+    """Of the value that this frame reads, or gets from `callee`. If it is returned, the caller's use counts too."""
+    if frame is None:
+        return _escape(plain)
+    use, returned = _use_at(frame.f_code.co_filename, frame.f_lineno, callee, plain)
+    return max([use, *(_use_from(frame.f_back, frame.f_code.co_name, plain=one) for one in returned)], key=_ORDER.index)
 
 
 @functools.lru_cache(maxsize=4096)
-def _use_at(path: str, line: int) -> Use:
-    tree = parse_file(path)
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _name(node) in _READS]
+def _use_at(path: str, line: int, callee: str | None, plain: bool) -> tuple[Use, frozenset[bool]]:
+    tree, names = parse_file(path), {callee} if callee else _READS
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _name(node) in names]
     reads = [call for call in calls if call.lineno <= line <= (call.end_lineno or 0) and not _is_cast(call)]
-    flow = _Flow(tree)
-    return max((flow.use(read, plain=False) for read in reads), key=_ORDER.index, default="decides")
+    if not reads:
+        return _escape(plain) if callee else "decides", frozenset()
+    flow = _Flow(tree, reads[0])
+    return max((flow.use(read, plain=plain) for read in reads), key=_ORDER.index), frozenset(flow.returned)
 
 
 def _name(call: ast.Call) -> str:
@@ -46,9 +58,12 @@ def _is_cast(call: ast.Call) -> bool:
 
 
 class _Flow:
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, start: ast.AST) -> None:
         self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         self._followed: set[tuple[ast.AST, str, bool]] = set()
+        self._function = self._scope(start)
+        self.returned: set[bool] = set()
+        """Each `plain` with which the value is returned."""
 
     def use(self, node: ast.AST, *, plain: bool) -> Use:
         """`plain` is set once the value has become an ordinary number, which cannot be followed at run time."""
@@ -58,7 +73,8 @@ class _Flow:
         if isinstance(parent, ast.Call):
             return self._use_in_call(parent, plain=plain)
         if isinstance(parent, ast.Compare):
-            return self.use(parent, plain=True)
+            by_identity = all(isinstance(operator, (ast.Is, ast.IsNot)) for operator in parent.ops)
+            return "shown" if by_identity else self.use(parent, plain=True)
         if (
             isinstance(parent, _TRANSPARENT)
             or (isinstance(parent, ast.Subscript) and node is parent.value)
@@ -69,11 +85,17 @@ class _Flow:
             return max((self._use_of_target(target, plain=plain) for target in parent.targets), key=_ORDER.index)
         if isinstance(parent, (ast.AugAssign, ast.AnnAssign)) or node is getattr(parent, "iter", None):
             return self._use_of_target(getattr(parent, "target"), plain=plain)  # noqa: B009
+        # Among other values it cannot be told apart in the caller.
+        alone = not isinstance(node, (ast.Tuple, ast.Dict))
+        if isinstance(parent, ast.Return) and alone and self._scope(parent) is self._function:
+            self.returned.add(plain)
+            return "shown" if plain else "kept"
         return _escape(plain) if isinstance(parent, (ast.Return, ast.Yield, ast.Lambda)) else "decides"
 
     def _use_in_call(self, call: ast.Call, *, plain: bool) -> Use:
         name, module = _name(call), (dotted(call.func) or ("",))[0]
-        if module in _NUMERIC_MODULES or name in _COMPUTES:
+        from_math = isinstance(call.func, ast.Name) and hasattr(math, name)
+        if module in _NUMERIC_MODULES or name in _COMPUTES or from_math:
             return self.use(call, plain=True)
         if name in _SHOWS or name in _LOGS or name == "len":
             return "shown"

@@ -7,7 +7,7 @@ from shmemdoctor.probe.compat.driver import install_driver
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.virtual_gpu import autocast, compilation, cuda_api, extensions, nvml
+from shmemdoctor.probe.virtual_gpu import autocast, compilation, cuda_api, extensions, nvml, serialization, subclasses
 from shmemdoctor.probe.virtual_gpu.children import Children
 from shmemdoctor.probe.virtual_gpu.illusion import Illusion
 from shmemdoctor.probe.virtual_gpu.kernels import Kernels
@@ -23,7 +23,7 @@ class VirtualGpu(Patches):
         reads = Reads(context, round_)
         self._illusion = Illusion(context, reads)
         self._kernels = Kernels(context, round_, reads)
-        self._children = Children(context, round_.folder)
+        self._children = Children(context, round_)
 
     def __enter__(self) -> "VirtualGpu":
         _hide_real_gpus(self)
@@ -33,6 +33,8 @@ class VirtualGpu(Patches):
         autocast.install(self, self._context)
         compilation.install(self, self._context)
         extensions.install(self, self._context)
+        serialization.install(self, self._context)
+        subclasses.install(self)
         self._children.install(self)
         self._illusion.install(self)
         return self

@@ -18,6 +18,7 @@ import psutil
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.virtual_gpu.extensions import holds_kernels
 
 _RECORD = "SHMEMDOCTOR_WITNESS"
@@ -28,8 +29,8 @@ _DATA_LOADER = os.path.join("utils", "data", "dataloader.py")
 
 
 class Children:
-    def __init__(self, context: Context, folder: Path) -> None:
-        self._context, self._folder = context, folder
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
         self._sites: dict[str, Path] = {}
 
     def install(self, patches: Patches) -> None:
@@ -43,8 +44,11 @@ class Children:
         for site, record in self._sites.items():
             if record.exists():
                 self._gap(f"a child process imports {record.read_text().split()[0]}", site)
+        examiners = self._round.spared()
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
+                if any(parent.pid in examiners for parent in child.parents()):
+                    continue  # the compiler's own tools
                 record = Path(child.environ().get(_RECORD, ""))
                 site = next((site for site, known in self._sites.items() if known == record), "")
                 command = " ".join(child.cmdline())
@@ -56,7 +60,7 @@ class Children:
         self._context.gap("child-process", f"{what}, and its GPU work cannot be seen", site, advice)
 
     def _record(self, site: str) -> Path:
-        return self._sites.setdefault(site, self._folder / f"child-{len(self._sites)}")
+        return self._sites.setdefault(site, self._round.folder / f"child-{len(self._sites)}")
 
     def _start(self, start: Any, process: Any) -> Any:
         loads_data = any(frame.f_code.co_filename.endswith(_DATA_LOADER) for frame in sites.frames())

@@ -1,6 +1,7 @@
 """`torch.compile` makes its GPU kernels only on a real GPU, so here it runs eagerly and leaves a gap."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ _WITHOUT_KERNELS = ("eager", "aot_eager")
 def install(patches: Patches, context: Context) -> None:
     def report(site: str, what: str = "torch.compile") -> None:
         message = f"{what} generates kernels that only exist on a real GPU"
-        context.gap("torch-compile", message, site, "check the script without it, or on a GPU with --execute")
+        context.gap("torch-compile", message, site, "check the script without it")
 
     def compile_(model: Any = None, **options: Any) -> Any:
         if model is None:
@@ -36,11 +37,19 @@ def install(patches: Patches, context: Context) -> None:
         return lambda module: patches.wrap(module, name, reporting)
 
     patches.set(torch, "compile", compile_)
+    patches.wrap(torch.jit, "script", _script)
     patches.when_imported("torch._inductor.compile_fx", watch("compile_fx", "Inductor"))
     patches.when_imported("torch._dynamo", lambda module: patches.set(module, "optimize", optimize))
 
     def optimize(backend: Any = "inductor", **options: Any) -> Any:
         return compile_(backend=backend, disable=options.get("disable"))
+
+
+def _script(script: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function stays Python, since TorchScript would see that its tensors are on the CPU."""
+    if inspect.isfunction(obj):
+        return obj
+    return script(obj, *args, **({} if args else {"_frames_up": 2}) | kwargs)
 
 
 def _compiled(function: Any, on_call: Callable[[], None]) -> Any:

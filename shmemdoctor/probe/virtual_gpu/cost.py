@@ -37,6 +37,7 @@ class Budget:
     _MIDDLING = Work(1 << 23, 1 << 30)
     _ALLOWANCE = Work(1 << 27, 1 << 33)
     _MEMORY = 768 << 20
+    _MEMORY_WHEN_NEEDED = 4 << 30
 
     def __init__(self) -> None:
         self._spent = Work(0)
@@ -53,6 +54,10 @@ class Budget:
             return True
         self._spent = Work(self._spent.elements + work.elements, self._spent.products + work.products)
         return self._spent.within(self._ALLOWANCE)
+
+    def is_exhausted(self) -> bool:
+        """Whether even operators whose values the script needs must be skipped."""
+        return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
 
     def _is_crowded(self, work: Work) -> bool:
         self._since_check += work.elements

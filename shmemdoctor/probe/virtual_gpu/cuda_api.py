@@ -12,7 +12,7 @@ import torch
 from shmemdoctor.model import Device
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import state, streams
-from shmemdoctor.probe.virtual_gpu.functions import place_named
+from shmemdoctor.probe.virtual_gpu.state import place_named
 
 _WITHOUT_EFFECT = """init _lazy_init _lazy_call synchronize empty_cache ipc_collect set_stream manual_seed
     manual_seed_all seed seed_all set_rng_state set_rng_state_all reset_peak_memory_stats reset_max_memory_allocated
@@ -46,6 +46,11 @@ def install(patches: Patches, device: Device) -> None:
     patches.set(torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda")))
     patches.set(torch._C, "_get_accelerator", _answer(torch.device("cuda")))
     patches.set(torch.backends.cuda, "is_built", _answer(True))
+    patches.set(torch.backends.cudnn, "is_acceptable", _answer(False))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    for name in ("Stream", "Event"):
+        if hasattr(torch, name):
+            patches.set(torch, name, streams.for_any_device(getattr(torch, name), shared[name]))
     patches.set(torch, "Generator", _AnyGenerator)
     patches.set(torch.version, "hip", (torch.version.hip or "7.0.0") if device.is_amd else None)
     patches.set(torch.version, "cuda", None if device.is_amd else torch.version.cuda or "12.8")
@@ -200,6 +205,12 @@ def _tensor_type(name: str) -> type:
             return isinstance(value, on_host) and state.place_of(value) is not None
 
     return Kind(f"{name}Tensor", (), {"__module__": "torch.cuda", "dtype": on_host.dtype, "is_cuda": True})
+
+
+def _set_default_tensor_type(set_type: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    set_type(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
 
 
 def _without_nccl(start: Any, _backend: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
@@ -24,6 +26,12 @@ _HEAD, _TAIL = 1 << 21, 1 << 16
 def report_call(context: Context, name: str) -> None:
     message = f"{name} is compiled GPU code, whose kernels were not checked"
     context.gap("cuda-extension", message, context.sites.here(), "replace the call with plain torch for this check")
+
+
+def report_export(context: Context, tensor: Any) -> None:
+    if state.place_of(tensor) is not None:
+        message = "a GPU tensor is exported through DLPack, and what is done with it cannot be seen"
+        context.gap("cuda-extension", message, context.sites.here(), "use plain torch there for this check")
 
 
 def holds_kernels(path: str) -> bool:
@@ -54,14 +62,37 @@ def install(patches: Patches, context: Context) -> None:
 
     def look_up(original: Any, library: Any, name: Any) -> Any:
         caller = next(frame for frame in sites.frames() if "ctypes" not in frame.f_code.co_filename)
-        if not sites.is_machinery(caller.f_code.co_filename) and (
+        function = original(library, name)
+        if sites.is_machinery(caller.f_code.co_filename) or not (
             _LAUNCHES.search(str(name)) or holds_kernels(str(library._name))
         ):
-            report(f"{os.path.basename(str(library._name))}:{name}")
-        return original(library, name)
+            return function
+        # Reported when it is called: a library looks up all of its functions as it is imported.
+        return _watched_pointer(function, functools.partial(report, f"{os.path.basename(str(library._name))}:{name}"))
 
+    def export(original: Any, tensor: Any, **options: Any) -> Any:
+        report_export(context, tensor)
+        return original(tensor, **options)
+
+    patches.wrap(torch, "to_dlpack", export)
+    patches.wrap(torch.utils.dlpack, "to_dlpack", export)
     patches.wrap(importlib.machinery.ExtensionFileLoader, "exec_module", execute)
     patches.wrap(ctypes.CDLL, "__getitem__", look_up)
+
+
+def _watched_pointer(function: Any, on_call: Callable[[], None]) -> Any:
+    """Still a function pointer, which takes `argtypes` and `restype`."""
+    kind: Any = type(function)
+
+    def call(pointer: Any, *args: Any) -> Any:
+        if args:  # without any, it asks for a version or the like
+            on_call()
+        return kind.__call__(pointer, *args)
+
+    members = {"_flags_": kind._flags_, "_restype_": kind._restype_, "__call__": call}
+    watched = type(kind)(kind.__name__, (kind,), members)(ctypes.cast(function, ctypes.c_void_p).value)
+    vars(watched).update(vars(function))
+    return watched
 
 
 def _watch_methods(kind: Any, report: Callable[[str], None]) -> None:

@@ -11,8 +11,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import state
+from shmemdoctor.probe.virtual_gpu import extensions, state
+from shmemdoctor.probe.virtual_gpu.lazy import align
 from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
+from shmemdoctor.probe.virtual_gpu.state import place_named
+from shmemdoctor.probe.virtual_gpu.subclasses import is_wrapper
 
 _Tensor = torch.Tensor
 _PLAIN = {
@@ -23,20 +26,11 @@ _PLAIN = {
     _Tensor.__len__,
 }
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
-_READS = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "equal", "allclose")
+_CONVERSIONS = ("__array__", "__bool__", "__int__", "__index__", "__float__", "__complex__")
+_READS = ("item", "tolist", "numpy", "equal", "allclose", *_CONVERSIONS)
 _NO_CUDA = re.compile(r"NVIDIA driver|No CUDA GPUs|not compiled with CUDA|'CUDA' backend|CUDA error|not linked with")
 
 Handler = Callable[..., Any]
-
-
-def place_named(device: Any) -> int | None:
-    """The index of the virtual GPU that a `device=` argument names, or None for any other device."""
-    if isinstance(device, int):
-        return device
-    device = torch.device(device)
-    if device.type != "cuda":
-        return None
-    return state.thread.device if device.index is None else int(device.index)
 
 
 @contextlib.contextmanager
@@ -76,6 +70,9 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(state.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
             _Tensor.data_ptr: _data_ptr,
+            _Tensor.__dlpack__: self._export,
+            torch.nn.functional.one_hot: _one_hot,
+            torch.nn.functional.scaled_dot_product_attention: self._attend,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,8 +116,9 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             return _move(result, place)  # it may share memory with what it was given
         # Some functions make their result out of the operators' sight.
         origins = Uncomputed.origins_in(values)
-        if func in _FROM_DATA or func is _Tensor.__deepcopy__:
-            origins |= state.origins_of(storages)
+        sparse = any(isinstance(storage, _Tensor) for storage in storages)
+        if sparse or func in _FROM_DATA or func is _Tensor.__deepcopy__:
+            origins |= state.origins_of(storages[1:] if func is _Tensor.new_tensor else storages)
         for storage in state.storages_in([result]):
             if origins:
                 state.add_origins(storage, origins)
@@ -131,10 +129,34 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         return _pinned(result) if pinned else result
 
     def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_wrapper, state.tensors_in(args))):
+            return func(*args, **kwargs)  # the marks are on what it wraps, which is read in turn
         with _accounted_for():
             value = func(*args, **kwargs)
         origins = state.origins_of(state.storages_in(args))
         return self._reads.deliver(value, origins, func.__name__) if origins else value
+
+    def _attend(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """A script may allow only backends that the CPU lacks."""
+        allowed = torch.backends.cuda.math_sdp_enabled()
+        torch.backends.cuda.enable_math_sdp(True)
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            torch.backends.cuda.enable_math_sdp(allowed)
+
+    def _export(self, func: Any, tensor: Any, **kwargs: Any) -> Any:
+        extensions.report_export(self._context, tensor)
+        if origins := state.origins_of([state.storage_of(tensor)]):
+            self._reads.decide(origins)
+        return func(tensor, **kwargs)
+
+
+def _one_hot(one_hot: Any, tensor: Any, num_classes: int = -1) -> Any:
+    if num_classes < 0 or (place := state.place_of(tensor)) is None:
+        return one_hot(tensor, num_classes)
+    with placing(place):  # the CPU's version reads the indices to check them, and CUDA's does not
+        return (tensor.unsqueeze(-1) == torch.arange(num_classes, device="cpu")).long()
 
 
 def _is_new(func: Any, storage: Any, inputs: list[Any]) -> bool:
@@ -236,5 +258,8 @@ def _pinned(tensor: Any) -> Any:
 def _data_ptr(address_of: Any, tensor: Any) -> Any:
     caller = sys._getframe(2).f_globals.get("__name__", "triton")
     if not caller.startswith(("triton", "torch.", "shmemdoctor.probe")):
-        state.exposed.add(state.storage_of(tensor))
+        storage = state.storage_of(tensor)
+        if storage not in state.exposed and state.place_of(tensor) is not None and not is_wrapper(tensor):
+            align(storage)
+        state.exposed.add(storage)
     return address_of(tensor)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import autocast, state
-from shmemdoctor.probe.virtual_gpu.functions import Functions, place_named, placing
+from shmemdoctor.probe.virtual_gpu.functions import Functions, placing
 from shmemdoctor.probe.virtual_gpu.operators import Operators
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 
@@ -27,8 +27,6 @@ class Illusion:
         variable = torch.autograd.Variable
         patches.set(variable, "_execution_engine", _Engine(variable._execution_engine, self))
         self._operators.custom.install(patches)
-        registry = torch.serialization._package_registry
-        patches.set(torch.serialization, "_package_registry", [(0, lambda _: None, _load_to_gpu), *registry])
         patches.enter_context(autocast.routed())
         patches.enter_context(self.entered())
 
@@ -65,10 +63,3 @@ class _Engine:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
-
-
-def _load_to_gpu(storage: Any, location: str) -> Any:
-    if not location.startswith("cuda"):
-        return None
-    state.set_place(storage, place_named(location))
-    return storage

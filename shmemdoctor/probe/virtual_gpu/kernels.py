@@ -14,7 +14,7 @@ from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.source.roles import roles_of
 from shmemdoctor.probe.virtual_gpu import state
-from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
 
 _SECONDS_PER_LAUNCH = 20
 _SECONDS_PER_RUN = 90
@@ -26,6 +26,7 @@ class Kernels:
         self._context, self._round, self._reads = context, round_, reads
         self._pool = Pool(context.plan.folder, context.plan.jobs)
         self._obstacles: dict[str, str] = {}
+        self._on_host: set[tuple[str, str]] = set()
 
     def execute(self, variant: Variant) -> None:
         call = variant.call
@@ -33,13 +34,14 @@ class Kernels:
             return
         roles, named = roles_of(call.layer), call.named
         inputs = _storages(named.values())
+        self._check_arguments(variant, named)
         outputs = _storages(value for name, value in named.items() if name in roles.written)
         if roles.follows_addresses:
             addressed = [storage for storage in state.exposed if not any(storage is given for given in inputs)]
             inputs, outputs = inputs + addressed, outputs + addressed
         code = call.layer.fn.__code__
         origin = state.Origin(f"{code.co_filename}:{code.co_firstlineno}", variant.kernel.name)
-        origins = state.origins_of(inputs)
+        origins = state.origins_of(inputs) | Uncomputed.origins_in(named.values())
         if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
             obstacle = self._obstacles.get(variant.kernel.hash) or self._compute(call, inputs, outputs)
             if obstacle is None:
@@ -49,6 +51,17 @@ class Kernels:
             origin = replace(origin, obstacle=self._obstacles.setdefault(variant.kernel.hash, obstacle))
         for storage in outputs:
             state.add_origins(storage, origins | {origin})
+
+    def _check_arguments(self, variant: Variant, named: dict[str, Any]) -> None:
+        kernel = variant.kernel
+        for name, value in named.items():
+            if isinstance(value, Uncomputed) and name in kernel.request.constants:
+                self._reads.decide(value.origins)
+            if any(map(_is_out_of_reach, tensors_of([value]))) and (kernel.name, name) not in self._on_host:
+                # Either the script dies here on a real GPU, or the virtual one has lost track of the tensor.
+                self._on_host.add((kernel.name, name))
+                message = f"{kernel.name} is given a CPU tensor as {name}, which a real GPU refuses"
+                self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
 
     def _compute(self, call: Call, inputs: list[Any], outputs: list[Any]) -> str | None:
         """Returns what prevented it."""
@@ -72,6 +85,11 @@ class Kernels:
         for storage, data in zip(outputs, outcome.value, strict=True):
             ctypes.memmove(storage.data_ptr(), data, len(data))
         return None
+
+
+def _is_out_of_reach(tensor: Any) -> bool:
+    storage = state.storage_of(tensor)
+    return state.first_place([storage]) is None and not hasattr(storage, "_virtual_pinned") and tensor.numel() > 0
 
 
 def _storages(values: Iterable[Any]) -> list[Any]:

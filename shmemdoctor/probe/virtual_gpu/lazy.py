@@ -8,14 +8,28 @@ from torch.utils._pytree import tree_map_only
 
 _MAP_NORESERVE = 0x4000  # so that neither the mapping nor a fork counts against the machine's memory
 _WORTH_A_MAPPING = 1 << 14
+_CUDA_ALIGNMENT = 512
 
 
 def lazy_zeros(size: int) -> Any:
     """A storage of `size` bytes."""
     if size < _WORTH_A_MAPPING:
         return torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
+    return _mapped(size)
+
+
+def _mapped(size: int) -> Any:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+
+
+def align(storage: Any) -> None:
+    """Moves it to an address such as CUDA's allocator gives: a library may choose its kernel by that."""
+    if storage.data_ptr() % _CUDA_ALIGNMENT and hasattr(storage, "_swap_data_ptr_"):
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            aligned = _mapped(storage.nbytes())
+            aligned.copy_(storage)
+            storage._swap_data_ptr_(aligned)
 
 
 def on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import cost, state
+from shmemdoctor.probe.virtual_gpu import cost, state, subclasses
 from shmemdoctor.probe.virtual_gpu.custom_ops import CustomOps
 from shmemdoctor.probe.virtual_gpu.lazy import lazy_like, lazy_zeros, on_meta
 from shmemdoctor.probe.virtual_gpu.reads import Reads
@@ -21,7 +22,9 @@ _SHAPE_ONLY = (
     _BLANK | _ZEROS | {"ones_like", "full_like", "rand_like", "randn_like", "randint_like", "new_ones", "new_full"}
 )
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
+_RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal_", "uniform_"}
 _ALIASES = {"_unsafe_view", "set_", "lift_fresh"}
+_BLOCK_SPARSE = {"mm", "addmm"}
 _INDEXING = {"index", "_unsafe_index"}
 
 
@@ -40,11 +43,13 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = _name_of(func)
         if types:
+            kwargs = subclasses.with_claimed_device(name, kwargs)
             with self._reentered():
                 return types[0].__torch_dispatch__(func, types, args, kwargs)
-        name = _name_of(func)
-        if getattr(func, "is_view", False) or name in _ALIASES:
+        # `to`, `reshape` and `contiguous` are declared as views, but may copy.
+        if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
             return func(*args, **kwargs)
         inputs = state.storages_in((*args, *kwargs.values()))
         place = state.first_place(inputs) if inputs and not state.thread.moving else state.thread.place
@@ -53,18 +58,22 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if _is_composite(func):  # under inference_mode they arrive whole
             with self._reentered(functions=False):  # type: ignore[call-arg]
                 return func.decompose(*args, **kwargs)
+        if place is not None and name in _BLOCK_SPARSE and any(map(_is_block_sparse, state.tensors_in(args))):
+            message = "torch multiplies block-sparse tensors with Triton kernels that it only calls on a real GPU"
+            self._context.gap("unsupported", message, self._context.sites.here(), "use a dense tensor for this check")
         origins = state.EXACT if name in _SHAPE_ONLY else state.origins_of(inputs)
         if origins and not state.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
             self._reads.decide(deciding)
         result, skipped = self._evaluate(func, args, kwargs, place, uncertain=bool(origins))
-        self._mark(func, args, kwargs, result, inputs, place, origins | skipped)
+        self._mark(func, args, kwargs, result, inputs, place, origins, skipped)
         return result
 
     def _evaluate(
         self, func: Any, args: Any, kwargs: dict[str, Any], place: int | None, *, uncertain: bool
     ) -> tuple[Any, state.Origins]:
         name = _name_of(func)
-        if place is None or any(tensor.is_meta for tensor in state.tensors_in(args)):
+        # The host's data stays real. Only random numbers are skipped there: a model is often built before it is moved.
+        if (place is None and not uncertain and name not in _RANDOM) or _is_on_meta(args, kwargs):
             return func(*args, **kwargs), state.EXACT
         work = cost.work_of(name, func, args)
         affordable = self._budget.affords(work)
@@ -79,6 +88,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             return _resize(*args[:2]), state.EXACT
         if not affordable:
             origin = self._origin(name, None if work.is_possible else "it is too large to run on the CPU")
+            if self._reads.is_wanted(origin) and self._budget.is_exhausted():
+                origin = replace(origin, obstacle="the memory for running on the CPU is used up")
             if origin.obstacle or not self._reads.is_wanted(origin):
                 with contextlib.suppress(NotImplementedError, RuntimeError):  # its shape depends on the values
                     return _skip(func, args, kwargs), frozenset([origin])
@@ -107,17 +118,27 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         inputs: list[Any],
         place: int | None,
         origins: state.Origins,
+        skipped: state.Origins,
     ) -> None:
         for tensor in state.tensors_in(_written(func, args, kwargs)):
             storage = state.storage_of(tensor)
             if _name_of(func) in _OVERWRITES and storage.nbytes() == tensor.numel() * tensor.element_size():
-                state.set_origins(storage, origins - state.origins_of([storage]) | state.origins_of(inputs[1:]))
+                state.set_origins(storage, skipped | state.origins_of(inputs[1:]))
             else:
-                state.add_origins(storage, origins)
+                state.add_origins(storage, origins | skipped)
         for storage in state.storages_in([result]):
             if not any(storage is given for given in inputs):
                 state.set_place(storage, place)
-                state.set_origins(storage, origins)
+                state.set_origins(storage, origins | skipped)
+
+
+def _is_block_sparse(tensor: Any) -> bool:
+    return bool(tensor.layout == torch.sparse_bsr)
+
+
+def _is_on_meta(args: Any, kwargs: dict[str, Any]) -> bool:
+    asked = getattr(kwargs.get("device"), "type", None)
+    return asked == "meta" or any(tensor.is_meta for tensor in state.tensors_in(args))
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from shmemdoctor.probe.source.uses import use_of_read
 from shmemdoctor.probe.virtual_gpu.state import EXACT, Origin, Origins
 
 _GRAD_SCALER = os.path.join("amp", "grad_scaler.py")
+_INITIALIZERS = os.path.join("torch", "nn", "init.py")
 _TRACEABLE = ("item", "tolist")
 
 
@@ -27,10 +28,13 @@ class Reads:
         frame = next(frame for frame in sites.frames() if not frame.f_code.co_filename.endswith(_FORWARDERS))
         if frame.f_code.co_filename.endswith(_GRAD_SCALER) and frame.f_code.co_name != "get_scale":
             return type(value)(0)  # no infinities, so that the optimizer's own kernels are seen
-        use = "decides" if how in ("__bool__", "__index__") else use_of_read(frame)
+        if frame.f_code.co_filename.endswith(_INITIALIZERS) and how == "__bool__":
+            return False  # no sample is rejected; the weights stay marked
+        traced = self._traced(value, origins) if how in _TRACEABLE else None
+        use = "decides" if how in ("__bool__", "__index__") else use_of_read(frame, plain=traced is None)
         if use == "shown":
             return value
-        if use == "kept" and how in _TRACEABLE and (traced := self._traced(value, origins)) is not None:
+        if use == "kept":
             return traced
         self.decide(origins)
         return value
@@ -74,7 +78,11 @@ class Uncomputed(float):
         return number
 
     def __reduce__(self) -> tuple[type, tuple[float]]:
-        return float, (float(self),)
+        return float, (float.__float__(self),)
+
+    def __float__(self) -> float:
+        value: float = self.reads.deliver(float.__float__(self), self.origins, "__float__")
+        return value
 
     def __deepcopy__(self, _: object) -> "Uncomputed":
         return self

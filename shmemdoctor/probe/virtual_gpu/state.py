@@ -52,7 +52,19 @@ def storage_of(tensor: Any) -> Any:
         try:
             return _untyped_storage(tensor)
         except (RuntimeError, NotImplementedError):  # sparse, or wrapped by torch.func
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                return storage_of(torch._C._functorch.get_unwrapped(tensor))
             return tensor
+
+
+def place_named(device: Any) -> int | None:
+    """The index of the virtual GPU that a `device=` argument names, or None for any other device."""
+    if isinstance(device, int):
+        return device
+    device = torch.device(device)
+    if device.type != "cuda":
+        return None
+    return thread.device if device.index is None else int(device.index)
 
 
 def place_of(tensor: Any) -> int | None:

@@ -54,6 +54,26 @@ class Stream(torch.Stream):  # type: ignore[misc]
         return event or Event()
 
 
+def for_any_device(original: Any, virtual: Any) -> Any:
+    """Stands for `torch.Stream` or `torch.Event`, which are on the GPU unless they are told otherwise."""
+
+    class Kind(type):
+        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*([] if device is None else [device]), *args, **kwargs)
+            on_gpu = device is None or state.place_named(device) is not None
+            return virtual() if on_gpu else original(device, *args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return issubclass(type(value), cls)
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, original) if cls is stand_in else super().__subclasscheck__(kind)
+
+    stand_in: type = Kind(original.__name__, (original,), {"__module__": "torch"})
+    return stand_in
+
+
 class Graph:
     reset = enable_debug_mode = register_generator_state = instantiate = _nothing
 

@@ -1,0 +1,35 @@
+"""`torch.save` and pickle: a tensor that comes back is on its device again, and still marked if it was not computed."""
+
+from typing import Any
+
+import torch
+
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.virtual_gpu import state
+
+
+def install(patches: Patches, context: Context) -> None:
+    # The file has no room for the marks, so they go to whatever is loaded with the same size.
+    saved: dict[int, state.Origins] = {}
+    warned: set[str] = set()
+
+    def tag(storage: Any) -> str | None:
+        if origins := state.origins_of([storage]):
+            saved[storage.nbytes()] = saved.get(storage.nbytes(), state.EXACT) | origins
+            if (site := context.sites.here()) not in warned:
+                warned.add(site)
+                message = "the script saves tensors whose values were not computed"
+                context.warn("uncomputed-save", message, site, "do not use what it wrote")
+        place = state.first_place([storage])
+        return None if place is None else f"cuda:{place}"
+
+    def restore(storage: Any, location: str) -> Any:
+        state.add_origins(storage, saved.get(storage.nbytes(), state.EXACT))
+        if not location.startswith("cuda"):
+            return None
+        state.set_place(storage, state.place_named(location))
+        return storage
+
+    registry = torch.serialization._package_registry
+    patches.set(torch.serialization, "_package_registry", [(0, tag, restore), *registry])

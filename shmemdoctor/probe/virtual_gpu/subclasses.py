@@ -1,0 +1,36 @@
+"""Tensor subclasses that wrap other tensors, such as quantized weights.
+
+A wrapper lies on the CPU like any other tensor, since autograd would ask the driver for the stream of a CUDA one.
+"""
+
+from typing import Any
+
+import torch
+
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.virtual_gpu import state
+
+
+def install(patches: Patches) -> None:
+    make = torch.Tensor._make_wrapper_subclass
+
+    def make_wrapper(*args: Any, **kwargs: Any) -> Any:
+        place = None if kwargs.get("device") is None else state.place_named(kwargs["device"])
+        with torch._C.DisableTorchFunction():
+            wrapper = make(*args, **(kwargs if place is None else {**kwargs, "device": "cpu"}))
+        state.set_place(state.storage_of(wrapper), place)
+        return wrapper
+
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
+
+
+def is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def with_claimed_device(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's options as the subclass would get them on a real GPU, so that it moves what it wraps."""
+    thread = state.thread
+    if getattr(kwargs.get("device"), "type", None) != "cpu" and not (name == "_to_copy" and thread.moving):
+        return kwargs
+    return {**kwargs, "device": torch.device("cpu") if thread.place is None else torch.device("cuda", thread.place)}
