@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from shmemdoctor._version import __version__
 
 if TYPE_CHECKING:
-    from shmemdoctor.api import check, reproduce, scan
+    from shmemdoctor.api import apply_fixes, check, reproduce, scan
     from shmemdoctor.errors import ShmemdoctorError
+    from shmemdoctor.fixes import write_fixes
     from shmemdoctor.model import Config, Device, Fix, Launch, Report, Run
     from shmemdoctor.runner.progress import Progress
 
@@ -21,14 +22,17 @@ __all__ = [
     "Run",
     "ShmemdoctorError",
     "__version__",
+    "apply_fixes",
     "check",
     "reproduce",
     "scan",
+    "write_fixes",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("check", "reproduce", "scan"), "api"),
+    **dict.fromkeys(("apply_fixes", "check", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
+    "write_fixes": "fixes",
     "Progress": "runner.progress",
     "ShmemdoctorError": "errors",
 }

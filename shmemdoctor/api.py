@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor.devices import common_devices, resolve_devices
 from shmemdoctor.errors import UsageError
-from shmemdoctor.model import Device, Report
+from shmemdoctor.fixes import read_fixes
+from shmemdoctor.model import Device, Portable, Report, Run
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task, Thoroughness
 from shmemdoctor.registry import Case, find_case, load_cases
+from shmemdoctor.runner.portability import portable_settings
+from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
 from shmemdoctor.smoke import expectations_of
@@ -24,6 +28,8 @@ def check(
     module: bool = False,
     devices: Names = (),
     tune: Names = (),
+    fixes: str | Path | None = None,
+    map_all: bool = False,
     quick: bool = False,
     confirm: bool = False,
     jobs: int | None = None,
@@ -34,10 +40,14 @@ def check(
     if quick and confirm:
         raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
     thoroughness: Thoroughness = "quick" if quick else "confirm" if confirm else "default"
-    program = _program(script, arguments, module=module)
+    program = program_for(script, arguments, module=module)
     chosen = _devices(devices) or common_devices()
-    tasks = [Task(str(script), program, device, _names(tune)) for device in chosen]
-    return Report(tuple(run_tasks(tasks, _effort(thoroughness, jobs, timeout), progress or Progress())), "check")
+    if fixes is not None:
+        read_fixes(Path(fixes))
+    applied = None if fixes is None else os.path.abspath(fixes)
+    tasks = [Task(str(script), program, device, _names(tune), applied) for device in chosen]
+    runs, portable = _measure(tasks, replace(_effort(thoroughness, jobs, timeout), map_all=map_all), progress)
+    return Report(runs, "check", portable=portable)
 
 
 def scan(
@@ -72,21 +82,25 @@ def reproduce(
     """One case, by default on the device that shows its failure."""
     found = find_case(case, load_cases(_folders(cases)))
     tasks = [_case_task(found, device) for device in _devices(devices) or [found.device]]
-    runs = run_tasks(tasks, _effort("default", jobs, timeout), progress or Progress())
-    return Report(tuple(runs), "reproduce", (found.note,))
+    runs, portable = _measure(tasks, _effort("default", jobs, timeout), progress)
+    return Report(runs, "reproduce", (found.note,), portable=portable)
 
 
-def _program(script: str | Path, arguments: Sequence[str], *, module: bool) -> Program:
-    if module:
-        if not all(part.replace("-", "_").isidentifier() for part in str(script).split(".")):
-            raise UsageError(f"{str(script)!r} is not the name of a module")
-        return Program("module", str(script), tuple(map(str, arguments)))
-    path = Path(script)
-    if not path.is_file():
-        raise UsageError(f"{script} is a folder, not a script" if path.is_dir() else f"there is no script {script}")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"cannot read {script}: permission denied")
-    return Program("script", os.path.abspath(path), tuple(map(str, arguments)))
+def apply_fixes(path: str | Path) -> None:
+    """From now on, in this process, the launches that the file names use their working settings."""
+    entries = read_fixes(Path(path))
+    from shmemdoctor.runtime.applying import install_fixes  # it imports Triton
+
+    install_fixes(entries)
+
+
+def _measure(
+    tasks: Sequence[Task], effort: Effort, progress: Progress | None
+) -> tuple[tuple[Run, ...], tuple[Portable, ...]]:
+    """For one program."""
+    progress = progress or Progress()
+    runs = run_tasks(tasks, effort, progress)
+    return tuple(runs), tuple(portable_settings(tasks, runs, effort, progress))
 
 
 def _case_task(case: Case, device: Device) -> Task:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Config, Device, Launch, Notice
+from shmemdoctor.model import Config, Device, Launch, Notice, Setting
 from shmemdoctor.model.codec import DecodeError, decode, encode
 
 DEFAULT_TIMEOUT = 600.0
@@ -26,6 +26,17 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A setting to confirm for one launch."""
+
+    kernel: str
+    site: str
+    ordinal: int
+    """Among the distinct launches of this kernel at this site."""
+    setting: Setting
+
+
+@dataclass(frozen=True)
 class Task:
     """One program on one device."""
 
@@ -33,6 +44,10 @@ class Task:
     program: Program
     device: Device
     tune: tuple[str, ...] = ()
+    fixes: str | None = None
+    """A file of fixes to apply."""
+    trials: tuple[Trial, ...] = ()
+    """If there are any, nothing else is examined."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,8 @@ class Plan:
     jobs: int
     timeout: float
     thoroughness: Thoroughness = "default"
+    map_all: bool = False
+    """Whether launches that fit get a memory map too."""
 
 
 @dataclass(frozen=True)

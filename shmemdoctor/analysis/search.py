@@ -17,7 +17,8 @@ from shmemdoctor.model import Device, Fix, Footprint, Refusal, Setting
 HEAVY_SPILL = 1024  # bytes of stack a thread
 _SMALL_SPACE = 32
 _MAX_MEASUREMENTS = 400
-_MAX_SPILLING_BINARIES = 3
+_MAX_SPILLING_BINARIES = 5
+_RIVAL = 1.25  # times the least need: near enough that other warps may put it first
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
 
 
@@ -25,6 +26,7 @@ _HOPELESS = 2  # times the limit, with every changed knob already at its least
 class Proof:
     outcome: Literal["same", "different", "unknown"]
     reason: str = ""
+    fixed_grid: bool = False
 
 
 class Bench(Protocol):
@@ -34,8 +36,8 @@ class Bench(Protocol):
 
     def compile(self, candidate: Candidate) -> Footprint: ...
 
-    def setting(self, candidate: Candidate) -> Setting:
-        """With the values that heuristics derive from the changed ones."""
+    def describe(self, candidate: Candidate, fix: Fix) -> Fix:
+        """Adds what only the launch knows: values that heuristics derive, and how to make the change."""
 
     def prove(self, candidate: Candidate) -> Proof | None:
         """Whether it computes what its base does; None if only the schedule differs, which needs no proof."""
@@ -49,12 +51,29 @@ class Search:
         self.rejected: list[Refusal] = []
         self.unproven: list[Refusal] = []
         self.cut_short = False
+        self._recommended: object = None
         self._footprints: dict[frozenset[tuple[str, object]], tuple[Candidate, Footprint]] = {}
         self._fixes: dict[Candidate, Fix | None] = {}
         self._proofs: dict[Candidate, Proof | None] = {}
         self._barred: dict[str, int] = {}  # a knob is unsafe at this value and below
 
+    def screen(self) -> None:
+        """Tries each knob that nobody declared once, so that one which is no tile costs no more measurements."""
+        for base in self.space.usable[:1]:
+            doubtful = [knob.name for knob in self.space.knobs.values() if not knob.declared]
+            steps = [step for name in doubtful if (step := self.space.step_down(base, name))]
+            for candidate, footprint in zip(steps, self._measure(steps), strict=True):
+                if footprint.problem:
+                    self._barred.update(dict(candidate.changes))
+                else:
+                    self._is_safe(candidate)
+
     def closest(self) -> Fix | None:
+        candidate, fix = self._closest()
+        self._recommended = candidate and self.space.identity(candidate)
+        return fix
+
+    def _closest(self) -> tuple[Candidate, Fix] | tuple[None, None]:
         spilling: list[tuple[Candidate, Fix]] = []
         for candidate in self._fitting_by_rank():
             # With as much work per thread as a setting that spilled, it would spill too.
@@ -62,12 +81,12 @@ class Search:
                 continue
             fix = self.confirm(candidate)
             if fix and not fix.spills_heavily:
-                return fix
+                return candidate, fix
             if fix:
                 spilling.append((candidate, fix))
             if len(spilling) == _MAX_SPILLING_BINARIES:
                 break
-        return min((fix for _, fix in spilling), key=lambda fix: fix.spills or 0, default=None)
+        return min(spilling, key=lambda pair: pair[1].spills or 0) if spilling else (None, None)
 
     def smallest(self) -> Fix | None:
         while True:
@@ -105,10 +124,12 @@ class Search:
         if binary.shared is None or not fits(binary, self.device):
             return None
         proof = self._proofs[candidate]
-        return Fix(
-            setting=self.bench.setting(candidate),
+        fix = Fix(
+            setting=self.space.setting(candidate),
             shared=binary.shared,
-            evidence="interpreted" if proof and proof.outcome == "same" else "compiled",
+            evidence="interpreted"
+            if proof and proof.outcome == "same" and self.space.tiles_changed(candidate)
+            else "compiled",
             changed_from=self.space.written(candidate),
             listed=not self.space.rank(candidate)[0],
             registers=binary.registers,
@@ -116,6 +137,7 @@ class Search:
             spills_heavily=(binary.spills or 0) > HEAVY_SPILL,
             blocks_per_sm=blocks_per_sm(binary, self.device),
         )
+        return self.bench.describe(candidate, fix)
 
     def _is_safe(self, candidate: Candidate) -> bool:
         tiles = self.space.tiles_changed(candidate)
@@ -143,7 +165,8 @@ class Search:
             name, value = tiles[0]
             self._barred[name] = max(value, self._barred.get(name, 0))
         (footprint,) = self._measure([candidate])
-        refusal = Refusal(self.space.setting(candidate), self.space.written(candidate), footprint.shared, proof.reason)
+        setting, written = self.space.setting(candidate), self.space.written(candidate)
+        refusal = Refusal(setting, written, footprint.shared, proof.reason, proof.fixed_grid)
         (self.rejected if proof.outcome == "different" else self.unproven).append(refusal)
 
     def _is_declared(self, candidate: Candidate) -> bool:
@@ -219,12 +242,21 @@ class Search:
             if self._by_size(best)[:3] == reached:
                 return
             reached = self._by_size(best)[:3]
-            self._measure(self._canonical(self._neighbours(self.space.setting(best[0]))))
+            near = self._canonical(self._neighbours(setting := self.space.setting(best[0])))
+            for candidate, footprint in zip(near, self._measure(near), strict=True):
+                other = self.space.setting(candidate)
+                is_rival = 1 < (footprint.shared or 0) / (best[1].shared or 1) < _RIVAL
+                if is_rival and any(other[name] != setting[name] for name in other if name != "num_warps"):
+                    self._measure(self._canonical(self._other_warps(other)))
+
+    def _other_warps(self, setting: Setting) -> list[Setting]:
+        warps = self.space.knobs.get("num_warps")
+        return [{**setting, "num_warps": value} for value in (warps.values if warps else ())]
 
     def _neighbours(self, setting: Setting) -> Iterator[Setting]:
         """Layouts turn on the warps and on how a tile divides among them: that is where a larger tile can need less."""
         warps = self.space.knobs.get("num_warps")
-        yield from ({**setting, "num_warps": value} for value in (warps.values if warps else ()))
+        yield from self._other_warps(setting)
         for knob in self.space.knobs.values():
             if knob is not warps:
                 for step in _steps(setting, knob):
@@ -240,6 +272,7 @@ class Search:
             not fits(footprint, self.device),
             footprint.shared,
             footprint.tensor_memory or 0,
+            self.space.identity(candidate) != self._recommended,
             self.space.rank(candidate),
             self._work_per_thread(candidate),
         )

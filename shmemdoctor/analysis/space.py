@@ -10,12 +10,14 @@ from shmemdoctor.model import Setting
 
 MIN_TILE = 16  # the least that tl.dot takes on every Triton
 _WARPS = (1, 2, 4, 8)
+Kind = Literal["stages", "warps", "tile"]
+_SCHEDULE: list[tuple[str, Kind]] = [("num_stages", "stages"), ("num_warps", "warps")]
 
 
 @dataclass(frozen=True)
 class Knob:
     name: str
-    kind: Literal["stages", "warps", "tile"]
+    kind: Kind
     values: tuple[int, ...]
     """Ascending."""
     declared: bool = True
@@ -68,6 +70,13 @@ class Space:
     def choices(self, base: int, name: str) -> list[int]:
         return self.knobs[name].choices(self.bases[base].get(name))
 
+    def step_down(self, base: int, name: str) -> Candidate | None:
+        """With this knob one value lower, or for the warps, which have no better direction, higher if need be."""
+        choices = self.choices(base, name)
+        lower = [value for value in choices if value < int(self.bases[base][name] or 0)]
+        values = lower[-1:] or (choices[:1] if self.knobs[name].kind == "warps" else [])
+        return Candidate(base, ((name, values[0]),)) if values else None
+
     def rank(self, candidate: Candidate) -> Rank:
         base = self.bases[candidate.base]
         knobs = [(self.knobs[name], value) for name, value in candidate.changes]
@@ -85,6 +94,14 @@ class Space:
             ):
                 options.append(Candidate(index, tuple(sorted((name, int(v or 0)) for name, v in changes.items()))))
         return min(options, key=self.rank, default=None)
+
+    def reaching(self, setting: Setting) -> "Space":
+        """With the stages and the warps of `setting` allowed, whatever the author wrote for this device."""
+        knobs = dict(self.knobs)
+        for name, kind in _SCHEDULE:
+            if type(value := setting.get(name)) is int:
+                knobs[name] = Knob(name, kind, (value,), may_grow=True)
+        return Space(self.bases, list(knobs.values()), self.usable)
 
     def by_rank(self) -> Iterator[list[Candidate]]:
         """Every setting once, in groups of equal rank, the closest first."""

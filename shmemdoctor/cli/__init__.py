@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import listing, measuring
+from shmemdoctor.cli import listing, measuring, running
 from shmemdoctor.cli.options import Exit
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.report.words import printable
@@ -24,6 +24,7 @@ _SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
 app.command()(measuring.scan)
 app.command()(measuring.reproduce)
 app.command(context_settings=_SCRIPT_TAKES_THE_REST)(measuring.check)
+app.command(context_settings=_SCRIPT_TAKES_THE_REST)(running.run)
 app.command()(listing.cases)
 app.command()(listing.devices)
 

@@ -1,16 +1,32 @@
 """The commands that run kernels through the compiler."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import shmemdoctor
-from shmemdoctor.cli.options import Cases, Devices, Exit, Format, Jobs, Output, Timeout, Verbose
+from shmemdoctor.cli.options import (
+    Cases,
+    Devices,
+    Exit,
+    Format,
+    Jobs,
+    Module,
+    Output,
+    Script,
+    ScriptArguments,
+    Timeout,
+    Verbose,
+)
 from shmemdoctor.cli.output import Destination
+from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Report
 from shmemdoctor.protocol import DEFAULT_TIMEOUT
-from shmemdoctor.report import FORMATS, render
+from shmemdoctor.report import FORMATS, render, words
+from shmemdoctor.textfiles import require_writable
 
 if TYPE_CHECKING:
     from shmemdoctor.runner.progress import Progress
@@ -56,17 +72,21 @@ def reproduce(
 
 
 def check(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="An unmodified script that uses device='cuda'.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
-    ] = None,
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module, as in `python -m`.")] = False,
+    script: Script,
+    arguments: ScriptArguments = None,
+    module: Module = False,
     device: Devices = None,
     tune: Annotated[
         list[str] | None, typer.Option("--tune", metavar="NAME", help="A constexpr that is safe to make smaller.")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Stop at each launch's first fit; compile no binary.")] = False,
     confirm: Annotated[bool, typer.Option("--confirm", help="Compile every fitting config to a binary.")] = False,
+    fixes: Annotated[
+        Path | None, typer.Option("--fixes", metavar="FILE", help="Check with these fixes applied.")
+    ] = None,
+    write_fixes: Annotated[
+        Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add the working settings to this file.")
+    ] = None,
     verbose: Verbose = False,
     format_name: Format = "text",
     output: Output = None,
@@ -74,6 +94,8 @@ def check(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Check every Triton launch of your script on any GPU."""
+    if write_fixes:
+        _require_fixes_writable(write_fixes, quick=quick)
     report = _deliver(
         Destination(format_name, output, FORMATS, verbose=verbose),
         lambda progress: shmemdoctor.check(
@@ -82,6 +104,8 @@ def check(
             module=module,
             devices=device or (),
             tune=tune or (),
+            fixes=fixes,
+            map_all=verbose,
             quick=quick,
             confirm=confirm,
             jobs=jobs,
@@ -89,13 +113,32 @@ def check(
             progress=progress,
         ),
     )
+    if write_fixes:
+        _write_fixes(report, write_fixes)
     return _exit(failed=report.has_failure, complete=report.is_complete)
 
 
-def _deliver(destination: Destination, work: Callable[["Progress"], Report]) -> Report:
-    from shmemdoctor.cli.progress import TerminalProgress
+def _require_fixes_writable(path: Path, *, quick: bool) -> None:
+    from shmemdoctor.fixes import existing_fixes
 
-    with TerminalProgress() as progress:
+    if quick:
+        raise UsageError("--write-fixes needs the search, which --quick leaves out")
+    require_writable(path)
+    existing_fixes(path)
+
+
+def _write_fixes(report: Report, path: Path) -> None:
+    written = shmemdoctor.write_fixes(report, path)
+    failures = (launch for launch, _ in words.findings(report.runs))
+    left = [launch.kernel for launch in failures if not (launch.closest and launch.closest.recipe)]
+    without = f"; there is none to apply for {words.listed(left)}" if left else ""
+    print(words.printable(f"wrote {words.count(written, 'fix')} to {path}{without}"), file=sys.stderr)
+
+
+def _deliver(destination: Destination, work: Callable[["Progress"], Report]) -> Report:
+    from shmemdoctor.cli.progress import terminal_progress
+
+    with terminal_progress() as progress:
         report = work(progress)
     destination.write(render(report, destination.format, destination.view))
     return report

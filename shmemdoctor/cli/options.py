@@ -17,6 +17,11 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="An unmodified script that uses device='cuda'.")]
+ScriptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
+]
+Module = Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module, as in `python -m`.")]
 Devices = Annotated[
     list[str] | None,
     typer.Option(
@@ -42,4 +47,6 @@ Timeout = Annotated[
     float,
     typer.Option("--timeout", metavar="SECONDS", help="Time for the script on each device, and for any one compile."),
 ]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config and buffer.")
+]

@@ -1,11 +1,7 @@
 """The progress bar and the script's own output, on standard error."""
 
 import re
-
-import rich.progress
-from rich.console import Console
-from rich.table import Column
-from rich.text import Text
+import sys
 
 from shmemdoctor.report.words import printable
 from shmemdoctor.runner.progress import Progress
@@ -14,50 +10,24 @@ _COLORS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE = 1 << 16
 
 
-class TerminalProgress(Progress):
-    """A context manager. The bar is drawn only on a terminal."""
+class PlainProgress(Progress):
+    """A context manager. For a pipe or a log: no bar."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(24),
-            rich.progress.MofNCompleteColumn(),
-            rich.progress.TimeElapsedColumn(),
-            rich.progress.TextColumn(
-                "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=38)
-            ),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            refresh_per_second=4,
-            disable=not self._console.is_terminal,
-        )
-        self._task = self._bar.add_task("loading torch and Triton", total=None)
         self._runs = 0
         self._speaker: str | None = None
         self._unfinished: dict[str, str] = {}
 
-    def __enter__(self) -> "TerminalProgress":
-        self._bar.start()
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
         for run, rest in list(self._unfinished.items()):
             if rest:
                 self.printed(run, "\n")
-        if not self._bar.disable:
-            self._bar.stop()
 
     def planned(self, runs: int) -> None:
         self._runs += runs
-        self._bar.update(self._task, total=self._runs)
-
-    def working(self, what: str) -> None:
-        self._bar.update(self._task, description=printable(what))
-
-    def finished(self) -> None:
-        self._bar.advance(self._task)
 
     def printed(self, run: str, text: str) -> None:
         lines, ended, rest = (self._unfinished.get(run, "") + text).rpartition("\n")
@@ -68,14 +38,53 @@ class TerminalProgress(Progress):
             self.note(f"--- {run}")
         self._speaker = run
         # A line that redraws itself is shown as it ended.
-        shown = (line.rstrip("\r").rpartition("\r")[2] for line in _COLORS.sub("", lines).split("\n"))
-        self._write(Text(printable("\n".join(shown))))
+        self.note("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _COLORS.sub("", lines).split("\n")))
 
     def note(self, text: str) -> None:
-        self._write(Text(printable(text), style="dim"))
+        print(printable(text), file=sys.stderr, flush=True)
 
-    def _write(self, text: Text) -> None:
-        if self._bar.disable:
-            print(text.plain, file=self._console.file, flush=True)
-        else:
-            self._console.print(text, soft_wrap=True)
+
+class BarProgress(PlainProgress):
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+        from rich.table import Column
+
+        super().__init__()
+        self._bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=38)),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("loading torch and Triton", total=None)
+
+    def __enter__(self) -> Progress:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._bar.stop()
+
+    def planned(self, runs: int) -> None:
+        super().planned(runs)
+        self._bar.update(self._task, total=self._runs)
+
+    def working(self, what: str) -> None:
+        self._bar.update(self._task, description=printable(what))
+
+    def finished(self) -> None:
+        self._bar.advance(self._task)
+
+    def note(self, text: str) -> None:
+        self._bar.console.out(printable(text), highlight=False)
+
+
+def terminal_progress() -> PlainProgress:
+    return BarProgress() if sys.stderr.isatty() else PlainProgress()

@@ -1,15 +1,18 @@
 """The frozen records that every part of the tool passes around."""
 
 from shmemdoctor.model.device import Device
-from shmemdoctor.model.footprint import Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
-from shmemdoctor.model.launch import Config, Evidence, Fix, Launch, LaunchVerdict, Refusal
-from shmemdoctor.model.run import CaseNote, Expectation, Notice, Report, Run, RunVerdict
+from shmemdoctor.model.footprint import Buffer, Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
+from shmemdoctor.model.launch import Cause, Config, Edit, Evidence, Fix, Launch, LaunchVerdict, Recipe, Refusal
+from shmemdoctor.model.run import CaseNote, Expectation, Notice, Portable, Report, Run, RunVerdict
 
 __all__ = [
+    "Buffer",
     "CaseNote",
+    "Cause",
     "Config",
     "Depth",
     "Device",
+    "Edit",
     "Evidence",
     "Excess",
     "Expectation",
@@ -18,7 +21,9 @@ __all__ = [
     "Launch",
     "LaunchVerdict",
     "Notice",
+    "Portable",
     "Problem",
+    "Recipe",
     "Refusal",
     "Report",
     "Resource",

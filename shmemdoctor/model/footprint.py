@@ -25,6 +25,27 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """A stretch of shared memory."""
+
+    offset: int
+    size: int
+    kind: str
+    source: str | None = None
+    """The line that causes it."""
+    shape: tuple[int, ...] = ()
+    """Of one copy."""
+    dtype: str | None = None
+    copies: int = 1
+    widened_from: str | None = None
+    """The type that the kernel's source multiplies, where the compiler stores a wider one."""
+    shares_space: bool = False
+    """Whether it overlaps a buffer that is in use at another time."""
+    code: str | None = None
+    """The text of that line."""
+
+
+@dataclass(frozen=True)
 class Footprint:
     """A figure that is None was not measured."""
 
@@ -38,6 +59,7 @@ class Footprint:
     spills: int | None = None
     """Bytes of stack per thread; only a binary has them."""
     problem: Problem | None = None
+    buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shmemdoctor.model.footprint import Depth, Problem, Resource, Setting
+from shmemdoctor.model.footprint import Buffer, Depth, Problem, Resource, Setting
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 Evidence = Literal["compiled", "interpreted", "executed"]
@@ -26,6 +26,43 @@ class Config:
 
 
 @dataclass(frozen=True)
+class Cause:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What the kernel's author would change."""
+
+    site: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to apply a fix from outside the library, and to which launch alone."""
+
+    kernel: str
+    file: str
+    """Without its folder."""
+    source: str
+    """A digest of the kernel and all that it calls."""
+    specialization: str
+    """A digest of the argument types, alignments, constexprs and options that it is compiled with once changed."""
+    layers: int
+    """How many heuristics and autotuners wrap the kernel where it is called."""
+    change: Setting
+    was: Setting
+    when: Setting = field(default_factory=dict)
+    """The constexprs that the caller gives."""
+    config: Setting = field(default_factory=dict)
+    """The autotune config that is changed."""
+    grid_follows: tuple[str, ...] = ()
+    """The changed tiles that the grid must be a function of."""
+
+
+@dataclass(frozen=True)
 class Fix:
     """A setting that was compiled to a binary and fits."""
 
@@ -40,6 +77,8 @@ class Fix:
     spills: int | None = None
     spills_heavily: bool = False
     blocks_per_sm: int | None = None
+    edits: tuple[Edit, ...] = ()
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +89,8 @@ class Refusal:
     changed_from: Setting
     shared: int | None
     reason: str
+    fixed_grid: bool = False
+    """Whether the tile could be changed if the grid were changed with it."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +103,9 @@ class Launch:
     """What Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
     available: int | None = None
     configs: tuple[Config, ...] = ()
-    buffers: tuple[str, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    """Of the config behind `required`."""
+    causes: tuple[Cause, ...] = ()
     closest: Fix | None = None
     smallest: Fix | None = None
     least: int | None = None

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmemdoctor.model.device import Device
-from shmemdoctor.model.launch import Launch
+from shmemdoctor.model.footprint import Setting
+from shmemdoctor.model.launch import Evidence, Launch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
 
@@ -62,11 +63,27 @@ class CaseNote:
 
 
 @dataclass(frozen=True)
+class Portable:
+    """One setting for a launch on all the devices that were checked."""
+
+    subject: str
+    triton: str | None
+    kernel: str
+    site: str
+    setting: Setting | None
+    """None where none was found."""
+    shared: dict[str, int]
+    """By device; each figure is a binary's."""
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     runs: tuple[Run, ...]
     command: str = "check"
     cases: tuple[CaseNote, ...] = ()
     expectations: tuple[Expectation, ...] = ()
+    portable: tuple[Portable, ...] = ()
 
     @property
     def has_failure(self) -> bool:

@@ -1,12 +1,15 @@
-"""Gives the search the real compiler for one launch."""
+"""Gives the search the real compiler and the interpreter for one launch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shmemdoctor.analysis.search import Proof
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.model import Footprint, Problem, Setting
-from shmemdoctor.probe.compat.layers import grid_of
+from shmemdoctor.model import Fix, Footprint, Launch, Problem
+from shmemdoctor.probe import prescriptions
+from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
+from shmemdoctor.probe.proof import Prover
 from shmemdoctor.probe.subject import Subject
 
 _SEARCH_SECONDS = 300
@@ -14,9 +17,10 @@ _UNBOUND = Footprint(problem=Problem("error", "a heuristic or a hook refuses thi
 
 
 class LaunchBench:
-    def __init__(self, subject: Subject, space: Space, measurer: Measurer, timeout: float) -> None:
-        self._subject, self._space, self._measurer = subject, space, measurer
-        self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, timeout * measurer.pool.jobs)
+    def __init__(self, subject: Subject, space: Space, measurer: Measurer, context: Context, launch: Launch) -> None:
+        self._subject, self._space, self._measurer, self._launch = subject, space, measurer, launch
+        self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, context.plan.timeout * context.plan.jobs)
+        self._prover = Prover(subject, space, measurer.pool.sibling(), context, launch.site)
 
     def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]:
         kernels = [self._kernel(candidate) for candidate in candidates]
@@ -26,19 +30,16 @@ class LaunchBench:
     def compile(self, candidate: Candidate) -> Footprint:
         return self._measurer.measure_one(self._subject.kernel(candidate), "binary")
 
-    def setting(self, candidate: Candidate) -> Setting:
-        nominal, constants = self._space.setting(candidate), self._subject.kernel(candidate).request.constants
-        return {name: constants[name] if type(constants.get(name)) is int else value for name, value in nominal.items()}
+    def describe(self, candidate: Candidate, fix: Fix) -> Fix:
+        return replace(
+            fix,
+            setting=self._subject.shown(candidate, fix.setting),
+            edits=tuple(prescriptions.edits(self._subject, candidate, fix.changed_from, self._launch)),
+            recipe=prescriptions.recipe(self._subject, candidate, fix.changed_from),
+        )
 
     def prove(self, candidate: Candidate) -> Proof | None:
-        tiles = [name for name, _ in self._space.tiles_changed(candidate)]
-        if not tiles:
-            return None
-        subject = self._subject
-        gridded = [name for name in tiles if name in subject.roles.gridded]
-        if gridded and grid_of(subject.call(candidate)) == grid_of(subject.call(Candidate(candidate.base))):
-            return Proof("different", f"the grid is fixed, and does not follow {gridded[0]}")
-        return Proof("unknown")
+        return self._prover.prove(candidate)
 
     def out_of_time(self) -> bool:
         return self._measurer.pool.seconds_spent > self._allowance

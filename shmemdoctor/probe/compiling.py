@@ -2,23 +2,32 @@
 
 import shutil
 import tempfile
-from typing import Any
+from typing import Any, Literal
 
-from shmemdoctor.model import Depth, Footprint, Problem
+from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.probe import diagnostics
-from shmemdoctor.probe.compat import binaries, caches, early_stop
+from shmemdoctor.probe.compat import binaries, buffers, caches, early_stop
 from shmemdoctor.probe.compat.errors import is_swallowed
 from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.patches import Patches
 
+Goal = Literal["allocation", "map", "binary"]
 
-def compile_here(request: Request, depth: Depth, warp_size: int, scratch: str) -> Footprint:
+
+def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> Footprint:
     folder, patches = _own_folder(scratch), Patches()
+    multiplied: set[str] = set()
+
+    def on_stage(stage: str, module: Any) -> None:
+        diagnostics.mark_stage(stage)
+        if goal == "map" and stage == "ttgir":
+            multiplied.update(buffers.multiplied_types(module))
+
     caches.skip_saving_ir(patches)
-    progress = early_stop.Progress(on_stage=diagnostics.mark_stage)
+    progress = early_stop.Progress(on_stage)
     early_stop.watch_stages(patches, request, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
-    if depth == "allocation" and not request.options.get("instrumentation_mode"):
+    if goal != "binary" and not request.options.get("instrumentation_mode"):
         early_stop.stop_before_lowering(patches, progress)
     diagnostics.mark_stage("frontend")
     try:
@@ -31,6 +40,7 @@ def compile_here(request: Request, depth: Depth, warp_size: int, scratch: str) -
             tensor_memory=early_stop.module_figure(progress.module, "tensor_memory_size"),
             threads=warps * warp_size,
             measured=None if shared is None else "allocation",
+            buffers=buffers.read(progress, shared, multiplied) if goal == "map" and shared else (),
         )
     except MemoryError:
         raise

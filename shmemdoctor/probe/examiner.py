@@ -4,33 +4,53 @@ import math
 import signal
 import traceback
 from dataclasses import replace
+from typing import Any
 
-from shmemdoctor.analysis.limits import fits
+import triton
+
+from shmemdoctor.analysis.causes import causes_of
+from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.search import Search
+from shmemdoctor.analysis.space import Space
 from shmemdoctor.analysis.verdicts import judge
-from shmemdoctor.model import Footprint, Launch, Setting
+from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.probe.bench import LaunchBench
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.measuring import Measurer
+from shmemdoctor.probe.measuring import Measurer, NotCachedError
+from shmemdoctor.probe.observations import observe
 from shmemdoctor.probe.subject import Subject, keyed
-from shmemdoctor.protocol import Found
+from shmemdoctor.protocol import Found, Trial
 
 _WATCHDOG_SECONDS = 120
 
 
 class Examiner:
-    def __init__(self, index: int, launch: Launch, subject: Subject, context: Context) -> None:
-        self._found = Found(index, launch)
+    def __init__(self, index: int, launch: Launch, subject: Subject, context: Context, trial: Trial | None) -> None:
+        self._found, self._trial = Found(index, launch), trial
         self._subject, self._context = subject, context
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
         self._measurer = Measurer(context, heartbeat=lambda: signal.alarm(_WATCHDOG_SECONDS))
+
+    def answer_from_cache(self) -> bool:
+        """In the script's own process, which saves a fork. False if there is more to do than to look up."""
+        self._measurer.may_compile = False
+        try:
+            self._judge()
+            return self._launch.verdict != "fails" and not self._context.plan.map_all
+        except NotCachedError:
+            return False
+        finally:
+            self._measurer.may_compile = True
 
     def run(self) -> None:
         for number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.alarm(_WATCHDOG_SECONDS)
         try:
-            self._examine()
+            if self._trial:
+                self._try(self._trial)
+            else:
+                self._examine()
         except Exception as error:
             traceback.print_exc()
             launch = self._found.launch
@@ -38,24 +58,34 @@ class Examiner:
         finally:
             self._measurer.pool.close()
 
-    def _examine(self) -> None:
+    def _judge(self) -> list[Footprint]:
         quick = self._context.plan.thoroughness == "quick"
         footprints = self._first_fit() if quick else self._all_configs()
         if not quick and (inherited := self._subject.captured.inherited):
-            outline = replace(self._found.launch, configs=self._subject.configs(inherited))
+            outline = replace(self._launch, configs=self._subject.configs(inherited))
             measured = self._measurer.measure([keyed(variant) for variant in inherited], "allocation")
             self._found = replace(self._found, inherited=judge(outline, measured, self._context.device).configs)
-        self._publish(judge(self._found.launch, footprints, self._context.device, quick=quick))
-        if self._found.launch.verdict == "fails" and not quick:
-            self._publish(replace(self._found.launch, search="cut_short"))
-            self._search(footprints)
+        self._found = replace(self._found, launch=judge(self._launch, footprints, self._context.device, quick=quick))
+        self._publish()
+        return footprints
 
-    def _publish(self, launch: Launch) -> None:
-        self._found = replace(self._found, launch=launch)
+    def _examine(self) -> None:
+        footprints = self._judge()
+        if self._launch.verdict == "fails" and self._context.plan.thoroughness != "quick":
+            self._diagnose(footprints)
+        elif self._context.plan.map_all and self._launch.resource in (None, "shared_memory") and self._launch.required:
+            self._publish(buffers=self._map([found.shared for found in footprints].index(self._launch.required)))
+
+    @property
+    def _launch(self) -> Launch:
+        return self._found.launch
+
+    def _publish(self, **findings: Any) -> None:
+        self._found = replace(self._found, launch=replace(self._launch, **findings))
         self._context.channel.send(self._found)
 
     def _first_fit(self) -> list[Footprint]:
-        kernels, configs = self._subject.kernels, self._found.launch.configs
+        kernels, configs = self._subject.kernels, self._launch.configs
         footprints = [Footprint()] * len(kernels)
         for index in sorted(range(len(kernels)), key=lambda i: _bulk(configs[i].setting)):
             found = footprints[index] = self._measurer.measure_one(kernels[index], "allocation")
@@ -79,24 +109,49 @@ class Examiner:
                 break
         return footprints
 
-    def _search(self, footprints: list[Footprint]) -> None:
-        space = self._subject.space([index for index, found in enumerate(footprints) if not found.problem])
-        bench = LaunchBench(self._subject, space, self._measurer, self._context.plan.timeout)
-        search = Search(space, bench, self._context.device)
+    def _search_for(self, space: Space) -> Search:
+        return Search(
+            space, LaunchBench(self._subject, space, self._measurer, self._context, self._launch), self._context.device
+        )
+
+    def _diagnose(self, footprints: list[Footprint]) -> None:
+        """Each finding is published as it comes, so that it survives whatever happens to the next step."""
+        device = self._context.device
+        first = next(index for index, found in enumerate(footprints) if excess(found, device))
+        self._publish(search="cut_short", buffers=self._map(first))
+        search = self._search_for(self._subject.space([i for i, found in enumerate(footprints) if not found.problem]))
+        search.screen()
         closest = search.closest()
-        self._publish(replace(self._found.launch, closest=closest))
+        self._publish(closest=closest)
         smallest = search.smallest() or closest
         self._publish(
-            replace(
-                self._found.launch,
-                closest=closest or smallest,
-                smallest=smallest,
-                least=search.least(),
-                search="cut_short" if search.cut_short else "complete",
-                rejected=tuple(search.rejected),
-                unproven=tuple(search.unproven),
-            )
+            closest=closest or smallest,
+            smallest=smallest,
+            least=search.least(),
+            search="cut_short" if search.cut_short else "complete",
+            rejected=tuple(search.rejected),
+            unproven=tuple(search.unproven),
         )
+        observed = observe(self._subject, search, self._measurer, self._context, footprints, first)
+        self._publish(causes=tuple(causes_of(self._launch, observed, device)))
+
+    def _map(self, index: int) -> tuple[Buffer, ...]:
+        buffers = self._measurer.measure_one(self._subject.kernels[index], "map").buffers
+        if not buffers and (shared := self._launch.configs[index].shared):
+            message = f"Triton {triton.__version__} gave no memory map for {self._launch.kernel}"
+            self._context.warn("no-map", message, self._launch.site)
+            return (Buffer(0, shared, "unattributed"),)
+        return tuple(
+            replace(found, source=found.source and self._context.sites.shorten(found.source)) for found in buffers
+        )
+
+    def _try(self, trial: Trial) -> None:
+        """The answer travels as the launch's `closest`."""
+        space = self._subject.space(range(len(self._subject.kernels))).reaching(trial.setting)
+        if candidate := space.nearest({**space.bases[0], **trial.setting}):
+            search = self._search_for(space)
+            if fits(search.bench.measure([candidate])[0], self._context.device):
+                self._publish(closest=search.confirm(candidate))
 
 
 def _effort(footprint: Footprint) -> tuple[float, int]:

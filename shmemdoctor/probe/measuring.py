@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from shmemdoctor._version import __version__
-from shmemdoctor.model import Depth, Footprint, Problem
+from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.probe import diagnostics
 from shmemdoctor.probe.compat import caches
 from shmemdoctor.probe.compat.requests import Request
-from shmemdoctor.probe.compiling import compile_here
+from shmemdoctor.probe.compiling import Goal, compile_here
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.source.identity import describe_value, identity_of
@@ -42,52 +42,57 @@ class Keyed:
             str(request.target),
             source.digest,
             source.positions,
-            specialization_of(request),
+            request.argument_types,
+            describe_value(request.constants),
             describe_value(request.options),
             private,
         )
         return cls(request, hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest())
 
 
-def specialization_of(request: Request) -> str:
-    return f"{request.argument_types} {describe_value(request.constants)}"
+class NotCachedError(Exception):
+    pass
 
 
 class Measurer:
+    may_compile = True
+
     def __init__(self, context: Context, heartbeat: Callable[[], object] = lambda: None) -> None:
         self._context = context
         self._store = Store(context.plan.cache, context.plan.folder)
         self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat, _is_copied)
 
-    def measure_one(self, kernel: Keyed, depth: Depth) -> Footprint:
-        return self.measure([kernel], depth)[0]
+    def measure_one(self, kernel: Keyed, goal: Goal) -> Footprint:
+        return self.measure([kernel], goal)[0]
 
-    def measure(self, kernels: Sequence[Keyed], depth: Depth) -> list[Footprint]:
-        known = {kernel.key: found for kernel in kernels if (found := self._store.get(_entry(kernel, depth)))}
+    def measure(self, kernels: Sequence[Keyed], goal: Goal) -> list[Footprint]:
+        known = {kernel.key: found for kernel in kernels if (found := self._store.get(_entry(kernel, goal)))}
         missing = list({kernel.key: kernel for kernel in kernels if kernel.key not in known}.values())
+        if missing and not self.may_compile:
+            raise NotCachedError
         if missing:
             # Triton's own hash of the source, computed once here instead of once in every child.
             getattr(missing[0].request.function, "cache_key", None)
-            works = [functools.partial(Measurer._compile, self, kernel, depth) for kernel in missing]
+            works = [functools.partial(Measurer._compile, self, kernel, goal) for kernel in missing]
             outcomes = self.pool.map(
                 works, min(_COMPILE_SECONDS, self._context.plan.timeout), lambda found: not found.problem
             )
             for kernel, outcome in zip(missing, outcomes, strict=True):
-                known[kernel.key] = self._conclude(kernel, depth, outcome)
+                known[kernel.key] = self._conclude(kernel, goal, outcome)
         return [known[kernel.key] for kernel in kernels]
 
-    def _compile(self, kernel: Keyed, depth: Depth) -> Footprint:
-        entry, context = _entry(kernel, depth), self._context
+    def _compile(self, kernel: Keyed, goal: Goal) -> Footprint:
+        entry, context = _entry(kernel, goal), self._context
         with self._store.claim(entry):
             if (found := self._store.get(entry)) and not found.problem:
                 return found
             context.channel.send(Compiled())
-            footprint = compile_here(kernel.request, depth, context.device.warp_size, context.plan.folder)
+            footprint = compile_here(kernel.request, goal, context.device.warp_size, context.plan.folder)
             if footprint.shared is not None:
                 self._store.put(entry, footprint)
             return footprint
 
-    def _conclude(self, kernel: Keyed, depth: Depth, outcome: Outcome[Footprint]) -> Footprint:
+    def _conclude(self, kernel: Keyed, goal: Goal, outcome: Outcome[Footprint]) -> Footprint:
         if outcome.end != "returned":
             footprint = Footprint(problem=Problem(outcome.end, f"the compiler {outcome.detail}"))
         else:
@@ -96,8 +101,8 @@ class Measurer:
             problem = diagnostics.with_reason(footprint.problem, outcome.output)
             footprint = replace(footprint, problem=problem)
             if problem.is_final:
-                self._store.put(_entry(kernel, depth), footprint)
-        elif footprint.shared is None and depth == "allocation":
+                self._store.put(_entry(kernel, goal), footprint)
+        elif footprint.shared is None and goal == "allocation":
             return self.measure_one(kernel, "binary")  # this Triton keeps the figure somewhere else
         return footprint
 
@@ -106,5 +111,5 @@ def _is_copied(value: object) -> bool:
     return isinstance(value, (Keyed, Request)) or type(value).__name__.endswith("ASTSource")
 
 
-def _entry(kernel: Keyed, depth: Depth) -> str:
-    return f"{kernel.key}-{depth}"
+def _entry(kernel: Keyed, goal: Goal) -> str:
+    return f"{kernel.key}-{goal}"

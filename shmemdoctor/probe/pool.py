@@ -31,6 +31,10 @@ class Pool:
         self.seconds_spent = 0.0
         self._idle: list[Worker] = []
 
+    def sibling(self) -> "Pool":
+        """With its own account of time."""
+        return Pool(self.folder, self.jobs, self._heartbeat)
+
     def run_alone(self, work: Callable[[], T], seconds: float) -> Outcome[T]:
         """For work that changes its process for good."""
         idle, self._idle = self._idle, []

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,6 @@ from shmemdoctor.probe.capture import Capture, Captured, Variant
 from shmemdoctor.probe.compat import requests, tuning
 from shmemdoctor.probe.compat.layers import Call
 from shmemdoctor.probe.compat.stand_in import StandIn
-from shmemdoctor.probe.compat.target import target_of
 from shmemdoctor.probe.compiling import artifacts_of
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.examiner import Examiner
@@ -37,6 +37,7 @@ class Recorder(contextlib.ExitStack):
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._indices: dict[tuple[str, ...], int] = {}
+        self._ordinals: Counter[tuple[str, str]] = Counter()
         self._warmed: dict[str, int] = {}
         self._tentative: set[int] = set()
         self._first_with_key: dict[str, int] = {}
@@ -45,7 +46,7 @@ class Recorder(contextlib.ExitStack):
         self._artifacts: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def __enter__(self) -> "Recorder":
-        self.enter_context(requests.intercept(target_of(self._context.device), self._stand_in))
+        self.enter_context(requests.intercept(self._stand_in))
         self.enter_context(self._capture)
         return self
 
@@ -96,14 +97,22 @@ class Recorder(contextlib.ExitStack):
         subject = Subject(captured, self._capture, context)
         launch = subject.outline(context.sites.here())
         context.channel.send(Found(index, launch))
-        if context.plan.thoroughness == "capture":
+        place = launch.kernel, launch.site
+        trial = next(
+            (t for t in context.task.trials if (t.kernel, t.site, t.ordinal) == (*place, self._ordinals[place])), None
+        )
+        self._ordinals[place] += 1
+        if context.plan.thoroughness == "capture" or (context.task.trials and not trial):
+            return
+        examiner = Examiner(index, launch, subject, context, trial)
+        if not trial and examiner.answer_from_cache():
             return
         with self._round.clock_stopped():
             seat = wait_for_seat(context.plan.folder, context.plan.jobs + 1)
-        examiner = processes.fork(Examiner(index, launch, subject, context).run)
+        pid = processes.fork(examiner.run)
         os.close(seat)
-        self._round.spare(examiner)
-        self._examiners = [examiner, *(pid for pid in self._examiners if not processes.has_ended(pid))]
+        self._round.spare(pid)
+        self._examiners = [pid, *(other for other in self._examiners if not processes.has_ended(other))]
 
     def _measure_now(self, variants: list[Variant], depth: Depth) -> list[Footprint]:
         with self._lock, self._round.clock_stopped(), contextlib.closing(self._measurer.pool):

@@ -45,7 +45,10 @@ class Sites:
     """Paths below this folder are shown relative to it."""
 
     def show(self, path: str, line: int | None) -> str:
-        return f"{path.removeprefix(self.root.rstrip(os.sep) + os.sep)}:{line}"
+        return self.shorten(f"{path}:{line}")
+
+    def shorten(self, site: str) -> str:
+        return site.removeprefix(self.root.rstrip(os.sep) + os.sep)
 
     def of(self, frame: FrameType | None) -> str:
         return self.show(frame.f_code.co_filename, frame.f_lineno) if frame else "unknown:0"

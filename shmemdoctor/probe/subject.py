@@ -8,6 +8,7 @@ from typing import Any
 from shmemdoctor.analysis.space import Candidate, Space, knobs_for
 from shmemdoctor.model import Config, Launch, Scalar, Setting
 from shmemdoctor.probe.capture import Capture, Captured, Variant
+from shmemdoctor.probe.compat import tuning
 from shmemdoctor.probe.compat.layers import Call, descend
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed
@@ -46,7 +47,11 @@ class Subject:
         return tuple(Config(_setting(variant, names)) for variant in variants)
 
     def space(self, usable: Sequence[int]) -> Space:
-        bases = [config.setting for config in self.configs(self.captured.variants)]
+        names = [
+            *self._autotuned,
+            *self._constexprs({*self._context.task.tune, *self.roles.depths, *self.roles.shapes}),
+        ]
+        bases = [_setting(variant, names) for variant in self.captured.variants]
         if not self.is_replayable:
             schedule = [{name: base[name] for name in _SCHEDULE if name in base} for base in bases]
             return Space(bases, knobs_for(schedule, autotuned=(), named=(), found=(), depths=set()), usable)
@@ -54,7 +59,7 @@ class Subject:
             bases,
             autotuned=self._constexprs(set(self._autotuned)),
             named=self._constexprs(set(self._context.task.tune)),
-            found=(),
+            found=self._constexprs(self.roles.shapes),
             depths=self.roles.depths,
         )
         return Space(bases, knobs, usable)
@@ -72,6 +77,13 @@ class Subject:
         call = outermost or self.captured.call
         assert call is not None
         return descend(call, self.captured.variants[candidate.base].config, dict(candidate.changes))
+
+    def shown(self, candidate: Candidate, nominal: Setting) -> Setting:
+        """A candidate's setting with the names that a config shows, and the values that heuristics derive."""
+        base = self.configs(self.captured.variants)[candidate.base].setting
+        constants = self.kernel(candidate).request.constants
+        names = [name for name in nominal if name in base or name in dict(candidate.changes)]
+        return {name: constants[name] if type(constants.get(name)) is int else nominal[name] for name in names}
 
     def kernel(self, candidate: Candidate) -> Keyed:
         if not candidate.changes:
@@ -94,7 +106,7 @@ class Subject:
         positional = dict(zip(tuner.arg_names, call.arguments, strict=False))
         keywords = {name: value for name, value in reached.keywords.items() if name not in base.kwargs}
         try:
-            kept = tuner.early_config_prune([base, config], positional, **keywords)
+            kept = tuning.early_prune(tuner, [base, config], positional, keywords)
         except Exception:
             return False
         return not any(other.kwargs == config.kwargs for other in kept)
@@ -116,8 +128,8 @@ class Subject:
     def _shared_constants(self) -> Setting:
         first, *others = (kernel.request.constants for kernel in self.kernels)
         declared = [self.function.arg_names[index] for index in self.function.constexprs] if self.function else []
-        shown = {name: _plain(first[name]) for name in declared if name in first}
-        return {name: value for name, value in shown.items() if all(_plain(o.get(name)) == value for o in others)}
+        shown = {name: plain(first[name]) for name in declared if name in first}
+        return {name: value for name, value in shown.items() if all(plain(o.get(name)) == value for o in others)}
 
 
 def keyed(variant: Variant) -> Keyed:
@@ -128,10 +140,10 @@ def _setting(variant: Variant, names: Sequence[str]) -> Setting:
     request = variant.kernel.request
     values = {**request.options, **(variant.config.kwargs if variant.config else {}), **request.constants}
     unusual = [name for name, usual in (("num_ctas", 1), ("maxnreg", None)) if values.get(name, usual) != usual]
-    return {name: _plain(values[name]) for name in (*names, *_SCHEDULE, *unusual) if name in values}
+    return {name: plain(values[name]) for name in (*names, *_SCHEDULE, *unusual) if name in values}
 
 
-def _plain(value: Any) -> Scalar:
+def plain(value: Any) -> Scalar:
     if value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf")):
         return value  # type: ignore[no-any-return]
     return str(getattr(value, "__name__", value))[:80]

@@ -5,7 +5,9 @@ import contextlib
 import os
 import select
 import time
+from pathlib import Path
 
+from shmemdoctor.fixes import read_fixes
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.recorder import Recorder
@@ -15,6 +17,7 @@ from shmemdoctor.probe.target_check import check_target
 from shmemdoctor.probe.trace import Trace
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.protocol import Finished, Printed, Restarted
+from shmemdoctor.runtime.applying import install_fixes
 
 _MAX_ROUNDS = 5
 _MAX_OUTPUT = 1 << 20
@@ -80,6 +83,8 @@ def _be_the_script(context: Context, round_: Round, output: "_Output", trace: Tr
     stack = contextlib.ExitStack()
     gpu = stack.enter_context(VirtualGpu(context, round_))
     stack.enter_context(Recorder(context, round_, gpu.execute))
+    if context.task.fixes:
+        install_fixes(read_fixes(Path(context.task.fixes)), on_stale=lambda text: context.warn("stale-fix", text))
     run_program(context)
     if os.getpid() == pid:
         gpu.finish()

@@ -10,7 +10,6 @@ from shmemdoctor.model import Notice
 from shmemdoctor.probe.compat import requests
 from shmemdoctor.probe.compat.driver import install_driver
 from shmemdoctor.probe.compat.stand_in import StandIn
-from shmemdoctor.probe.compat.target import target_of
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
 from shmemdoctor.probe.patches import Patches
@@ -27,7 +26,7 @@ def check_target(context: Context) -> None:
     nothing: Any = None
     with Patches() as patches:
         install_driver(patches, device)
-        patches.enter_context(requests.intercept(target_of(device), lambda request: StandIn(request, "", nothing)))
+        patches.enter_context(requests.intercept(lambda request: StandIn(request, "", nothing)))
         try:
             request = _store_one.run(torch.empty(1), grid=(1,), warmup=True).request
         except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shmemdoctor.model import Fix, Launch, Run
-from shmemdoctor.report import words
+from shmemdoctor.report import memory_map, words
 from shmemdoctor.report.page import STYLES, Page
 
 NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", "bold blue")
@@ -17,10 +17,13 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
     page.line((words.headline(launch, [run.device for run in runs]), "bold"), label=label)
     page.line(words.short_site(launch.site), indent=2, label=ARROW)
     if launch.verdict == "fails":
-        page.verbatim(page.text("  ", (words.triton_error(launch), "dim")))
+        page.verbatim("  ", (words.triton_error(launch), "dim"))
     if launch.required is not None and launch.available is not None:
         _draw_bars(page, launch, launch.required, launch.available)
     _draw_configs(page, launch)
+    memory_map.draw(page, launch, runs[0].device.shared_memory)
+    for cause in launch.causes:
+        page.line(cause.message, indent=2, label=(f"note[{cause.code}]: ", NOTE[1]))
     if launch.problem:
         stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
         first, _, rest = launch.problem.message.partition("\n")
@@ -32,10 +35,9 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
 
 
 def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
-    for refusal in () if brief else (*launch.rejected, *launch.unproven):
-        fits = "fits but" if (refusal.shared or 0) <= (launch.available or 0) else "is not safe: it"
-        verdict = "rejected" if refusal in launch.rejected else "unproven"
-        page.line(f"{words.change_text(refusal)} {fits} {refusal.reason}", indent=2, label=(f"{verdict}: ", "yellow"))
+    for kind, refusals in () if brief else (("rejected", launch.rejected), ("unproven", launch.unproven)):
+        for refusal in refusals:
+            page.line(words.refusal_text(refusal, launch), indent=2, label=(f"{kind}: ", "yellow"))
     if launch.closest is None:
         page.line(words.no_fix_text(launch), indent=2, label=NOTE)
     elif launch.smallest is None or launch.smallest.setting == launch.closest.setting:
@@ -58,6 +60,9 @@ def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
     page.line(f"{name}: ", (words.change_text(fix), "bold"), f" fits ({fix.shared} B)", indent=2, label=HELP)
     page.line(words.setting_text(fix.setting), indent=8)
     page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
+    for edit in fix.edits if name != "smallest" else ():
+        page.line(words.short_site(edit.site), indent=8, label=ARROW)
+        page.verbatim(" " * 12, edit.text)
 
 
 def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> None:
@@ -71,7 +76,7 @@ def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> Non
     }
     figures = [words.amount(value, launch.resource) for value in (required, available)]
     for (name, bar), figure in zip(bars.items(), figures, strict=True):
-        page.verbatim(page.text(f"  {name:11}", *bar, f"  {figure:>{max(map(len, figures))}}"))
+        page.verbatim(f"  {name:11}", *bar, f"  {figure:>{max(map(len, figures))}}")
 
 
 def _draw_configs(page: Page, launch: Launch) -> None:

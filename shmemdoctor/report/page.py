@@ -1,11 +1,9 @@
 """Styled, wrapped lines of plain text. Nothing that is written here is ever read as markup."""
 
-import io
+import re
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from shmemdoctor.report import View
 from shmemdoctor.report.words import printable
@@ -20,65 +18,70 @@ STYLES = {
     "incomplete": "yellow",
     "not_applicable": "dim",
 }
-_ASCII = str.maketrans(
-    {"→": "->", "×": "x", "█": "#", "▓": "!", "░": ".", "│": "|", "✗": "x", "…": "...", "·": "*", "ᵀ": "^T"}
-)
+_ASCII = str.maketrans({"→": "->", "×": "x", "█": "#", "▓": "!", "│": "|", "✗": "x", "…": "...", "·": ".", "ᵀ": "^T"})
+_LONGEST_HANG = 14
 
 
 class Page:
+    """Most of rich is loaded only for colour and tables, so that the listings start at once."""
+
     def __init__(self, view: View) -> None:
         self.view = view
-        self._buffer = io.StringIO()
-        self._console = Console(
-            file=self._buffer,
-            width=view.width,
-            height=25,
-            force_terminal=view.color,
-            color_system="standard" if view.color else None,
-            legacy_windows=False,
-        )
-
-    def text(self, *parts: Part) -> Text:
-        pairs = [(part, "") if isinstance(part, str) else part for part in parts]
-        return Text.assemble(*((self._safe(words), style) for words, style in pairs))
+        self._lines: list[str] = []
 
     def line(self, *parts: Part, indent: int = 0, label: Part = "", hang: int | None = None) -> None:
         """Later lines hang below the first, clear of the label. Paths and numbers are never broken."""
-        lead = self.text(" " * indent, label)
-        hang = hang or (lead.cell_len if lead.cell_len <= 14 else indent + 2)
-        current, is_fresh = lead, True
-        for paragraph in self.text(*parts).split("\n", allow_blank=True):
-            for word in paragraph.split(" ", include_separator=True):
-                if not is_fresh and current.cell_len + len(word.plain.rstrip()) > self.view.width:
-                    self.verbatim(current)
-                    current = Text(" " * hang)
-                current, is_fresh = current + word, False
-            self.verbatim(current)
-            current, is_fresh = Text(" " * hang), True
+        current = [self._safe(" " * indent), self._safe(label)]
+        width = sum(cell_len(text) for text, _ in current)
+        hang, is_fresh = hang or (width if width <= _LONGEST_HANG else indent + 2), True
+        for text, style in map(self._safe, parts):
+            for word in re.findall(r"\n|[^ \n]+(?: B\b\S*)? *| +", text):
+                if word == "\n" or (not is_fresh and width + cell_len(word.rstrip()) > self.view.width):
+                    self._emit(current)
+                    current, width, word = [(" " * hang, "")], hang, word.strip("\n")
+                current.append((word, style))
+                width, is_fresh = width + cell_len(word), not word
+        self._emit(current)
 
-    def verbatim(self, text: Text) -> None:
-        self._console.print(text, soft_wrap=True)
+    def verbatim(self, *parts: Part) -> None:
+        self._emit([self._safe(part) for part in parts])
 
     def blank(self) -> None:
-        if self._buffer.tell() and not self._buffer.getvalue().endswith("\n\n"):
-            self._console.print()
+        if self._lines and self._lines[-1]:
+            self._lines.append("")
 
     def table(
         self, header: Sequence[Part], rows: Sequence[Sequence[Part]], *, right: Sequence[int] = (), gap: int = 2
     ) -> None:
-        table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, show_header=bool(header), header_style="bold")
-        for index in range(len(header or rows[0])):
-            title = self.text(header[index]) if header else ""
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="bold")
+        for index, title in enumerate(header):
+            is_figure = index in right
             table.add_column(
-                title, justify="right" if index in right else "left", overflow="fold", no_wrap=index in right
+                Text(*self._safe(title)), justify="right" if is_figure else "left", overflow="fold", no_wrap=is_figure
             )
         for row in rows:
-            table.add_row(*map(self.text, row))
-        self._console.print(table)
+            table.add_row(*(Text(*self._safe(cell)) for cell in row))
+        for segments in Console(width=self.view.width, height=25).render_lines(table, pad=False):
+            self._emit([(segment.text, str(segment.style or "")) for segment in segments])
 
     def finish(self) -> str:
-        return "".join(f"{line.rstrip()}\n" for line in self._buffer.getvalue().rstrip().splitlines())
+        return "\n".join(self._lines).rstrip() + "\n"
 
-    def _safe(self, words: str) -> str:
-        words = printable(words).expandtabs(4)
-        return words if self.view.unicode else words.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+    def _emit(self, pieces: Sequence[tuple[str, str]]) -> None:
+        self._lines.append("".join(self._styled(text, style) for text, style in pieces).rstrip())
+
+    def _styled(self, text: str, style: str) -> str:
+        if not (self.view.color and style and text.strip()):
+            return text
+        from rich.style import Style
+
+        return Style.parse(style).render(text)
+
+    def _safe(self, part: Part) -> tuple[str, str]:
+        text, style = (part, "") if isinstance(part, str) else part
+        text = printable(text).expandtabs(4)
+        return text if self.view.unicode else text.translate(_ASCII).encode("ascii", "backslashreplace").decode(), style

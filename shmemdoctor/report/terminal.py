@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shmemdoctor.model import CaseNote, Expectation, Launch, Report, Run
+from shmemdoctor.model import CaseNote, Expectation, Launch, Portable, Report, Run
 from shmemdoctor.report import View, diagnosis, matrix, words
 from shmemdoctor.report.page import STYLES, Page
 
@@ -23,6 +23,9 @@ def _check(page: Page, report: Report) -> None:
         page.line((runs[0].subject, "bold"), f" with Triton {runs[0].triton}" if runs[0].triton else "")
         for launch, where in words.findings(runs, all_launches=page.view.verbose):
             diagnosis.draw(page, launch, where)
+        _portable(
+            page, [one for one in report.portable if (one.subject, one.triton) == (runs[0].subject, runs[0].triton)]
+        )
         _notices(page, runs)
         matrix.draw(page, matrix.by_kernel(runs))
         _verdicts(page, runs)
@@ -34,6 +37,7 @@ def _reproduce(page: Page, report: Report) -> None:
         page.line((case.source, "dim"))
     for launch, where in words.findings(report.runs, all_launches=True):
         diagnosis.draw(page, launch, where)
+    _portable(page, report.portable)
     _notices(page, report.runs)
     page.blank()
     for case in report.cases:
@@ -73,6 +77,12 @@ def _brief(page: Page, launch: Launch) -> str:
 def _title(page: Page, case: CaseNote) -> None:
     page.blank()
     page.line(case.title, label=(f"{case.name}: ", "bold"))
+
+
+def _portable(page: Page, settings: Sequence[Portable]) -> None:
+    for portable in settings:
+        page.blank()
+        page.line(words.portable_text(portable), label=diagnosis.HELP if portable.setting else diagnosis.NOTE)
 
 
 def _notices(page: Page, runs: Sequence[Run]) -> None:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from shmemdoctor.model import Config, Device, Fix, Launch, Refusal, Report, Resource, Run, Setting
+from shmemdoctor.model import Buffer, Config, Device, Fix, Launch, Portable, Refusal, Report, Resource, Run, Setting
 
 T = TypeVar("T")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_INSTALLED = r"/\S*/(?:site|dist)-packages/"
 _EVIDENCE = {
     "compiled": "compiled, not run",
     "interpreted": "same output on the CPU interpreter",
@@ -43,7 +44,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def short_site(site: str) -> str:
-    return re.sub(r"^/.*/(?:site|dist)-packages/", "", site)
+    return re.sub(_INSTALLED, "", site)
 
 
 def setting_text(setting: Setting) -> str:
@@ -92,6 +93,27 @@ def config_state(config: Config) -> str:
     if config.resource == "threads":
         return f"{config.threads} threads"
     return {True: "fits", False: "too large", None: "not measured"}[config.fits]
+
+
+def buffer_text(buffer: Buffer) -> str:
+    copies = f"{buffer.copies} × " if buffer.copies > 1 else ""
+    content = f"{copies}{'×'.join(map(str, buffer.shape))} {buffer.dtype}" if buffer.shape else ""
+    widened = f" (was {buffer.widened_from})" if buffer.widened_from else ""
+    return f"{buffer.kind.replace('_', ' ')} {content}{widened}".strip()
+
+
+def refusal_text(refusal: Refusal, launch: Launch) -> str:
+    fits = (
+        launch.resource == "shared_memory" and refusal.shared is not None and refusal.shared <= (launch.available or 0)
+    )
+    return f"{change_text(refusal)} {'fits but ' if fits else ''}{re.sub(_INSTALLED, '', refusal.reason)}"
+
+
+def portable_text(portable: Portable) -> str:
+    if portable.setting is None:
+        return f"no one setting was found for {portable.kernel} that fits every device"
+    needs = ", ".join(f"{name} {shared} B" for name, shared in portable.shared.items())
+    return f"{portable.kernel} fits every device with {setting_text(portable.setting)} ({needs})"
 
 
 def fix_facts(fix: Fix) -> str:

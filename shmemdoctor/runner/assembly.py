@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from shmemdoctor.analysis.cached_winners import stale_winners
+from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import (
@@ -81,7 +82,7 @@ class Assembly:
             exhaustive=self._thoroughness in ("default", "confirm"),
             gaps=tuple(dict.fromkeys(gaps)),
             warnings=tuple(dict.fromkeys(warnings)),
-            launches=tuple(launches),
+            launches=with_next_failures(launches),
             compilations=self._compilations,
         )
 

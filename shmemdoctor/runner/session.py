@@ -5,13 +5,11 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import shmemdoctor
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
 from shmemdoctor.model import Run
 from shmemdoctor.model.codec import encode
@@ -31,13 +29,9 @@ from shmemdoctor.protocol import (
 )
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.assembly import Assembly
+from shmemdoctor.runner.programs import python_calling
 from shmemdoctor.runner.progress import Progress
 
-# Without the working folder on the path: a file there must not stand in for torch or for this package.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop()]; "
-    "from shmemdoctor.probe.server import main; main()"
-)
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT")
 
 
@@ -46,6 +40,7 @@ class Effort:
     thoroughness: Thoroughness = "default"
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
+    map_all: bool = False
 
 
 def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
@@ -55,7 +50,7 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
     triton = None
     with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
         cache, jobs = str(machine.cache_folder()), machine.usable_jobs(effort.jobs)
-        plan = Plan(tuple(tasks), folder, cache, jobs, effort.timeout, effort.thoroughness)
+        plan = Plan(tuple(tasks), folder, cache, jobs, effort.timeout, effort.thoroughness, effort.map_all)
         inbox, log = Inbox(Channel(folder)), Path(folder, "log")
         with _probe(plan, log) as probe:
             for _ in _until_it_ends(probe):
@@ -98,10 +93,9 @@ def _until_it_ends(probe: "subprocess.Popen[bytes]") -> Iterator[None]:
 def _probe(plan: Plan, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
     plan_file = Path(plan.folder, "plan.json")
     plan_file.write_text(json.dumps(encode(plan)))
-    package_home = str(Path(shmemdoctor.__file__).parent.parent)
     with log.open("wb") as output:
         probe = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, str(plan_file), package_home],
+            [*python_calling("shmemdoctor.probe.server"), str(plan_file)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

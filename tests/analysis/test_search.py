@@ -27,8 +27,8 @@ class FakeBench:
             return Footprint(problem=Problem("crash", "aborted"))
         return Footprint(self.need(setting), measured="binary", spills=self.spills(setting))
 
-    def setting(self, candidate):
-        return self.space.setting(candidate)
+    def describe(self, candidate, fix):
+        return fix
 
     def prove(self, candidate):
         return self.proof(self.space.setting(candidate)) if self.space.tiles_changed(candidate) else None

@@ -28,9 +28,9 @@ SCRIPTS = {
         Saving(matmul, matmul.arg_names, [tile(16, 16, 16, 1), tile(32, 16, 16, 1)], ["M"], None, None)[tiles](*operands())
     """,
     "heuristics": """
-        # The stages follow the tile: a search that kept the old value would find nothing.
+        # One tile follows the other: a search that kept the old value would find nothing.
         inner = triton.heuristics({"BK": lambda meta: meta["BM"] * 8})(matmul)
-        inner[tiles](*operands(dtype=torch.float32), BM=64, BN=16, num_stages=1)
+        inner[tiles](*operands(64, torch.float32), BM=64, BN=16, num_stages=1)
     """,
     "fixed_grid": """
         matmul[(2, 16)](*operands(dtype=torch.float32), BM=128, BN=16, BK=256, num_stages=1)
@@ -125,8 +125,10 @@ def test_a_subclass_of_the_autotuner_never_sees_made_up_timings(batch):
 
 def test_heuristics_are_evaluated_anew_for_each_candidate(batch):
     fix = batch["heuristics"].launches[0].closest
-    assert (fix.changed_from, fix.setting["BM"], fix.setting["BK"]) == ({"BM": 64}, 32, 256)
-    assert fix.shared == (32 + 16) * 256 * 4
+    assert fix.shared == (fix.setting["BM"] + 16) * fix.setting["BK"] * 4
+    smallest = batch["heuristics"].launches[0].smallest
+    assert smallest.setting["BM"] == 16
+    assert smallest.setting["BK"] <= 128
 
 
 def test_a_tile_that_sets_a_fixed_grid_is_not_recommended_even_when_named(batch):
@@ -153,7 +155,7 @@ def test_only_an_autotuner_swallows_a_failed_assertion(batch):
 
 def test_a_warmed_up_kernel_answers_with_real_figures(batch):
     (launch,) = batch["warmup"].launches
-    assert batch["warmup"].verdict == "fits"
+    assert (batch["warmup"].verdict, batch["warmup"].gaps, launch.problem) == ("fits", (), None)
     assert batch.output["warmup"] == f"{launch.required} True True\n"
 
 

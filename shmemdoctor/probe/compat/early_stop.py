@@ -23,7 +23,7 @@ class Allocated(BaseException):
 class Progress:
     """How far the compiler has come."""
 
-    on_stage: Callable[[str], object]
+    on_stage: Callable[[str, Any], object]
     module: Any = None
     allocation_pass: Callable[[Any], object] | None = None
     """Adds the pass that allocates shared memory to a pass manager."""
@@ -35,7 +35,7 @@ def watch_stages(patches: Patches, request: Request, progress: Progress) -> None
 
     def watched(name: str, stage: Callable[..., Any]) -> Callable[..., Any]:
         def run(module: Any, *arguments: Any) -> Any:
-            progress.on_stage(name)
+            progress.on_stage(name, module)
             progress.module = module
             return stage(module, *arguments)
 

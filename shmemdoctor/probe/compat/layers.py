@@ -1,11 +1,13 @@
 """A kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
+
+_NEVER = 1 << 30  # the position of an option, which is never positional
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,6 @@ class Call:
     @property
     def named(self) -> dict[str, Any]:
         return {**dict(zip(self.layer.arg_names, self.arguments, strict=False)), **self.keywords}
-
-    def changed(self, changes: Mapping[str, Any], *, add: bool = False) -> "Call":
-        """With other values for the arguments that it gives, and with `add` for those that it leaves out too."""
-        positional = self.layer.arg_names[: len(self.arguments)]
-        arguments = list(self.arguments)
-        keywords = dict(self.keywords)
-        for name, value in changes.items():
-            if name in positional:
-                arguments[positional.index(name)] = value
-            elif add or name in keywords:
-                keywords[name] = value
-        return Call(self.layer, tuple(arguments), keywords)
 
 
 def layers_of(kernel: Any) -> list[Any]:
@@ -48,23 +38,73 @@ def config_keywords(config: Any) -> dict[str, Any]:
     return {**config.kwargs, **{name: getattr(config, name) for name in options if hasattr(config, name)}}
 
 
-def descend(call: Call, config: Any, changes: Mapping[str, Any], *, hooks: bool = True) -> Call:
-    """The call that reaches the JIT function if `config` wins and `changes` are made.
+class Route:
+    """The way from a call to the JIT function if `config` wins and `changes` are made.
 
     Each change is made where its value comes from, so that heuristics and the config's pre_hook see it.
+    Applied fixes take this way at every launch, so it is prepared once.
     """
-    call = call.changed(changes)
-    for layer in layers_of(call.layer)[:-1]:
-        call = replace(call, keywords=dict(call.keywords))
-        if isinstance(layer, Heuristics):
-            for name, heuristic in layer.values.items():
-                call.keywords[name] = changes[name] if name in changes else heuristic(call.named)
-        elif isinstance(layer, Autotuner) and config is not None:
-            call.keywords.update(config_keywords(config))
-            call = call.changed(changes)
-            if hooks and config.pre_hook:
-                config.pre_hook(call.named)
-    return replace(call, layer=layers_of(call.layer)[-1]).changed(changes, add=True)
+
+    def __init__(
+        self, kernel: Any, config: Any, changes: Mapping[str, Any], was: Mapping[str, Any] | None = None
+    ) -> None:
+        *wrappers, self.function = layers_of(kernel)
+        self._names, self._was = self.function.arg_names, was
+        self._changes = [
+            (name, self._names.index(name) if name in self._names else _NEVER, value) for name, value in changes.items()
+        ]
+        self._changed = dict(changes)
+        self._steps: list[tuple[dict[str, Any], dict[str, Any], Any]] = []
+        for layer in wrappers:
+            if isinstance(layer, Heuristics):
+                self._steps.append((layer.values, {}, None))
+            elif isinstance(layer, Autotuner) and config is not None:
+                chosen = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
+                self._steps.append(({}, chosen, config.pre_hook))
+
+    def follow(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        keywords = keywords.copy()
+        for name, position, value in self._changes:
+            if position < len(arguments):
+                arguments = (*arguments[:position], value, *arguments[position + 1 :])
+            else:
+                keywords[name] = value
+        for heuristics, chosen, hook in self._steps:
+            keywords.update(chosen)
+            if hook or heuristics:
+                named = dict(zip(self._names, arguments, strict=False), **keywords)
+                if hook:
+                    hook(named)
+                for name, heuristic in heuristics.items():
+                    if name not in self._changed:
+                        named[name] = keywords[name] = heuristic(named)
+                    elif self._was and heuristic({**named, **self._was}) != self._was[name]:
+                        raise OtherLaunchError
+        return arguments, keywords
+
+
+class OtherLaunchError(Exception):
+    """The launch is not the one that a fix was made for."""
+
+
+def descend(call: Call, config: Any, changes: Mapping[str, Any]) -> Call:
+    route = Route(call.layer, config, changes)
+    return Call(route.function, *route.follow(call.arguments, call.keywords))
+
+
+def origin_of(call: Call, config: Any, name: str) -> Literal["config", "heuristic", "call"]:
+    if any(name in layer.values for layer in layers_of(call.layer) if isinstance(layer, Heuristics)):
+        return "heuristic"
+    return "config" if config is not None and name in config_keywords(config) else "call"
+
+
+def grid_follows(call: Call, name: str) -> bool:
+    """Whether the grid of a call to the JIT function is computed from this constexpr."""
+    grid, bound = call.keywords["grid"], bound_arguments(call)
+    try:
+        return callable(grid) and tuple(grid({**bound, name: 1})) != tuple(grid({**bound, name: 1 << 30}))
+    except Exception:  # the user's function, on values that it never expected
+        return False
 
 
 def grid_of(call: Call) -> tuple[int, ...]:

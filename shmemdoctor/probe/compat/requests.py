@@ -1,8 +1,9 @@
 """Catches what Triton's launcher hands to its compiler, so that it can be compiled later and elsewhere."""
 
 import contextlib
+import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,20 +55,40 @@ class Request:
     def with_options(self, changes: dict[str, Any]) -> "Request":
         return replace(self, options={**self.options, **changes})
 
+    def unaligned(self) -> "Request":
+        """As if nothing were known of any argument's alignment."""
+        source = copy.copy(self.source)
+        source.attrs = type(source.attrs)()
+        return replace(self, source=source)
+
+    def retyped(self, names: Collection[str], old: str, new: str) -> "Request":
+        source, arg_names = copy.copy(self.source), self.function.arg_names
+        source.signature = {
+            key: new if kind == old and (key if isinstance(key, str) else arg_names[key]) in names else kind
+            for key, kind in source.signature.items()
+        }
+        return replace(self, source=source)
+
     def compile(self) -> Any:
         return _compile(self.source, target=self.target, options=dict(self.options))
 
 
 @contextlib.contextmanager
-def intercept(target: Any, handle: Callable[[Request], Any]) -> Iterator[None]:
-    """While active, `triton.compile` returns what `handle` makes of each request."""
+def intercept(handle: Callable[[Request], Any], wanted: Callable[[Any], bool] = lambda _: True) -> Iterator[None]:
+    """While active, `triton.compile` returns what `handle` makes of each request for a `wanted` JIT function.
 
-    def compile_instead(src: Any, target: Any = None, options: Any = None, **_: Any) -> Any:
-        target = target or default_target
-        parsed = triton.compiler.make_backend(target).parse_options(dict(options or {}))
-        return handle(Request(src, target, dict(vars(parsed))))
+    If that is None, the request goes on to whatever compiled before.
+    """
+    before = triton.compiler.compile
 
-    default_target = target
+    def compile_instead(src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
+        if wanted(getattr(src, "fn", None)):
+            chosen = target or triton.runtime.driver.active.get_current_target()
+            parsed = triton.compiler.make_backend(chosen).parse_options(dict(options or {}))
+            if (kernel := handle(Request(src, chosen, dict(vars(parsed))))) is not None:
+                return kernel
+        return before(src, target=target, options=options, **others)
+
     homes: list[Any] = [triton, triton.compiler, sys.modules["triton.compiler.compiler"]]
     for home in homes:
         home.compile = compile_instead
@@ -75,4 +96,4 @@ def intercept(target: Any, handle: Callable[[Request], Any]) -> Iterator[None]:
         yield
     finally:
         for home in homes:
-            home.compile = _compile
+            home.compile = before

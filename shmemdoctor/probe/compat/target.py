@@ -2,9 +2,18 @@
 
 from typing import Any
 
+import triton
 from triton.backends.compiler import GPUTarget
 
 from shmemdoctor.model import Device
+
+
+def arch_of(target: Any) -> str:
+    return f"sm_{target.arch}" if isinstance(target.arch, int) else str(target.arch).partition(":")[0]
+
+
+def current_arch() -> str:
+    return arch_of(triton.runtime.driver.active.get_current_target())
 
 
 def target_of(device: Device) -> Any:

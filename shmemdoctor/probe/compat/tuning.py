@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import triton
 from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.probe.patches import Patches
@@ -29,6 +30,14 @@ def _family(kind: Any) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)
+
+
+def early_prune(
+    tuner: Autotuner, configs: list[Any], positional: dict[str, Any], keywords: dict[str, Any]
+) -> list[Any]:
+    """The author's function is given the keywords only from 3.0."""
+    takes_keywords = hasattr(triton.Config, "all_kwargs")
+    return list(tuner.early_config_prune(configs, positional, **(keywords if takes_keywords else {})))
 
 
 def key_names(tuner: Autotuner) -> list[str]:

@@ -47,6 +47,13 @@ def identity_of(function: Any, constants: Iterable[Any] = ()) -> Identity:
     return Identity(hashlib.sha256(text.encode(errors="replace")).hexdigest(), str(walker.positions), walker.volatile)
 
 
+def specialization_of(request: Any) -> str:
+    """A digest of what a kernel is compiled with, the same on any machine."""
+    options = {name: value for name, value in request.options.items() if name not in ("extern_libs", "arch")}
+    text = f"{request.argument_types} {describe_value(request.constants)} {describe_value(sorted(options.items()))}"
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
 def describe_value(value: Any) -> str:
     """Like repr, but by content and the same in every process."""
     return _Walker().describe(value)

@@ -1,0 +1,119 @@
+"""Why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from shmemdoctor.analysis.space import Kind
+from shmemdoctor.model import Buffer, Cause, Device, Launch
+
+_OPERANDS = ("pipelined_load", "dot_operand")
+
+
+@dataclass(frozen=True)
+class Step:
+    """The need with one knob turned one step."""
+
+    knob: str
+    kind: Kind
+    written: int
+    value: int
+    shared: int
+
+
+@dataclass(frozen=True)
+class Observations:
+    steps: tuple[Step, ...] = ()
+    unaligned: int | None = None
+    """The need if nothing were known to be aligned."""
+    narrowed: tuple[str, ...] = ()
+    narrow_need: int | None = None
+    """The least config's need with those fp32 arguments in 16 bits."""
+
+
+def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterator[Cause]:
+    if launch.resource != "shared_memory" or launch.required is None:
+        return
+    yield from _first_config(launch, launch.required)
+    yield from _storage(launch, device)
+    yield from _knobs(launch, observed.steps, launch.required)
+    is_pipelined = any(buffer.kind == "pipelined_load" for buffer in launch.buffers)
+    if is_pipelined and observed.unaligned is not None and observed.unaligned < launch.required:
+        yield Cause(
+            "alignment",
+            "pointers and sizes that are multiples of 16 let the compiler pipeline these loads; "
+            f"with unaligned ones it needs {observed.unaligned} B, so another shape can pass where this one fails",
+        )
+    if observed.narrow_need is not None:
+        enough = observed.narrow_need <= device.shared_memory
+        config = " in the least config" if len(launch.configs) > 1 else ""
+        yield Cause(
+            "half-precision-fits" if enough else "half-precision-does-not-fit",
+            f"with {', '.join(observed.narrowed)} in 16 bits it needs {observed.narrow_need} B{config}, "
+            f"which {'fits' if enough else 'is still too much'}",
+        )
+
+
+def with_next_failures(launches: Sequence[Launch]) -> tuple[Launch, ...]:
+    """A real run stops at the first failure, and hides the others."""
+    result, following = [], None
+    for launch in reversed(launches):
+        if launch.verdict == "fails" and following:
+            cause = Cause("fails-next", f"once this is fixed, {following.kernel} fails next")
+            launch = replace(launch, causes=(*launch.causes, cause))
+        if launch.verdict in ("fails", "broken"):
+            following = launch
+        result.append(launch)
+    return tuple(reversed(result))
+
+
+def _first_config(launch: Launch, required: int) -> Iterator[Cause]:
+    least = min(config.shared for config in launch.configs if config.shared is not None)
+    if len(launch.configs) > 1:
+        yield Cause(
+            "first-config",
+            f"the error shows only the first config's need; all {len(launch.configs)} fail, "
+            f"and the least needs {least} B" + ("" if least < required else " too"),
+        )
+
+
+def _storage(launch: Launch, device: Device) -> Iterator[Cause]:
+    # Two loops, one after the other, use the same space: count it once.
+    copied: list[Buffer] = []
+    for buffer in launch.buffers:
+        is_clear = not copied or buffer.offset >= copied[-1].offset + copied[-1].size
+        if buffer.kind == "pipelined_load" and buffer.copies > 1 and is_clear:
+            copied.append(buffer)
+    if copied:
+        counts = " or ".join(map(str, sorted({buffer.copies for buffer in copied})))
+        total, single = sum(buffer.size for buffer in copied), sum(buffer.size // buffer.copies for buffer in copied)
+        yield Cause(
+            "pipeline-copies",
+            f"the pipeline keeps {counts} copies of what it loads: {total} B, for tiles of {single} B",
+        )
+    large = [buffer for buffer in launch.buffers if buffer.size * 10 >= (launch.required or 0)]
+    if widened := next((buffer for buffer in launch.buffers if buffer.widened_from), None):
+        yield Cause(
+            "widened-operands",
+            f"this Triton uses no tensor cores for this product on {device.arch}, "
+            f"so its {widened.widened_from} operands are stored as {widened.dtype}",
+        )
+    elif any(buffer.kind in _OPERANDS and buffer.dtype == "fp32" for buffer in large):
+        yield Cause("fp32", "the tiles are fp32, twice the size of fp16 or bf16 ones")
+
+
+def _knobs(launch: Launch, steps: Sequence[Step], required: int) -> Iterator[Cause]:
+    refused = {name: one for one in launch.rejected if len(one.changed_from) == 1 for name in one.changed_from}
+    fixed = {name for fix in (launch.closest, launch.smallest) if fix for name in fix.changed_from}
+    moving = sorted((step for step in steps if step.shared != required), key=lambda step: step.shared)
+    stuck = [step for step in moving if step.knob in refused and step.knob not in fixed and step.shared < required]
+    for step in stuck:
+        saving = f"{step.knob}={step.written} accounts for {required - step.shared} B at one halving"
+        if refused[step.knob].fixed_grid:
+            yield Cause("fixed-grid", f"{saving}, but the grid must be changed with it")
+        else:
+            yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled: a smaller one gives a wrong result")
+    if free := [step for step in moving if step not in stuck]:
+        effects = (f"{step.knob} {step.written} → {step.value}: {step.shared - required:+} B" for step in free)
+        yield Cause("knob-effect", "; ".join(effects))
+    if inert := [f"{step.knob} {step.written} → {step.value}" for step in steps if step.shared == required]:
+        yield Cause("knob-no-effect", f"no effect on the need: {'; '.join(inert)}")

@@ -1,0 +1,107 @@
+"""The fixes file: commented, versioned TOML that holds settings and digests, and no code."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shmemdoctor.model import Recipe, Report, Scalar, Setting
+from shmemdoctor.tables import Table
+from shmemdoctor.textfiles import read_toml, write_atomically
+
+FORMAT = 1
+_HEADER = f"""\
+# Working settings for Triton kernels, written by `shmemdoctor check --write-fixes`.
+# Apply them with `shmemdoctor run --fixes FILE SCRIPT`, or `shmemdoctor.apply_fixes(FILE)`.
+# Each holds for one launch: the same kernel source, specialization, architecture and Triton.
+# A changed setting no longer matches its digest and is not applied: write the file again instead.
+format = {FORMAT}
+"""
+_TEXTS = ("kernel", "file", "source", "specialization")
+_SETTINGS = ("change", "was", "when", "config")
+
+
+@dataclass(frozen=True)
+class Entry:
+    recipe: Recipe
+    arch: str
+    triton: str
+    note: str = ""
+
+    @property
+    def launch(self) -> tuple[str, ...]:
+        return (
+            self.recipe.file,
+            self.recipe.kernel,
+            self.arch,
+            self.triton,
+            self.recipe.specialization,
+            str(self.recipe.was),
+        )
+
+
+def read_fixes(path: Path) -> list[Entry]:
+    document = Table(read_toml(path), str(path))
+    document.require_format(FORMAT)
+    document.allow_only("format", "fix")
+    return [_entry(table) for table in document.tables("fix")]
+
+
+def write_fixes(report: Report, path: str | Path) -> int:
+    """Adds each launch's `closest` to the file, which keeps its other entries. Returns how many were written."""
+    path = Path(path)
+    fresh = {entry.launch: entry for entry in _entries_of(report)}
+    entries = {**{entry.launch: entry for entry in existing_fixes(path)}, **fresh}
+    write_atomically(path, _HEADER + "".join(_text(entries[launch]) for launch in sorted(entries)))
+    return len(fresh)
+
+
+def existing_fixes(path: Path) -> list[Entry]:
+    """Refuses a file that holds anything else, so that it is never overwritten."""
+    return read_fixes(path) if path.is_file() and path.stat().st_size else []
+
+
+def _entries_of(report: Report) -> Iterator[Entry]:
+    for run in report.runs:
+        for launch in run.launches:
+            if (fix := launch.closest) and fix.recipe and run.triton:
+                note = f"needed {launch.required} of {launch.available}; now {fix.shared} B ({fix.evidence})"
+                yield Entry(fix.recipe, run.device.arch, run.triton, note)
+
+
+def _entry(table: Table) -> Entry:
+    table.allow_only("arch", "triton", "note", "layers", "grid_follows", *_TEXTS, *_SETTINGS)
+    kernel, file, source, specialization = (table.get(key, str) for key in _TEXTS)
+    change, was, when, config = (_setting(table, key) for key in _SETTINGS)
+    if not change or change.keys() != was.keys() or not all(type(value) is int for value in change.values()):
+        table.fail("'change' and 'was' must give whole numbers for the same names")
+    layers, follows = table.get("layers", int), table.strings("grid_follows")
+    recipe = Recipe(kernel, file, source, specialization, layers, change, was, when, config, follows)
+    return Entry(recipe, table.get("arch", str), table.get("triton", str), table.get("note", str, ""))
+
+
+def _setting(table: Table, key: str) -> Setting:
+    values = table.table(key).data
+    if not all(type(value) in (int, float, bool, str) for value in values.values()):
+        table.fail(f"{key!r} may hold only numbers, booleans and strings")
+    return values
+
+
+def _text(entry: Entry) -> str:
+    recipe = entry.recipe
+    fields: Iterable[tuple[str, Scalar | Setting | tuple[str, ...]]] = [
+        *(("kernel", recipe.kernel), ("file", recipe.file), ("arch", entry.arch), ("triton", entry.triton)),
+        *((key, getattr(recipe, key)) for key in _SETTINGS),
+        *((key, getattr(recipe, key)) for key in ("grid_follows", "layers", "source", "specialization")),
+        ("note", entry.note),
+    ]
+    return "\n[[fix]]\n" + "".join(f"{key} = {_value(value)}\n" for key, value in fields if value not in ({}, (), ""))
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        pairs = (
+            f"{key if key.isascii() and key.isidentifier() else _value(key)} = {_value(v)}" for key, v in value.items()
+        )
+        return f"{{ {', '.join(pairs)} }}"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,77 @@
+"""One setting for all the devices. Libraries branch on the GPU, so each device confirms it in a run of its own."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from shmemdoctor.model import Launch, Portable, Run, Setting
+from shmemdoctor.protocol import Task, Trial
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.session import Effort, run_tasks
+
+_MAX_TRIES = 3
+_Place = tuple[str, str, int]
+
+
+def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Portable]:
+    """For one program; `runs` are those of `tasks`."""
+    launches = [dict(_by_place(run)) for run in runs]
+    hosts = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
+    options = {
+        place: _options([launches[i][place] for i in indices]) for place, indices in hosts.items() if len(indices) > 1
+    }
+    options = {place: settings for place, settings in options.items() if settings}
+    found = {place: Portable(runs[0].subject, runs[0].triton, *place[:2], None, {}) for place in options}
+    for attempt in range(_MAX_TRIES):
+        trials = {
+            place: own[attempt] for place, own in options.items() if attempt < len(own) and not found[place].setting
+        }
+        asked = {index: task for index, task in enumerate(tasks) if any(index in hosts[place] for place in trials)}
+        if not asked:
+            break
+        wanted = tuple(Trial(*place, setting) for place, setting in trials.items())
+        answers = run_tasks([replace(task, trials=wanted) for task in asked.values()], effort, _Quiet(progress))
+        confirmed = {index: dict(_by_place(run)) for index, run in zip(asked, answers, strict=True)}
+        for place, setting in trials.items():
+            tried = {runs[i].device.name: confirmed[i].get(place) for i in hosts[place]}
+            fixes = {name: launch.closest for name, launch in tried.items() if launch and launch.closest}
+            if len(fixes) == len(tried):
+                shared = {name: fix.shared for name, fix in fixes.items()}
+                interpreted = all(fix.evidence != "compiled" for fix in fixes.values())
+                found[place] = replace(
+                    found[place], setting=setting, shared=shared, evidence="interpreted" if interpreted else "compiled"
+                )
+    return list(found.values())
+
+
+def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    for launch in run.launches:
+        yield (launch.kernel, launch.site, seen[launch.kernel, launch.site]), launch
+        seen[launch.kernel, launch.site] += 1
+
+
+def _options(launches: Sequence[Launch]) -> list[Setting]:
+    """The recommendations, that of the tightest device first, and last the smallest setting."""
+    tightest = sorted(launches, key=lambda launch: (launch.available, launch.closest.shared if launch.closest else 0))
+    closest = _distinct([launch.closest.setting for launch in tightest if launch.closest])
+    smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
+    return _distinct([*closest[: _MAX_TRIES - 1], *smallest])
+
+
+def _distinct(settings: list[Setting]) -> list[Setting]:
+    return [setting for index, setting in enumerate(settings) if setting not in settings[:index]]
+
+
+class _Quiet(Progress):
+    """The script has already said what it has to say."""
+
+    def __init__(self, outer: Progress) -> None:
+        self._outer = outer
+
+    def planned(self, runs: int) -> None:
+        self._outer.planned(runs)
+        self._outer.working("one setting for all devices")
+
+    def finished(self) -> None:
+        self._outer.finished()

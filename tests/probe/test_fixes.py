@@ -1,0 +1,129 @@
+"""Tiles that nobody declared: the right change is proved, and each planted wrong one is refused."""
+
+import pytest
+from support import Batch
+
+pytestmark = pytest.mark.xdist_group("fixes")
+
+# On a T4 nothing is pipelined, so only a tile can help.
+SCORES = """
+        @triton.jit
+        def scores(q, k, out, n, d, BLOCK: tl.constexpr, BLOCK_HEADDIM: tl.constexpr):
+            rows, dims = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK_HEADDIM)[None, :]
+            left, right = (tl.load(q + rows * d + dims, mask=dims < d, other=0.0),
+                           tl.load(k + rows * d + dims, mask=dims < d, other=0.0))
+            tl.store(out + rows, tl.sum(tl.dot(left, tl.trans(right)), 1)[:, None])
+"""
+SCRIPTS = {
+    "loop_tile": "matmul[(2, 2)](*operands(128, torch.bfloat16), 64, 64, 512, num_stages=1)",
+    "head_dimension": SCORES
+    + """
+        q, k = torch.zeros(2, 64, 1024, device="cuda")
+        scores[(4,)](q, k, torch.empty(64, device="cuda"), 64, 1024, BLOCK=16, BLOCK_HEADDIM=1024)
+    """,
+    "lucky_size": SCORES
+    + """
+        q, k = torch.randn(2, 64, 256, device="cuda")
+        scores[(4,)](q, k, torch.empty(64, device="cuda"), 64, 256, BLOCK=16, BLOCK_HEADDIM=1024)
+    """,
+    "host_buffer": """
+        @triton.jit
+        def partial_sums(a, sums, n, BLOCK: tl.constexpr):
+            rows, inner = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, 512)[None, :]
+            x = tl.load(a + rows * 512 + inner)
+            tl.store(sums + tl.program_id(0), tl.sum(tl.dot(x, tl.load(a + tl.trans(inner) * 16 + tl.arange(0, 16)[None, :]))))
+        sums = torch.empty(64 // 32, device="cuda")
+        partial_sums[lambda meta: (64 // meta["BLOCK"],)](torch.randn(64, 1024, device="cuda"), sums, 64, BLOCK=32)
+    """,
+    "unchanged_output": "a, b, c, *_ = operands(128); matmul[lambda _: (0, 0)](a, b, c, 128, 128, 128, BM=64, BN=64, BK=512)",
+    "no_interpreter": """
+        @triton.jit
+        def opaque(a, out, n, BLOCK: tl.constexpr):
+            total, at = tl.zeros((32, 32), tl.float32), tl.arange(0, 32)[:, None]
+            for start in range(0, n, BLOCK):
+                x = tl.load(a + at * n + start + tl.arange(0, BLOCK)[None, :])
+                total += tl.dot(x, tl.trans(x))
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+            tl.store(out + at * 32 + tl.arange(0, 32)[None, :], total)
+        opaque[(1,)](torch.randn(32, 1024, device="cuda"), torch.empty(32, 32, device="cuda"), 1024, BLOCK=1024)
+    """,
+    "pipelined": """
+        def clear(named): named["c"].zero_()
+        configs = [tile(64, 64, 128, 4, pre_hook=clear), tile(64, 64, 64, 5, pre_hook=clear)]
+        triton.autotune(configs, key=["M"])(matmul)[tiles](*operands(128, torch.float32))
+        overflow()
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory):
+    return Batch(tmp_path_factory.mktemp("fixes"), SCRIPTS, "t4", devices={"pipelined": "rtx4090"})
+
+
+def reasons(refusals):
+    return {name: refusal.reason for refusal in refusals for name in refusal.changed_from}
+
+
+def causes(launch):
+    return {cause.code: cause.message for cause in launch.causes}
+
+
+def test_a_hard_coded_bf16_loop_tile_is_proved_and_a_fixed_grid_is_not_touched(batch):
+    (launch,) = batch["loop_tile"].launches
+    for fix in (launch.closest, launch.smallest):
+        assert (fix.setting["BM"], fix.setting["BN"], fix.evidence) == (64, 64, "interpreted")
+    assert (launch.closest.changed_from, launch.smallest.setting["BK"]) == ({"BK": 512}, 16)
+    assert launch.closest.registers > 0
+    assert launch.closest.blocks_per_sm >= 1
+    assert [(edit.site, edit.text) for edit in launch.closest.edits] == [
+        (launch.site, f"pass BK={launch.closest.setting['BK']}")
+    ]
+    assert f"the grid at {launch.site} is fixed" in reasons(launch.rejected)["BM"]
+    assert "axis 1" in reasons(launch.rejected)["BN"]
+    assert {"fixed-grid", "knob-effect", "knob-no-effect"} <= causes(launch).keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "knob", "listed_in", "reason"),
+    [
+        ("head_dimension", "BLOCK_HEADDIM", "rejected", "changes the result"),
+        ("host_buffer", "BLOCK", "rejected", "writes out of bounds"),
+        ("lucky_size", "BLOCK_HEADDIM", "unproven", "only for sizes as small as these"),
+        ("unchanged_output", "BK", "unproven", "proves nothing"),
+        ("no_interpreter", "BLOCK", "unproven", "inline_asm"),
+    ],
+)
+def test_what_is_not_proved_is_never_recommended(batch, name, knob, listed_in, reason):
+    (launch,) = batch[name].launches
+    assert (launch.verdict, launch.closest, launch.smallest) == ("fails", None, None)
+    assert reason in reasons(getattr(launch, listed_in))[knob]
+    assert launch.least > launch.available
+
+
+def test_operands_that_the_target_widens_are_named(batch):
+    (launch,) = batch["unchanged_output"].launches
+    assert "fp16 operands are stored as fp32" in causes(launch)["widened-operands"]
+
+
+def test_a_dimension_that_cannot_be_tiled_is_named(batch):
+    assert "BLOCK_HEADDIM" in causes(batch["head_dimension"].launches[0])["untileable-dimension"]
+
+
+def test_a_pipelined_failure_explains_itself(batch):
+    launch = batch["pipelined"].launches[0]
+    loads = [buffer for buffer in launch.buffers if buffer.kind == "pipelined_load"]
+    assert sorted((buffer.shape, buffer.dtype, buffer.copies, buffer.size) for buffer in loads) == [
+        ((64, 128), "fp32", 3, 98304),
+        ((128, 64), "fp32", 3, 98304),
+    ]
+    assert {buffer.code.split()[0] for buffer in loads} == {"left", "right"}
+    assert all("kernels.py:" in buffer.source for buffer in loads)
+    found = causes(launch)
+    assert {"first-config", "pipeline-copies", "fp32", "half-precision-fits", "fails-next"} <= found.keys()
+    assert "alignment" in causes(batch["pipelined"].launches[1])
+    assert "num_stages 4 → 3: -65536 B" in found["knob-effect"]
+    assert launch.closest.evidence == "compiled"
+    assert launch.closest.edits[0].text == (
+        'add triton.Config({"BM": 64, "BN": 64, "BK": 64}, num_warps=4, num_stages=4, pre_hook=clear)'
+    )
