@@ -1,6 +1,7 @@
-"""What applied fixes add to a launch, in microseconds. Needs no GPU: Triton's own launch path runs, up to the driver."""
+"""What applied fixes add to a launch, in microseconds. With no GPU: Triton's launch path runs up to the driver."""
 
 import contextlib
+import io
 import statistics
 import sys
 import tempfile
@@ -28,7 +29,7 @@ def kernel():
 
 
 def launches(device):
-    """Each has its own kernel, so that a set made before the fixes are applied can be kept apart from one made after."""
+    """With kernels of their own, so that one set can be left without the fixes."""
     a = torch.randn(128, 128, dtype=torch.half, device=device)
     arguments = a, a, torch.empty(128, 128, device=device), 128, 128, 128
     configs = [triton.Config({"BM": 64, "BN": 64, "BK": 128}, num_stages=depth) for depth in (5, 6)]
@@ -59,10 +60,10 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder, Patches() as patches:
         fixes = Path(folder, "fixes.toml")
-        assert shmemdoctor.write_fixes(shmemdoctor.check(__file__, ["workload"], devices="rtx4090"), fixes)
+        assert shmemdoctor.write_fixes(shmemdoctor.check(__file__, ["workload"], devices="rtx4090"), fixes) == 2
         driver.install_driver(patches, find_device("rtx4090"))
         patches.enter_context(requests.intercept(lambda _: Unlaunched()))
-        with contextlib.redirect_stderr(None):
+        with contextlib.redirect_stderr(io.StringIO()):
             shmemdoctor.apply_fixes(fixes)
             (kernels, without), (_, applied) = launches("cpu"), launches("cpu")
             for layer in (*kernels, kernels[1].fn):

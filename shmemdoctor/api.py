@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shmemdoctor.devices import common_devices, resolve_devices
+from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UsageError
 from shmemdoctor.fixes import read_fixes
 from shmemdoctor.model import Device, Portable, Report, Run
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task, Thoroughness
 from shmemdoctor.registry import Case, find_case, load_cases
+from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.portability import portable_settings
 from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
@@ -29,6 +30,7 @@ def check(
     devices: Names = (),
     tune: Names = (),
     fixes: str | Path | None = None,
+    execute: bool = False,
     map_all: bool = False,
     quick: bool = False,
     confirm: bool = False,
@@ -41,11 +43,17 @@ def check(
         raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
     thoroughness: Thoroughness = "quick" if quick else "confirm" if confirm else "default"
     program = program_for(script, arguments, module=module)
-    chosen = _devices(devices) or common_devices()
+    if quick and execute:
+        raise UsageError("--execute needs the binaries that --quick leaves out: choose one")
+    progress = progress or Progress()
+    placement = Placement(devices, execute, progress)
+    chosen = placement.asked or (placement.local[:1] if execute else placement.local) or common_devices()
     if fixes is not None:
         read_fixes(Path(fixes))
     applied = None if fixes is None else os.path.abspath(fixes)
-    tasks = [Task(str(script), program, device, _names(tune), applied) for device in chosen]
+    tasks = [
+        Task(str(script), program, device, _names(tune), applied, host=placement.host(device)) for device in chosen
+    ]
     runs, portable = _measure(tasks, replace(_effort(thoroughness, jobs, timeout), map_all=map_all), progress)
     return Report(runs, "check", portable=portable)
 
@@ -55,17 +63,20 @@ def scan(
     devices: Names = (),
     cases: Folders = (),
     smoke: bool = False,
+    execute: bool | None = None,
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
 ) -> Report:
     """Every case on `devices` and the common ones. With `smoke`, on those that its manifest names, and compared."""
-    known, asked = load_cases(_folders(cases)), _devices(devices)
+    known, progress = load_cases(_folders(cases)), progress or Progress()
+    placement = Placement(devices, execute, progress)
+    asked = placement.asked or placement.local
     tasks = []
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
-        tasks += [_case_task(case, device) for device in _distinct([*asked, *usual])]
-    runs = tuple(run_tasks(tasks, _effort("default", jobs, timeout), progress or Progress()))
+        tasks += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
+    runs = tuple(run_tasks(tasks, _effort("default", jobs, timeout), progress))
     expectations = tuple(found for case in known for found in expectations_of(case, runs)) if smoke else ()
     return Report(runs, "scan", tuple(case.note for case in known), expectations)
 
@@ -73,15 +84,19 @@ def scan(
 def reproduce(
     case: str,
     *,
+    execute: bool | None = None,
     devices: Names = (),
     cases: Folders = (),
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
 ) -> Report:
-    """One case, by default on the device that shows its failure."""
+    """One case, by default on the device that shows its failure and on the local GPUs."""
     found = find_case(case, load_cases(_folders(cases)))
-    tasks = [_case_task(found, device) for device in _devices(devices) or [found.device]]
+    progress = progress or Progress()
+    placement = Placement(devices, execute, progress)
+    chosen = placement.asked or _distinct([*placement.local, found.device])
+    tasks = [_case_task(found, device, placement) for device in chosen]
     runs, portable = _measure(tasks, _effort("default", jobs, timeout), progress)
     return Report(runs, "reproduce", (found.note,), portable=portable)
 
@@ -94,17 +109,21 @@ def apply_fixes(path: str | Path) -> None:
     install_fixes(entries)
 
 
-def _measure(
-    tasks: Sequence[Task], effort: Effort, progress: Progress | None
-) -> tuple[tuple[Run, ...], tuple[Portable, ...]]:
+def _measure(tasks: Sequence[Task], effort: Effort, progress: Progress) -> tuple[tuple[Run, ...], tuple[Portable, ...]]:
     """For one program."""
-    progress = progress or Progress()
     runs = run_tasks(tasks, effort, progress)
     return tuple(runs), tuple(portable_settings(tasks, runs, effort, progress))
 
 
-def _case_task(case: Case, device: Device) -> Task:
-    return Task(case.name, Program("case", str(case.script)), device, case.tune)
+def _case_task(case: Case, device: Device, placement: Placement) -> Task:
+    return Task(
+        case.name,
+        Program("case", str(case.script)),
+        device,
+        case.tune,
+        host=placement.host(device),
+        tolerance=(case.rtol, case.atol),
+    )
 
 
 def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float) -> Effort:
@@ -113,10 +132,6 @@ def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float) -> Eff
     if not 0 < timeout < float("inf"):
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout:g}")
     return Effort(thoroughness, jobs, timeout)
-
-
-def _devices(names: Names) -> tuple[Device, ...]:
-    return resolve_devices([names] if isinstance(names, str) else names, local=tuple)
 
 
 def _distinct(devices: Sequence[Device]) -> list[Device]:

@@ -30,14 +30,9 @@ class Entry:
 
     @property
     def launch(self) -> tuple[str, ...]:
-        return (
-            self.recipe.file,
-            self.recipe.kernel,
-            self.arch,
-            self.triton,
-            self.recipe.specialization,
-            str(self.recipe.was),
-        )
+        recipe = self.recipe
+        call = str((recipe.layers, recipe.was, recipe.when, recipe.config))
+        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.specialization, call
 
 
 def read_fixes(path: Path) -> list[Entry]:

@@ -48,6 +48,10 @@ class Task:
     """A file of fixes to apply."""
     trials: tuple[Trial, ...] = ()
     """If there are any, nothing else is examined."""
+    host: Device | None = None
+    """The local GPU that executes it."""
+    tolerance: tuple[float, ...] = ()
+    """Relative and absolute, for a case that is executed."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class Intent:
 
     index: int
     tentative: bool
+    survived: bool = False
+    """Whether the script is known to have got past it on a real GPU."""
 
 
 @dataclass(frozen=True)

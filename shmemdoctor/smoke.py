@@ -15,6 +15,10 @@ def expectations_of(case: Case, runs: Sequence[Run]) -> Iterator[Expectation]:
             place = (case.name, expected.device.label, triton)
             run = next(run for run in runs if (run.subject, run.device.label, run.triton) == place)
             yield _check(expected, run)
+    for run in runs:
+        if run.subject == case.name and run.executed:
+            wrong = "; ".join(gap.message for gap in run.gaps)
+            yield Expectation(case.name, run.device.name, "runs as predicted", "violated" if wrong else "holds", wrong)
 
 
 def _check(expected: Expected, run: Run) -> Expectation:

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from shmemdoctor.devices.detection import detect
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -14,3 +16,17 @@ def private_cache(tmp_path_factory):
         for name in ("FORCE_COLOR", "SHMEMDOCTOR_TRACEBACK"):
             patch.delenv(name, raising=False)
         yield
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing and (obstacle := detect().obstacle):
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason=obstacle))
+
+
+@pytest.fixture(autouse=True)
+def no_real_gpu(request, monkeypatch):
+    """So that the other tests give the same answers on every machine."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

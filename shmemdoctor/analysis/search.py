@@ -100,6 +100,9 @@ class Search:
             else:
                 return None
 
+    def candidate_of(self, fix: Fix) -> Candidate:
+        return next(candidate for candidate, found in self._fixes.items() if found is fix)
+
     def least(self) -> int | None:
         """The least need of a setting that is known to be safe."""
         return min(

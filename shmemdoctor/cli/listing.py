@@ -27,3 +27,14 @@ def devices(format_name: PlainFormat = "text", output: Output = None) -> None:
         destination.write(listings.devices_json(products(), architectures()))
     else:
         destination.write(listings.devices_text(products(), architectures(), COMMON, destination.view))
+
+
+def env(format_name: PlainFormat = "text", output: Output = None) -> None:
+    """Show this machine's GPUs and versions, and what works here."""
+    from shmemdoctor.environment import survey
+    from shmemdoctor.report import environment
+
+    destination, found = Destination(format_name, output, _FORMATS), survey()
+    destination.write(
+        environment.as_json(found) if format_name == "json" else environment.as_text(found, destination.view)
+    )

@@ -11,6 +11,7 @@ import shmemdoctor
 from shmemdoctor.cli.options import (
     Cases,
     Devices,
+    Execute,
     Exit,
     Format,
     Jobs,
@@ -36,6 +37,7 @@ def scan(
     device: Devices = None,
     smoke: Annotated[bool, typer.Option("--smoke", help="Check that each case behaves as its manifest says.")] = False,
     cases: Cases = None,
+    execute: Execute = None,
     format_name: Format = "text",
     output: Output = None,
     jobs: Jobs = None,
@@ -45,7 +47,13 @@ def scan(
     report = _deliver(
         Destination(format_name, output, FORMATS),
         lambda progress: shmemdoctor.scan(
-            devices=device or (), cases=cases or (), smoke=smoke, jobs=jobs, timeout=timeout, progress=progress
+            devices=device or (),
+            cases=cases or (),
+            execute=execute,
+            smoke=smoke,
+            jobs=jobs,
+            timeout=timeout,
+            progress=progress,
         ),
     )
     outcomes = {expectation.outcome for expectation in report.expectations}
@@ -56,6 +64,7 @@ def reproduce(
     case: Annotated[str, typer.Argument(metavar="CASE", help="As `shmemdoctor cases` lists it.")],
     device: Devices = None,
     cases: Cases = None,
+    execute: Execute = None,
     format_name: Format = "text",
     output: Output = None,
     jobs: Jobs = None,
@@ -65,7 +74,13 @@ def reproduce(
     report = _deliver(
         Destination(format_name, output, FORMATS),
         lambda progress: shmemdoctor.reproduce(
-            case, devices=device or (), cases=cases or (), jobs=jobs, timeout=timeout, progress=progress
+            case,
+            devices=device or (),
+            cases=cases or (),
+            execute=execute,
+            jobs=jobs,
+            timeout=timeout,
+            progress=progress,
         ),
     )
     return _exit(failed=False, complete=report.is_complete)
@@ -81,6 +96,7 @@ def check(
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Stop at each launch's first fit; compile no binary.")] = False,
     confirm: Annotated[bool, typer.Option("--confirm", help="Compile every fitting config to a binary.")] = False,
+    execute: Annotated[bool, typer.Option("--execute", help="Run the script for real on the local GPU.")] = False,
     fixes: Annotated[
         Path | None, typer.Option("--fixes", metavar="FILE", help="Check with these fixes applied.")
     ] = None,
@@ -104,6 +120,7 @@ def check(
             module=module,
             devices=device or (),
             tune=tune or (),
+            execute=execute,
             fixes=fixes,
             map_all=verbose,
             quick=quick,

@@ -31,6 +31,13 @@ Devices = Annotated[
         help="A product (rtx4090), an architecture (sm_89, gfx942), local, common or all. Repeat it, or use commas.",
     ),
 ]
+Execute = Annotated[
+    bool | None,
+    typer.Option(
+        "--execute/--no-execute",
+        help="Run as each --device on a local GPU, or on none. Default: each local GPU runs as itself.",
+    ),
+]
 Cases = Annotated[list[Path] | None, typer.Option("--cases", metavar="DIR", help="Add the cases in this folder.")]
 Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS), help="How to write the report.")]
 PlainFormat = Annotated[str, typer.Option("--format", metavar="text|json", help="How to write the report.")]

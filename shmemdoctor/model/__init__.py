@@ -2,7 +2,19 @@
 
 from shmemdoctor.model.device import Device
 from shmemdoctor.model.footprint import Buffer, Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
-from shmemdoctor.model.launch import Cause, Config, Edit, Evidence, Fix, Launch, LaunchVerdict, Recipe, Refusal
+from shmemdoctor.model.launch import (
+    Cause,
+    Config,
+    Edit,
+    Evidence,
+    Execution,
+    Fix,
+    Launch,
+    LaunchVerdict,
+    Observation,
+    Recipe,
+    Refusal,
+)
 from shmemdoctor.model.run import CaseNote, Expectation, Notice, Portable, Report, Run, RunVerdict
 
 __all__ = [
@@ -15,12 +27,14 @@ __all__ = [
     "Edit",
     "Evidence",
     "Excess",
+    "Execution",
     "Expectation",
     "Fix",
     "Footprint",
     "Launch",
     "LaunchVerdict",
     "Notice",
+    "Observation",
     "Portable",
     "Problem",
     "Recipe",

@@ -25,6 +25,9 @@ class Device:
     multiprocessors: int = 1
     memory: int = 0
 
+    local_index: int | None = None
+    """For a GPU of this machine, its number among those that are visible."""
+
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")

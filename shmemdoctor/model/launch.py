@@ -63,6 +63,30 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Execution:
+    """A case as it ran on a GPU with one working setting."""
+
+    correct: bool
+    max_error: float | None
+    """The largest absolute difference from the torch reference."""
+    milliseconds: float | None
+    """Of this launch alone, on the local card."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What happened when one config was loaded on a GPU."""
+
+    loaded: bool | None
+    """None if it did not get that far."""
+    required: int | None = None
+    available: int | None = None
+    error: str | None = None
+    predicted: int | None = None
+    agrees: bool | None = None
+
+
+@dataclass(frozen=True)
 class Fix:
     """A setting that was compiled to a binary and fits."""
 
@@ -79,6 +103,7 @@ class Fix:
     blocks_per_sm: int | None = None
     edits: tuple[Edit, ...] = ()
     recipe: Recipe | None = None
+    execution: Execution | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +140,7 @@ class Launch:
     unproven: tuple[Refusal, ...] = ()
     problem: Problem | None = None
     """Why the launch is broken or incomplete."""
+    observed: Observation | None = None
     definition: str | None = None
     """Where the kernel is written."""
     autotuned: bool = False

@@ -36,6 +36,8 @@ class Run:
     """Reasons why kernels may have been missed. A run with a gap never fits."""
     warnings: tuple[Notice, ...] = ()
     launches: tuple[Launch, ...] = ()
+    executed_on: str | None = None
+    """The local card. If it is not `device`, it ran that device's code, and timings are its own."""
     compilations: int = 0
     """How often the compiler ran; everything else came from the cache."""
 

@@ -11,7 +11,7 @@ import triton
 from shmemdoctor.analysis.causes import causes_of
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Space
+from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.probe.bench import LaunchBench
@@ -26,8 +26,10 @@ _WATCHDOG_SECONDS = 120
 
 class Examiner:
     def __init__(self, index: int, launch: Launch, subject: Subject, context: Context, trial: Trial | None) -> None:
-        self._found, self._trial = Found(index, launch), trial
+        self.found, self._trial = Found(index, launch), trial
         self._subject, self._context = subject, context
+        self.candidates: dict[str, Candidate] = {}
+        """Behind `closest` and `smallest`."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
         self._measurer = Measurer(context, heartbeat=lambda: signal.alarm(_WATCHDOG_SECONDS))
 
@@ -53,7 +55,7 @@ class Examiner:
                 self._examine()
         except Exception as error:
             traceback.print_exc()
-            launch = self._found.launch
+            launch = self.found.launch
             self._context.gap("tool-fault", f"examining {launch.kernel} failed: {error!r}", launch.site)
         finally:
             self._measurer.pool.close()
@@ -64,8 +66,8 @@ class Examiner:
         if not quick and (inherited := self._subject.captured.inherited):
             outline = replace(self._launch, configs=self._subject.configs(inherited))
             measured = self._measurer.measure([keyed(variant) for variant in inherited], "allocation")
-            self._found = replace(self._found, inherited=judge(outline, measured, self._context.device).configs)
-        self._found = replace(self._found, launch=judge(self._launch, footprints, self._context.device, quick=quick))
+            self.found = replace(self.found, inherited=judge(outline, measured, self._context.device).configs)
+        self.found = replace(self.found, launch=judge(self._launch, footprints, self._context.device, quick=quick))
         self._publish()
         return footprints
 
@@ -78,11 +80,11 @@ class Examiner:
 
     @property
     def _launch(self) -> Launch:
-        return self._found.launch
+        return self.found.launch
 
     def _publish(self, **findings: Any) -> None:
-        self._found = replace(self._found, launch=replace(self._launch, **findings))
-        self._context.channel.send(self._found)
+        self.found = replace(self.found, launch=replace(self._launch, **findings))
+        self._context.channel.send(self.found)
 
     def _first_fit(self) -> list[Footprint]:
         kernels, configs = self._subject.kernels, self._launch.configs
@@ -132,6 +134,9 @@ class Examiner:
             rejected=tuple(search.rejected),
             unproven=tuple(search.unproven),
         )
+        for name in ("closest", "smallest"):
+            if fix := getattr(self._launch, name):
+                self.candidates[name] = search.candidate_of(fix)
         observed = observe(self._subject, search, self._measurer, self._context, footprints, first)
         self._publish(causes=tuple(causes_of(self._launch, observed, device)))
 

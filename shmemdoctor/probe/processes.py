@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ def fork(body: Callable[[], object]) -> int:
     status = 1
     try:
         os.setpgid(0, 0)
+        gc.freeze()  # what the parent left behind may own a GPU resource, which only the parent can free
         body()
         status = 0
     except BaseException:

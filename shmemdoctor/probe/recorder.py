@@ -50,7 +50,7 @@ class Recorder(contextlib.ExitStack):
         self.enter_context(self._capture)
         return self
 
-    def _stand_in(self, request: requests.Request) -> StandIn:
+    def _stand_in(self, request: requests.Request) -> Any:
         return StandIn(request, Keyed.of(request, self._context).key, self)
 
     def launched(self, captured: Captured) -> None:
@@ -63,15 +63,19 @@ class Recorder(contextlib.ExitStack):
             )
             return
         error = None if captured.warmup else self._expected_error(captured.variants)
+        index = -1
         if not self._round.is_abandoned:
             with self._lock:
-                self._record(captured, tentative=captured.warmup or error is not None)
+                index = self._record(captured, tentative=captured.warmup or error is not None)
         if error:
             raise error
         if not captured.warmup:
-            self._execute(captured.variants[0])
+            self._run(index, captured)
 
-    def _record(self, captured: Captured, *, tentative: bool) -> None:
+    def _run(self, index: int, captured: Captured) -> None:
+        self._execute(captured.variants[0])
+
+    def _record(self, captured: Captured, *, tentative: bool) -> int:
         identity = tuple(variant.kernel.hash for variant in captured.variants)
         index = self._indices.get(identity)
         if index is None and captured.call is None:
@@ -91,6 +95,7 @@ class Recorder(contextlib.ExitStack):
             if earlier != index and (earlier, index) not in self._sharing:
                 self._sharing.add((earlier, index))
                 self._context.channel.send(SharedWinner(earlier, index, tuple(tuning.key_names(captured.tuner))))
+        return index
 
     def _examine(self, index: int, captured: Captured) -> None:
         context = self._context

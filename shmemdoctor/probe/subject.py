@@ -1,6 +1,5 @@
 """A captured launch as something to measure: its settings, its knobs, and the kernel that any change would give."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -98,8 +97,7 @@ class Subject:
         base = self.captured.variants[candidate.base].config
         if not (call and base and getattr(tuner, "early_config_prune", None)):
             return False
-        config = copy.copy(base)
-        config.kwargs = {**base.kwargs, **{name: v for name, v in candidate.changes if name in base.kwargs}}
+        config = tuning.changed_config(base, dict(candidate.changes))
         if config.kwargs == base.kwargs:
             return False
         reached = self.call(Candidate(candidate.base))

@@ -1,23 +1,17 @@
 """Sees one script through on one device: its time limit, its output, its rounds, and what it leaves behind."""
 
 import codecs
-import contextlib
 import os
 import select
 import time
-from pathlib import Path
 
-from shmemdoctor.fixes import read_fixes
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.recorder import Recorder
 from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.script import run_program
+from shmemdoctor.probe.staging import play_script
 from shmemdoctor.probe.target_check import check_target
 from shmemdoctor.probe.trace import Trace
-from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.protocol import Finished, Printed, Restarted
-from shmemdoctor.runtime.applying import install_fixes
 
 _MAX_ROUNDS = 5
 _MAX_OUTPUT = 1 << 20
@@ -78,17 +72,7 @@ def _wait_for_script(context: Context, round_: Round, script: int, output: "_Out
 def _be_the_script(context: Context, round_: Round, output: "_Output", trace: Trace) -> None:
     output.become_writer()
     trace.arm()
-    pid = os.getpid()
-    # Never left: the process ends with the script, and threads that it leaves running still need the illusion.
-    stack = contextlib.ExitStack()
-    gpu = stack.enter_context(VirtualGpu(context, round_))
-    stack.enter_context(Recorder(context, round_, gpu.execute))
-    if context.task.fixes:
-        install_fixes(read_fixes(Path(context.task.fixes)), on_stale=lambda text: context.warn("stale-fix", text))
-    run_program(context)
-    if os.getpid() == pid:
-        gpu.finish()
-        round_.mark_ended()
+    play_script(context, round_)
 
 
 class _Output:

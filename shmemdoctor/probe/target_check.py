@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
 from shmemdoctor.model import Notice
 from shmemdoctor.probe.compat import requests
@@ -13,12 +12,8 @@ from shmemdoctor.probe.compat.stand_in import StandIn
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
 from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.self_test import store_one
 from shmemdoctor.protocol import Noticed
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _store_one(pointer: "tl.tensor") -> None:
-    tl.store(pointer, 1.0)
 
 
 def check_target(context: Context) -> None:
@@ -28,7 +23,7 @@ def check_target(context: Context) -> None:
         install_driver(patches, device)
         patches.enter_context(requests.intercept(lambda request: StandIn(request, "", nothing)))
         try:
-            request = _store_one.run(torch.empty(1), grid=(1,), warmup=True).request
+            request = store_one.run(torch.empty(1), grid=(1,), warmup=True).request
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
         else:

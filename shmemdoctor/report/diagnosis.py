@@ -20,6 +20,7 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
         page.verbatim("  ", (words.triton_error(launch), "dim"))
     if launch.required is not None and launch.available is not None:
         _draw_bars(page, launch, launch.required, launch.available)
+    draw_observation(page, launch, runs)
     _draw_configs(page, launch)
     memory_map.draw(page, launch, runs[0].device.shared_memory)
     for cause in launch.causes:
@@ -34,11 +35,19 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
         draw_fixes(page, launch)
 
 
+def draw_observation(page: Page, launch: Launch, runs: Sequence[Run], indent: int = 2) -> None:
+    if launch.observed:
+        label = ("observed: ", "bold red" if launch.observed.agrees is False else "bold")
+        page.line(words.observation_text(launch.observed, runs[0].executed_on), indent=indent, label=label)
+
+
 def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
     for kind, refusals in () if brief else (("rejected", launch.rejected), ("unproven", launch.unproven)):
         for refusal in refusals:
             page.line(words.refusal_text(refusal, launch), indent=2, label=(f"{kind}: ", "yellow"))
-    if launch.closest is None:
+    if launch.closest is None and launch.smallest:
+        _draw_fix(page, "smallest", launch.smallest, brief=brief)
+    elif launch.closest is None:
         page.line(words.no_fix_text(launch), indent=2, label=NOTE)
     elif launch.smallest is None or launch.smallest.setting == launch.closest.setting:
         _draw_fix(page, "closest and smallest", launch.closest, brief=brief)
@@ -49,7 +58,8 @@ def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
 
 def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
     if brief:
-        flags = f"{fix.shared} B, {fix.evidence}{', spills heavily' if fix.spills_heavily else ''}"
+        timing = f", {fix.execution.milliseconds:.3g} ms" if fix.execution and fix.execution.milliseconds else ""
+        flags = f"{fix.shared} B, {fix.evidence}{timing}{', spills heavily' if fix.spills_heavily else ''}"
         page.line(
             words.setting_text(fix.setting),
             (f" ({flags})", "dim"),

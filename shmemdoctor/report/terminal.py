@@ -62,6 +62,7 @@ def _scan(page: Page, report: Report) -> None:
                 continue
             need = f"{launch.kernel} needs {words.amount(launch.required, launch.resource)} of {launch.available}"
             page.line((f"{words.listed(run.device.name for run in where)}: ", "bold red"), need, indent=2)
+            diagnosis.draw_observation(page, launch, where, indent=4)
             diagnosis.draw_fixes(page, launch, brief=True)
         _notices(page, runs)
     _expectations(page, report.expectations)
@@ -71,7 +72,7 @@ def _brief(page: Page, launch: Launch) -> str:
     """Equal for launches whose short entries read the same."""
     entry = Page(page.view)
     diagnosis.draw_fixes(entry, launch, brief=True)
-    return f"{launch.kernel} {launch.required} {launch.available} {launch.problem} {entry.finish()}"
+    return f"{launch.kernel} {launch.required} {launch.available} {launch.problem} {launch.observed} {entry.finish()}"
 
 
 def _title(page: Page, case: CaseNote) -> None:

@@ -4,7 +4,20 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from shmemdoctor.model import Buffer, Config, Device, Fix, Launch, Portable, Refusal, Report, Resource, Run, Setting
+from shmemdoctor.model import (
+    Buffer,
+    Config,
+    Device,
+    Fix,
+    Launch,
+    Observation,
+    Portable,
+    Refusal,
+    Report,
+    Resource,
+    Run,
+    Setting,
+)
 
 T = TypeVar("T")
 
@@ -25,6 +38,10 @@ def printable(text: str) -> str:
 def kibibytes(size: int) -> str:
     """Rounded up, so that an overflow never looks equal to its limit."""
     return f"{-(-size * 10 // 1024) / 10:.1f}".removesuffix(".0")
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
 
 
 def amount(value: int | None, resource: Resource | None = None) -> str:
@@ -109,6 +126,14 @@ def refusal_text(refusal: Refusal, launch: Launch) -> str:
     return f"{change_text(refusal)} {'fits but ' if fits else ''}{re.sub(_INSTALLED, '', refusal.reason)}"
 
 
+def observation_text(seen: Observation, card: str | None) -> str:
+    if seen.loaded is None:
+        return f"not loaded on the {card}: {seen.error}"
+    outcome = "loaded with" if seen.loaded else "raised OutOfResources with"
+    verdict = "as predicted" if seen.agrees else f"BUT {seen.predicted} WAS PREDICTED"
+    return f"on the {card} it {outcome} {seen.required} of {seen.available}, {verdict}"
+
+
 def portable_text(portable: Portable) -> str:
     if portable.setting is None:
         return f"no one setting was found for {portable.kernel} that fits every device"
@@ -118,6 +143,10 @@ def portable_text(portable: Portable) -> str:
 
 def fix_facts(fix: Fix) -> str:
     facts = [_EVIDENCE[fix.evidence]]
+    if fix.execution and fix.execution.max_error is not None:
+        facts[0] += f" (at most {fix.execution.max_error:.2g} from the reference)"
+    if fix.execution and fix.execution.milliseconds is not None:
+        facts.append(f"{fix.execution.milliseconds:.3g} ms")
     if fix.registers is not None:
         facts.append(f"{fix.registers} registers")
     if fix.spills is not None:
@@ -178,8 +207,14 @@ def tally(run: Run) -> str:
 def caveats(report: Report) -> list[str]:
     versions = [run.triton for run in report.runs if run.triton]
     notes = []
-    if versions and not any(run.executed for run in report.runs):
-        notes.append(f"Measured with the compiler of Triton {listed(versions)}; nothing ran on a GPU.")
+    executed = [run for run in report.runs if run.executed]
+    if versions:
+        ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
+        ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
+        notes.append(f"Measured with the compiler of Triton {listed(versions)}; {ran}.")
+    for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
+        card, names = runs[0].executed_on, listed(run.device.name for run in runs)
+        notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
     if not all(run.exhaustive for run in report.runs):
         notes.append(
             "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "

@@ -33,6 +33,7 @@ class Assembly:
     def _start_round(self) -> None:
         self._found: dict[int, Found] = {}
         self._tentative: dict[int, bool] = {}
+        self._survived: set[int] = set()
         self._shared_winners: list[SharedWinner] = []
         self._gaps: list[Notice] = []
         self._warnings: list[Notice] = []
@@ -42,6 +43,7 @@ class Assembly:
             self._found[event.index] = event
         elif isinstance(event, Intent):
             self._tentative[event.index] = event.tentative
+            self._survived.update([event.index] if event.survived else [])
         elif isinstance(event, SharedWinner):
             self._shared_winners.append(event)
         elif isinstance(event, Noticed) and event.kind == "no_target":
@@ -74,11 +76,14 @@ class Assembly:
         if not launches and not gaps:
             advice = "make sure that the script calls its kernels on device='cuda'"
             gaps.append(Notice("no-launch", "no Triton kernel was launched", advice=advice))
+        executed = any(found.launch.observed for found in self._found.values())
         return Run(
             subject=self._task.subject,
             device=self._task.device,
             triton=triton,
             verdict=run_verdict(launches, gaps),
+            executed=executed,
+            executed_on=self._task.host.name if executed and self._task.host else None,
             exhaustive=self._thoroughness in ("default", "confirm"),
             gaps=tuple(dict.fromkeys(gaps)),
             warnings=tuple(dict.fromkeys(warnings)),
@@ -91,7 +96,7 @@ class Assembly:
         tried = self._found[index].launch
         if tried.verdict != "fails" or not self._tentative.get(index):
             return False
-        return any(
+        return index in self._survived or any(
             found.launch.definition == tried.definition and found.launch.verdict == "fits"
             for other, found in self._found.items()
             if not self._tentative.get(other) and (other > index or other in self._tentative)

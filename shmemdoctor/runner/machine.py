@@ -29,6 +29,15 @@ def cache_folder() -> Path:
     )
 
 
+def size_of(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_size
+    return size
+
+
 def usable_jobs(asked: int | None, cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """No more than the CPUs and the memory that this process really has, in a container too."""
     cpus = min([len(os.sched_getaffinity(0)), *_cpu_quotas(cgroups)])

@@ -30,7 +30,9 @@ def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort
         if not asked:
             break
         wanted = tuple(Trial(*place, setting) for place, setting in trials.items())
-        answers = run_tasks([replace(task, trials=wanted) for task in asked.values()], effort, _Quiet(progress))
+        answers = run_tasks(
+            [replace(task, trials=wanted, host=None) for task in asked.values()], effort, _Quiet(progress)
+        )
         confirmed = {index: dict(_by_place(run)) for index, run in zip(asked, answers, strict=True)}
         for place, setting in trials.items():
             tried = {runs[i].device.name: confirmed[i].get(place) for i in hosts[place]}

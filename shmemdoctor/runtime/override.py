@@ -4,7 +4,6 @@ Working out a launch's specialization here would cost more than Triton's whole l
 private copy of the JIT function that can compile nothing but the proved specialization, and Triton's own cache decides.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,8 +18,6 @@ from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.compat.target import arch_of
 from shmemdoctor.probe.source.identity import specialization_of
 
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
-
 
 class Override:
     def __init__(
@@ -30,7 +27,7 @@ class Override:
         recipe, layers = entry.recipe, layers_of(layer)
         self._tuner = next((one for one in layers if isinstance(one, Autotuner)), None)
         self._base = self._tuner and _listed_config(self._tuner, recipe.config)
-        self._best = self._base and _changed_config(self._base, recipe.change)
+        self._best = self._base and tuning.changed_config(self._base, recipe.change)
         self._route = Route(layer, self._base, recipe.change, recipe.was)
         self._function = private_copy(layers[-1])
         self._function.shmemdoctor_override = self
@@ -129,12 +126,5 @@ def _listed_config(tuner: Any, setting: dict[str, Any]) -> Any:
         if all(chosen.get(name) == value or str(chosen.get(name)) == value for name, value in setting.items()):
             return config
     # A subclass may have taken it from a table of its own.
-    options = {name: value for name, value in setting.items() if name in _OPTIONS}
+    options = {name: value for name, value in setting.items() if name in tuning.OPTIONS}
     return triton.Config({name: value for name, value in setting.items() if name not in options}, **options)
-
-
-def _changed_config(base: Any, change: dict[str, Any]) -> Any:
-    config = copy.copy(base)
-    config.kwargs = {name: change.get(name, value) for name, value in base.kwargs.items()}
-    vars(config).update({name: value for name, value in change.items() if name in _OPTIONS})
-    return config

@@ -135,6 +135,7 @@ def test_a_tile_that_sets_a_fixed_grid_is_not_recommended_even_when_named(batch)
     (launch,) = batch["fixed_grid"].launches
     assert all(fix.setting["BM"] == 128 for fix in (launch.closest, launch.smallest) if fix)
     assert any("BM" in refusal.changed_from and "grid" in refusal.reason for refusal in launch.rejected)
+    assert "fixed-grid" in [cause.code for cause in launch.causes]
 
 
 def test_threads_and_tensor_memory_are_checked(batch):

@@ -81,7 +81,7 @@ def test_a_hard_coded_bf16_loop_tile_is_proved_and_a_fixed_grid_is_not_touched(b
     ]
     assert f"the grid at {launch.site} is fixed" in reasons(launch.rejected)["BM"]
     assert "axis 1" in reasons(launch.rejected)["BN"]
-    assert {"fixed-grid", "knob-effect", "knob-no-effect"} <= causes(launch).keys()
+    assert {"knob-effect", "knob-no-effect"} <= causes(launch).keys()
 
 
 @pytest.mark.parametrize(

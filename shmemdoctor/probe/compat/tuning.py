@@ -1,5 +1,6 @@
 """The autotuner's private parts."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.probe.patches import Patches
+
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def wrap_with_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[..., Any]]) -> None:
@@ -30,6 +33,15 @@ def _family(kind: Any) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from _family(child)
+
+
+def changed_config(base: Any, change: dict[str, Any]) -> Any:
+    if not change:
+        return base
+    config = copy.copy(base)
+    config.kwargs = {name: change.get(name, value) for name, value in base.kwargs.items()}
+    vars(config).update({name: value for name, value in change.items() if name in OPTIONS})
+    return config
 
 
 def early_prune(

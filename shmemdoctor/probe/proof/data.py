@@ -12,7 +12,7 @@ from shmemdoctor.probe.interpreter import on_plain_cpu
 from shmemdoctor.probe.source.roles import Roles
 from shmemdoctor.probe.virtual_gpu import state
 
-_MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 
 class NoDataError(Exception):
@@ -32,10 +32,8 @@ class Data:
             raise NoDataError("a warm-up has no tensors to run on")
         with on_plain_cpu():
             originals = {id(storage): storage for storage in state.storages_in(tensors_of(named.values()))}
-            if sum(storage.nbytes() for storage in originals.values()) > _MAX_BYTES:
-                raise NoDataError(
-                    f"its tensors take more than {_MAX_BYTES >> 20} MiB, too much for the CPU interpreter"
-                )
+            if sum(storage.nbytes() for storage in originals.values()) > MAX_BYTES:
+                raise NoDataError(f"its tensors take more than {MAX_BYTES >> 20} MiB, too much for the CPU interpreter")
             for name, value in named.items():
                 for tensor in tensors_of([value]):
                     self._adopt(name, tensor, is_output=name in roles.written)

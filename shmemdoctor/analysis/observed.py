@@ -1,0 +1,35 @@
+"""A prediction beside what the hardware did."""
+
+from dataclasses import replace
+
+from shmemdoctor.model import Launch, Notice, Observation, Resource
+
+
+def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
+    """`config` is the one that was loaded. Where the two differ, the hardware decides, and the notice says so."""
+    if observation.loaded is None:
+        return replace(launch, observed=observation), None
+    fails = launch.verdict == "fails"
+    required = launch.required if fails else launch.configs[config].shared
+    agrees = (observation.loaded, observation.required, observation.available) == (
+        not fails,
+        required,
+        launch.available,
+    )
+    observed = replace(launch, observed=replace(observation, predicted=required, agrees=agrees))
+    if agrees:
+        return observed, None
+    message = (
+        f"THE PREDICTION WAS WRONG: {launch.kernel} should have {'failed' if fails else 'loaded'} with {required} of "
+        f"{launch.available}, and on the GPU it {'loaded' if observation.loaded else 'failed'} with "
+        f"{observation.required} of {observation.available}"
+    )
+    notice = Notice(
+        "prediction-differs", message, launch.site, "please report this, with the output of `shmemdoctor env`"
+    )
+    if observation.loaded:
+        return observed, notice
+    others: tuple[Resource, ...] = ("tensor_memory", "threads")
+    resource = next((name for name in others if name.replace("_", " ") in str(observation.error)), None)
+    figures = replace(observed, required=observation.required, available=observation.available)
+    return replace(figures, verdict="fails", resource=resource or "shared_memory"), notice

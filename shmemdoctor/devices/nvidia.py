@@ -1,0 +1,114 @@
+"""Prints what NVIDIA's libraries say of the local GPUs, as JSON. No context is created on any of them."""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+from typing import Any
+
+import pynvml
+
+_NO_DEVICE = 100
+_MAJOR, _MINOR = 75, 76
+# CUdevice_attribute. NVML has no query for any of these.
+_ATTRIBUTES = {
+    "warp_size": 10,
+    "multiprocessors": 16,
+    "threads_per_multiprocessor": 39,
+    "shared_per_multiprocessor": 81,
+    "registers_per_multiprocessor": 82,
+    "shared_memory": 97,
+    "blocks_per_multiprocessor": 106,
+    "reserved_per_block": 111,
+}
+
+
+class DriverError(Exception):
+    pass
+
+
+def main() -> None:
+    print(json.dumps(survey()))
+
+
+def survey() -> dict[str, Any]:
+    driver, listed, obstacle = None, [], None
+    try:
+        pynvml.nvmlInit()
+        driver, listed = _text(pynvml.nvmlSystemGetDriverVersion()), _listed_by_nvml()
+    except pynvml.NVMLError as error:
+        code = getattr(error, "value", None)
+        if code in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            obstacle = "no NVIDIA driver was found"
+        elif code == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            obstacle = "the NVIDIA driver and its libraries mismatch (a reboot usually cures it)"
+        else:
+            obstacle = f"the NVIDIA driver does not answer ({error})"
+    try:
+        # CUDA's order is the one that torch uses. It follows CUDA_VISIBLE_DEVICES, and can differ from NVML's.
+        gpus, obstacle = _listed_by_cuda(), None
+    except DriverError as error:
+        gpus, obstacle = _visible(listed), obstacle or f"{error}, so the limits are the catalogue's"
+    if listed and not gpus:
+        obstacle = "CUDA_VISIBLE_DEVICES hides every GPU"
+    return {"driver": driver, "gpus": gpus, "obstacle": obstacle}
+
+
+def _listed_by_nvml() -> list[tuple[str, dict[str, Any] | None]]:
+    listed: list[tuple[str, dict[str, Any] | None]] = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        listed.append(("", None))
+        with contextlib.suppress(pynvml.NVMLError):  # one GPU that is lost must not hide the others
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+            gpu = {"driver_name": _text(pynvml.nvmlDeviceGetName(handle)), "arch": f"sm_{major}{minor}"}
+            listed[-1] = _text(pynvml.nvmlDeviceGetUUID(handle)), gpu
+    return listed
+
+
+def _visible(listed: list[tuple[str, dict[str, Any] | None]]) -> list[dict[str, Any]]:
+    def named(entry: str) -> int | None:
+        matches = [i for i, (uuid, _) in enumerate(listed) if entry == str(i) or (entry[4:] and uuid.startswith(entry))]
+        return matches[0] if len(matches) == 1 else None
+
+    entries = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(listed))))).split(",")
+    # As in CUDA, an entry that names no GPU ends the list.
+    indices = itertools.takewhile(lambda index: index is not None, (named(entry.strip()) for entry in entries))
+    return [gpu for index in indices if (gpu := listed[index or 0][1])]
+
+
+def _listed_by_cuda() -> list[dict[str, Any]]:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DriverError("the CUDA driver library cannot be loaded") from None
+
+    def ask(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
+        answer = kind()
+        if status := getattr(cuda, function)(ctypes.byref(answer), *arguments):
+            raise DriverError(f"the CUDA driver answers {function} with error {status}")
+        return int(answer.value)
+
+    if (status := cuda.cuInit(0)) == _NO_DEVICE:
+        return []
+    if status:
+        raise DriverError(f"the CUDA driver does not start (error {status})")
+    gpus = []
+    for ordinal in range(ask("cuDeviceGetCount")):
+        device, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
+        cuda.cuDeviceGetName(name, len(name), device)
+        major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR))
+        gpus.append(
+            {
+                "driver_name": _text(name.value),
+                "arch": f"sm_{major}{minor}",
+                "memory": ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t),
+                **{field: ask("cuDeviceGetAttribute", attribute, device) for field, attribute in _ATTRIBUTES.items()},
+            }
+        )
+    return gpus
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,96 @@
+"""The local GPU: loading kernels on it, and making it pass for another device."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.runtime.autotuner import OutOfResources
+
+from shmemdoctor.model import Observation
+from shmemdoctor.probe.compat import caches, loading
+from shmemdoctor.probe.compat.requests import Request
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.measuring import Keyed
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.pool import Pool
+
+_OVERSIZED_SECONDS = 120
+
+
+class Card(Patches):
+    """A context manager. It must be entered before anything has started CUDA."""
+
+    def __init__(self, context: Context, folder: str) -> None:
+        super().__init__()
+        assert context.task.host is not None
+        self._context, self._host, self._folder = context, context.task.host, folder
+        self._compiled: dict[str, Any] = {}
+
+    def __enter__(self) -> "Card":
+        device, host = self._context.device, self._host
+        variable = (
+            "HIP_VISIBLE_DEVICES" if host.is_amd and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+        )
+        index, visible = host.local_index or 0, os.environ.get(variable)
+        os.environ[variable] = visible.split(",")[index] if visible else str(index)
+        caches.use_folder(self._folder)
+        torch.cuda.init()
+        loading.aim_driver(self, device)
+        if device != host:
+            self._describe_as_device()
+        return self
+
+    def _describe_as_device(self) -> None:
+        """Libraries choose their tiles by these answers."""
+        device, real = self._context.device, torch.cuda.get_device_properties(0)
+
+        class Properties:
+            name, (major, minor) = device.driver_name, device.capability
+            shared_memory_per_block_optin = device.shared_memory
+            shared_memory_per_multiprocessor = device.shared_per_multiprocessor
+
+            def __getattr__(self, name: str) -> Any:
+                return getattr(real, name)
+
+        self.set(torch.cuda, "get_device_properties", lambda *_, **__: Properties())
+
+    def compiled(self, kernel: Keyed) -> Any:
+        if kernel.key not in self._compiled:
+            self._compiled[kernel.key] = self.compile(kernel.request)
+        return self._compiled[kernel.key]
+
+    def compile(self, request: Request) -> Any:
+        caches.use_folder(self._folder)
+        compiled = request.compile()
+        if self._context.device.arch != self._host.arch:
+            loading.load_from_ptx(compiled)
+        return compiled
+
+    def observe(self, kernel: Keyed, *, is_oversized: bool) -> tuple[Observation, Exception | None]:
+        """Loads the kernel with Triton's own checks, against the driver's limit."""
+        if is_oversized:  # which can hang or crash the compiler, so a worker fills Triton's cache first
+            plan = self._context.plan
+            seconds = min(_OVERSIZED_SECONDS, plan.timeout)
+            outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(self.compile(kernel.request)), seconds)
+            if not outcome.value:
+                return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
+        compiled = self.compiled(kernel)
+        try:
+            compiled._init_handles()
+        except OutOfResources as error:
+            return Observation(False, error.required, error.limit, f"OutOfResources: {error}"), error
+        return Observation(True, compiled.metadata.shared, self._context.device.shared_memory), None
+
+    def milliseconds(self, launch: Any) -> float:
+        with self._alone():
+            return float(triton.testing.do_bench(launch, warmup=5, rep=20, return_mode="median"))
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with open(os.path.join(self._context.plan.folder, f"gpu-{self._host.local_index}"), "w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield

@@ -1,0 +1,57 @@
+"""Runs a case with each working setting, compares the result with its torch reference, and times it."""
+
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+
+from shmemdoctor.model import Execution, Launch, Refusal
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.real_gpu.executor import Choice, Executor
+from shmemdoctor.probe.script import case_function
+
+
+def verify_case(context: Context, executor: Executor) -> None:
+    run, expected = (
+        case_function(context.task.program, "run"),
+        _tensors(case_function(context.task.program, "reference")()),
+    )
+    choices: tuple[Choice, ...] = get_args(Choice)
+    for executor.choice in choices:
+        executor.timings = None
+        error, correct = _compare(_tensors(run()), expected, *context.task.tolerance)
+        fixed = [index for index, examined in executor.examined.items() if examined.candidates.get(executor.choice)]
+        if not correct:
+            setting = f"its {executor.choice} setting" if fixed else "its own setting"
+            context.gap("wrong-result", f"with {setting} the case differs from its reference by {error:.3g}")
+        if not fixed:
+            return
+        timings: dict[int, float] = {}
+        executor.timings = timings
+        run()
+        for index in fixed:
+            execution = Execution(correct, error if error < float("inf") else None, timings.get(index))
+            executor.publish(index, _with_execution(executor.examined[index].launch, executor.choice, execution))
+
+
+def _with_execution(launch: Launch, choice: Choice, execution: Execution) -> Launch:
+    fix = getattr(launch, choice)
+    if execution.correct:
+        changes: dict[str, Any] = {choice: replace(fix, evidence="executed", execution=execution)}
+    else:
+        refusal = Refusal(fix.setting, fix.changed_from, fix.shared, "gives a wrong result on the GPU")
+        changes = {choice: None, "rejected": (*launch.rejected, refusal)}
+    return replace(launch, **changes)
+
+
+def _tensors(result: Any) -> list[Any]:
+    results = result if isinstance(result, (tuple, list)) else [result]
+    return [tensor.detach().double().cpu() for tensor in results if isinstance(tensor, torch.Tensor)]
+
+
+def _compare(actual: list[Any], expected: list[Any], rtol: float, atol: float) -> tuple[float, bool]:
+    if not actual or [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
+        return float("inf"), False
+    pairs = list(zip(actual, expected, strict=True))
+    error = max(float((one - other).abs().nan_to_num(float("inf"), float("inf")).max()) for one, other in pairs)
+    return error, all(torch.allclose(one, other, rtol=rtol, atol=atol) for one, other in pairs)

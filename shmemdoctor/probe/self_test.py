@@ -1,0 +1,15 @@
+"""The script that `shmemdoctor env` checks, to see what works here."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def store_one(pointer: "tl.tensor") -> None:
+    tl.store(pointer, 1.0)
+
+
+if __name__ == "__main__":
+    store_one[(1,)](torch.empty(1, device="cuda"))
+    torch.cuda.synchronize()
