@@ -1,6 +1,7 @@
 """A Llama from transformers with Liger's kernels: liger_llama.py step|generate|trainer [MODEL]
 
 Without MODEL, a name on the Hugging Face hub, it is a small one with random weights.
+With MODEL, set USE_HUB_KERNELS=0, or transformers fetches other kernels from the hub.
 """
 
 import sys

@@ -87,7 +87,8 @@ class Children:
             self._context.warn("real-gpu-query", f"{tool} answers for this machine, not for the virtual GPU", site)
         if env is not None:
             path = os.pathsep.join(filter(None, [_WITNESS, env.get("PYTHONPATH")]))
-            env = {**env, _RECORD: record, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "-1"}
+            env = {**env, _RECORD: record, "PYTHONPATH": path}
+            env.update({} if self._context.task.host else {"CUDA_VISIBLE_DEVICES": "-1"})
         return start(env)
 
 

@@ -133,7 +133,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _is_block_sparse(tensor: Any) -> bool:
-    return bool(tensor.layout == torch.sparse_bsr)
+    return bool(tensor.layout in (torch.sparse_bsr, torch.sparse_bsc))
 
 
 def _is_on_meta(args: Any, kwargs: dict[str, Any]) -> bool:
