@@ -17,7 +17,7 @@ _HEADER = f"""\
 # A changed setting no longer matches its digest and is not applied: write the file again instead.
 format = {FORMAT}
 """
-_TEXTS = ("kernel", "file", "source", "specialization")
+_TEXTS = ("kernel", "file", "source", "specialization", "original")
 _SETTINGS = ("change", "was", "when", "config")
 
 
@@ -31,8 +31,7 @@ class Entry:
     @property
     def launch(self) -> tuple[str, ...]:
         recipe = self.recipe
-        call = str((recipe.layers, recipe.was, recipe.when, recipe.config))
-        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.specialization, call
+        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers)
 
 
 def read_fixes(path: Path) -> list[Entry]:
@@ -66,12 +65,12 @@ def _entries_of(report: Report) -> Iterator[Entry]:
 
 def _entry(table: Table) -> Entry:
     table.allow_only("arch", "triton", "note", "layers", "grid_follows", *_TEXTS, *_SETTINGS)
-    kernel, file, source, specialization = (table.get(key, str) for key in _TEXTS)
+    kernel, file, source, specialization, original = (table.get(key, str) for key in _TEXTS)
     change, was, when, config = (_setting(table, key) for key in _SETTINGS)
     if not change or change.keys() != was.keys() or not all(type(value) is int for value in change.values()):
         table.fail("'change' and 'was' must give whole numbers for the same names")
     layers, follows = table.get("layers", int), table.strings("grid_follows")
-    recipe = Recipe(kernel, file, source, specialization, layers, change, was, when, config, follows)
+    recipe = Recipe(kernel, file, source, specialization, original, layers, change, was, when, config, follows)
     return Entry(recipe, table.get("arch", str), table.get("triton", str), table.get("note", str, ""))
 
 
@@ -87,7 +86,7 @@ def _text(entry: Entry) -> str:
     fields: Iterable[tuple[str, Scalar | Setting | tuple[str, ...]]] = [
         *(("kernel", recipe.kernel), ("file", recipe.file), ("arch", entry.arch), ("triton", entry.triton)),
         *((key, getattr(recipe, key)) for key in _SETTINGS),
-        *((key, getattr(recipe, key)) for key in ("grid_follows", "layers", "source", "specialization")),
+        *((key, getattr(recipe, key)) for key in ("grid_follows", "layers", "source", "original", "specialization")),
         ("note", entry.note),
     ]
     return "\n[[fix]]\n" + "".join(f"{key} = {_value(value)}\n" for key, value in fields if value not in ({}, (), ""))

@@ -6,7 +6,7 @@ from shmemdoctor.model import Launch, Notice, Observation, Resource
 
 
 def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
-    """`config` is the one that was loaded. Where the two differ, the hardware decides, and the notice says so."""
+    """`config` is the one that was loaded. Where the two differ, the launch never passes, and the notice says so."""
     if observation.loaded is None:
         return replace(launch, observed=observation), None
     fails = launch.verdict == "fails"

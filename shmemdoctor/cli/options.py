@@ -48,11 +48,18 @@ Output = Annotated[
     ),
 ]
 Jobs = Annotated[
-    int | None, typer.Option("--jobs", "-j", metavar="N", help="Compile at most N kernels at once. Default: all cores.")
+    int | None,
+    typer.Option(
+        "--jobs", "-j", metavar="N", help="Compile at most N kernels at once. Default: what the CPUs and memory allow."
+    ),
 ]
 Timeout = Annotated[
     float,
-    typer.Option("--timeout", metavar="SECONDS", help="Time for the script on each device, and for any one compile."),
+    typer.Option(
+        "--timeout",
+        metavar="SECONDS",
+        help="Time for the script on each device (default 600) and for one compile (120).",
+    ),
 ]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config and buffer.")

@@ -50,6 +50,8 @@ class Recipe:
     """A digest of the kernel and all that it calls."""
     specialization: str
     """A digest of the argument types, alignments, constexprs and options that it is compiled with once changed."""
+    original: str
+    """The same digest for the launch as its author wrote it."""
     layers: int
     """How many heuristics and autotuners wrap the kernel where it is called."""
     change: Setting

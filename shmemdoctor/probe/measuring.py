@@ -16,7 +16,7 @@ from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.source.identity import describe_value, identity_of
 from shmemdoctor.probe.store import Store
 from shmemdoctor.probe.worker import Outcome
-from shmemdoctor.protocol import Compiled
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Compiled
 
 _COMPILE_SECONDS = 120
 
@@ -73,10 +73,10 @@ class Measurer:
         if missing:
             # Triton's own hash of the source, computed once here instead of once in every child.
             getattr(missing[0].request.function, "cache_key", None)
+            timeout = self._context.plan.timeout
+            seconds = _COMPILE_SECONDS if timeout == DEFAULT_TIMEOUT else timeout
             works = [functools.partial(Measurer._compile, self, kernel, goal) for kernel in missing]
-            outcomes = self.pool.map(
-                works, min(_COMPILE_SECONDS, self._context.plan.timeout), lambda found: not found.problem
-            )
+            outcomes = self.pool.map(works, seconds, lambda found: not found.problem)
             for kernel, outcome in zip(missing, outcomes, strict=True):
                 known[kernel.key] = self._conclude(kernel, goal, outcome)
         return [known[kernel.key] for kernel in kernels]

@@ -47,6 +47,7 @@ def recipe(subject: Subject, candidate: Candidate, was: Setting) -> Recipe | Non
         file=os.path.basename(function.fn.__code__.co_filename),
         source=identity_of(function).digest[:DIGEST_LENGTH],
         specialization=specialization_of(subject.kernel(candidate).request)[:DIGEST_LENGTH],
+        original=specialization_of(subject.kernels[0].request)[:DIGEST_LENGTH],
         layers=len(layers_of(call.layer)) - 1,
         change=dict(changes),
         was=was,

@@ -15,18 +15,22 @@ from shmemdoctor.protocol import Program
 _ADVICE = "launches after this point were not seen"
 
 
-def run_program(context: Context) -> None:
+def run_program(context: Context, instead: Callable[[], None] | None = None) -> bool:
+    """Whether it came to its end. `instead` runs a case in another way than by calling its `run()`."""
+    ended = True
     atexit._clear()
     threading.excepthook = lambda failure: _report(context, "a thread of the script", failure.exc_value)
     try:
-        _start(context.task.program)
+        _start(context.task.program, instead)
     except BaseException as error:
+        ended = _is_success(error)
         _report(context, "the script", error)
     for finish in (getattr(threading, "_shutdown"), atexit._run_exitfuncs):  # noqa: B009
         finish()
+    return ended
 
 
-def _start(program: Program) -> None:
+def _start(program: Program, instead: Callable[[], None] | None) -> None:
     sys.argv = [program.target, *program.arguments]
     if program.kind == "module":
         sys.path.insert(0, os.getcwd())
@@ -36,7 +40,7 @@ def _start(program: Program) -> None:
     if program.kind == "script":
         runpy.run_path(program.target, run_name="__main__")
     else:
-        case_function(program, "run")()
+        (instead or case_function(program, "run"))()
 
 
 def case_function(program: Program, name: str) -> Callable[[], object]:
@@ -46,8 +50,12 @@ def case_function(program: Program, name: str) -> Callable[[], object]:
     return function  # type: ignore[no-any-return]
 
 
+def _is_success(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
 def _report(context: Context, who: str, error: BaseException | None) -> None:
-    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+    if error is None or _is_success(error):
         return
     stack = traceback.extract_tb(error.__traceback__)
     own = [entry for entry in stack if not sites.is_machinery(entry.filename)]

@@ -18,6 +18,7 @@ from shmemdoctor.protocol import (
     Task,
     Thoroughness,
 )
+from shmemdoctor.textfiles import suggestion
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
 
@@ -69,6 +70,11 @@ class Assembly:
             earlier, later = self._found[shared.earlier], self._found[shared.later]
             if finding := stale_winners(earlier.launch, later.launch, later.inherited, shared.key):
                 (gaps if finding.certain else warnings).append(finding.notice)
+        constexprs = {name for launch in launches for name in (*launch.constants, *launch.configs[0].setting)}
+        for name in self._task.tune if launches else ():
+            if name not in constexprs:
+                message = f"no launched kernel has a constexpr named {name} to tune{suggestion(name, constexprs)}"
+                warnings.append(Notice("unknown-knob", message))
         if self._no_target:
             gaps, warnings, launches = [self._no_target], [], []
         if not self._finished:

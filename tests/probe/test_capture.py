@@ -101,13 +101,17 @@ pytestmark = pytest.mark.xdist_group("capture")
 
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
-    tune = {"heuristics": ("BM",), "fixed_grid": ("BM",)}
+    tune = {"heuristics": ("BM",), "fixed_grid": ("BM",), "alignment": ("BKK",)}
     return Batch(tmp_path_factory.mktemp("capture"), SCRIPTS, devices=DEVICES, tune=tune)
 
 
 def test_a_launch_keeps_its_real_specialization_and_appears_once(batch):
     aligned, shifted = batch["alignment"].launches
     assert aligned.required > 2 * shifted.required
+
+
+def test_a_misspelt_name_to_tune_is_warned_of(batch):
+    assert "BKK to tune; did you mean BK?" in batch["alignment"].warnings[0].message
 
 
 def test_every_config_that_survives_pruning_is_measured_and_one_is_compiled(batch):

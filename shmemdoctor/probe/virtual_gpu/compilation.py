@@ -17,7 +17,7 @@ _WITHOUT_KERNELS = ("eager", "aot_eager")
 def install(patches: Patches, context: Context) -> None:
     def report(site: str, what: str = "torch.compile") -> None:
         message = f"{what} generates kernels that only exist on a real GPU"
-        context.gap("torch-compile", message, site, "check the script without it")
+        context.gap("torch-compile", message, site, "check the script without it, or on a GPU with --execute")
 
     def compile_(model: Any = None, **options: Any) -> Any:
         if model is None:
