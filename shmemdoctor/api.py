@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from shmemdoctor import as_reported as reporting
+from shmemdoctor.analysis.versions import version_changes
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UsageError
 from shmemdoctor.fixes import read_fixes
@@ -16,6 +18,7 @@ from shmemdoctor.runner.portability import portable_settings
 from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
+from shmemdoctor.runner.toolchains import Toolchain, toolchains_for
 from shmemdoctor.smoke import expectations_of
 
 Names = str | Sequence[str]
@@ -28,6 +31,7 @@ def check(
     *,
     module: bool = False,
     devices: Names = (),
+    triton: Names = (),
     tune: Names = (),
     fixes: str | Path | None = None,
     execute: bool = False,
@@ -54,13 +58,14 @@ def check(
     tasks = [
         Task(str(script), program, device, _names(tune), applied, host=placement.host(device)) for device in chosen
     ]
-    runs, portable = _measure(tasks, replace(_effort(thoroughness, jobs, timeout), map_all=map_all), progress)
-    return Report(runs, "check", portable=portable)
+    effort = replace(_effort(thoroughness, jobs, timeout), map_all=map_all)
+    return _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
 
 
 def scan(
     *,
     devices: Names = (),
+    triton: Names = (),
     cases: Folders = (),
     smoke: bool = False,
     execute: bool | None = None,
@@ -76,16 +81,19 @@ def scan(
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
         tasks += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
-    runs = tuple(run_tasks(tasks, _effort("default", jobs, timeout), progress))
-    expectations = tuple(found for case in known for found in expectations_of(case, runs)) if smoke else ()
-    return Report(runs, "scan", tuple(case.note for case in known), expectations)
+    effort = _effort("default", jobs, timeout)
+    report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress, one_program=False)
+    expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
+    return replace(report, command="scan", cases=tuple(case.note for case in known), expectations=expectations)
 
 
 def reproduce(
     case: str,
     *,
+    as_reported: bool = False,
     execute: bool | None = None,
     devices: Names = (),
+    triton: Names = (),
     cases: Folders = (),
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -95,10 +103,22 @@ def reproduce(
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
-    chosen = placement.asked or _distinct([*placement.local, found.device])
-    tasks = [_case_task(found, device, placement) for device in chosen]
-    runs, portable = _measure(tasks, _effort("default", jobs, timeout), progress)
-    return Report(runs, "reproduce", (found.note,), portable=portable)
+    effort = _effort("default", jobs, timeout)
+    if not as_reported:
+        chosen = placement.asked or _distinct([*placement.local, found.device])
+        tasks = [_case_task(found, device, placement) for device in chosen]
+        report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
+        return replace(report, command="reproduce", cases=(found.note,))
+    if execute:
+        raise UsageError("--as-reported measures for the reporter's GPU, and cannot be combined with --execute")
+    reported = reporting.report_of(found)
+    toolchains = toolchains_for(_names(triton) or [reported.triton], progress)
+    tasks = [reporting.task_for(found, device) for device in placement.asked or [reported.device]]
+    report = _measure(tasks, replace(effort, paths=reporting.library_paths(reported, progress)), toolchains, progress)
+    note = replace(found.note, cause="", fix="")  # those are about the standalone script
+    return replace(
+        report, command="reproduce", cases=(note,), reported=tuple(reporting.comparisons(found, report.runs))
+    )
 
 
 def apply_fixes(path: str | Path) -> None:
@@ -109,10 +129,26 @@ def apply_fixes(path: str | Path) -> None:
     install_fixes(entries)
 
 
-def _measure(tasks: Sequence[Task], effort: Effort, progress: Progress) -> tuple[tuple[Run, ...], tuple[Portable, ...]]:
-    """For one program."""
-    runs = run_tasks(tasks, effort, progress)
-    return tuple(runs), tuple(portable_settings(tasks, runs, effort, progress))
+def _measure(
+    tasks: Sequence[Task],
+    effort: Effort,
+    toolchains: Sequence[Toolchain],
+    progress: Progress,
+    *,
+    one_program: bool = True,
+) -> Report:
+    runs: list[Run] = []
+    portable: list[Portable] = []
+    for toolchain in toolchains:
+        own = replace(effort, paths=(*toolchain.paths, *effort.paths))
+        runnable = tasks if toolchain.can_execute else [replace(task, host=None) for task in tasks]
+        if runnable != tasks:
+            progress.note(
+                f"note: Triton {toolchain.version} is measured but not executed; executing needs 3.0 or later"
+            )
+        runs += (found := run_tasks(runnable, own, progress))
+        portable += portable_settings(runnable, found, own, progress) if one_program else []
+    return Report(tuple(runs), portable=tuple(portable), versions=tuple(version_changes(runs)))
 
 
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:

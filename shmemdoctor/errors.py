@@ -21,5 +21,9 @@ class ManifestError(UsageError):
     """A case's manifest cannot be used."""
 
 
+class InstallError(ShmemdoctorError):
+    """A Triton or a library that was asked for cannot be installed."""
+
+
 class UnsupportedSystemError(ShmemdoctorError):
     """This system, or its torch and Triton, cannot measure kernels."""

@@ -50,6 +50,8 @@ class Task:
     """If there are any, nothing else is examined."""
     host: Device | None = None
     """The local GPU that executes it."""
+    private_home: bool = False
+    """Whether the script gets a home folder that is thrown away."""
     tolerance: tuple[float, ...] = ()
     """Relative and absolute, for a case that is executed."""
 

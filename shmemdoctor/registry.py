@@ -1,10 +1,9 @@
 """Loads and validates cases. A case is a folder with a manifest and an ordinary GPU script."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError
@@ -13,6 +12,7 @@ from shmemdoctor.tables import Table
 from shmemdoctor.textfiles import read_toml, suggestion
 
 FORMAT = 1
+_RANGE = r"(?:[=!]= *\d+(?:\.\d+)*\.\*|(?:[=!<>]=|[<>]|~=(?= *\d+\.)) *\d+(?:\.\d+)*(?:(?:\.post|\.dev|rc|a|b)\d+)?)"
 _MANIFEST = "case.toml"
 _VERDICTS = ("fits", "fails", "broken")
 
@@ -26,7 +26,27 @@ class Expected:
     kernels: dict[str, str]
 
     def applies_to(self, triton: str | None) -> bool:
+        from packaging.specifiers import SpecifierSet  # slow to import, and `cases` does not need it
+
         return triton is None or SpecifierSet(self.triton).contains(triton, prereleases=True)
+
+
+@dataclass(frozen=True)
+class Reported:
+    """What the reporter had, and saw."""
+
+    device: Device
+    triton: str
+    packages: tuple[str, ...]
+    built: tuple[str, ...]
+    """Those that have no wheel, and are built beside the user's torch."""
+    built_with: tuple[str, ...]
+    build_environment: dict[str, str]
+    tune: tuple[str, ...]
+    required: int | None
+    available: int | None
+    error: str
+    way_out: str
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,11 @@ class Case:
     rtol: float
     atol: float
     expected: tuple[Expected, ...]
+    reported: Reported | None
+
+    @property
+    def reported_script(self) -> Path:
+        return self.folder / "reported.py"
 
     @property
     def script(self) -> Path:
@@ -96,7 +121,9 @@ def _load(folder: Path) -> Case:
     path = folder / _MANIFEST
     manifest = Table(read_toml(path, ManifestError), str(path), ManifestError)
     manifest.require_format(FORMAT)
-    manifest.allow_only("format", "kind", "title", "source", "cause", "fix", "device", "tune", "tolerance", "expect")
+    manifest.allow_only(
+        "format", "kind", "title", "source", "cause", "fix", "device", "tune", "tolerance", "expect", "reported"
+    )
     tolerance = manifest.table("tolerance")
     tolerance.allow_only("rtol", "atol")
     case = Case(
@@ -112,11 +139,14 @@ def _load(folder: Path) -> Case:
         rtol=tolerance.get("rtol", float, 1e-2),
         atol=tolerance.get("atol", float, 1e-2),
         expected=tuple(map(_expected, manifest.tables("expect"))),
+        reported=_reported(manifest.table("reported")) if "reported" in manifest.data else None,
     )
     if not case.expected:
         manifest.fail("it needs at least one [[expect]] table")
     if not case.script.is_file():
         manifest.fail(f"there is no {case.script.name} beside it")
+    if case.reported and not case.reported_script.is_file():
+        manifest.fail("it has a [reported] table, but there is no reported.py beside it")
     return case
 
 
@@ -127,12 +157,34 @@ def _device(table: Table) -> Device:
         table.fail(str(error))
 
 
+def _reported(table: Table) -> Reported:
+    table.allow_only(*(field.name for field in fields(Reported)))
+    lists = {key: table.strings(key) for key in ("packages", "built", "built_with")}
+    for requirement in (text for texts in lists.values() for text in texts):
+        if not re.fullmatch(rf"[A-Za-z0-9][\w.-]* *{_RANGE}( *, *{_RANGE})*", requirement):
+            table.fail(f'{requirement!r} is not a package with a version, such as "einops==0.8.0"')
+    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", table.get("triton", str)):
+        table.fail("'triton' must be one version, such as \"3.4.0\"")
+    error, variables = table.get("error", str, ""), table.table("build_environment")
+    return Reported(
+        device=_device(table),
+        triton=table.get("triton", str),
+        packages=lists["packages"],
+        built=lists["built"],
+        built_with=lists["built_with"] or ("setuptools>=70", "wheel>=0.43"),
+        build_environment={name: variables.get(name, str) for name in variables.data},
+        tune=table.strings("tune"),
+        required=None if error else table.get("required", int),
+        available=None if error else table.get("available", int),
+        error=error,
+        way_out=" ".join(table.get("way_out", str, "").split()),
+    )
+
+
 def _expected(table: Table) -> Expected:
     table.allow_only("device", "triton", "verdict", "kernels")
     versions, kernels = table.get("triton", str, ""), table.table("kernels")
-    try:
-        SpecifierSet(versions)
-    except InvalidSpecifier:
+    if not re.fullmatch(rf" *({_RANGE}( *, *{_RANGE})*)? *", versions):
         table.fail(f"'triton' must be a range of versions such as \">=3.6,<3.10\", not {versions!r}")
     by_kernel = {name: kernels.choice(name, _VERDICTS) for name in kernels.data}
     return Expected(_device(table), versions, table.choice("verdict", _VERDICTS), by_kernel)

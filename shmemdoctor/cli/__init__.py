@@ -28,6 +28,7 @@ app.command(context_settings=_SCRIPT_TAKES_THE_REST)(running.run)
 app.command()(listing.cases)
 app.command()(listing.devices)
 app.command()(listing.env)
+app.command()(listing.cache)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,5 +1,9 @@
 """The commands that only list what is known. They import little, so that they start at once."""
 
+from typing import Annotated
+
+import typer
+
 from shmemdoctor.cli.options import Cases, Output, PlainFormat
 from shmemdoctor.cli.output import Destination
 
@@ -37,4 +41,24 @@ def env(format_name: PlainFormat = "text", output: Output = None) -> None:
     destination, found = Destination(format_name, output, _FORMATS), survey()
     destination.write(
         environment.as_json(found) if format_name == "json" else environment.as_text(found, destination.view)
+    )
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all measurements and downloads.")] = False,
+    format_name: PlainFormat = "text",
+    output: Output = None,
+) -> None:
+    """Show or clear the stored measurements, Tritons and libraries."""
+    from shmemdoctor.report import listings
+    from shmemdoctor.runner import machine, storage
+
+    destination = Destination(format_name, output, _FORMATS)
+    if clear:
+        storage.clear()
+    folder, stored = str(machine.cache_folder()), storage.contents()
+    destination.write(
+        listings.cache_json(folder, stored)
+        if format_name == "json"
+        else listings.cache_text(folder, stored, destination.view)
     )

@@ -20,6 +20,7 @@ from shmemdoctor.cli.options import (
     Script,
     ScriptArguments,
     Timeout,
+    Tritons,
     Verbose,
 )
 from shmemdoctor.cli.output import Destination
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 def scan(
     device: Devices = None,
+    triton: Tritons = None,
     smoke: Annotated[bool, typer.Option("--smoke", help="Check that each case behaves as its manifest says.")] = False,
     cases: Cases = None,
     execute: Execute = None,
@@ -48,6 +50,7 @@ def scan(
         Destination(format_name, output, FORMATS),
         lambda progress: shmemdoctor.scan(
             devices=device or (),
+            triton=triton or (),
             cases=cases or (),
             execute=execute,
             smoke=smoke,
@@ -62,7 +65,11 @@ def scan(
 
 def reproduce(
     case: Annotated[str, typer.Argument(metavar="CASE", help="As `shmemdoctor cases` lists it.")],
+    as_reported: Annotated[
+        bool, typer.Option("--as-reported", help="Download the reporter's library and Triton, and compare the figures.")
+    ] = False,
     device: Devices = None,
+    triton: Tritons = None,
     cases: Cases = None,
     execute: Execute = None,
     format_name: Format = "text",
@@ -75,7 +82,9 @@ def reproduce(
         Destination(format_name, output, FORMATS),
         lambda progress: shmemdoctor.reproduce(
             case,
+            as_reported=as_reported,
             devices=device or (),
+            triton=triton or (),
             cases=cases or (),
             execute=execute,
             jobs=jobs,
@@ -83,7 +92,7 @@ def reproduce(
             progress=progress,
         ),
     )
-    return _exit(failed=False, complete=report.is_complete)
+    return _exit(failed=any(found.matches is False for found in report.reported), complete=report.is_complete)
 
 
 def check(
@@ -91,6 +100,7 @@ def check(
     arguments: ScriptArguments = None,
     module: Module = False,
     device: Devices = None,
+    triton: Tritons = None,
     tune: Annotated[
         list[str] | None, typer.Option("--tune", metavar="NAME", help="A constexpr that is safe to make smaller.")
     ] = None,
@@ -119,6 +129,7 @@ def check(
             arguments or (),
             module=module,
             devices=device or (),
+            triton=triton or (),
             tune=tune or (),
             execute=execute,
             fixes=fixes,

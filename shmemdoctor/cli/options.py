@@ -31,6 +31,12 @@ Devices = Annotated[
         help="A product (rtx4090), an architecture (sm_89, gfx942), local, common or all. Repeat it, or use commas.",
     ),
 ]
+Tritons = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--triton", metavar="VERSION", help="3.4, 3.4.0 or latest; downloaded if it is missing. Repeat it to compare."
+    ),
+]
 Execute = Annotated[
     bool | None,
     typer.Option(

@@ -15,12 +15,23 @@ from shmemdoctor.model.launch import (
     Recipe,
     Refusal,
 )
-from shmemdoctor.model.run import CaseNote, Expectation, Notice, Portable, Report, Run, RunVerdict
+from shmemdoctor.model.run import (
+    CaseNote,
+    Comparison,
+    Expectation,
+    Notice,
+    Portable,
+    Report,
+    Run,
+    RunVerdict,
+    VersionChange,
+)
 
 __all__ = [
     "Buffer",
     "CaseNote",
     "Cause",
+    "Comparison",
     "Config",
     "Depth",
     "Device",
@@ -45,4 +56,5 @@ __all__ = [
     "RunVerdict",
     "Scalar",
     "Setting",
+    "VersionChange",
 ]

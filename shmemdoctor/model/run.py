@@ -80,12 +80,51 @@ class Portable:
 
 
 @dataclass(frozen=True)
+class VersionChange:
+    """A launch that fits with one Triton and not with the next one that was checked, or the other way round."""
+
+    subject: str
+    device: str
+    kernel: str
+    change: Literal["starts_fitting", "stops_fitting"]
+    before: str
+    after: str
+    fix: str
+    """The one of the two with which it fits."""
+    torch: str | None
+    """The torch release that pins it."""
+    fixes_run: bool
+    """Whether every other launch fits with it too."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The figure in a public report, beside the first failure that was measured."""
+
+    case: str
+    device: str
+    triton: str
+    reported_required: int | None
+    reported_available: int | None
+    reported_error: str | None
+    verdict: str
+    required: int | None
+    available: int
+    error: str | None
+    matches: bool | None
+    """None if it could not be measured."""
+    way_out: str
+
+
+@dataclass(frozen=True)
 class Report:
     runs: tuple[Run, ...]
     command: str = "check"
     cases: tuple[CaseNote, ...] = ()
     expectations: tuple[Expectation, ...] = ()
     portable: tuple[Portable, ...] = ()
+    versions: tuple[VersionChange, ...] = ()
+    reported: tuple[Comparison, ...] = ()
 
     @property
     def has_failure(self) -> bool:

@@ -13,9 +13,8 @@ from typing import Any, Protocol
 
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITFunction
 
-from shmemdoctor.probe.compat import tuning
+from shmemdoctor.probe.compat import functions, tuning
 from shmemdoctor.probe.compat.layers import Call, config_keywords, layers_of
 from shmemdoctor.probe.compat.stand_in import StandIn
 from shmemdoctor.probe.patches import Patches
@@ -72,7 +71,7 @@ class Capture(Patches):
         self._first_configs: dict[str, list[Any]] = {}
 
     def __enter__(self) -> "Capture":
-        tuning.wrap_with_subclasses(self, JITFunction, {"run": self._run_function})
+        functions.wrap_run(self, self._run_function)
         tuning.wrap_with_subclasses(self, Heuristics, {"run": self._run_layer})
         hooks = {
             "run": self._run_tuner,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.probe import diagnostics
-from shmemdoctor.probe.compat import binaries, buffers, caches, early_stop
+from shmemdoctor.probe.compat import binaries, buffers, caches, early_stop, triton2
 from shmemdoctor.probe.compat.errors import is_swallowed
 from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.patches import Patches
@@ -16,6 +16,21 @@ Goal = Literal["allocation", "map", "binary"]
 
 def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> Footprint:
     folder, patches = _own_folder(scratch), Patches()
+    diagnostics.mark_stage("frontend")
+    try:
+        return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, request, goal, warp_size)
+    except MemoryError:
+        raise
+    except OSError as error:
+        return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
+    except Exception as error:
+        return Footprint(problem=Problem("rejected" if is_swallowed(error) else "error", diagnostics.describe(error)))
+    finally:
+        patches.close()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _on_triton3(patches: Patches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     multiplied: set[str] = set()
 
     def on_stage(stage: str, module: Any) -> None:
@@ -29,7 +44,6 @@ def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> 
     # Instrumentation allocates memory of its own in passes that the early stop skips.
     if goal != "binary" and not request.options.get("instrumentation_mode"):
         early_stop.stop_before_lowering(patches, progress)
-    diagnostics.mark_stage("frontend")
     try:
         return binaries.footprint_of(request.compile(), warp_size)
     except early_stop.Allocated:
@@ -42,15 +56,15 @@ def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> 
             measured=None if shared is None else "allocation",
             buffers=buffers.read(progress, shared, multiplied) if goal == "map" and shared else (),
         )
-    except MemoryError:
-        raise
-    except OSError as error:
-        return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
-    except Exception as error:
-        return Footprint(problem=Problem("rejected" if is_swallowed(error) else "error", diagnostics.describe(error)))
-    finally:
-        patches.close()
-        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _on_triton2(patches: Patches, request: Request, goal: Goal, warp_size: int) -> Footprint:
+    if goal == "map":
+        return Footprint()
+    shared, cubin = triton2.measure(patches, request.compile, diagnostics.mark_stage, whole=goal == "binary")
+    registers, spills = binaries.nvidia_usage(cubin) if cubin else (None, None)
+    threads = request.options["num_warps"] * warp_size
+    return Footprint(shared, None, threads, "binary" if cubin else "allocation", registers, spills)
 
 
 def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -98,6 +98,9 @@ class Examiner:
     def _all_configs(self) -> list[Footprint]:
         kernels, device = self._subject.kernels, self._context.device
         footprints = self._measurer.measure(kernels, "allocation")
+        if any(found.measured == "binary" for found in footprints):
+            message = f"Triton {triton.__version__} could not be stopped early, so every config is compiled to the end"
+            self._context.warn("no-early-stop", message, advice="the figures are exact, but this is slow")
         if any(found.problem and found.problem.kind != "rejected" for found in footprints):
             return footprints
         fitting = [index for index, found in enumerate(footprints) if fits(found, device)]

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from shmemdoctor.probe.compat import caches
+from shmemdoctor.probe.compat import amd_linker, caches
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.sites import Sites
 from shmemdoctor.probe.supervisor import supervise
@@ -20,6 +20,7 @@ def prepare(plan: Plan) -> str:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     caches.use_folder(os.path.join(plan.folder, "triton"))
     caches.skip_build_hash()
+    amd_linker.do_without()
     return caches.build_identity()
 
 

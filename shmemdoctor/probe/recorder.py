@@ -50,6 +50,10 @@ class Recorder(contextlib.ExitStack):
         self.enter_context(self._capture)
         return self
 
+    @property
+    def is_launching(self) -> bool:
+        return self._capture.is_launching
+
     def _stand_in(self, request: requests.Request) -> Any:
         return StandIn(request, Keyed.of(request, self._context).key, self)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def store_one(pointer: "tl.tensor") -> None:
+def store_one(pointer: "tl.tensor"):  # type: ignore[no-untyped-def]  # Triton 2.1 cannot read `-> None`
     tl.store(pointer, 1.0)
 
 

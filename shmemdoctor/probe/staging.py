@@ -25,6 +25,9 @@ _stage = Patches()
 
 def play_script(context: Context, round_: Round) -> None:
     pid = os.getpid()
+    if context.task.private_home:
+        os.environ["HOME"] = str(round_.folder)
+        os.environ.pop("XDG_CACHE_HOME", None)
     finish = (_on_real_gpu if context.task.host else _on_virtual_gpu)(context, round_)
     if os.getpid() == pid:
         finish()

@@ -13,6 +13,7 @@ from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.self_test import store_one
+from shmemdoctor.probe.virtual_gpu import cuda_api
 from shmemdoctor.protocol import Noticed
 
 
@@ -21,9 +22,10 @@ def check_target(context: Context) -> None:
     nothing: Any = None
     with Patches() as patches:
         install_driver(patches, device)
+        cuda_api.install(patches, device)
         patches.enter_context(requests.intercept(lambda request: StandIn(request, "", nothing)))
         try:
-            request = store_one.run(torch.empty(1), grid=(1,), warmup=True).request
+            request = store_one.warmup(torch.float32, grid=(1,)).request
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
         else:

@@ -1,4 +1,4 @@
-"""What `devices` and `cases` print."""
+"""What `devices`, `cases` and `cache` print."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from shmemdoctor.report.page import Page
 
 if TYPE_CHECKING:
     from shmemdoctor.registry import Case
+    from shmemdoctor.runner.storage import Stored
 
 
 def devices_json(products: Sequence[Device], architectures: Sequence[Device]) -> str:
@@ -44,4 +45,16 @@ def cases_text(cases: Sequence["Case"], view: View) -> str:
         page.line(case.title, indent=2)
         if case.source:
             page.line((case.source, "dim"), indent=2)
+    return page.finish()
+
+
+def cache_json(folder: str, stored: Sequence["Stored"]) -> str:
+    return document({"folder": folder, "entries": encode(stored)})
+
+
+def cache_text(folder: str, stored: Sequence["Stored"], view: View) -> str:
+    page = Page(view)
+    page.line((folder, "bold"), "" if stored else " holds nothing")
+    for entry in stored:
+        page.line(entry.name, label=f"{words.mebibytes(entry.bytes):>12}  ")
     return page.finish()

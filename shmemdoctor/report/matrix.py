@@ -1,9 +1,9 @@
 """Required against available, as a grid of cases or kernels by devices."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shmemdoctor.analysis.versions import numbered
 from shmemdoctor.model import Device, Launch, Run
 from shmemdoctor.report import words
 from shmemdoctor.report.page import STYLES, Page, Part
@@ -50,10 +50,7 @@ def by_subject(runs: Sequence[Run]) -> Matrix:
 def by_kernel(runs: Sequence[Run]) -> Matrix:
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
-        seen: Counter[str] = Counter()
-        for launch in run.launches:
-            seen[launch.kernel] += 1
-            name = launch.kernel if seen[launch.kernel] == 1 else f"{launch.kernel} #{seen[launch.kernel]}"
+        for name, launch in numbered(run).items():
             rows.setdefault(name, {})[run.device.label] = Cell(launch.verdict, launch)
     return Matrix(_devices(runs), rows)
 

@@ -1,16 +1,19 @@
 """The report as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shmemdoctor.model import CaseNote, Expectation, Launch, Portable, Report, Run
-from shmemdoctor.report import View, diagnosis, matrix, words
+from shmemdoctor.report import View, diagnosis, matrix, versions, words
 from shmemdoctor.report.page import STYLES, Page
 
 
 def render(report: Report, view: View) -> str:
     page = Page(replace(view, verbose=True) if report.command == "reproduce" else view)
     {"scan": _scan, "reproduce": _reproduce}.get(report.command, _check)(page, report)
+    versions.draw(page, report)
+    for comparison in report.reported:
+        versions.draw_comparison(page, comparison)
     page.blank()
     for caveat in words.caveats(report):
         page.line((caveat, "dim"))
@@ -35,23 +38,39 @@ def _reproduce(page: Page, report: Report) -> None:
     for case in report.cases:
         _title(page, case)
         page.line((case.source, "dim"))
-    for launch, where in words.findings(report.runs, all_launches=True):
-        diagnosis.draw(page, launch, where)
-    _portable(page, report.portable)
-    _notices(page, report.runs)
+    for runs in _by_triton(page, report):
+        for launch, where in words.findings(runs, all_launches=True):
+            diagnosis.draw(page, launch, where)
+        _portable(page, [one for one in report.portable if one.triton == runs[0].triton])
+        _notices(page, runs)
+        _verdicts(page, runs)
     page.blank()
     for case in report.cases:
         for label, text in (("cause: ", case.cause), ("fix:   ", case.fix)):
             if text:
                 page.line(text, label=(label, "bold"))
-    _verdicts(page, report.runs)
+
+
+def _by_triton(page: Page, report: Report) -> Iterator[list[Run]]:
+    """With a heading for each, where there are several."""
+    groups = words.grouped(report.runs, lambda run: run.triton)
+    for runs in groups:
+        if len(groups) > 1:
+            page.blank()
+            page.line((f"Triton {runs[0].triton}", "bold underline"))
+        yield runs
 
 
 def _scan(page: Page, report: Report) -> None:
-    for runs in words.grouped(report.runs, lambda run: run.triton):
+    for runs in _by_triton(page, report):
         matrix.draw(page, matrix.by_subject(runs))
-    for case in report.cases:
-        runs = [run for run in report.runs if run.subject == case.name]
+        _failing_cases(page, report.cases, runs)
+    _expectations(page, report.expectations)
+
+
+def _failing_cases(page: Page, cases: Sequence[CaseNote], all_runs: Sequence[Run]) -> None:
+    for case in cases:
+        runs = [run for run in all_runs if run.subject == case.name]
         if all(run.verdict in ("fits", "not_applicable") for run in runs):
             continue
         _title(page, case)
@@ -65,7 +84,6 @@ def _scan(page: Page, report: Report) -> None:
             diagnosis.draw_observation(page, launch, where, indent=4)
             diagnosis.draw_fixes(page, launch, brief=True)
         _notices(page, runs)
-    _expectations(page, report.expectations)
 
 
 def _brief(page: Page, launch: Launch) -> str:

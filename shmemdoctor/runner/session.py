@@ -41,6 +41,8 @@ class Effort:
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     map_all: bool = False
+    paths: tuple[str, ...] = ()
+    """Put first on the probe's path."""
 
 
 def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
@@ -52,7 +54,7 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
         cache, jobs = str(machine.cache_folder()), machine.usable_jobs(effort.jobs)
         plan = Plan(tuple(tasks), folder, cache, jobs, effort.timeout, effort.thoroughness, effort.map_all)
         inbox, log = Inbox(Channel(folder)), Path(folder, "log")
-        with _probe(plan, log) as probe:
+        with _probe(plan, log, effort.paths) as probe:
             for _ in _until_it_ends(probe):
                 for index, event in inbox.receive():
                     if isinstance(event, Unusable):
@@ -90,7 +92,7 @@ def _until_it_ends(probe: "subprocess.Popen[bytes]") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _probe(plan: Plan, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+def _probe(plan: Plan, log: Path, paths: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
     plan_file = Path(plan.folder, "plan.json")
     plan_file.write_text(json.dumps(encode(plan)))
     with log.open("wb") as output:
@@ -99,7 +101,7 @@ def _probe(plan: Plan, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_environment(plan),
+            env=_environment(plan, paths),
             start_new_session=True,
         )
     try:
@@ -113,9 +115,10 @@ def _probe(plan: Plan, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
         probe.communicate()
 
 
-def _environment(plan: Plan) -> dict[str, str]:
+def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
+        "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
         "TRITON_HOME": plan.folder,
         "TRITON_CACHE_DIR": os.path.join(plan.folder, "triton"),
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(plan.folder, "inductor"),

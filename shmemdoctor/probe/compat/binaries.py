@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from shmemdoctor.model import Footprint
 def footprint_of(kernel: Any, warp_size: int) -> Footprint:
     metadata = kernel.metadata
     registers, spills = (
-        _amd_usage(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else _nvidia_usage(kernel.asm["cubin"])
+        _amd_usage(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else nvidia_usage(kernel.asm["cubin"])
     )
     return Footprint(
         shared=metadata.shared,
@@ -26,8 +27,10 @@ def footprint_of(kernel: Any, warp_size: int) -> Footprint:
     )
 
 
-def _nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
-    tool = next(Path(triton.__file__).parent.glob("*/*/bin/cuobjdump"), "cuobjdump")
+def nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
+    # Triton 2.1 ships none, but the user's own Triton, later on the path, does.
+    tools = (tool for entry in sys.path for tool in Path(entry).glob("triton/*/*/bin/cuobjdump"))
+    tool = next(Path(triton.__file__).parent.glob("*/*/bin/cuobjdump"), None) or next(tools, "cuobjdump")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from triton._C.libtriton import ir
+from triton._C import libtriton
 
 from shmemdoctor.analysis.memory_map import completed
 from shmemdoctor.model import Buffer
@@ -130,8 +130,8 @@ class _Reader:
             file.write(f"{self.listing.preamble}\n{function}\n}}\n")
             file.flush()
             try:
-                module = ir.parse_mlir_module(file.name, context)
-                manager = ir.pass_manager(context)
+                module = libtriton.ir.parse_mlir_module(file.name, context)
+                manager = libtriton.ir.pass_manager(context)
                 add_pass(manager)
                 run_passes(manager, module)
             except RuntimeError:

@@ -29,9 +29,11 @@ def use_folder(folder: str) -> None:
 
 def skip_build_hash() -> None:
     """Triton hashes its own few hundred megabytes to key its cache, which here starts empty and is thrown away."""
-    for name in ("triton.runtime.cache", "triton.compiler.compiler", "triton.runtime.autotuner"):
-        if hasattr(module := sys.modules.get(name), "triton_key"):
-            setattr(module, "triton_key", lambda: "unkeyed")  # noqa: B010
+    homes = ("runtime.cache", "runtime.autotuner", "runtime.jit", "compiler.compiler", "common.backend")
+    for module in (sys.modules.get(f"triton.{home}") for home in homes):
+        for name in ("triton_key", "version_key", "compute_core_version_key"):
+            if hasattr(module, name):
+                setattr(module, name, lambda: "unkeyed")
 
 
 def skip_saving_ir(patches: Patches) -> None:

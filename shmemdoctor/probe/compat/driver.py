@@ -15,8 +15,15 @@ from shmemdoctor.probe.patches import Patches
 def install_driver(patches: Patches, device: Device) -> None:
     config = triton.runtime.driver
     driver = _Driver(device)
-    # Reading `active` would look for the real driver. It became a property in 3.4.
-    for name in ("_active", "_default") if "_active" in vars(config) else ("active", "default"):
+    # Reading the driver would look for the real one. It moved in 3.0, and became a property in 3.4.
+    homes = (
+        ("_obj",)
+        if "_obj" in vars(config)
+        else ("_active", "_default")
+        if "_active" in vars(config)
+        else ("active", "default")
+    )
+    for name in homes:
         patches.set(config, name, driver)
     for name in ("do_bench", "do_bench_cudagraph"):
         patches.set(triton.testing, name, _run_once)
@@ -76,6 +83,9 @@ class _Driver:
 
     def clear_cache(self, _cache: Any) -> None:
         pass
+
+    def assemble_tensormap_to_arg(self, _maps: Any, arguments: Any) -> Any:  # 2.3
+        return arguments
 
     def is_active(self) -> bool:
         return True

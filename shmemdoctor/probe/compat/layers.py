@@ -1,5 +1,6 @@
 """A kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -117,5 +118,5 @@ def grid_of(call: Call) -> tuple[int, ...]:
 
 def bound_arguments(call: Call) -> dict[str, Any]:
     named = call.named
-    parameters = call.layer.signature.parameters
+    parameters = (getattr(call.layer, "signature", None) or inspect.signature(call.layer.fn)).parameters  # not in 2.1
     return {name: named.get(name, parameter.default) for name, parameter in parameters.items()}

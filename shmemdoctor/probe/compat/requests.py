@@ -10,6 +10,9 @@ from typing import Any
 import triton
 import triton.compiler
 
+from shmemdoctor.probe.compat import triton2
+from shmemdoctor.probe.compat.target import current_target
+
 _compile = triton.compiler.compile
 
 
@@ -58,7 +61,11 @@ class Request:
     def unaligned(self) -> "Request":
         """As if nothing were known of any argument's alignment."""
         source = copy.copy(self.source)
-        source.attrs = type(source.attrs)()
+        attributes = source.attrs
+        if isinstance(attributes, tuple):  # before 2.3
+            source.attrs = attributes._replace(divisible_by_16=())  # type: ignore[attr-defined]
+        else:
+            source.attrs = type(attributes)()
         return replace(self, source=source)
 
     def retyped(self, names: Collection[str], old: str, new: str) -> "Request":
@@ -70,6 +77,8 @@ class Request:
         return replace(self, source=source)
 
     def compile(self) -> Any:
+        if triton2.IS_ACTIVE:
+            return triton2.compile_with(_compile, self.source, self.target, dict(self.options))
         return _compile(self.source, target=self.target, options=dict(self.options))
 
 
@@ -82,12 +91,19 @@ def intercept(handle: Callable[[Request], Any], wanted: Callable[[Any], bool] = 
     before = triton.compiler.compile
 
     def compile_instead(src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
-        if wanted(getattr(src, "fn", None)):
-            chosen = target or triton.runtime.driver.active.get_current_target()
-            parsed = triton.compiler.make_backend(chosen).parse_options(dict(options or {}))
-            if (kernel := handle(Request(src, chosen, dict(vars(parsed))))) is not None:
+        if wanted(src if hasattr(src, "arg_names") else getattr(src, "fn", None)):
+            if triton2.IS_ACTIVE:
+                source, parsed = triton2.source_and_options(src, options, others)
+                request = Request(source, current_target(), parsed)
+            else:
+                chosen = target or current_target()
+                request = Request(
+                    src, chosen, dict(vars(triton.compiler.make_backend(chosen).parse_options(dict(options or {}))))
+                )
+            if (kernel := handle(request)) is not None:
                 return kernel
-        return before(src, target=target, options=options, **others)
+        given = {name: value for name, value in (("target", target), ("options", options)) if value is not None}
+        return before(src, **given, **others)
 
     homes: list[Any] = [triton, triton.compiler, sys.modules["triton.compiler.compiler"]]
     for home in homes:

@@ -8,6 +8,9 @@ from shmemdoctor.probe.compat.requests import Request
 
 
 class Backstage(Protocol):
+    @property
+    def is_launching(self) -> bool: ...
+
     def footprint(self, kernel: "StandIn", depth: Depth) -> Footprint: ...
 
     def artifacts(self, kernel: "StandIn") -> tuple[dict[str, Any], dict[str, Any]]:
@@ -50,6 +53,23 @@ class StandIn:
         # The grid, then the stream, the function, two kinds of metadata and two hooks.
         self._backstage.launch(self, arguments[:3], arguments[9:])
 
+    # Triton 2.x reads these at every launch.
+    cu_function = None
+    clusterDims = cluster_dims = (1, 1, 1)
+    num_ctas = 1
+    c_wrapper = run
+
+    @property
+    def num_warps(self) -> int:
+        return int(self.request.options["num_warps"])
+
+    @property
+    def shared(self) -> int | None:
+        return None if self._backstage.is_launching else self._backstage.footprint(self, "allocation").shared
+
+    def assemble_tensormap_to_arg(self, arguments: Any) -> Any:
+        return arguments
+
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return lambda *arguments, stream=None: self._backstage.launch(self, grid, arguments)
 
@@ -58,6 +78,9 @@ class _Metadata:
     def __init__(self, kernel: StandIn, backstage: Backstage) -> None:
         self._kernel, self._backstage = kernel, backstage
         self.name, self.target, self.hash = kernel.name, kernel.request.target, kernel.hash
+
+    def __getitem__(self, name: str) -> Any:  # a dict in Triton 2.x
+        return [] if name == "tensormaps_info" else getattr(self, name)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

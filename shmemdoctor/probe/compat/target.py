@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from shmemdoctor.model import Device
+from shmemdoctor.probe.compat import triton2
 
 
 def arch_of(target: Any) -> str:
@@ -13,10 +14,20 @@ def arch_of(target: Any) -> str:
 
 
 def current_arch() -> str:
-    return arch_of(triton.runtime.driver.active.get_current_target())
+    return arch_of(current_target())
+
+
+def current_target() -> Any:
+    if not triton2.IS_ACTIVE:
+        return triton.runtime.driver.active.get_current_target()
+    major, minor = torch.cuda.get_device_capability()
+    return triton2.Target("hip" if torch.version.hip else "cuda", major * 10 + minor)
 
 
 def target_of(device: Device) -> Any:
-    if device.is_amd:
-        return GPUTarget("hip", device.arch, device.warp_size)
-    return GPUTarget("cuda", int(device.arch.removeprefix("sm_")), device.warp_size)
+    backend, arch = ("hip", device.arch) if device.is_amd else ("cuda", int(device.arch.removeprefix("sm_")))
+    if triton2.IS_ACTIVE:
+        return triton2.Target(backend, arch)
+    from triton.backends.compiler import GPUTarget
+
+    return GPUTarget(backend, arch, device.warp_size)

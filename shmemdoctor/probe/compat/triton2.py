@@ -1,0 +1,91 @@
+"""Triton 2.x. It allocates shared memory inside one C++ call, so its early stop comes after the LLVM IR."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.compiler
+
+from shmemdoctor.probe.patches import Patches
+
+IS_ACTIVE = not hasattr(triton.compiler, "make_backend")
+_HAS_SOURCES = hasattr(triton.compiler, "ASTSource")  # from 2.3
+_STAGES = {"optimize_ttgir": "ttgir", "translate_triton_gpu_to_llvmir": "llir", "translate_llvmir_to_ptx": "ptx"}
+
+
+class Target(NamedTuple):
+    backend: str
+    arch: Any
+
+
+@dataclass
+class LooseASTSource:
+    """Before 2.3 these are separate arguments of `compile`."""
+
+    fn: Any
+    signature: Any
+    constants: dict[Any, Any]
+    attrs: Any
+
+
+class _Stop(BaseException):
+    pass
+
+
+def source_and_options(source: Any, options: Any, others: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if _HAS_SOURCES:
+        return source, dict(options or {})
+    loose = LooseASTSource(source, others["signature"], others.get("constants", {}), others["configs"][0])
+    return loose, {
+        name: value for name, value in others.items() if name not in ("signature", "constants", "configs", "device")
+    }
+
+
+def compile_with(compile_: Callable[..., Any], source: Any, target: Target, options: dict[str, Any]) -> Any:
+    if target.backend != "cuda":
+        raise NotImplementedError("this release has no AMD backend")
+    if _HAS_SOURCES:
+        return compile_(source, target=tuple(target), options=options)
+    given = {"signature": source.signature, "constants": source.constants, "configs": (source.attrs,)}
+    return compile_(source.fn, **given, **options, cc=target.arch)
+
+
+def measure(
+    patches: Patches, compile_: Callable[[], Any], on_stage: Callable[[str], object], *, whole: bool
+) -> tuple[int, bytes | None]:
+    """The shared memory and, if `whole`, the binary. It stops short of the launcher, which needs a driver to build."""
+    home = (
+        importlib.import_module("triton.compiler.backends.cuda")
+        if _HAS_SOURCES
+        else sys.modules["triton.compiler.compiler"]
+    )
+    found: list[Any] = []
+
+    def keeping(is_last: bool) -> Callable[..., Any]:
+        def keep(original: Any, *arguments: Any) -> Any:
+            found.append(original(*arguments))
+            if is_last:
+                raise _Stop
+            return found[-1]
+
+        return keep
+
+    def announcing(stage: str) -> Callable[..., Any]:
+        return lambda original, *arguments: (on_stage(stage), original(*arguments))[1]
+
+    for name, stage in _STAGES.items():
+        if hasattr(home, name):
+            patches.wrap(home, name, announcing(stage))
+    patches.wrap(home, "get_shared_memory_size", keeping(not whole))
+    patches.wrap(home, "compile_ptx_to_cubin", keeping(True))
+    patches.set(home, "make_stub", lambda *_, **__: "")
+    os.environ["HOME"] = os.environ["TRITON_CACHE_DIR"]  # 2.2 writes every stage below ~/.triton
+    try:
+        compile_()
+    except _Stop:
+        return int(found[0]), found[-1] if whole else None
+    raise OSError("Triton answered from a cache that should have been empty")

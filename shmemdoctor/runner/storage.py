@@ -1,0 +1,42 @@
+"""What the cache folder holds."""
+
+import shutil
+from dataclasses import dataclass
+
+from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.runner import machine
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    bytes: int
+
+
+def contents() -> list[Stored]:
+    cache = machine.cache_folder()
+    measurements = [
+        Stored(f"measurements ({folder.name})", machine.size_of(folder)) for folder in cache.glob("footprints-*")
+    ]
+    installed = sorted(cache.glob("packages/*/*==*"))
+    return [
+        *measurements,
+        *(Stored(f"{folder.name} ({folder.parent.name})", machine.size_of(folder)) for folder in installed),
+    ]
+
+
+def clear() -> None:
+    """Only what the tool made: the folder may be one that the user keeps other things in."""
+    cache = machine.cache_folder()
+    patterns = ("packages/*/.draft-*", "packages/*/*==*", "footprints-[0-9]*")
+    try:
+        for folder in [found for pattern in patterns for found in cache.glob(pattern)]:
+            # Renamed first, so that an interrupted removal leaves nothing that looks whole.
+            doomed = (
+                folder.rename(folder.with_name(f".draft-{folder.name.replace('==', '-')}"))
+                if "==" in folder.name
+                else folder
+            )
+            shutil.rmtree(doomed)
+    except OSError as error:
+        raise ShmemdoctorError(f"cannot clear {cache}: {error.strerror}") from None

@@ -1,0 +1,101 @@
+"""Other Tritons, and the cases as reported. These download: `pytest -m download`."""
+
+import os
+import sys
+
+import pytest
+from support import cli, write_script
+
+pytestmark = pytest.mark.download
+RELEASES = ["2.1", "2.2", "2.3", *(f"3.{minor}" for minor in range(10))]
+SCRIPT = """
+    copied(torch.ones(64, device="cuda"))
+    configs = [triton.Config({"BM": 64, "BN": 64}, num_stages=depth) for depth in (5, 6)]
+    tuned = triton.autotune(configs, key=["M"])(triton.heuristics({"BK": lambda _: 128})(matmul))
+    tuned[tiles](*operands(128))
+    matmul[(2, 2)](*operands(128, torch.float32), 64, 64, 256, num_stages=1, num_warps=8)
+"""
+
+
+@pytest.fixture(autouse=True)
+def kept_downloads(monkeypatch):
+    if folder := os.environ.get("SHMEMDOCTOR_TEST_DOWNLOADS"):
+        monkeypatch.setenv("SHMEMDOCTOR_CACHE_DIR", folder)
+
+
+def require_wheel(release):
+    if release.startswith("2.1") and sys.version_info >= (3, 12):
+        pytest.skip("Triton 2.1 has no wheel for this Python")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release):
+    require_wheel(release)
+    script, fixes = write_script(tmp_path, SCRIPT), tmp_path / "fixes.toml"
+    common = ["check", "--triton", release, "--tune", "BK", "--format", "json"]
+    result = cli(*common, "-d", "l4", "--write-fixes", fixes, script)
+    (run,) = result.json["runs"]
+    assert (result.code, run["gaps"], run["triton"].startswith(release)) == (1, [], True), result.err
+    copy, tuned, fixed = run["launches"]
+    assert (copy["verdict"], copy["configs"][0]["measured"]) == ("fits", "binary")
+    assert tuned["required"] >= 131072
+    assert tuned["closest"]["changed_from"].keys() == {"num_stages"}
+    assert fixed["closest"]["changed_from"].keys() == {"BK"}
+    assert fixed["closest"]["registers"] > 0
+    assert fixed["closest"]["evidence"] == ("compiled" if release < "3" else "interpreted")
+    kinds = {buffer["kind"] for buffer in tuned["buffers"]}
+    if release >= "3.4":
+        assert "pipelined_load" in kinds
+        assert "unattributed" not in kinds
+    elif kinds == {"unattributed"}:
+        assert "no memory map" in " ".join(run["warnings"])
+    ada, amd = cli(*common, "-d", "l4,mi300x", "--quick", "--fixes", fixes, script).json["runs"]
+    assert ada["verdict"] == "fits"
+    assert "cannot compile for gfx942" in amd["gaps"][0] if release < "3" else amd["launches"][0]["verdict"] == "fits"
+
+
+def test_a_release_that_cannot_target_a_gpu_says_so(tmp_path):
+    result = cli("check", "--triton", "3.0", "-d", "rtx5090", "--format", "json", write_script(tmp_path, SCRIPT))
+    (run,) = result.json["runs"]
+    assert (result.code, run["launches"]) == (3, [])
+    assert "cannot compile for sm_120" in run["gaps"][0]
+
+
+@pytest.mark.parametrize(
+    ("case", "required", "available"),
+    [
+        ("mamba2-chunk-state-bwd", 254208, 101376),
+        ("ninetoothed-gemm", 1835008, 232448),
+        ("ring-attention-bwd", 98304, 65536),
+        ("layer-norm-bwd", None, 101376),
+    ],
+)
+def test_as_reported(tmp_path, case, required, available):
+    require_wheel("2.1" if case in ("mamba2-chunk-state-bwd", "layer-norm-bwd") else "3")
+    result = cli("reproduce", case, "--as-reported", "--format", "json")
+    assert result.code == 0, result.err
+    ((found,), (run,)) = result.json["reported"], result.json["runs"]
+    assert (found["matches"], found["required"], found["available"]) == (True, required, available)
+    first = next(launch for launch in run["launches"] if launch["verdict"] != "fits")
+    assert first["closest"] if required else first["problem"]["stage"] == "llir"
+    home = tmp_path / "home"
+    home.mkdir()
+    assert (cli("reproduce", case, "--as-reported", "--timeout", "600", HOME=home).code, list(home.iterdir())) == (
+        0,
+        [],
+    )
+
+
+def test_the_upgrade_that_cured_mamba():
+    require_wheel("2.1")
+    result = cli("reproduce", "mamba2-chunk-state-bwd", "--as-reported", "--triton", "2.1,3.6", "--triton", "2.3")
+    assert result.code == 0
+    assert "starts fitting from 2.1.0 to 2.3.1: use Triton 2.3.1, which torch 2.3 pins" in " ".join(result.out.split())
+
+
+def test_the_upgrade_that_broke_ring_attention():
+    result = cli("reproduce", "ring-attention-bwd", "--as-reported", "--triton", "3.2,3.4", "--format", "json")
+    changes = {
+        change["kernel"]: (change["change"], change["fix"], change["torch"]) for change in result.json["versions"]
+    }
+    assert changes["_fwd_kernel"] == ("stops_fitting", "3.2.0", "2.6")
