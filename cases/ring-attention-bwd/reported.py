@@ -17,4 +17,4 @@ from ring_attention_pytorch.triton_flash_attn import flash_attn_backward, flash_
 
 q, k, v, upstream = (torch.randn(1, 256, 2, 64, device="cuda", dtype=torch.float16) for _ in range(4))
 out, _, lse = flash_attn_forward(q, k, v, causal=True, return_normalized_output=True, load_accumulated=False)
-flash_attn_backward(upstream, q, k, v, out, lse, *map(torch.empty_like, (q, k, v)), causal=True)
+flash_attn_backward(upstream, q, k, v, out, lse, *map(torch.empty_like, (q, k, v)), causal=True, softmax_scale=0.125)

@@ -97,7 +97,8 @@ def _interpreted_builtin(function: Any) -> Any:
 
 def _patch_language() -> None:
     """Once, where Triton does it on every call of every function."""
-    interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+    for language in (tl, tl.core):  # before 3.2 it takes one at a time
+        interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": language}))
     interpreter._patch_lang = lambda *_: types.SimpleNamespace(restore=lambda: None)
     JITFunction.__call__ = lambda function, *args, **kwargs: _rewritten(function)(*args, **kwargs)
     # NumPy 2.4 no longer makes an int of a one-element array, which Triton 3.6 and older rely on for loop bounds.

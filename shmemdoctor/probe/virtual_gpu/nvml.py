@@ -6,6 +6,7 @@ from typing import Any
 from shmemdoctor.model import Device
 from shmemdoctor.probe.patches import Patches
 
+_NOT_SUPPORTED, _LIBRARY_NOT_FOUND = 3, 12
 _HANDLE = "virtual-gpu"
 
 
@@ -21,7 +22,7 @@ def _answer_for(patches: Patches, nvml: Any, device: Device) -> None:
         return function
 
     if device.is_amd:
-        patches.set(nvml, "nvmlInitWithFlags", refuse(nvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+        patches.set(nvml, "nvmlInitWithFlags", refuse(_LIBRARY_NOT_FOUND))
         return
     answers: dict[str, Any] = {
         **dict.fromkeys(("nvmlInit", "nvmlInitWithFlags", "nvmlShutdown")),
@@ -41,4 +42,4 @@ def _answer_for(patches: Patches, nvml: Any, device: Device) -> None:
     for name, value in answers.items():
         patches.set(nvml, name, lambda *_, _value=value, **__: _value)
     # Every other query must not reach a real driver.
-    patches.set(nvml, "_nvmlGetFunctionPointer", refuse(nvml.NVML_ERROR_NOT_SUPPORTED))
+    patches.set(nvml, "_nvmlGetFunctionPointer", refuse(_NOT_SUPPORTED))
