@@ -8,6 +8,7 @@ from shmemdoctor._version import __version__
 if TYPE_CHECKING:
     from shmemdoctor.api import apply_fixes, check, reproduce, scan
     from shmemdoctor.errors import ShmemdoctorError
+    from shmemdoctor.explaining import explain
     from shmemdoctor.fixes import write_fixes
     from shmemdoctor.model import Config, Device, Fix, Launch, Report, Run
     from shmemdoctor.runner.progress import Progress
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "apply_fixes",
     "check",
+    "explain",
     "reproduce",
     "scan",
     "write_fixes",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("apply_fixes", "check", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
+    "explain": "explaining",
     "write_fixes": "fixes",
     "Progress": "runner.progress",
     "ShmemdoctorError": "errors",

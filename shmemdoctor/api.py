@@ -18,7 +18,7 @@ from shmemdoctor.runner.portability import portable_settings
 from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
-from shmemdoctor.runner.toolchains import Toolchain, toolchains_for
+from shmemdoctor.runner.toolchains import Toolchain, specifier_of, toolchains_for
 from shmemdoctor.smoke import expectations_of
 
 Names = str | Sequence[str]
@@ -46,19 +46,19 @@ def check(
     if quick and confirm:
         raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
     thoroughness: Thoroughness = "quick" if quick else "confirm" if confirm else "default"
+    effort = replace(_effort(thoroughness, jobs, timeout, triton), map_all=map_all)
     program = program_for(script, arguments, module=module)
+    if fixes is not None:
+        read_fixes(Path(fixes))
     if quick and execute:
         raise UsageError("--execute needs the binaries that --quick leaves out: choose one")
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
     chosen = placement.asked or (placement.local[:1] if execute else placement.local) or common_devices()
-    if fixes is not None:
-        read_fixes(Path(fixes))
     applied = None if fixes is None else os.path.abspath(fixes)
     tasks = [
         Task(str(script), program, device, _names(tune), applied, host=placement.host(device)) for device in chosen
     ]
-    effort = replace(_effort(thoroughness, jobs, timeout), map_all=map_all)
     return _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
 
 
@@ -74,6 +74,7 @@ def scan(
     progress: Progress | None = None,
 ) -> Report:
     """Every case on `devices` and the common ones. With `smoke`, on those that its manifest names, and compared."""
+    effort = _effort("default", jobs, timeout, triton)
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
     asked = placement.asked or placement.local
@@ -81,7 +82,6 @@ def scan(
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
         tasks += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
-    effort = _effort("default", jobs, timeout)
     report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress, one_program=False)
     expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
     return replace(report, command="scan", cases=tuple(case.note for case in known), expectations=expectations)
@@ -100,10 +100,10 @@ def reproduce(
     progress: Progress | None = None,
 ) -> Report:
     """One case, by default on the device that shows its failure and on the local GPUs."""
+    effort = _effort("default", jobs, timeout, triton)
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
-    effort = _effort("default", jobs, timeout)
     if not as_reported:
         chosen = placement.asked or _distinct([*placement.local, found.device])
         tasks = [_case_task(found, device, placement) for device in chosen]
@@ -162,7 +162,10 @@ def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     )
 
 
-def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float) -> Effort:
+def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float, triton: Names) -> Effort:
+    """Wrong usage is refused before anything is detected, downloaded or said."""
+    for name in _names(triton):
+        specifier_of(name)
     if jobs is not None and jobs < 1:
         raise UsageError(f"--jobs must be at least 1, not {jobs}")
     if not 0 < timeout < float("inf"):

@@ -50,6 +50,15 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class Signs:
+    """How `explain` knows the case in a log."""
+
+    kinds: tuple[str, ...]
+    kernels: tuple[str, ...]
+    libraries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     folder: Path
@@ -65,6 +74,7 @@ class Case:
     atol: float
     expected: tuple[Expected, ...]
     reported: Reported | None
+    signs: Signs
 
     @property
     def reported_script(self) -> Path:
@@ -122,7 +132,18 @@ def _load(folder: Path) -> Case:
     manifest = Table(read_toml(path, ManifestError), str(path), ManifestError)
     manifest.require_format(FORMAT)
     manifest.allow_only(
-        "format", "kind", "title", "source", "cause", "fix", "device", "tune", "tolerance", "expect", "reported"
+        "format",
+        "kind",
+        "title",
+        "source",
+        "cause",
+        "fix",
+        "device",
+        "tune",
+        "tolerance",
+        "expect",
+        "reported",
+        "signs",
     )
     tolerance = manifest.table("tolerance")
     tolerance.allow_only("rtol", "atol")
@@ -139,6 +160,7 @@ def _load(folder: Path) -> Case:
         rtol=tolerance.get("rtol", float, 1e-2),
         atol=tolerance.get("atol", float, 1e-2),
         expected=tuple(map(_expected, manifest.tables("expect"))),
+        signs=_signs(manifest.table("signs")),
         reported=_reported(manifest.table("reported")) if "reported" in manifest.data else None,
     )
     if not case.expected:
@@ -155,6 +177,12 @@ def _device(table: Table) -> Device:
         return find_device(table.get("device", str))
     except UnknownDeviceError as error:
         table.fail(str(error))
+
+
+def _signs(table: Table) -> Signs:
+    table.allow_only("kinds", "kernels", "libraries")
+    libraries = tuple(map(str.lower, table.strings("libraries")))
+    return Signs(table.strings("kinds") or ("shared_memory",), table.strings("kernels"), libraries)
 
 
 def _reported(table: Table) -> Reported:

@@ -36,10 +36,13 @@ def test_analysis_is_pure():
     assert violations(lambda part: part == "analysis", ("os.", "subprocess.", "shmemdoctor.runner.")) == []
 
 
-@pytest.mark.parametrize("command", ["--help", "devices", "cases"])
+@pytest.mark.parametrize("command", ["--help", "devices", "cases", "explain"])
 def test_the_light_commands_load_nothing_heavy(command):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "shmemdoctor", command], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "shmemdoctor", command],
+        input="CUDA out of memory",
+        capture_output=True,
+        text=True,
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0

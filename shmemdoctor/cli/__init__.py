@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import listing, measuring, running
+from shmemdoctor.cli import explaining, listing, measuring, running
 from shmemdoctor.cli.options import Exit
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.report.words import printable
@@ -25,6 +25,7 @@ app.command()(measuring.scan)
 app.command()(measuring.reproduce)
 app.command(context_settings=_SCRIPT_TAKES_THE_REST)(measuring.check)
 app.command(context_settings=_SCRIPT_TAKES_THE_REST)(running.run)
+app.command()(explaining.explain)
 app.command()(listing.cases)
 app.command()(listing.devices)
 app.command()(listing.env)

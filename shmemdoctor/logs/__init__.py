@@ -1,0 +1,1 @@
+"""Reads pasted errors. Nothing here imports torch or triton."""

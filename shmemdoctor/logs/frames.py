@@ -1,0 +1,105 @@
+"""What the traceback around an error says: the kernel, the library, the launching line and the direction."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+_FRAMES = (
+    re.compile(
+        r'File\s*"(?P<path>[^"]{1,400})",\s*line\s*(?P<line>\d{1,7}),?\s*in\s*(?P<function>[\w<>.]{1,200})',
+        re.IGNORECASE,
+    ),
+    re.compile(r"^\s*File (?P<path>[^\"]{1,400}?):(?P<line>\d{1,7}), in (?P<function>[\w<>.]{1,200})", re.IGNORECASE),
+    re.compile(r"^\s*(?P<path>Cell In ?\[\d{1,6}\]), line (?P<line>\d{1,7})(?P<function>)"),
+    re.compile(r"^\s*(?P<path>\S{1,400}\.py):(?P<line>\d{1,7}):? in (?P<function>[\w<>.]{1,200})"),
+)
+_LAUNCH = re.compile(r"\b(?P<kernel>[A-Za-z_]\w{0,200})\s?\[.{1,300}?\]\s?\(")
+_POINTED_AT = re.compile(r"^\s{0,40}(?:-{0,9}>|❱)\s{0,9}\d{0,7}")
+_MACHINERY = re.compile(
+    r"(?:^|-packages/)(?:triton|torch|IPython|_pytest|pluggy)/|/triton/(?:runtime|compiler|backends)/|/torch/(?:nn|autograd|_\w+)/|^<|/python3[\d.]*/(?!(?:site|dist)-packages)"
+)
+_PACKAGE = re.compile(r"(?:site|dist)-packages/([\w.-]{1,80}?)(?:\.py)?(?:/|$)", re.IGNORECASE)
+_LONGEST_LINE = 1200
+
+
+@dataclass
+class Frame:
+    path: str
+    line: int
+    function: str
+    code: list[str] = field(default_factory=list)
+
+    @property
+    def posix(self) -> str:
+        return re.sub(r"\\+", "/", self.path)
+
+
+@dataclass(frozen=True)
+class Origin:
+    kernel: str | None = None
+    library: str | None = None
+    site: str | None = None
+    direction: Literal["forward", "backward"] | None = None
+    script: str | None = None
+    folders: frozenset[str] = frozenset()
+    """The names of the folders that the launching file lies in."""
+
+
+def frames_in(lines: Sequence[str]) -> list[Frame]:
+    frames: list[Frame] = []
+    skip = 0
+    for number, line in enumerate(line[:_LONGEST_LINE] for line in lines):
+        if skip:
+            skip -= 1
+            continue
+        # A frame that a terminal has wrapped goes on in the next lines.
+        for skip in range(6 if re.match(r"\s*File\b", line, re.IGNORECASE) else 1):
+            joined = line + "".join(more[:_LONGEST_LINE].lstrip() for more in lines[number + 1 : number + 1 + skip])
+            if found := next(filter(None, (pattern.search(joined) for pattern in _FRAMES)), None):
+                frames.append(Frame(found["path"], int(found["line"]), found["function"]))
+                break
+        else:
+            skip = 0
+            if frames:
+                frames[-1].code.append(line)
+    return frames
+
+
+def origin_of(frames: Sequence[Frame]) -> Origin:
+    """`frames` are outermost first."""
+    own = [frame for frame in frames if not _MACHINERY.search(frame.posix)]
+    # Triton 2.1 and older generate a launcher that has the kernel's name.
+    generated = [frame.function for frame in frames if frame.path == "<string>" and frame.function != "<module>"]
+    launching = next((frame for frame in reversed(own) if _launched_in(frame)), own[-1] if own else None)
+    kernel = generated[-1] if generated else _launched_in(launching) if launching else None
+    innermost = [frame.posix for frame in reversed(own)]
+    package = next(filter(None, map(_PACKAGE.search, innermost[:2])), None)
+    script = next(
+        (frame.path for frame in own if frame.function == "<module>" and not _PACKAGE.search(frame.posix)), None
+    )
+    return Origin(
+        kernel=kernel,
+        library=package[1] if package else None,
+        site=f"{launching.path}:{launching.line}" if launching else None,
+        direction=direction_of([kernel or "", *(frame.function for frame in reversed(frames))]),
+        script=script,
+        folders=frozenset(name.lstrip(".").lower() for path in innermost[:2] for name in path.split("/")[:-1]),
+    )
+
+
+def direction_of(names: Sequence[str]) -> Literal["forward", "backward"] | None:
+    """The first name that tells decides."""
+    for name in map(str.lower, names):
+        if "bwd" in name or "backward" in name:
+            return "backward"
+        if "fwd" in name or "forward" in name:
+            return "forward"
+    return None
+
+
+def _launched_in(frame: Frame) -> str | None:
+    # A notebook shows several lines, and points at one.
+    pointed = [line for line in frame.code if re.match(r"\s*(-+>|❱)", line)] or frame.code[:2]
+    found = _LAUNCH.search(" ".join(_POINTED_AT.sub("", line).strip() for line in pointed))
+    return found["kernel"] if found else None

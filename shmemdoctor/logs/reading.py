@@ -1,0 +1,88 @@
+"""A log as a stream of UTF-8 bytes, however it was saved."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from shmemdoctor.errors import UsageError
+
+_CHUNK = 1 << 20
+_LARGEST_NOTEBOOK = 12 << 20  # a larger one is read as text, which takes no memory
+_MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"%PDF", b"\xff\xd8\xff", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
+_CONTROL = bytes([*range(7), *range(14, 27), *range(28, 32)])
+
+
+def chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
+    try:
+        head = file.read(_CHUNK)
+        rest = iter(lambda: file.read(_CHUNK), b"")
+        if head.startswith(b"\x1f\x8b"):
+            rest = _unzipped(head, file)
+            head = next(rest, b"")
+        yield from _as_utf8(head, rest, name)
+    except (OSError, zlib.error) as error:
+        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+class _Rewound(io.RawIOBase):
+    """Standard input cannot seek."""
+
+    def __init__(self, head: bytes, file: IO[bytes]) -> None:
+        self._head, self._file = io.BytesIO(head), file
+
+    def read(self, size: int = -1) -> bytes:
+        return self._head.read(size) or self._file.read(size)
+
+
+def _unzipped(head: bytes, file: IO[bytes]) -> Iterator[bytes]:
+    # A log that is still being written ends early: what there is, is read.
+    with gzip.GzipFile(fileobj=_Rewound(head, file)) as archive, contextlib.suppress(EOFError):
+        yield from iter(lambda: archive.read1(_CHUNK), b"")
+
+
+def _as_utf8(head: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
+    if encoding := _wide_encoding(head):
+        yield from (text.encode() for text in _decoded(itertools.chain([head], rest), encoding))
+        return
+    sample = head[:8192].strip(b"\0")
+    if head.startswith(_MAGIC) or len(sample) - len(sample.translate(None, _CONTROL)) > max(8, len(sample) / 16):
+        raise UsageError(f"{name} is a binary file, not a log")
+    head = head.removeprefix(codecs.BOM_UTF8)
+    if re.match(rb'\s*\{\s*"(cells|metadata|nbformat\w*)"', head):
+        while len(head) < _LARGEST_NOTEBOOK and (more := next(rest, b"")):
+            head += more
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            head = "\n".join(_outputs(json.loads(head))).encode(errors="replace")
+    yield head
+    yield from rest
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    sample = head[:2048]
+    even, odd = (sample[start::2].count(0) / max(len(sample) / 2, 1) for start in (0, 1))
+    return "utf-16-le" if odd > 0.8 and even < 0.05 else "utf-16-be" if even > 0.8 and odd < 0.05 else None
+
+
+def _decoded(pieces: Iterator[bytes], encoding: str) -> Iterator[str]:
+    return map(codecs.getincrementaldecoder(encoding)(errors="replace").decode, pieces)
+
+
+def _outputs(notebook: Any) -> Iterator[str]:
+    """What the cells printed, and the notes in which people paste errors. Not their code."""
+    for cell in notebook["cells"]:
+        if cell.get("cell_type") != "code":
+            yield "".join(cell.get("source", ""))
+        for output in cell.get("outputs", ()):
+            if output.get("output_type") == "error":
+                yield from output.get("traceback") or [f"{output['ename']}: {output['evalue']}"]
+            else:
+                yield "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
