@@ -3,6 +3,7 @@
 import os
 import sys
 
+import numpy
 import pytest
 from support import cli, write_script
 
@@ -42,7 +43,8 @@ def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release
     assert tuned["closest"]["changed_from"].keys() == {"num_stages"}
     assert fixed["closest"]["changed_from"].keys() == {"BK"}
     assert fixed["closest"]["registers"] > 0
-    assert fixed["closest"]["evidence"] == ("compiled" if release < "3" else "interpreted")
+    interprets = release >= ("3.2" if numpy.__version__ >= "2" else "3.0")
+    assert fixed["closest"]["evidence"] == ("interpreted" if interprets else "compiled")
     kinds = {buffer["kind"] for buffer in tuned["buffers"]}
     if release >= "3.4":
         assert "pipelined_load" in kinds

@@ -95,6 +95,14 @@ def _interpreted_builtin(function: Any) -> Any:
     return next((getattr(home, function.__name__) for home in (tl, tl.math) if hasattr(home, function.__name__)), None)
 
 
+def works() -> bool:
+    """Built against NumPy 1, the interpreters of 3.0 and 3.1 misread the arrays of NumPy 2, without a word."""
+    memory, values = np.zeros(4, np.float32), np.arange(1, 5, dtype=np.float32)
+    addresses = np.arange(4, dtype=np.uint64) * np.uint64(4) + np.uint64(memory.ctypes.data)
+    interpreter._interpreter.store(addresses, values, np.ones(4, bool))
+    return bool((memory == values).all())
+
+
 def _patch_language() -> None:
     """Once, where Triton does it on every call of every function."""
     for language in (tl, tl.core):  # before 3.2 it takes one at a time

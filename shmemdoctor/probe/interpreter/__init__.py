@@ -29,6 +29,8 @@ def interpret(call: Call, storages: Sequence[Any], seconds: float) -> None:
         raise InterpreterError("this Triton has no CPU interpreter") from error
     from shmemdoctor.probe.interpreter.guards import guards
 
+    if not interpreter.works():
+        raise InterpreterError(f"this Triton's CPU interpreter does not work with NumPy {np.__version__}")
     if getattr(call.layer, "is_gluon", bool)():
         raise InterpreterError("the CPU interpreter does not run Gluon kernels")
     try:
