@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shmemdoctor._version import __version__
 
 if TYPE_CHECKING:
-    from shmemdoctor.api import apply_fixes, check, reproduce, scan
+    from shmemdoctor.api import apply_fixes, check, inspect, reproduce, scan
     from shmemdoctor.errors import ShmemdoctorError
     from shmemdoctor.explaining import explain
     from shmemdoctor.fixes import write_fixes
@@ -26,13 +26,14 @@ __all__ = [
     "apply_fixes",
     "check",
     "explain",
+    "inspect",
     "reproduce",
     "scan",
     "write_fixes",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("apply_fixes", "check", "reproduce", "scan"), "api"),
+    **dict.fromkeys(("apply_fixes", "check", "inspect", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
     "explain": "explaining",
     "write_fixes": "fixes",

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from shmemdoctor import as_reported as reporting
 from shmemdoctor.analysis.versions import version_changes
+from shmemdoctor.cuda.inspection import inspect_path
+from shmemdoctor.cuda.nvrtc import HOW_TO_GET
+from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
-from shmemdoctor.errors import UsageError
+from shmemdoctor.errors import UnsupportedSystemError, UsageError
 from shmemdoctor.fixes import read_fixes
 from shmemdoctor.model import Device, Portable, Report, Run
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task, Thoroughness
@@ -78,11 +81,12 @@ def scan(
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
     asked = placement.asked or placement.local
-    tasks = []
+    tasks: dict[str, list[Task]] = {"triton": [], "cuda": []}
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
-        tasks += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
-    report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress, one_program=False)
+        tasks[case.kind] += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
+    report = _measure(tasks["triton"], effort, toolchains_for(_names(triton), progress), progress, one_program=False)
+    report = replace(report, runs=(*report.runs, *run_cuda_tasks(tasks["cuda"], effort, progress)))
     expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
     return replace(report, command="scan", cases=tuple(case.note for case in known), expectations=expectations)
 
@@ -107,6 +111,10 @@ def reproduce(
     if not as_reported:
         chosen = placement.asked or _distinct([*placement.local, found.device])
         tasks = [_case_task(found, device, placement) for device in chosen]
+        if found.kind == "cuda":
+            if not (runs := run_cuda_tasks(tasks, effort, Progress())):
+                raise UnsupportedSystemError(f"{case} needs NVRTC: {HOW_TO_GET}")
+            return Report(tuple(runs), "reproduce", (found.note,))
         report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
         return replace(report, command="reproduce", cases=(found.note,))
     if execute:
@@ -119,6 +127,15 @@ def reproduce(
     return replace(
         report, command="reproduce", cases=(note,), reported=tuple(reporting.comparisons(found, report.runs))
     )
+
+
+def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None, dynamic_shared: int = 0) -> Report:
+    """The kernels of a CUDA file or a Triton cache, and with `threads` or `dynamic_shared` a launch of each."""
+    if (threads is not None and threads < 1) or dynamic_shared < 0:
+        raise UsageError("--threads must be at least 1, and --dynamic-shared at least 0")
+    placement = Placement(devices, False, Progress())
+    chosen = placement.asked or placement.local or common_devices()
+    return Report(tuple(inspect_path(Path(path), chosen, threads, dynamic_shared)), "inspect")
 
 
 def apply_fixes(path: str | Path) -> None:

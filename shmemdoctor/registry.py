@@ -56,6 +56,8 @@ class Signs:
     kinds: tuple[str, ...]
     kernels: tuple[str, ...]
     libraries: tuple[str, ...]
+    errors: tuple[str, ...]
+    """Topics of the recognisers. For a case that is about an error, in whatever kernel."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ def _load(folder: Path) -> Case:
     case = Case(
         name=folder.resolve().name,
         folder=folder.resolve(),
-        kind=manifest.choice("kind", ["triton"]),
+        kind=manifest.choice("kind", ["triton", "cuda"]),
         title=manifest.get("title", str),
         source=manifest.get("source", str, ""),
         cause=" ".join(manifest.get("cause", str, "").split()),
@@ -180,9 +182,11 @@ def _device(table: Table) -> Device:
 
 
 def _signs(table: Table) -> Signs:
-    table.allow_only("kinds", "kernels", "libraries")
+    table.allow_only("kinds", "kernels", "libraries", "errors")
     libraries = tuple(map(str.lower, table.strings("libraries")))
-    return Signs(table.strings("kinds") or ("shared_memory",), table.strings("kernels"), libraries)
+    return Signs(
+        table.strings("kinds") or ("shared_memory",), table.strings("kernels"), libraries, table.strings("errors")
+    )
 
 
 def _reported(table: Table) -> Reported:

@@ -30,6 +30,11 @@ def max_threads(registers: int | None, device: Device) -> int:
     return MAX_THREADS_PER_BLOCK if warps is None else min(MAX_THREADS_PER_BLOCK, warps * device.warp_size)
 
 
+def registers_of_block(registers: int, threads: int, device: Device) -> int:
+    warps = _round_up(-(-threads // device.warp_size), _PARTITIONS)
+    return warps * _round_up(registers * device.warp_size, _REGISTER_UNIT)
+
+
 def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
     """How many blocks one SM holds at once, or None where a limit or a figure is unknown."""
     warps_by_registers = _warps_by_registers(footprint.registers, device)

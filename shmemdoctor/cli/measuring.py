@@ -146,6 +146,29 @@ def check(
     return _exit(failed=report.has_failure, complete=report.is_complete)
 
 
+def inspect(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A .cu, .ptx, .cubin, fatbin, shared library or Triton cache.")
+    ],
+    device: Devices = None,
+    threads: Annotated[
+        int | None, typer.Option("--threads", metavar="N", help="Judge a launch of N threads a block.")
+    ] = None,
+    dynamic_shared: Annotated[
+        int, typer.Option("--dynamic-shared", metavar="BYTES", help="Judge a launch with this much, after opt-in.")
+    ] = 0,
+    verbose: Verbose = False,
+    format_name: Format = "text",
+    output: Output = None,
+) -> Exit:
+    """Show what each kernel of a CUDA file uses, and whether a launch fits."""
+    report = _deliver(
+        Destination(format_name, output, FORMATS, verbose=verbose),
+        lambda _: shmemdoctor.inspect(file, devices=device or (), threads=threads, dynamic_shared=dynamic_shared),
+    )
+    return _exit(failed=report.has_failure, complete=report.is_complete)
+
+
 def _require_fixes_writable(path: Path, *, quick: bool) -> None:
     from shmemdoctor.fixes import existing_fixes
 

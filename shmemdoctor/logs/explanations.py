@@ -8,7 +8,7 @@ FUTILE = "A smaller batch, freeing VRAM, more GPUs and Docker's --shm-size canno
 SKIPPED = "Harmless: the autotuner tried this candidate, and went on without it."
 
 MEANINGS = {
-    **dict.fromkeys(("triton", "inductor", "other"), _SHARED),
+    **dict.fromkeys(("triton", "inductor", "other", "lds"), _SHARED),
     "static": f"{_SHARED} Arrays of a fixed size are capped when the kernel is compiled, on NVIDIA GPUs at 48 KiB.",
     "opt_in": f"{_SHARED} Beyond 48 KiB a kernel must ask for it, and the driver refused.",
     "tensor_memory": "Tensor memory holds the accumulators of Blackwell's tensor cores: 512 columns, which the tile sizes decide.",
@@ -26,6 +26,7 @@ MEANINGS = {
 }
 NEXT_STEPS = {
     "static": "Make the shared arrays smaller, or allocate them dynamically and opt in to the GPU's larger limit.",
+    "lds": "Make the shared arrays, which AMD calls local memory, smaller.",
     "opt_in": "Use smaller tiles or fewer stages in that library.",
     "other": "Use smaller tiles or fewer stages in that library, or a build of it for this GPU.",
     "threads": "Use fewer warps, or drop maxnreg.",

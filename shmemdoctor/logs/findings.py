@@ -74,6 +74,8 @@ def _finding(found: Sighting, count: int, cases: Sequence[Case]) -> Finding:
 def _matches(case: Case, found: Sighting) -> bool:
     """By kernel or library, never by a figure: many kernels need the same bytes."""
     signs, origin = case.signs, found.origin
+    if found.recogniser.topic in signs.errors:
+        return True
     if found.recogniser.kind not in signs.kinds:
         return False
     named = str(origin.kernel).lower() in map(str.lower, signs.kernels) or bool(origin.folders & set(signs.libraries))

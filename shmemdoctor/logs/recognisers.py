@@ -55,8 +55,8 @@ _ROWS: list[tuple[Kind, str, str, str]] = [
         r"(?:function ['\"](?P<kernel>[^'\"]{1,600})['\"])? uses too much shared data \( NEED (?:\+ EXTRA system)? , LIMIT max",
     ),
     ("shared_memory", "static", "shareddata", r"uses too much shared data"),
-    ("shared_memory", "static", "localmemory", r"local memory \( NEED \) exceeds limit \( LIMIT \)"),
-    ("shared_memory", "static", "localmemory", r"local memory limit exceeded \( NEED \)"),
+    ("shared_memory", "lds", "localmemory", r"local memory \( NEED \) exceeds limit \( LIMIT \)"),
+    ("shared_memory", "lds", "localmemory", r"local memory limit exceeded \( NEED \)"),
     ("shared_memory", "other", "devicelimit", r"required total size: NEED \.? device limit size: LIMIT"),
     (
         "shared_memory",

@@ -14,6 +14,7 @@ from shmemdoctor.model.launch import (
     Observation,
     Recipe,
     Refusal,
+    Usage,
 )
 from shmemdoctor.model.run import (
     CaseNote,
@@ -56,5 +57,6 @@ __all__ = [
     "RunVerdict",
     "Scalar",
     "Setting",
+    "Usage",
     "VersionChange",
 ]

@@ -121,6 +121,20 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Of a CUDA C++ kernel or a prebuilt binary. What is None was not measured."""
+
+    static_shared: int
+    registers: int | None
+    stack: int | None
+    spills: int | None
+    max_threads: int | None
+    """The largest block that can launch."""
+    dynamic_room: int
+    """What is left for dynamic shared memory, with opt-in."""
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: str
     site: str
@@ -148,3 +162,4 @@ class Launch:
     autotuned: bool = False
     constants: Setting = field(default_factory=dict)
     """The constexprs that all configs share."""
+    usage: Usage | None = None

@@ -16,7 +16,7 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
     label = (f"{severity}[{words.code_of(launch)}]: ", STYLES[launch.verdict])
     page.line((words.headline(launch, [run.device for run in runs]), "bold"), label=label)
     page.line(words.short_site(launch.site), indent=2, label=ARROW)
-    if launch.verdict == "fails":
+    if launch.verdict == "fails" and runs[0].triton:
         page.verbatim("  ", (words.triton_error(launch), "dim"))
     if launch.required is not None and launch.available is not None:
         _draw_bars(page, launch, launch.required, launch.available)
@@ -67,7 +67,13 @@ def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
             label=(f"{name}:".ljust(9) + " ", "green"),
         )
         return
-    page.line(f"{name}: ", (words.change_text(fix), "bold"), f" fits ({fix.shared} B)", indent=2, label=HELP)
+    page.line(
+        f"{name}: ",
+        (words.change_text(fix), "bold"),
+        f" fits ({fix.shared} B)" if fix.shared else " fits",
+        indent=2,
+        label=HELP,
+    )
     page.line(words.setting_text(fix.setting), indent=8)
     page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
     for edit in fix.edits if name != "smallest" else ():

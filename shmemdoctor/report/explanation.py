@@ -54,7 +54,12 @@ def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
         for note in _notes(finding):
             page.line(note, indent=2, label=_NOTE)
     if case:
-        page.line(f"{case.name}. {case.cause} {case.fix}", indent=2, label=("known case: ", "bold"), hang=8)
+        page.line(
+            f"{case.name}. {case.cause} {case.fix}",
+            indent=2,
+            label=("one cause: " if finding.kind == "unclear" else "known case: ", "bold"),
+            hang=8,
+        )
         page.line(f"`shmemdoctor reproduce {case.name}` shows it", indent=8)
     if finding.advice:
         page.line(finding.advice, indent=2, label=_HELP)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shmemdoctor.model import CaseNote, Expectation, Launch, Portable, Report, Run
-from shmemdoctor.report import View, diagnosis, matrix, versions, words
+from shmemdoctor.report import View, diagnosis, inspection, matrix, versions, words
 from shmemdoctor.report.page import STYLES, Page
 
 
 def render(report: Report, view: View) -> str:
     page = Page(replace(view, verbose=True) if report.command == "reproduce" else view)
-    {"scan": _scan, "reproduce": _reproduce}.get(report.command, _check)(page, report)
+    {"scan": _scan, "reproduce": _reproduce, "inspect": _inspect}.get(report.command, _check)(page, report)
     versions.draw(page, report)
     for comparison in report.reported:
         versions.draw_comparison(page, comparison)
@@ -34,6 +34,17 @@ def _check(page: Page, report: Report) -> None:
         _verdicts(page, runs)
 
 
+def _inspect(page: Page, report: Report) -> None:
+    page.line((report.runs[0].subject, "bold"))
+    for run in report.runs:
+        if run.launches:
+            inspection.draw(page, run)
+    _notices(page, report.runs)
+    _verdicts(page, report.runs)
+    page.blank()
+    page.line((inspection.LEGEND, "dim"))
+
+
 def _reproduce(page: Page, report: Report) -> None:
     for case in report.cases:
         _title(page, case)
@@ -53,11 +64,12 @@ def _reproduce(page: Page, report: Report) -> None:
 
 def _by_triton(page: Page, report: Report) -> Iterator[list[Run]]:
     """With a heading for each, where there are several."""
-    groups = words.grouped(report.runs, lambda run: run.triton)
+    several = len({run.triton for run in report.runs} - {None}) > 1
+    groups = words.grouped(report.runs, lambda run: run.triton if several else None)
     for runs in groups:
-        if len(groups) > 1:
+        if several:
             page.blank()
-            page.line((f"Triton {runs[0].triton}", "bold underline"))
+            page.line((f"Triton {runs[0].triton}" if runs[0].triton else "CUDA C++", "bold underline"))
         yield runs
 
 
@@ -80,6 +92,7 @@ def _failing_cases(page: Page, cases: Sequence[CaseNote], all_runs: Sequence[Run
                 diagnosis.draw(page, launch, where)
                 continue
             need = f"{launch.kernel} needs {words.amount(launch.required, launch.resource)} of {launch.available}"
+            need = words.headline(launch, [where[0].device]) if launch.required is None else need
             page.line((f"{words.listed(run.device.name for run in where)}: ", "bold red"), need, indent=2)
             diagnosis.draw_observation(page, launch, where, indent=4)
             diagnosis.draw_fixes(page, launch, brief=True)

@@ -12,10 +12,11 @@ _COLUMN, _NAMES = 17, 26
 
 
 def draw(page: Page, report: Report) -> None:
-    if len({run.triton for run in report.runs}) < 2:
+    versioned = [run for run in report.runs if run.triton]
+    if len({run.triton for run in versioned}) < 2:
         return
     per_table = max(2, (page.view.width - _NAMES) // _COLUMN)
-    for runs in words.grouped(report.runs, lambda run: (run.subject, run.device.label)):
+    for runs in words.grouped(versioned, lambda run: (run.subject, run.device.label)):
         subject, device = runs[0].subject, runs[0].device
         page.blank()
         page.line((f"{subject} on {device.label}, which has {device.shared_memory} B: need by Triton version", "bold"))

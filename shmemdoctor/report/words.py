@@ -84,7 +84,12 @@ def headline(launch: Launch, devices: Sequence[Device]) -> str:
         return f"{launch.kernel} does not compile for {where}"
     if launch.verdict == "incomplete":
         return f"{launch.kernel} could not be measured for {where}"
+    if launch.resource == "address_space":
+        return f"{launch.kernel} has an atomic on local memory, which fails on {where}"
     have = "has" if len({device.label for device in devices}) == 1 else "have"
+    if launch.usage and launch.verdict == "fails":  # the limit is the launch's, not all that the GPU has
+        needed = amount(launch.required, launch.resource)
+        return f"{launch.kernel} needs {needed} and may have {launch.available} on {where}"
     if launch.resource in (None, "shared_memory") and launch.required is not None and launch.available is not None:
         return (
             f"{launch.kernel} needs {kibibytes(launch.required)} KiB, {where} {have} {kibibytes(launch.available)} KiB"
@@ -129,6 +134,10 @@ def refusal_text(refusal: Refusal, launch: Launch) -> str:
 def observation_text(seen: Observation, card: str | None) -> str:
     if seen.loaded is None:
         return f"not loaded on the {card}: {seen.error}"
+    if seen.required is None:
+        return (
+            f"on the {card}: {seen.error or 'it ran'}, {'as predicted' if seen.agrees else 'WHICH WAS NOT PREDICTED'}"
+        )
     outcome = "loaded with" if seen.loaded else "raised OutOfResources with"
     verdict = "as predicted" if seen.agrees else f"BUT {seen.predicted} WAS PREDICTED"
     return f"on the {card} it {outcome} {seen.required} of {seen.available}, {verdict}"
@@ -186,6 +195,8 @@ def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[L
 
 def tally(run: Run) -> str:
     """What a run came to, in a line."""
+    if run.verdict == "not_applicable":
+        return "CUDA C++ does not run there"
     total = len(run.launches)
     states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
     parts = [

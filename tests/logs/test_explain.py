@@ -53,7 +53,8 @@ MAMBA = [("shared_memory", 254208, 101376, "_chunk_state_bwd_db_kernel", "mamba2
 def test_every_known_line(row, filler):
     (found,) = read(f"{filler}{row['text']}\n{filler}")
     assert (found.kind, found.required, found.available) == (row["kind"], row["required"], row["available"])
-    assert (found.fatal, found.case, found.count) == (row.get("fatal", True), None, 1)
+    assert (found.fatal, found.count) == (row.get("fatal", True), 1)
+    assert found.case not in ("mamba2-chunk-state-bwd", "ninetoothed-gemm", "ring-attention-bwd", "layer-norm-bwd")
 
 
 def test_the_traceback_gives_the_rest():

@@ -1,0 +1,120 @@
+"""Reads compiled code with NVIDIA's own tools, which the Triton wheel ships."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import math
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from shmemdoctor.cuda.nvrtc import first_errors
+from shmemdoctor.cuda.usage import Code, from_assembler
+from shmemdoctor.errors import UnsupportedSystemError, UsageError
+
+_RESERVED, _RESERVED_FROM = 1024, 90
+
+
+class CodeError(Exception):
+    """The code cannot be compiled for a device."""
+
+
+def tool(name: str) -> str:
+    spec = importlib.util.find_spec("triton")
+    shipped = Path(spec.origin).parent.glob(f"*/*/bin/{name}") if spec and spec.origin else iter(())
+    if found := next(map(str, shipped), None) or shutil.which(name):
+        return found
+    raise UnsupportedSystemError(f"{name} was found neither in Triton's package nor on the PATH")
+
+
+def _dump(path: Path, *options: str) -> Iterator[str]:
+    command = [tool("cuobjdump"), *options, str(path.absolute())]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        last = ""
+        for last in process.stdout or ():
+            yield last
+    if process.returncode and "does not contain device code" not in last:
+        raise UsageError(f"cannot read {path}: {' '.join(last.split())}")
+
+
+def architectures_in(path: Path) -> set[str]:
+    return {found[1] for line in _dump(path, "-lelf") if (found := re.search(r"\.(sm_\d+[af]?)\.cubin\s*$", line))}
+
+
+def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:
+    """Each name once: of the copies in a library, the one that needs most."""
+    codes: dict[str, Code] = {}
+    name, current = None, arch
+    for line in _dump(path, "-res-usage", "-arch", arch):
+        if found := re.match(r"arch = (\w+)", line):
+            current = found[1]
+        elif found := re.match(r" Function (\S+):", line):
+            name = found[1]
+        elif name and current == arch and (found := re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", line)):
+            registers, stack, shared = map(int, found.groups())
+            shared -= _RESERVED * (number_of(arch) >= _RESERVED_FROM and shared >= _RESERVED)
+            other = codes.get(name, Code(name, arch, 0))
+            if registers:  # a device function has none of its own
+                codes[name] = Code(
+                    name, arch, max(shared, other.static_shared), max(registers, other.registers or 0), stack
+                )
+    for name, bound in _bounds(path, arch) if with_bounds else ():
+        if name in codes:
+            codes[name] = replace(codes[name], bound=bound)
+    return list(codes.values())
+
+
+def _bounds(path: Path, arch: str) -> Iterator[tuple[str, int]]:
+    name, is_bound = "", False
+    for line in _dump(path, "-elf", "-arch", arch):
+        if line.startswith(".nv.info."):
+            name = line.strip().removeprefix(".nv.info.")
+        elif "Attribute:" in line:
+            is_bound = "EIATTR_MAX_THREADS" in line or "EIATTR_REQNTID" in line
+        elif is_bound and "Value:" in line:
+            yield name, math.prod(int(size, 16) for size in re.findall(r"0x\w+", line))
+
+
+def assemble(path: Path, ptx: str, arch: str) -> list[Code]:
+    errors = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("ptxas", "ptxas-blackwell"):  # the second is the newer
+            with contextlib.suppress(UnsupportedSystemError):
+                command = [tool(name), "-v", f"--gpu-name={arch}", str(path.absolute()), "-o", f"{folder}/out"]
+                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                codes = list(from_assembler(done.stderr, arch, ptx))
+                if not done.returncode or any(code.static_limit for code in codes):
+                    return codes
+                errors.append(first_errors(done.stderr))
+    raise CodeError(errors[-1] if errors else "ptxas was not found")
+
+
+def number_of(arch: str) -> int:
+    return int(arch[3:].rstrip("af"))
+
+
+@functools.cache
+def _demangler() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libstdc++.so.6")
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def demangled(name: str) -> str:
+    if not name.startswith("_Z") or (library := _demangler()) is None:
+        return name
+    demangle = library["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    if not (address := demangle(name.encode(), None, None, None)):
+        return name
+    text = ctypes.string_at(address).decode(errors="replace")
+    library.free(ctypes.c_void_p(address))
+    return text

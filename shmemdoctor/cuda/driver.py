@@ -1,0 +1,51 @@
+"""Launching on a real GPU. Most of these errors poison the context, so use a process for each launch."""
+
+import array
+import ctypes
+from typing import Any
+
+from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda.kernel import DEFAULT_HEAP, Kernel
+
+
+class LaunchError(Exception):
+    """What the compiler or the driver said."""
+
+
+def launch(kernel: Kernel) -> list[float]:
+    from cuda.bindings import driver as cuda
+
+    _checked(cuda.cuInit(0))
+    device = _checked(cuda.cuDeviceGet(0))
+    _checked(cuda.cuCtxSetCurrent(_checked(cuda.cuDevicePrimaryCtxRetain(device))))
+    attribute = cuda.CUdevice_attribute
+    versions = (
+        attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    )
+    arch = "sm_" + "".join(str(_checked(cuda.cuDeviceGetAttribute(one, device))) for one in versions)
+    compiled = nvrtc.compile_source(kernel.source, arch, kernel.macros)
+    if not compiled.cubin:
+        raise LaunchError(nvrtc.first_errors(compiled.log))
+    if kernel.heap_limit != DEFAULT_HEAP:
+        _checked(cuda.cuCtxSetLimit(cuda.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE, kernel.heap_limit))
+    function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(compiled.cubin)), kernel.name.encode()))
+    if kernel.opt_in:
+        most = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cuda.cuFuncSetAttribute(function, most, kernel.dynamic_shared))
+    results = array.array("f", [0.0] * kernel.items)
+    address, size = results.buffer_info()[0], 4 * kernel.items
+    out = _checked(cuda.cuMemAlloc(size))
+    _checked(cuda.cuMemcpyHtoD(out, address, size))
+    shape = -(-kernel.items // kernel.threads), 1, 1, kernel.threads, 1, 1
+    arguments = (int(out), kernel.items), (ctypes.c_void_p, ctypes.c_int)
+    _checked(cuda.cuLaunchKernel(function, *shape, kernel.dynamic_shared, 0, arguments, 0))
+    _checked(cuda.cuCtxSynchronize())
+    _checked(cuda.cuMemcpyDtoH(address, out, size))
+    return results.tolist()
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    if int(answer[0]):
+        raise LaunchError(f"CUDA error {int(answer[0])} ({answer[0].name})")
+    return answer[-1]

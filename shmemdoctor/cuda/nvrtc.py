@@ -1,0 +1,77 @@
+"""Compiling with NVRTC, which needs neither a toolkit nor a driver."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from shmemdoctor.errors import UnsupportedSystemError
+
+HOW_TO_GET = "pip install cuda-bindings nvidia-cuda-nvrtc, or install shmemdoctor with its [cuda] extra"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    log: str
+    """With what the assembler says of each kernel."""
+    ptx: str = ""
+    cubin: bytes = b""
+
+
+@functools.cache
+def _binding() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the binding has its own classes for a library that is missing
+        raise UnsupportedSystemError(f"CUDA C++ needs NVRTC: {HOW_TO_GET}") from error
+    return nvrtc
+
+
+def targets() -> list[str]:
+    """Oldest first."""
+    return [f"sm_{number}" for number in sorted(_binding().nvrtcGetSupportedArchs()[1])]
+
+
+def target_for(arch: str) -> str | None:
+    """A GPU that is older than any target is judged by the oldest. None for one that is newer, or lies between."""
+    known = targets()
+    return arch if arch in known else known[0] if int(arch[3:]) < int(known[0][3:]) else None
+
+
+@functools.lru_cache(maxsize=256)
+def compile_source(
+    source: str, arch: str, macros: tuple[tuple[str, int], ...] = (), includes: tuple[str, ...] = ()
+) -> Compiled:
+    nvrtc = _binding()
+    program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])[1]
+
+    def result(name: str) -> bytes:
+        data = b" " * getattr(nvrtc, f"nvrtcGet{name}Size")(program)[1]
+        getattr(nvrtc, f"nvrtcGet{name}")(program, data)
+        return bytes(data)
+
+    # A real target: for a virtual one the assembler does not run, and a static overflow is missed.
+    options = [
+        f"-arch={arch}",
+        "--ptxas-options=-v",
+        *(f"-D{k}={v}" for k, v in macros),
+        *(f"-I{path}" for path in includes),
+    ]
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        options.append("--no-cache")  # with a driver it would keep its own cache, whose hits have no log
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = result("ProgramLog").decode(errors="replace").rstrip("\0")
+        return (
+            Compiled(log)
+            if int(status)
+            else Compiled(log, result("PTX").decode(errors="replace").rstrip("\0"), result("CUBIN"))
+        )
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def first_errors(log: str) -> str:
+    return "\n".join([line.strip() for line in log.splitlines() if re.search(r"error|fatal", line)][:4]) or log[:300]

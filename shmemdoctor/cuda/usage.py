@@ -1,0 +1,71 @@
+"""What a compiled kernel uses, and whether a launch of it fits a device."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, max_threads, registers_of_block
+from shmemdoctor.model import Device, Excess, Usage
+
+WITHOUT_OPT_IN = 49152
+
+
+@dataclass(frozen=True)
+class Code:
+    """One kernel, compiled for one architecture."""
+
+    name: str
+    arch: str
+    static_shared: int
+    registers: int | None = None
+    stack: int | None = None
+    spills: int | None = None
+    bound: int | None = None
+    """The most threads that its launch bounds allow."""
+    static_limit: int | None = None
+    """Set where the assembler refused it for passing this."""
+
+
+def from_assembler(log: str, arch: str, ptx: str) -> Iterator[Code]:
+    """From what `ptxas -v` prints."""
+    refused = re.findall(r"function '(\S+)' uses too much shared data \((0x\w+) bytes.*?(0x\w+) max", log)
+    for name, needed, limit in refused:
+        yield Code(name, arch, int(needed, 16), static_limit=int(limit, 16))
+    for name, text in re.findall(r"Compiling entry function '(\S+)'(.*?)(?=Compiling entry|\Z)", log, re.DOTALL):
+        if all(name != other for other, *_ in refused):
+            figures = (
+                r"Used (\d+) registers",
+                r"(\d+) bytes stack frame",
+                r"(\d+) bytes spill stores",
+                r"(\d+) bytes smem",
+            )
+            registers, stack, spills, shared = (
+                int(found[1]) if (found := re.search(f, text)) else None for f in figures
+            )
+            yield Code(name, arch, shared or 0, registers, stack, spills, _bound(ptx, name))
+
+
+def _bound(ptx: str, name: str) -> int | None:
+    found = re.search(rf"\.entry {re.escape(name)}\s*\([^{{]*?\.(?:max|req)ntid (\d+)(?:, *(\d+))?(?:, *(\d+))?", ptx)
+    return int(found[1]) * int(found[2] or 1) * int(found[3] or 1) if found else None
+
+
+def usage_on(code: Code, device: Device) -> Usage:
+    largest = min(max_threads(code.registers, device), code.bound or MAX_THREADS_PER_BLOCK) if code.registers else None
+    room = max(0, device.shared_memory - code.static_shared)
+    return Usage(code.static_shared, code.registers, code.stack, code.spills, largest, room)
+
+
+def excess_of(code: Code, device: Device, threads: int | None, dynamic_shared: int, *, opt_in: bool) -> Excess | None:
+    if code.static_limit is not None:
+        return Excess("shared_memory", code.static_shared, code.static_limit)
+    limit = device.shared_memory if opt_in else min(WITHOUT_OPT_IN, device.shared_memory)
+    if code.static_shared + dynamic_shared > limit:
+        return Excess("shared_memory", code.static_shared + dynamic_shared, limit)
+    if threads and threads > (bound := code.bound or MAX_THREADS_PER_BLOCK):
+        return Excess("threads", threads, bound)
+    if threads and code.registers and threads > max_threads(code.registers, device):
+        return Excess(
+            "registers", registers_of_block(code.registers, threads, device), device.registers_per_multiprocessor or 0
+        )
+    return None

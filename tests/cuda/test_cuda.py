@@ -1,0 +1,163 @@
+import json
+import runpy
+from dataclasses import replace
+
+import pytest
+from support import ROOT, cli
+
+import shmemdoctor
+from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda.judging import judge
+from shmemdoctor.devices import find_device
+
+
+def kernel_of(case):
+    return runpy.run_path(str(ROOT / "cases" / case / "standalone.py"))["KERNEL"]
+
+
+# What an H200 does.
+BOUNDARIES = [
+    ("dynamic-shared-opt-in", {"dynamic_shared": 49152}, None),
+    ("dynamic-shared-opt-in", {"dynamic_shared": 49156}, "error 1 "),
+    ("dynamic-shared-opt-in", {"dynamic_shared": 232448, "opt_in": True}, None),
+    ("dynamic-shared-opt-in", {"dynamic_shared": 232452, "opt_in": True}, "error 1 "),
+    ("launch-registers", {"threads": 512}, None),
+    ("launch-registers", {"threads": 513}, "error 701"),
+]
+CASES = [
+    ("autodiff-shared-doubling", "shared_memory", 65536, 49152, {"threads": 512}),
+    ("device-heap", "device_heap", 32 << 20, 8 << 20, {"heap_limit": 128 << 20}),
+    ("dynamic-shared-opt-in", "shared_memory", 49156, 49152, {"opt_in": True}),
+    ("launch-registers", "registers", 66560, 65536, {"threads": 512}),
+]
+
+
+@pytest.mark.parametrize(("case", "changes", "error"), BOUNDARIES)
+def test_the_predicted_boundaries(case, changes, error):
+    assert judge(replace(kernel_of(case), **changes), find_device("h200"), "")[0].verdict == (
+        "fails" if error else "fits"
+    )
+
+
+@pytest.mark.parametrize(("case", "resource", "required", "available", "fix"), CASES)
+def test_each_case_fails_with_its_figures_and_is_not_applicable_on_amd(case, resource, required, available, fix):
+    report = shmemdoctor.reproduce(case, devices="h100,mi300x")
+    (launch,) = report.runs[0].launches
+    assert (launch.resource, launch.required, launch.available, report.runs[0].triton) == (
+        resource,
+        required,
+        available,
+        None,
+    )
+    assert {name: launch.closest.setting[name] for name in launch.closest.changed_from} == fix
+    assert (report.runs[1].verdict, report.is_complete) == ("not_applicable", True)
+
+
+def test_the_atomic_fails_on_pascal_alone():
+    result = cli("reproduce", "atomic-on-stack", "-d", "p100,t4", "--format", "json")
+    pascal, turing = (run["launches"][0] for run in result.json["runs"])
+    assert (pascal["resource"], pascal["closest"]["setting"]["PLAIN_ADDITION"], turing["verdict"]) == (
+        "address_space",
+        1,
+        "fits",
+    )
+    assert "only on Pascal" in turing["causes"][0]["message"]
+    assert ("inferred" in [cause["code"] for cause in pascal["causes"]]) == ("sm_60" not in nvrtc.targets())
+
+
+def test_without_nvrtc_the_way_to_get_it_is_named(tmp_path):
+    (tmp_path / "cuda").mkdir()
+    (tmp_path / "cuda/__init__.py").write_text("raise ImportError")
+    result = cli("reproduce", "device-heap", "-d", "t4", PYTHONPATH=tmp_path)
+    assert (result.code, "pip install cuda-bindings" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "case"),
+    [
+        (
+            "ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)",
+            "autodiff-shared-doubling",
+        ),
+        ("CUDA error: an illegal memory access was encountered", "device-heap"),
+        ("too many resources requested for launch", "launch-registers"),
+        ("CUDA error 717", "atomic-on-stack"),
+    ],
+)
+def test_explain_links_the_errors(line, case):
+    assert cli("explain", "--format", "json", stdin=line.encode()).json["findings"][0]["case"] == case
+
+
+SOURCE = """
+namespace mine { __global__ void __launch_bounds__(256) staged(float* x, int n) {
+    __shared__ float tile[SIZE];
+    tile[threadIdx.x] = x[threadIdx.x]; __syncthreads(); x[threadIdx.x] = tile[n];
+} }
+"""
+
+
+@pytest.mark.parametrize("suffix", ["cu", "ptx", "cubin"])
+def test_inspect_gives_the_same_figures_for_each_form(tmp_path, suffix):
+    source = SOURCE.replace("SIZE", "8192")
+    compiled = nvrtc.compile_source(source, "sm_90")
+    (path := tmp_path / f"k.{suffix}").write_bytes(
+        {"cu": source.encode(), "ptx": compiled.ptx.encode(), "cubin": compiled.cubin}[suffix]
+    )
+
+    def inspected(**launch):
+        return shmemdoctor.inspect(path, devices="h100", **launch).runs[0].launches[0]
+
+    fitting = inspected(threads=256, dynamic_shared=232448 - 32768)
+    assert (fitting.kernel, fitting.verdict) == ("mine::staged(float*, int)", "fits")
+    assert (fitting.usage.static_shared, fitting.usage.max_threads, fitting.usage.dynamic_room) == (32768, 256, 199680)
+    assert (inspected(dynamic_shared=199681).resource, inspected(threads=257).resource) == ("shared_memory", "threads")
+
+
+def test_inspect_never_passes_what_it_did_not_read(tmp_path):
+    (cubin := tmp_path / "k.cubin").write_bytes(nvrtc.compile_source(SOURCE.replace("SIZE", "64"), "sm_86").cubin)
+    result = cli("inspect", cubin, "-d", "l4,a100", "--format", "json")
+    assert (result.code, [run["verdict"] for run in result.json["runs"]]) == (3, ["fits", "incomplete"])
+    (text := tmp_path / "notes.txt").write_text("no code")
+    assert cli("inspect", text, "-d", "l4").code in (2, 3)
+    assert cli("inspect", cubin, "-d", "mi300x").code == 3
+    (large := tmp_path / "large.cu").write_text(SOURCE.replace("SIZE", "16384"))
+    result = cli("inspect", large, "-d", "h100")
+    assert (result.code, "needs 65536 B, and 49152 are available" in result.out) == (1, True)
+
+
+def test_a_triton_cache_entry_is_judged_only_for_its_own_architecture(tmp_path):
+    (tmp_path / "ABC").mkdir()
+    metadata = {
+        "name": "k",
+        "shared": 131072,
+        "num_warps": 4,
+        "target": {"backend": "cuda", "arch": 89, "warp_size": 32},
+    }
+    (tmp_path / "ABC/k.json").write_text(json.dumps(metadata))
+    ada, ampere = shmemdoctor.inspect(tmp_path, devices="l4,a100").runs
+    assert (ada.verdict, ada.launches[0].required, ampere.verdict) == ("fails", 131072, "incomplete")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*(row[0] for row in CASES), "atomic-on-stack"])
+def test_each_case_does_on_a_gpu_what_was_predicted(case):
+    (run,) = shmemdoctor.reproduce(case, devices="local").runs
+    (launch,) = run.launches
+    assert (run.executed, run.gaps, launch.observed.agrees) == (True, (), True)
+    assert launch.verdict == "fits" if case == "atomic-on-stack" else launch.closest.evidence == "executed"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "changes", "error"), BOUNDARIES)
+def test_the_hardware_shows_those_boundaries(case, changes, error):
+    from shmemdoctor.cuda.driver import LaunchError
+    from shmemdoctor.devices.detection import detect
+
+    if detect().gpus[0].arch != "sm_90":
+        pytest.skip("these are an H100's or H200's")
+    kernel = replace(kernel_of(case), **changes)
+    if error:
+        with pytest.raises(LaunchError, match=error):
+            kernel.launch()
+    else:
+        assert any(kernel.launch())
