@@ -10,12 +10,14 @@ from pathlib import Path
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda import binaries, nvrtc
 from shmemdoctor.cuda.binaries import CodeError
-from shmemdoctor.cuda.usage import Code, excess_of, from_assembler, usage_on
+from shmemdoctor.cuda.usage import WITHOUT_OPT_IN, Code, excess_of, from_assembler, usage_on
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Config, Device, Excess, Launch, Notice, Problem, Run, Setting
 from shmemdoctor.textfiles import read_text
 
+_OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
 _UNREADABLE = Problem("fault", "its metadata cannot be read")
+_SMALL_FILE = 1 << 24  # reading launch bounds takes a dump of every section
 Reader = Callable[[Device], list[Launch]]
 
 
@@ -37,7 +39,11 @@ def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dyn
         except CodeError as error:
             launches, reason = [], str(error)
         gaps = () if launches else (Notice("no-code", reason),)
-        runs.append(Run(str(path), device, None, run_verdict(launches, gaps), gaps=gaps, launches=tuple(launches)))
+        opts_in = dynamic_shared and any(
+            one.verdict == "fits" and (one.required or 0) > WITHOUT_OPT_IN for one in launches
+        )
+        verdict, warnings = run_verdict(launches, gaps), (_OPT_IN,) if opts_in else ()
+        runs.append(Run(str(path), device, None, verdict, gaps=gaps, warnings=warnings, launches=tuple(launches)))
     if all(run.verdict == "not_applicable" for run in runs):
         gaps = (Notice("no-code", "CUDA code does not run on an AMD GPU, so nothing was read"),)
         return [replace(run, verdict="incomplete", gaps=gaps) for run in runs]
@@ -49,7 +55,9 @@ def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> Reader
         text = read_text(path)
         code_for = functools.partial(_assembled if path.suffix == ".ptx" else _compiled, path, text)
     else:
-        read = functools.cache(functools.partial(binaries.code_in, path, with_bounds=bool(threads)))
+        read = functools.cache(
+            functools.partial(binaries.code_in, path, with_bounds=bool(threads) or path.stat().st_size < _SMALL_FILE)
+        )
         code_for = functools.partial(_prebuilt, binaries.architectures_in(path), read)
     return lambda device: [_launch(code, device, path.name, threads, dynamic_shared) for code in code_for(device)]
 

@@ -107,6 +107,8 @@ def test_inspect_gives_the_same_figures_for_each_form(tmp_path, suffix):
     def inspected(**launch):
         return shmemdoctor.inspect(path, devices="h100", **launch).runs[0].launches[0]
 
+    assert inspected().usage.max_threads == 256
+    assert shmemdoctor.inspect(path, devices="h100", dynamic_shared=16385).runs[0].warnings[0].code == "needs-opt-in"
     fitting = inspected(threads=256, dynamic_shared=232448 - 32768)
     assert (fitting.kernel, fitting.verdict) == ("mine::staged(float*, int)", "fits")
     assert (fitting.usage.static_shared, fitting.usage.max_threads, fitting.usage.dynamic_room) == (32768, 256, 199680)
