@@ -104,7 +104,12 @@ def test_an_interrupt_leaves_no_process(tmp_path, number, code):
         """,
     )
     environment = marked_environment(TMPDIR=tmp_path)
-    with subprocess.Popen([*COMMAND, "check", "-d", "l4", script], env=environment, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*COMMAND, "check", "-d", "l4", script],
+        env=environment,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as process:
         assert process.stderr.readline() == b"ready\n"
         assert len(processes_of(environment)) > 4
         process.send_signal(number)
