@@ -18,6 +18,7 @@ from shmemdoctor.cuda.usage import Code, from_assembler
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
 
 _RESERVED, _RESERVED_FROM = 1024, 90
+_NOTHING_FOUND = ("does not contain device code", "is not defined for option 'gpu-architecture'")
 
 
 class CodeError(Exception):
@@ -40,12 +41,14 @@ def _dump(path: Path, *options: str) -> Iterator[str]:
         last = ""
         for last in process.stdout or ():
             yield last
-    if process.returncode and "does not contain device code" not in last:
+    if process.returncode and not any(words in last for words in _NOTHING_FOUND):
         raise UsageError(f"cannot read {path}: {' '.join(last.split())}")
 
 
-def architectures_in(path: Path) -> set[str]:
-    return {found[1] for line in _dump(path, "-lelf") if (found := re.search(r"\.(sm_\d+[af]?)\.cubin\s*$", line))}
+def architectures_in(path: Path, like: str | None = None) -> set[str]:
+    """cuobjdump unpacks all the code that it lists, so `like` keeps a large library's other architectures packed."""
+    lines = _dump(path, "-lelf", *(("-arch", like) if like else ()))
+    return {found[1] for line in lines if (found := re.search(r"\.(sm_\d+[af]?)\.cubin\s*$", line))}
 
 
 def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:

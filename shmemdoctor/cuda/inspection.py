@@ -17,7 +17,7 @@ from shmemdoctor.textfiles import read_text
 
 _OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
 _UNREADABLE = Problem("fault", "its metadata cannot be read")
-_SMALL_FILE = 1 << 24  # reading launch bounds takes a dump of every section
+_SMALL_FILE = 1 << 24  # launch bounds and the list of all architectures each take a pass over everything
 Reader = Callable[[Device], list[Launch]]
 
 
@@ -55,10 +55,10 @@ def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> Reader
         text = read_text(path)
         code_for = functools.partial(_assembled if path.suffix == ".ptx" else _compiled, path, text)
     else:
-        read = functools.cache(
-            functools.partial(binaries.code_in, path, with_bounds=bool(threads) or path.stat().st_size < _SMALL_FILE)
-        )
-        code_for = functools.partial(_prebuilt, binaries.architectures_in(path), read)
+        small = path.stat().st_size < _SMALL_FILE
+        read = functools.cache(functools.partial(binaries.code_in, path, with_bounds=bool(threads) or small))
+        listed = functools.cache(functools.partial(binaries.architectures_in, path))
+        code_for = functools.partial(_prebuilt, listed, read, small)
     return lambda device: [_launch(code, device, path.name, threads, dynamic_shared) for code in code_for(device)]
 
 
@@ -79,9 +79,13 @@ def _assembled(path: Path, ptx: str, device: Device) -> list[Code]:
     return binaries.assemble(path, ptx, specific[1] if specific else device.arch)
 
 
-def _prebuilt(held: set[str], read: Callable[[str], list[Code]], device: Device) -> list[Code]:
+def _prebuilt(
+    listed: Callable[[str | None], set[str]], read: Callable[[str], list[Code]], small: bool, device: Device
+) -> list[Code]:
     """A binary runs on its own major version, from its minor on; one with the suffix `a` on that architecture alone."""
     own = binaries.number_of(device.arch)
+    family = range(own - own % 10, own + 1)
+    held = listed(None) if small else {arch for number in family for arch in listed(f"sm_{number}")}
     usable = [
         arch
         for arch in held
@@ -90,7 +94,8 @@ def _prebuilt(held: set[str], read: Callable[[str], list[Code]], device: Device)
     ]
     if not usable:
         others = f"only for {', '.join(sorted(held, key=binaries.number_of))}" if held else "nor for any other"
-        raise CodeError(f"it holds no binary code for {device.arch}, {others}; any PTX in it was not measured")
+        scope = f", {others}" if small else " that cuobjdump can read"
+        raise CodeError(f"it holds no binary code for {device.arch}{scope}; any PTX in it was not measured")
     usable.sort(key=lambda arch: (binaries.number_of(arch), arch))
     return list({code.name: code for arch in usable for code in read(arch)}.values())
 

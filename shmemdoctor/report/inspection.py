@@ -1,10 +1,13 @@
 """What `inspect` prints: a summary for each device, even of a library with thousands of kernels."""
 
+import re
+
 from shmemdoctor.model import Launch, Run
 from shmemdoctor.report import words
 from shmemdoctor.report.page import STYLES, Page
 
 _SHOWN = 10
+_NAMESPACE = re.compile(r"(\w+|\(anonymous namespace\))::")
 
 
 def draw(page: Page, run: Run) -> None:
@@ -17,8 +20,7 @@ def draw(page: Page, run: Run) -> None:
     shown = ranked if page.view.verbose else ranked[:_SHOWN]
     page.verbatim((f"  {'shared':>7} {'regs':>4} {'stack':>5} {'spills':>6} {'block':>5} {'room':>7}  kernel", "bold"))
     for launch in shown:
-        room = page.view.width - 43
-        name = launch.kernel if page.view.verbose or len(launch.kernel) <= room else f"{launch.kernel[: room - 3]}..."
+        name = launch.kernel if page.view.verbose else shortened(launch.kernel, page.view.width - 43)
         page.verbatim(f"  {_figures(launch)}  ", (name, "" if launch.verdict == "fits" else STYLES[launch.verdict]))
         if launch.verdict == "fails":
             needs = f"needs {words.amount(launch.required, launch.resource)}, and {launch.available} are available"
@@ -34,6 +36,13 @@ LEGEND = (
     "memory, with opt-in. -: not measured. A file does not say how its kernels are launched: unless --threads and "
     "--dynamic-shared do, only static shared memory is judged."
 )
+
+
+def shortened(name: str, room: int) -> str:
+    """A library's kernels share their namespaces, so those go first, then the end."""
+    if len(name) > room:
+        name = _NAMESPACE.sub("", name.removeprefix("void "))
+    return name if len(name) <= room else f"{name[: room - 3]}..."
 
 
 def _figures(launch: Launch) -> str:

@@ -9,6 +9,7 @@ import shmemdoctor
 from shmemdoctor.cuda import nvrtc
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
+from shmemdoctor.report.inspection import shortened
 
 
 def kernel_of(case):
@@ -125,6 +126,18 @@ def test_inspect_never_passes_what_it_did_not_read(tmp_path):
     (large := tmp_path / "large.cu").write_text(SOURCE.replace("SIZE", "16384"))
     result = cli("inspect", large, "-d", "h100")
     assert (result.code, "needs 65536 B, and 49152 are available" in result.out) == (1, True)
+
+
+def test_a_large_file_is_read_one_architecture_at_a_time_with_the_same_verdicts(tmp_path, monkeypatch):
+    (cubin := tmp_path / "k.cubin").write_bytes(nvrtc.compile_source(SOURCE.replace("SIZE", "64"), "sm_86").cubin)
+    monkeypatch.setattr("shmemdoctor.cuda.inspection._SMALL_FILE", 0)
+    runs = shmemdoctor.inspect(cubin, devices="l4,a100,h100,v100").runs
+    assert [run.verdict for run in runs] == ["fits", "incomplete", "incomplete", "incomplete"]
+
+
+def test_a_long_name_keeps_the_part_that_tells_kernels_apart():
+    name = "void at::native::(anonymous namespace)::sort_kernel<c10::Half, 4>(c10::Half*)"
+    assert (shortened(name, 80), shortened(name, 23)) == (name, "sort_kernel<Half, 4>...")
 
 
 def test_a_triton_cache_entry_is_judged_only_for_its_own_architecture(tmp_path):
