@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from shmemdoctor.cuda.fatbins import parts_of
 from shmemdoctor.cuda.nvrtc import first_errors
 from shmemdoctor.cuda.usage import Code, from_assembler
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
@@ -25,30 +26,41 @@ class CodeError(Exception):
     """The code cannot be compiled for a device."""
 
 
-def tool(name: str) -> str:
+def tools(pattern: str) -> list[str]:
+    """Triton's first, then that of a toolkit on the PATH."""
     spec = importlib.util.find_spec("triton")
-    shipped = Path(spec.origin).parent.glob(f"*/*/bin/{name}") if spec and spec.origin else iter(())
-    if found := next(map(str, shipped), None) or shutil.which(name):
+    shipped = sorted(Path(spec.origin).parent.glob(f"*/*/bin/{pattern}")) if spec and spec.origin else []
+    name = pattern.rstrip("*")
+    if found := [str(path) for path in (*shipped, shutil.which(name)) if path]:
         return found
     raise UnsupportedSystemError(f"{name} was found neither in Triton's package nor on the PATH")
 
 
 def _dump(path: Path, *options: str) -> Iterator[str]:
-    command = [tool("cuobjdump"), *options, str(path.absolute())]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    ) as process:
-        last = ""
-        for last in process.stdout or ():
-            yield last
-    if process.returncode and not any(words in last for words in _NOTHING_FOUND):
-        raise UsageError(f"cannot read {path}: {' '.join(last.split())}")
+    for part in parts_of(path):
+        command = [tools("cuobjdump")[0], *options, str(part.absolute())]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        ) as process:
+            last = ""
+            for last in process.stdout or ():
+                yield last
+        if process.returncode and not any(words in last for words in _NOTHING_FOUND):
+            raise UsageError(f"cannot read {path}: {' '.join(last.split())}")
 
 
-def architectures_in(path: Path, like: str | None = None) -> set[str]:
-    """cuobjdump unpacks all the code that it lists, so `like` keeps a large library's other architectures packed."""
-    lines = _dump(path, "-lelf", *(("-arch", like) if like else ()))
-    return {found[1] for line in lines if (found := re.search(r"\.(sm_\d+[af]?)\.cubin\s*$", line))}
+def architectures_in(path: Path) -> tuple[set[str], set[str]]:
+    """Of its binary code, and of its PTX."""
+    held: dict[str, set[str]] = {"cubin": set(), "ptx": set()}
+    for line in _dump(path, "-lelf", "-lptx"):
+        if found := re.search(r"\.(sm_\d+[af]?)\.(cubin|ptx)\s*$", line):
+            held[found[2]].add(found[1])
+    return held["cubin"], held["ptx"]
+
+
+def ptx_entries_in(path: Path, arch: str) -> set[str]:
+    lines = (line for line in _dump(path, "-ptx", "-arch", arch) if ".entry" in line)
+    return {found[1] for line in lines if (found := re.search(r"\.entry\s+([\w$]+)", line))}
 
 
 def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:
@@ -86,17 +98,15 @@ def _bounds(path: Path, arch: str) -> Iterator[tuple[str, int]]:
 
 
 def assemble(path: Path, ptx: str, arch: str) -> list[Code]:
-    errors = []
+    """Each ptxas knows only some targets and PTX versions."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("ptxas", "ptxas-blackwell"):  # the second is the newer
-            with contextlib.suppress(UnsupportedSystemError):
-                command = [tool(name), "-v", f"--gpu-name={arch}", str(path.absolute()), "-o", f"{folder}/out"]
-                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-                codes = list(from_assembler(done.stderr, arch, ptx))
-                if not done.returncode or any(code.static_limit for code in codes):
-                    return codes
-                errors.append(first_errors(done.stderr))
-    raise CodeError(errors[-1] if errors else "ptxas was not found")
+        for assembler in tools("ptxas*"):
+            command = [assembler, "-v", f"--gpu-name={arch}", str(path.absolute()), "-o", f"{folder}/out"]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            codes = list(from_assembler(done.stderr, arch, ptx))
+            if not done.returncode or any(code.static_limit for code in codes):
+                return codes
+    raise CodeError(first_errors(done.stderr))
 
 
 def number_of(arch: str) -> int:

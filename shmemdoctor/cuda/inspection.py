@@ -10,6 +10,7 @@ from pathlib import Path
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda import binaries, nvrtc
 from shmemdoctor.cuda.binaries import CodeError
+from shmemdoctor.cuda.prebuilt import Prebuilt
 from shmemdoctor.cuda.usage import WITHOUT_OPT_IN, Code, excess_of, from_assembler, usage_on
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Config, Device, Excess, Launch, Notice, Problem, Run, Setting
@@ -17,8 +18,7 @@ from shmemdoctor.textfiles import read_text
 
 _OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
 _UNREADABLE = Problem("fault", "its metadata cannot be read")
-_SMALL_FILE = 1 << 24  # launch bounds and the list of all architectures each take a pass over everything
-Reader = Callable[[Device], list[Launch]]
+Reader = Callable[[Device], tuple[list[Launch], list[Notice]]]
 
 
 def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dynamic_shared: int) -> list[Run]:
@@ -35,10 +35,10 @@ def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dyn
             runs.append(Run(str(path), device, None, "not_applicable"))
             continue
         try:
-            launches, reason = read(device), f"it holds no kernel for {device.arch}"
+            (launches, unread), reason = read(device), f"it holds no kernel for {device.arch}"
         except CodeError as error:
-            launches, reason = [], str(error)
-        gaps = () if launches else (Notice("no-code", reason),)
+            launches, unread, reason = [], [], str(error)
+        gaps = tuple(unread) if launches or unread else (Notice("no-code", reason),)
         opts_in = dynamic_shared and any(
             one.verdict == "fits" and (one.required or 0) > WITHOUT_OPT_IN for one in launches
         )
@@ -51,15 +51,14 @@ def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dyn
 
 
 def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> Reader:
+    def judged(codes: list[Code], device: Device) -> list[Launch]:
+        return [_launch(code, device, path.name, threads, dynamic_shared) for code in codes]
+
     if path.suffix in (".cu", ".cuh", ".ptx"):
-        text = read_text(path)
-        code_for = functools.partial(_assembled if path.suffix == ".ptx" else _compiled, path, text)
-    else:
-        small = path.stat().st_size < _SMALL_FILE
-        read = functools.cache(functools.partial(binaries.code_in, path, with_bounds=bool(threads) or small))
-        listed = functools.cache(functools.partial(binaries.architectures_in, path))
-        code_for = functools.partial(_prebuilt, listed, read, small)
-    return lambda device: [_launch(code, device, path.name, threads, dynamic_shared) for code in code_for(device)]
+        code_for = functools.partial(_assembled if path.suffix == ".ptx" else _compiled, path, read_text(path))
+        return lambda device: (judged(code_for(device), device), [])
+    binary = Prebuilt(path, for_launch=bool(threads))
+    return lambda device: (judged(binary.code_for(device), device), binary.gaps_on(device))
 
 
 def _compiled(path: Path, source: str, device: Device) -> list[Code]:
@@ -77,27 +76,6 @@ def _compiled(path: Path, source: str, device: Device) -> list[Code]:
 def _assembled(path: Path, ptx: str, device: Device) -> list[Code]:
     specific = re.search(rf"^\.target\s+({device.arch}[af])\b", ptx, re.MULTILINE)
     return binaries.assemble(path, ptx, specific[1] if specific else device.arch)
-
-
-def _prebuilt(
-    listed: Callable[[str | None], set[str]], read: Callable[[str], list[Code]], small: bool, device: Device
-) -> list[Code]:
-    """A binary runs on its own major version, from its minor on; one with the suffix `a` on that architecture alone."""
-    own = binaries.number_of(device.arch)
-    family = range(own - own % 10, own + 1)
-    held = listed(None) if small else {arch for number in family for arch in listed(f"sm_{number}")}
-    usable = [
-        arch
-        for arch in held
-        if (number := binaries.number_of(arch)) == own
-        or (number // 10 == own // 10 and number < own and arch[-1] != "a")
-    ]
-    if not usable:
-        others = f"only for {', '.join(sorted(held, key=binaries.number_of))}" if held else "nor for any other"
-        scope = f", {others}" if small else " that cuobjdump can read"
-        raise CodeError(f"it holds no binary code for {device.arch}{scope}; any PTX in it was not measured")
-    usable.sort(key=lambda arch: (binaries.number_of(arch), arch))
-    return list({code.name: code for arch in usable for code in read(arch)}.values())
 
 
 def _launch(code: Code, device: Device, site: str, threads: int | None, dynamic: int, tensor_memory: int = 0) -> Launch:
@@ -120,7 +98,7 @@ def _launch(code: Code, device: Device, site: str, threads: int | None, dynamic:
 
 def _cache_reader(folder: Path) -> Reader:
     entries = sorted(path for path in folder.rglob("*.json") if not path.name.startswith("__grp__"))
-    return lambda device: [launch for path in entries for launch in _cached(folder, path, device)]
+    return lambda device: ([launch for path in entries for launch in _cached(folder, path, device)], [])
 
 
 def _cached(folder: Path, path: Path, device: Device) -> Iterator[Launch]:
@@ -136,14 +114,7 @@ def _cached(folder: Path, path: Path, device: Device) -> Iterator[Launch]:
             yield Launch(path.stem, site, "incomplete", configs=(Config({}),), problem=_UNREADABLE)
         return
     if device.arch == (f"sm_{arch}" if isinstance(arch, int) else arch):
-        built = (
-            [
-                code
-                for held in binaries.architectures_in(cubin)
-                for code in binaries.code_in(cubin, held, with_bounds=False)
-            ]
-            if cubin.exists()
-            else []
-        )
+        held = binaries.architectures_in(cubin)[0] if cubin.exists() else ()
+        built = [code for one in held for code in binaries.code_in(cubin, one, with_bounds=False)]
         code = built[0] if built else Code(str(metadata.get("name", path.stem)), device.arch, 0)
         yield _launch(code, device, site, threads, shared, metadata.get("tmem_size") or 0)

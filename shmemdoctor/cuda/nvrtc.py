@@ -63,7 +63,7 @@ def compile_source(
         options.append("--no-cache")  # with a driver it would keep its own cache, whose hits have no log
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = result("ProgramLog").decode(errors="replace").rstrip("\0")
+        log = result("ProgramLog").decode(errors="replace").replace("\0", "")
         return (
             Compiled(log)
             if int(status)

@@ -17,32 +17,44 @@ def draw(page: Page, run: Run) -> None:
         f", limit {run.device.shared_memory} B",
     )
     ranked = sorted(run.launches, key=lambda launch: (launch.verdict == "fits", -(launch.configs[0].shared or 0)))
-    shown = ranked if page.view.verbose else ranked[:_SHOWN]
+    # A library has hundreds of instances of one template: the neediest stands for them.
+    groups = words.grouped(ranked, lambda one: id(one) if page.view.verbose else (_template(one.kernel), one.verdict))
+    shown = groups if page.view.verbose else groups[:_SHOWN]
     page.verbatim((f"  {'shared':>7} {'regs':>4} {'stack':>5} {'spills':>6} {'block':>5} {'room':>7}  kernel", "bold"))
-    for launch in shown:
-        name = launch.kernel if page.view.verbose else shortened(launch.kernel, page.view.width - 43)
-        page.verbatim(f"  {_figures(launch)}  ", (name, "" if launch.verdict == "fits" else STYLES[launch.verdict]))
+    for launch, *others in shown:
+        name, more = (_template(launch.kernel), f" (+{len(others)})") if others else (launch.kernel, "")
+        name = name if page.view.verbose else shortened(name, page.view.width - 43 - len(more))
+        style = "" if launch.verdict == "fits" else STYLES[launch.verdict]
+        page.verbatim(f"  {_figures(launch)}  ", (name, style), (more, "dim"))
         if launch.verdict == "fails":
             needs = f"needs {words.amount(launch.required, launch.resource)}, and {launch.available} are available"
             page.line(needs, indent=4, label=(f"error[{words.code_of(launch)}]: ", STYLES["fails"]))
         elif launch.problem:
             page.line(f"{launch.site}: {launch.problem.message}", indent=4)
-    if len(shown) < len(ranked):
-        page.line((f"and {len(ranked) - len(shown)} more; --verbose lists them", "dim"), indent=2)
+    if left := sum(map(len, groups[len(shown) :])):
+        page.line((f"and {left} more; --verbose lists them", "dim"), indent=2)
+
+
+def _template(name: str) -> str:
+    return name.partition("<")[0]
 
 
 LEGEND = (
     "Sizes are bytes. block: the most threads that can launch. room: what the static arrays leave for dynamic shared "
-    "memory, with opt-in. -: not measured. A file does not say how its kernels are launched: unless --threads and "
+    "memory, with opt-in. -: not measured. (+N): other instances of that kernel, which need no more. "
+    "A file does not say how its kernels are launched: unless --threads and "
     "--dynamic-shared do, only static shared memory is judged."
 )
 
 
 def shortened(name: str, room: int) -> str:
-    """A library's kernels share their namespaces, so those go first, then the end."""
+    """A library's kernels share their namespaces, so those go first, then the parameters, then the middle."""
     if len(name) > room:
         name = _NAMESPACE.sub("", name.removeprefix("void "))
-    return name if len(name) <= room else f"{name[: room - 3]}..."
+    if len(name) > room:
+        name = name.partition("(")[0] if name.endswith(")") and "<" not in name else re.sub(r">\(.*\)$", ">", name)
+    head = (room - 3) // 2
+    return name if len(name) <= room else f"{name[:head]}...{name[head + 3 - room :]}"
 
 
 def _figures(launch: Launch) -> str:

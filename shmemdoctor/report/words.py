@@ -199,14 +199,19 @@ def tally(run: Run) -> str:
         return "CUDA C++ does not run there"
     total = len(run.launches)
     states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
+    # A file does not say how its kernels are launched.
+    is_static = total > 0 and all(launch.usage and not launch.configs[0].setting for launch in run.launches)
+    noun = "kernel" if is_static else "launch"
     parts = [
-        f"{number} of {count(total, 'launch')} {phrase}"
+        f"the one {noun} {phrase}" if total == 1 else f"{number} of {count(total, noun)} {phrase}"
         for verdict, phrase in states.items()
         if (number := sum(launch.verdict == verdict for launch in run.launches))
     ]
     if not parts and total:
-        seen = " seen" if run.gaps else ""
-        parts.append(f"the one launch{seen} fits" if total == 1 else f"all {total} launches{seen} fit")
+        which = f"the one {noun}" if total == 1 else f"all {count(total, noun)}"
+        which += " seen" if run.gaps else ""
+        static = f"the static shared memory of {which} fits; no launch was judged"
+        parts.append(static if is_static else f"{which} {'fits' if total == 1 else 'fit'}")
     configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
     if skipped := sum(config.fits is False for config in configs):
         parts.append(f"the autotuner skips {count(skipped, 'config')}")

@@ -1,12 +1,17 @@
+import importlib.util
 import json
+import os
+import re
 import runpy
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import ROOT, cli
 
 import shmemdoctor
-from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda import fatbins, nvrtc
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
 from shmemdoctor.report.inspection import shortened
@@ -69,7 +74,7 @@ def test_the_atomic_fails_on_pascal_alone():
 def test_without_nvrtc_the_way_to_get_it_is_named(tmp_path):
     (tmp_path / "cuda").mkdir()
     (tmp_path / "cuda/__init__.py").write_text("raise ImportError")
-    result = cli("reproduce", "device-heap", "-d", "t4", PYTHONPATH=tmp_path)
+    result = cli("reproduce", "device-heap", "-d", "t4", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert (result.code, "pip install cuda-bindings" in result.err) == (2, True)
 
 
@@ -101,8 +106,9 @@ namespace mine { __global__ void __launch_bounds__(256) staged(float* x, int n) 
 def test_inspect_gives_the_same_figures_for_each_form(tmp_path, suffix):
     source = SOURCE.replace("SIZE", "8192")
     compiled = nvrtc.compile_source(source, "sm_90")
+    ptx = re.sub(r"\.version \S+", ".version 8.0", compiled.ptx)  # NVRTC may be newer than Triton's ptxas
     (path := tmp_path / f"k.{suffix}").write_bytes(
-        {"cu": source.encode(), "ptx": compiled.ptx.encode(), "cubin": compiled.cubin}[suffix]
+        {"cu": source.encode(), "ptx": ptx.encode(), "cubin": compiled.cubin}[suffix]
     )
 
     def inspected(**launch):
@@ -128,16 +134,51 @@ def test_inspect_never_passes_what_it_did_not_read(tmp_path):
     assert (result.code, "needs 65536 B, and 49152 are available" in result.out) == (1, True)
 
 
-def test_a_large_file_is_read_one_architecture_at_a_time_with_the_same_verdicts(tmp_path, monkeypatch):
-    (cubin := tmp_path / "k.cubin").write_bytes(nvrtc.compile_source(SOURCE.replace("SIZE", "64"), "sm_86").cubin)
-    monkeypatch.setattr("shmemdoctor.cuda.inspection._SMALL_FILE", 0)
-    runs = shmemdoctor.inspect(cubin, devices="l4,a100,h100,v100").runs
-    assert [run.verdict for run in runs] == ["fits", "incomplete", "incomplete", "incomplete"]
+def fatbin(*inputs):
+    """Each input is a kernel's name, an architecture, and "ptx" or "cubin"."""
+    nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin")
+    handle = nvfatbin.create([], 0)
+    for name, arch, form in inputs:
+        built = nvrtc.compile_source(SOURCE.replace("SIZE", "64").replace("staged", name), f"sm_{arch}")
+        if form == "ptx":
+            nvfatbin.add_ptx(handle, built.ptx.encode(), len(built.ptx), str(arch), name, "")
+        else:
+            nvfatbin.add_cubin(handle, built.cubin, len(built.cubin), str(arch), name)
+    data = bytearray(nvfatbin.size(handle))
+    nvfatbin.get(handle, data)
+    return bytes(data)
+
+
+def test_a_library_read_in_parts_gives_what_it_gives_whole(monkeypatch):
+    library = Path(importlib.util.find_spec("torch").origin).parent / "lib/libtorch_cuda_linalg.so"
+    if not library.exists():
+        pytest.skip("this torch has no CUDA libraries")
+    assert len(list(fatbins.parts_of(library))) > 1
+    in_parts = shmemdoctor.inspect(library, devices="h100", threads=256).runs
+    monkeypatch.setattr(fatbins, "PART_BYTES", 1 << 40)
+    assert in_parts == shmemdoctor.inspect(library, devices="h100", threads=256).runs
+    assert len(in_parts[0].launches) > 100
+
+
+def test_a_kernel_that_is_only_ptx_for_a_device_is_a_gap(tmp_path):
+    (path := tmp_path / "k.fatbin").write_bytes(
+        fatbin(("both", 80, "cubin"), ("both", 80, "ptx")) + fatbin(("late", 75, "cubin"), ("late", 75, "ptx"))
+    )
+    turing, ampere, hopper = shmemdoctor.inspect(path, devices="t4,a100,h100").runs
+    assert (turing.verdict, ampere.verdict, hopper.verdict) == ("fits", "incomplete", "incomplete")
+    assert (ampere.gaps[0].code, "mine::late" in ampere.gaps[0].message) == ("ptx-only", True)
+    assert "its PTX was not measured" in hopper.gaps[0].message
+
+
+def test_without_a_launch_the_verdict_says_what_was_judged(tmp_path):
+    (path := tmp_path / "k.cu").write_text(SOURCE.replace("SIZE", "64"))
+    assert "no launch was judged" in " ".join(cli("inspect", path, "-d", "t4").out.split())
+    assert "the one launch fits" in cli("inspect", path, "-d", "t4", "--threads", 64).out
 
 
 def test_a_long_name_keeps_the_part_that_tells_kernels_apart():
     name = "void at::native::(anonymous namespace)::sort_kernel<c10::Half, 4>(c10::Half*)"
-    assert (shortened(name, 80), shortened(name, 23)) == (name, "sort_kernel<Half, 4>...")
+    assert [shortened(name, room) for room in (80, 23, 17)] == [name, "sort_kernel<Half, 4>", "sort_ke...alf, 4>"]
 
 
 def test_a_triton_cache_entry_is_judged_only_for_its_own_architecture(tmp_path):
