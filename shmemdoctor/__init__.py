@@ -1,4 +1,7 @@
-"""Find, explain and fix GPU shared-memory failures, for any GPU, with or without owning it."""
+"""Find, explain and fix GPU shared-memory failures, for any GPU, with or without owning it.
+
+PYTEST_DONT_REWRITE: a probe imports this package before pytest, which would warn of that.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
     from shmemdoctor.errors import ShmemdoctorError
     from shmemdoctor.explaining import explain
     from shmemdoctor.fixes import write_fixes
+    from shmemdoctor.gate.baseline import write_baseline
     from shmemdoctor.model import Config, Device, Fix, Launch, Report, Run
     from shmemdoctor.runner.progress import Progress
 
@@ -29,6 +33,7 @@ __all__ = [
     "inspect",
     "reproduce",
     "scan",
+    "write_baseline",
     "write_fixes",
 ]
 
@@ -36,6 +41,7 @@ _HOMES = {
     **dict.fromkeys(("apply_fixes", "check", "inspect", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
     "explain": "explaining",
+    "write_baseline": "gate.baseline",
     "write_fixes": "fixes",
     "Progress": "runner.progress",
     "ShmemdoctorError": "errors",

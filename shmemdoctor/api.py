@@ -1,30 +1,28 @@
 """What the commands do, as functions that return records and print nothing."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor import as_reported as reporting
-from shmemdoctor.analysis.versions import version_changes
+from shmemdoctor.checking import Check
 from shmemdoctor.cuda.inspection import inspect_path
 from shmemdoctor.cuda.nvrtc import HOW_TO_GET
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
 from shmemdoctor.fixes import read_fixes
-from shmemdoctor.model import Device, Portable, Report, Run
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task, Thoroughness
+from shmemdoctor.gate.scripts import Script, Sweep, swept
+from shmemdoctor.gate.settings import Names, Settings, names_in
+from shmemdoctor.model import Device, Report
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task
 from shmemdoctor.registry import Case, find_case, load_cases
+from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
-from shmemdoctor.runner.portability import portable_settings
-from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
-from shmemdoctor.runner.toolchains import Toolchain, specifier_of, toolchains_for
+from shmemdoctor.runner.toolchains import toolchains_for
 from shmemdoctor.smoke import expectations_of
 
-Names = str | Sequence[str]
 Folders = str | Path | Sequence[str | Path]
 
 
@@ -37,6 +35,11 @@ def check(
     triton: Names = (),
     tune: Names = (),
     fixes: str | Path | None = None,
+    sweep: Sweep | None = None,
+    ignore: Names = (),
+    headroom: int | str | None = None,
+    baseline: str | Path | None = None,
+    max_growth: int | str | None = None,
     execute: bool = False,
     map_all: bool = False,
     quick: bool = False,
@@ -46,23 +49,19 @@ def check(
     progress: Progress | None = None,
 ) -> Report:
     """Runs a script, or with `module` a module, on each device's virtual GPU, and measures every launch."""
-    if quick and confirm:
-        raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
-    thoroughness: Thoroughness = "quick" if quick else "confirm" if confirm else "default"
-    effort = replace(_effort(thoroughness, jobs, timeout, triton), map_all=map_all)
-    program = program_for(script, arguments, module=module)
-    if fixes is not None:
-        read_fixes(Path(fixes))
-    if quick and execute:
-        raise UsageError("--execute needs the binaries that --quick leaves out: choose one")
-    progress = progress or Progress()
-    placement = Placement(devices, execute, progress)
-    chosen = placement.asked or (placement.local[:1] if execute else placement.local) or common_devices()
-    applied = None if fixes is None else os.path.abspath(fixes)
-    tasks = [
-        Task(str(script), program, device, _names(tune), applied, host=placement.host(device)) for device in chosen
-    ]
-    return _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
+    scripts = swept([Script(str(script), tuple(map(str, arguments)), module)], sweep or {})
+    settings = Settings(scripts=scripts).with_flags(
+        devices=devices,
+        triton=triton,
+        tune=tune,
+        ignore=ignore,
+        headroom=headroom,
+        baseline=baseline,
+        max_growth=max_growth,
+        fixes=fixes,
+        timeout=timeout,
+    )
+    return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
 
 
 def scan(
@@ -77,7 +76,7 @@ def scan(
     progress: Progress | None = None,
 ) -> Report:
     """Every case on `devices` and the common ones. With `smoke`, on those that its manifest names, and compared."""
-    effort = _effort("default", jobs, timeout, triton)
+    effort = effort_for("default", jobs, timeout, names_in(triton))
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
     asked = placement.asked or placement.local
@@ -85,7 +84,7 @@ def scan(
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
         tasks[case.kind] += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
-    report = _measure(tasks["triton"], effort, toolchains_for(_names(triton), progress), progress, one_program=False)
+    report = measure(tasks["triton"], effort, toolchains_for(names_in(triton), progress), progress, portable=False)
     report = replace(report, runs=(*report.runs, *run_cuda_tasks(tasks["cuda"], effort, progress)))
     expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
     return replace(report, command="scan", cases=tuple(case.note for case in known), expectations=expectations)
@@ -104,7 +103,7 @@ def reproduce(
     progress: Progress | None = None,
 ) -> Report:
     """One case, by default on the device that shows its failure and on the local GPUs."""
-    effort = _effort("default", jobs, timeout, triton)
+    effort = effort_for("default", jobs, timeout, names_in(triton))
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
@@ -115,14 +114,14 @@ def reproduce(
             if not (runs := run_cuda_tasks(tasks, effort, Progress())):
                 raise UnsupportedSystemError(f"{case} needs NVRTC: {HOW_TO_GET}")
             return Report(tuple(runs), "reproduce", (found.note,))
-        report = _measure(tasks, effort, toolchains_for(_names(triton), progress), progress)
+        report = measure(tasks, effort, toolchains_for(names_in(triton), progress), progress)
         return replace(report, command="reproduce", cases=(found.note,))
     if execute:
         raise UsageError("--as-reported measures for the reporter's GPU, and cannot be combined with --execute")
     reported = reporting.report_of(found)
-    toolchains = toolchains_for(_names(triton) or [reported.triton], progress)
+    toolchains = toolchains_for(names_in(triton) or [reported.triton], progress)
     tasks = [reporting.task_for(found, device) for device in placement.asked or [reported.device]]
-    report = _measure(tasks, replace(effort, paths=reporting.library_paths(reported, progress)), toolchains, progress)
+    report = measure(tasks, replace(effort, paths=reporting.library_paths(reported, progress)), toolchains, progress)
     note = replace(found.note, cause="", fix="")  # those are about the standalone script
     return replace(
         report, command="reproduce", cases=(note,), reported=tuple(reporting.comparisons(found, report.runs))
@@ -146,28 +145,6 @@ def apply_fixes(path: str | Path) -> None:
     install_fixes(entries)
 
 
-def _measure(
-    tasks: Sequence[Task],
-    effort: Effort,
-    toolchains: Sequence[Toolchain],
-    progress: Progress,
-    *,
-    one_program: bool = True,
-) -> Report:
-    runs: list[Run] = []
-    portable: list[Portable] = []
-    for toolchain in toolchains:
-        own = replace(effort, paths=(*toolchain.paths, *effort.paths))
-        runnable = tasks if toolchain.can_execute else [replace(task, host=None) for task in tasks]
-        if runnable != tasks:
-            progress.note(
-                f"note: Triton {toolchain.version} is measured but not executed; executing needs 3.0 or later"
-            )
-        runs += (found := run_tasks(runnable, own, progress))
-        portable += portable_settings(runnable, found, own, progress) if one_program else []
-    return Report(tuple(runs), portable=tuple(portable), versions=tuple(version_changes(runs)))
-
-
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     return Task(
         case.name,
@@ -179,27 +156,11 @@ def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     )
 
 
-def _effort(thoroughness: Thoroughness, jobs: int | None, timeout: float, triton: Names) -> Effort:
-    """Wrong usage is refused before anything is detected, downloaded or said."""
-    for name in _names(triton):
-        specifier_of(name)
-    if jobs is not None and jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, not {jobs}")
-    if not 0 < timeout < float("inf"):
-        raise UsageError(f"--timeout must be a positive number of seconds, not {timeout:g}")
-    return Effort(thoroughness, jobs, timeout)
-
-
 def _distinct(devices: Sequence[Device]) -> list[Device]:
     by_label: dict[str, Device] = {}
     for device in devices:
         by_label.setdefault(device.label, device)
     return list(by_label.values())
-
-
-def _names(names: Names) -> tuple[str, ...]:
-    listed = [names] if isinstance(names, str) else names
-    return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
 
 
 def _folders(folders: Folders) -> Sequence[str | Path]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Config, Device, Launch, Notice, Setting
+from shmemdoctor.model import Config, Device, Launch, Notice, Setting, SuiteItem
 from shmemdoctor.model.codec import DecodeError, decode, encode
 
 DEFAULT_TIMEOUT = 600.0
@@ -20,9 +20,21 @@ Thoroughness = Literal["capture", "quick", "default", "confirm"]
 
 @dataclass(frozen=True)
 class Program:
-    kind: Literal["script", "module", "case"]
+    kind: Literal["script", "module", "case", "suite"]
     target: str
     arguments: tuple[str, ...] = ()
+    folder: str | None = None
+    """Its working folder, if that is not the command's."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a test suite is shared out, as pytest-xdist's `-n` and `--dist` say."""
+
+    workers: int = 1
+    dist: str = "load"
+    path: tuple[str, ...] = ()
+    """Where the user's pytest finds modules."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,9 @@ class Task:
     """Whether the script gets a home folder that is thrown away."""
     tolerance: tuple[float, ...] = ()
     """Relative and absolute, for a case that is executed."""
+    headroom: int = 0
+    """Bytes that a recommended setting should leave free."""
+    spread: Spread = Spread()
 
 
 @dataclass(frozen=True)
@@ -135,11 +150,32 @@ class Restarted:
 
 
 @dataclass(frozen=True)
+class Collected:
+    tests: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Tied:
+    """A test makes a launch."""
+
+    index: int
+    test: str
+
+
+@dataclass(frozen=True)
+class ItemEnded:
+    item: SuiteItem
+
+
+@dataclass(frozen=True)
 class Finished:
     pass
 
 
-Event = Ready | Unusable | Found | Intent | SharedWinner | Noticed | Printed | Compiled | Restarted | Finished
+SuiteEvent = Collected | Tied | ItemEnded
+Event = (
+    Ready | Unusable | Found | Intent | SharedWinner | Noticed | Printed | Compiled | Restarted | Finished | SuiteEvent
+)
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 
 

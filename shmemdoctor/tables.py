@@ -20,10 +20,10 @@ _KINDS = {
 
 class Table:
     def __init__(self, data: dict[str, Any], where: str, error: type[UsageError] = UsageError) -> None:
-        self.data, self._where, self._error = data, where, error
+        self.data, self.where, self._error = data, where, error
 
     def fail(self, message: str) -> NoReturn:
-        raise self._error(f"{self._where}: {message}")
+        raise self._error(f"{self.where}: {message}")
 
     def allow_only(self, *keys: str) -> None:
         for key in self.data:
@@ -56,10 +56,10 @@ class Table:
         return tuple(values)
 
     def table(self, key: str) -> "Table":
-        return Table(self.get(key, dict, {}), f"{self._where}, [{key}]", self._error)
+        return Table(self.get(key, dict, {}), f"{self.where}, [{key}]", self._error)
 
     def tables(self, key: str) -> list["Table"]:
         values = self.get(key, list, [])
         if not all(type(value) is dict for value in values):
             self.fail(f"{key!r} must be a list of tables, written [[{key}]]")
-        return [Table(value, f"{self._where}, [[{key}]] {n}", self._error) for n, value in enumerate(values, 1)]
+        return [Table(value, f"{self.where}, [[{key}]] {n}", self._error) for n, value in enumerate(values, 1)]

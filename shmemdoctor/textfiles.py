@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import difflib
+import json
 import os
 import shutil
 import sys
@@ -37,6 +38,15 @@ def read_toml(path: Path, error: type[UsageError] = UsageError) -> dict[str, Any
         return dict(tomllib.loads(read_text(path, error)))
     except tomllib.TOMLDecodeError as failure:
         raise error(f"{path} is not valid TOML: {failure}") from None
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as failure:
+        conflict = "; it holds the marks of a merge conflict" if "\n<<<<<<< " in text else ""
+        raise UsageError(f"{path} is not valid JSON: {failure}{conflict}") from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import explaining, listing, measuring, running
-from shmemdoctor.cli.options import Exit
+from shmemdoctor.cli import checking, explaining, listing, measuring, reporting, running
+from shmemdoctor.cli.exits import Exit
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.report.words import printable
 
@@ -23,10 +23,11 @@ _SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
 
 app.command()(measuring.scan)
 app.command()(measuring.reproduce)
-app.command(context_settings=_SCRIPT_TAKES_THE_REST)(measuring.check)
+app.command(context_settings=_SCRIPT_TAKES_THE_REST)(checking.check)
 app.command(context_settings=_SCRIPT_TAKES_THE_REST)(running.run)
 app.command()(measuring.inspect)
 app.command()(explaining.explain)
+app.command()(reporting.report)
 app.command()(listing.cases)
 app.command()(listing.devices)
 app.command()(listing.env)

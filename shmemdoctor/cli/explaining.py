@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import shmemdoctor
-from shmemdoctor.cli.options import Cases, Exit, Output, PlainFormat
+from shmemdoctor.cli.exits import Exit
+from shmemdoctor.cli.options import PLAIN_FORMATS, Cases, Output, PlainFormat
 from shmemdoctor.cli.output import Destination
 
 
@@ -21,7 +22,7 @@ def explain(
     """Say what the errors in a log mean, and what to do next."""
     from shmemdoctor.report import explanation
 
-    destination = Destination(format_name, output, ("text", "json"))
+    destination = Destination(format_name, output, PLAIN_FORMATS)
     if log == "-" and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D.", file=sys.stderr)
     found = shmemdoctor.explain(sys.stdin.buffer if log == "-" else log, cases=cases or ())

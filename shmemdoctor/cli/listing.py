@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shmemdoctor.cli.options import Cases, Output, PlainFormat
+from shmemdoctor.cli.options import PLAIN_FORMATS, Cases, Output, PlainFormat
 from shmemdoctor.cli.output import Destination
-
-_FORMATS = ("text", "json")
 
 
 def cases(cases: Cases = None, format_name: PlainFormat = "text", output: Output = None) -> None:
@@ -15,7 +13,7 @@ def cases(cases: Cases = None, format_name: PlainFormat = "text", output: Output
     from shmemdoctor.registry import load_cases
     from shmemdoctor.report import listings
 
-    destination, known = Destination(format_name, output, _FORMATS), load_cases(cases or ())
+    destination, known = Destination(format_name, output, PLAIN_FORMATS), load_cases(cases or ())
     destination.write(
         listings.cases_json(known) if format_name == "json" else listings.cases_text(known, destination.view)
     )
@@ -26,7 +24,7 @@ def devices(format_name: PlainFormat = "text", output: Output = None) -> None:
     from shmemdoctor.devices import COMMON, architectures, products
     from shmemdoctor.report import listings
 
-    destination = Destination(format_name, output, _FORMATS)
+    destination = Destination(format_name, output, PLAIN_FORMATS)
     if format_name == "json":
         destination.write(listings.devices_json(products(), architectures()))
     else:
@@ -38,7 +36,7 @@ def env(format_name: PlainFormat = "text", output: Output = None) -> None:
     from shmemdoctor.environment import survey
     from shmemdoctor.report import environment
 
-    destination, found = Destination(format_name, output, _FORMATS), survey()
+    destination, found = Destination(format_name, output, PLAIN_FORMATS), survey()
     destination.write(
         environment.as_json(found) if format_name == "json" else environment.as_text(found, destination.view)
     )
@@ -53,7 +51,7 @@ def cache(
     from shmemdoctor.report import listings
     from shmemdoctor.runner import machine, storage
 
-    destination = Destination(format_name, output, _FORMATS)
+    destination = Destination(format_name, output, PLAIN_FORMATS)
     if clear:
         storage.clear()
     folder, stored = str(machine.cache_folder()), storage.contents()

@@ -1,21 +1,14 @@
-"""The flags and exit codes that the commands share."""
+"""The flags that the commands share."""
 
-import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shmemdoctor.cli import completion
 from shmemdoctor.report import FORMATS
 
-
-class Exit(enum.IntEnum):
-    OK = 0
-    FAILURE = 1
-    USAGE = 2
-    INCOMPLETE = 3
-    INTERRUPTED = 130
-
+PLAIN_FORMATS = ("text", "json")
 
 Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="An unmodified script that uses device='cuda'.")]
 ScriptArguments = Annotated[
@@ -29,6 +22,7 @@ Devices = Annotated[
         "-d",
         metavar="GPU",
         help="A product (rtx4090), an architecture (sm_89, gfx942), local, common or all. Repeat it, or use commas.",
+        autocompletion=completion.devices,
     ),
 ]
 Tritons = Annotated[
@@ -45,8 +39,13 @@ Execute = Annotated[
     ),
 ]
 Cases = Annotated[list[Path] | None, typer.Option("--cases", metavar="DIR", help="Add the cases in this folder.")]
-Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS), help="How to write the report.")]
-PlainFormat = Annotated[str, typer.Option("--format", metavar="text|json", help="How to write the report.")]
+Format = Annotated[
+    str,
+    typer.Option("--format", metavar="FORMAT", help=f"One of {', '.join(FORMATS)}.", autocompletion=completion.formats),
+]
+PlainFormat = Annotated[
+    str, typer.Option("--format", metavar="FORMAT", help="text or json.", autocompletion=lambda: PLAIN_FORMATS)
+]
 Output = Annotated[
     Path | None,
     typer.Option(

@@ -3,12 +3,14 @@
 import os
 import shutil
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.report import View
-from shmemdoctor.textfiles import require_writable, write_atomically
+from shmemdoctor.model import Report
+from shmemdoctor.report import View, render
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.textfiles import require_writable, suggestion, write_atomically
 
 _MIN_WIDTH, _MAX_WIDTH = 40, 120
 
@@ -18,12 +20,22 @@ class Destination:
 
     def __init__(self, format_name: str, path: Path | None, formats: Collection[str], *, verbose: bool = False) -> None:
         if format_name not in formats:
-            raise UsageError(f"--format must be one of {', '.join(formats)}, not {format_name!r}")
+            raise UsageError(
+                f"--format must be one of {', '.join(formats)}, not {format_name!r}{suggestion(format_name, formats)}"
+            )
         self.format = format_name
         self._path = None if path == Path("-") else path
         if self._path:
             require_writable(self._path)
         self.view = View(verbose=verbose) if self._path else _terminal_view(verbose)
+
+    def deliver(self, work: Callable[[Progress], Report]) -> Report:
+        from shmemdoctor.cli.progress import terminal_progress
+
+        with terminal_progress() as progress:
+            report = work(progress)
+        self.write(render(report, self.format, self.view))
+        return report
 
     def write(self, text: str) -> None:
         if self._path is None:

@@ -7,6 +7,7 @@ from shmemdoctor.model.launch import (
     Config,
     Edit,
     Evidence,
+    Excerpt,
     Execution,
     Fix,
     Launch,
@@ -14,6 +15,7 @@ from shmemdoctor.model.launch import (
     Observation,
     Recipe,
     Refusal,
+    Ruling,
     Usage,
 )
 from shmemdoctor.model.run import (
@@ -25,6 +27,7 @@ from shmemdoctor.model.run import (
     Report,
     Run,
     RunVerdict,
+    SuiteItem,
     VersionChange,
 )
 
@@ -38,6 +41,7 @@ __all__ = [
     "Device",
     "Edit",
     "Evidence",
+    "Excerpt",
     "Excess",
     "Execution",
     "Expectation",
@@ -53,10 +57,12 @@ __all__ = [
     "Refusal",
     "Report",
     "Resource",
+    "Ruling",
     "Run",
     "RunVerdict",
     "Scalar",
     "Setting",
+    "SuiteItem",
     "Usage",
     "VersionChange",
 ]

@@ -23,9 +23,9 @@ def encode(value: Any) -> Any:
     return value
 
 
-def decode(record: type[T], data: object) -> T:
+def decode(record: type[T], data: object, name: str | None = None) -> T:
     """Build `record` from `data`. Unknown keys are ignored, so that what a later release wrote still opens."""
-    return typing.cast(T, _decode(record, data, record.__name__))
+    return typing.cast(T, _decode(record, data, name or record.__name__))
 
 
 @functools.cache

@@ -135,6 +135,27 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Some lines of a source file, so that a saved report can show them without the file."""
+
+    file: str
+    line: int
+    """The number of the first."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What a project's settings and baseline make of a launch. It leaves the verdict as it is."""
+
+    outcome: Literal["ignored", "known", "new", "grown", "tight"]
+    message: str
+    before: int | None = None
+    """The need of its least config, in the baseline."""
+    after: int | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: str
     site: str
@@ -163,3 +184,29 @@ class Launch:
     constants: Setting = field(default_factory=dict)
     """The constexprs that all configs share."""
     usage: Usage | None = None
+    dtypes: tuple[str, ...] = ()
+    """Of its pointer arguments, each once."""
+    signature: str = ""
+    """A digest of its arguments' types and alignments."""
+    caller: str | None = None
+    """The nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
+    tests: tuple[str, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+    ruling: Ruling | None = None
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether it counts against a check."""
+        if self.ruling:
+            return self.ruling.outcome in ("new", "grown", "tight")
+        return self.verdict in ("fails", "broken")
+
+    @property
+    def least_shared(self) -> int | None:
+        """Of the configs that fit, or else of all: the need that decides whether it can launch."""
+        deciding = [config for config in self.configs if config.fits] or self.configs
+        return min((config.shared for config in deciding if config.shared is not None), default=None)
+
+    @property
+    def is_unmeasured(self) -> bool:
+        return self.verdict == "incomplete" and self.ruling is None

@@ -1,6 +1,6 @@
 """One script or case on one device with one Triton, and a report of several."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.model.device import Device
@@ -18,10 +18,22 @@ class Notice:
     message: str
     site: str | None = None
     advice: str | None = None
+    tests: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         text = f"{self.site}: {self.message}" if self.site else self.message
         return f"{text}; {self.advice}" if self.advice else text
+
+
+@dataclass(frozen=True)
+class SuiteItem:
+    """A test, as it ran on the virtual GPU. This says nothing of its numerics."""
+
+    id: str
+    end: Literal["finished", "skipped", "stopped"]
+    site: str | None = None
+    detail: str = ""
+    """Why it was skipped, or the traceback with which it stopped."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,21 @@ class Run:
     """The local card. If it is not `device`, it ran that device's code, and timings are its own."""
     compilations: int = 0
     """How often the compiler ran; everything else came from the cache."""
+    program: str | None = None
+    """The script or module of a check, without its arguments."""
+    arguments: tuple[str, ...] = ()
+    sweep: dict[str, str] = field(default_factory=dict)
+    tests: tuple[SuiteItem, ...] = ()
+
+    @property
+    def has_failure(self) -> bool:
+        return (
+            any(launch.is_failure for launch in self.launches) if self.launches else self.verdict in ("fails", "broken")
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.gaps and not any(launch.is_unmeasured for launch in self.launches)
 
 
 @dataclass(frozen=True)
@@ -128,8 +155,8 @@ class Report:
 
     @property
     def has_failure(self) -> bool:
-        return any(run.verdict in ("fails", "broken") for run in self.runs)
+        return any(run.has_failure for run in self.runs)
 
     @property
     def is_complete(self) -> bool:
-        return not any(run.gaps or any(launch.verdict == "incomplete" for launch in run.launches) for run in self.runs)
+        return all(run.is_complete for run in self.runs)

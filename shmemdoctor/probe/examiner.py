@@ -16,6 +16,7 @@ from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.probe.bench import LaunchBench
 from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.excerpts import excerpts_for
 from shmemdoctor.probe.measuring import Measurer, NotCachedError
 from shmemdoctor.probe.observations import observe
 from shmemdoctor.probe.subject import Subject, keyed
@@ -83,7 +84,10 @@ class Examiner:
         return self.found.launch
 
     def _publish(self, **findings: Any) -> None:
-        self.found = replace(self.found, launch=replace(self._launch, **findings))
+        launch = replace(self._launch, **findings)
+        if launch.verdict in ("fails", "broken"):
+            launch = replace(launch, excerpts=excerpts_for(launch, self._context.sites))
+        self.found = replace(self.found, launch=launch)
         self._context.channel.send(self.found)
 
     def _first_fit(self) -> list[Footprint]:
@@ -114,19 +118,21 @@ class Examiner:
                 break
         return footprints
 
-    def _search_for(self, space: Space) -> Search:
-        return Search(
-            space, LaunchBench(self._subject, space, self._measurer, self._context, self._launch), self._context.device
-        )
+    def _search_for(self, space: Space, headroom: int = 0) -> Search:
+        device = replace(self._context.device, shared_memory=self._context.device.shared_memory - headroom)
+        return Search(space, LaunchBench(self._subject, space, self._measurer, self._context, self._launch), device)
 
     def _diagnose(self, footprints: list[Footprint]) -> None:
         """Each finding is published as it comes, so that it survives whatever happens to the next step."""
         device = self._context.device
         first = next(index for index, found in enumerate(footprints) if excess(found, device))
         self._publish(search="cut_short", buffers=self._map(first))
-        search = self._search_for(self._subject.space([i for i, found in enumerate(footprints) if not found.problem]))
-        search.screen()
-        closest = search.closest()
+        space = self._subject.space([i for i, found in enumerate(footprints) if not found.problem])
+        for headroom in dict.fromkeys((self._context.task.headroom, 0)):  # a tight fit beats none
+            search = self._search_for(space, headroom)
+            search.screen()
+            if closest := search.closest():
+                break
         self._publish(closest=closest)
         smallest = search.smallest() or closest
         self._publish(

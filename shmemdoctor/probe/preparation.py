@@ -27,5 +27,7 @@ def prepare(plan: Plan) -> str:
 def start(plan: Plan, index: int, build: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     task = plan.tasks[index]
+    if task.program.folder:
+        os.chdir(task.program.folder)
     root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
     supervise(Context(plan, task, Channel(plan.folder, index), Sites(root), build))

@@ -24,14 +24,23 @@ from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.slots import wait_for_seat
 from shmemdoctor.probe.source.handlers import handles_out_of_resources
 from shmemdoctor.probe.subject import Subject, keyed
-from shmemdoctor.protocol import Found, Intent, SharedWinner
+from shmemdoctor.protocol import Found, Intent, SharedWinner, Tied
+
+Numbering = Callable[[tuple[str, ...]], tuple[int, bool]]
+"""Gives a launch its index among those of several processes, and says whether this process is the first to make it."""
 
 
 class Recorder(contextlib.ExitStack):
-    def __init__(self, context: Context, round_: Round, execute: Callable[[Variant], None]) -> None:
+    def __init__(
+        self, context: Context, round_: Round, execute: Callable[[Variant], None], numbering: Numbering | None = None
+    ) -> None:
         """`execute` stands for the kernel's run."""
         super().__init__()
         self._context, self._round, self._execute = context, round_, execute
+        self._numbering = numbering or (lambda _: (len(self._indices), True))
+        self._ties: set[Tied] = set()
+        self.refused: list[int] = []
+        """The launches at which a handler was given the error that it waits for."""
         self._capture = Capture(self)
         self._measurer = Measurer(context)
         self._pid = os.getpid()
@@ -72,6 +81,7 @@ class Recorder(contextlib.ExitStack):
             with self._lock:
                 index = self._record(captured, tentative=captured.warmup or error is not None)
         if error:
+            self.refused += [index] if index >= 0 else []
             raise error
         if not captured.warmup:
             self._run(index, captured)
@@ -85,15 +95,21 @@ class Recorder(contextlib.ExitStack):
         if index is None and captured.call is None:
             index = self._warmed.get(identity[0])
         if index is None:
-            index = self._indices[identity] = len(self._indices)
+            index, is_first = self._numbering(identity)
+            self._indices[identity] = index
             if tentative:
                 self._tentative.add(index)
                 self._warmed.update(dict.fromkeys(identity if len(identity) == 1 else (), index))
-                self._context.channel.send(Intent(index, tentative=True))
-            self._examine(index, captured)
+            if tentative == is_first:  # otherwise what is assumed, or what the first process said, still holds
+                self._context.channel.send(Intent(index, tentative))
+            if is_first:
+                self._examine(index, captured)
         elif index in self._tentative and not tentative:
             self._tentative.remove(index)
             self._context.channel.send(Intent(index, tentative=False))
+        if (test := self._context.scope.test) and (tie := Tied(index, test)) not in self._ties:
+            self._ties.add(tie)
+            self._context.channel.send(tie)
         if captured.tuning_key:
             earlier = self._first_with_key.setdefault(captured.tuning_key, index)
             if earlier != index and (earlier, index) not in self._sharing:
@@ -104,7 +120,7 @@ class Recorder(contextlib.ExitStack):
     def _examine(self, index: int, captured: Captured) -> None:
         context = self._context
         subject = Subject(captured, self._capture, context)
-        launch = subject.outline(context.sites.here())
+        launch = subject.outline()
         context.channel.send(Found(index, launch))
         place = launch.kernel, launch.site
         trial = next(

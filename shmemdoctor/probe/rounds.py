@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+MAX_ROUNDS = 5
+
 
 class Round:
     def __init__(self, scratch: str, wanted: dict[str, str], *, is_last: bool) -> None:
@@ -21,8 +23,14 @@ class Round:
         """What to compute after all: each origin, with how to name it."""
         self.is_last = is_last
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._shared = mmap.mmap(-1, 24)
+        self._shared = mmap.mmap(-1, 32)
         self._asked: set[str] = set()
+        self.start_clock()
+
+    @property
+    def running(self) -> str | None:
+        """The test that the process is in, if it runs a suite."""
+        return None
 
     def _get(self, slot: int) -> float:
         return float(struct.unpack_from("d", self._shared, 8 * slot)[0])
@@ -40,10 +48,13 @@ class Round:
             self._set(0, self._get(0) + time.monotonic() - started)
             self._set(1, 0)
 
+    def start_clock(self) -> None:
+        self._set(3, time.monotonic())
+        self._set(0, 0)
+
     @property
-    def seconds_stopped(self) -> float:
-        since = self._get(1)
-        return self._get(0) + (time.monotonic() - since if since else 0)
+    def seconds(self) -> float:
+        return (self._get(1) or time.monotonic()) - self._get(3) - self._get(0)
 
     @property
     def is_abandoned(self) -> bool:

@@ -12,7 +12,7 @@ from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
 from shmemdoctor.protocol import Program
 
-_ADVICE = "launches after this point were not seen"
+ADVICE = "launches after this point were not seen"
 
 
 def run_program(context: Context, instead: Callable[[], None] | None = None) -> bool:
@@ -57,18 +57,17 @@ def _is_success(error: BaseException) -> bool:
 def _report(context: Context, who: str, error: BaseException | None) -> None:
     if error is None or _is_success(error):
         return
-    stack = traceback.extract_tb(error.__traceback__)
-    own = [entry for entry in stack if not sites.is_machinery(entry.filename)]
-    site = context.sites.show(own[-1].filename, own[-1].lineno) if own else None
+    site = context.sites.of_error(error)
     if isinstance(error, SystemExit):
         how = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
-        context.gap("script-died", f"{who} {how}", site, _ADVICE)
+        context.gap("script-died", f"{who} {how}", site, ADVICE)
         return
-    if isinstance(error, SyntaxError) and error.filename:
-        site = context.sites.show(error.filename, error.lineno)
     start = error.__traceback__
     while start and sites.is_machinery(start.tb_frame.f_code.co_filename):
         start = start.tb_next
     traceback.print_exception(type(error), error, start)
-    summary = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
-    context.gap("script-died", f"{who} died with {summary[:500]}", site, _ADVICE)
+    context.gap("script-died", f"{who} died with {summary_of(error)}", site, ADVICE)
+
+
+def summary_of(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:500]

@@ -51,6 +51,8 @@ def _serve(plan: Plan, lifeline: int) -> None:
     running: set[int] = set()
     # One more than there are jobs, so that a core has work while a run waits for its last compile.
     width = plan.jobs + (plan.jobs > 1)
+    if any(task.program.kind == "suite" for task in plan.tasks):
+        width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
     while waiting or running:
         while waiting and len(running) < width:
             running.add(processes.fork(functools.partial(start, plan, waiting.pop(), build)))

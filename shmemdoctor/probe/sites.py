@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -19,7 +20,9 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_machinery(path: str) -> bool:
-    """Whether the file belongs to Python, torch, Triton or this tool."""
+    """Whether the file belongs to Python, torch, Triton, pytest or this tool."""
+    if "/_pytest/" in path or "/pluggy/" in path:
+        return True
     if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
         return True
     return path.startswith(_MACHINERY) and not path.startswith(_CASES)
@@ -55,3 +58,20 @@ class Sites:
 
     def here(self) -> str:
         return self.of(user_frame())
+
+    def caller(self) -> str | None:
+        """The nearest line of the project's own, if the running one is a library's."""
+        paths = ((frame, frame.f_code.co_filename) for frame in frames())
+        own = (
+            f
+            for f, path in paths
+            if self.shorten(path) != path and "-packages/" not in self.shorten(path) and not is_machinery(path)
+        )
+        frame = next(own, None)
+        return None if frame is None or frame is user_frame() else self.of(frame)
+
+    def of_error(self, error: BaseException) -> str | None:
+        if isinstance(error, SyntaxError) and error.filename:
+            return self.show(error.filename, error.lineno)
+        own = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_machinery(entry.filename)]
+        return self.show(own[-1].filename, own[-1].lineno) if own else None

@@ -15,8 +15,12 @@ from shmemdoctor.probe.real_gpu.verification import verify_case
 from shmemdoctor.probe.recorder import Recorder
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.script import run_program
+from shmemdoctor.probe.suite.attempts import Attempts
+from shmemdoctor.probe.suite.reads import SuiteReads
+from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.children import Children
+from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.runtime.applying import install_fixes
 
 # Never closed: the process ends with the script, and threads that it leaves running still need the stage.
@@ -34,8 +38,21 @@ def play_script(context: Context, round_: Round) -> None:
         round_.mark_ended()
 
 
+def play_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
+    from shmemdoctor.probe.suite.session import Session  # pytest is there only where a suite is
+
+    pid, reads = os.getpid(), SuiteReads(context, attempts)
+    gpu = _stage.enter_context(VirtualGpu(context, attempts, reads))
+    recorder = _stage.enter_context(Recorder(context, attempts, gpu.execute, share.index_of))
+    reads.install(_stage)
+    _apply_fixes(context)
+    Session(context, attempts, share, worker, reads, gpu, recorder).run()
+    if os.getpid() == pid:
+        attempts.mark_ended()
+
+
 def _on_virtual_gpu(context: Context, round_: Round) -> Callable[[], None]:
-    gpu = _stage.enter_context(VirtualGpu(context, round_))
+    gpu = _stage.enter_context(VirtualGpu(context, round_, Reads(context, round_)))
     _stage.enter_context(Recorder(context, round_, gpu.execute))
     _apply_fixes(context)
     run_program(context)

@@ -1,6 +1,7 @@
 """A captured launch as something to measure: its settings, its knobs, and the kernel that any change would give."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,14 +25,17 @@ class Subject:
         self.kernels = [keyed(variant) for variant in captured.variants]
         self._autotuned = list(dict.fromkeys(name for v in captured.variants if v.config for name in v.config.kwargs))
 
-    def outline(self, site: str) -> Launch:
-        """The launch before anything is measured."""
+    def outline(self) -> Launch:
+        """The launch that is being made, before anything is measured."""
         code = self.function.fn.__code__ if self.function else None
         configs = self.configs(self.captured.variants)
         shared = self._shared_constants()
         return Launch(
             kernel=self.kernels[0].request.name,
-            site=site,
+            site=self._context.sites.here(),
+            caller=self._context.sites.caller(),
+            dtypes=self.kernels[0].request.dtypes,
+            signature=hashlib.sha256(self.kernels[0].request.argument_types.encode()).hexdigest()[:8],
             verdict="incomplete",
             available=self._context.device.shared_memory,
             configs=configs,

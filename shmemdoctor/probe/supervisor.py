@@ -1,19 +1,21 @@
 """Sees one script through on one device: its time limit, its output, its rounds, and what it leaves behind."""
 
 import codecs
+import functools
 import os
 import select
-import time
+from collections.abc import Callable
 
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.staging import play_script
+from shmemdoctor.probe.rounds import MAX_ROUNDS, Round
+from shmemdoctor.probe.staging import play_script, play_suite
+from shmemdoctor.probe.suite.attempts import Attempts
+from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.target_check import check_target
 from shmemdoctor.probe.trace import Trace
 from shmemdoctor.protocol import Finished, Printed, Restarted
 
-_MAX_ROUNDS = 5
 _MAX_OUTPUT = 1 << 20
 _LEAST_GRACE = 3.0
 
@@ -21,31 +23,58 @@ _LEAST_GRACE = 3.0
 def supervise(context: Context) -> None:
     processes.adopt_orphans()
     helpers = set() if context.plan.thoroughness == "capture" else {processes.fork(lambda: check_target(context))}
+    (_supervise_suite if context.task.program.kind == "suite" else _supervise_script)(context, helpers)
+    context.channel.send(Finished())
+
+
+def _supervise_script(context: Context, helpers: set[int]) -> None:
     wanted: dict[str, str] = {}
-    for number in range(1, _MAX_ROUNDS + 1):
-        round_ = Round(context.plan.folder, wanted, is_last=number == _MAX_ROUNDS)
-        _play(context, round_, helpers)
+    for number in range(1, MAX_ROUNDS + 1):
+        round_ = Round(context.plan.folder, wanted, is_last=number == MAX_ROUNDS)
+        _play(context, round_, helpers, functools.partial(play_script, context, round_))
         if not round_.is_abandoned:
             break
         wanted = round_.wanted_next()
         names = ", ".join(dict.fromkeys(name for origin, name in wanted.items() if origin not in round_.wanted))
         context.channel.send(Restarted(f"it reads what {names} would compute, so that now runs on the CPU"))
-    context.channel.send(Finished())
 
 
-def _play(context: Context, round_: Round, helpers: set[int]) -> None:
+def _supervise_suite(context: Context, helpers: set[int]) -> None:
+    share = Share(context)
+    workers = [
+        processes.fork(functools.partial(_supervise_worker, context, share, number))
+        for number in range(context.task.spread.workers)
+    ]
+    for pid in (*workers, *helpers):
+        if os.waitpid(pid, 0)[1] and pid in workers:
+            context.gap("tool-fault", "a process that runs the tests ended early")
+
+
+def _supervise_worker(context: Context, share: Share, number: int) -> None:
+    """After a test that crashes or hangs, a new process goes on with the rest."""
+    processes.adopt_orphans()
+    while True:
+        attempts = Attempts(context.plan.folder)
+        _play(context, attempts, set(), functools.partial(play_suite, context, attempts, share, number))
+        if attempts.has_ended or attempts.running is None:
+            return
+
+
+def _play(context: Context, round_: Round, helpers: set[int], program: Callable[[], None]) -> None:
     output, trace = _Output(context, round_), Trace(round_.folder, context.sites)
-    script = processes.fork(lambda: _be_the_script(context, round_, output, trace))
+    script = processes.fork(lambda: _be_the_script(program, output, trace))
     status = _wait_for_script(context, round_, script, output)
     if round_.is_abandoned:
         processes.kill_descendants(sparing=helpers)
         output.close()
         return
+    context.scope.test = round_.running
+    who = "the test" if round_.running else "pytest" if context.task.program.kind == "suite" else "the script"
     if status is None:
-        message = f"the script did not finish in {context.plan.timeout:g} s"
+        message = f"{who} did not finish in {context.plan.timeout:g} s"
         context.gap("timeout", message, trace.interrupt(script), "raise --timeout, or make it do less")
     elif not round_.has_ended:
-        message = f"the script {processes.describe_end(status)} before its end"
+        message = f"{who} {processes.describe_end(status)} before its end"
         context.gap("script-died", message, trace.site(), "later launches were not seen")
     waiting = round_.spared() | helpers
     processes.kill_descendants(sparing=waiting)
@@ -57,8 +86,8 @@ def _play(context: Context, round_: Round, helpers: set[int]) -> None:
 
 def _wait_for_script(context: Context, round_: Round, script: int, output: "_Output") -> int | None:
     """Its status, or None if it is still running."""
-    started, allowed = time.monotonic(), context.plan.timeout
-    while (elapsed := time.monotonic() - started - round_.seconds_stopped) < allowed:
+    allowed = context.plan.timeout
+    while (elapsed := round_.seconds) < allowed:
         output.forward(0.01)
         pid, status = os.waitpid(script, os.WNOHANG)
         if pid:
@@ -69,10 +98,10 @@ def _wait_for_script(context: Context, round_: Round, script: int, output: "_Out
     return None
 
 
-def _be_the_script(context: Context, round_: Round, output: "_Output", trace: Trace) -> None:
+def _be_the_script(program: Callable[[], None], output: "_Output", trace: Trace) -> None:
     output.become_writer()
     trace.arm()
-    play_script(context, round_)
+    program()
 
 
 class _Output:

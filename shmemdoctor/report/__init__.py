@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 from shmemdoctor.model import Report
 
-FORMATS = {"text": "terminal", "json": "json_report"}
+FORMATS = {
+    "text": "terminal",
+    "json": "json_report",
+    **{name: name for name in ("markdown", "html", "github", "junit", "sarif")},
+}
 
 
 @dataclass(frozen=True)

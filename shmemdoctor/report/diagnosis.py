@@ -10,12 +10,24 @@ NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", 
 _MAX_CONFIGS = 12
 
 
-def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
+def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False) -> None:
     page.blank()
-    severity = {"incomplete": "incomplete", "fits": "ok"}.get(launch.verdict, "error")
-    label = (f"{severity}[{words.code_of(launch)}]: ", STYLES[launch.verdict])
-    page.line((words.headline(launch, [run.device for run in runs]), "bold"), label=label)
+    style = STYLES["fails" if launch.is_failure and launch.verdict == "fits" else launch.verdict]
+    page.line(
+        (words.headline(launch, [run.device for run in runs]), "bold"), label=(f"{words.label_of(launch)}: ", style)
+    )
     page.line(words.short_site(launch.site), indent=2, label=ARROW)
+    if launch.tests:
+        page.line(words.tests_text(launch.tests), indent=2)
+    if launch.ruling:
+        page.line(launch.ruling.message, indent=2, label=(f"{launch.ruling.outcome}: ", "bold"))
+    if not brief:
+        _draw_details(page, launch, runs)
+    if launch.verdict == "fails":
+        draw_fixes(page, launch, brief=brief)
+
+
+def _draw_details(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
     if launch.verdict == "fails" and runs[0].triton:
         page.verbatim("  ", (words.triton_error(launch), "dim"))
     if launch.required is not None and launch.available is not None:
@@ -31,8 +43,6 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
         page.line(f"{first}{stage}\n{rest}".strip(), indent=2, label=NOTE)
     if launch.verdict == "broken" and any(config.fits for config in launch.configs):
         page.line("one such config ends the whole autotune, though others fit: remove it", indent=2, label=HELP)
-    if launch.verdict == "fails":
-        draw_fixes(page, launch)
 
 
 def draw_observation(page: Page, launch: Launch, runs: Sequence[Run], indent: int = 2) -> None:
@@ -45,15 +55,10 @@ def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
     for kind, refusals in () if brief else (("rejected", launch.rejected), ("unproven", launch.unproven)):
         for refusal in refusals:
             page.line(words.refusal_text(refusal, launch), indent=2, label=(f"{kind}: ", "yellow"))
-    if launch.closest is None and launch.smallest:
-        _draw_fix(page, "smallest", launch.smallest, brief=brief)
-    elif launch.closest is None:
+    for name, fix in words.named_fixes(launch):
+        _draw_fix(page, name, fix, brief=brief)
+    if not words.named_fixes(launch):
         page.line(words.no_fix_text(launch), indent=2, label=NOTE)
-    elif launch.smallest is None or launch.smallest.setting == launch.closest.setting:
-        _draw_fix(page, "closest and smallest", launch.closest, brief=brief)
-    else:
-        _draw_fix(page, "closest", launch.closest, brief=brief)
-        _draw_fix(page, "smallest", launch.smallest, brief=brief)
 
 
 def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:

@@ -9,6 +9,7 @@ from shmemdoctor.model.codec import encode
 from shmemdoctor.report import View
 
 SCHEMA = 1
+DEVICE_FIELDS = ("name", "arch", "shared_memory")
 
 
 def render(report: Report, view: View) -> str:
@@ -20,7 +21,7 @@ def document(fields: dict[str, Any]) -> str:
 
 
 def device_fields(device: Device) -> dict[str, Any]:
-    return {"name": device.name, "arch": device.arch, "shared_memory": device.shared_memory}
+    return {name: getattr(device, name) for name in DEVICE_FIELDS}
 
 
 def _run(run: Run) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Required against available, as a grid of cases or kernels by devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shmemdoctor.analysis.versions import numbered
@@ -22,7 +22,7 @@ _UNITS = {
     "device_heap": "heap",
     "address_space": "addr",
 }
-_CELL = 7
+_CELL, _MOST_ROWS = 7, 100
 
 
 @dataclass(frozen=True)
@@ -30,29 +30,55 @@ class Cell:
     verdict: str
     launch: Launch | None
 
+    @property
+    def is_failure(self) -> bool:
+        return self.launch is not None and self.launch.is_failure
+
 
 @dataclass(frozen=True)
 class Matrix:
     devices: list[Device]
     rows: dict[str, dict[str, Cell]]
     """By name, then by the device's label."""
+    omitted: int = 0
+    """Rows that are left out; none of them is worse than one that is shown."""
 
 
-def by_subject(runs: Sequence[Run]) -> Matrix:
+def by_subject(runs: Sequence[Run], name_of: Callable[[Run], str] = lambda run: run.subject) -> Matrix:
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
         failing = [launch for launch in run.launches if launch.verdict == run.verdict != "fits"]
-        shown = failing[0] if failing else max(run.launches, key=lambda launch: launch.required or 0, default=None)
-        rows.setdefault(run.subject, {})[run.device.label] = Cell(run.verdict, shown)
+        shown = (
+            max(failing, key=lambda launch: launch.is_failure)
+            if failing
+            else max(run.launches, key=_badness, default=None)
+        )
+        rows.setdefault(name_of(run), {})[run.device.label] = Cell(run.verdict, shown)
     return Matrix(_devices(runs), rows)
 
 
-def by_kernel(runs: Sequence[Run]) -> Matrix:
+def by_sweep(runs: Sequence[Run]) -> Matrix:
+    """A script that is listed twice has the same values with other arguments."""
+    is_plain = len({str(run.sweep) for run in runs}) == len({run.subject for run in runs})
+    return by_subject(runs, lambda run: words.setting_text(dict(run.sweep)) if is_plain else " ".join(run.arguments))
+
+
+def by_kernel(runs: Sequence[Run], *, verbose: bool = False) -> Matrix:
+    """A row for each launch. A suite has too many, so there each kernel shows its worst."""
+    is_pooled = any(run.tests or len(run.launches) > _MOST_ROWS for run in runs)
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
-        for name, launch in numbered(run).items():
+        kernels = words.grouped(run.launches, lambda launch: launch.kernel)
+        launches = {same[0].kernel: max(same, key=_badness) for same in kernels} if is_pooled else numbered(run)
+        for name, launch in launches.items():
             rows.setdefault(name, {})[run.device.label] = Cell(launch.verdict, launch)
-    return Matrix(_devices(runs), rows)
+    ranked = sorted(rows, key=lambda name: max(_badness(cell.launch) for cell in rows[name].values() if cell.launch))
+    omitted = set() if verbose else set(ranked[:-_MOST_ROWS])
+    return Matrix(_devices(runs), {name: cells for name, cells in rows.items() if name not in omitted}, len(omitted))
+
+
+def _badness(launch: Launch) -> tuple[bool, bool, bool, int]:
+    return launch.is_failure, launch.is_unmeasured, launch.verdict != "fits", launch.required or 0
 
 
 def cell_text(cell: Cell) -> str:
@@ -60,7 +86,19 @@ def cell_text(cell: Cell) -> str:
     if cell.verdict not in ("fits", "fails") or launch is None:
         return _MARKS.get(cell.verdict, "")
     figure = _UNITS.get(launch.resource or "") or str(-(-(launch.required or 0) // 1024))
-    return f"{_MARKS.get(cell.verdict, '')} {figure}".strip()
+    return f"{'!' if cell.verdict == 'fits' and cell.is_failure else _MARKS.get(cell.verdict, '')} {figure}".strip()
+
+
+def legend(matrix: Matrix) -> list[str]:
+    cells = [cell for row in matrix.rows.values() for cell in row.values()]
+    entries = [text for verdict, text in _LEGEND.items() if any(cell.verdict == verdict for cell in cells)]
+    if any(cell.verdict == "fits" and cell.is_failure for cell in cells):
+        entries.append("! fits, but has grown or lacks headroom")
+    if any(len(row) < len(matrix.devices) for row in matrix.rows.values()):
+        entries.append("- not run there")
+    if any(cell.launch and cell.launch.tests for cell in cells):
+        entries.append("each kernel's worst launch")
+    return entries + ([f"{matrix.omitted} smaller kernels are listed by --verbose"] if matrix.omitted else [])
 
 
 def draw(page: Page, matrix: Matrix) -> None:
@@ -75,18 +113,27 @@ def draw(page: Page, matrix: Matrix) -> None:
         ]
         for name, cells in matrix.rows.items():
             found = [cells.get(device.label) for device in devices]
-            rows.append([name, *((cell_text(cell), STYLES[cell.verdict]) if cell else ("-", "dim") for cell in found)])
+            rows.append(
+                [
+                    name,
+                    *(
+                        (
+                            cell_text(cell),
+                            STYLES["fails" if cell.is_failure and cell.verdict == "fits" else cell.verdict],
+                        )
+                        if cell
+                        else ("-", "dim")
+                        for cell in found
+                    ),
+                ]
+            )
         titles = [device.name.replace(" ", "\n") if len(devices) > 2 else device.name for device in devices]
         page.blank()
         page.table(
             ["shared memory, KiB", *titles], rows, right=range(1, len(devices) + 1), gap=1 if len(devices) > 5 else 2
         )
-    verdicts = {cell.verdict for cells in matrix.rows.values() for cell in cells.values()}
-    legend = [text for verdict, text in _LEGEND.items() if verdict in verdicts]
-    if any(len(cells) < len(matrix.devices) for cells in matrix.rows.values()):
-        legend.append("- not run there")
-    if legend:
-        page.line(("   ".join(legend), "dim"))
+    if entries := legend(matrix):
+        page.line(("   ".join(entries), "dim"))
 
 
 def _devices(runs: Sequence[Run]) -> list[Device]:

@@ -8,13 +8,19 @@ _MAX_BUFFERS = 6
 _BAR = 20
 
 
+def largest(launch: Launch, *, verbose: bool) -> list[Buffer]:
+    """The buffers that are worth showing, in their own order. The one that ends last is always among them."""
+    total = max((buffer.offset + buffer.size for buffer in launch.buffers), default=0)
+    ranked = sorted(launch.buffers, key=lambda buffer: (buffer.offset + buffer.size < total, -buffer.size))
+    ranked = ranked[:1] + [buffer for buffer in ranked[1:] if buffer.size * 50 >= total]
+    return [buffer for buffer in launch.buffers if verbose or any(buffer is one for one in ranked[:_MAX_BUFFERS])]
+
+
 def draw(page: Page, launch: Launch, limit: int) -> None:
     if not launch.buffers:
         return
     total = max(buffer.offset + buffer.size for buffer in launch.buffers)
-    largest = sorted(launch.buffers, key=lambda buffer: (buffer.offset + buffer.size < total, -buffer.size))
-    largest = largest[:1] + [buffer for buffer in largest[1:] if buffer.size * 50 >= total]
-    shown = [b for b in launch.buffers if page.view.verbose or any(b is one for one in largest[:_MAX_BUFFERS])]
+    shown = largest(launch, verbose=page.view.verbose)
     page.verbatim((f"  {'memory map':{_BAR + 1}} {'offset':>7} {'bytes':>7}", "bold"))
     for buffer in shown:
         figures = f" {buffer.offset:7} {buffer.size:7}{'*' if buffer.shares_space else ' '} "
@@ -32,7 +38,7 @@ def draw(page: Page, launch: Launch, limit: int) -> None:
 
 
 def _bar(buffer: Buffer, total: int, limit: int) -> list[Part]:
-    span = max(total, limit)
+    span = max(total, limit, 1)
     edge = max(1, min(limit * _BAR // span, _BAR - (total > limit)))
     start = min(buffer.offset * _BAR // span, _BAR - 1)
     end = max(start + 1, round((buffer.offset + buffer.size) * _BAR / span))

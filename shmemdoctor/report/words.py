@@ -8,12 +8,13 @@ from shmemdoctor.model import (
     Buffer,
     Config,
     Device,
+    Expectation,
     Fix,
     Launch,
+    Notice,
     Observation,
     Portable,
     Refusal,
-    Report,
     Resource,
     Run,
     Setting,
@@ -75,7 +76,48 @@ def change_text(change: Fix | Refusal) -> str:
 def code_of(launch: Launch) -> str:
     if launch.verdict == "fails":
         return str(launch.resource).replace("_", "-")
+    if launch.verdict == "fits" and launch.ruling and launch.ruling.outcome != "ignored":
+        return "growth" if launch.ruling.outcome == "grown" else "headroom"
     return {"broken": "compiler", "incomplete": "not-measured"}.get(launch.verdict, launch.verdict)
+
+
+def label_of(launch: Launch) -> str:
+    excused = launch.ruling.outcome if launch.ruling else {"incomplete": "incomplete", "fits": "ok"}.get(launch.verdict)
+    return f"{'error' if launch.is_failure else excused}[{code_of(launch)}]"
+
+
+def tests_text(tests: Sequence[str]) -> str:
+    return f"in {tests[0]}" + (f" and {count(len(tests) - 1, 'other test')}" if len(tests) > 1 else "")
+
+
+def named_fixes(launch: Launch) -> list[tuple[str, Fix]]:
+    closest, smallest = launch.closest, launch.smallest
+    if closest and (smallest is None or smallest.setting == closest.setting):
+        return [("closest and smallest", closest)]
+    return [(name, fix) for name, fix in (("closest", closest), ("smallest", smallest)) if fix]
+
+
+def figures_text(launch: Launch) -> str:
+    return f"required {amount(launch.required, launch.resource)}, available {amount(launch.available, launch.resource)}"
+
+
+def brief(launch: Launch, devices: Sequence[Device]) -> str:
+    """What, where and what to do, in a few plain lines."""
+    lines = [headline(launch, devices), f"at {short_site(launch.site)}"]
+    if launch.required is not None:
+        lines[1] += f": {figures_text(launch)}"
+    lines += [f"{launch.ruling.outcome}: {launch.ruling.message}"] if launch.ruling else []
+    lines += [launch.problem.message] if launch.problem else []
+    if fix := launch.closest:
+        lines.append(f"help: {change_text(fix) or setting_text(fix.setting)} fits ({fix.shared} B); {fix_facts(fix)}")
+        lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
+    elif launch.verdict == "fails" and (launch.search != "skipped" or not launch.usage):
+        lines.append(no_fix_text(launch))
+    return "\n".join(lines)
+
+
+def expectation_text(found: Expectation) -> str:
+    return f"{found.case}{f' on {found.device}' if found.device else ''} ({found.statement}): {found.detail}"
 
 
 def headline(launch: Launch, devices: Sequence[Device]) -> str:
@@ -188,52 +230,20 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[Launch, list[Run]]]:
     """The launches that do not fit, each once with all the runs in which it came out the same."""
-    pairs = [(launch, run) for run in runs for launch in run.launches if all_launches or launch.verdict != "fits"]
+    pairs = [
+        (launch, run)
+        for run in runs
+        for launch in run.launches
+        if all_launches or launch.verdict != "fits" or launch.is_failure
+    ]
     groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, repr(pair[0])))
     return [(group[0][0], [run for _, run in group]) for group in groups]
 
 
-def tally(run: Run) -> str:
-    """What a run came to, in a line."""
-    if run.verdict == "not_applicable":
-        return "CUDA C++ does not run there"
-    total = len(run.launches)
-    states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
-    # A file does not say how its kernels are launched.
-    is_static = total > 0 and all(launch.usage and not launch.configs[0].setting for launch in run.launches)
-    noun = "kernel" if is_static else "launch"
-    parts = [
-        f"the one {noun} {phrase}" if total == 1 else f"{number} of {count(total, noun)} {phrase}"
-        for verdict, phrase in states.items()
-        if (number := sum(launch.verdict == verdict for launch in run.launches))
-    ]
-    if not parts and total:
-        which = f"the one {noun}" if total == 1 else f"all {count(total, noun)}"
-        which += " seen" if run.gaps else ""
-        static = f"the static shared memory of {which} fits; no launch was judged"
-        parts.append(static if is_static else f"{which} {'fits' if total == 1 else 'fit'}")
-    configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
-    if skipped := sum(config.fits is False for config in configs):
-        parts.append(f"the autotuner skips {count(skipped, 'config')}")
-    if run.gaps:
-        parts.append(count(len(run.gaps), "gap"))
-    return "; ".join(parts)
-
-
-def caveats(report: Report) -> list[str]:
-    versions = [run.triton for run in report.runs if run.triton]
-    notes = []
-    executed = [run for run in report.runs if run.executed]
-    if versions:
-        ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
-        ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
-        notes.append(f"Measured with the compiler of Triton {listed(versions)}; {ran}.")
-    for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
-        card, names = runs[0].executed_on, listed(run.device.name for run in runs)
-        notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
-    if not all(run.exhaustive for run in report.runs):
-        notes.append(
-            "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "
-            "crashes the compiler, a kernel that fails late in compilation, or a cached winner that overflows."
-        )
-    return notes
+def notices(runs: Iterable[Run]) -> list[tuple[str, Notice, list[Run]]]:
+    """Gaps and then warnings, each once with all the runs that have it."""
+    runs = list(runs)
+    entries = [("gap", gap, run) for run in runs for gap in run.gaps]
+    entries += [("warning", warning, run) for run in runs for warning in run.warnings]
+    groups = grouped(entries, lambda entry: (*entry[:2], entry[2].subject))
+    return [(*group[0][:2], [run for *_, run in group]) for group in groups]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shmemdoctor.analysis.cached_winners import stale_winners
 from shmemdoctor.analysis.causes import with_next_failures
+from shmemdoctor.analysis.merging import merged_notices
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import (
@@ -15,9 +16,11 @@ from shmemdoctor.protocol import (
     Noticed,
     Restarted,
     SharedWinner,
+    SuiteEvent,
     Task,
     Thoroughness,
 )
+from shmemdoctor.runner.suite_assembly import SuiteAssembly
 from shmemdoctor.textfiles import suggestion
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
@@ -29,7 +32,12 @@ class Assembly:
         self._finished = False
         self._compilations = 0
         self._no_target: Notice | None = None
+        self._suite = SuiteAssembly()
         self._start_round()
+
+    @property
+    def tests_done(self) -> tuple[int, int]:
+        return self._suite.progress
 
     def _start_round(self) -> None:
         self._found: dict[int, Found] = {}
@@ -43,7 +51,8 @@ class Assembly:
         if isinstance(event, Found):
             self._found[event.index] = event
         elif isinstance(event, Intent):
-            self._tentative[event.index] = event.tentative
+            # Of several workers, one that relies on the launch may be heard before one that only tries it.
+            self._tentative[event.index] = event.tentative and self._tentative.get(event.index, True)
             self._survived.update([event.index] if event.survived else [])
         elif isinstance(event, SharedWinner):
             self._shared_winners.append(event)
@@ -57,16 +66,21 @@ class Assembly:
             self._start_round()
         elif isinstance(event, Finished):
             self._finished = True
+        elif isinstance(event, SuiteEvent):
+            self._suite.take(event)
 
     def run(self, triton: str, last_words: str) -> Run:
         gaps, warnings = list(self._gaps), list(self._warnings)
         launches = []
         for index, found in sorted(self._found.items()):
             if self._was_only_tried(index):
-                warnings.append(_fallback_notice(found.launch))
+                warnings.append(_fallback_notice(found.launch, self._suite.tests_of(index)))
             else:
-                launches.append(_settled(found.launch))
+                launches.append(replace(_settled(found.launch), tests=self._suite.tests_of(index)))
+        gaps += self._suite.gaps(gaps, self._found)
         for shared in self._shared_winners:
+            if not {shared.earlier, shared.later} <= self._found.keys():
+                continue
             earlier, later = self._found[shared.earlier], self._found[shared.later]
             if finding := stale_winners(earlier.launch, later.launch, later.inherited, shared.key):
                 (gaps if finding.certain else warnings).append(finding.notice)
@@ -80,7 +94,8 @@ class Assembly:
         if not self._finished:
             gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
         if not launches and not gaps:
-            advice = "make sure that the script calls its kernels on device='cuda'"
+            who = "the tests call their" if self._task.program.kind == "suite" else "the script calls its"
+            advice = f"make sure that {who} kernels on device='cuda'"
             gaps.append(Notice("no-launch", "no Triton kernel was launched", advice=advice))
         executed = any(found.launch.observed for found in self._found.values())
         return Run(
@@ -91,9 +106,12 @@ class Assembly:
             executed=executed,
             executed_on=self._task.host.name if executed and self._task.host else None,
             exhaustive=self._thoroughness in ("default", "confirm"),
-            gaps=tuple(dict.fromkeys(gaps)),
-            warnings=tuple(dict.fromkeys(warnings)),
-            launches=with_next_failures(launches),
+            gaps=merged_notices(gaps),
+            warnings=merged_notices(warnings),
+            launches=self._suite.in_order(launches)
+            if self._task.program.kind == "suite"
+            else with_next_failures(launches),
+            tests=self._suite.items(),
             compilations=self._compilations,
         )
 
@@ -113,6 +131,7 @@ def _settled(launch: Launch) -> Launch:
     return replace(launch, problem=_NEVER_MEASURED) if launch.verdict == "incomplete" and not launch.problem else launch
 
 
-def _fallback_notice(launch: Launch) -> Notice:
+def _fallback_notice(launch: Launch, tests: tuple[str, ...]) -> Notice:
     needs = f"{launch.kernel} needs {launch.required} against {launch.available} here"
-    return Notice("handled-overflow", f"{needs}, but the script only tries that setting and uses another", launch.site)
+    why = "the code expects that" if tests else "the script only tries that setting and uses another"
+    return Notice("handled-overflow", f"{needs}, but {why}", launch.site, tests=tests)

@@ -19,6 +19,7 @@ from shmemdoctor.protocol import (
     Finished,
     Found,
     Inbox,
+    ItemEnded,
     Plan,
     Printed,
     Ready,
@@ -63,7 +64,7 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
                         triton = event.triton
                     else:
                         assemblies[index].take(event)
-                        _tell(progress, tasks[index], event)
+                        _tell(progress, tasks[index], event, assemblies[index])
         last_words = " ".join(log.read_text(errors="replace").strip().splitlines()[-1:])
     if triton is None:
         raise ShmemdoctorError(
@@ -72,13 +73,16 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
     return [assembly.run(triton, last_words) for assembly in assemblies]
 
 
-def _tell(progress: Progress, task: Task, event: object) -> None:
+def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> None:
     name = f"{task.subject} on {task.device.name}"
     if isinstance(event, Printed):
         progress.printed(name, event.text)
     elif isinstance(event, Restarted):
         progress.note(f"{name} starts again: {event.reason}")
-    elif isinstance(event, Found):
+    elif isinstance(event, ItemEnded):
+        done, total = assembly.tests_done
+        progress.working(f"{task.device.name}: {done} of {total} tests")
+    elif isinstance(event, Found) and task.program.kind != "suite":
         progress.working(f"{task.device.name}: {event.launch.kernel}")
     elif isinstance(event, Finished):
         progress.finished()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -54,6 +55,12 @@ class Request:
         # Before 3.3 this is an object whose repr holds its address.
         described = attributes.to_dict() if hasattr(attributes, "to_dict") else attributes
         return f"{type(self.source).__name__} {self.source.signature} {described}"
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Of its pointers and tensor descriptors, each once."""
+        signature = str(list(getattr(self.source, "signature", {}).values()))
+        return tuple(dict.fromkeys(re.findall(r"(?:\*k?|tensordesc<)(\w+)", signature)))
 
     def with_options(self, changes: dict[str, Any]) -> "Request":
         return replace(self, options={**self.options, **changes})

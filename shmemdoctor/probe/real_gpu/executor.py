@@ -85,7 +85,7 @@ class Executor(Recorder):
         """Waits for the examiner: what is launched depends on its answer."""
         context = self._context
         subject = Subject(captured, self._capture, context)
-        outline = subject.outline(context.sites.here())
+        outline = subject.outline()
         context.channel.send(Found(index, outline))
         if not any(fits(found, context.device) for found in self._measure_now(captured.variants, "allocation")):
             subject = Subject(on_host(captured), self._capture, context)

@@ -6,7 +6,7 @@ import math
 from types import FrameType
 from typing import Literal
 
-from shmemdoctor.probe.source.syntax import dotted, parse_file
+from shmemdoctor.probe.source.syntax import called_name, dotted, parents_in, parse_file
 
 Use = Literal["shown", "kept", "decides"]
 """Only printed or logged; handed on as the same float, to code that is out of sight; or anything else."""
@@ -25,32 +25,30 @@ _TRANSPARENT = (
 _ORDER: list[Use] = ["shown", "kept", "decides"]
 
 
-def use_of_read(frame: FrameType, *, plain: bool) -> Use:
-    """A `plain` value cannot be followed at run time, so it is never "kept"."""
-    return _use_from(frame, None, plain=plain)
+def use_of_read(frame: FrameType, *, plain: bool, asserted: Use = "decides") -> Use:
+    """A `plain` value cannot be followed at run time, so it is never "kept". `asserted` is what an assert counts as."""
+    return _use_from(frame, None, plain, asserted)
 
 
-def _use_from(frame: FrameType | None, callee: str | None, *, plain: bool) -> Use:
+def _use_from(frame: FrameType | None, callee: str | None, plain: bool, asserted: Use) -> Use:
     """Of the value that this frame reads, or gets from `callee`. If it is returned, the caller's use counts too."""
     if frame is None:
         return _escape(plain)
-    use, returned = _use_at(frame.f_code.co_filename, frame.f_lineno, callee, plain)
-    return max([use, *(_use_from(frame.f_back, frame.f_code.co_name, plain=one) for one in returned)], key=_ORDER.index)
+    use, returned = _use_at(frame.f_code.co_filename, frame.f_lineno, callee, plain, asserted)
+    return max(
+        [use, *(_use_from(frame.f_back, frame.f_code.co_name, one, asserted) for one in returned)], key=_ORDER.index
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _use_at(path: str, line: int, callee: str | None, plain: bool) -> tuple[Use, frozenset[bool]]:
+def _use_at(path: str, line: int, callee: str | None, plain: bool, asserted: Use) -> tuple[Use, frozenset[bool]]:
     tree, names = parse_file(path), {callee} if callee else _READS
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and _name(node) in names]
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and called_name(node) in names]
     reads = [call for call in calls if call.lineno <= line <= (call.end_lineno or 0) and not _is_cast(call)]
     if not reads:
         return _escape(plain) if callee else "decides", frozenset()
-    flow = _Flow(tree, reads[0])
+    flow = _Flow(tree, reads[0], asserted)
     return max((flow.use(read, plain=plain) for read in reads), key=_ORDER.index), frozenset(flow.returned)
-
-
-def _name(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
 def _is_cast(call: ast.Call) -> bool:
@@ -58,8 +56,8 @@ def _is_cast(call: ast.Call) -> bool:
 
 
 class _Flow:
-    def __init__(self, tree: ast.Module, start: ast.AST) -> None:
-        self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    def __init__(self, tree: ast.Module, start: ast.AST, asserted: Use) -> None:
+        self._parents, self._asserted = parents_in(tree), asserted
         self._followed: set[tuple[ast.AST, str, bool]] = set()
         self._function = self._scope(start)
         self.returned: set[bool] = set()
@@ -70,6 +68,8 @@ class _Flow:
         parent = self._parents[node]
         if isinstance(parent, (ast.FormattedValue, ast.Expr)) or _is_percent_format(parent):
             return "shown"
+        if isinstance(parent, ast.Assert):
+            return self._asserted
         if isinstance(parent, ast.Call):
             return self._use_in_call(parent, plain=plain)
         if isinstance(parent, ast.Compare):
@@ -93,7 +93,7 @@ class _Flow:
         return _escape(plain) if isinstance(parent, (ast.Return, ast.Yield, ast.Lambda)) else "decides"
 
     def _use_in_call(self, call: ast.Call, *, plain: bool) -> Use:
-        name, module = _name(call), (dotted(call.func) or ("",))[0]
+        name, module = called_name(call), (dotted(call.func) or ("",))[0]
         from_math = isinstance(call.func, ast.Name) and hasattr(math, name)
         if module in _NUMERIC_MODULES or name in _COMPUTES or from_math:
             return self.use(call, plain=True)

@@ -7,7 +7,16 @@ from shmemdoctor.probe.compat.driver import install_driver
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.virtual_gpu import autocast, compilation, cuda_api, extensions, nvml, serialization, subclasses
+from shmemdoctor.probe.virtual_gpu import (
+    autocast,
+    compilation,
+    cost,
+    cuda_api,
+    extensions,
+    nvml,
+    serialization,
+    subclasses,
+)
 from shmemdoctor.probe.virtual_gpu.children import Children
 from shmemdoctor.probe.virtual_gpu.illusion import Illusion
 from shmemdoctor.probe.virtual_gpu.kernels import Kernels
@@ -17,10 +26,9 @@ from shmemdoctor.probe.virtual_gpu.reads import Reads
 class VirtualGpu(Patches):
     """A context manager."""
 
-    def __init__(self, context: Context, round_: Round) -> None:
+    def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         super().__init__()
         self._context = context
-        reads = Reads(context, round_)
         self._illusion = Illusion(context, reads)
         self._kernels = Kernels(context, round_, reads)
         self._children = Children(context, round_)
@@ -52,6 +60,11 @@ class VirtualGpu(Patches):
 
     def finish(self) -> None:
         self._children.report()
+
+    def renew(self) -> None:
+        """Each test gets the allowances of a script, so that its result does not depend on those before it."""
+        self._illusion.operators.budget = cost.Budget()
+        self._kernels.pool.seconds_spent = 0
 
 
 def _hide_real_gpus(patches: Patches) -> None:

@@ -41,9 +41,12 @@ class Children:
         patches.wrap(os, "system", lambda system, command: self._run(command, None, lambda _: system(command)))
 
     def report(self) -> None:
+        """What has happened since the last call."""
+        reported = []
         for site, record in self._sites.items():
             if record.exists():
                 self._gap(f"a child process imports {record.read_text().split()[0]}", site)
+                reported.append(record)
         examiners = self._round.spared()
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
@@ -54,6 +57,8 @@ class Children:
                 command = " ".join(child.cmdline())
                 if site and not record.exists() and _PYTHON.search(command) and "multiprocessing" not in command:
                     self._gap("a child process is still starting when the script ends", site)
+        for record in reported:
+            record.unlink(missing_ok=True)
 
     def _gap(self, what: str, site: str) -> None:
         advice = "check the child's work as a script of its own"

@@ -26,7 +26,7 @@ def install(patches: Patches, context: Context) -> None:
         if options.get("disable") or (options.get("backend") in _WITHOUT_KERNELS and not sites.is_machinery(caller)):
             return model
         # Reported when it is called: libraries decorate functions that a script never uses.
-        on_call = functools.cache(functools.partial(report, context.sites.here()))
+        on_call = functools.partial(report, context.sites.here())
         return _compiled_module(model, on_call) if isinstance(model, torch.nn.Module) else _compiled(model, on_call)
 
     def watch(name: str, what: str) -> Callable[[Any], None]:

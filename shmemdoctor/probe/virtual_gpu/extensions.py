@@ -39,12 +39,7 @@ def holds_kernels(path: str) -> bool:
 
 
 def install(patches: Patches, context: Context) -> None:
-    reported: set[str] = set()
-
-    def report(name: str) -> None:
-        if (where := f"{name} {context.sites.here()}") not in reported:
-            reported.add(where)
-            report_call(context, name)
+    report = functools.partial(report_call, context)
 
     def execute(original: Any, loader: Any, module: Any) -> None:
         original(loader, module)

@@ -20,13 +20,13 @@ from shmemdoctor.probe.virtual_gpu.reads import Reads
 class Illusion:
     def __init__(self, context: Context, reads: Reads) -> None:
         self._functions = Functions(context, reads)
-        self._operators = Operators(context, reads, self.entered)
+        self.operators = Operators(context, reads, self.entered)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(threading.Thread, "_bootstrap_inner", self._in_thread)
         variable = torch.autograd.Variable
         patches.set(variable, "_execution_engine", _Engine(variable._execution_engine, self))
-        self._operators.custom.install(patches)
+        self.operators.custom.install(patches)
         patches.enter_context(autocast.routed())
         patches.enter_context(self.entered())
 
@@ -40,8 +40,8 @@ class Illusion:
             if functions and not self.is_active():
                 stack.enter_context(torch._C._EnableTorchFunction())
                 stack.enter_context(self._functions)
-            if not any(mode is self._operators for mode in _get_current_dispatch_mode_stack()):
-                torch._C._push_on_torch_dispatch_stack(self._operators)
+            if not any(mode is self.operators for mode in _get_current_dispatch_mode_stack()):
+                torch._C._push_on_torch_dispatch_stack(self.operators)
                 stack.callback(torch.utils._python_dispatch._pop_mode)
             yield
 

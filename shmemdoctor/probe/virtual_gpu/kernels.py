@@ -24,9 +24,8 @@ _MAX_OUTPUT = 1 << 28
 class Kernels:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         self._context, self._round, self._reads = context, round_, reads
-        self._pool = Pool(context.plan.folder, context.plan.jobs)
+        self.pool = Pool(context.plan.folder, context.plan.jobs)
         self._obstacles: dict[str, str] = {}
-        self._on_host: set[tuple[str, str]] = set()
 
     def execute(self, variant: Variant) -> None:
         call = variant.call
@@ -57,9 +56,8 @@ class Kernels:
         for name, value in named.items():
             if isinstance(value, Uncomputed) and name in kernel.request.constants:
                 self._reads.decide(value.origins)
-            if any(map(_is_out_of_reach, tensors_of([value]))) and (kernel.name, name) not in self._on_host:
+            if any(map(_is_out_of_reach, tensors_of([value]))):
                 # Either the script dies here on a real GPU, or the virtual one has lost track of the tensor.
-                self._on_host.add((kernel.name, name))
                 message = f"{kernel.name} is given a CPU tensor as {name}, which a real GPU refuses"
                 self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
 
@@ -67,7 +65,7 @@ class Kernels:
         """Returns what prevented it."""
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             return "its output is too large for the CPU interpreter"
-        if self._pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):
+        if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):
             return "the time for the CPU interpreter is used up"
         seconds = min(_SECONDS_PER_LAUNCH, self._context.plan.timeout)
 
@@ -79,7 +77,7 @@ class Kernels:
             return [bytes_of(storage).tobytes() for storage in outputs]
 
         with self._round.clock_stopped():
-            outcome = self._pool.run_alone(work, seconds + 1)
+            outcome = self.pool.run_alone(work, seconds + 1)
         if not isinstance(outcome.value, list):
             return outcome.value or f"the CPU interpreter {outcome.detail.splitlines()[-1]}"
         for storage, data in zip(outputs, outcome.value, strict=True):

@@ -34,7 +34,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, context: Context, reads: Reads, reentered: Callable[[], Any]) -> None:
         super().__init__()
         self._context, self._reads, self._reentered = context, reads, reentered
-        self._budget = cost.Budget()
+        self.budget = cost.Budget()
         self.custom = CustomOps(context, reentered)
 
     @classmethod
@@ -63,7 +63,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             self._context.gap("unsupported", message, self._context.sites.here(), "use a dense tensor for this check")
         origins = state.EXACT if name in _SHAPE_ONLY else state.origins_of(inputs)
         if origins and not state.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
-            self._reads.decide(deciding)
+            self._reads.size_by(deciding)
         result, skipped = self._evaluate(func, args, kwargs, place, uncertain=bool(origins))
         self._mark(func, args, kwargs, result, inputs, place, origins, skipped)
         return result
@@ -76,7 +76,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if (place is None and not uncertain and name not in _RANDOM) or _is_on_meta(args, kwargs):
             return func(*args, **kwargs), state.EXACT
         work = cost.work_of(name, func, args)
-        affordable = self._budget.affords(work)
+        affordable = self.budget.affords(work)
         if name in _BLANK or name in _ZEROS:
             if affordable or "out" in kwargs:
                 # Real ones hold whatever was there; zeros make every run the same.
@@ -88,7 +88,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             return _resize(*args[:2]), state.EXACT
         if not affordable:
             origin = self._origin(name, None if work.is_possible else "it is too large to run on the CPU")
-            if self._reads.is_wanted(origin) and self._budget.is_exhausted():
+            if self._reads.is_wanted(origin) and self.budget.is_exhausted():
                 origin = replace(origin, obstacle="the memory for running on the CPU is used up")
             if origin.obstacle or not self._reads.is_wanted(origin):
                 with contextlib.suppress(NotImplementedError, RuntimeError):  # its shape depends on the values

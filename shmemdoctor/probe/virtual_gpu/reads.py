@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from shmemdoctor.probe import sites
@@ -18,7 +19,6 @@ _TRACEABLE = ("item", "tolist")
 class Reads:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
-        self._reported: set[str] = set()
 
     def is_wanted(self, origin: Origin) -> bool:
         return origin.key in self._round.wanted
@@ -30,7 +30,10 @@ class Reads:
             return type(value)(0)  # no infinities, so that the optimizer's own kernels are seen
         if frame.f_code.co_filename.endswith(_INITIALIZERS) and how == "__bool__":
             return False  # no sample is rejected; the weights stay marked
-        traced = self._traced(value, origins) if how in _TRACEABLE else None
+        return self._follow(frame, value, origins, how)
+
+    def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
+        traced = self._traced(value, origins, how)
         use = "decides" if how in ("__bool__", "__index__") else use_of_read(frame, plain=traced is None)
         if use == "shown":
             return value
@@ -39,26 +42,41 @@ class Reads:
         self.decide(origins)
         return value
 
+    def compared(self, result: Any, origins: Origins) -> Any:
+        """What the script gets from comparing such a number, or from making an integer of it."""
+        self.decide(origins)
+        return result
+
+    def size_by(self, origins: Origins) -> None:
+        """An operator's result takes its shape, or a number that it is given, from such values."""
+        self.decide(origins)
+
+    def compute_next_round(self, origins: Origins) -> bool:
+        """Abandons this round, if another can compute the values."""
+        unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
+        if not unasked or self._round.is_last or any(origin.obstacle for origin in origins):
+            return False
+        self._round.abandon(unasked)
+        return True
+
     def decide(self, origins: Origins) -> None:
         """The script is about to branch on such a value, or to size something by it."""
-        blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
-        unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
-        if unasked and not blocked and not self._round.is_last:
-            self._round.abandon(unasked)
-        elif (site := self._context.sites.here()) not in self._reported:
-            self._reported.add(site)
+        if not self.compute_next_round(origins):
+            blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
             origin = blocked[0] if blocked else min(origins, key=lambda origin: origin.key)
             why = f" ({origin.obstacle})" if origin.obstacle else ""
             self._context.gap(
                 "uncomputed-value",
                 f"the script depends on a value from {origin.label}, which was not computed{why}",
-                site,
+                self._context.sites.here(),
                 "use smaller inputs, or give this value as a constant",
             )
 
-    def _traced(self, value: Any, origins: Origins) -> Any:
+    def _traced(self, value: Any, origins: Origins, how: str) -> Any:
+        if how not in _TRACEABLE:
+            return None
         if isinstance(value, list):
-            items = [self._traced(item, origins) for item in value]
+            items = [self._traced(item, origins, how) for item in value]
             return None if any(item is None for item in items) else items
         return Uncomputed(value, origins, self) if isinstance(value, float) else None
 
@@ -107,9 +125,7 @@ def _carrying(name: str, *, deciding: bool) -> Callable[..., Any]:
             result = 0.0
         if type(result) is float:
             return Uncomputed(result, origins, self.reads)
-        if deciding and result is not NotImplemented:
-            self.reads.decide(origins)
-        return result
+        return self.reads.compared(result, origins) if deciding and result is not NotImplemented else result
 
     return method
 

@@ -1,0 +1,136 @@
+"""`check`: the user's own scripts."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import shmemdoctor
+from shmemdoctor.cli.exits import Exit, exit_of_check
+from shmemdoctor.cli.options import Devices, Format, Jobs, Module, Output, ScriptArguments, Tritons, Verbose
+from shmemdoctor.cli.output import Destination
+from shmemdoctor.errors import UsageError
+from shmemdoctor.model import Report
+from shmemdoctor.report import FORMATS, words
+from shmemdoctor.textfiles import require_writable
+
+
+def check(
+    script: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SCRIPT]",
+            help="An unmodified script that uses device='cuda'. Default: those of [tool.shmemdoctor].",
+        ),
+    ] = None,
+    arguments: ScriptArguments = None,
+    module: Module = False,
+    device: Devices = None,
+    triton: Tritons = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="NAME=A,B", help="Run once for each value, filling {NAME} in ARGS."),
+    ] = None,
+    tune: Annotated[
+        list[str] | None, typer.Option("--tune", metavar="NAME", help="A constexpr that is safe to make smaller.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Stop at each launch's first fit; compile no binary.")] = False,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Compile every fitting config to a binary.")] = False,
+    execute: Annotated[bool, typer.Option("--execute", help="Run the script for real on the local GPU.")] = False,
+    fixes: Annotated[
+        Path | None, typer.Option("--fixes", metavar="FILE", help="Check with these fixes applied.")
+    ] = None,
+    write_fixes: Annotated[
+        Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add the working settings to this file.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option("--ignore", metavar="KERNEL", help="A kernel, or a pattern, that does not count."),
+    ] = None,
+    headroom: Annotated[
+        str | None,
+        typer.Option("--headroom", metavar="SIZE", help="What each launch must leave free: 4096, 4KiB or 10%."),
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option("--baseline", metavar="FILE", help="Fail only on what is new or has grown since this baseline."),
+    ] = None,
+    write_baseline: Annotated[
+        Path | None, typer.Option("--write-baseline", metavar="FILE", help="Record what is found as known.")
+    ] = None,
+    max_growth: Annotated[
+        str | None,
+        typer.Option("--max-growth", metavar="SIZE", help="How far a launch may grow past the baseline. Default: 10%."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="Read [tool.shmemdoctor] from this file.")
+    ] = None,
+    no_config: Annotated[bool, typer.Option("--no-config", help="Read no settings file.")] = False,
+    verbose: Verbose = False,
+    format_name: Format = "text",
+    output: Output = None,
+    jobs: Jobs = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            "--timeout",
+            metavar="SECONDS",
+            help="Time for the script on each device (default 600) and for one compile (120).",
+        ),
+    ] = None,
+) -> Exit:
+    """Check every Triton launch of your script on any GPU."""
+    from shmemdoctor.checking import Check
+    from shmemdoctor.gate.scripts import Script, parse_sweep, swept
+    from shmemdoctor.gate.settings import chosen_settings
+
+    settings = chosen_settings(
+        config,
+        no_config,
+        write_baseline,
+        "--",
+        devices=device,
+        triton=triton,
+        tune=tune,
+        ignore=ignore,
+        headroom=headroom,
+        baseline=baseline,
+        max_growth=max_growth,
+        fixes=fixes,
+        timeout=timeout,
+    )
+    if script is None and (module or not settings.scripts):
+        where = settings.file or "pyproject.toml"
+        raise UsageError(
+            "-m needs the name of a module"
+            if module
+            else f"name a SCRIPT, or list 'scripts' under [tool.shmemdoctor] in {where}"
+        )
+    scripts = settings.scripts if script is None else (Script(script, tuple(arguments or ()), module),)
+    settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep or ())))
+    if write_fixes:
+        _require_fixes_writable(write_fixes, quick=quick)
+    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline).of_scripts
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work)
+    if write_fixes:
+        _write_fixes(report, write_fixes)
+    return exit_of_check(report)
+
+
+def _require_fixes_writable(path: Path, *, quick: bool) -> None:
+    from shmemdoctor.fixes import existing_fixes
+
+    if quick:
+        raise UsageError("--write-fixes needs the search, which --quick leaves out")
+    require_writable(path)
+    existing_fixes(path)
+
+
+def _write_fixes(report: Report, path: Path) -> None:
+    written = shmemdoctor.write_fixes(report, path)
+    failures = (launch for launch, _ in words.findings(report.runs))
+    left = [launch.kernel for launch in failures if not (launch.closest and launch.closest.recipe)]
+    without = f"; there is none to apply for {words.listed(left)}" if left else ""
+    print(words.printable(f"wrote {words.count(written, 'fix')} to {path}{without}"), file=sys.stderr)

@@ -1,0 +1,155 @@
+"""`[tool.shmemdoctor]` in pyproject.toml, and the flags that beat it."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shmemdoctor.errors import UsageError
+from shmemdoctor.gate.amounts import Amount
+from shmemdoctor.gate.scripts import Script, swept
+from shmemdoctor.protocol import DEFAULT_TIMEOUT
+from shmemdoctor.tables import Table
+from shmemdoctor.textfiles import read_text, read_toml
+
+FORMAT = 1
+Names = str | Sequence[str]
+_NO_HEADROOM, _USUAL_GROWTH = Amount(0), Amount(10, is_percent=True)
+_NAME = "shmemdoctor"
+_LISTS = ("devices", "triton", "tune", "ignore")
+_KEYS = ("format", *_LISTS, "scripts", "headroom", "baseline", "max-growth", "fixes", "timeout")
+
+
+@dataclass(frozen=True)
+class Settings:
+    devices: tuple[str, ...] = ()
+    triton: tuple[str, ...] = ()
+    tune: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    scripts: tuple[Script, ...] = ()
+    headroom: Amount = _NO_HEADROOM
+    baseline: Path | None = None
+    max_growth: Amount = _USUAL_GROWTH
+    fixes: Path | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    file: Path | None = None
+    """Where they were read."""
+
+    def with_flags(self, prefix: str = "--", **flags: Any) -> "Settings":
+        """A flag that is None or empty was not given."""
+        changes: dict[str, Any] = {}
+        for name, value in flags.items():
+            if value is None or (name in _LISTS and not (value := names_in(value))):
+                continue
+            if name in ("headroom", "max_growth"):
+                value = Amount.parse(value, prefix + name.replace("_", "-"))
+            changes[name] = Path(value).absolute() if name in ("baseline", "fixes") else value
+        return replace(self, **changes)
+
+
+def names_in(names: Names) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else names
+    return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
+
+
+def chosen_settings(
+    file: str | Path | None, no_file: bool, new_baseline: object, prefix: str, **flags: Any
+) -> Settings:
+    """For a command line, whose flags start with `prefix`."""
+    if file and no_file:
+        raise UsageError(f"{prefix}config and {prefix}no-config: choose one")
+    if new_baseline and flags.get("baseline"):
+        raise UsageError(f"{prefix}baseline compares with a baseline and {prefix}write-baseline makes one: choose one")
+    settings = Settings() if no_file else read_settings(Path(file)) if file else find_settings(Path.cwd())
+    return settings.with_flags(prefix, **flags)
+
+
+def find_settings(start: Path) -> Settings:
+    """From the nearest pyproject.toml that has the table, up to the top of the repository."""
+    for folder in (start, *start.parents):
+        path = folder / "pyproject.toml"
+        # Another tool's broken file is not ours to refuse.
+        if path.is_file() and _NAME in read_text(path) and (table := _table_in(path)):
+            return _settings(table, path)
+        if (folder / ".git").exists():
+            break
+    return Settings()
+
+
+def read_settings(path: Path) -> Settings:
+    if (table := _table_in(path)) is None:
+        raise UsageError(f"{path} has no [tool.{_NAME}] table")
+    return _settings(table, path.absolute())
+
+
+def _table_in(path: Path) -> Table | None:
+    tools = Table(read_toml(path), str(path)).table("tool")
+    return Table(tools.get(_NAME, dict), f"{path}, [tool.{_NAME}]") if _NAME in tools.data else None
+
+
+def _settings(table: Table, path: Path) -> Settings:
+    if "format" in table.data:
+        table.require_format(FORMAT)
+    table.allow_only(*_KEYS)
+    if any(type(version) is float for version in _as_list(table.data.get("triton", []))):
+        table.fail("'triton' takes versions in quotes, such as \"3.4\": as numbers, 3.1 and 3.10 are the same")
+    lists = Table({key: _as_list(table.data.get(key, [])) for key in _LISTS}, table.where)
+    names = {key: lists.strings(key) for key in _LISTS}
+    files = {key: path.parent / table.get(key, str) for key in ("baseline", "fixes") if key in table.data}
+    scripts = tuple(_script(entry, table, path.parent) for entry in table.get("scripts", list, []))
+    settings = Settings(scripts=scripts, timeout=table.get("timeout", float, DEFAULT_TIMEOUT), file=path)
+    with _blamed_on(table):
+        amounts = {"headroom": table.data.get("headroom"), "max_growth": table.data.get("max-growth")}
+        return settings.with_flags("", **names, **files, **amounts)
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _script(entry: object, parent: Table, folder: Path) -> Script:
+    if isinstance(entry, str):
+        words = _split(entry, parent)
+        is_module = words[:1] == ["-m"]
+        if not (words := words[is_module:]):
+            parent.fail(f"{entry!r} in 'scripts' names no script")
+        return Script(words[0], tuple(words[1:]), is_module, folder=folder)
+    if not isinstance(entry, dict):
+        parent.fail(f"each of 'scripts' must be a command line or a table, not {entry!r:.60}")
+    table = Table(entry, f"{parent.where}, scripts")
+    table.allow_only("path", "module", "args", "sweep")
+    if ("path" in entry) == ("module" in entry):
+        table.fail("give either 'path' or 'module'")
+    given = entry.get("args", [])
+    arguments = _split(given, table) if isinstance(given, str) else _scalars(table, "args")
+    script = Script(
+        table.get("path" if "path" in entry else "module", str), tuple(arguments), "module" in entry, folder=folder
+    )
+    sweep = table.table("sweep")
+    values = {name: _scalars(sweep, name) for name in sweep.data}
+    with _blamed_on(table):
+        return swept([script], values)[0]
+
+
+def _scalars(table: Table, key: str) -> list[str]:
+    values = table.get(key, list, [])
+    if not all(type(value) in (str, int, float) for value in values):
+        table.fail(f"{key!r} must be a list of strings and numbers")
+    return list(map(str, values))
+
+
+def _split(line: str, table: Table) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        table.fail(f"{line!r} cannot be split into arguments: {str(error).lower()}")
+
+
+@contextlib.contextmanager
+def _blamed_on(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        table.fail(str(error))

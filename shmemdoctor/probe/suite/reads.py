@@ -1,0 +1,90 @@
+"""Lets a test's checks pass on values that were never computed, so that it goes on to its other launches."""
+
+import math
+import os
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+import triton.testing
+
+from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.patches import Patches
+from shmemdoctor.probe.rounds import Round
+from shmemdoctor.probe.source.checks import check_here
+from shmemdoctor.probe.source.uses import use_of_read
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.probe.virtual_gpu.state import EXACT, Origins
+
+_NUMPY_ASSERTS = ("allclose", "array_equal", "almost_equal", "array_almost_equal", "array_less")
+
+
+class SuiteReads(Reads):
+    def __init__(self, context: Context, round_: Round) -> None:
+        super().__init__(context, round_)
+        self._pid = os.getpid()
+        self.made_up = EXACT
+        """Behind the last answer that was given to a check."""
+
+    def install(self, patches: Patches) -> None:
+        asserts = [
+            (torch.testing, "assert_close"),
+            (torch.testing, "assert_allclose"),
+            (triton.testing, "assert_close"),
+        ]
+        for home, name in (*asserts, *((np.testing, f"assert_{kind}") for kind in _NUMPY_ASSERTS)):
+            if hasattr(home, name):
+                self._wrap(patches, home, name, self._assert)
+        for home, name in ((np, "allclose"), (np, "array_equal"), (math, "isclose")):
+            self._wrap(patches, home, name, self._compare)
+
+    def _wrap(self, patches: Patches, home: Any, name: str, instead: Callable[..., Any]) -> None:
+        original = getattr(home, name)
+        patches.wrap(home, name, instead)
+        getattr(home, name).__module__ = original.__module__
+
+    @property
+    def _is_the_test(self) -> bool:
+        """An examiner is a fork of the test, and its comparisons must be real."""
+        return os.getpid() == self._pid
+
+    def _assert(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._is_the_test:
+            original(*args, **kwargs)
+
+    def _compare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        check = check_here() if self.made_up and self._is_the_test else None
+        return check.passes_with if check and check.passes_with is not None else original(*args, **kwargs)
+
+    def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
+        if not self._is_the_test:
+            return super()._follow(frame, value, origins, how)
+        check = check_here(sizing=how == "__index__")
+        is_traceable = self._traced(value, origins, how) is not None
+        if not check and (
+            how in ("__bool__", "__index__")
+            or use_of_read(frame, plain=not is_traceable, asserted="shown") == "decides"
+        ):
+            self.decide(origins)
+            return value
+        self.made_up = origins
+        if isinstance(value, bool):
+            known = check.passes_with if check else None
+            return known if known is not None else value or how in ("allclose", "equal")
+        if how == "item" or how in ("__int__", "__float__"):
+            value = type(value)(0)  # what is read for a check is mostly an error, or a count of errors
+        return self._traced(value, origins, how) if is_traceable else value
+
+    def compared(self, result: Any, origins: Origins) -> Any:
+        if not (self._is_the_test and (check := check_here(sizing=not isinstance(result, bool)))):
+            return super().compared(result, origins)
+        self.made_up = origins
+        return check.passes_with if isinstance(result, bool) and check.passes_with is not None else result
+
+    def size_by(self, origins: Origins) -> None:
+        if self._is_the_test and check_here(sizing=True):
+            self.made_up = origins
+        else:
+            self.decide(origins)

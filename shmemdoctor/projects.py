@@ -1,0 +1,23 @@
+"""Paths as a project knows them, wherever it is checked out."""
+
+import os
+from pathlib import Path
+
+
+def project_root(path: Path, marks: tuple[str, ...] = (".git", "pyproject.toml")) -> Path | None:
+    return next(
+        (folder for folder in (path, *path.parents) if any(os.path.exists(folder / mark) for mark in marks)), None
+    )
+
+
+def project_path(path: Path) -> str:
+    """Relative to its project, or else to the working folder; of any other file, only the name."""
+    path = Path(os.path.abspath(path))
+    root = project_root(path.parent) or Path.cwd()
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
+
+
+def without_checkout(text: str) -> str:
+    """For an argument, which may hold a path."""
+    root = str(project_root(Path.cwd()) or Path.cwd()).rstrip(os.sep)
+    return text.replace(root + os.sep, "") if root else text

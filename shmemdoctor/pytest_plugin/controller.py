@@ -1,0 +1,174 @@
+"""The user's pytest. It imports none of their code: the probe runs the suite, and the results are reported here."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shmemdoctor.checking import Check
+from shmemdoctor.cli.exits import Exit, exit_of_check
+from shmemdoctor.cli.output import Destination
+from shmemdoctor.errors import ShmemdoctorError, UsageError
+from shmemdoctor.gate.settings import chosen_settings
+from shmemdoctor.model import Report
+from shmemdoctor.protocol import Spread
+from shmemdoctor.pytest_plugin.outcomes import STATUSES, reports_of
+from shmemdoctor.report import FORMATS, View, render, words
+from shmemdoctor.runner import machine
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runtime.pytest_options import run_in_one_process
+
+_SETTINGS = ("triton", "tune", "ignore", "headroom", "baseline", "max_growth", "fixes", "timeout")
+_SECONDS_BETWEEN_NEWS = 15
+_OUTPUT_KEPT = 1 << 13
+
+
+def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
+    """A conftest.py may need a GPU as it is imported. So only the probe loads it, and knows its flags."""
+    unknown = parser.parse_known_and_unknown_args(args)[1]
+    args[:] = ["--noconftest", *(argument for argument in args if argument not in unknown)]
+    config.known_args_namespace.noconftest = True
+    config.pluginmanager.register(Controller(), "shmemdoctor-controller")
+
+
+class Controller(Progress):
+    def __init__(self) -> None:
+        self._report: Report | None = None
+        self._output = ""
+        self._last_news = time.monotonic()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
+        self._config = config
+        self._asked_workers = getattr(config.option, "numprocesses", None)
+        self._dist = str(getattr(config.option, "dist", "load"))
+        run_in_one_process(config)
+        config._warn_or_fail_if_strict = lambda _: None  # type: ignore[assignment]  # keys that a conftest.py adds
+        yield
+
+    def pytest_sessionstart(self) -> None:
+        option = self._config.option
+        with _as_usage_error():
+            if getattr(option, "usepdb", False) or getattr(option, "trace", False):
+                raise UsageError("the tests run in other processes, so --pdb and --trace cannot reach them")
+            machine.require_linux()
+            flags = {name: getattr(option, f"shmem_{name}") for name in _SETTINGS}
+            settings = chosen_settings(
+                option.shmem_config,
+                option.shmem_no_config,
+                option.shmem_write_baseline,
+                "--shmem-",
+                devices=option.shmem_device,
+                **flags,
+            )
+            new_baseline = Path(option.shmem_write_baseline) if option.shmem_write_baseline else None
+            self._check = Check(
+                settings, option.shmem_quick, option.shmem_confirm, jobs=option.shmem_jobs, new_baseline=new_baseline
+            )
+            output = Path(option.shmem_output) if option.shmem_output else None
+            self._destination = Destination(option.shmem_format or "text", output, FORMATS)
+
+    def pytest_report_header(self) -> str:
+        return "shmemdoctor: the tests run on a virtual GPU, to see whether their kernels can launch"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        session.items = []
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        config = self._config
+        spread = Spread(self._workers(), self._dist, tuple(os.path.abspath(entry) for entry in sys.path))
+        with _as_usage_error():
+            self._report = self._check.of_suite(
+                [os.fspath(word) for word in config.invocation_params.args], spread, self
+            )
+        tests = list(reports_of(self._report, config.rootpath))
+        session.testscollected = len(tests)
+        for reports in tests:
+            where = {"nodeid": reports[0].nodeid, "location": reports[0].location}
+            config.hook.pytest_runtest_logstart(**where)
+            for report in reports:
+                config.hook.pytest_runtest_logreport(report=report)
+            config.hook.pytest_runtest_logfinish(**where)
+        return True
+
+    def _workers(self) -> int:
+        asked = self._asked_workers
+        if isinstance(asked, str):  # auto or logical
+            chosen = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
+            asked = int(chosen) if chosen.isdigit() else machine.usable_jobs(None)
+        return max(1, min(asked or 1, getattr(self._config.option, "maxprocesses", None) or sys.maxsize))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
+        return STATUSES.get(getattr(report, "shmem_status", "")) if report.when == "call" else None
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not (report := self._report):
+            return
+        if _pytest_ended(report) == len(report.runs) or (_pytest_ended(report) and self._output):
+            terminalreporter.section("pytest on the virtual GPU")
+            terminalreporter.write_line(words.printable(self._output.strip()))
+        writer = self._config.get_terminal_writer()
+        terminal = Destination("text", None, FORMATS).view
+        view = View(terminal.width, writer.hasmarkup, terminal.unicode, verbose=self._config.option.verbose > 1)
+        terminalreporter.section("shmemdoctor")
+        terminalreporter.write(render(report, "text", view))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
+        if report := self._report:
+            session.exitstatus = _status_of(report)
+        yield
+        option = self._config.option
+        if report and (option.shmem_output or self._destination.format != "text"):
+            try:
+                self._destination.write(render(report, self._destination.format, self._destination.view))
+            except ShmemdoctorError as error:
+                self.note(f"error: {error}")
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def printed(self, run: str, text: str) -> None:
+        self._output = (self._output + text)[-_OUTPUT_KEPT:]
+        if self._config.option.capture == "no":
+            self._say(text.rstrip("\n"))
+
+    def working(self, what: str) -> None:
+        if time.monotonic() - self._last_news > _SECONDS_BETWEEN_NEWS:
+            self._last_news = time.monotonic()
+            self._say(what)
+
+    def note(self, text: str) -> None:
+        self._say(text)
+
+    def _say(self, text: str) -> None:
+        print(words.printable(text), file=sys.stderr, flush=True)
+
+
+def _pytest_ended(report: Report) -> int:
+    return sum(any(gap.code == "pytest-ended" for gap in run.gaps) for run in report.runs)
+
+
+def _status_of(report: Report) -> int:
+    if not any(run.tests or run.launches for run in report.runs):
+        if _pytest_ended(report) == len(report.runs):
+            return pytest.ExitCode.USAGE_ERROR
+        if all(gap.code == "no-launch" for run in report.runs for gap in run.gaps):
+            return pytest.ExitCode.NO_TESTS_COLLECTED
+    code: Exit = exit_of_check(report)
+    return int(code)
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ShmemdoctorError as error:
+        raise pytest.UsageError(f"shmemdoctor: {words.printable(str(error))}") from None

@@ -1,0 +1,88 @@
+"""What a run or a whole report came to, and what that does not cover."""
+
+from collections import Counter
+
+from shmemdoctor.model import Launch, Report, Run
+from shmemdoctor.report.words import count, grouped, listed
+
+
+def outcome(report: Report) -> tuple[str, str]:
+    """The whole report in a word, and in a line that holds nothing of the user's."""
+    launches = [launch for run in report.runs for launch in run.launches]
+    phrases = {"known": "known", "ignored": "ignored", "new": "new", "grown": "grown", "tight": "without headroom"}
+    rulings: Counter[str] = Counter(
+        one.ruling.outcome for one in launches if one.ruling and (one.verdict != "fits" or one.is_failure)
+    )
+    detail = ", ".join(f"{rulings[name]} {phrase}" for name, phrase in phrases.items() if rulings[name])
+    detail = f" ({detail})" if detail else ""
+    devices = len({run.device.label for run in report.runs})
+    if report.has_failure:
+        failing = [launch for launch in launches if launch.is_failure]
+        where = len({run.device.label for run in report.runs if run.has_failure})
+        kernels = len({launch.kernel for launch in failing})
+        rest = "" if report.is_complete else "; not everything could be checked"
+        what = f"{count(kernels, 'kernel')} {'fails' if kernels == 1 else 'fail'}"
+        return "fails", f"{what} on {where} of {count(devices, 'device')}{detail}{rest}"
+    if not report.is_complete:
+        return "incomplete", f"not everything could be checked{detail}"
+    what = (
+        "no new failure"
+        if detail
+        else "static shared memory fits"
+        if launches and all(map(_is_static, launches))
+        else "every launch fits"
+    )
+    applicable = len({run.device.label for run in report.runs if run.launches})
+    return "passes", f"{what} on {count(applicable, 'device')}{detail}"
+
+
+def _is_static(launch: Launch) -> bool:
+    """A file does not say how its kernels are launched."""
+    return launch.usage is not None and not launch.configs[0].setting
+
+
+def tally(run: Run) -> str:
+    """What a run came to, in a line."""
+    if run.verdict == "not_applicable":
+        return "CUDA C++ does not run there"
+    total = len(run.launches)
+    states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
+    is_static = total > 0 and all(map(_is_static, run.launches))
+    noun = "kernel" if is_static else "launch"
+    parts = [
+        f"the one {noun} {phrase}" if total == 1 else f"{number} of {count(total, noun)} {phrase}"
+        for verdict, phrase in states.items()
+        if (number := sum(launch.verdict == verdict for launch in run.launches))
+    ]
+    if not parts and total:
+        which = f"the one {noun}" if total == 1 else f"all {count(total, noun)}"
+        which += " seen" if run.gaps else ""
+        static = f"the static shared memory of {which} fits; no launch was judged"
+        parts.append(static if is_static else f"{which} {'fits' if total == 1 else 'fit'}")
+    configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
+    if skipped := sum(config.fits is False for config in configs):
+        parts.append(f"the autotuner skips {count(skipped, 'config')}")
+    if run.gaps:
+        parts.append(count(len(run.gaps), "gap"))
+    return "; ".join(parts)
+
+
+def caveats(report: Report) -> list[str]:
+    versions = [run.triton for run in report.runs if run.triton]
+    notes = []
+    executed = [run for run in report.runs if run.executed]
+    if versions:
+        ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
+        ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
+        notes.append(f"Measured with the compiler of Triton {listed(versions)}; {ran}.")
+    for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
+        card, names = runs[0].executed_on, listed(run.device.name for run in runs)
+        notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
+    if any(run.tests for run in report.runs):
+        notes.append("Only resources were checked: this says nothing of whether the tests' results are right.")
+    if not all(run.exhaustive for run in report.runs):
+        notes.append(
+            "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "
+            "crashes the compiler, a kernel that fails late in compilation, or a cached winner that overflows."
+        )
+    return notes
