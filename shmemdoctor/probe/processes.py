@@ -46,6 +46,20 @@ def fork(body: Callable[[], object]) -> int:
         _exit(status)
 
 
+def with_room_for_frames(body: Callable[[], object]) -> None:
+    """Python 3.11 keeps frames in chunks of 16 KiB, and maps and unmaps one at each call across a chunk's end.
+
+    Triton's front end and interpreter work deep in the stack, where that can take half of their time. A frame that is
+    just too large for 512 KiB gets a chunk of 1 MiB, and leaves the rest of it to all that it calls.
+    """
+
+    def call() -> None:
+        body()
+
+    call.__code__ = call.__code__.replace(co_stacksize=1 << 16)
+    call()
+
+
 def is_own_fork() -> bool:
     """For at-fork handlers: whether this fork is the probe's, not the script's."""
     return _forking

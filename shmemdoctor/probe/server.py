@@ -22,7 +22,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     processes.adopt_orphans()
     try:
-        _serve(plan, lifeline)
+        processes.with_room_for_frames(functools.partial(_serve, plan, lifeline))
     finally:
         processes.kill_descendants()
         if select.select([lifeline], [], [], 0)[0]:
