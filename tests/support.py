@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -91,3 +92,30 @@ class Batch(Progress):
 
     def line(self, name, text):
         return line_of(self.paths[name], text)
+
+
+def pytest_in(folder, *arguments, **environment):
+    """A pytest of the user's own, which knows nothing of the one that runs these tests."""
+    env = {k: v for k, v in marked_environment(**environment).items() if not k.startswith("PYTEST_XDIST")}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *map(str, arguments)], capture_output=True, cwd=folder, env=env
+    )
+    return Result(done.returncode, done.stdout.decode(), done.stderr.decode(), processes_of(env))
+
+
+def make_project(folder, settings=None):
+    """A checkout of a library that fits on an RTX 4090."""
+    shutil.copytree(SCRIPTS / "project", folder, dirs_exist_ok=True)
+    shutil.copy(SCRIPTS / "kernels.py", folder / "mylib")
+    (folder / "tests/check_product.py").rename(folder / "tests/test_product.py")
+    (folder / ".git").mkdir()
+    table = "" if settings is None else f"[tool.shmemdoctor]\n{textwrap.dedent(settings)}"
+    (folder / "pyproject.toml").write_text(f'[tool.pytest.ini_options]\npythonpath = ["."]\n{table}')
+    return folder
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+    shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)  # it goes by the size and the second

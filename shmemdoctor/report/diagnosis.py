@@ -18,7 +18,7 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False
     )
     page.line(words.short_site(launch.site), indent=2, label=ARROW)
     if launch.tests:
-        page.line(words.tests_text(launch.tests), indent=2)
+        page.line(words.tests_text(launch.tests), indent=2, label="in ")
     if launch.ruling:
         page.line(launch.ruling.message, indent=2, label=(f"{launch.ruling.outcome}: ", "bold"))
     if not brief:

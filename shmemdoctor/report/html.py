@@ -51,7 +51,7 @@ def render(report: Report, view: View) -> str:
         "matrix": matrix,
         "anchor": lambda launch: anchors.get(id(launch)),
         "heat": _heat,
-        "shown_buffers": functools.partial(memory_map.largest, verbose=view.verbose),
+        "shown_buffers": functools.partial(memory_map.largest, verbose=view.verbose, most=2 * _COLORS),
         "listing": _listing,
         "after": lambda section: _after(section, report, view),
         "colors": _COLORS,
@@ -84,11 +84,8 @@ def _listing(launch: Launch, buffers: list[Buffer]) -> list[tuple[str, list[_Lin
         stretches += [(file, int(line), [buffer.code])] if buffer.code and line.isdecimal() else []
     listing = []
     for file, first, texts in stretches:
-        indent = min((len(text) - len(text.lstrip()) for text in texts if text.strip()), default=0)
         lines = [
-            _Line(
-                number, text[indent:], [n for n, one in enumerate(buffers) if one.source == site], site == launch.site
-            )
+            _Line(number, text, [n for n, one in enumerate(buffers) if one.source == site], site == launch.site)
             for number, text in enumerate(texts, first)
             for site in [f"{file}:{number}"]
         ]

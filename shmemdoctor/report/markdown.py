@@ -19,7 +19,7 @@ def render(report: Report, view: View) -> str:
     view = replace(view, width=100, color=False)
     blocks = [f"## shmemdoctor: {summaries.outcome(report)[1]}"]
     for title, overview in overviews_of(report):
-        blocks += [f"### {_code(title)}", *_table(overview)]
+        blocks += [f"### {_plain(title)}", *_table(overview)]
     for section in sections_of(report, verbose=view.verbose):
         blocks += _section(section, report, view)
     blocks += _fenced(view, lambda page: passages.draw_closing(page, report))

@@ -8,12 +8,12 @@ _MAX_BUFFERS = 6
 _BAR = 20
 
 
-def largest(launch: Launch, *, verbose: bool) -> list[Buffer]:
+def largest(launch: Launch, *, verbose: bool, most: int = _MAX_BUFFERS) -> list[Buffer]:
     """The buffers that are worth showing, in their own order. The one that ends last is always among them."""
     total = max((buffer.offset + buffer.size for buffer in launch.buffers), default=0)
     ranked = sorted(launch.buffers, key=lambda buffer: (buffer.offset + buffer.size < total, -buffer.size))
     ranked = ranked[:1] + [buffer for buffer in ranked[1:] if buffer.size * 50 >= total]
-    return [buffer for buffer in launch.buffers if verbose or any(buffer is one for one in ranked[:_MAX_BUFFERS])]
+    return [buffer for buffer in launch.buffers if verbose or any(buffer is one for one in ranked[:most])]
 
 
 def draw(page: Page, launch: Launch, limit: int) -> None:

@@ -54,7 +54,7 @@ def draw_notices(page: Page, runs: Sequence[Run]) -> None:
         if notice.site:
             page.line(words.short_site(notice.site), indent=2, label=diagnosis.ARROW)
         if notice.tests:
-            page.line(words.tests_text(notice.tests), indent=2)
+            page.line(words.tests_text(notice.tests), indent=2, label="in ")
         if notice.advice:
             page.line(notice.advice, indent=2, label=diagnosis.HELP)
     if len(shown) < len(notices):

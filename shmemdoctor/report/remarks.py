@@ -30,7 +30,7 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         level: Level = "error" if launch.is_failure else "warning" if launch.is_unmeasured else "note"
         lines = [words.brief(launch, devices)]
         lines += [f"in {run.subject}" + (f" with Triton {run.triton}" if run.triton else "")] if several else []
-        lines += [words.tests_text(launch.tests)] if launch.tests else []
+        lines += [f"in {words.tests_text(launch.tests)}"] if launch.tests else []
         location = location_of([launch.site, launch.caller, *_test_sites(launch.tests, run), _script_site(run)])
         yield Remark(
             level,
@@ -43,7 +43,7 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         )
     for kind, notice, runs in words.notices(report.runs):
         where = words.listed(run.device.name for run in runs)
-        lines = [words.short_site(str(notice)), *([words.tests_text(notice.tests)] if notice.tests else [])]
+        lines = [words.short_site(str(notice)), *([f"in {words.tests_text(notice.tests)}"] if notice.tests else [])]
         location = location_of([notice.site, *_test_sites(notice.tests, runs[0]), _script_site(runs[0])])
         title = f"not fully checked on {where}" if kind == "gap" else f"on {where}"
         yield Remark(

@@ -87,7 +87,7 @@ def label_of(launch: Launch) -> str:
 
 
 def tests_text(tests: Sequence[str]) -> str:
-    return f"in {tests[0]}" + (f" and {count(len(tests) - 1, 'other test')}" if len(tests) > 1 else "")
+    return tests[0] + (f" and {count(len(tests) - 1, 'other test')}" if len(tests) > 1 else "")
 
 
 def named_fixes(launch: Launch) -> list[tuple[str, Fix]]:
