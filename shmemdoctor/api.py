@@ -132,8 +132,7 @@ def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None
     """The kernels of a CUDA file or a Triton cache, and with `threads` or `dynamic_shared` a launch of each."""
     if (threads is not None and threads < 1) or dynamic_shared < 0:
         raise UsageError("--threads must be at least 1, and --dynamic-shared at least 0")
-    placement = Placement(devices, False, Progress())
-    chosen = placement.asked or placement.local or common_devices()
+    chosen = Placement(devices, False, Progress()).chosen
     return Report(tuple(inspect_path(Path(path), chosen, threads, dynamic_shared)), "inspect")
 
 

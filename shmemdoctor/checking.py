@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UsageError
 from shmemdoctor.fixes import read_fixes
 from shmemdoctor.gate.baseline import existing_baseline, read_baseline, write_baseline
@@ -66,7 +65,7 @@ class Check:
             existing_baseline(self.new_baseline)
         baseline = read_baseline(settings.baseline) if settings.baseline and not self.new_baseline else None
         placement = Placement(settings.devices, self.execute, progress)
-        devices = placement.asked or (placement.local[:1] if self.execute else placement.local) or common_devices()
+        devices = placement.chosen
         if full := next((d for d in devices if settings.headroom.of(d.shared_memory) >= d.shared_memory), None):
             raise UsageError(
                 f"a headroom of {settings.headroom} leaves nothing of the {full.shared_memory} B of {full.label}"

@@ -30,13 +30,14 @@ def scan(
     smoke: Annotated[bool, typer.Option("--smoke", help="Check that each case behaves as its manifest says.")] = False,
     cases: Cases = None,
     execute: Execute = None,
+    verbose: Verbose = False,
     format_name: Format = "text",
     output: Output = None,
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Measure every known failure on the common GPUs."""
-    report = Destination(format_name, output, FORMATS).deliver(
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(
         lambda progress: shmemdoctor.scan(
             devices=device or (),
             triton=triton or (),
@@ -63,13 +64,14 @@ def reproduce(
     triton: Tritons = None,
     cases: Cases = None,
     execute: Execute = None,
+    verbose: Verbose = False,
     format_name: Format = "text",
     output: Output = None,
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Show one known failure, its cause and its fix."""
-    report = Destination(format_name, output, FORMATS).deliver(
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(
         lambda progress: shmemdoctor.reproduce(
             case,
             as_reported=as_reported,

@@ -1,12 +1,10 @@
-"""Reads compiled code with NVIDIA's own tools, which the Triton wheel ships."""
+"""Reads compiled code with NVIDIA's own tools."""
 
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import math
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -15,8 +13,9 @@ from pathlib import Path
 
 from shmemdoctor.cuda.fatbins import parts_of
 from shmemdoctor.cuda.nvrtc import first_errors
+from shmemdoctor.cuda.tools import tools
 from shmemdoctor.cuda.usage import Code, from_assembler
-from shmemdoctor.errors import UnsupportedSystemError, UsageError
+from shmemdoctor.errors import UsageError
 
 _RESERVED, _RESERVED_FROM = 1024, 90
 _NOTHING_FOUND = ("does not contain device code", "is not defined for option 'gpu-architecture'")
@@ -24,16 +23,6 @@ _NOTHING_FOUND = ("does not contain device code", "is not defined for option 'gp
 
 class CodeError(Exception):
     """The code cannot be compiled for a device."""
-
-
-def tools(pattern: str) -> list[str]:
-    """Triton's first, then that of a toolkit on the PATH."""
-    spec = importlib.util.find_spec("triton")
-    shipped = sorted(Path(spec.origin).parent.glob(f"*/*/bin/{pattern}")) if spec and spec.origin else []
-    name = pattern.rstrip("*")
-    if found := [str(path) for path in (*shipped, shutil.which(name)) if path]:
-        return found
-    raise UnsupportedSystemError(f"{name} was found neither in Triton's package nor on the PATH")
 
 
 def _dump(path: Path, *options: str) -> Iterator[str]:

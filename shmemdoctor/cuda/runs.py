@@ -108,8 +108,7 @@ def _with_result(launch: Launch, result: dict[str, Any]) -> Launch:
 
 
 def _ask(task: Task, question: dict[str, Any], timeout: float, gpu: Device | None = None) -> dict[str, Any]:
-    index, visible = (gpu.local_index or 0) if gpu else 0, os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = "-1" if gpu is None else visible.split(",")[index] if visible else str(index)
+    chosen = gpu.entry_in(os.environ.get("CUDA_VISIBLE_DEVICES")) if gpu else "-1"
     with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as folder:
         answer = Path(folder, "answer.json")
         command = [*python_calling("shmemdoctor.cuda.worker"), str(answer), task.program.target, json.dumps(question)]

@@ -39,6 +39,11 @@ class Device:
             return int(self.arch[3:-2]), int(self.arch[-2], 16)
         return divmod(int(self.arch.removeprefix("sm_")), 10)
 
+    def entry_in(self, visible: str | None) -> str:
+        """For a local GPU: the value of CUDA_VISIBLE_DEVICES that leaves only it, given the present one."""
+        index = self.local_index or 0
+        return visible.split(",")[index] if visible else str(index)
+
     @property
     def label(self) -> str:
         return self.name if self.name == self.arch else f"{self.name} ({self.arch})"

@@ -15,20 +15,14 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 # Taken before any script can replace them.
 _fork, _exit = os.fork, os._exit
-_forking = False
 
 
 def fork(body: Callable[[], object]) -> int:
     """Run `body` in a child with a process group of its own. The child never returns into the caller's code."""
-    global _forking
     flush_output()
-    _forking = True
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns where there are threads
-            pid = _fork()
-    finally:
-        _forking = False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns where there are threads
+        pid = _fork()
     if pid:
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
@@ -58,11 +52,6 @@ def with_room_for_frames(body: Callable[[], object]) -> None:
 
     call.__code__ = call.__code__.replace(co_stacksize=1 << 16)
     call()
-
-
-def is_own_fork() -> bool:
-    """For at-fork handlers: whether this fork is the probe's, not the script's."""
-    return _forking
 
 
 def flush_output() -> None:

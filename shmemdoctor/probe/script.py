@@ -11,6 +11,7 @@ from collections.abc import Callable
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
 from shmemdoctor.protocol import Program
+from shmemdoctor.runtime.launcher import run_as_main
 
 ADVICE = "launches after this point were not seen"
 
@@ -32,15 +33,11 @@ def run_program(context: Context, instead: Callable[[], None] | None = None) -> 
 
 def _start(program: Program, instead: Callable[[], None] | None) -> None:
     sys.argv = [program.target, *program.arguments]
-    if program.kind == "module":
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(program.target, run_name="__main__", alter_sys=True)
-        return
-    sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
-    if program.kind == "script":
-        runpy.run_path(program.target, run_name="__main__")
-    else:
+    if program.kind == "case":
+        sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
         (instead or case_function(program, "run"))()
+    else:
+        run_as_main(program.target, is_module=program.kind == "module")
 
 
 def case_function(program: Program, name: str) -> Callable[[], object]:

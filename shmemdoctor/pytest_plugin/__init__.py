@@ -1,5 +1,7 @@
 """`pytest --shmem-device t4`. Every pytest beside this package loads this module, so it imports next to nothing."""
 
+from __future__ import annotations  # an old pytest lacks these types, and must still run without the flag
+
 from collections.abc import Generator
 from typing import Any
 
@@ -35,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shmem-no-config", action="store_true", help="Read no settings file.")
     add("--shmem-quick", action="store_true", help="Stop at each launch's first fit; compile no binary.")
     add("--shmem-confirm", action="store_true", help="Compile every fitting config to a binary.")
+    add("--shmem-verbose", action="store_true", help="Show the launches that fit too, and every config and buffer.")
     add("--shmem-format", metavar="FORMAT", help="Also write the report, in any format of `shmemdoctor check`.")
     add("--shmem-output", metavar="FILE", help="Write that report here, not to standard output.")
     add("--shmem-jobs", type=int, metavar="N", help="Compile at most N kernels at once.")
@@ -49,6 +52,8 @@ def pytest_load_initial_conftests(
     if (options.shmem or options.shmem_device) and not any(getattr(options, name, None) for name in _ONLY_LISTS):
         options.cov_source = []  # no kernel runs, so pytest-cov's figures would mislead
         if not early_config.pluginmanager.has_plugin(WORKER):
+            if not hasattr(pytest, "TestReport"):
+                raise pytest.UsageError(f"shmemdoctor needs pytest 7 or later, not {pytest.__version__}")
             from shmemdoctor.pytest_plugin.controller import take_over
 
             take_over(early_config, parser, args)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Generator, Iterator
@@ -24,6 +25,7 @@ from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runtime.pytest_options import run_in_one_process
 
 _SETTINGS = ("triton", "tune", "ignore", "headroom", "baseline", "max_growth", "fixes", "timeout")
+_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|jobs|timeout|format|write-baseline|no-config)\b)"
 _SECONDS_BETWEEN_NEWS = 15
 _OUTPUT_KEPT = 1 << 13
 
@@ -68,10 +70,17 @@ class Controller(Progress):
             )
             new_baseline = Path(option.shmem_write_baseline) if option.shmem_write_baseline else None
             self._check = Check(
-                settings, option.shmem_quick, option.shmem_confirm, jobs=option.shmem_jobs, new_baseline=new_baseline
+                settings,
+                option.shmem_quick,
+                option.shmem_confirm,
+                map_all=option.shmem_verbose,
+                jobs=option.shmem_jobs,
+                new_baseline=new_baseline,
             )
             output = Path(option.shmem_output) if option.shmem_output else None
-            self._destination = Destination(option.shmem_format or "text", output, FORMATS)
+            self._destination = Destination(
+                option.shmem_format or "text", output, FORMATS, verbose=option.shmem_verbose
+            )
 
     def pytest_report_header(self) -> str:
         return "shmemdoctor: the tests run on a virtual GPU, to see whether their kernels can launch"
@@ -113,12 +122,12 @@ class Controller(Progress):
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (report := self._report):
             return
-        if _pytest_ended(report) == len(report.runs) or (_pytest_ended(report) and self._output):
+        if _pytest_ended(report):
             terminalreporter.section("pytest on the virtual GPU")
             terminalreporter.write_line(words.printable(self._output.strip()))
         writer = self._config.get_terminal_writer()
         terminal = Destination("text", None, FORMATS).view
-        view = View(terminal.width, writer.hasmarkup, terminal.unicode, verbose=self._config.option.verbose > 1)
+        view = View(terminal.width, writer.hasmarkup, terminal.unicode, verbose=self._check.map_all)
         terminalreporter.section("shmemdoctor")
         terminalreporter.write(render(report, "text", view))
 
@@ -171,4 +180,5 @@ def _as_usage_error() -> Iterator[None]:
     try:
         yield
     except ShmemdoctorError as error:
-        raise pytest.UsageError(f"shmemdoctor: {words.printable(str(error))}") from None
+        message = re.sub(_FLAGS_OF_CHECK, "--shmem-", words.printable(str(error)))
+        raise pytest.UsageError(f"shmemdoctor: {message}") from None

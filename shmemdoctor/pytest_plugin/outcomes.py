@@ -29,7 +29,7 @@ def reports_of(report: Report, root: Path) -> Iterator[list[pytest.TestReport]]:
 def _phases(outcomes: list[Outcome], root: Path) -> list[pytest.TestReport]:
     item, status = outcomes[0].item, min((outcome.status for outcome in outcomes), key=_WORST_FIRST.index)
     file, _, line = (item.site or f"{root / item.id.partition('::')[0]}:1").rpartition(":")
-    location = (os.path.relpath(file, root), int(line) - 1, item.id.partition("::")[2].replace("::", ".") or item.id)
+    location = (os.path.relpath(file, root), int(line) - 1, item.id.partition("::")[2].replace("::", "."))
 
     def phase(when: Any, outcome: Any = "passed", text: Any = None) -> pytest.TestReport:
         scope = [("shmemdoctor", f"{status}; only resources were checked")]

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from shmemdoctor.model import Fix, Launch, Run
 from shmemdoctor.report import memory_map, words
-from shmemdoctor.report.page import STYLES, Page
+from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page
 
-NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", "bold blue")
 _MAX_CONFIGS = 12
 
 

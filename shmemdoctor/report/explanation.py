@@ -9,9 +9,8 @@ from shmemdoctor.model.codec import encode
 from shmemdoctor.model.finding import Explanation, Finding
 from shmemdoctor.report import View, words
 from shmemdoctor.report.json_report import document
-from shmemdoctor.report.page import Page
+from shmemdoctor.report.page import ARROW, HELP, NOTE, Page
 
-_NOTE, _HELP = ("note: ", "bold cyan"), ("help: ", "bold green")
 _UNITS = {"shared_memory": "B", "tensor_memory": "columns", "threads": "threads", "registers": "registers"}
 
 
@@ -45,14 +44,12 @@ def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
     page.line((_headline(finding), "bold"), f" ({finding.count} times)" if finding.count > 1 else "", label=label)
     if finding.site:
         within = ", ".join(filter(None, [finding.library, finding.direction and f"{finding.direction} pass"]))
-        page.line(
-            words.short_site(finding.site), f" ({within})" if within else "", indent=2, label=("--> ", "bold blue")
-        )
+        page.line(words.short_site(finding.site), f" ({within})" if within else "", indent=2, label=ARROW)
     if finding.config:
         page.line(words.setting_text(finding.config), indent=2, label=("config: ", "bold"))
     if finding.fatal:
         for note in _notes(finding):
-            page.line(note, indent=2, label=_NOTE)
+            page.line(note, indent=2, label=NOTE)
     if case:
         page.line(
             f"{case.name}. {case.cause} {case.fix}",
@@ -62,9 +59,9 @@ def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
         )
         page.line(f"`shmemdoctor reproduce {case.name}` shows it", indent=8)
     if finding.advice:
-        page.line(finding.advice, indent=2, label=_HELP)
+        page.line(finding.advice, indent=2, label=HELP)
     if finding.command:
-        page.line("find the launches that fail, and settings that work:", indent=2, label=_HELP)
+        page.line("find the launches that fail, and settings that work:", indent=2, label=HELP)
         page.verbatim("    ", (finding.command, "bold"))
 
 

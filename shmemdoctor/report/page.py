@@ -18,6 +18,7 @@ STYLES = {
     "incomplete": "yellow",
     "not_applicable": "dim",
 }
+NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", "bold blue")
 _ASCII = str.maketrans({"→": "->", "×": "x", "█": "#", "▓": "!", "│": "|", "✗": "x", "…": "...", "·": ".", "ᵀ": "^T"})
 _LONGEST_HANG = 14
 

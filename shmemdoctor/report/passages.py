@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shmemdoctor.model import CaseNote, Expectation, Portable, Report, Run
 from shmemdoctor.report import diagnosis, versions, words
-from shmemdoctor.report.page import STYLES, Page
+from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page
 from shmemdoctor.report.sections import Finding, Section
 
 _MOST_NOTICES = 30
@@ -41,7 +41,7 @@ def draw_case_note(page: Page, case: CaseNote) -> None:
 def draw_portable(page: Page, settings: Sequence[Portable]) -> None:
     for portable in settings:
         page.blank()
-        page.line(words.portable_text(portable), label=diagnosis.HELP if portable.setting else diagnosis.NOTE)
+        page.line(words.portable_text(portable), label=HELP if portable.setting else NOTE)
 
 
 def draw_notices(page: Page, runs: Sequence[Run]) -> None:
@@ -52,11 +52,11 @@ def draw_notices(page: Page, runs: Sequence[Run]) -> None:
         page.blank()
         page.line((notice.message, "bold"), some, label=(f"{kind}[{notice.code}]: ", "bold yellow"))
         if notice.site:
-            page.line(words.short_site(notice.site), indent=2, label=diagnosis.ARROW)
+            page.line(words.short_site(notice.site), indent=2, label=ARROW)
         if notice.tests:
             page.line(words.tests_text(notice.tests), indent=2, label="in ")
         if notice.advice:
-            page.line(notice.advice, indent=2, label=diagnosis.HELP)
+            page.line(notice.advice, indent=2, label=HELP)
     if len(shown) < len(notices):
         page.blank()
         page.line((f"and {len(notices) - len(shown)} more gaps and warnings; --verbose lists them", "dim"))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from shmemdoctor.analysis.versions import numbered, torch_pinning
 from shmemdoctor.model import Comparison, Launch, Report, VersionChange
 from shmemdoctor.report import words
-from shmemdoctor.report.diagnosis import HELP
-from shmemdoctor.report.page import STYLES, Page, Part
+from shmemdoctor.report.page import HELP, STYLES, Page, Part
 
 _COLUMN, _NAMES = 17, 26
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from shmemdoctor.devices import resolve_devices
+from shmemdoctor.devices import common_devices, resolve_devices
 from shmemdoctor.devices.detection import Detection, detect
 from shmemdoctor.errors import UnknownDeviceError, UsageError
 from shmemdoctor.model import Device
@@ -35,6 +35,11 @@ class Placement:
         if found.obstacle:
             self._progress.note(f"note: {found.obstacle}; using the virtual GPU")
         return found.distinct if self._execute is False or found.obstacle else found.gpus
+
+    @property
+    def chosen(self) -> tuple[Device, ...]:
+        """For the user's own code: those that were asked for, or the local ones, or the common ones."""
+        return self.asked or (self.local[:1] if self._execute else self.local) or common_devices()
 
     def host(self, device: Device) -> Device | None:
         if self._execute is False or (not self._execute and device.local_index is None) or self._detection.obstacle:

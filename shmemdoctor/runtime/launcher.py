@@ -10,9 +10,13 @@ import shmemdoctor
 def main() -> None:
     fixes, kind, *sys.argv = sys.argv[1:]
     shmemdoctor.apply_fixes(fixes)
-    if kind == "module":
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    run_as_main(sys.argv[0], is_module=kind == "module")
+
+
+def run_as_main(target: str, *, is_module: bool) -> None:
+    """As `python` would."""
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
+    if is_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(target, run_name="__main__")

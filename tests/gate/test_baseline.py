@@ -66,7 +66,11 @@ def test_a_new_failure_has_the_bytes_before_and_after(path):
 def test_thresholds_headroom_and_another_triton(path):
     write_baseline(report(launch(60), launch(96, head=128)), path)
     assert outcomes(path, report(launch(61)), max_growth="0") == ["grown"]
-    assert outcomes(path, report(launch(60), launch(61, head=8), launch(96, head=128)), headroom="10%") == ["known", "tight", "known"]
+    assert outcomes(path, report(launch(60), launch(61, head=8), launch(96, head=128)), headroom="10%") == [
+        "known",
+        "tight",
+        "known",
+    ]
     assert outcomes(path, report(launch(96, head=128), triton="3.9.0")) == ["known"]
     assert (
         ruled(report(launch(8, head=128)), Settings(), read_baseline(path)).runs[0].warnings[0].code

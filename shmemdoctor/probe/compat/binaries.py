@@ -2,13 +2,11 @@
 
 import re
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
-import triton
-
+from shmemdoctor.cuda.tools import tools
+from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.model import Footprint
 
 
@@ -28,15 +26,14 @@ def footprint_of(kernel: Any, warp_size: int) -> Footprint:
 
 
 def nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
-    # Triton 2.1 ships none, but the user's own Triton, later on the path, does.
-    tools = (tool for entry in sys.path for tool in Path(entry).glob("triton/*/*/bin/cuobjdump"))
-    tool = next(Path(triton.__file__).parent.glob("*/*/bin/cuobjdump"), None) or next(tools, "cuobjdump")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         try:
-            listing = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True).stdout
-        except OSError:
+            listing = subprocess.run(
+                [tools("cuobjdump")[0], "-res-usage", file.name], capture_output=True, text=True
+            ).stdout
+        except (OSError, UnsupportedSystemError):
             return None, None
     return _largest(r"\bREG:(\d+)", listing), _largest(r"\bSTACK:(\d+)", listing)
 

@@ -35,8 +35,7 @@ class Card(Patches):
         variable = (
             "HIP_VISIBLE_DEVICES" if host.is_amd and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
         )
-        index, visible = host.local_index or 0, os.environ.get(variable)
-        os.environ[variable] = visible.split(",")[index] if visible else str(index)
+        os.environ[variable] = host.entry_in(os.environ.get(variable))
         caches.use_folder(self._folder)
         torch.cuda.init()
         loading.aim_driver(self, device)

@@ -19,6 +19,7 @@ from shmemdoctor.probe.source.syntax import (
     UNRESOLVED,
     called_name,
     dotted,
+    is_cast,
     local_names,
     parents_in,
     parse_file,
@@ -127,13 +128,9 @@ def _only_checks(test: ast.expr, scope: Mapping[str, Any], function: _Function |
     given = (inner for call in launching for part in (*call.args, *call.keywords) for inner in ast.walk(part))
     return not any(
         isinstance(node, ast.Compare)
-        or (isinstance(node, ast.Call) and called_name(node) in _READS and not _is_cast(node))
+        or (isinstance(node, ast.Call) and called_name(node) in _READS and not is_cast(node))
         for node in given
     )
-
-
-def _is_cast(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Attribute) and call.func.attr in ("bool", "int", "float")
 
 
 def _is_harmless(function: _Function, scope: Mapping[str, Any], depth: int) -> bool:

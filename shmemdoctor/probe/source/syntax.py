@@ -77,3 +77,8 @@ def parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
 
 def called_name(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def is_cast(call: ast.Call) -> bool:
+    """`tensor.float()` gives a tensor, where `float(tensor)` reads its value."""
+    return isinstance(call.func, ast.Attribute) and call.func.attr in ("bool", "int", "float")

@@ -6,7 +6,7 @@ import math
 from types import FrameType
 from typing import Literal
 
-from shmemdoctor.probe.source.syntax import called_name, dotted, parents_in, parse_file
+from shmemdoctor.probe.source.syntax import called_name, dotted, is_cast, parents_in, parse_file
 
 Use = Literal["shown", "kept", "decides"]
 """Only printed or logged; handed on as the same float, to code that is out of sight; or anything else."""
@@ -44,15 +44,11 @@ def _use_from(frame: FrameType | None, callee: str | None, plain: bool, asserted
 def _use_at(path: str, line: int, callee: str | None, plain: bool, asserted: Use) -> tuple[Use, frozenset[bool]]:
     tree, names = parse_file(path), {callee} if callee else _READS
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and called_name(node) in names]
-    reads = [call for call in calls if call.lineno <= line <= (call.end_lineno or 0) and not _is_cast(call)]
+    reads = [call for call in calls if call.lineno <= line <= (call.end_lineno or 0) and not is_cast(call)]
     if not reads:
         return _escape(plain) if callee else "decides", frozenset()
     flow = _Flow(tree, reads[0], asserted)
     return max((flow.use(read, plain=plain) for read in reads), key=_ORDER.index), frozenset(flow.returned)
-
-
-def _is_cast(call: ast.Call) -> bool:
-    return isinstance(call.func, ast.Attribute) and call.func.attr in ("float", "int")
 
 
 class _Flow:

@@ -12,15 +12,12 @@ from shmemdoctor.probe.virtual_gpu import state
 def install(patches: Patches, context: Context) -> None:
     # The file has no room for the marks, so they go to whatever is loaded with the same size.
     saved: dict[int, state.Origins] = {}
-    warned: set[str] = set()
 
     def tag(storage: Any) -> str | None:
         if origins := state.origins_of([storage]):
             saved[storage.nbytes()] = saved.get(storage.nbytes(), state.EXACT) | origins
-            if (site := context.sites.here()) not in warned:
-                warned.add(site)
-                message = "the script saves tensors whose values were not computed"
-                context.warn("uncomputed-save", message, site, "do not use what it wrote")
+            message = "the script saves tensors whose values were not computed"
+            context.warn("uncomputed-save", message, context.sites.here(), "do not use what it wrote")
         place = state.first_place([storage])
         return None if place is None else f"cuda:{place}"
 
