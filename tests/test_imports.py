@@ -32,6 +32,10 @@ def test_the_probe_and_the_runtime_import_no_terminal_library():
     assert violations(lambda part: part in ("probe", "runtime"), ("typer.", "rich.", "shmemdoctor.cli.")) == []
 
 
+def test_the_gate_and_the_records_start_no_probe():
+    assert violations(lambda part: part in ("gate", "model"), ("shmemdoctor.runner.", "shmemdoctor.cli.")) == []
+
+
 def test_analysis_is_pure():
     assert violations(lambda part: part == "analysis", ("os.", "subprocess.", "shmemdoctor.runner.")) == []
 

@@ -32,9 +32,7 @@ _BASELINE_STATES = {"known": "unchanged", "new": "new", "grown": "updated"}
 def render(report: Report, view: View) -> str:
     remarks = list(remarks_of(report))
     codes = list(dict.fromkeys(remark.code for remark in remarks))
-    rules = [
-        {"id": code, "shortDescription": _message(_RULES.get(code, f"The check reports {code}"))} for code in codes
-    ]
+    rules = [_rule(code) for code in codes]
     run = {
         "tool": {"driver": {"name": "shmemdoctor", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": report.is_complete}],
@@ -42,6 +40,13 @@ def render(report: Report, view: View) -> str:
         "properties": {"caveats": summaries.caveats(report)},
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _rule(code: str) -> dict[str, Any]:
+    """GitHub wants all three texts."""
+    summary = _message(_RULES.get(code, f"The check reports {code}"))
+    advice = _message("The result's message says what to do. `shmemdoctor check` shows the memory map and the causes.")
+    return {"id": code, "shortDescription": summary, "fullDescription": summary, "help": advice}
 
 
 def _result(remark: Remark) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+"""The manual's commands, run as it shows them, in a small project that has the files which they name."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import typer.main
+from support import ROOT, make_project
+
+from shmemdoctor.cli import app
+from shmemdoctor.cuda import nvrtc
+from shmemdoctor.gate.settings import find_settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_A_GPU = re.compile(r"--execute|shmemdoctor run ")
+DOWNLOADS = re.compile(r"--triton|--as-reported")
+CUDA = "__global__ void k(float* x) { __shared__ float t[64]; t[threadIdx.x] = *x; __syncthreads(); *x = t[1]; }"
+
+
+def blocks_in(page, languages):
+    found = re.findall(rf"^ *```(?:{languages})\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return list(map(textwrap.dedent, found))
+
+
+def examples():
+    for page in PAGES:
+        for number, block in enumerate(blocks_in(page, "sh|yaml"), 1):
+            lines = (
+                re.sub(r"^\W*run: |^pip install \S+ && ", "", line) for line in block.replace("|\n", "| ").splitlines()
+            )
+            # Liger's suite is not in this project.
+            commands = [
+                line
+                for line in lines
+                if re.match(r"shmemdoctor |pytest .*--shmem", line) and "test/transformers" not in line
+            ]
+            marks = [pytest.mark.download] if DOWNLOADS.search(block) else []
+            if commands:
+                yield pytest.param(commands, id=f"{page.stem}-{number}", marks=marks)
+
+
+@pytest.fixture
+def project(tmp_path):
+    make_project(tmp_path)
+    (settings,) = blocks_in(ROOT / "docs/ci.md", "toml")
+    with (tmp_path / "pyproject.toml").open("a") as file:
+        file.write(settings)
+    shutil.copytree(ROOT / "cases", tmp_path / "cases")
+    shutil.copytree(ROOT / "cases/dynamic-shared-opt-in", tmp_path / "my-cases/my-case")
+    (tmp_path / "mypackage").mkdir()
+    (tmp_path / "mypackage/bench.py").write_text("from mylib import Product, pair\nProduct.apply(*pair())")
+    (tmp_path / "train.log").write_text(
+        "OutOfResources: out of resource: shared memory, Required: 254208, Hardware limit: 101376."
+    )
+    (tmp_path / "fixes.toml").write_text("format = 1")
+    (tmp_path / "kernels.cu").write_text(CUDA)
+    (tmp_path / "libmine.so").write_bytes(nvrtc.compile_source(CUDA, "sm_89").cubin)
+    return tmp_path
+
+
+def shell(command, folder):
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    environment = {**inherited, "PATH": path, "GITHUB_STEP_SUMMARY": "summary.md"}
+    command = command if shutil.which("jq") else command.partition("| ")[0]
+    return subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("commands", list(examples()))
+def test_the_commands_work(project, commands):
+    for command in commands:
+        done = shell(command, project)
+        if NEEDS_A_GPU.search(command):
+            assert re.search(r"needs a GPU|No CUDA GPUs|NVIDIA driver|not compiled with CUDA", done.stderr), done.stderr
+            continue
+        shows_a_failure = "layer-norm-bwd/standalone.py" in command
+        assert done.returncode == shows_a_failure, f"{command}\n{done.stdout}\n{done.stderr}"
+        if shows_a_failure and importlib.metadata.version("triton") == "3.8.0":
+            (shown,) = blocks_in(ROOT / "README.md", "text")
+            assert set(shown.splitlines()) <= set(done.stdout.splitlines())
+
+
+def test_the_python_example_runs(project):
+    (project / "example.py").write_text(blocks_in(ROOT / "docs/api.md", "python")[0])
+    assert shell("python example.py", project).returncode == 0
+
+
+def test_the_settings_example_is_valid(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(blocks_in(ROOT / "docs/settings.md", "toml")[0])
+    assert len(find_settings(tmp_path).scripts) == 3
+
+
+def test_every_flag_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    commands = typer.main.get_command(app).commands.values()
+    flags = {
+        flag for command in commands for parameter in command.params for flag in parameter.opts if flag.startswith("--")
+    }
+    assert len(flags) > 20
+    assert [flag for flag in flags if not re.search(rf"{flag}\b(?!-)", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
