@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
     shutil.copy(SCRIPTS / "suite.py", folder / "test_all.py")
     (folder / "test_unreadable.py").write_text("import a_module_that_is_missing")
     (folder / "conftest.py").write_text(CONFTEST)
-    (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-config\nfilterwarnings = error\nown_key = 1")
+    (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-config -p no:benchmark\nfilterwarnings = error\nown_key = 1")
     return folder
 
 
