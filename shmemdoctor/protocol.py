@@ -156,10 +156,11 @@ class Collected:
 
 @dataclass(frozen=True)
 class Tied:
-    """A test makes a launch."""
+    """A test makes a launch, or only tries it. There is no test during collection."""
 
     index: int
-    test: str
+    test: str | None
+    tentative: bool
 
 
 @dataclass(frozen=True)

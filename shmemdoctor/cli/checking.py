@@ -113,7 +113,11 @@ def check(
     if write_fixes:
         _require_fixes_writable(write_fixes, quick=quick)
     work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline).of_scripts
-    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work)
+    report = (
+        Destination(format_name, output, FORMATS, verbose=verbose)
+        .spare(*settings.files, write_baseline, write_fixes)
+        .deliver(work)
+    )
     if write_fixes:
         _write_fixes(report, write_fixes)
     return exit_of_check(report)

@@ -22,7 +22,7 @@ def explain(
     """Say what the errors in a log mean, and what to do next."""
     from shmemdoctor.report import explanation
 
-    destination = Destination(format_name, output, PLAIN_FORMATS)
+    destination = Destination(format_name, output, PLAIN_FORMATS).spare(log)
     if log == "-" and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D.", file=sys.stderr)
     found = shmemdoctor.explain(sys.stdin.buffer if log == "-" else log, cases=cases or ())

@@ -103,7 +103,11 @@ def inspect(
     output: Output = None,
 ) -> Exit:
     """Show what each kernel of a CUDA file uses, and whether a launch fits."""
-    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(
-        lambda _: shmemdoctor.inspect(file, devices=device or (), threads=threads, dynamic_shared=dynamic_shared),
+    report = (
+        Destination(format_name, output, FORMATS, verbose=verbose)
+        .spare(file)
+        .deliver(
+            lambda _: shmemdoctor.inspect(file, devices=device or (), threads=threads, dynamic_shared=dynamic_shared),
+        )
     )
     return exit_of_check(report)

@@ -29,6 +29,12 @@ class Destination:
             require_writable(self._path)
         self.view = View(verbose=verbose) if self._path else _terminal_view(verbose)
 
+    def spare(self, *paths: str | Path | None) -> "Destination":
+        """Refuses to write over any of these."""
+        if self._path and any(path and os.path.realpath(path) == os.path.realpath(self._path) for path in paths):
+            raise UsageError(f"the report would overwrite {self._path}, which this command uses: write it elsewhere")
+        return self
+
     def deliver(self, work: Callable[[Progress], Report]) -> Report:
         from shmemdoctor.cli.progress import terminal_progress
 

@@ -22,6 +22,8 @@ def report(
     from shmemdoctor.report.reading import read_report
 
     destination = Destination(format_name, output, FORMATS, verbose=verbose)
+    if destination.format != "json":  # merging into one of the files loses nothing
+        destination.spare(*files)
     merged = merged_reports([read_report(path) for path in files])
     destination.write(render(merged, destination.format, destination.view))
     return exit_for(failed=False, complete=merged.is_complete)

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
@@ -21,7 +21,7 @@ _MARK = "shmemdoctor_baseline"
 @dataclass(frozen=True)
 class Entry:
     kernel: str
-    file: str
+    module: str
     arch: str
     triton: str
     dtypes: str
@@ -30,12 +30,12 @@ class Entry:
     verdict: LaunchVerdict
     resource: Resource | None
     bytes: int | None
-    origin: str
-    """The script with its arguments, or the first test, that makes it."""
+    origins: tuple[str, ...]
+    """The scripts, with their arguments, or the tests that make it. Of a launch that fits, only the first."""
 
     @property
     def key(self) -> tuple[str, ...]:
-        return self.kernel, self.file, self.arch, self.triton, self.dtypes, self.launch
+        return self.kernel, self.module, self.arch, self.triton, self.dtypes, self.launch
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,18 @@ class _Document:
     launches: tuple[Entry, ...]
 
 
-def entry_of(launch: Launch, run: Run) -> Entry:
+def entries_of(run: Run) -> list[Entry]:
+    """One for each launch. Two that read alike, such as kernels from one factory, are numbered."""
+    seen: Counter[tuple[str, ...]] = Counter()
+    entries = []
+    for launch in run.launches:
+        entry = _entry_of(launch, run)
+        seen[entry.key] += 1
+        entries.append(entry if seen[entry.key] == 1 else replace(entry, launch=f"{entry.launch} #{seen[entry.key]}"))
+    return entries
+
+
+def _entry_of(launch: Launch, run: Run) -> Entry:
     settings = sorted(json.dumps(config.setting, sort_keys=True) for config in launch.configs)
     values = {
         **launch.constants,
@@ -52,7 +63,7 @@ def entry_of(launch: Launch, run: Run) -> Entry:
     words = (re.sub(r"\s| at 0x[0-9a-f]+", "", f"{name}={value}") for name, value in values.items())
     return Entry(
         kernel=launch.kernel,
-        file=os.path.basename((launch.definition or "").rpartition(":")[0]),
+        module=launch.module,
         arch=run.device.arch,
         triton=run.triton or "",
         dtypes=" ".join(launch.dtypes),
@@ -60,12 +71,8 @@ def entry_of(launch: Launch, run: Run) -> Entry:
         verdict=launch.verdict,
         resource=launch.resource,
         bytes=launch.least_shared,
-        origin=min(origins_of(launch, run)),
+        origins=launch.tests or (_script_of(run),),
     )
-
-
-def origins_of(launch: Launch, run: Run) -> Sequence[str]:
-    return launch.tests or [_script_of(run)]
 
 
 def _script_of(run: Run) -> str:
@@ -95,19 +102,22 @@ def existing_baseline(path: Path) -> tuple[Entry, ...]:
 def write_baseline(report: Report, path: str | Path) -> int:
     """Records the report's launches, and keeps the file's entries for what it did not check. Returns how many."""
     path = Path(path)
-    fresh = [entry_of(launch, run) for run in report.runs for launch in run.launches if launch.verdict != "incomplete"]
+    fresh = [entry for run in report.runs for entry in entries_of(run) if entry.verdict != "incomplete"]
     checked = {(run.device.arch, run.triton, origin) for run in report.runs for origin in _wholly_checked(run)}
     keys = {entry.key for entry in fresh}
-    kept = [
-        entry
-        for entry in existing_baseline(path)
-        if entry.key not in keys and (entry.arch, entry.triton, entry.origin) not in checked
-    ]
-    ordered = sorted([*kept, *fresh], key=lambda entry: tuple(map(str, astuple(entry))))
-    entries = {replace(entry, origin=""): entry for entry in reversed(ordered)}  # the first origin stands for all
-    lines = ",\n".join(f"  {json.dumps(encode(entry))}" for entry in reversed(entries.values()))
+    origins: dict[Entry, set[str]] = {}
+    for entry in fresh:
+        origins.setdefault(replace(entry, origins=()), set()).update(entry.origins)
+    for entry in existing_baseline(path):
+        unchecked = {one for one in entry.origins if (entry.arch, entry.triton, one) not in checked}
+        if unchecked and ((bare := replace(entry, origins=())) in origins or entry.key not in keys):
+            origins.setdefault(bare, set()).update(unchecked)
+    entries = (
+        replace(e, origins=tuple(sorted(own)[: 1 if e.verdict == "fits" else None])) for e, own in origins.items()
+    )
+    lines = ",\n".join(sorted(f"  {json.dumps(encode(entry))}" for entry in entries))
     write_atomically(path, f'{{"{_MARK}": {FORMAT}, "launches": [\n{lines}\n]}}\n')
-    return len({entry.key for entry in fresh})
+    return len(keys)
 
 
 def _wholly_checked(run: Run) -> Iterable[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from packaging.version import InvalidVersion, Version
 
-from shmemdoctor.gate.baseline import Entry, entry_of, origins_of
+from shmemdoctor.gate.baseline import Entry, entries_of
 from shmemdoctor.model import Run
 
 
@@ -13,19 +13,19 @@ def earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
     """One for each launch. An entry stands for one changed launch at most, and only if its own launch is gone."""
     by_kernel: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
     for entry in _for(run, baseline):
-        by_kernel[entry.kernel, entry.file, entry.dtypes].append(entry)
-    now = [entry_of(launch, run) for launch in run.launches]
-    options = [by_kernel[entry.kernel, entry.file, entry.dtypes] for entry in now]
+        by_kernel[entry.kernel, entry.module, entry.dtypes].append(entry)
+    now = entries_of(run)
+    options = [by_kernel[entry.kernel, entry.module, entry.dtypes] for entry in now]
     found = [
         min((old for old in olds if old.launch == new.launch), key=lambda old: _distance(new, old), default=None)
         for new, olds in zip(now, options, strict=True)
     ]
     pairs = [
-        (_distance(now[index], old), index, old)
-        for index, launch in enumerate(run.launches)
+        (_distance(new, old), index, old)
+        for index, new in enumerate(now)
         if found[index] is None
         for old in options[index]
-        if old.origin in origins_of(launch, run)
+        if not set(old.origins).isdisjoint(new.origins)
     ]
     taken = set(found)
     for _, index, old in sorted(pairs, key=lambda pair: pair[:2]):

@@ -1,6 +1,7 @@
 """`[tool.shmemdoctor]` in pyproject.toml, and the flags that beat it."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ FORMAT = 1
 Names = str | Sequence[str]
 _NO_HEADROOM, _USUAL_GROWTH = Amount(0), Amount(10, is_percent=True)
 _NAME = "shmemdoctor"
+_ANY_SPELLING = re.compile(r"shmem[-_]?doctor", re.IGNORECASE)
 _LISTS = ("devices", "triton", "tune", "ignore")
 _KEYS = ("format", *_LISTS, "scripts", "headroom", "baseline", "max-growth", "fixes", "timeout")
 
@@ -36,6 +38,12 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     file: Path | None = None
     """Where they were read."""
+
+    @property
+    def files(self) -> list[Path | None]:
+        """All that a check under these settings reads."""
+        scripts = (Path(script.folder or "", script.target) for script in self.scripts if not script.is_module)
+        return [self.file, self.baseline, self.fixes, *scripts]
 
     def with_flags(self, prefix: str = "--", **flags: Any) -> "Settings":
         """A flag that is None or empty was not given."""
@@ -71,7 +79,7 @@ def find_settings(start: Path) -> Settings:
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         # Another tool's broken file is not ours to refuse.
-        if path.is_file() and _NAME in read_text(path) and (table := _table_in(path)):
+        if path.is_file() and _ANY_SPELLING.search(read_text(path)) and (table := _table_in(path)):
             return _settings(table, path)
         if (folder / ".git").exists():
             break
@@ -86,6 +94,8 @@ def read_settings(path: Path) -> Settings:
 
 def _table_in(path: Path) -> Table | None:
     tools = Table(read_toml(path), str(path)).table("tool")
+    if misspelt := next((name for name in tools.data if name != _NAME and _ANY_SPELLING.fullmatch(name)), None):
+        raise UsageError(f"{path} has [tool.{misspelt}]; did you mean [tool.{_NAME}]?")
     return Table(tools.get(_NAME, dict), f"{path}, [tool.{_NAME}]") if _NAME in tools.data else None
 
 
@@ -100,6 +110,8 @@ def _settings(table: Table, path: Path) -> Settings:
     files = {key: path.parent / table.get(key, str) for key in ("baseline", "fixes") if key in table.data}
     scripts = tuple(_script(entry, table, path.parent) for entry in table.get("scripts", list, []))
     settings = Settings(scripts=scripts, timeout=table.get("timeout", float, DEFAULT_TIMEOUT), file=path)
+    if not 0 < settings.timeout < float("inf"):
+        table.fail("'timeout' must be a positive number of seconds")
     with _blamed_on(table):
         amounts = {"headroom": table.data.get("headroom"), "max_growth": table.data.get("max-growth")}
         return settings.with_flags("", **names, **files, **amounts)

@@ -184,6 +184,8 @@ class Launch:
     constants: Setting = field(default_factory=dict)
     """The constexprs that all configs share."""
     usage: Usage | None = None
+    module: str = ""
+    """Where the kernel is written, in a way that does not depend on where the project lies."""
     dtypes: tuple[str, ...] = ()
     """Of its pointer arguments, each once."""
     signature: str = ""

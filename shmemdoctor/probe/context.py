@@ -1,5 +1,6 @@
 """What every process of one run knows."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,8 +11,9 @@ from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 
 @dataclass
 class Scope:
-    """The test that is running, if any, and what has been said of it."""
+    """The process that runs the user's code, the test that it is in, if any, and what has been said of that."""
 
+    pid: int = 0
     test: str | None = None
     said: set[Noticed] = field(default_factory=set)
 
@@ -29,6 +31,11 @@ class Context:
     @property
     def device(self) -> Device:
         return self.task.device
+
+    @property
+    def in_script(self) -> bool:
+        """False in a fork of it, whether the script's own or an examiner."""
+        return os.getpid() == self.scope.pid
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
         self._say("gap", code, message, site, advice)

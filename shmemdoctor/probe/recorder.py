@@ -39,11 +39,9 @@ class Recorder(contextlib.ExitStack):
         self._context, self._round, self._execute = context, round_, execute
         self._numbering = numbering or (lambda _: (len(self._indices), True))
         self._ties: set[Tied] = set()
-        self.refused: list[int] = []
-        """The launches at which a handler was given the error that it waits for."""
+        self.launches = 0
         self._capture = Capture(self)
         self._measurer = Measurer(context)
-        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._indices: dict[tuple[str, ...], int] = {}
         self._ordinals: Counter[tuple[str, str]] = Counter()
@@ -67,7 +65,7 @@ class Recorder(contextlib.ExitStack):
         return StandIn(request, Keyed.of(request, self._context).key, self)
 
     def launched(self, captured: Captured) -> None:
-        if os.getpid() != self._pid:
+        if not self._context.in_script:
             self._context.gap(
                 "child-process",
                 f"a child process launches {captured.variants[0].kernel.name}",
@@ -76,12 +74,11 @@ class Recorder(contextlib.ExitStack):
             )
             return
         error = None if captured.warmup else self._expected_error(captured.variants)
-        index = -1
+        index, self.launches = -1, self.launches + 1
         if not self._round.is_abandoned:
             with self._lock:
                 index = self._record(captured, tentative=captured.warmup or error is not None)
         if error:
-            self.refused += [index] if index >= 0 else []
             raise error
         if not captured.warmup:
             self._run(index, captured)
@@ -100,14 +97,14 @@ class Recorder(contextlib.ExitStack):
             if tentative:
                 self._tentative.add(index)
                 self._warmed.update(dict.fromkeys(identity if len(identity) == 1 else (), index))
-            if tentative == is_first:  # otherwise what is assumed, or what the first process said, still holds
-                self._context.channel.send(Intent(index, tentative))
+                self._context.channel.send(Intent(index, tentative=True))
             if is_first:
                 self._examine(index, captured)
         elif index in self._tentative and not tentative:
             self._tentative.remove(index)
             self._context.channel.send(Intent(index, tentative=False))
-        if (test := self._context.scope.test) and (tie := Tied(index, test)) not in self._ties:
+        tie = Tied(index, self._context.scope.test, tentative)
+        if self._context.task.program.kind == "suite" and tie not in self._ties:
             self._ties.add(tie)
             self._context.channel.send(tie)
         if captured.tuning_key:

@@ -28,12 +28,12 @@ _stage = Patches()
 
 
 def play_script(context: Context, round_: Round) -> None:
-    pid = os.getpid()
+    context.scope.pid = os.getpid()
     if context.task.private_home:
         os.environ["HOME"] = str(round_.folder)
         os.environ.pop("XDG_CACHE_HOME", None)
     finish = (_on_real_gpu if context.task.host else _on_virtual_gpu)(context, round_)
-    if os.getpid() == pid:
+    if context.in_script:
         finish()
         round_.mark_ended()
 
@@ -41,13 +41,13 @@ def play_script(context: Context, round_: Round) -> None:
 def play_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
     from shmemdoctor.probe.suite.session import Session  # pytest is there only where a suite is
 
-    pid, reads = os.getpid(), SuiteReads(context, attempts)
+    context.scope.pid, reads = os.getpid(), SuiteReads(context, attempts)
     gpu = _stage.enter_context(VirtualGpu(context, attempts, reads))
     recorder = _stage.enter_context(Recorder(context, attempts, gpu.execute, share.index_of))
     reads.install(_stage)
     _apply_fixes(context)
     Session(context, attempts, share, worker, reads, gpu, recorder).run()
-    if os.getpid() == pid:
+    if context.in_script:
         attempts.mark_ended()
 
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space, knobs_for
@@ -13,6 +14,7 @@ from shmemdoctor.probe.compat.layers import Call, descend
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed
 from shmemdoctor.probe.source.roles import Roles, roles_of
+from shmemdoctor.projects import project_path
 
 _SCHEDULE = ("num_warps", "num_stages")
 
@@ -33,6 +35,7 @@ class Subject:
         return Launch(
             kernel=self.kernels[0].request.name,
             site=self._context.sites.here(),
+            module=_module_of(self.function.fn) if self.function else "",
             caller=self._context.sites.caller(),
             dtypes=self.kernels[0].request.dtypes,
             signature=hashlib.sha256(self.kernels[0].request.argument_types.encode()).hexdigest()[:8],
@@ -132,6 +135,11 @@ class Subject:
         declared = [self.function.arg_names[index] for index in self.function.constexprs] if self.function else []
         shown = {name: plain(first[name]) for name in declared if name in first}
         return {name: value for name, value in shown.items() if all(plain(o.get(name)) == value for o in others)}
+
+
+def _module_of(function: Any) -> str:
+    name = str(function.__module__)
+    return project_path(Path(function.__code__.co_filename)) if name in ("__main__", "<run_path>") else name
 
 
 def keyed(variant: Variant) -> Keyed:

@@ -81,6 +81,7 @@ class Controller(Progress):
             self._destination = Destination(
                 option.shmem_format or "text", output, FORMATS, verbose=option.shmem_verbose
             )
+            self._destination.spare(*settings.files, new_baseline)
 
     def pytest_report_header(self) -> str:
         return "shmemdoctor: the tests run on a virtual GPU, to see whether their kernels can launch"

@@ -111,7 +111,7 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
     if fix := launch.closest:
         lines.append(f"help: {change_text(fix) or setting_text(fix.setting)} fits ({fix.shared} B); {fix_facts(fix)}")
         lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-    elif launch.verdict == "fails" and (launch.search != "skipped" or not launch.usage):
+    elif launch.verdict == "fails":
         lines.append(no_fix_text(launch))
     return "\n".join(lines)
 
@@ -214,7 +214,7 @@ def fix_facts(fix: Fix) -> str:
 
 def no_fix_text(launch: Launch) -> str:
     if launch.search == "skipped":
-        return "no setting was searched for; run without --quick to get one"
+        return "no setting was searched for" + ("" if launch.usage else "; run without --quick to get one")
     least = f"; the least need is {launch.least} B" if launch.least is not None else ""
     if launch.search == "cut_short":
         return f"the search was cut short before it found a safe setting{least}"

@@ -51,8 +51,7 @@ class Assembly:
         if isinstance(event, Found):
             self._found[event.index] = event
         elif isinstance(event, Intent):
-            # Of several workers, one that relies on the launch may be heard before one that only tries it.
-            self._tentative[event.index] = event.tentative and self._tentative.get(event.index, True)
+            self._tentative[event.index] = event.tentative
             self._survived.update([event.index] if event.survived else [])
         elif isinstance(event, SharedWinner):
             self._shared_winners.append(event)
@@ -94,8 +93,10 @@ class Assembly:
         if not self._finished:
             gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
         if not launches and not gaps:
-            who = "the tests call their" if self._task.program.kind == "suite" else "the script calls its"
-            advice = f"make sure that {who} kernels on device='cuda'"
+            what = (
+                "tests are selected, and call their" if self._task.program.kind == "suite" else "the script calls its"
+            )
+            advice = f"make sure that {what} kernels on device='cuda'"
             gaps.append(Notice("no-launch", "no Triton kernel was launched", advice=advice))
         executed = any(found.launch.observed for found in self._found.values())
         return Run(
@@ -118,6 +119,8 @@ class Assembly:
     def _was_only_tried(self, index: int) -> bool:
         """Whether the script tried a setting that overflows, and then really launched the kernel with one that fits."""
         tried = self._found[index].launch
+        if self._task.program.kind == "suite":
+            return tried.verdict == "fails" and self._suite.only_tries(index)
         if tried.verdict != "fails" or not self._tentative.get(index):
             return False
         return index in self._survived or any(

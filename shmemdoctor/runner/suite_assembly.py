@@ -12,11 +12,11 @@ class SuiteAssembly:
     def __init__(self) -> None:
         self._order: dict[str, int] = {}
         self._ended: dict[str, SuiteItem] = {}
-        self._ties: dict[int, set[str]] = {}
+        self._ties: dict[int, set[Tied]] = {}
 
     def take(self, event: SuiteEvent) -> None:
         if isinstance(event, Tied):
-            self._ties.setdefault(event.index, set()).add(event.test)
+            self._ties.setdefault(event.index, set()).add(event)
             return
         for test in event.tests if isinstance(event, Collected) else (event.item.id,):
             self._order.setdefault(test, len(self._order))
@@ -31,7 +31,12 @@ class SuiteAssembly:
         return tuple(self._ended.get(test) or SuiteItem(test, "stopped") for test in self._order)
 
     def tests_of(self, index: int) -> tuple[str, ...]:
-        return tuple(sorted(self._ties.get(index, ()), key=self._position))
+        return tuple(sorted({tie.test for tie in self._ties.get(index, ()) if tie.test}, key=self._position))
+
+    def only_tries(self, index: int) -> bool:
+        """Whether every test that makes the launch is ready for it to overflow, and then runs to its end."""
+        ends = [self._ended[test].end if test in self._ended else None for test in self.tests_of(index)]
+        return index in self._ties and all(tie.tentative for tie in self._ties[index]) and set(ends) <= {"finished"}
 
     def in_order(self, launches: Sequence[Launch]) -> tuple[Launch, ...]:
         return tuple(sorted(launches, key=lambda launch: self._position(launch.tests[0]) if launch.tests else -1))

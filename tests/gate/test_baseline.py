@@ -41,6 +41,9 @@ def outcomes(path, now, **settings):
         ([launch(96)], [launch(96)], ["known"]),
         ([launch(96)], [launch(100, block=64)], ["known"]),
         ([launch(96)], [launch(128, block=64)], ["grown"]),
+        ([launch(96)], [replace(launch(96), module="other")], ["new"]),
+        ([launch(96)], [launch(96), launch(96)], ["known", "new"]),
+        ([launch(96), launch(96)], [launch(96), launch(96)], ["known", "known"]),
         ([launch(32)], [launch(48)], ["grown"]),
         ([launch(0)], [launch(1)], [None]),
         ([launch(64)], [launch(65, block=64)], ["new"]),
@@ -101,6 +104,12 @@ def test_writing_keeps_what_was_not_checked_or_not_checked_whole(path):
     assert len(read_baseline(path)) == 3
     write_baseline(report(launch(96)), path)
     assert len(read_baseline(path)) == 2
+
+
+def test_a_failure_stays_known_while_a_test_that_was_not_run_makes_it(path):
+    write_baseline(report(launch(96, tests=("t::a", "t::b"))), path)
+    write_baseline(report(launch(8, block=8, tests=("t::a",))), path)
+    assert outcomes(path, report(launch(96, tests=("t::b",)))) == ["known"]
 
 
 def test_an_unmeasured_launch_is_incomplete_unless_it_is_ignored():

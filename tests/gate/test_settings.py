@@ -96,6 +96,7 @@ def test_a_sweep_fills_only_its_own_names_once():
         (["--headroom", "1", "--quick", "a.py"], "--quick leaves out"),
         (["--baseline", "a", "--write-baseline", "b", "a.py"], "choose one"),
         (["--write-baseline", "a.py", "a.py"], "not valid JSON"),
+        (["--output", "a.py", "a.py"], "would overwrite a.py"),
         (["--config", "a.py", "a.py"], "has no [tool.shmemdoctor]"),
     ],
 )

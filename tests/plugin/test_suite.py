@@ -22,7 +22,9 @@ def folder(tmp_path_factory):
     shutil.copy(SCRIPTS / "suite.py", folder / "test_all.py")
     (folder / "test_unreadable.py").write_text("import a_module_that_is_missing")
     (folder / "conftest.py").write_text(CONFTEST)
-    (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-config -p no:benchmark\nfilterwarnings = error\nown_key = 1")
+    (folder / "pytest.ini").write_text(
+        "[pytest]\naddopts = --strict-config -p no:benchmark\nfilterwarnings = error\nown_key = 1"
+    )
     return folder
 
 
@@ -43,7 +45,20 @@ def status_of(result, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["of_torch", "of_numbers", "in_helpers", "of_unittest", "that_need_the_values", "by_name_only"]
+    "name",
+    [
+        "of_torch",
+        "of_numbers",
+        "in_helpers",
+        "of_unittest",
+        "that_need_the_values",
+        "by_name_only",
+        "through_a_cache",
+        "through_a_fixture",
+        "that_may_skip",
+        "that_are_caught",
+        "before_a_method",
+    ],
 )
 def test_checks_do_not_stop_a_test(whole, name):
     result, run = whole
@@ -60,6 +75,8 @@ def test_checks_do_not_stop_a_test(whole, name):
         ("test_stops_as_expected", "test-stopped"),
         ("test_stops_in_a_fixture", "test-stopped"),
         ("test_unreadable.py", "test-stopped"),
+        ("test_skips_halfway", "test-stopped"),
+        ("test_skips_on_an_error", "test-stopped"),
         ("test_crashes", "script-died"),
         ("test_branches_on_what_cannot_be_computed", "uncomputed-value"),
         ("test_compiles[0]", "torch-compile"),
@@ -83,7 +100,8 @@ def test_the_outcome_speaks_only_of_resources(whole, folder):
         "NO",
     ]
     suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
-    assert (int(suite.get("tests")), suite.get("failures")) == (len(run["tests"]), "9")
+    assert (int(suite.get("tests")), suite.get("failures")) == (len(run["tests"]), "11")
+    assert status_of(result, "by_unittest") == "SKIPPED"
 
 
 def test_workers_find_the_same(whole, folder):
@@ -105,6 +123,16 @@ def test_the_tests_after_one_that_hangs_are_run(folder):
     _, run = checked(folder, "test_all.py", "-k", "hangs or a_launch", "--shmem-timeout=5", HANG=1)
     assert [(gap["code"], gap["tests"]) for gap in run["gap_details"][:1]] == [("timeout", ["test_all.py::test_hangs"])]
     assert [item["end"] for item in run["tests"]] == ["stopped", "finished"]
+
+
+def test_a_test_that_expects_an_overflow_excuses_no_other(folder):
+    (folder / "other.py").write_text(
+        "import test_all\nfrom kernels import *\n"
+        "def test_plain(): matmul[tiles](*operands(64), BM=64, BN=64, BK=128, num_stages=5)\n"
+        "def test_expecting(): test_all.test_expects_the_overflow()"
+    )
+    result, run = checked(folder, "other.py", "--shmem-quick")
+    assert (result.code, run["verdict"]) == (1, "fails")
 
 
 def test_groups_stay_with_one_worker(tmp_path):

@@ -1,5 +1,6 @@
 """A GPU test suite. Each `checks_*` test ends in a launch that is seen only if its checks let it through."""
 
+import functools
 import math
 import os
 import time
@@ -153,3 +154,76 @@ def test_expects_the_overflow():
 
 def test_without_a_launch(request):
     assert request.config.getoption("size") == 3
+
+
+@functools.cache
+def cached_sum():
+    return int(copied(torch.ones(8, device="cuda")).sum())
+
+
+@pytest.fixture(scope="module")
+def is_positive():
+    return bool(copied(torch.ones(8, device="cuda")).sum() > 0)
+
+
+def test_checks_through_a_cache():
+    if cached_sum() == 8:
+        last_launch()
+
+
+def test_checks_through_a_fixture(is_positive):
+    if is_positive:
+        last_launch()
+
+
+def skip_if_zero(y):
+    if y.abs().max().item() == 0:
+        pytest.skip("nothing to compare")
+
+
+def test_checks_that_may_skip():
+    skip_if_zero(copied(torch.ones(8, device="cuda")))
+    last_launch()
+
+
+def test_checks_that_are_caught():
+    y = copied(torch.ones(8, device="cuda"))
+    try:
+        torch.testing.assert_close(y, 2 * y)
+    except AssertionError:
+        last_launch()
+
+
+class Backend:
+    def matmul(self):
+        last_launch()
+
+
+def multiply(backend):
+    backend.matmul()
+
+
+def launch_if_positive(y, backend):
+    if y.sum() > 0:
+        multiply(backend)
+
+
+def test_checks_before_a_method():
+    launch_if_positive(copied(torch.ones(8, device="cuda")), Backend())
+
+
+def test_skips_halfway():
+    last_launch()
+    pytest.skip("enough")
+
+
+def test_skips_on_an_error():
+    try:
+        torch.ops.missing.operator()
+    except Exception:
+        pytest.skip("not built")
+
+
+class TestSkipping(unittest.TestCase):
+    def test_skipped_by_unittest(self):
+        self.skipTest("not here")

@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import inspect
+import itertools
 import logging
 import re
 from collections import ChainMap
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from shmemdoctor.probe import sites
+from shmemdoctor.probe.source.handlers import is_caught
 from shmemdoctor.probe.source.syntax import (
     UNRESOLVED,
     called_name,
@@ -30,7 +32,7 @@ from shmemdoctor.probe.source.syntax import (
 _ASSERTS = re.compile(r"_?assert.*")
 _READS = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero", "bool", "int", "float"}
 _HARMLESS_MODULES = {"torch", "numpy", "math", "builtins", "logging", "warnings", "pytest", "_pytest", "_warnings"}
-_MAY_RUN_CODE = {
+_CHANGES_THE_COURSE = {
     "autograd",
     "backward",
     "ops",
@@ -42,6 +44,10 @@ _MAY_RUN_CODE = {
     "filter",
     "next",
     "setattr",
+    "skip",
+    "xfail",
+    "exit",
+    "importorskip",
 }
 _VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float, list, tuple, dict, logging.Logger)
 _METHODS = {name for kind in (torch.Tensor, np.ndarray, str, logging.Logger) for name in dir(kind) if name[-1] != "_"}
@@ -58,6 +64,8 @@ class Check:
 
 def check_here(*, sizing: bool = False) -> Check | None:
     """With `sizing`, the value gives the shape of something, which the rest of the statement may pass on."""
+    if is_caught():
+        return None
     is_direct = True
     for frame in (frame for frame in sites.frames() if not sites.is_machinery(frame.f_code.co_filename)):
         statement, function = _place(frame.f_code.co_filename, frame.f_lineno)
@@ -149,10 +157,10 @@ def _is_harmless(function: _Function, scope: Mapping[str, Any], depth: int) -> b
 
 def _is_harmless_call(call: ast.Call, scope: Mapping[str, Any], function: _Function | None, depth: int) -> bool:
     names, name = dotted(call.func), called_name(call)
-    if not name or name.endswith("_") or _MAY_RUN_CODE.intersection(names or [name]):
+    if not name or name.endswith("_") or _CHANGES_THE_COURSE.intersection(names or [name]):
         return False
     if names is None:
-        return name in _METHODS
+        return name in _METHODS and _holds_only_values(call.func, scope)
     owner = resolve(names[:-1], scope) if len(names) > 1 else None
     if owner is UNRESOLVED or isinstance(owner, _VALUES):
         is_own_list = name in ("append", "extend") and function and _is_own(getattr(call.func, "value"), function)  # noqa: B009
@@ -164,7 +172,25 @@ def _is_harmless_call(call: ast.Call, scope: Mapping[str, Any], function: _Funct
         return False
     if module in _HARMLESS_MODULES or (module in ("unittest", "triton", "shmemdoctor") and _ASSERTS.fullmatch(name)):
         return not isinstance(owner, torch.nn.Module)
-    return depth < _DEEPEST and _is_harmless_function(callee, depth + 1)
+    # Its parameters are taken for values, so they must be.
+    is_given_values = all(_holds_only_values(part, scope) for part in (*call.args, *call.keywords))
+    return is_given_values and depth < _DEEPEST and _is_harmless_function(callee, depth + 1)
+
+
+def _holds_only_values(node: ast.AST, scope: Mapping[str, Any]) -> bool:
+    """An object of the user's may have a method with the name of a tensor's."""
+    if isinstance(node, ast.Call):  # it is judged as a call
+        return all(_holds_only_values(part, scope) for part in (*node.args, *node.keywords))
+    if names := dotted(node):
+        found = [resolve(names[:length], scope) for length in range(1, len(names) + 1)]
+        return any(isinstance(value, torch.Tensor) for value in found) or _is_value(found[-1])
+    return all(_holds_only_values(child, scope) for child in ast.iter_child_nodes(node))
+
+
+def _is_value(value: Any) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_value, itertools.islice(value.values() if isinstance(value, dict) else value, 64)))
+    return value is None or value is UNRESOLVED or isinstance(value, (*_VALUES, torch.dtype, torch.device))
 
 
 def _is_harmless_function(callee: Any, depth: int) -> bool:

@@ -1,6 +1,7 @@
-"""The rounds of a test suite. Each test has its own, all in one process, so that the other tests need not run again."""
+"""The rounds of a test suite. Each test has its own, so that the other tests need not run again."""
 
 import json
+from typing import NamedTuple
 
 from shmemdoctor.probe.rounds import MAX_ROUNDS, Round
 
@@ -9,6 +10,13 @@ _LEAST_GRACE = 3.0
 
 class AttemptAbandoned(BaseException):
     """Ends a test that has gone on for long enough on wrong values."""
+
+
+class Repeat(NamedTuple):
+    key: str
+    """Of the test."""
+    wanted: dict[str, str]
+    number: int
 
 
 class Attempts(Round):
@@ -22,17 +30,22 @@ class Attempts(Round):
         test: str | None = json.loads((self._lines("tests") or ["null"])[-1])
         return test
 
-    def begin(self, test: str | None) -> None:
+    def begin(self, test: str | None, repeat: Repeat | None = None) -> None:
         self._append("tests", [json.dumps(test)])
-        self.wanted, self._missing, self._number = {}, {}, 0
-        self.repeat()
-        self.is_last = test is None
-
-    def repeat(self) -> None:
-        self.wanted, self._missing = {**self.wanted, **self._missing}, {}
-        self._number += 1
-        self.is_last = self._number == MAX_ROUNDS
+        self.wanted, self._number = (repeat.wanted, repeat.number) if repeat else ({}, 1)
+        self.is_last = test is None or self._number == MAX_ROUNDS
         self.start_clock()
+
+    def ask_for_repeat(self, key: str) -> None:
+        (self.folder / "repeat").write_text(json.dumps([key, {**self.wanted, **self._missing}, self._number + 1]))
+
+    def take_repeat(self) -> Repeat | None:
+        """What the last process asked for."""
+        if not (path := self.folder / "repeat").exists():
+            return None
+        repeat = Repeat(*json.loads(path.read_text()))
+        path.unlink()
+        return repeat
 
     @property
     def is_abandoned(self) -> bool:

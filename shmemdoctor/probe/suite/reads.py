@@ -1,7 +1,6 @@
 """Lets a test's checks pass on values that were never computed, so that it goes on to its other launches."""
 
 import math
-import os
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,6 +13,7 @@ from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.source.checks import check_here
+from shmemdoctor.probe.source.handlers import is_caught
 from shmemdoctor.probe.source.uses import use_of_read
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.probe.virtual_gpu.state import EXACT, Origins
@@ -24,7 +24,6 @@ _NUMPY_ASSERTS = ("allclose", "array_equal", "almost_equal", "array_almost_equal
 class SuiteReads(Reads):
     def __init__(self, context: Context, round_: Round) -> None:
         super().__init__(context, round_)
-        self._pid = os.getpid()
         self.made_up = EXACT
         """Behind the last answer that was given to a check."""
 
@@ -48,10 +47,10 @@ class SuiteReads(Reads):
     @property
     def _is_the_test(self) -> bool:
         """An examiner is a fork of the test, and its comparisons must be real."""
-        return os.getpid() == self._pid
+        return self._context.in_script
 
     def _assert(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._is_the_test:
+        if not self._is_the_test or is_caught():
             original(*args, **kwargs)
 
     def _compare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +64,7 @@ class SuiteReads(Reads):
         is_traceable = self._traced(value, origins, how) is not None
         if not check and (
             how in ("__bool__", "__index__")
-            or use_of_read(frame, plain=not is_traceable, asserted="shown") == "decides"
+            or use_of_read(frame, plain=not is_traceable, asserted="decides" if is_caught() else "shown") == "decides"
         ):
             self.decide(origins)
             return value

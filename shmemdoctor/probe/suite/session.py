@@ -1,7 +1,9 @@
 """One worker's pytest, inside the probe. It logs no reports: what it finds travels to the user's pytest as events."""
 
+import functools
 import os
 import sys
+import unittest
 from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -10,15 +12,16 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from shmemdoctor.model import SuiteItem
+from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.recorder import Recorder
 from shmemdoctor.probe.script import ADVICE, summary_of
-from shmemdoctor.probe.suite.attempts import Attempts
+from shmemdoctor.probe.suite.attempts import Attempts, Repeat
 from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.state import EXACT
-from shmemdoctor.protocol import Collected, Intent, ItemEnded
+from shmemdoctor.protocol import Collected, ItemEnded
 from shmemdoctor.runtime.pytest_options import WORKER, run_in_one_process
 
 _LONGEST_DETAIL = 4000
@@ -92,19 +95,37 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._context.channel.send(Collected(tuple(item.nodeid for item in session.items)))
+        """The tests run in a fork. A repeat gets a fresh one, where no fixture or cache holds a made-up value."""
+        context, repeat = self._context, None
+        context.channel.send(Collected(tuple(item.nodeid for item in session.items)))
+        while True:
+            self._attempts.begin(None)
+            status = os.waitpid(processes.fork(functools.partial(self._run_tests, session, repeat)), 0)[1]
+            repeat, context.scope.test = self._attempts.take_repeat(), self._attempts.running
+            if not repeat and (status or context.scope.test):
+                who = "the test" if context.scope.test else "pytest"
+                context.gap("script-died", f"{who} {processes.describe_end(status)} before its end", advice=ADVICE)
+            if context.scope.test is None:
+                return True
+
+    def _run_tests(self, session: pytest.Session, repeat: Repeat | None) -> None:
+        self._context.scope.pid = os.getpid()
         mine = self._claimed(session.items)
         following = next(mine, None)
         while current := following:
             # pytest must know the next test, to tear down only what that does not share.
             following, (key, item) = next(mine, None), current
-            if self._share.start(key):
-                self._context.scope.test = item.nodeid
-                self._attempts.begin(item.nodeid)
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
-        self._context.scope.test = None
+            is_repeated = repeat is not None and repeat.key == key
+            if not (is_repeated or self._share.start(key)):
+                continue
+            self._context.scope.test = item.nodeid
+            self._attempts.begin(item.nodeid, repeat if is_repeated else None)
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
+            if self._attempts.is_abandoned:
+                self._attempts.ask_for_repeat(key)
+                session._setupstate.teardown_exact(None)
+                return
         self._attempts.begin(None)
-        return True
 
     def _claimed(self, items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
         seen: Counter[str] = Counter()
@@ -117,9 +138,8 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         reports = self._attempt(item, nextitem)
-        while self._attempts.is_abandoned:
-            self._attempts.repeat()
-            reports = self._attempt(item, nextitem)
+        if self._attempts.is_abandoned:
+            return True
         for error in self._errors[:1]:
             self._context.gap(
                 "test-stopped",
@@ -127,8 +147,6 @@ class Session:
                 self._context.sites.of_error(error),
                 ADVICE,
             )
-        for index in () if self._errors else self._recorder.refused:  # the test expected the overflow
-            self._context.channel.send(Intent(index, tentative=True, survived=True))
         self._gpu.finish()
         line = item.location[1]
         self._end(item.nodeid, self._context.sites.show(str(item.path), (line or 0) + 1), reports)
@@ -137,7 +155,7 @@ class Session:
 
     def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         self._gpu.renew()
-        self._reads.made_up, self._recorder.refused, self._errors = EXACT, [], []
+        self._reads.made_up, self._errors = EXACT, []
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
         failed_a_check = any(isinstance(error, (AssertionError, pytest.fail.Exception)) for error in self._errors)
         if failed_a_check and self._reads.made_up and not self._attempts.is_abandoned:
@@ -147,13 +165,18 @@ class Session:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         report = (yield).get_result()  # by now, the errors of unittest's cases are in `call` too
-        skips = (pytest.skip.Exception, pytest.xfail.Exception)
-        if (
-            call.excinfo
-            and not isinstance(call.excinfo.value, skips)
-            and (report.failed or hasattr(report, "wasxfail"))
+        error = call.excinfo.value if call.excinfo else None
+        if (error and (report.failed or (call.when == "call" and not self._is_plain_skip(error, report)))) or (
+            error and hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
         ):
-            self._errors.append(call.excinfo.value)
+            self._errors.append(error)
+        self._recorder.launches = 0
+
+    def _is_plain_skip(self, error: BaseException, report: pytest.TestReport) -> bool:
+        """A test that gives up after a launch, or on an error, might have gone on with a real GPU."""
+        cause = error.__context__
+        has_cause = cause is not None and not isinstance(cause, (ImportError, unittest.SkipTest))
+        return not (hasattr(report, "wasxfail") or has_cause or self._recorder.launches)
 
     def _end(self, test: str, site: str | None, reports: list[Any]) -> None:
         item = SuiteItem(test, "finished", site)
