@@ -119,6 +119,7 @@ class Session:
             if not (is_repeated or self._share.start(key)):
                 continue
             self._context.scope.test = item.nodeid
+            self._context.scope.said.clear()
             self._attempts.begin(item.nodeid, repeat if is_repeated else None)
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
             if self._attempts.is_abandoned:
@@ -140,14 +141,16 @@ class Session:
         reports = self._attempt(item, nextitem)
         if self._attempts.is_abandoned:
             return True
-        for error in self._errors[:1]:
+        self._gpu.finish()
+        # What could not be run here, such as a child process, is mostly also why the test stopped.
+        is_explained = any(said.kind == "gap" for said in self._context.scope.said)
+        for error in () if is_explained else self._errors[:1]:
             self._context.gap(
                 "test-stopped",
                 f"the test stopped early with {summary_of(error)}",
                 self._context.sites.of_error(error),
                 ADVICE,
             )
-        self._gpu.finish()
         line = item.location[1]
         self._end(item.nodeid, self._context.sites.show(str(item.path), (line or 0) + 1), reports)
         self._errors.clear()  # their tracebacks hold the test's tensors
