@@ -23,11 +23,13 @@ def capture(task: Task) -> None:
 def stock(task: Task, folder: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = folder
     from shmemdoctor.probe.context import Context
+    from shmemdoctor.probe.processes import with_room_for_frames
     from shmemdoctor.probe.recorder import Recorder
     from shmemdoctor.probe.rounds import Round
     from shmemdoctor.probe.script import run_program
     from shmemdoctor.probe.sites import Sites
     from shmemdoctor.probe.virtual_gpu import VirtualGpu
+    from shmemdoctor.probe.virtual_gpu.reads import Reads
 
     compiled = []
 
@@ -36,9 +38,10 @@ def stock(task: Task, folder: str) -> None:
             compiled.extend(variant.kernel.request.compile().metadata.shared for variant in captured.variants)
 
     context = Context(Plan((task,), folder, folder, 1, 3600, "capture"), task, Channel(folder, 0), Sites("/"), "")
+    context.scope.pid = os.getpid()
     round_ = Round(folder, {}, is_last=True)
-    with VirtualGpu(context, round_) as gpu, Compiling(context, round_, gpu.execute):
-        run_program(context)
+    with VirtualGpu(context, round_, Reads(context, round_)) as gpu, Compiling(context, round_, gpu.execute):
+        with_room_for_frames(lambda: run_program(context))  # as the tool has, to be fair
     print(len(compiled))
 
 

@@ -147,6 +147,9 @@ def test_threads_and_tensor_memory_are_checked(batch):
     assert (launch.verdict, launch.resource, launch.required, launch.available) == ("fails", "threads", 2048, 1024)
     assert launch.closest.setting["num_warps"] <= 32
     (launch,) = batch["tensor_memory"].launches
+    if batch["tensor_memory"].triton.startswith("3.6."):  # it aborts on such a tile
+        assert (launch.verdict, "512" in launch.problem.message) == ("broken", True)
+        return
     assert launch.verdict == "fails"
     assert launch.configs[0].tensor_memory > 512
 
