@@ -39,15 +39,18 @@ def play_script(context: Context, round_: Round) -> None:
 
 
 def play_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
-    from shmemdoctor.probe.suite.session import Session  # pytest is there only where a suite is
+    # pytest is there only where a suite is.
+    from shmemdoctor.probe.suite.observer import Observer
+    from shmemdoctor.probe.suite.session import Session
 
     context.scope.pid, reads = os.getpid(), SuiteReads(context, attempts)
     gpu = _stage.enter_context(VirtualGpu(context, attempts, reads))
     recorder = _stage.enter_context(Recorder(context, attempts, gpu.execute, share.index_of))
     reads.install(_stage)
     _apply_fixes(context)
-    Session(context, attempts, share, worker, reads, gpu, recorder).run()
+    Session(context, attempts, share, worker).run(Observer(context, attempts, reads, gpu, recorder))
     if context.in_script:
+        gpu.finish()
         attempts.mark_ended()
 
 

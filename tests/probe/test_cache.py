@@ -1,3 +1,4 @@
+import os
 import textwrap
 
 import pytest
@@ -57,3 +58,18 @@ def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
     store = Store("/proc/no-such-cache", str(tmp_path))
     store.put("abcdef", Footprint(4096))
     assert store.get("abcdef") == Footprint(4096)
+
+
+def test_a_reinstalled_triton_is_the_same_build_and_an_edited_one_is_not(tmp_path, monkeypatch):
+    from shmemdoctor.probe.compat import caches
+
+    monkeypatch.setattr("triton.__file__", str(source := tmp_path / "__init__.py"))
+    source.write_text("a = 1")
+    (binary := tmp_path / "libtriton.so").write_bytes(bytes(1 << 20))
+    first = caches.build_identity()
+    os.utime(binary, (0, 0))
+    assert caches.build_identity() == first
+    source.write_text("a = 2")
+    second = caches.build_identity()
+    binary.write_bytes(b"1" + bytes((1 << 20) - 1))
+    assert len({first, second, caches.build_identity()}) == 3

@@ -12,6 +12,7 @@ import triton.runtime.cache
 
 from shmemdoctor.probe.patches import Patches
 
+_SAMPLE = 1 << 18
 _ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
 _COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
 _WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
@@ -47,15 +48,23 @@ def skip_saving_ir(patches: Patches) -> None:
 
 
 def build_identity() -> str:
-    """Tells apart two builds or edited copies of one version, without reading them."""
-    root = Path(triton.__file__).parent
-    parts = [triton.__version__]
+    """Tells apart two builds or edited copies of one version, but not two installs of one wheel, as in CI."""
+    root, digest = Path(triton.__file__).parent, hashlib.sha256(triton.__version__.encode())
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "include"})
         for name in sorted(names):
-            status = os.stat(os.path.join(folder, name))
-            parts.append(f"{name} {status.st_size} {status.st_mtime_ns}")
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+            digest.update(os.fsencode(name) + _sample_of(Path(folder, name)))
+    return digest.hexdigest()
+
+
+def _sample_of(path: Path) -> bytes:
+    """A source file whole. Of a binary, its size and its ends, which hold its build ID and its tables."""
+    with path.open("rb") as file:
+        if (size := path.stat().st_size) <= 2 * _SAMPLE or path.suffix == ".py":
+            return file.read()
+        head = file.read(_SAMPLE)
+        file.seek(-_SAMPLE, os.SEEK_END)
+        return str(size).encode() + head + file.read()
 
 
 def compiler_environment() -> str:

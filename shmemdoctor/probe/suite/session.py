@@ -1,62 +1,42 @@
-"""One worker's pytest, inside the probe. It logs no reports: what it finds travels to the user's pytest as events."""
+"""One worker's pytest, inside the probe: its options, and which tests it runs in which process."""
 
 import functools
 import os
 import sys
-import unittest
 from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
-from _pytest.runner import runtestprotocol
 
-from shmemdoctor.model import SuiteItem
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.recorder import Recorder
-from shmemdoctor.probe.script import ADVICE, summary_of
+from shmemdoctor.probe.script import ADVICE
 from shmemdoctor.probe.suite.attempts import Attempts, Repeat
-from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.suite.sharing import Share
-from shmemdoctor.probe.virtual_gpu import VirtualGpu
-from shmemdoctor.probe.virtual_gpu.state import EXACT
-from shmemdoctor.protocol import Collected, ItemEnded
+from shmemdoctor.protocol import Collected
 from shmemdoctor.runtime.pytest_options import WORKER, run_in_one_process
 
-_LONGEST_DETAIL = 4000
 _ENDED_WELL = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Session:
     """A pytest plugin."""
 
-    def __init__(
-        self,
-        context: Context,
-        attempts: Attempts,
-        share: Share,
-        worker: int,
-        reads: SuiteReads,
-        gpu: VirtualGpu,
-        recorder: Recorder,
-    ) -> None:
+    def __init__(self, context: Context, attempts: Attempts, share: Share, worker: int) -> None:
         self.__name__ = WORKER  # under which pytest registers it
         self._context, self._attempts, self._share, self._worker = context, attempts, share, worker
-        self._reads, self._gpu, self._recorder = reads, gpu, recorder
-        self._errors: list[BaseException] = []
 
-    def run(self) -> None:
+    def run(self, observer: object) -> None:
         task = self._context.task
         sys.argv = ["pytest", *task.program.arguments]
         sys.path[:0] = [entry for entry in task.spread.path if entry not in sys.path]
         if task.spread.workers > 1:
             os.environ["PYTEST_XDIST_WORKER"] = f"gw{self._worker}"
             os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(task.spread.workers)
-        if (code := pytest.main(list(task.program.arguments), plugins=[self])) not in _ENDED_WELL:
+        if (code := pytest.main(list(task.program.arguments), plugins=[self, observer])) not in _ENDED_WELL:
             reason = getattr(code, "name", f"status {code}").lower().replace("_", " ")
             self._context.gap("pytest-ended", f"pytest ended early ({reason})", advice="its output says why")
-        self._gpu.finish()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
@@ -80,18 +60,6 @@ class Session:
     def pytest_timeout_set_timer(self) -> bool:
         """pytest-timeout would count the waits for the compiler. The supervisor keeps the time instead."""
         return True
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
-        self._attempts.start_clock()
-        report = (yield).get_result()
-        if report.failed:
-            lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
-            self._context.scope.test = collector.nodeid
-            self._context.gap("test-stopped", f"it could not be collected: {(lines or ['an error'])[-1][:500]}")
-            self._context.scope.test = None
-        if not report.passed:
-            self._end(collector.nodeid, None, [report])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -135,61 +103,6 @@ class Session:
             key = f"{item.nodeid} {seen[item.nodeid]}"
             if self._share.claim(_group_of(item, self._context.task.spread.dist) or key, self._worker):
                 yield key, item
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        reports = self._attempt(item, nextitem)
-        if self._attempts.is_abandoned:
-            return True
-        self._gpu.finish()
-        # What could not be run here, such as a child process, is mostly also why the test stopped.
-        is_explained = any(said.kind == "gap" for said in self._context.scope.said)
-        for error in () if is_explained else self._errors[:1]:
-            self._context.gap(
-                "test-stopped",
-                f"the test stopped early with {summary_of(error)}",
-                self._context.sites.of_error(error),
-                ADVICE,
-            )
-        line = item.location[1]
-        self._end(item.nodeid, self._context.sites.show(str(item.path), (line or 0) + 1), reports)
-        self._errors.clear()  # their tracebacks hold the test's tensors
-        return True
-
-    def _attempt(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
-        self._gpu.renew()
-        self._reads.made_up, self._errors = EXACT, []
-        reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        failed_a_check = any(isinstance(error, (AssertionError, pytest.fail.Exception)) for error in self._errors)
-        if failed_a_check and self._reads.made_up and not self._attempts.is_abandoned:
-            self._reads.compute_next_round(self._reads.made_up)  # the answer was not the one that it wanted
-        return reports
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-        report = (yield).get_result()  # by now, the errors of unittest's cases are in `call` too
-        error = call.excinfo.value if call.excinfo else None
-        if (error and (report.failed or (call.when == "call" and not self._is_plain_skip(error, report)))) or (
-            error and hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
-        ):
-            self._errors.append(error)
-        self._recorder.launches = 0
-
-    def _is_plain_skip(self, error: BaseException, report: pytest.TestReport) -> bool:
-        """A test that gives up after a launch, or on an error, might have gone on with a real GPU."""
-        cause = error.__context__
-        has_cause = cause is not None and not isinstance(cause, (ImportError, unittest.SkipTest))
-        return not (hasattr(report, "wasxfail") or has_cause or self._recorder.launches)
-
-    def _end(self, test: str, site: str | None, reports: list[Any]) -> None:
-        item = SuiteItem(test, "finished", site)
-        if self._errors or (site is None and reports[0].failed):
-            detail = "\n".join(report.longreprtext for report in reports if not report.passed)
-            item = SuiteItem(test, "stopped", site, detail[-_LONGEST_DETAIL:])
-        elif skipped := next((report for report in reports if report.skipped), None):
-            reason = skipped.longrepr[2] if isinstance(skipped.longrepr, tuple) else getattr(skipped, "wasxfail", "")
-            item = SuiteItem(test, "skipped", site, reason.removeprefix("Skipped: ")[:_LONGEST_DETAIL])
-        self._context.channel.send(ItemEnded(item))
 
 
 class _XdistFixtures:
