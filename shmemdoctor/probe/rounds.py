@@ -8,13 +8,13 @@ import contextlib
 import json
 import mmap
 import os
-import struct
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 MAX_ROUNDS = 5
+_STOPPED_FOR, _STOPPED_AT, _ABANDONED, _STARTED = range(4)
 
 
 class Round:
@@ -23,7 +23,8 @@ class Round:
         """What to compute after all: each origin, with how to name it."""
         self.is_last = is_last
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._shared = mmap.mmap(-1, 32)
+        # Not through `struct`, which clears a field before it writes it: the supervisor may read at any moment.
+        self._shared = memoryview(mmap.mmap(-1, 32)).cast("d")
         self._asked: set[str] = set()
         self.start_clock()
 
@@ -32,38 +33,32 @@ class Round:
         """The test that the process is in, if it runs a suite."""
         return None
 
-    def _get(self, slot: int) -> float:
-        return float(struct.unpack_from("d", self._shared, 8 * slot)[0])
-
-    def _set(self, slot: int, value: float) -> None:
-        struct.pack_into("d", self._shared, 8 * slot, value)
-
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:
         """Waiting for the compiler does not count against the script's time."""
-        self._set(1, started := time.monotonic())
+        self._shared[_STOPPED_AT] = started = time.monotonic()
         try:
             yield
         finally:
-            self._set(0, self._get(0) + time.monotonic() - started)
-            self._set(1, 0)
+            self._shared[_STOPPED_FOR] += time.monotonic() - started
+            self._shared[_STOPPED_AT] = 0
 
     def start_clock(self) -> None:
-        self._set(3, time.monotonic())
-        self._set(0, 0)
+        self._shared[_STARTED] = time.monotonic()
+        self._shared[_STOPPED_FOR] = 0
 
     @property
     def seconds(self) -> float:
-        return (self._get(1) or time.monotonic()) - self._get(3) - self._get(0)
+        return (self._shared[_STOPPED_AT] or time.monotonic()) - self._shared[_STARTED] - self._shared[_STOPPED_FOR]
 
     @property
     def is_abandoned(self) -> bool:
-        return bool(self._get(2))
+        return bool(self._shared[_ABANDONED])
 
     def abandon(self, origins: dict[str, str]) -> None:
         self._append("wanted", (json.dumps(item) for item in origins.items() if item[0] not in self._asked))
         self._asked.update(origins)
-        self._set(2, 1)
+        self._shared[_ABANDONED] = 1
 
     def wanted_next(self) -> dict[str, str]:
         return {**self.wanted, **dict(map(json.loads, self._lines("wanted")))}

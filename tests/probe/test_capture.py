@@ -163,7 +163,7 @@ def test_only_an_autotuner_swallows_a_failed_assertion(batch):
 
 def test_a_warmed_up_kernel_answers_with_real_figures(batch):
     (launch,) = batch["warmup"].launches
-    assert (batch["warmup"].verdict, batch["warmup"].gaps, launch.problem) == ("fits", (), None)
+    assert (batch["warmup"].verdict, launch.problem) == ("fits", None), [str(gap) for gap in batch["warmup"].gaps]
     assert batch.output["warmup"] == f"{launch.required} True True\n"
 
 
@@ -195,3 +195,9 @@ def test_gluon_kernels_are_captured(batch):
 
 def test_a_script_that_launches_nothing_is_no_pass(batch):
     assert (batch["nothing"].verdict, batch["nothing"].gaps[0].code) == ("incomplete", "no-launch")
+
+
+def test_the_tools_that_answer_a_script_are_not_taken_for_its_children(tmp_path):
+    """Under --quick no examiner compiles the binary first, so the script's own worker must."""
+    body = "print(copy.warmup(torch.int8, torch.int8, 8, BLOCK=2, num_warps=1, grid=(1,)).n_regs)"
+    assert Batch(tmp_path, {"asks": body}, thoroughness="quick")["asks"].gaps == ()

@@ -10,6 +10,8 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ _RECORD = "SHMEMDOCTOR_WITNESS"
 _WITNESS = str(Path(__file__).with_name("witness"))
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|pytest")
 _GPU_TOOLS = ("nvidia-smi", "rocm-smi", "rocminfo", "amd-smi")
+_BETWEEN = (f"{os.sep}subprocess.py", __file__, os.path.join("probe", "patches.py"))
 _DATA_LOADER = os.path.join("utils", "data", "dataloader.py")
 
 
@@ -76,8 +79,10 @@ class Children:
         return self._run(args, env, lambda env: start(popen, args, *rest, env=env, **options))
 
     def _run(self, command: Any, env: Any, start: Any) -> Any:
-        caller = next(frame for frame in sites.frames() if not frame.f_code.co_filename.endswith("subprocess.py"))
-        if sites.is_machinery(caller.f_code.co_filename) and "torch/distributed" not in caller.f_code.co_filename:
+        # This tool's own frames count here: it runs cuobjdump in forks of the script.
+        paths = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next(path for path in paths if not path.endswith(_BETWEEN))
+        if sites.is_machinery(caller) and "torch/distributed" not in caller:
             return start(env)
         site, words = self._context.sites.here(), _words(command)
         record = os.environ[_RECORD] = str(self._record(site))
