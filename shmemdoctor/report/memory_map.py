@@ -33,7 +33,7 @@ def draw(page: Page, launch: Launch, limit: int) -> None:
     if any(buffer.shares_space for buffer in shown):
         notes.append("* shares its space with a buffer that is used at another time")
     if len(shown) < len(launch.buffers):
-        notes.append(f"{len(launch.buffers) - len(shown)} smaller ones are listed by --verbose")
+        notes.append(f"--verbose lists {len(launch.buffers) - len(shown)} more")
     page.line(("; ".join(notes), "dim"), indent=2)
 
 
