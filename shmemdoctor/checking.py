@@ -13,6 +13,7 @@ from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Report
 from shmemdoctor.projects import project_path
 from shmemdoctor.protocol import Program, Spread, Task, Thoroughness
+from shmemdoctor.report import words
 from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.programs import program_for
@@ -93,7 +94,7 @@ class Check:
         report = replace(report, runs=tuple(described))
         if self.new_baseline:
             written = write_baseline(report, self.new_baseline)
-            progress.note(f"recorded {written} {'launch' if written == 1 else 'launches'} in {self.new_baseline}")
+            progress.note(f"recorded {words.count(written, 'launch')} in {self.new_baseline}")
             baseline = read_baseline(self.new_baseline)
         return ruled(report, settings, baseline)
 

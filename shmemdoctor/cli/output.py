@@ -27,7 +27,7 @@ class Destination:
         self._path = None if path == Path("-") else path
         if self._path:
             require_writable(self._path)
-        self.view = View(verbose=verbose) if self._path else _terminal_view(verbose)
+        self.view = View(verbose=verbose) if self._path else terminal_view(verbose)
 
     def spare(self, *paths: str | Path | None) -> "Destination":
         """Refuses to write over any of these."""
@@ -54,7 +54,7 @@ class Destination:
             raise
 
 
-def _terminal_view(verbose: bool) -> View:
+def terminal_view(verbose: bool) -> View:
     wants_color = os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
     return View(
         width=max(_MIN_WIDTH, min(shutil.get_terminal_size().columns, _MAX_WIDTH)),

@@ -46,15 +46,15 @@ class _Document:
 def entries_of(run: Run) -> list[Entry]:
     """One for each launch. Two that read alike, such as kernels from one factory, are numbered."""
     seen: Counter[tuple[str, ...]] = Counter()
-    entries = []
+    entries, script = [], _script_of(run)
     for launch in run.launches:
-        entry = _entry_of(launch, run)
+        entry = _entry_of(launch, run, script)
         seen[entry.key] += 1
         entries.append(entry if seen[entry.key] == 1 else replace(entry, launch=f"{entry.launch} #{seen[entry.key]}"))
     return entries
 
 
-def _entry_of(launch: Launch, run: Run) -> Entry:
+def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
     settings = sorted(json.dumps(config.setting, sort_keys=True) for config in launch.configs)
     values = {
         **launch.constants,
@@ -71,7 +71,7 @@ def _entry_of(launch: Launch, run: Run) -> Entry:
         verdict=launch.verdict,
         resource=launch.resource,
         bytes=launch.least_shared,
-        origins=launch.tests or (_script_of(run),),
+        origins=launch.tests or (script,),
     )
 
 

@@ -25,7 +25,8 @@ def ruled(report: Report, settings: Settings, baseline: Sequence[Entry] | None) 
 
 def _ruled_run(run: Run, settings: Settings, baseline: Sequence[Entry] | None, warnings: Sequence[Notice]) -> Run:
     launches, warnings = [], [*run.warnings, *warnings]
-    for launch, old in zip(run.launches, earlier_entries(run, baseline or ()), strict=True):
+    earlier = earlier_entries(run, baseline) if baseline else [None] * len(run.launches)
+    for launch, old in zip(run.launches, earlier, strict=True):
         launches.append(replace(launch, ruling=_ruling(launch, old, run.device, settings, baseline is not None)))
         if old and old.verdict != "fits" and launch.verdict == "fits":
             message = f"{launch.kernel} now fits, and the baseline still excuses its failure"

@@ -6,20 +6,21 @@ import re
 import sys
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from shmemdoctor.checking import Check
-from shmemdoctor.cli.exits import Exit, exit_of_check
-from shmemdoctor.cli.output import Destination
+from shmemdoctor.cli.exits import exit_of_check
+from shmemdoctor.cli.output import Destination, terminal_view
 from shmemdoctor.errors import ShmemdoctorError, UsageError
 from shmemdoctor.gate.settings import chosen_settings
 from shmemdoctor.model import Report
 from shmemdoctor.protocol import Spread
 from shmemdoctor.pytest_plugin.outcomes import STATUSES, reports_of
-from shmemdoctor.report import FORMATS, View, render, words
+from shmemdoctor.report import FORMATS, render, words
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runtime.pytest_options import run_in_one_process
@@ -126,9 +127,7 @@ class Controller(Progress):
         if _pytest_ended(report):
             terminalreporter.section("pytest on the virtual GPU")
             terminalreporter.write_line(words.printable(self._output.strip()))
-        writer = self._config.get_terminal_writer()
-        terminal = Destination("text", None, FORMATS).view
-        view = View(terminal.width, writer.hasmarkup, terminal.unicode, verbose=self._check.map_all)
+        view = replace(terminal_view(self._check.map_all), color=self._config.get_terminal_writer().hasmarkup)
         terminalreporter.section("shmemdoctor")
         terminalreporter.write(render(report, "text", view))
 
@@ -172,8 +171,7 @@ def _status_of(report: Report) -> int:
             return pytest.ExitCode.USAGE_ERROR
         if all(gap.code == "no-launch" for run in report.runs for gap in run.gaps):
             return pytest.ExitCode.NO_TESTS_COLLECTED
-    code: Exit = exit_of_check(report)
-    return int(code)
+    return int(exit_of_check(report))
 
 
 @contextlib.contextmanager

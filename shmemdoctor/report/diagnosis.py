@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from shmemdoctor.model import Fix, Launch, Run
 from shmemdoctor.report import memory_map, words
-from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page
+from shmemdoctor.report.page import ARROW, HELP, NOTE, Page, style_of
 
 _MAX_CONFIGS = 12
 
 
 def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False) -> None:
     page.blank()
-    style = STYLES["fails" if launch.is_failure and launch.verdict == "fits" else launch.verdict]
+    style = style_of(launch.verdict, is_failure=launch.is_failure)
     page.line(
         (words.headline(launch, [run.device for run in runs]), "bold"), label=(f"{words.label_of(launch)}: ", style)
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shmemdoctor.analysis.versions import numbered
 from shmemdoctor.model import Device, Launch, Run
 from shmemdoctor.report import words
-from shmemdoctor.report.page import STYLES, Page, Part
+from shmemdoctor.report.page import Page, Part, style_of
 
 _MARKS = {"fails": "✗", "broken": "crash", "incomplete": "?", "not_applicable": "n/a"}
 _LEGEND = {
@@ -112,21 +112,7 @@ def draw(page: Page, matrix: Matrix) -> None:
             [("available", "bold"), *((words.kibibytes(d.shared_memory), "bold") for d in devices)]
         ]
         for name, cells in matrix.rows.items():
-            found = [cells.get(device.label) for device in devices]
-            rows.append(
-                [
-                    name,
-                    *(
-                        (
-                            cell_text(cell),
-                            STYLES["fails" if cell.is_failure and cell.verdict == "fits" else cell.verdict],
-                        )
-                        if cell
-                        else ("-", "dim")
-                        for cell in found
-                    ),
-                ]
-            )
+            rows.append([name, *(_styled(cells.get(device.label)) for device in devices)])
         titles = [device.name.replace(" ", "\n") if len(devices) > 2 else device.name for device in devices]
         page.blank()
         page.table(
@@ -134,6 +120,10 @@ def draw(page: Page, matrix: Matrix) -> None:
         )
     if entries := legend(matrix):
         page.line(("   ".join(entries), "dim"))
+
+
+def _styled(cell: Cell | None) -> Part:
+    return (cell_text(cell), style_of(cell.verdict, is_failure=cell.is_failure)) if cell else ("-", "dim")
 
 
 def _devices(runs: Sequence[Run]) -> list[Device]:

@@ -23,6 +23,11 @@ _ASCII = str.maketrans({"→": "->", "×": "x", "█": "#", "▓": "!", "│": "
 _LONGEST_HANG = 14
 
 
+def style_of(verdict: str, *, is_failure: bool) -> str:
+    """A launch that fits, but has grown or lacks headroom, looks like one that fails."""
+    return STYLES["fails" if is_failure and verdict == "fits" else verdict]
+
+
 class Page:
     """Most of rich is loaded only for colour and tables, so that the listings start at once."""
 

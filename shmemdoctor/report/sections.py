@@ -1,5 +1,6 @@
 """How a report is divided, in the formats that people read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shmemdoctor.model import Launch, Report, Run
@@ -21,9 +22,13 @@ class Section:
     """One subject with one Triton, on all its devices."""
 
     runs: list[Run]
-    matrix: Matrix
     findings: list[Finding]
     excused: list[Finding]
+    verbose: bool
+
+    @property
+    def matrix(self) -> Matrix:
+        return matrix.by_kernel(self.runs, verbose=self.verbose)
 
     @property
     def subject(self) -> str:
@@ -46,15 +51,18 @@ def sections_of(report: Report, *, verbose: bool = False) -> list[Section]:
     return [_section(runs, verbose) for runs in words.grouped(report.runs, lambda run: (run.subject, run.triton))]
 
 
+def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
+    """With a title for each, where there are several."""
+    if len({run.triton for run in runs} - {None}) < 2:
+        return [(None, list(runs))] if runs else []
+    groups = words.grouped(runs, lambda run: run.triton)
+    return [(f"Triton {group[0].triton}" if group[0].triton else "CUDA C++", group) for group in groups]
+
+
 def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
     """Subjects by devices: the cases of a scan, or the values of a sweep. Each with its title."""
     if report.command == "scan":
-        several = len({run.triton for run in report.runs} - {None}) > 1
-        groups = words.grouped(report.runs, lambda run: run.triton if several else None)
-        return [
-            (f"Triton {runs[0].triton}" if several and runs[0].triton else "Cases", matrix.by_subject(runs))
-            for runs in groups
-        ]
+        return [(title or "Cases", matrix.by_subject(runs)) for title, runs in by_triton(report.runs)]
     groups = words.grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))
     return [(f"Sweep of {runs[0].program} with Triton {runs[0].triton}", matrix.by_sweep(runs)) for runs in groups]
 
@@ -68,7 +76,7 @@ def _section(runs: list[Run], verbose: bool) -> Section:
         kind = launch.kernel, launch.site, words.code_of(launch), *(run.device.label for run in where)
         findings.append(Finding(launch, where, bool(launch.tests) and kind in seen and not verbose))
         seen.add(kind)
-    return Section(runs, matrix.by_kernel(runs, verbose=verbose), findings, excused)
+    return Section(runs, findings, excused, verbose)
 
 
 def _tally(run: Run) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shmemdoctor.model import CaseNote, Launch, Report, Run
 from shmemdoctor.report import View, diagnosis, inspection, matrix, passages, summaries, words
 from shmemdoctor.report.page import STYLES, Page
-from shmemdoctor.report.sections import Section, overviews_of, sections_of
+from shmemdoctor.report.sections import Section, by_triton, overviews_of, sections_of
 
 
 def render(report: Report, view: View) -> str:
@@ -68,13 +68,10 @@ def _reproduce(page: Page, report: Report) -> None:
 
 
 def _by_triton(page: Page, report: Report) -> Iterator[list[Run]]:
-    """With a heading for each, where there are several."""
-    several = len({run.triton for run in report.runs} - {None}) > 1
-    groups = words.grouped(report.runs, lambda run: run.triton if several else None)
-    for runs in groups:
-        if several:
+    for title, runs in by_triton(report.runs):
+        if title:
             page.blank()
-            page.line((f"Triton {runs[0].triton}" if runs[0].triton else "CUDA C++", "bold underline"))
+            page.line((title, "bold underline"))
         yield runs
 
 
