@@ -25,7 +25,9 @@ def render(report: Report, view: View) -> str:
     root = ElementTree.Element("testsuites", name="shmemdoctor")
     for run in report.runs:
         compiler = f", Triton {run.triton}" if run.triton else ""
-        _add_suite(root, f"{run.subject} on {run.device.label}{compiler}", list(_cases(run)))
+        _add_suite(
+            root, f"{run.subject} on {run.device.label}{compiler}", list(_cases(run)), is_quick=not run.exhaustive
+        )
     if report.expectations:
         statuses = {"holds": "fits", "violated": "fails", "unchecked": "incomplete"}
         cases = [
@@ -63,10 +65,12 @@ def _status(launch: Launch) -> str:
     return "fits" if launch.verdict == "fits" else "excused"
 
 
-def _add_suite(root: ElementTree.Element, name: str, cases: list[_Case]) -> None:
+def _add_suite(root: ElementTree.Element, name: str, cases: list[_Case], *, is_quick: bool = False) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=_text(name))
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="scope", value="only resources were checked")
+    if is_quick:
+        ElementTree.SubElement(properties, "property", name="depth", value="--quick: not every config, and no binary")
     for case in cases:
         element = ElementTree.SubElement(suite, "testcase", classname=_text(name), name=_text(case.name))
         if tag := _TAGS.get(case.status):

@@ -33,7 +33,8 @@ def outcome(report: Report) -> tuple[str, str]:
         else "every launch fits"
     )
     applicable = len({run.device.label for run in report.runs if run.launches})
-    return "passes", f"{what} on {count(applicable, 'device')}{detail}"
+    partly = "" if all(run.exhaustive for run in report.runs) else ", as far as --quick measures"
+    return "passes", f"{what} on {count(applicable, 'device')}{detail}{partly}"
 
 
 def _is_static(launch: Launch) -> bool:

@@ -163,3 +163,12 @@ def test_a_site_is_placed_in_the_repository(tmp_path, monkeypatch):
     assert location_of([f"{installed}:7", "run.py:2"]) == Location("python/src/lib/k.py", 7)
     installed.write_text("another version")
     assert location_of([f"{installed}:7", "run.py:2"]) == Location("python/run.py", 2)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "json"])
+def test_a_quick_pass_says_so_in_every_format(saved, tmp_path, name):
+    document = json.loads(saved.read_text())
+    run = {**document["runs"][1], "gaps": [], "gap_details": [], "verdict": "fits", "exhaustive": False}
+    (tmp_path / "r.json").write_text(json.dumps({**document, "runs": [run], "portable": []}))
+    result = cli("report", tmp_path / "r.json", "--format", name)
+    assert (result.code, "--quick" in result.out) == (0, True)
