@@ -19,6 +19,7 @@ from shmemdoctor.runner.session import Effort, run_tasks
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
+RELEASED = Path(__file__).parent / "released" / "first"
 COMMAND = [sys.executable, "-m", "shmemdoctor"]
 PRELUDE = f"""\
 import sys; sys.path.insert(0, {str(SCRIPTS)!r})
@@ -119,3 +120,12 @@ def edit(path, old, new):
     assert old in text
     path.write_text(text.replace(old, new))
     shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)  # it goes by the size and the second
+
+
+def is_within(old, new):
+    """Whether a later JSON value still has all that an earlier one had."""
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new

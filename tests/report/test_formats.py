@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 from markdown_it import MarkdownIt
-from support import ROOT, cli
+from support import ROOT, cli, is_within
 
 from shmemdoctor.report import FORMATS
 from shmemdoctor.report.json_schema import report_schema
@@ -110,14 +110,6 @@ def test_the_published_schema_is_current_and_describes_every_field(saved):
 
 def test_a_saved_report_comes_back_whole(rendered, saved):
     assert json.loads(rendered("json")) == json.loads(saved.read_text())
-
-
-def is_within(old, new):
-    if isinstance(old, dict):
-        return all(is_within(value, new[key]) for key, value in old.items())
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(is_within, old, new))
-    return old == new
 
 
 @pytest.mark.parametrize("name", FORMATS)

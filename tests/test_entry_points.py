@@ -1,0 +1,37 @@
+"""The names by which other programs reach this one."""
+
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+import shmemdoctor
+
+
+@pytest.mark.parametrize("name", shmemdoctor.__all__)
+def test_each_public_name_loads(name):
+    assert getattr(shmemdoctor, name)
+
+
+def test_the_manual_and_the_package_list_the_same_functions():
+    documented = re.findall(r"^(\w+)\(", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == [name for name in shmemdoctor.__all__ if name[0].islower()]
+
+
+def test_the_command_and_the_pytest_plugin_load():
+    points = {point.group: point for point in importlib.metadata.distribution("shmemdoctor").entry_points}
+    assert (points["console_scripts"].value, points["pytest11"].value) == (
+        "shmemdoctor.cli:main",
+        "shmemdoctor.pytest_plugin",
+    )
+    assert callable(points["console_scripts"].load())
+    assert callable(points["pytest11"].load().pytest_addoption)
+
+
+def test_the_schema_module_prints_the_published_schema():
+    printed = subprocess.check_output([sys.executable, "-m", "shmemdoctor.report.json_schema"])
+    assert json.loads(printed) == json.loads((ROOT / "docs/report.schema.json").read_text())
