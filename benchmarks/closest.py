@@ -15,16 +15,16 @@ import triton
 import shmemdoctor
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.devices.detection import detect
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.known_cases.registry import find_case, load_cases
 from shmemdoctor.probe.compat import loading, requests
 from shmemdoctor.probe.compat.layers import Call, descend
 from shmemdoctor.probe.compat.stand_in import StandIn
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.sites import Sites
 from shmemdoctor.protocol import Channel, Plan, Program, Task
-from shmemdoctor.registry import find_case, load_cases
 
 
 def calls_of(script):

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from shmemdoctor.api import apply_fixes, check, inspect, reproduce, scan
     from shmemdoctor.errors import ShmemdoctorError
     from shmemdoctor.explaining import explain
-    from shmemdoctor.fixes import write_fixes
-    from shmemdoctor.gate.baseline import write_baseline
+    from shmemdoctor.files.baseline import write_baseline
+    from shmemdoctor.files.fixes import write_fixes
     from shmemdoctor.model import Config, Device, Fix, Launch, Report, Run
     from shmemdoctor.runner.progress import Progress
 
@@ -41,8 +41,8 @@ _HOMES = {
     **dict.fromkeys(("apply_fixes", "check", "inspect", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
     "explain": "explaining",
-    "write_baseline": "gate.baseline",
-    "write_fixes": "fixes",
+    "write_baseline": "files.baseline",
+    "write_fixes": "files.fixes",
     "Progress": "runner.progress",
     "ShmemdoctorError": "errors",
 }

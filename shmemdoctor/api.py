@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shmemdoctor import as_reported as reporting
 from shmemdoctor.checking import Check
 from shmemdoctor.cuda.inspection import inspect_path
 from shmemdoctor.cuda.nvrtc import HOW_TO_GET
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
-from shmemdoctor.fixes import read_fixes
+from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.gate.scripts import Script, Sweep, swept
 from shmemdoctor.gate.settings import Names, Settings, names_in
+from shmemdoctor.known_cases import as_reported as reporting
+from shmemdoctor.known_cases.registry import Case, find_case, load_cases
+from shmemdoctor.known_cases.smoke import expectations_of
 from shmemdoctor.model import Device, Report
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task
-from shmemdoctor.registry import Case, find_case, load_cases
 from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import toolchains_for
-from shmemdoctor.smoke import expectations_of
 
 Folders = str | Path | Sequence[str | Path]
 

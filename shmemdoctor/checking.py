@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.fixes import read_fixes
-from shmemdoctor.gate.baseline import existing_baseline, read_baseline, write_baseline
+from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_baseline
+from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.files.reading import require_writable
 from shmemdoctor.gate.rulings import ruled
 from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Report
@@ -19,7 +20,6 @@ from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import toolchains_for
-from shmemdoctor.textfiles import require_writable
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import IO
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.known_cases.registry import load_cases
 from shmemdoctor.logs.findings import explain_stream
 from shmemdoctor.model.finding import Explanation
-from shmemdoctor.registry import load_cases
 
 
 def explain(log: str | Path | IO[bytes], *, cases: Sequence[str | Path] = ()) -> Explanation:

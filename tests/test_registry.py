@@ -4,7 +4,7 @@ import pytest
 from support import ROOT
 
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UsageError
-from shmemdoctor.registry import find_case, load_cases
+from shmemdoctor.known_cases.registry import find_case, load_cases
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from shmemdoctor.cli.exits import Exit, exit_of_check
 from shmemdoctor.cli.options import Devices, Format, Jobs, Module, Output, ScriptArguments, Tritons, Verbose
 from shmemdoctor.cli.output import Destination
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.reading import require_writable
 from shmemdoctor.model import Report
 from shmemdoctor.report import FORMATS, words
-from shmemdoctor.textfiles import require_writable
 
 
 def check(
@@ -124,7 +124,7 @@ def check(
 
 
 def _require_fixes_writable(path: Path, *, quick: bool) -> None:
-    from shmemdoctor.fixes import existing_fixes
+    from shmemdoctor.files.fixes import existing_fixes
 
     if quick:
         raise UsageError("--write-fixes needs the search, which --quick leaves out")

@@ -12,7 +12,7 @@ def devices(incomplete: str) -> list[str]:
 
 
 def cases() -> list[str]:
-    from shmemdoctor.registry import load_cases
+    from shmemdoctor.known_cases.registry import load_cases
 
     return [case.name for case in load_cases(())]
 

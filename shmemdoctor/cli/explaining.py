@@ -20,7 +20,7 @@ def explain(
     output: Output = None,
 ) -> Exit:
     """Say what the errors in a log mean, and what to do next."""
-    from shmemdoctor.report import explanation
+    from shmemdoctor.report.commands import explanation
 
     destination = Destination(format_name, output, PLAIN_FORMATS).spare(log)
     if log == "-" and sys.stdin.isatty():

@@ -10,8 +10,8 @@ from shmemdoctor.cli.output import Destination
 
 def cases(cases: Cases = None, format_name: PlainFormat = "text", output: Output = None) -> None:
     """List the known failures."""
-    from shmemdoctor.registry import load_cases
-    from shmemdoctor.report import listings
+    from shmemdoctor.known_cases.registry import load_cases
+    from shmemdoctor.report.commands import listings
 
     destination, known = Destination(format_name, output, PLAIN_FORMATS), load_cases(cases or ())
     destination.write(
@@ -22,7 +22,7 @@ def cases(cases: Cases = None, format_name: PlainFormat = "text", output: Output
 def devices(format_name: PlainFormat = "text", output: Output = None) -> None:
     """List the GPUs and their limits."""
     from shmemdoctor.devices import COMMON, architectures, products
-    from shmemdoctor.report import listings
+    from shmemdoctor.report.commands import listings
 
     destination = Destination(format_name, output, PLAIN_FORMATS)
     if format_name == "json":
@@ -34,7 +34,7 @@ def devices(format_name: PlainFormat = "text", output: Output = None) -> None:
 def env(format_name: PlainFormat = "text", output: Output = None) -> None:
     """Show this machine's GPUs and versions, and what works here."""
     from shmemdoctor.environment import survey
-    from shmemdoctor.report import environment
+    from shmemdoctor.report.commands import environment
 
     destination, found = Destination(format_name, output, PLAIN_FORMATS), survey()
     destination.write(
@@ -48,7 +48,7 @@ def cache(
     output: Output = None,
 ) -> None:
     """Show or clear the stored measurements, Tritons and libraries."""
-    from shmemdoctor.report import listings
+    from shmemdoctor.report.commands import listings
     from shmemdoctor.runner import machine, storage
 
     destination = Destination(format_name, output, PLAIN_FORMATS)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.reading import require_writable, suggestion, write_atomically
 from shmemdoctor.model import Report
 from shmemdoctor.report import View, render
 from shmemdoctor.runner.progress import Progress
-from shmemdoctor.textfiles import require_writable, suggestion, write_atomically
 
 _MIN_WIDTH, _MAX_WIDTH = 40, 120
 

@@ -16,7 +16,7 @@ def run(
     module: Module = False,
 ) -> None:
     """Run your script on the real GPU, with working settings applied."""
-    from shmemdoctor.fixes import read_fixes
+    from shmemdoctor.files.fixes import read_fixes
     from shmemdoctor.runner.programs import program_for, python_calling
 
     read_fixes(fixes)

@@ -34,7 +34,7 @@ class Detection:
 
 def detect() -> Detection:
     build = torch_build()
-    answer = _ask("shmemdoctor.probe.rocm" if build.get("hip") else "shmemdoctor.devices.nvidia")
+    answer = _ask("shmemdoctor.devices.rocm" if build.get("hip") else "shmemdoctor.devices.nvidia")
     seen: Counter[str] = Counter()
     gpus, obstacle = [], answer.get("obstacle")
     for index, reported in enumerate(answer.get("gpus", ())):

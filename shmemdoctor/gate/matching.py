@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from packaging.version import InvalidVersion, Version
 
-from shmemdoctor.gate.baseline import Entry, entries_of
+from shmemdoctor.files.baseline import Entry, entries_of
 from shmemdoctor.model import Run
 
 

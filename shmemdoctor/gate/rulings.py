@@ -4,11 +4,11 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shmemdoctor.gate.baseline import Entry
+from shmemdoctor.files.baseline import Entry
+from shmemdoctor.files.reading import suggestion
 from shmemdoctor.gate.matching import earlier_entries
 from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Device, Launch, Notice, Report, Ruling, Run
-from shmemdoctor.textfiles import suggestion
 
 _NOISE = 1024  # a share of a small need is a few bytes
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.reading import read_text, read_toml
+from shmemdoctor.files.tables import Table
 from shmemdoctor.gate.amounts import Amount
 from shmemdoctor.gate.scripts import Script, swept
 from shmemdoctor.protocol import DEFAULT_TIMEOUT
-from shmemdoctor.tables import Table
-from shmemdoctor.textfiles import read_text, read_toml
 
 FORMAT = 1
 Names = str | Sequence[str]

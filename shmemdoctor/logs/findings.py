@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import IO
 
 from shmemdoctor.devices import architectures
+from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.logs import explanations
 from shmemdoctor.logs.passages import passages
 from shmemdoctor.logs.reading import chunks
 from shmemdoctor.logs.sightings import Sighting, sightings
 from shmemdoctor.model.finding import Explanation, Finding
-from shmemdoctor.registry import Case
 
 _MAX_FINDINGS = 200
 _Key = tuple[object, ...]

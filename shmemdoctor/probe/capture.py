@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.compat import functions, tuning
 from shmemdoctor.probe.compat.layers import Call, config_keywords, layers_of
 from shmemdoctor.probe.compat.stand_in import StandIn
-from shmemdoctor.probe.patches import Patches
 
 _REMEMBERED_TUNINGS = 512
 

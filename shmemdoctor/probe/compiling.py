@@ -4,12 +4,12 @@ import shutil
 import tempfile
 from typing import Any, Literal
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.probe import diagnostics
 from shmemdoctor.probe.compat import binaries, buffers, caches, early_stop, triton2
 from shmemdoctor.probe.compat.errors import is_swallowed
 from shmemdoctor.probe.compat.requests import Request
-from shmemdoctor.probe.patches import Patches
 
 Goal = Literal["allocation", "map", "binary"]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from shmemdoctor._version import __version__
+from shmemdoctor.files.footprint_cache import Store
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.probe import diagnostics
 from shmemdoctor.probe.compat import caches
@@ -14,7 +15,6 @@ from shmemdoctor.probe.compiling import Goal, compile_here
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.pool import Pool
 from shmemdoctor.probe.source.identity import describe_value, identity_of
-from shmemdoctor.probe.store import Store
 from shmemdoctor.probe.worker import Outcome
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Compiled
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from shmemdoctor.fixes import read_fixes
+from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.real_gpu import inductor
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.real_gpu.executor import Executor

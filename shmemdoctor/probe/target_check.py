@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import triton
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Notice
 from shmemdoctor.probe.compat import requests
 from shmemdoctor.probe.compat.driver import install_driver
 from shmemdoctor.probe.compat.stand_in import StandIn
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed, Measurer
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.self_test import store_one
 from shmemdoctor.probe.virtual_gpu import cuda_api
 from shmemdoctor.protocol import Noticed

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from shmemdoctor.runtime.pytest_options import WORKER
+from shmemdoctor.hooks.pytest_options import WORKER
 
 _ONLY_LISTS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 

@@ -17,13 +17,13 @@ from shmemdoctor.cli.exits import exit_of_check
 from shmemdoctor.cli.output import Destination, terminal_view
 from shmemdoctor.errors import ShmemdoctorError, UsageError
 from shmemdoctor.gate.settings import chosen_settings
+from shmemdoctor.hooks.pytest_options import run_in_one_process
 from shmemdoctor.model import Report
 from shmemdoctor.protocol import Spread
 from shmemdoctor.pytest_plugin.outcomes import STATUSES, reports_of
 from shmemdoctor.report import FORMATS, render, words
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runtime.pytest_options import run_in_one_process
 
 _SETTINGS = ("triton", "tune", "ignore", "headroom", "baseline", "max_growth", "fixes", "timeout")
 _FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|jobs|timeout|format|write-baseline|no-config)\b)"

@@ -9,7 +9,7 @@ import pytest
 
 from shmemdoctor.model import Report
 from shmemdoctor.report import words
-from shmemdoctor.report.suites import Outcome, outcomes_of
+from shmemdoctor.report.content.suites import Outcome, outcomes_of
 
 STATUSES: dict[str, tuple[str, str, Any]] = {
     "fits": ("fit", ".", ("FITS", {"green": True})),

@@ -23,5 +23,5 @@ class View:
 
 
 def render(report: Report, format_name: str, view: View) -> str:
-    renderer = importlib.import_module(f"{__name__}.{FORMATS[format_name]}")
+    renderer = importlib.import_module(f"{__name__}.formats.{FORMATS[format_name]}")
     return str(renderer.render(report, view))

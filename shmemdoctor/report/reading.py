@@ -5,10 +5,10 @@ from typing import Any
 
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.reading import read_json
 from shmemdoctor.model import Launch, Report
 from shmemdoctor.model.codec import DecodeError, decode
-from shmemdoctor.report.json_report import SCHEMA
-from shmemdoctor.textfiles import read_json
+from shmemdoctor.report.formats.json_report import SCHEMA
 
 
 def read_report(path: Path) -> Report:

@@ -6,6 +6,7 @@ from shmemdoctor.analysis.cached_winners import stale_winners
 from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.merging import merged_notices
 from shmemdoctor.analysis.verdicts import run_verdict
+from shmemdoctor.files.reading import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import (
     Compiled,
@@ -21,7 +22,6 @@ from shmemdoctor.protocol import (
     Thoroughness,
 )
 from shmemdoctor.runner.suite_assembly import SuiteAssembly
-from shmemdoctor.textfiles import suggestion
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
 

@@ -12,11 +12,11 @@ import triton
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from shmemdoctor.fixes import Entry
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.compat import requests
 from shmemdoctor.probe.compat.layers import OtherLaunchError, layers_of
 from shmemdoctor.probe.compat.target import current_arch
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.source.identity import identity_of
 from shmemdoctor.runtime.override import Override, guard, is_guarded
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.fixes import Entry
+from shmemdoctor.files.fixes import Entry
 from shmemdoctor.probe.compat import tuning
 from shmemdoctor.probe.compat.functions import private_copy
 from shmemdoctor.probe.compat.layers import Call, OtherLaunchError, Route, config_keywords, grid_follows, layers_of

@@ -82,7 +82,7 @@ def test_smoke_exits_1_when_a_manifest_is_wrong(tmp_path, monkeypatch):
     head, _, _ = (case / "case.toml").read_text().partition("[[expect]]")
     expect = '[[expect]]\ndevice = "{}"\nverdict = "{}"\n'.format
     (case / "case.toml").write_text(head + expect("a100", "fails") + expect("h100", "fits"))
-    monkeypatch.setattr("shmemdoctor.registry._shipped", lambda: case)
+    monkeypatch.setattr("shmemdoctor.known_cases.registry._shipped", lambda: case)
     monkeypatch.setattr("sys.argv", ["shmemdoctor", "scan", "--smoke", "-o", str(tmp_path / "out")])
     with pytest.raises(SystemExit) as caught:
         __import__("shmemdoctor.cli").cli.main()

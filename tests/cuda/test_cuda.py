@@ -14,7 +14,7 @@ import shmemdoctor
 from shmemdoctor.cuda import fatbins, nvrtc
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
-from shmemdoctor.report.inspection import shortened
+from shmemdoctor.report.text.inspection import shortened
 
 
 def kernel_of(case):

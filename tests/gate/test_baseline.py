@@ -7,7 +7,7 @@ from shmemdoctor import write_baseline
 from shmemdoctor.analysis.verdicts import judge, run_verdict
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import UsageError
-from shmemdoctor.gate.baseline import read_baseline
+from shmemdoctor.files.baseline import read_baseline
 from shmemdoctor.gate.rulings import ruled
 from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Config, Footprint, Launch, Notice, Report, Run, SuiteItem

@@ -4,8 +4,8 @@ import textwrap
 import pytest
 from support import Batch
 
+from shmemdoctor.files.footprint_cache import Store
 from shmemdoctor.model import Footprint
-from shmemdoctor.probe.store import Store
 
 SCRIPT = """
     import settings

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from support import ROOT, cli, is_within
 
 from shmemdoctor.report import FORMATS
+from shmemdoctor.report.content.locations import Location, location_of
 from shmemdoctor.report.json_schema import report_schema
-from shmemdoctor.report.locations import Location, location_of
 
 pytestmark = pytest.mark.xdist_group("reports")
 DATA = Path(__file__).parent / "data"

@@ -10,7 +10,7 @@ import triton
 import triton.compiler
 import triton.runtime.cache
 
-from shmemdoctor.probe.patches import Patches
+from shmemdoctor.hooks.monkeypatches import Patches
 
 _SAMPLE = 1 << 18
 _ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")

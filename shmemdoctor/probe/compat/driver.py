@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.testing
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Device
 from shmemdoctor.probe.compat.target import target_of
-from shmemdoctor.probe.patches import Patches
 
 
 def install_driver(patches: Patches, device: Device) -> None:

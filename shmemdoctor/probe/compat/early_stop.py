@@ -9,8 +9,8 @@ from typing import Any
 import triton.compiler
 from triton._C import libtriton
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.compat.requests import Request
-from shmemdoctor.probe.patches import Patches
 
 _LOWERING = "add_to_llvmir"
 

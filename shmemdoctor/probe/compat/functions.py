@@ -8,8 +8,8 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.compat.tuning import wrap_with_subclasses
-from shmemdoctor.probe.patches import Patches
 
 
 def private_copy(function: Any) -> Any:

@@ -4,10 +4,10 @@ from typing import Any
 
 import triton
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Device
 from shmemdoctor.probe.compat.layers import Call, bound_arguments, grid_of
 from shmemdoctor.probe.compat.target import target_of
-from shmemdoctor.probe.patches import Patches
 
 
 def aim_driver(patches: Patches, device: Device) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.compiler
 
-from shmemdoctor.probe.patches import Patches
+from shmemdoctor.hooks.monkeypatches import Patches
 
 IS_ACTIVE = not hasattr(triton.compiler, "make_backend")
 _HAS_SOURCES = hasattr(triton.compiler, "ASTSource")  # from 2.3

@@ -7,7 +7,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.probe.patches import Patches
+from shmemdoctor.hooks.monkeypatches import Patches
 
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 

@@ -10,12 +10,12 @@ import torch
 import triton
 from triton.runtime.autotuner import OutOfResources
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Observation
 from shmemdoctor.probe.compat import caches, loading
 from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.measuring import Keyed
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.pool import Pool
 
 _OVERSIZED_SECONDS = 120

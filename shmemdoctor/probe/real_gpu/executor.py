@@ -11,6 +11,7 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.analysis.observed import with_observation
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Launch
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.capture import Captured, Variant
@@ -20,7 +21,6 @@ from shmemdoctor.probe.compat.layers import grid_follows
 from shmemdoctor.probe.compat.requests import Request
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.examiner import Examiner
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.real_gpu import inductor
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.real_gpu.host_copy import on_host

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import triton.testing
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.source.checks import check_here
 from shmemdoctor.probe.source.handlers import is_caught

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
+from shmemdoctor.hooks.pytest_options import WORKER, run_in_one_process
 from shmemdoctor.probe import processes
 from shmemdoctor.probe.context import Context
 from shmemdoctor.probe.script import ADVICE
 from shmemdoctor.probe.suite.attempts import Attempts, Repeat
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.protocol import Collected
-from shmemdoctor.runtime.pytest_options import WORKER, run_in_one_process
 
 _ENDED_WELL = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 

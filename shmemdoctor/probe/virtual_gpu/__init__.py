@@ -2,10 +2,10 @@
 
 import os
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.capture import Variant
 from shmemdoctor.probe.compat.driver import install_driver
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.virtual_gpu import (
     autocast,

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import state
 
 _KEY = torch._C.DispatchKey.AutocastCUDA

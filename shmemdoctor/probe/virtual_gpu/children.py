@@ -17,9 +17,10 @@ from typing import Any
 
 import psutil
 
+from shmemdoctor.hooks import monkeypatches
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.rounds import Round
 from shmemdoctor.probe.virtual_gpu.extensions import holds_kernels
 
@@ -27,7 +28,7 @@ _RECORD = "SHMEMDOCTOR_WITNESS"
 _WITNESS = str(Path(__file__).with_name("witness"))
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|pytest")
 _GPU_TOOLS = ("nvidia-smi", "rocm-smi", "rocminfo", "amd-smi")
-_BETWEEN = (f"{os.sep}subprocess.py", __file__, os.path.join("probe", "patches.py"))
+_BETWEEN = (f"{os.sep}subprocess.py", __file__, monkeypatches.__file__)
 _DATA_LOADER = os.path.join("utils", "data", "dataloader.py")
 
 

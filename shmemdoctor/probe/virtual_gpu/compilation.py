@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 
 _WITHOUT_KERNELS = ("eager", "aot_eager")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Device
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import state, streams
 from shmemdoctor.probe.virtual_gpu.state import place_named
 

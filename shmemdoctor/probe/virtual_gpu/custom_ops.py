@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import extensions, state
 from shmemdoctor.probe.virtual_gpu.lazy import lazy_like, on_meta
 

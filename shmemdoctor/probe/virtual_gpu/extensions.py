@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe import sites
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import state
 
 _KERNELS = (b".nv_fatbin", b".hip_fatbin")

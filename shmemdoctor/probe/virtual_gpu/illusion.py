@@ -9,8 +9,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import autocast, state
 from shmemdoctor.probe.virtual_gpu.functions import Functions, placing
 from shmemdoctor.probe.virtual_gpu.operators import Operators

@@ -3,8 +3,8 @@
 import types
 from typing import Any
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.model import Device
-from shmemdoctor.probe.patches import Patches
 
 _NOT_SUPPORTED, _LIBRARY_NOT_FOUND = 3, 12
 _HANDLE = "virtual-gpu"

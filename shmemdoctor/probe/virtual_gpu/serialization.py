@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.patches import Patches
 from shmemdoctor.probe.virtual_gpu import state
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.probe.patches import Patches
+from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.probe.virtual_gpu import state
 
 

@@ -8,7 +8,7 @@ from shmemdoctor.model import CaseNote
 from shmemdoctor.model.codec import encode
 from shmemdoctor.model.finding import Explanation, Finding
 from shmemdoctor.report import View, words
-from shmemdoctor.report.json_report import document
+from shmemdoctor.report.formats.json_report import document
 from shmemdoctor.report.page import ARROW, HELP, NOTE, Page
 
 _UNITS = {"shared_memory": "B", "tensor_memory": "columns", "threads": "threads", "registers": "registers"}

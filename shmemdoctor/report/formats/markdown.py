@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Report
-from shmemdoctor.report import View, matrix, passages, summaries, words
-from shmemdoctor.report.matrix import Matrix
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report.content.matrix import Matrix
+from shmemdoctor.report.content.sections import Section, overviews_of, sections_of
 from shmemdoctor.report.page import Page
-from shmemdoctor.report.sections import Section, overviews_of, sections_of
+from shmemdoctor.report.text import passages
 
 _MOST_FINDINGS = 30  # GitHub takes 1 MiB as a job summary
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from shmemdoctor.files.reading import read_toml, write_atomically
+from shmemdoctor.files.tables import Table
 from shmemdoctor.model import Recipe, Report, Scalar, Setting
-from shmemdoctor.tables import Table
-from shmemdoctor.textfiles import read_toml, write_atomically
 
 FORMAT = 1
 _HEADER = f"""\

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from shmemdoctor.model import Fix, Launch, Run
-from shmemdoctor.report import memory_map, words
+from shmemdoctor.report import words
 from shmemdoctor.report.page import ARROW, HELP, NOTE, Page, style_of
+from shmemdoctor.report.text import memory_map
 
 _MAX_CONFIGS = 12
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from shmemdoctor.model import Launch, Report, Run
 from shmemdoctor.report import words
-from shmemdoctor.report.locations import Location, location_of
+from shmemdoctor.report.content.locations import Location, location_of
 
 Level = Literal["error", "warning", "note"]
 

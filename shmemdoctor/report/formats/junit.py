@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 
 from shmemdoctor.analysis.versions import numbered
 from shmemdoctor.model import Launch, Report, Run
-from shmemdoctor.report import View, summaries, words
-from shmemdoctor.report.suites import outcomes_of
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import summaries
+from shmemdoctor.report.content.suites import outcomes_of
 
 _TAGS = {"fails": "failure", "incomplete": "error", "excused": "skipped", "skipped": "skipped", "no_launch": "skipped"}
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}

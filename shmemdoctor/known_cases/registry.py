@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError
+from shmemdoctor.files.reading import read_toml, suggestion
+from shmemdoctor.files.tables import Table
 from shmemdoctor.model import CaseNote, Device
-from shmemdoctor.tables import Table
-from shmemdoctor.textfiles import read_toml, suggestion
 
 FORMAT = 1
 _RANGE = r"(?:[=!]= *\d+(?:\.\d+)*\.\*|(?:[=!<>]=|[<>]|~=(?= *\d+\.)) *\d+(?:\.\d+)*(?:(?:\.post|\.dev|rc|a|b)\d+)?)"
@@ -112,7 +112,7 @@ def find_case(name: str, cases: Iterable[Case]) -> Case:
 
 
 def _shipped() -> Path:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / "_cases" if (package / "_cases").is_dir() else package.parent / "cases"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.textfiles import suggestion
+from shmemdoctor.files.reading import suggestion
 
 T = TypeVar("T")
 

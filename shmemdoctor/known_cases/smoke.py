@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from shmemdoctor.known_cases.registry import Case, Expected
 from shmemdoctor.model import Expectation, Run
-from shmemdoctor.registry import Case, Expected
 
 
 def expectations_of(case: Case, runs: Sequence[Run]) -> Iterator[Expectation]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from shmemdoctor._version import __version__
 from shmemdoctor.model.codec import encode
 from shmemdoctor.report import View, words
-from shmemdoctor.report.json_report import document
+from shmemdoctor.report.formats.json_report import document
 from shmemdoctor.report.page import Page
 
 if TYPE_CHECKING:

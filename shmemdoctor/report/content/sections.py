@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shmemdoctor.model import Launch, Report, Run
-from shmemdoctor.report import matrix, suites, summaries, words
-from shmemdoctor.report.matrix import Matrix
+from shmemdoctor.report import words
+from shmemdoctor.report.content import matrix, suites, summaries
+from shmemdoctor.report.content.matrix import Matrix
 
 
 @dataclass(frozen=True)

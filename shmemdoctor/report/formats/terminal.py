@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shmemdoctor.model import CaseNote, Launch, Report, Run
-from shmemdoctor.report import View, diagnosis, inspection, matrix, passages, summaries, words
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report.content.sections import Section, by_triton, overviews_of, sections_of
 from shmemdoctor.report.page import STYLES, Page
-from shmemdoctor.report.sections import Section, by_triton, overviews_of, sections_of
+from shmemdoctor.report.text import diagnosis, inspection, passages
 
 
 def render(report: Report, view: View) -> str:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from shmemdoctor.model import Device
 from shmemdoctor.model.codec import encode
 from shmemdoctor.report import View, words
-from shmemdoctor.report.json_report import device_fields, document
+from shmemdoctor.report.formats.json_report import device_fields, document
 from shmemdoctor.report.page import Page
 
 if TYPE_CHECKING:
-    from shmemdoctor.registry import Case
+    from shmemdoctor.known_cases.registry import Case
     from shmemdoctor.runner.storage import Stored
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from shmemdoctor.model import CaseNote, Expectation, Portable, Report, Run
-from shmemdoctor.report import diagnosis, versions, words
+from shmemdoctor.report import words
+from shmemdoctor.report.content.sections import Finding, Section
 from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page
-from shmemdoctor.report.sections import Finding, Section
+from shmemdoctor.report.text import diagnosis, versions
 
 _MOST_NOTICES = 30
 

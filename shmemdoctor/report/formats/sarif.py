@@ -9,9 +9,10 @@ from urllib.parse import quote
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Launch, Report
-from shmemdoctor.report import View, summaries, words
-from shmemdoctor.report.locations import Location, location_of
-from shmemdoctor.report.remarks import Remark, remarks_of
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import summaries
+from shmemdoctor.report.content.locations import Location, location_of
+from shmemdoctor.report.content.remarks import Remark, remarks_of
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _RULES = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from packaging.specifiers import SpecifierSet
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.known_cases.registry import Case, Reported
 from shmemdoctor.model import Comparison, Device, Run
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.registry import Case, Reported
 from shmemdoctor.runner import packages
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import specifier_of

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.reading import read_json, write_atomically
 from shmemdoctor.model import Launch, LaunchVerdict, Report, Resource, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.projects import without_checkout
-from shmemdoctor.textfiles import read_json, write_atomically
 
 FORMAT = 1
 _MARK = "shmemdoctor_baseline"

@@ -9,9 +9,11 @@ import jinja2
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Buffer, Device, Launch, Report
-from shmemdoctor.report import View, matrix, memory_map, passages, summaries, words
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report.content.sections import Section, overviews_of, sections_of
 from shmemdoctor.report.page import Page
-from shmemdoctor.report.sections import Section, overviews_of, sections_of
+from shmemdoctor.report.text import memory_map, passages
 
 _COLORS, _MOST_FINDINGS = 6, 200
 _HEAT = (0.25, 0.5, 0.75, 0.9)

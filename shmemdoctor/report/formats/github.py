@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from shmemdoctor.model import Report
-from shmemdoctor.report import View, summaries, words
-from shmemdoctor.report.remarks import Remark, remarks_of
+from shmemdoctor.report import View, words
+from shmemdoctor.report.content import summaries
+from shmemdoctor.report.content.remarks import Remark, remarks_of
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _MOST_IN_ONE = 8

@@ -1,0 +1,1 @@
+"""The formats that users store, and the one way in which files are read and written."""

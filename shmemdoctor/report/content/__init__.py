@@ -1,0 +1,1 @@
+"""These modules decide what a report says, whatever its format."""

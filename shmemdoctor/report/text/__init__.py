@@ -1,0 +1,1 @@
+"""These modules draw the parts of a report for the terminal."""
