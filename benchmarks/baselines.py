@@ -22,14 +22,14 @@ def capture(task: Task) -> None:
 
 def stock(task: Task, folder: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = folder
-    from shmemdoctor.probe.context import Context
-    from shmemdoctor.probe.processes import with_room_for_frames
-    from shmemdoctor.probe.recorder import Recorder
-    from shmemdoctor.probe.rounds import Round
-    from shmemdoctor.probe.script import run_program
-    from shmemdoctor.probe.sites import Sites
+    from shmemdoctor.examination.context import Context
+    from shmemdoctor.isolation.processes import with_room_for_frames
+    from shmemdoctor.probe.program.recorder import Recorder
+    from shmemdoctor.probe.program.rounds import Round
+    from shmemdoctor.probe.program.script import run_program
     from shmemdoctor.probe.virtual_gpu import VirtualGpu
     from shmemdoctor.probe.virtual_gpu.reads import Reads
+    from shmemdoctor.source.sites import Sites
 
     compiled = []
 

@@ -15,16 +15,17 @@ import triton
 import shmemdoctor
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.devices.detection import detect
+from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.measuring import Keyed, Measurer
 from shmemdoctor.hooks.monkeypatches import Patches
 from shmemdoctor.known_cases.registry import find_case, load_cases
-from shmemdoctor.probe.compat import loading, requests
-from shmemdoctor.probe.compat.layers import Call, descend
-from shmemdoctor.probe.compat.stand_in import StandIn
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.measuring import Keyed, Measurer
+from shmemdoctor.languages.triton.compat import requests
+from shmemdoctor.languages.triton.compat.launcher import loading
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, descend
+from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
 from shmemdoctor.probe.real_gpu.card import Card
-from shmemdoctor.probe.sites import Sites
 from shmemdoctor.protocol import Channel, Plan, Program, Task
+from shmemdoctor.source.sites import Sites
 
 
 def calls_of(script):

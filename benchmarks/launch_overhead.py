@@ -56,7 +56,8 @@ class Unlaunched:
 def main():
     from shmemdoctor.devices import find_device
     from shmemdoctor.hooks.monkeypatches import Patches
-    from shmemdoctor.probe.compat import driver, requests
+    from shmemdoctor.languages.triton.compat import requests
+    from shmemdoctor.languages.triton.compat.launcher import driver
 
     with tempfile.TemporaryDirectory() as folder, Patches() as patches:
         fixes = Path(folder, "fixes.toml")

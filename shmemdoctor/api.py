@@ -139,7 +139,7 @@ def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None
 def apply_fixes(path: str | Path) -> None:
     """From now on, in this process, the launches that the file names use their working settings."""
     entries = read_fixes(Path(path))
-    from shmemdoctor.runtime.applying import install_fixes  # it imports Triton
+    from shmemdoctor.languages.triton.fixes.applying import install_fixes  # it imports Triton
 
     install_fixes(entries)
 

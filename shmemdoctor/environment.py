@@ -20,7 +20,7 @@ from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
 
-_SELF_TEST = Path(__file__).parent / "probe" / "self_test.py"
+_SELF_TEST = Path(__file__).parent / "languages" / "triton" / "self_test.py"
 
 
 @dataclass(frozen=True)

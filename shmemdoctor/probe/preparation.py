@@ -6,11 +6,11 @@ import sys
 
 import torch
 
-from shmemdoctor.probe.compat import amd_linker, caches
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.sites import Sites
+from shmemdoctor.examination.context import Context
+from shmemdoctor.languages.triton.compat.compiler import amd_linker, caches
 from shmemdoctor.probe.supervisor import supervise
 from shmemdoctor.protocol import Channel, Plan
+from shmemdoctor.source.sites import Sites
 
 
 def prepare(plan: Plan) -> str:

@@ -10,8 +10,8 @@ import signal
 import sys
 from pathlib import Path
 
+from shmemdoctor.isolation import processes
 from shmemdoctor.model.codec import decode
-from shmemdoctor.probe import processes
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 
 

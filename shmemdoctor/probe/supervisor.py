@@ -6,14 +6,14 @@ import os
 import select
 from collections.abc import Callable
 
-from shmemdoctor.probe import processes
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.rounds import MAX_ROUNDS, Round
-from shmemdoctor.probe.staging import play_script, play_suite
+from shmemdoctor.examination.context import Context
+from shmemdoctor.isolation import processes
+from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
+from shmemdoctor.probe.program.trace import Trace
+from shmemdoctor.probe.setup import play_script, play_suite
 from shmemdoctor.probe.suite.attempts import Attempts
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.target_check import check_target
-from shmemdoctor.probe.trace import Trace
 from shmemdoctor.protocol import Finished, Printed, Restarted
 
 _MAX_OUTPUT = 1 << 20

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 import triton
 
+from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.measuring import Keyed, Measurer
 from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.languages.triton.compat import requests
+from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
+from shmemdoctor.languages.triton.self_test import store_one
 from shmemdoctor.model import Notice
-from shmemdoctor.probe.compat import requests
-from shmemdoctor.probe.compat.driver import install_driver
-from shmemdoctor.probe.compat.stand_in import StandIn
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.measuring import Keyed, Measurer
-from shmemdoctor.probe.self_test import store_one
-from shmemdoctor.probe.virtual_gpu import cuda_api
+from shmemdoctor.probe.virtual_gpu.apis import cuda_api
 from shmemdoctor.protocol import Noticed
 
 

@@ -61,7 +61,7 @@ def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
 
 
 def test_a_reinstalled_triton_is_the_same_build_and_an_edited_one_is_not(tmp_path, monkeypatch):
-    from shmemdoctor.probe.compat import caches
+    from shmemdoctor.languages.triton.compat.compiler import caches
 
     monkeypatch.setattr("triton.__file__", str(source := tmp_path / "__init__.py"))
     source.write_text("a = 1")

@@ -2,8 +2,8 @@ import functools
 import os
 import time
 
-from shmemdoctor.probe import worker
-from shmemdoctor.probe.pool import Pool
+from shmemdoctor.isolation import worker
+from shmemdoctor.isolation.pool import Pool
 
 poisoned = []
 

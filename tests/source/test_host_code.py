@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 
-from shmemdoctor.probe.source.checks import check_here
-from shmemdoctor.probe.source.handlers import handles_out_of_resources, is_caught
-from shmemdoctor.probe.source.uses import use_of_read
+from shmemdoctor.source.checks import check_here
+from shmemdoctor.source.handlers import handles_out_of_resources, is_caught
+from shmemdoctor.source.uses import use_of_read
 
 
 @pytest.fixture

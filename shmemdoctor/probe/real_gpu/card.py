@@ -10,13 +10,14 @@ import torch
 import triton
 from triton.runtime.autotuner import OutOfResources
 
+from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.measuring import Keyed
 from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.isolation.pool import Pool
+from shmemdoctor.languages.triton.compat.compiler import caches
+from shmemdoctor.languages.triton.compat.launcher import loading
+from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.model import Observation
-from shmemdoctor.probe.compat import caches, loading
-from shmemdoctor.probe.compat.requests import Request
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.measuring import Keyed
-from shmemdoctor.probe.pool import Pool
 
 _OVERSIZED_SECONDS = 120
 

@@ -11,24 +11,24 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.analysis.observed import with_observation
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.examiner import Examiner
 from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.isolation import processes
+from shmemdoctor.languages.inductor import language as inductor
+from shmemdoctor.languages.triton.capture import Captured, Variant
+from shmemdoctor.languages.triton.compat.launcher import loading, tuning
+from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
+from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.launch import Subject
 from shmemdoctor.model import Launch
-from shmemdoctor.probe import processes
-from shmemdoctor.probe.capture import Captured, Variant
-from shmemdoctor.probe.compat import loading, tuning
-from shmemdoctor.probe.compat.driver import install_driver
-from shmemdoctor.probe.compat.layers import grid_follows
-from shmemdoctor.probe.compat.requests import Request
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.examiner import Examiner
-from shmemdoctor.probe.real_gpu import inductor
+from shmemdoctor.probe.program.recorder import Recorder
+from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.real_gpu.card import Card
-from shmemdoctor.probe.real_gpu.host_copy import on_host
-from shmemdoctor.probe.recorder import Recorder
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.subject import Subject
-from shmemdoctor.probe.virtual_gpu import cuda_api
+from shmemdoctor.probe.virtual_gpu.apis import cuda_api
 from shmemdoctor.protocol import Found, Intent
+from shmemdoctor.tensors.host_copy import on_host
 
 Choice = Literal["closest", "smallest"]
 

@@ -5,10 +5,10 @@ from typing import Any, get_args
 
 import torch
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.model import Execution, Launch, Refusal
-from shmemdoctor.probe.context import Context
+from shmemdoctor.probe.program.script import case_function
 from shmemdoctor.probe.real_gpu.executor import Choice, Executor
-from shmemdoctor.probe.script import case_function
 
 
 def verify_case(context: Context, executor: Executor) -> None:

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from shmemdoctor.probe.rounds import MAX_ROUNDS, Round
+from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
 
 _LEAST_GRACE = 3.0
 

@@ -8,15 +8,15 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.model import SuiteItem
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.recorder import Recorder
-from shmemdoctor.probe.script import ADVICE, summary_of
+from shmemdoctor.probe.program.recorder import Recorder
+from shmemdoctor.probe.program.script import ADVICE, summary_of
 from shmemdoctor.probe.suite.attempts import AttemptAbandoned, Attempts
 from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
-from shmemdoctor.probe.virtual_gpu.state import EXACT
 from shmemdoctor.protocol import ItemEnded
+from shmemdoctor.tensors.marks import EXACT
 
 _LONGEST_DETAIL = 4000
 

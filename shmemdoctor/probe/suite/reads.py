@@ -9,14 +9,14 @@ import numpy as np
 import torch
 import triton.testing
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.source.checks import check_here
-from shmemdoctor.probe.source.handlers import is_caught
-from shmemdoctor.probe.source.uses import use_of_read
+from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads
-from shmemdoctor.probe.virtual_gpu.state import EXACT, Origins
+from shmemdoctor.source.checks import check_here
+from shmemdoctor.source.handlers import is_caught
+from shmemdoctor.source.uses import use_of_read
+from shmemdoctor.tensors.marks import EXACT, Origins
 
 _NUMPY_ASSERTS = ("allclose", "array_equal", "almost_equal", "array_almost_equal", "array_less")
 

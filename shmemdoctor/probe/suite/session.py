@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.pytest_options import WORKER, run_in_one_process
-from shmemdoctor.probe import processes
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.script import ADVICE
+from shmemdoctor.isolation import processes
+from shmemdoctor.probe.program.script import ADVICE
 from shmemdoctor.probe.suite.attempts import Attempts, Repeat
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.protocol import Collected

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from shmemdoctor.probe.context import Context
+from shmemdoctor.examination.context import Context
 
 
 class Share:

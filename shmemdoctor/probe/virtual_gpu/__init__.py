@@ -2,22 +2,14 @@
 
 import os
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.probe.capture import Variant
-from shmemdoctor.probe.compat.driver import install_driver
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.virtual_gpu import (
-    autocast,
-    compilation,
-    cost,
-    cuda_api,
-    extensions,
-    nvml,
-    serialization,
-    subclasses,
-)
-from shmemdoctor.probe.virtual_gpu.children import Children
+from shmemdoctor.languages.triton.capture import Variant
+from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.probe.program.children import Children
+from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.probe.virtual_gpu import budget, subclasses
+from shmemdoctor.probe.virtual_gpu.apis import autocast, cuda_api, extensions, nvml, serialization, torch_compile
 from shmemdoctor.probe.virtual_gpu.illusion import Illusion
 from shmemdoctor.probe.virtual_gpu.kernels import Kernels
 from shmemdoctor.probe.virtual_gpu.reads import Reads
@@ -39,7 +31,7 @@ class VirtualGpu(Patches):
         cuda_api.install(self, self._context.device)
         nvml.install(self, self._context.device)
         autocast.install(self, self._context)
-        compilation.install(self, self._context)
+        torch_compile.install(self, self._context)
         extensions.install(self, self._context)
         serialization.install(self, self._context)
         subclasses.install(self)
@@ -63,7 +55,7 @@ class VirtualGpu(Patches):
 
     def renew(self) -> None:
         """Each test gets the allowances of a script, so that its result does not depend on those before it."""
-        self._illusion.operators.budget = cost.Budget()
+        self._illusion.operators.budget = budget.Budget()
         self._kernels.pool.seconds_spent = 0
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import extensions, state
-from shmemdoctor.probe.virtual_gpu.lazy import lazy_like, on_meta
+from shmemdoctor.probe.virtual_gpu.apis import extensions
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.lazy import lazy_like, on_meta
 
 _GENERAL = ("", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _OF_TORCH = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "quantized", "torchvision")
@@ -58,8 +59,8 @@ class CustomOps:
         extensions.report_call(self._context, func.name())
         # Going on with results of the right shape still shows the Triton kernels that follow.
         result = lazy_like(on_meta(func, args, kwargs)) if func._schema.returns else None
-        origin = state.Origin(func.name(), func.name(), "it is compiled CUDA code")
-        for storage in state.storages_in([result]):
-            state.set_place(storage, place)
-            state.add_origins(storage, frozenset([origin]))
+        origin = marks.Origin(func.name(), func.name(), "it is compiled CUDA code")
+        for storage in marks.storages_in([result]):
+            marks.set_place(storage, place)
+            marks.add_origins(storage, frozenset([origin]))
         return result

@@ -10,12 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import extensions, state
-from shmemdoctor.probe.virtual_gpu.lazy import align
+from shmemdoctor.examination.context import Context
+from shmemdoctor.probe.virtual_gpu.apis import extensions
 from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
-from shmemdoctor.probe.virtual_gpu.state import place_named
 from shmemdoctor.probe.virtual_gpu.subclasses import is_wrapper
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.lazy import align
+from shmemdoctor.tensors.marks import place_named
 
 _Tensor = torch.Tensor
 _PLAIN = {
@@ -35,7 +36,7 @@ Handler = Callable[..., Any]
 
 @contextlib.contextmanager
 def placing(place: int | None, *, moving: bool = False) -> Iterator[None]:
-    thread = state.thread
+    thread = marks.thread
     before = thread.place, thread.moving
     thread.place, thread.moving = place, moving
     try:
@@ -67,7 +68,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.type: _type,
             _Tensor.type_as: _type_as,
             _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
-            _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(state.storage_of(tensor), "_virtual_pinned"),
+            _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(marks.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
             _Tensor.data_ptr: _data_ptr,
             _Tensor.__dlpack__: self._export,
@@ -80,7 +81,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         if func in _PLAIN:
             return func(*args, **kwargs)
         if claim := self._claims.get(func):
-            place = state.place_of(args[0])
+            place = marks.place_of(args[0])
             return func(*args) if place is None else claim(place)
         if any(kind is not _Tensor for kind in types) and torch._C._is_torch_function_enabled():
             return NotImplemented  # the subclass goes first, so that its own code runs on the virtual GPU
@@ -96,7 +97,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         values = (*args, *kwargs.values())
-        storages = state.storages_in(values)
+        storages = marks.storages_in(values)
         device = kwargs.get("device")
         if device is None and func in self._constructors:
             device = _default_device()
@@ -106,34 +107,34 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         elif func in _FROM_DATA and args and not isinstance(args[0], _Tensor):
             place = None
         else:
-            place = state.first_place(storages)
+            place = marks.first_place(storages)
         pinned = kwargs.get("pin_memory")
         if pinned:
             kwargs = {**kwargs, "pin_memory": False}
         with placing(place, moving=device is not None):
             result = func(*args, **kwargs)
-        if func in (torch.as_tensor, torch.asarray) and state.place_of(result) != place:
+        if func in (torch.as_tensor, torch.asarray) and marks.place_of(result) != place:
             return _move(result, place)  # it may share memory with what it was given
         # Some functions make their result out of the operators' sight.
         origins = Uncomputed.origins_in(values)
         sparse = any(isinstance(storage, _Tensor) for storage in storages)
         if sparse or func in _FROM_DATA or func is _Tensor.__deepcopy__:
-            origins |= state.origins_of(storages[1:] if func is _Tensor.new_tensor else storages)
-        for storage in state.storages_in([result]):
+            origins |= marks.origins_of(storages[1:] if func is _Tensor.new_tensor else storages)
+        for storage in marks.storages_in([result]):
             if origins:
-                state.add_origins(storage, origins)
+                marks.add_origins(storage, origins)
             if place is not None and not hasattr(storage, "_virtual_device") and _is_new(func, storage, storages):
-                state.set_place(storage, place)
+                marks.set_place(storage, place)
         if origins and func is _Tensor.__setitem__:
-            state.add_origins(storages[0], origins)
+            marks.add_origins(storages[0], origins)
         return _pinned(result) if pinned else result
 
     def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_wrapper, state.tensors_in(args))):
+        if any(map(is_wrapper, marks.tensors_in(args))):
             return func(*args, **kwargs)  # the marks are on what it wraps, which is read in turn
         with _accounted_for():
             value = func(*args, **kwargs)
-        origins = state.origins_of(state.storages_in(args))
+        origins = marks.origins_of(marks.storages_in(args))
         return self._reads.deliver(value, origins, func.__name__) if origins else value
 
     def _attend(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,13 +148,13 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
 
     def _export(self, func: Any, tensor: Any, **kwargs: Any) -> Any:
         extensions.report_export(self._context, tensor)
-        if origins := state.origins_of([state.storage_of(tensor)]):
+        if origins := marks.origins_of([marks.storage_of(tensor)]):
             self._reads.decide(origins)
         return func(tensor, **kwargs)
 
 
 def _one_hot(one_hot: Any, tensor: Any, num_classes: int = -1) -> Any:
-    if num_classes < 0 or (place := state.place_of(tensor)) is None:
+    if num_classes < 0 or (place := marks.place_of(tensor)) is None:
         return one_hot(tensor, num_classes)
     with placing(place):  # the CPU's version reads the indices to check them, and CUDA's does not
         return (tensor.unsqueeze(-1) == torch.arange(num_classes, device="cpu")).long()
@@ -165,11 +166,11 @@ def _is_new(func: Any, storage: Any, inputs: list[Any]) -> bool:
 
 @contextlib.contextmanager
 def _accounted_for() -> Iterator[None]:
-    before, state.thread.reading = state.thread.reading, True
+    before, marks.thread.reading = marks.thread.reading, True
     try:
         yield
     finally:
-        state.thread.reading = before
+        marks.thread.reading = before
 
 
 def _show(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -192,7 +193,7 @@ def _parse(_: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _parse_to(*args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], _Tensor):
-        place = state.place_of(args[0])
+        place = marks.place_of(args[0])
         args = (args[0].device if place is None else place, args[0].dtype, *args[1:])
     if args and isinstance(args[0], int):
         args = (f"cuda:{args[0]}", *args[1:])
@@ -208,7 +209,7 @@ def _to(to: Any, tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> 
     options = {"copy": copy, "memory_format": memory_format or torch.preserve_format}
     if device is not None and device.type not in ("cuda", "cpu"):
         return to(tensor, device, dtype, **options)
-    return _move(tensor, state.place_of(tensor) if device is None else place_named(device), dtype, **options)
+    return _move(tensor, marks.place_of(tensor) if device is None else place_named(device), dtype, **options)
 
 
 def _cuda(_: Any, tensor: Any, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -220,7 +221,7 @@ def _cpu(_: Any, tensor: Any, memory_format: Any = torch.preserve_format) -> Any
 
 
 def _move(tensor: Any, place: int | None, dtype: Any = None, *, copy: bool = False, **options: Any) -> Any:
-    source = state.place_of(tensor)
+    source = marks.place_of(tensor)
     with placing(place, moving=True):
         moved = tensor.to(dtype or tensor.dtype, copy=copy or place != source, **options)
     if place != source and moved.grad_fn is not None:
@@ -229,13 +230,13 @@ def _move(tensor: Any, place: int | None, dtype: Any = None, *, copy: bool = Fal
 
 
 def _move_gradient(gradient: Any, place: int | None) -> Any:
-    state.thread.place = place  # where backward goes on, and makes its zeros
+    marks.thread.place = place  # where backward goes on, and makes its zeros
     with torch._C.DisableTorchFunction():
         return None if gradient is None else _move(gradient, place)
 
 
 def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> Any:
-    place = state.place_of(tensor)
+    place = marks.place_of(tensor)
     if dtype is None:
         name = convert(tensor)
         return name if place is None else name.replace("torch.", "torch.cuda.")
@@ -247,19 +248,19 @@ def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> A
 
 
 def _type_as(_: Any, tensor: Any, other: Any) -> Any:
-    return _move(tensor, state.place_of(other), other.dtype)
+    return _move(tensor, marks.place_of(other), other.dtype)
 
 
 def _pinned(tensor: Any) -> Any:
-    state.storage_of(tensor)._virtual_pinned = True
+    marks.storage_of(tensor)._virtual_pinned = True
     return tensor
 
 
 def _data_ptr(address_of: Any, tensor: Any) -> Any:
     caller = sys._getframe(2).f_globals.get("__name__", "triton")
-    if not caller.startswith(("triton", "torch.", "shmemdoctor.probe")):
-        storage = state.storage_of(tensor)
-        if storage not in state.exposed and state.place_of(tensor) is not None and not is_wrapper(tensor):
+    if not caller.startswith(("triton", "torch.", "shmemdoctor.")):
+        storage = marks.storage_of(tensor)
+        if storage not in marks.exposed and marks.place_of(tensor) is not None and not is_wrapper(tensor):
             align(storage)
-        state.exposed.add(storage)
+        marks.exposed.add(storage)
     return address_of(tensor)

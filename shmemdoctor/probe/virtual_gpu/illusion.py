@@ -9,12 +9,13 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import autocast, state
+from shmemdoctor.probe.virtual_gpu.apis import autocast
 from shmemdoctor.probe.virtual_gpu.functions import Functions, placing
 from shmemdoctor.probe.virtual_gpu.operators import Operators
 from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.tensors import marks
 
 
 class Illusion:
@@ -57,7 +58,7 @@ class _Engine:
         self._engine, self._illusion = engine, illusion
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        place = state.first_place(state.storages_in((*args, *kwargs.values())))
+        place = marks.first_place(marks.storages_in((*args, *kwargs.values())))
         with self._illusion.entered(), placing(place):
             return self._engine.run_backward(*args, **kwargs)
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from shmemdoctor.probe.arguments import bytes_of, tensors_of
-from shmemdoctor.probe.capture import Variant
-from shmemdoctor.probe.compat.layers import Call
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.interpreter import InterpreterError, interpret
-from shmemdoctor.probe.pool import Pool
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.source.roles import roles_of
-from shmemdoctor.probe.virtual_gpu import state
+from shmemdoctor.examination.context import Context
+from shmemdoctor.isolation.pool import Pool
+from shmemdoctor.languages.triton.capture import Variant
+from shmemdoctor.languages.triton.compat.launcher.layers import Call
+from shmemdoctor.languages.triton.interpreter import InterpreterError, interpret
+from shmemdoctor.languages.triton.source.roles import roles_of
+from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import bytes_of, tensors_of
 
 _SECONDS_PER_LAUNCH = 20
 _SECONDS_PER_RUN = 90
@@ -36,20 +36,20 @@ class Kernels:
         self._check_arguments(variant, named)
         outputs = _storages(value for name, value in named.items() if name in roles.written)
         if roles.follows_addresses:
-            addressed = [storage for storage in state.exposed if not any(storage is given for given in inputs)]
+            addressed = [storage for storage in marks.exposed if not any(storage is given for given in inputs)]
             inputs, outputs = inputs + addressed, outputs + addressed
         code = call.layer.fn.__code__
-        origin = state.Origin(f"{code.co_filename}:{code.co_firstlineno}", variant.kernel.name)
-        origins = state.origins_of(inputs) | Uncomputed.origins_in(named.values())
+        origin = marks.Origin(f"{code.co_filename}:{code.co_firstlineno}", variant.kernel.name)
+        origins = marks.origins_of(inputs) | Uncomputed.origins_in(named.values())
         if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
             obstacle = self._obstacles.get(variant.kernel.hash) or self._compute(call, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:
-                    state.set_origins(storage, state.EXACT)
+                    marks.set_origins(storage, marks.EXACT)
                 return
             origin = replace(origin, obstacle=self._obstacles.setdefault(variant.kernel.hash, obstacle))
         for storage in outputs:
-            state.add_origins(storage, origins | {origin})
+            marks.add_origins(storage, origins | {origin})
 
     def _check_arguments(self, variant: Variant, named: dict[str, Any]) -> None:
         kernel = variant.kernel
@@ -86,9 +86,9 @@ class Kernels:
 
 
 def _is_out_of_reach(tensor: Any) -> bool:
-    storage = state.storage_of(tensor)
-    return state.first_place([storage]) is None and not hasattr(storage, "_virtual_pinned") and tensor.numel() > 0
+    storage = marks.storage_of(tensor)
+    return marks.first_place([storage]) is None and not hasattr(storage, "_virtual_pinned") and tensor.numel() > 0
 
 
 def _storages(values: Iterable[Any]) -> list[Any]:
-    return list({id(storage): storage for storage in state.storages_in(tensors_of(values))}.values())
+    return list({id(storage): storage for storage in marks.storages_in(tensors_of(values))}.values())

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.virtual_gpu import cost, state, subclasses
+from shmemdoctor.examination.context import Context
+from shmemdoctor.probe.virtual_gpu import budget, subclasses
 from shmemdoctor.probe.virtual_gpu.custom_ops import CustomOps
-from shmemdoctor.probe.virtual_gpu.lazy import lazy_like, lazy_zeros, on_meta
 from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.lazy import lazy_like, lazy_zeros, on_meta
 
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
@@ -34,7 +35,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, context: Context, reads: Reads, reentered: Callable[[], Any]) -> None:
         super().__init__()
         self._context, self._reads, self._reentered = context, reads, reentered
-        self.budget = cost.Budget()
+        self.budget = budget.Budget()
         self.custom = CustomOps(context, reentered)
 
     @classmethod
@@ -51,18 +52,18 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         # `to`, `reshape` and `contiguous` are declared as views, but may copy.
         if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
             return func(*args, **kwargs)
-        inputs = state.storages_in((*args, *kwargs.values()))
-        place = state.first_place(inputs) if inputs and not state.thread.moving else state.thread.place
+        inputs = marks.storages_in((*args, *kwargs.values()))
+        place = marks.first_place(inputs) if inputs and not marks.thread.moving else marks.thread.place
         if getattr(func, "namespace", None) != "aten" and (kernel := self.custom.kernel_for(func, place)):
             return kernel(*args, **kwargs)
         if _is_composite(func):  # under inference_mode they arrive whole
             with self._reentered(functions=False):  # type: ignore[call-arg]
                 return func.decompose(*args, **kwargs)
-        if place is not None and name in _BLOCK_SPARSE and any(map(_is_block_sparse, state.tensors_in(args))):
+        if place is not None and name in _BLOCK_SPARSE and any(map(_is_block_sparse, marks.tensors_in(args))):
             message = "torch multiplies block-sparse tensors with Triton kernels that it only calls on a real GPU"
             self._context.gap("unsupported", message, self._context.sites.here(), "use a dense tensor for this check")
-        origins = state.EXACT if name in _SHAPE_ONLY else state.origins_of(inputs)
-        if origins and not state.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
+        origins = marks.EXACT if name in _SHAPE_ONLY else marks.origins_of(inputs)
+        if origins and not marks.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
             self._reads.size_by(deciding)
         result, skipped = self._evaluate(func, args, kwargs, place, uncertain=bool(origins))
         self._mark(func, args, kwargs, result, inputs, place, origins, skipped)
@@ -70,22 +71,22 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
     def _evaluate(
         self, func: Any, args: Any, kwargs: dict[str, Any], place: int | None, *, uncertain: bool
-    ) -> tuple[Any, state.Origins]:
+    ) -> tuple[Any, marks.Origins]:
         name = _name_of(func)
         # The host's data stays real. Only random numbers are skipped there: a model is often built before it is moved.
         if (place is None and not uncertain and name not in _RANDOM) or _is_on_meta(args, kwargs):
-            return func(*args, **kwargs), state.EXACT
-        work = cost.work_of(name, func, args)
+            return func(*args, **kwargs), marks.EXACT
+        work = budget.work_of(name, func, args)
         affordable = self.budget.affords(work)
         if name in _BLANK or name in _ZEROS:
             if affordable or "out" in kwargs:
                 # Real ones hold whatever was there; zeros make every run the same.
                 result = func(*args, **kwargs)
-                state.storage_of(result).fill_(0)
-                return result, state.EXACT
-            return lazy_like(on_meta(func, args, kwargs)), state.EXACT
-        if name == "resize_" and not state.storage_of(args[0]).resizable():
-            return _resize(*args[:2]), state.EXACT
+                marks.storage_of(result).fill_(0)
+                return result, marks.EXACT
+            return lazy_like(on_meta(func, args, kwargs)), marks.EXACT
+        if name == "resize_" and not marks.storage_of(args[0]).resizable():
+            return _resize(*args[:2]), marks.EXACT
         if not affordable:
             origin = self._origin(name, None if work.is_possible else "it is too large to run on the CPU")
             if self._reads.is_wanted(origin) and self.budget.is_exhausted():
@@ -94,7 +95,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
                 with contextlib.suppress(NotImplementedError, RuntimeError):  # its shape depends on the values
                     return _skip(func, args, kwargs), frozenset([origin])
         try:
-            return cost.run_on_cpu(name, func, args, kwargs), state.EXACT
+            return budget.run_on_cpu(name, func, args, kwargs), marks.EXACT
         except (NotImplementedError, RuntimeError, IndexError) as error:
             # Values that were never computed can be out of range; and the CPU lacks some of CUDA's operators.
             if not (uncertain or isinstance(error, NotImplementedError) or "not implemented" in str(error)):
@@ -103,11 +104,11 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
                 result = _skip(func, args, kwargs)
             except (NotImplementedError, RuntimeError):
                 raise error from None
-            return result, state.EXACT if uncertain else frozenset([self._origin(name, "the CPU does not have it")])
+            return result, marks.EXACT if uncertain else frozenset([self._origin(name, "the CPU does not have it")])
 
-    def _origin(self, name: str, obstacle: str | None) -> state.Origin:
+    def _origin(self, name: str, obstacle: str | None) -> marks.Origin:
         site = self._context.sites.here()
-        return state.Origin(f"{name} {site}", f"{name} at {site}", obstacle)
+        return marks.Origin(f"{name} {site}", f"{name} at {site}", obstacle)
 
     def _mark(
         self,
@@ -117,19 +118,19 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         result: Any,
         inputs: list[Any],
         place: int | None,
-        origins: state.Origins,
-        skipped: state.Origins,
+        origins: marks.Origins,
+        skipped: marks.Origins,
     ) -> None:
-        for tensor in state.tensors_in(_written(func, args, kwargs)):
-            storage = state.storage_of(tensor)
+        for tensor in marks.tensors_in(_written(func, args, kwargs)):
+            storage = marks.storage_of(tensor)
             if _name_of(func) in _OVERWRITES and storage.nbytes() == tensor.numel() * tensor.element_size():
-                state.set_origins(storage, skipped | state.origins_of(inputs[1:]))
+                marks.set_origins(storage, skipped | marks.origins_of(inputs[1:]))
             else:
-                state.add_origins(storage, origins | skipped)
-        for storage in state.storages_in([result]):
+                marks.add_origins(storage, origins | skipped)
+        for storage in marks.storages_in([result]):
             if not any(storage is given for given in inputs):
-                state.set_place(storage, place)
-                state.set_origins(storage, origins | skipped)
+                marks.set_place(storage, place)
+                marks.set_origins(storage, origins | skipped)
 
 
 def _is_block_sparse(tensor: Any) -> bool:
@@ -138,7 +139,7 @@ def _is_block_sparse(tensor: Any) -> bool:
 
 def _is_on_meta(args: Any, kwargs: dict[str, Any]) -> bool:
     asked = getattr(kwargs.get("device"), "type", None)
-    return asked == "meta" or any(tensor.is_meta for tensor in state.tensors_in(args))
+    return asked == "meta" or any(tensor.is_meta for tensor in marks.tensors_in(args))
 
 
 @functools.cache
@@ -177,7 +178,7 @@ def _skip(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _resize(tensor: Any, shape: list[int]) -> Any:
     needed = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
-    old = state.storage_of(tensor)
+    old = marks.storage_of(tensor)
     if needed > old.nbytes():
         new = lazy_zeros(needed)
         new[: old.nbytes()].copy_(old)
@@ -186,12 +187,12 @@ def _resize(tensor: Any, shape: list[int]) -> Any:
     return tensor.resize_(shape)
 
 
-def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: state.Origins) -> state.Origins:
+def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: marks.Origins) -> marks.Origins:
     """Those of the inputs whose values reach the host, as a number or as the shape of the result."""
     tags = getattr(func, "tags", ())
     if _name_of(func) in _INDEXING:
-        masks = [index for index in state.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
-        return state.origins_of(state.storages_in(masks))
+        masks = [index for index in marks.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
+        return marks.origins_of(marks.storages_in(masks))
     if torch.Tag.dynamic_output_shape in tags and kwargs.get("output_size") is None:
         return origins
-    return origins if torch.Tag.data_dependent_output in tags else state.EXACT
+    return origins if torch.Tag.data_dependent_output in tags else marks.EXACT

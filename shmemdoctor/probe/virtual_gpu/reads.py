@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from shmemdoctor.probe import sites
-from shmemdoctor.probe.context import Context
-from shmemdoctor.probe.rounds import Round
-from shmemdoctor.probe.source.uses import use_of_read
-from shmemdoctor.probe.virtual_gpu.state import EXACT, Origin, Origins
+from shmemdoctor.examination.context import Context
+from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.source import sites
+from shmemdoctor.source.uses import use_of_read
+from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 
 _GRAD_SCALER = os.path.join("amp", "grad_scaler.py")
 _INITIALIZERS = os.path.join("torch", "nn", "init.py")

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.probe.virtual_gpu import state
+from shmemdoctor.tensors import marks
 
 
 def install(patches: Patches) -> None:
     make = torch.Tensor._make_wrapper_subclass
 
     def make_wrapper(*args: Any, **kwargs: Any) -> Any:
-        place = None if kwargs.get("device") is None else state.place_named(kwargs["device"])
+        place = None if kwargs.get("device") is None else marks.place_named(kwargs["device"])
         with torch._C.DisableTorchFunction():
             wrapper = make(*args, **(kwargs if place is None else {**kwargs, "device": "cpu"}))
-        state.set_place(state.storage_of(wrapper), place)
+        marks.set_place(marks.storage_of(wrapper), place)
         return wrapper
 
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
@@ -30,7 +30,7 @@ def is_wrapper(tensor: Any) -> bool:
 
 def with_claimed_device(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's options as the subclass would get them on a real GPU, so that it moves what it wraps."""
-    thread = state.thread
+    thread = marks.thread
     if getattr(kwargs.get("device"), "type", None) != "cpu" and not (name == "_to_copy" and thread.moving):
         return kwargs
     return {**kwargs, "device": torch.device("cpu") if thread.place is None else torch.device("cuda", thread.place)}

@@ -1,0 +1,52 @@
+"""What every process of one run knows."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shmemdoctor.model import Device, Notice
+from shmemdoctor.protocol import Channel, Noticed, Plan, Task
+from shmemdoctor.source.sites import Sites
+
+
+@dataclass
+class Scope:
+    """The process that runs the user's code, the test that it is in, if any, and what has been said of that."""
+
+    pid: int = 0
+    test: str | None = None
+    said: set[Noticed] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Context:
+    plan: Plan
+    task: Task
+    channel: Channel
+    sites: Sites
+    build: str
+    """Identifies this installation of Triton."""
+    scope: Scope = field(default_factory=Scope)
+
+    @property
+    def device(self) -> Device:
+        return self.task.device
+
+    @property
+    def in_script(self) -> bool:
+        """False in a fork of it, whether the script's own or an examiner."""
+        return os.getpid() == self.scope.pid
+
+    def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
+        self._say("gap", code, message, site, advice)
+
+    def warn(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
+        self._say("warning", code, message, site, advice)
+
+    def _say(
+        self, kind: Literal["gap", "warning"], code: str, message: str, site: str | None, advice: str | None
+    ) -> None:
+        tests = (self.scope.test,) if self.scope.test else ()
+        if (event := Noticed(Notice(code, message, site, advice, tests), kind)) not in self.scope.said:
+            self.scope.said.add(event)
+            self.channel.send(event)

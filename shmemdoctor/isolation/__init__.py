@@ -1,0 +1,1 @@
+"""Disposable processes, with limits on time, memory and cores, for work that may crash or hang."""

@@ -1,0 +1,1 @@
+"""Triton, behind the language interface. `language.py` is the way in."""

@@ -1,0 +1,213 @@
+"""Records every Triton launch, with each autotune config, while the real binder, heuristics and pruning run.
+
+No config is ever timed. The autotuner is interrupted when it starts to benchmark, so there are no made-up timings
+that it, or a subclass, could save.
+"""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from triton.runtime.autotuner import Autotuner, Heuristics
+
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.languages.triton.compat.launcher import functions, tuning
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, layers_of
+from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
+
+_REMEMBERED_TUNINGS = 512
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One config of a launch."""
+
+    kernel: StandIn
+    config: Any = None
+    call: Call | None = None
+    """As it reached the JIT function."""
+
+
+@dataclass
+class Captured:
+    call: Call | None
+    """As the script made it. None for a kernel that was compiled by hand."""
+    variants: list[Variant] = field(default_factory=list)
+    warmup: bool = False
+    tuner: Any = None
+    tuning_key: str | None = None
+    inherited: list[Variant] = field(default_factory=list)
+    """Configs that are pruned here, but may have won an earlier launch with the same key."""
+
+
+class Observer(Protocol):
+    def launched(self, captured: Captured) -> None: ...
+
+
+class _TuningStarts(BaseException):
+    def __init__(self, call: Call, config: Any) -> None:
+        self.call, self.config = call, config
+
+
+class _Thread(threading.local):
+    captured: Captured | None = None
+    config: Any = None
+    pruned: list[Any] | None = None
+    muted = False
+
+
+class Capture(Patches):
+    """A context manager. `triton.compile` must return a `StandIn` while it is active."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+        self._thread = _Thread()
+        self._tunings: OrderedDict[object, list[Variant]] = OrderedDict()
+        self._first_configs: dict[str, list[Any]] = {}
+
+    def __enter__(self) -> "Capture":
+        functions.wrap_run(self, self._run_function)
+        tuning.wrap_with_subclasses(self, Heuristics, {"run": self._run_layer})
+        hooks = {
+            "run": self._run_tuner,
+            "warmup": self._warm_tuner,
+            "_bench": self._bench,
+            "prune_configs": self._prune,
+        }
+        tuning.wrap_with_subclasses(self, Autotuner, hooks)
+        return self
+
+    @property
+    def is_launching(self) -> bool:
+        return self._thread.captured is not None or self._thread.muted
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        before, self._thread.muted = self._thread.muted, True
+        try:
+            yield
+        finally:
+            self._thread.muted = before
+
+    @contextlib.contextmanager
+    def _within(self, call: Call) -> Iterator[Captured]:
+        """The launch that this call is part of. The outermost layer reports it."""
+        thread = self._thread
+        outer, config = thread.captured, thread.config
+        if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
+            yield outer
+            return
+        thread.captured, thread.config = Captured(call, warmup=bool(call.keywords.get("warmup"))), None
+        captured = thread.captured
+        try:
+            yield captured
+        finally:
+            thread.captured, thread.config = outer, config
+        if captured.variants and not thread.muted:
+            self._observer.launched(captured)
+
+    def _run_layer(self, run: Callable[..., Any], layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with self._within(Call(layer, arguments, keywords)):
+            return run(layer, *arguments, **keywords)
+
+    def _run_function(self, run: Callable[..., Any], function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        call = Call(function, arguments, keywords)
+        with self._within(call) as captured:
+            kernel = run(function, *arguments, **keywords)
+            standing = kernel.result() if hasattr(kernel, "result") else kernel  # under AsyncCompileMode
+            if isinstance(standing, StandIn) and not any(standing is known.kernel for known in captured.variants):
+                config = self._thread.config or _config_behind(captured.tuner, keywords)
+                captured.variants.append(Variant(standing, config, call))
+            return kernel
+
+    def _warm_tuner(self, warmup: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with self._within(Call(tuner, arguments, {**keywords, "warmup": True})) as captured:
+            captured.tuner = tuner
+            return warmup(tuner, *arguments, **keywords)
+
+    def _run_tuner(self, run: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with self._within(Call(tuner, arguments, keywords)) as captured:
+            if captured.tuner is tuner:  # a subclass calls its parent
+                return run(tuner, *arguments, **keywords)
+            captured.tuner, self._thread.pruned = tuner, None
+            tuner.cache_results = False
+            try:
+                return run(tuner, *arguments, **keywords)
+            except _TuningStarts as start:
+                call, config = start.call, start.config
+            configs = self._thread.pruned or tuner.configs
+            return self._tune(captured, call, configs if config in configs else [config, *configs])
+
+    def _prune(self, prune: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        self._thread.pruned = list(prune(tuner, *arguments, **keywords))
+        return self._thread.pruned
+
+    def _bench(self, bench: Callable[..., Any], tuner: Any, /, *arguments: Any, config: Any, **keywords: Any) -> Any:
+        if self._thread.captured and self._thread.captured.tuner is tuner:
+            raise _TuningStarts(Call(tuner, arguments, keywords), config)
+        return bench(tuner, *arguments, config=config, **keywords)
+
+    def _tune(self, captured: Captured, call: Call, configs: list[Any]) -> Any:
+        """Binds every config. The first one wins, so that the script goes on with something that it could have got."""
+        tuner = call.layer
+        key = captured.tuning_key = tuning.tuning_key(tuner, call.named)
+        self._bind(call, configs[0])
+        outline = (key, captured.variants[0].kernel.hash, len(configs), _outline(call))
+        if known := self._tunings.get(outline):
+            captured.variants[1:] = known
+        else:
+            for config in configs[1:]:
+                self._bind(call, config)
+            self._tunings[outline] = [Variant(variant.kernel, variant.config) for variant in captured.variants[1:]]
+            if len(self._tunings) > _REMEMBERED_TUNINGS:
+                self._tunings.popitem(last=False)
+            own = len(captured.variants)
+            for config in self._first_configs.setdefault(key, configs):
+                if not any(config is other for other in configs):
+                    with contextlib.suppress(Exception):  # it was pruned, so it may not even bind
+                        self._bind(call, config)
+            captured.variants, captured.inherited = captured.variants[:own], captured.variants[own:]
+        tuner.best_config = configs[0]
+        # Again, since the hooks of the other configs may have changed the arguments.
+        kernel = captured.variants[0].kernel if known else self._bind(call, configs[0])
+        tuner.nargs = None
+        return kernel
+
+    def _bind(self, call: Call, config: Any) -> Any:
+        if conflicts := call.keywords.keys() & config.kwargs.keys():
+            raise ValueError(f"Conflicting meta-parameters: {', '.join(conflicts)} come from the call and the config")
+        chosen = config_keywords(config)
+        if config.pre_hook:
+            config.pre_hook({**call.named, **chosen})
+        self._thread.config = config
+        try:
+            return call.layer.fn.run(*call.arguments, **{**call.keywords, **chosen})
+        finally:
+            self._thread.config = None
+
+
+def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:
+    """For an autotuner that chose without benchmarking."""
+    if tuner is None:
+        return None
+    configs = (getattr(tuner, "best_config", None), *tuner.configs)
+    return next((c for c in configs if c and all(keywords.get(k) == v for k, v in config_keywords(c).items())), None)
+
+
+def _outline(call: Call) -> str:
+    """All that a heuristic or Triton's binder can see of the arguments, short of the values in tensors."""
+
+    def outline(value: Any) -> object:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
+        if isinstance(value, (tuple, list)):
+            return [outline(item) for item in value]
+        return outline(list(vars(value).values())) if hasattr(value, "block_shape") else value
+
+    with torch._C.DisableTorchFunction():
+        return repr([(name, outline(value)) for name, value in call.named.items() if name != "grid"])

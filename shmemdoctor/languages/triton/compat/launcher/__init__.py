@@ -1,0 +1,1 @@
+"""Shims over Triton's launcher: JIT functions, autotuners, heuristics and the driver."""

@@ -1,0 +1,91 @@
+"""A Triton driver for a device that is not there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.languages.triton.compat.target import target_of
+from shmemdoctor.model import Device
+
+
+def install_driver(patches: Patches, device: Device) -> None:
+    config = triton.runtime.driver
+    driver = _Driver(device)
+    # Reading the driver would look for the real one. It moved in 3.0, and became a property in 3.4.
+    homes = (
+        ("_obj",)
+        if "_obj" in vars(config)
+        else ("_active", "_default")
+        if "_active" in vars(config)
+        else ("active", "default")
+    )
+    for name in homes:
+        patches.set(config, name, driver)
+    for name in ("do_bench", "do_bench_cudagraph"):
+        patches.set(triton.testing, name, _run_once)
+
+
+def _run_once(fn: Callable[[], object], *_: Any, quantiles: Any = None, return_mode: str = "", **__: Any) -> Any:
+    fn()
+    if quantiles:
+        return [1.0] * len(quantiles) if len(quantiles) > 1 else 1.0
+    return [1.0] if return_mode == "all" else 1.0
+
+
+class _Driver:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.utils = self
+
+    def get_device_properties(self, _index: int = 0) -> dict[str, Any]:
+        device = self._device
+        properties = {
+            "max_shared_mem": device.shared_memory,
+            "max_num_regs": device.registers_per_multiprocessor or 65536,
+            "multiprocessor_count": device.multiprocessors,
+            "warpSize": device.warp_size,
+            "sm_clock_rate": 1_500_000,
+            "mem_clock_rate": 1_500_000,
+            "mem_bus_width": 4096,
+        }
+        return {**properties, "arch": device.arch, "max_threads_per_sm": 2048} if device.is_amd else properties
+
+    def get_current_target(self) -> Any:
+        return target_of(self._device)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def set_current_device(self, _index: int) -> None:
+        pass
+
+    def get_current_stream(self, _index: int = 0) -> int:
+        return 0
+
+    def get_device_capability(self, _index: int = 0) -> tuple[int, int]:
+        return self._device.capability
+
+    def get_active_torch_device(self) -> Any:
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return _run_once
+
+    def get_empty_cache_for_benchmark(self) -> Any:
+        return torch.empty(1, dtype=torch.int32, device="cuda")
+
+    def clear_cache(self, _cache: Any) -> None:
+        pass
+
+    def assemble_tensormap_to_arg(self, _maps: Any, arguments: Any) -> Any:  # 2.3
+        return arguments
+
+    def is_active(self) -> bool:
+        return True

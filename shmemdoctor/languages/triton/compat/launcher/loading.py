@@ -1,0 +1,32 @@
+"""Loading and launching a compiled kernel through Triton's real driver."""
+
+from typing import Any
+
+import triton
+
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.compat.target import target_of
+from shmemdoctor.model import Device
+
+
+def aim_driver(patches: Patches, device: Device) -> None:
+    """Triton generates code for `device`, and refuses a kernel that passes its limit."""
+    driver = triton.runtime.driver.active
+    # Fixed even for the card itself: a kernel can ask for the target while a fork compiles it.
+    patches.set(driver, "get_current_target", lambda: target_of(device))
+    if device.local_index is None:
+        properties = {**driver.utils.get_device_properties(0), "max_shared_mem": device.shared_memory}
+        patches.set(driver.utils, "get_device_properties", lambda _: properties)
+
+
+def load_from_ptx(compiled: Any) -> None:
+    """The driver takes PTX where it takes a binary, and compiles it for the card that it has."""
+    compiled.kernel = compiled.asm["ptx"].encode()
+
+
+def launch(compiled: Any, call: Call) -> None:
+    function, values = call.layer, list(bound_arguments(call).values())
+    if not hasattr(function, "device_caches"):  # before 3.3 the constexprs are left out
+        values = [value for index, value in enumerate(values) if index not in function.constexprs]
+    compiled[grid_of(call)](*values)

@@ -1,0 +1,98 @@
+"""Finds the kernels that a fixes file names, in the user's own process. Other kernels are not touched at all."""
+
+import contextlib
+import functools
+import gc
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITFunction
+
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.languages.triton.compat import requests
+from shmemdoctor.languages.triton.compat.launcher.layers import OtherLaunchError, layers_of
+from shmemdoctor.languages.triton.compat.target import current_arch
+from shmemdoctor.languages.triton.fixes.override import Override, guard, is_guarded
+from shmemdoctor.languages.triton.source.identity import identity_of
+
+_KINDS = (JITFunction, Heuristics, Autotuner)
+_active = Patches()  # never closed: fixes last as long as the process
+_installed: set[tuple[str, ...]] = set()
+
+
+@functools.cache
+def say(text: str) -> None:
+    """Once."""
+    print(f"shmemdoctor: {text}", file=sys.stderr)
+
+
+def install_fixes(
+    entries: Sequence[Entry], on_stale: Callable[[str], object] = lambda text: say(f"warning: {text}")
+) -> None:
+    entries = [entry for entry in entries if (*entry.launch, entry.recipe.source) not in _installed]
+    if not entries:
+        return
+    if not _installed:
+        _active.enter_context(requests.intercept(guard, is_guarded))
+    _installed.update((*entry.launch, entry.recipe.source) for entry in entries)
+    names = {entry.recipe.kernel for entry in entries}
+
+    def adopt(layer: Any) -> None:
+        *wrappers, function = layers_of(layer)
+        if isinstance(function, JITFunction) and function.__name__ in names and not is_guarded(function):
+            file = os.path.basename(function.fn.__code__.co_filename)
+            place = function.__name__, file, len(wrappers)
+            if own := [e for e in entries if (e.recipe.kernel, e.recipe.file, e.recipe.layers) == place]:
+                _divert(layer, own, on_stale)
+
+    def created(initialise: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> None:
+        initialise(layer, *arguments, **keywords)
+        adopt(layer)
+
+    for kind in _KINDS:
+        _active.wrap(kind, "__init__", created)
+    # Not isinstance, which would wake lazy modules and proxies.
+    for existing in [found for found in gc.get_objects() if issubclass(type(found), _KINDS)]:
+        with contextlib.suppress(AttributeError):  # it is still being made
+            adopt(existing)
+
+
+def _divert(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> None:
+    original = layer.run
+    overrides: list[Override] | None = None
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal overrides
+        if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
+            overrides = [Override(layer, entry, say, on_stale) for entry in _current(layer, entries, on_stale)]
+        for override in overrides:
+            try:
+                if override.is_likely(arguments, keywords):
+                    return override.launch(arguments, keywords)
+            except OtherLaunchError:
+                continue
+        return original(*arguments, **keywords)
+
+    layer.run = run
+
+
+def _current(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> list[Entry]:
+    arch, source = current_arch(), identity_of(layers_of(layer)[-1]).digest
+    conditions: list[tuple[Callable[[Entry], bool], str]] = [
+        (lambda entry: entry.arch == arch, f"is for {entries[0].arch}, and this GPU is {arch}"),
+        (lambda entry: entry.triton == triton.__version__, f"is for another Triton than {triton.__version__}"),
+        (lambda entry: source.startswith(entry.recipe.source), "is for another version of its source"),
+    ]
+    for holds, complaint in conditions:
+        kernel, entries = entries[0].recipe.kernel, list(filter(holds, entries))
+        if not entries:
+            on_stale(
+                f"the fix for {kernel} is stale and is not applied: it {complaint}; write it again with --write-fixes"
+            )
+            break
+    return entries

@@ -1,0 +1,48 @@
+"""Runs a launch on Triton's CPU interpreter, in place. For a disposable process only: nothing here is undone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.interpreter.errors import InterpreterError, OutOfBoundsError
+
+__all__ = ["InterpreterError", "OutOfBoundsError", "interpret", "on_plain_cpu"]
+
+
+@contextlib.contextmanager
+def on_plain_cpu() -> Iterator[None]:
+    """Without the virtual GPU."""
+    torch.set_num_threads(1)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def interpret(call: Call, storages: Sequence[Any], seconds: float) -> None:
+    """`call` is to the JIT function, which may touch `storages` and nothing else."""
+    try:
+        from shmemdoctor.languages.triton.interpreter import patched
+    except (ImportError, AttributeError) as error:
+        raise InterpreterError("this Triton has no CPU interpreter") from error
+    from shmemdoctor.languages.triton.interpreter.guards import guards
+
+    if not patched.works():
+        raise InterpreterError(f"this Triton's CPU interpreter does not work with NumPy {np.__version__}")
+    if getattr(call.layer, "is_gluon", bool)():
+        raise InterpreterError("the CPU interpreter does not run Gluon kernels")
+    try:
+        with on_plain_cpu(), np.errstate(all="ignore"):
+            grid = grid_of(call)
+            guards().watch(storages, grid, seconds)
+            patched.run(call.layer, bound_arguments(call), grid)
+    except Exception as error:
+        cause: BaseException = error
+        while not isinstance(cause, InterpreterError) and cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, InterpreterError):
+            raise cause from None
+        summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:160]
+        raise InterpreterError(f"the CPU interpreter stopped with {summary}") from error

@@ -1,0 +1,190 @@
+"""What a kernel does with each of its parameters, read from its source and that of the functions it calls.
+
+The reading ignores control flow, so it may name too many parameters for a role, but not too few.
+"""
+
+import ast
+import functools
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton.language as tl
+
+from shmemdoctor.source import syntax
+
+_PROGRAM, _LOOP, _BLOCK = "<program>", "<loop>", "<block>"
+_READS = re.compile(r"load|gather|atomic")
+_WRITES = re.compile(r"store|atomic|scatter|to_global|reduce_|asm|extern|specialize")
+_LOOPS = ("range", "static_range")
+_SHAPE_ARGUMENTS = {
+    "arange": (1, "end"),
+    "zeros": (0, "shape"),
+    "full": (0, "shape"),
+    "make_block_ptr": (4, "block_shape"),
+    "make_tensor_descriptor": (3, "block_shape"),
+    "allocate_shared_memory": (1, "shape"),
+}
+
+
+@dataclass
+class Roles:
+    written: set[str] = field(default_factory=set)
+    """Pointers that are stored through."""
+    shapes: set[str] = field(default_factory=set)
+    """Sizes of a tensor."""
+    depths: set[str] = field(default_factory=set)
+    """Given to a loop as its `num_stages`."""
+    gridded: set[str] = field(default_factory=set)
+    """Multiplied by the program's index: the grid must grow when they shrink."""
+    stepped: set[str] = field(default_factory=set)
+    """In a loop's bounds or stride: it runs longer when they shrink."""
+    returned: set[str] = field(default_factory=set)
+    is_persistent: bool = False
+    """Whether each program loops over tiles, so that the grid need not follow their size."""
+    follows_addresses: bool = False
+    """Whether it makes pointers of integers, and so can write memory that is not among its arguments."""
+
+
+def roles_of(function: Any) -> Roles:
+    return _roles(function.fn, function.src)
+
+
+_in_progress: set[Any] = set()
+
+
+@functools.lru_cache(maxsize=1024)
+def _roles(function: Any, source: str) -> Roles:
+    tree = syntax.parse(source)
+    if function in _in_progress:
+        everything = syntax.local_names(tree)
+        return Roles(written=everything, returned=everything)
+    _in_progress.add(function)
+    try:
+        return _Reader(function, tree).read()
+    finally:
+        _in_progress.remove(function)
+
+
+class _Reader:
+    def __init__(self, function: Any, tree: ast.AST) -> None:
+        self._tree = tree
+        self._locals = syntax.local_names(tree)
+        self._scope = syntax.scope_of(function)
+        self._parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
+        self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in self._parameters})
+        self._roles = Roles()
+        self._strides_from_program: list[set[str]] = []
+
+    def read(self) -> Roles:
+        nodes = list(ast.walk(self._tree))
+        while any([self._propagate(node) for node in nodes]):  # noqa: C419
+            pass
+        loops = (node for node in nodes if isinstance(node, ast.Call) and self._callee(node)[0] in _LOOPS)
+        self._steps = set[str]().union(*(self._argument(loop, 2, "step") for loop in loops))
+        for node in nodes:
+            if isinstance(node, ast.Call):
+                self._read_call(node)
+            elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+                self._read_product(self._of(node.left), self._of(node.right))
+                self._read_product(self._of(node.right), self._of(node.left))
+            elif isinstance(node, ast.While):
+                self._roles.stepped |= self._of(node.test)
+            elif isinstance(node, ast.AugAssign) and _BLOCK not in (stride := self._of(node.value)):
+                self._roles.stepped |= stride
+            elif isinstance(node, ast.Return):
+                self._roles.returned |= self._of(node.value)
+        self._roles.is_persistent = any(not step & self._roles.shapes for step in self._strides_from_program)
+        # A depth that is also used for anything else is not only a matter of scheduling.
+        as_depth = [k.value for n in nodes if isinstance(n, ast.Call) for k in n.keywords if k.arg == "num_stages"]
+        otherwise = {n.id for n in nodes if isinstance(n, ast.Name) and not any(n is depth for depth in as_depth)}
+        self._roles.depths = {n.id for n in as_depth if isinstance(n, ast.Name)} - otherwise
+        return self._roles
+
+    def _propagate(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Assign):
+            targets, sources = node.targets, self._of(node.value)
+        elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
+            targets, sources = [node.target], self._of(node.value)
+        elif isinstance(node, (ast.For, ast.comprehension)):
+            targets, sources = [node.target], self._of(node.iter) | {_LOOP}
+        else:
+            return False
+        names = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
+        grown = [name for name in names if not sources <= self._sources[name]]
+        for name in grown:
+            self._sources[name] |= sources
+        return bool(grown)
+
+    def _of(self, node: ast.AST | None) -> set[str]:
+        """The parameters that an expression derives from. A loaded value derives from none."""
+        if node is None or (isinstance(node, ast.Attribute) and node.attr in ("dtype", "type")):
+            return set()
+        if isinstance(node, ast.Name):
+            return self._sources[node.id]
+        if isinstance(node, ast.Call):
+            name, callee = self._callee(node)
+            if name == "program_id":
+                return {_PROGRAM}
+            if syntax.is_jit(callee) and not syntax.belongs_to_triton(callee):
+                return self._passed_as(roles_of(callee).returned, callee, node)
+            if _READS.search(name):
+                return set()
+            if name in _SHAPE_ARGUMENTS:
+                return self._of_arguments(node) | {_BLOCK}
+        return set().union(*map(self._of, ast.iter_child_nodes(node)))
+
+    def _callee(self, call: ast.Call) -> tuple[str, Any]:
+        names = syntax.dotted(call.func)
+        callee = syntax.resolve(names, self._scope) if names and names[0] not in self._locals else syntax.UNRESOLVED
+        written_name = call.func.attr if isinstance(call.func, ast.Attribute) else names[0] if names else ""
+        return str(getattr(callee, "__name__", written_name)), callee
+
+    def _passed_as(self, parameters: set[str], callee: Any, call: ast.Call) -> set[str]:
+        if any(isinstance(argument, ast.Starred) for argument in call.args) or len(call.args) > len(callee.arg_names):
+            return self._of_arguments(call) if parameters else set()
+        passed = {**dict(zip(callee.arg_names, call.args, strict=False)), **{k.arg: k.value for k in call.keywords}}
+        return set().union(parameters & {_PROGRAM, _BLOCK}, *(self._of(passed.get(name)) for name in parameters))
+
+    def _of_arguments(self, call: ast.Call) -> set[str]:
+        return set().union(*map(self._of, [*call.args, *call.keywords]))
+
+    def _argument(self, call: ast.Call, position: int, keyword: str) -> set[str]:
+        named = (given.value for given in call.keywords if given.arg == keyword)
+        return self._of(call.args[position] if position < len(call.args) else next(named, None))
+
+    def _read_call(self, call: ast.Call) -> None:
+        (name, callee), roles = self._callee(call), self._roles
+        receiver = self._of(call.func)
+        if syntax.is_jit(callee) and not syntax.belongs_to_triton(callee):
+            inner = roles_of(callee)
+            for role in ("written", "shapes", "gridded", "stepped"):
+                getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
+            roles.follows_addresses |= inner.follows_addresses
+        elif name in _SHAPE_ARGUMENTS:
+            roles.shapes |= self._argument(call, *_SHAPE_ARGUMENTS[name])
+        elif name in _LOOPS:
+            roles.stepped |= self._of_arguments(call)
+            if len(call.args) > 2 and _PROGRAM in self._of(call.args[0]):
+                self._strides_from_program.append(self._of(call.args[2]))
+        elif name == "pointer_type":
+            roles.follows_addresses = True
+        elif callee is getattr(tl, name, None) and (name == "store" or name.startswith("atomic_")):
+            roles.written |= self._argument(call, 0, "pointer")
+        elif _WRITES.search(name) or not self._is_known(name, callee):
+            roles.written |= receiver | self._of_arguments(call)
+
+    def _is_known(self, name: str, callee: Any) -> bool:
+        if callee is syntax.UNRESOLVED:
+            return hasattr(tl.tensor, name) or bool(_READS.search(name))
+        return syntax.belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
+
+    def _read_product(self, one: set[str], other: set[str]) -> None:
+        if _BLOCK in one | other:
+            return
+        if _PROGRAM in one and _PROGRAM not in other:
+            # `cdiv(start, STEP) * STEP` only rounds to a loop's step, whereas `(pid % cdiv(N, TILE)) * TILE` is a tile.
+            self._roles.gridded |= other - (one & self._steps)
+        if _LOOP in one and _LOOP not in other:
+            self._roles.stepped |= other

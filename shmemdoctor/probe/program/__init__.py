@@ -1,0 +1,1 @@
+"""Runs the user's program, and records the launches that it makes."""

@@ -1,0 +1,70 @@
+"""Runs the user's program as Python would, and says how it ended."""
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.protocol import Program
+from shmemdoctor.runtime.launcher import run_as_main
+from shmemdoctor.source import sites
+
+ADVICE = "launches after this point were not seen"
+
+
+def run_program(context: Context, instead: Callable[[], None] | None = None) -> bool:
+    """Whether it came to its end. `instead` runs a case in another way than by calling its `run()`."""
+    ended = True
+    atexit._clear()
+    threading.excepthook = lambda failure: _report(context, "a thread of the script", failure.exc_value)
+    try:
+        _start(context.task.program, instead)
+    except BaseException as error:
+        ended = _is_success(error)
+        _report(context, "the script", error)
+    for finish in (getattr(threading, "_shutdown"), atexit._run_exitfuncs):  # noqa: B009
+        finish()
+    return ended
+
+
+def _start(program: Program, instead: Callable[[], None] | None) -> None:
+    sys.argv = [program.target, *program.arguments]
+    if program.kind == "case":
+        sys.path.insert(0, os.path.dirname(os.path.realpath(program.target)))
+        (instead or case_function(program, "run"))()
+    else:
+        run_as_main(program.target, is_module=program.kind == "module")
+
+
+def case_function(program: Program, name: str) -> Callable[[], object]:
+    function = runpy.run_path(program.target, run_name="standalone").get(name)
+    if not callable(function):
+        raise LookupError(f"{program.target} defines no {name}()")
+    return function  # type: ignore[no-any-return]
+
+
+def _is_success(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
+def _report(context: Context, who: str, error: BaseException | None) -> None:
+    if error is None or _is_success(error):
+        return
+    site = context.sites.of_error(error)
+    if isinstance(error, SystemExit):
+        how = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+        context.gap("script-died", f"{who} {how}", site, ADVICE)
+        return
+    start = error.__traceback__
+    while start and sites.is_machinery(start.tb_frame.f_code.co_filename):
+        start = start.tb_next
+    traceback.print_exception(type(error), error, start)
+    context.gap("script-died", f"{who} died with {summary_of(error)}", site, ADVICE)
+
+
+def summary_of(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:500]

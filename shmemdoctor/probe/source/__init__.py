@@ -1,1 +1,0 @@
-"""What can be read from source code without running it."""

@@ -1,0 +1,220 @@
+"""`torch.cuda` and `torch.accelerator`, answering for the virtual GPU."""
+
+import collections
+import contextlib
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.model import Device
+from shmemdoctor.probe.virtual_gpu.apis import streams
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.marks import place_named
+
+_WITHOUT_EFFECT = """init _lazy_init _lazy_call synchronize empty_cache ipc_collect set_stream manual_seed
+    manual_seed_all seed seed_all set_rng_state set_rng_state_all reset_peak_memory_stats reset_max_memory_allocated
+    reset_max_memory_cached reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode"""
+_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached
+    utilization memory_usage temperature power_draw device_memory_used get_sync_debug_mode"""
+_TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_Generator = torch.Generator
+
+
+def install(patches: Patches, device: Device) -> None:
+    shared = {**_constant_answers(device), **_stream_answers()}
+    cuda = {**shared, **_device_answers(device), **{f"{name}Tensor": _tensor_type(name) for name in _TENSOR_TYPES}}
+    accelerator = {
+        **shared,
+        "current_accelerator": _answer(torch.device("cuda")),
+        "get_memory_info": cuda["mem_get_info"],
+        "device_index": _OnDevice,
+        **dict.fromkeys(("current_device_index", "current_device_idx"), _current_device),
+        **dict.fromkeys(("set_device_index", "set_device_idx"), _set_device),
+    }
+    homes = [(torch.cuda, cuda), (torch.cuda.memory, shared), (torch.cuda.random, shared), (torch.cuda.streams, shared)]
+    for home, answers in (*homes, (getattr(torch, "accelerator", None), accelerator)):
+        for name, answer in answers.items():
+            if hasattr(home, name):
+                patches.set(home, name, answer)
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.set(torch.cuda.nvtx, name, _answer(0))
+    patches.set(torch._C, "_cuda_getCurrentRawStream", _answer(0))
+    patches.set(torch._C, "_cuda_getDevice", lambda: _current_device())
+    patches.set(torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda")))
+    patches.set(torch._C, "_get_accelerator", _answer(torch.device("cuda")))
+    patches.set(torch.backends.cuda, "is_built", _answer(True))
+    patches.set(torch.backends.cudnn, "is_acceptable", _answer(False))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    for name in ("Stream", "Event"):
+        if hasattr(torch, name):
+            patches.set(torch, name, streams.for_any_device(getattr(torch, name), shared[name]))
+    patches.set(torch, "Generator", _AnyGenerator)
+    patches.set(torch.version, "hip", (torch.version.hip or "7.0.0") if device.is_amd else None)
+    patches.set(torch.version, "cuda", None if device.is_amd else torch.version.cuda or "12.8")
+    if torch.distributed.is_available():
+        patches.wrap(torch.distributed, "init_process_group", _without_nccl)
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _constant_answers(device: Device) -> dict[str, Any]:
+    return {
+        **{name: _answer(None) for name in _WITHOUT_EFFECT.split()},
+        **{name: _answer(0) for name in _ZERO.split()},
+        "is_available": _answer(True),
+        "is_initialized": _answer(True),
+        "device_count": _answer(1),
+        "mem_get_info": _answer((device.memory, device.memory)),
+        "memory_stats": lambda *_, **__: collections.defaultdict(int),
+        "memory_summary": _answer(""),
+        "initial_seed": lambda: torch.initial_seed(),
+        "get_rng_state": lambda *_, **__: torch.zeros(16, dtype=torch.uint8, device="cpu"),
+        "get_rng_state_all": lambda: [torch.cuda.get_rng_state()],
+    }
+
+
+def _stream_answers() -> dict[str, Any]:
+    stream = streams.Stream()
+    return {
+        "Stream": streams.Stream,
+        "ExternalStream": streams.Stream,
+        "Event": streams.Event,
+        "CUDAGraph": streams.Graph,
+        "graph": streams.capturing,
+        "graph_pool_handle": _answer((0, 0)),
+        "is_current_stream_capturing": lambda: bool(marks.recordings),
+        "current_stream": _answer(stream),
+        "default_stream": _answer(stream),
+        "stream": lambda *_, **__: contextlib.nullcontext(),
+    }
+
+
+def _device_answers(device: Device) -> dict[str, Any]:
+    major, minor = device.capability
+    properties = types.SimpleNamespace(
+        name=device.driver_name,
+        major=major,
+        minor=minor,
+        multi_processor_count=device.multiprocessors,
+        total_memory=device.memory,
+        warp_size=device.warp_size,
+        shared_memory_per_block=device.shared_memory if device.is_amd else 49152,
+        shared_memory_per_block_optin=device.shared_memory,
+        shared_memory_per_multiprocessor=device.shared_per_multiprocessor or device.shared_memory,
+        regs_per_multiprocessor=device.registers_per_multiprocessor or 65536,
+        max_threads_per_multi_processor=device.threads_per_multiprocessor or 2048,
+        max_threads_per_block=1024,
+        gcnArchName=device.arch if device.is_amd else device.driver_name,
+        L2_cache_size=32 << 20,
+        clock_rate=1_500_000,
+        memory_clock_rate=1_500_000,
+        memory_bus_width=4096,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid=uuid.UUID(int=0),
+        pci_bus_id=0,
+        pci_device_id=0,
+        pci_domain_id=0,
+    )
+    modern = device.is_amd or major >= 8
+    return {
+        "get_device_properties": _answer(properties),
+        "get_device_name": _answer(device.driver_name),
+        "get_device_capability": _answer(device.capability),
+        "get_arch_list": _answer([device.arch]),
+        "is_bf16_supported": lambda including_emulation=True: modern or including_emulation,
+        "is_tf32_supported": _answer(device.arch.startswith("gfx94") if device.is_amd else modern),
+        "can_device_access_peer": _answer(True),
+        "current_device": _current_device,
+        "set_device": _set_device,
+        "device": _OnDevice,
+        "device_of": lambda tensor: _OnDevice(marks.place_of(tensor)),
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
+        "default_generators": (_AnyGenerator("cuda"),) * 8,
+    }
+
+
+def _current_device() -> int:
+    return marks.thread.device
+
+
+def _set_device(device: Any) -> None:
+    _exchange_device(device)
+
+
+def _exchange_device(device: Any) -> int:
+    before, place = marks.thread.device, None if device is None else place_named(getattr(device, "idx", device))
+    if place is not None and place >= 0:
+        marks.thread.device = place
+    return before
+
+
+class _OnDevice:
+    def __init__(self, device: Any) -> None:
+        self.idx = device
+
+    def __enter__(self) -> None:
+        self._before = _exchange_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        marks.thread.device = self._before
+
+
+class _GeneratorKind(type(_Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+
+class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[misc]
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if (place := place_named(device)) is None:
+            return _Generator(device)
+        generator = super().__new__(cls, "cpu")
+        generator._place = place
+        return generator
+
+    def __init__(self, device: Any = "cpu") -> None:
+        pass
+
+    @property
+    def device(self) -> Any:
+        return torch.device("cuda", self._place)
+
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, _offset: int) -> None:
+        pass
+
+
+def _tensor_type(name: str) -> type:
+    """`torch.cuda.FloatTensor` and its kind."""
+    on_host = getattr(torch, f"{name}Tensor")
+
+    class Kind(type):
+        def __call__(cls, *args: Any, **_: Any) -> Any:
+            return on_host(*args).cuda()
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, on_host) and marks.place_of(value) is not None
+
+    return Kind(f"{name}Tensor", (), {"__module__": "torch.cuda", "dtype": on_host.dtype, "is_cuda": True})
+
+
+def _set_default_tensor_type(set_type: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    set_type(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
+def _without_nccl(start: Any, _backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return start(
+        "gloo", *args, **{name: value for name, value in kwargs.items() if name not in ("backend", "device_id")}
+    )

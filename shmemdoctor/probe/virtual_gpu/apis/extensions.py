@@ -1,0 +1,106 @@
+"""Compiled CUDA code cannot run here, and its kernels cannot be seen: a call into it leaves a gap."""
+
+import ctypes
+import functools
+import importlib.machinery
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.probe.program.native_code import holds_kernels, names_in
+from shmemdoctor.source import sites
+from shmemdoctor.tensors import marks
+
+_TAKES_TENSORS = (b"libtorch", b"libc10", b"libcudart", b"libcuda.so", b"libamdhip", b"cuLaunchKernel")
+_GPU_NAME = re.compile(r"cuda|gpu|rocm|(?<![a-z])hip", re.IGNORECASE)
+_LAUNCHES = re.compile(r"LaunchKernel|LaunchCooperativeKernel|GraphLaunch")
+
+
+def report_call(context: Context, name: str) -> None:
+    message = f"{name} is compiled GPU code, whose kernels were not checked"
+    context.gap("cuda-extension", message, context.sites.here(), "replace the call with plain torch for this check")
+
+
+def report_export(context: Context, tensor: Any) -> None:
+    if marks.place_of(tensor) is not None:
+        message = "a GPU tensor is exported through DLPack, and what is done with it cannot be seen"
+        context.gap("cuda-extension", message, context.sites.here(), "use plain torch there for this check")
+
+
+def install(patches: Patches, context: Context) -> None:
+    report = functools.partial(report_call, context)
+
+    def execute(original: Any, loader: Any, module: Any) -> None:
+        original(loader, module)
+        if sites.is_machinery(loader.path):
+            return
+        always = holds_kernels(loader.path)
+        names = names_in(loader.path)
+        if always or _GPU_NAME.search(module.__name__) or any(marker in names for marker in _TAKES_TENSORS):
+            for name, member in list(vars(module).items()):
+                if callable(member) and not inspect.isclass(member) and not name.startswith("__"):
+                    on_call = functools.partial(report, f"{module.__name__}.{name}")
+                    setattr(module, name, _watched(member, on_call, always=always or bool(_LAUNCHES.search(name))))
+                elif always and inspect.isclass(member) and member.__module__ == module.__name__:
+                    _watch_methods(member, report)
+
+    def look_up(original: Any, library: Any, name: Any) -> Any:
+        caller = next(frame for frame in sites.frames() if "ctypes" not in frame.f_code.co_filename)
+        function = original(library, name)
+        if sites.is_machinery(caller.f_code.co_filename) or not (
+            _LAUNCHES.search(str(name)) or holds_kernels(str(library._name))
+        ):
+            return function
+        # Reported when it is called: a library looks up all of its functions as it is imported.
+        return _watched_pointer(function, functools.partial(report, f"{os.path.basename(str(library._name))}:{name}"))
+
+    def export(original: Any, tensor: Any, **options: Any) -> Any:
+        report_export(context, tensor)
+        return original(tensor, **options)
+
+    patches.wrap(torch, "to_dlpack", export)
+    patches.wrap(torch.utils.dlpack, "to_dlpack", export)
+    patches.wrap(importlib.machinery.ExtensionFileLoader, "exec_module", execute)
+    patches.wrap(ctypes.CDLL, "__getitem__", look_up)
+
+
+def _watched_pointer(function: Any, on_call: Callable[[], None]) -> Any:
+    """Still a function pointer, which takes `argtypes` and `restype`."""
+    kind: Any = type(function)
+
+    def call(pointer: Any, *args: Any) -> Any:
+        if args:  # without any, it asks for a version or the like
+            on_call()
+        return kind.__call__(pointer, *args)
+
+    members = {"_flags_": kind._flags_, "_restype_": kind._restype_, "__call__": call}
+    watched = type(kind)(kind.__name__, (kind,), members)(ctypes.cast(function, ctypes.c_void_p).value)
+    vars(watched).update(vars(function))
+    return watched
+
+
+def _watch_methods(kind: Any, report: Callable[[str], None]) -> None:
+    for name, method in list(vars(kind).items()):
+        if type(method).__name__ == "instancemethod":  # pybind11's
+            setattr(kind, name, _watched(method, functools.partial(report, f"{kind.__name__}.{name}"), always=False))
+
+
+def _watched(function: Any, on_call: Callable[[], None], *, always: bool) -> Any:
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if always or marks.first_place(marks.storages_in(values)) is not None or any(map(_is_gpu_address, values)):
+            on_call()
+        return function(*args, **kwargs)
+
+    return watched
+
+
+def _is_gpu_address(value: Any) -> bool:
+    return type(value) is int and any(0 <= value - storage.data_ptr() < storage.nbytes() for storage in marks.exposed)

@@ -1,0 +1,107 @@
+"""How much work an operator is, and how much of it the CPU should do."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from shmemdoctor.tensors import marks
+
+_PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "_int_mm", "_addmm_activation"}
+_SIZED = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "rand", "randn", "randint", "normal"}
+_GATHERS = {"embedding", "index_select", "index"}
+
+
+@dataclass(frozen=True)
+class Work:
+    elements: int
+    products: int = 0
+    """Multiply-adds."""
+
+    def within(self, other: "Work") -> bool:
+        return self.elements <= other.elements and self.products <= other.products
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether it can be computed after all, if the script turns out to need the values."""
+        return self.within(Work(1 << 26, 1 << 33))
+
+
+class Budget:
+    """Small operators always run. Middling ones run until they have used an allowance, and large ones never."""
+
+    _TINY = Work(1 << 12, 1 << 20)
+    _SMALL = Work(1 << 18, 1 << 24)
+    _MIDDLING = Work(1 << 23, 1 << 30)
+    _ALLOWANCE = Work(1 << 27, 1 << 33)
+    _MEMORY = 768 << 20
+    _MEMORY_WHEN_NEEDED = 4 << 30
+
+    def __init__(self) -> None:
+        self._spent = Work(0)
+        self._since_check = 0
+        self._crowded = False
+        self._baseline = psutil.Process().memory_info().rss
+
+    def affords(self, work: Work) -> bool:
+        if work.within(self._TINY):
+            return True
+        if not work.within(self._MIDDLING) or self._is_crowded(work):
+            return False
+        if work.within(self._SMALL):
+            return True
+        self._spent = Work(self._spent.elements + work.elements, self._spent.products + work.products)
+        return self._spent.within(self._ALLOWANCE)
+
+    def is_exhausted(self) -> bool:
+        """Whether even operators whose values the script needs must be skipped."""
+        return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
+
+    def _is_crowded(self, work: Work) -> bool:
+        self._since_check += work.elements
+        if self._since_check > 1 << 23:
+            self._since_check = 0
+            self._crowded = psutil.Process().memory_info().rss - self._baseline > self._MEMORY
+        return self._crowded
+
+
+def work_of(name: str, func: Any, args: Any) -> Work:
+    tensors = list(marks.tensors_in(args))
+    sizes = [tensor.numel() for tensor in tensors]
+    largest = max(sizes, default=0)
+    if name.startswith("new_") or (name in _SIZED and not tensors):
+        return Work(math.prod(next((value for value in args if isinstance(value, (list, tuple))), ())))
+    if name in _PRODUCTS or name.startswith(("_scaled_mm", "_grouped_mm")):
+        left, right = tensors[-2:] if name in _PRODUCTS else tensors[:2]
+        result = math.prod(left.shape[:-1]) * right.shape[-1]
+        return Work(max(largest, result), result * left.shape[-1])
+    if "attention" in name and len(tensors) >= 3 and tensors[2].dim() >= 2:
+        return Work(largest, 2 * sizes[0] * tensors[2].shape[-2])
+    if "convolution" in name and len(tensors) >= 2:
+        weight = tensors[2 if "backward" in name else 1]
+        positions = sizes[0] // max(tensors[0].shape[1], 1)
+        return Work(max(largest, positions * weight.shape[0]), positions * weight.numel())
+    if name in _GATHERS and len(tensors) > 1 and tensors[-1].dtype != torch.bool and tensors[0].dim():
+        return Work(max(sizes[1:]) * (sizes[0] // max(tensors[0].shape[args[1] if name == "index_select" else 0], 1)))
+    if name == "repeat":
+        return Work(largest * math.prod(args[1]))
+    if name in ("cat", "stack") or name.startswith(("_foreach", "_fused")):
+        return Work(sum(sizes) if name in ("cat", "stack") else largest)
+    if len(tensors) > 1 and torch.Tag.pointwise in getattr(func, "tags", ()):
+        rank = max(tensor.dim() for tensor in tensors)
+        shapes = [(1,) * (rank - tensor.dim()) + tuple(tensor.shape) for tensor in tensors]
+        return Work(math.prod(map(max, zip(*shapes, strict=True))))
+    return Work(largest)
+
+
+def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones."""
+    if name in ("mm", "bmm", "addmm", "baddbmm") and "out" not in kwargs:
+        tensors = [value for value in args if isinstance(value, torch.Tensor)]
+        dtype = tensors[0].dtype
+        if dtype in (torch.float16, torch.bfloat16) and all(tensor.dtype == dtype for tensor in tensors):
+            result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **kwargs)
+            return result.to(args[-1] if isinstance(args[-1], torch.dtype) else dtype)
+    return func(*args, **kwargs)

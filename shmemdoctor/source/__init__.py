@@ -1,0 +1,1 @@
+"""Reads the user's Python code and its stack, without running anything."""

@@ -1,0 +1,221 @@
+"""Whether running code reads a value only to check it, so that no answer can change which kernels are launched."""
+
+import ast
+import builtins
+import functools
+import inspect
+import itertools
+import logging
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmemdoctor.source import sites
+from shmemdoctor.source.handlers import is_caught
+from shmemdoctor.source.syntax import (
+    UNRESOLVED,
+    called_name,
+    dotted,
+    is_cast,
+    local_names,
+    parents_in,
+    parse_file,
+    resolve,
+    scope_of,
+)
+
+_ASSERTS = re.compile(r"_?assert.*")
+_READS = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero", "bool", "int", "float"}
+_HARMLESS_MODULES = {"torch", "numpy", "math", "builtins", "logging", "warnings", "pytest", "_pytest", "_warnings"}
+_CHANGES_THE_COURSE = {
+    "autograd",
+    "backward",
+    "ops",
+    "compile",
+    "checkpoint",
+    "func",
+    "vmap",
+    "map",
+    "filter",
+    "next",
+    "setattr",
+    "skip",
+    "xfail",
+    "exit",
+    "importorskip",
+}
+_VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float, list, tuple, dict, logging.Logger)
+_METHODS = {name for kind in (torch.Tensor, np.ndarray, str, logging.Logger) for name in dir(kind) if name[-1] != "_"}
+_METHODS |= {"items", "keys", "get"}
+_DEEPEST = 4
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass(frozen=True)
+class Check:
+    passes_with: bool | None
+    """The truth value that lets it pass, where the source shows that."""
+
+
+def check_here(*, sizing: bool = False) -> Check | None:
+    """With `sizing`, the value gives the shape of something, which the rest of the statement may pass on."""
+    if is_caught():
+        return None
+    is_direct = True
+    for frame in (frame for frame in sites.frames() if not sites.is_machinery(frame.f_code.co_filename)):
+        statement, function = _place(frame.f_code.co_filename, frame.f_lineno)
+        scope = ChainMap(dict(frame.f_locals), frame.f_globals, vars(builtins))
+        if statement and (claim := _claim_of(statement)) and _only_checks(claim[0], scope, function, sizing=sizing):
+            return Check(_passing_value(*claim) if is_direct else None)
+        if function is None or not _is_harmless(function, scope, 0):
+            return None
+        if not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
+            return Check(None)
+        is_direct = False
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(path: str, line: int) -> tuple[ast.stmt | None, _Function | None]:
+    """The innermost statement at a line, and its function."""
+    tree = parse_file(path)
+    around = [
+        node for node in ast.walk(tree) if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    if not around:
+        return None, None
+    statement = around[-1]
+    if isinstance(parent := parents_in(tree)[statement], ast.If) and line <= (parent.test.end_lineno or 0):
+        statement = parent  # `if a: b` on one line
+    elif sum(node.lineno <= line <= (node.end_lineno or 0) for node in around if parents_in(tree)[node] is parent) > 1:
+        return None, None  # `a; b`
+    return statement, next((node for node in reversed(around) if isinstance(node, _Function)), None)
+
+
+def _claim_of(statement: ast.stmt) -> tuple[ast.expr, bool] | None:
+    """The expression that the statement tests, and whether it should be true."""
+    if isinstance(statement, ast.Assert):
+        return statement.test, True
+    if isinstance(statement, ast.If) and not statement.orelse and _fails(statement.body[-1]):
+        return statement.test, False
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(call, ast.Call) and _ASSERTS.fullmatch(called_name(call)):
+        return call, called_name(call) != "assertFalse"
+    return None
+
+
+def _fails(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Raise):
+        return statement.exc is not None and ast.unparse(statement.exc).startswith("AssertionError")
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and called_name(call) == "fail"
+
+
+def _passing_value(test: ast.expr, wanted: bool) -> bool | None:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _passing_value(test.operand, not wanted)
+    if isinstance(test, ast.BoolOp):
+        values = {_passing_value(operand, wanted) for operand in test.values}
+        return values.pop() if len(values) == 1 else None
+    return wanted
+
+
+def _only_checks(test: ast.expr, scope: Mapping[str, Any], function: _Function | None, *, sizing: bool) -> bool:
+    """A check may call the code under test, if what it reads neither goes into that call nor decides on it."""
+    nodes = list(ast.walk(test))
+    if any(isinstance(node, ast.NamedExpr) for node in nodes):
+        return False
+    launching = [call for call in _calls(test) if not _is_harmless_call(call, scope, function, 0)]
+    if launching and (sizing or any(isinstance(node, (ast.IfExp, ast.BoolOp, ast.comprehension)) for node in nodes)):
+        return False
+    given = (inner for call in launching for part in (*call.args, *call.keywords) for inner in ast.walk(part))
+    return not any(
+        isinstance(node, ast.Compare)
+        or (isinstance(node, ast.Call) and called_name(node) in _READS and not is_cast(node))
+        for node in given
+    )
+
+
+def _is_harmless(function: _Function, scope: Mapping[str, Any], depth: int) -> bool:
+    """Whether all that it can do is to return, to raise and to log."""
+    body = [node for statement in function.body for node in ast.walk(statement)]
+    has_effect = any(
+        isinstance(node, (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await))
+        or (isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load))
+        or (isinstance(node, ast.AugAssign) and not _is_own(node.target, function))
+        or (isinstance(node, ast.Raise) and not _fails(node))
+        for node in body
+    )
+    calls = (node for node in body if isinstance(node, ast.Call))
+    return not has_effect and all(_is_harmless_call(call, scope, function, depth) for call in calls)
+
+
+def _is_harmless_call(call: ast.Call, scope: Mapping[str, Any], function: _Function | None, depth: int) -> bool:
+    names, name = dotted(call.func), called_name(call)
+    if not name or name.endswith("_") or _CHANGES_THE_COURSE.intersection(names or [name]):
+        return False
+    if names is None:
+        return name in _METHODS and _holds_only_values(call.func, scope)
+    owner = resolve(names[:-1], scope) if len(names) > 1 else None
+    if owner is UNRESOLVED or isinstance(owner, _VALUES):
+        is_own_list = name in ("append", "extend") and function and _is_own(getattr(call.func, "value"), function)  # noqa: B009
+        return bool(is_own_list) or (name in _METHODS and (owner is not UNRESOLVED or names[0] not in ("self", "cls")))
+    callee = resolve(names, scope)
+    module = str(getattr(callee, "__module__", None) or type(callee).__module__).partition(".")[0]
+    is_plain = inspect.isroutine(callee) or inspect.isclass(callee) or module in ("numpy", "_pytest")
+    if callee is UNRESOLVED or not is_plain:
+        return False
+    if module in _HARMLESS_MODULES or (module in ("unittest", "triton", "shmemdoctor") and _ASSERTS.fullmatch(name)):
+        return not isinstance(owner, torch.nn.Module)
+    # Its parameters are taken for values, so they must be.
+    is_given_values = all(_holds_only_values(part, scope) for part in (*call.args, *call.keywords))
+    return is_given_values and depth < _DEEPEST and _is_harmless_function(callee, depth + 1)
+
+
+def _holds_only_values(node: ast.AST, scope: Mapping[str, Any]) -> bool:
+    """An object of the user's may have a method with the name of a tensor's."""
+    if isinstance(node, ast.Call):  # it is judged as a call
+        return all(_holds_only_values(part, scope) for part in (*node.args, *node.keywords))
+    if names := dotted(node):
+        found = [resolve(names[:length], scope) for length in range(1, len(names) + 1)]
+        return any(isinstance(value, torch.Tensor) for value in found) or _is_value(found[-1])
+    return all(_holds_only_values(child, scope) for child in ast.iter_child_nodes(node))
+
+
+def _is_value(value: Any) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_value, itertools.islice(value.values() if isinstance(value, dict) else value, 64)))
+    return value is None or value is UNRESOLVED or isinstance(value, (*_VALUES, torch.dtype, torch.device))
+
+
+def _is_harmless_function(callee: Any, depth: int) -> bool:
+    if not inspect.isfunction(callee):
+        return False
+    function = _definition(callee.__code__.co_filename, callee.__code__.co_firstlineno)
+    if function is None:
+        return False
+    return _is_harmless(
+        function, ChainMap(dict.fromkeys(local_names(function), UNRESOLVED), dict(scope_of(callee))), depth
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(path: str, line: int) -> _Function | None:
+    functions = (node for node in ast.walk(parse_file(path)) if isinstance(node, _Function))
+    return next(
+        (node for node in functions if min([node.lineno, *(one.lineno for one in node.decorator_list)]) == line), None
+    )
+
+
+def _is_own(target: ast.expr, function: _Function) -> bool:
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    return isinstance(target, ast.Name) and target.id in local_names(function) - parameters
+
+
+def _calls(node: ast.AST) -> Iterator[ast.Call]:
+    return (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))

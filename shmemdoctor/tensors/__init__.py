@@ -1,0 +1,1 @@
+"""Walks, marks, copies and compares torch tensors."""
