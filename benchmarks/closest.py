@@ -16,8 +16,8 @@ import shmemdoctor
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.devices.detection import detect
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Keyed, Measurer
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.examination.measuring import Measurer, TritonCompilation
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.known_cases.registry import find_case, load_cases
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher import loading
@@ -35,7 +35,7 @@ def calls_of(script):
     def record(_, kernel, grid):
         return lambda *arguments, **keywords: calls.append(Call(kernel, arguments, {**keywords, "grid": grid}))
 
-    with Patches() as patches:
+    with Monkeypatches() as patches:
         patches.wrap(triton.runtime.KernelInterface, "__getitem__", record)
         runpy.run_path(str(script))["run"]()
     return calls
@@ -57,7 +57,7 @@ def time_all(call, settings, card, context):
     finals = [descend(call, getattr(call.layer, "configs", [None])[0], setting) for setting in settings]
     with requests.intercept(lambda request: StandIn(request, "", None)):
         asked = [final.layer.run(*final.arguments, **final.keywords, warmup=True).request for final in finals]
-    kernels, measurer = [Keyed.of(request, context) for request in asked], Measurer(context)
+    kernels, measurer = [TritonCompilation.of(request, context) for request in asked], Measurer(context)
     fitting = [i for i, found in enumerate(measurer.measure(kernels, "allocation")) if fits(found, context.device)]
     measurer.pool.close()
     measurer.pool.map([lambda i=i: bool(card.compile(asked[i])) for i in fitting], 300)

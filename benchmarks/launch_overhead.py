@@ -55,11 +55,11 @@ class Unlaunched:
 
 def main():
     from shmemdoctor.devices import find_device
-    from shmemdoctor.hooks.monkeypatches import Patches
+    from shmemdoctor.hooks.monkeypatches import Monkeypatches
     from shmemdoctor.languages.triton.compat import requests
     from shmemdoctor.languages.triton.compat.launcher import driver
 
-    with tempfile.TemporaryDirectory() as folder, Patches() as patches:
+    with tempfile.TemporaryDirectory() as folder, Monkeypatches() as patches:
         fixes = Path(folder, "fixes.toml")
         assert shmemdoctor.write_fixes(shmemdoctor.check(__file__, ["workload"], devices="rtx4090"), fixes) == 2
         driver.install_driver(patches, find_device("rtx4090"))
@@ -72,7 +72,7 @@ def main():
             for launch in (*without.values(), *applied.values()):
                 launch()
     print(f"{'':42}{'without':>9}{'with':>9}{'added':>9}")
-    with Patches() as patches:
+    with Monkeypatches() as patches:
         driver.install_driver(patches, find_device("rtx4090"))
         for name in applied:
             pairs = [[timeit.timeit(side[name], number=2000) * 500 for side in (without, applied)] for _ in range(31)]

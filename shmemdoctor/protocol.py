@@ -108,7 +108,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Intent:
+class LaunchRelied:
     """Whether the script only tried a launch (a warm-up, or inside a handler for the error) or relies on it."""
 
     index: int
@@ -155,7 +155,7 @@ class Collected:
 
 
 @dataclass(frozen=True)
-class Tied:
+class LaunchInTest:
     """A test makes a launch, or only tries it. There is no test during collection."""
 
     index: int
@@ -173,9 +173,19 @@ class Finished:
     pass
 
 
-SuiteEvent = Collected | Tied | ItemEnded
+SuiteEvent = Collected | LaunchInTest | ItemEnded
 Event = (
-    Ready | Unusable | Found | Intent | SharedWinner | Noticed | Printed | Compiled | Restarted | Finished | SuiteEvent
+    Ready
+    | Unusable
+    | Found
+    | LaunchRelied
+    | SharedWinner
+    | Noticed
+    | Printed
+    | Compiled
+    | Restarted
+    | Finished
+    | SuiteEvent
 )
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 

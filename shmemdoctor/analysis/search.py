@@ -23,13 +23,13 @@ _HOPELESS = 2  # times the limit, with every changed knob already at its least
 
 
 @dataclass(frozen=True)
-class Proof:
+class Safety:
     outcome: Literal["same", "different", "unknown"]
     reason: str = ""
     fixed_grid: bool = False
 
 
-class Bench(Protocol):
+class Evaluator(Protocol):
     """The compiler and the interpreter, as a search uses them."""
 
     def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
@@ -39,22 +39,22 @@ class Bench(Protocol):
     def describe(self, candidate: Candidate, fix: Fix) -> Fix:
         """Adds what only the launch knows: values that heuristics derive, and how to make the change."""
 
-    def prove(self, candidate: Candidate) -> Proof | None:
+    def check_safety(self, candidate: Candidate) -> Safety | None:
         """Whether it computes what its base does; None if only the schedule differs, which needs no proof."""
 
     def out_of_time(self) -> bool: ...
 
 
 class Search:
-    def __init__(self, space: Space, bench: Bench, device: Device) -> None:
-        self.space, self.bench, self.device = space, bench, device
+    def __init__(self, space: Space, evaluator: Evaluator, device: Device) -> None:
+        self.space, self.evaluator, self.device = space, evaluator, device
         self.rejected: list[Refusal] = []
         self.unproven: list[Refusal] = []
         self.cut_short = False
         self._recommended: object = None
         self._footprints: dict[frozenset[tuple[str, object]], tuple[Candidate, Footprint]] = {}
         self._fixes: dict[Candidate, Fix | None] = {}
-        self._proofs: dict[Candidate, Proof | None] = {}
+        self._proofs: dict[Candidate, Safety | None] = {}
         self._barred: dict[str, int] = {}  # a knob is unsafe at this value and below
 
     def screen(self) -> None:
@@ -123,7 +123,7 @@ class Search:
     def _confirm(self, candidate: Candidate) -> Fix | None:
         if not self._is_safe(candidate):
             return None
-        binary = self.bench.compile(candidate)
+        binary = self.evaluator.compile(candidate)
         if binary.shared is None or not fits(binary, self.device):
             return None
         proof = self._proofs[candidate]
@@ -140,7 +140,7 @@ class Search:
             spills_heavily=(binary.spills or 0) > HEAVY_SPILL,
             blocks_per_sm=blocks_per_sm(binary, self.device),
         )
-        return self.bench.describe(candidate, fix)
+        return self.evaluator.describe(candidate, fix)
 
     def _is_safe(self, candidate: Candidate) -> bool:
         tiles = self.space.tiles_changed(candidate)
@@ -150,7 +150,7 @@ class Search:
             if not all(self._is_safe(Candidate(candidate.base, (tile,))) for tile in doubtful):
                 return False
         if candidate not in self._proofs:
-            self._proofs[candidate] = self.bench.prove(candidate)
+            self._proofs[candidate] = self.evaluator.check_safety(candidate)
             if not self._accepts(candidate):
                 self._refuse(candidate)
         return self._accepts(candidate)
@@ -184,13 +184,13 @@ class Search:
         return [pair for pair in self._footprints.values() if self._is_open(pair[0]) and not pair[1].problem]
 
     def _stopped(self) -> bool:
-        self.cut_short |= self.bench.out_of_time()
-        return self.bench.out_of_time()
+        self.cut_short |= self.evaluator.out_of_time()
+        return self.evaluator.out_of_time()
 
     def _measure(self, candidates: Iterable[Candidate]) -> list[Footprint]:
         keyed = [(self.space.identity(candidate), candidate) for candidate in candidates]
         missing = {key: candidate for key, candidate in keyed if key not in self._footprints}
-        measured = self.bench.measure(list(missing.values()))
+        measured = self.evaluator.measure(list(missing.values()))
         for (key, candidate), footprint in zip(missing.items(), measured, strict=True):
             self._footprints[key] = candidate, footprint
         return [self._footprints[key][1] for key, _ in keyed]

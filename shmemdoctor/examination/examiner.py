@@ -14,10 +14,10 @@ from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.evaluator import LaunchBench
+from shmemdoctor.examination.evaluator import LaunchEvaluator
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe
-from shmemdoctor.languages.triton.launch import Subject, keyed
+from shmemdoctor.languages.triton.launch import TritonLaunch, keyed
 from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.source.excerpts import excerpts_for
@@ -26,7 +26,9 @@ _WATCHDOG_SECONDS = 120
 
 
 class Examiner:
-    def __init__(self, index: int, launch: Launch, subject: Subject, context: Context, trial: Trial | None) -> None:
+    def __init__(
+        self, index: int, launch: Launch, subject: TritonLaunch, context: Context, trial: Trial | None
+    ) -> None:
         self.found, self._trial = Found(index, launch), trial
         self._subject, self._context = subject, context
         self.candidates: dict[str, Candidate] = {}
@@ -120,7 +122,7 @@ class Examiner:
 
     def _search_for(self, space: Space, headroom: int = 0) -> Search:
         device = replace(self._context.device, shared_memory=self._context.device.shared_memory - headroom)
-        return Search(space, LaunchBench(self._subject, space, self._measurer, self._context, self._launch), device)
+        return Search(space, LaunchEvaluator(self._subject, space, self._measurer, self._context, self._launch), device)
 
     def _diagnose(self, footprints: list[Footprint]) -> None:
         """Each finding is published as it comes, so that it survives whatever happens to the next step."""
@@ -164,7 +166,7 @@ class Examiner:
         space = self._subject.space(range(len(self._subject.kernels))).reaching(trial.setting)
         if candidate := space.nearest({**space.bases[0], **trial.setting}):
             search = self._search_for(space)
-            if fits(search.bench.measure([candidate])[0], self._context.device):
+            if fits(search.evaluator.measure([candidate])[0], self._context.device):
                 self._publish(closest=search.confirm(candidate))
 
 

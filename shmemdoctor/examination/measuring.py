@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from shmemdoctor._version import __version__
 from shmemdoctor.examination.context import Context
-from shmemdoctor.files.footprint_cache import Store
+from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.languages.triton.compat.compiler import caches, diagnostics
@@ -21,14 +21,14 @@ _COMPILE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Keyed:
+class TritonCompilation:
     """A request, with a digest of all that its footprint depends on."""
 
     request: Request
     key: str
 
     @classmethod
-    def of(cls, request: Request, context: Context) -> "Keyed":
+    def of(cls, request: Request, context: Context) -> "TritonCompilation":
         source = identity_of(request.function, request.constants.values())
         # What no digest can capture is shared with no other run.
         private = (
@@ -58,13 +58,13 @@ class Measurer:
 
     def __init__(self, context: Context, heartbeat: Callable[[], object] = lambda: None) -> None:
         self._context = context
-        self._store = Store(context.plan.cache, context.plan.folder)
+        self._store = FootprintCache(context.plan.cache, context.plan.folder)
         self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat, _is_copied)
 
-    def measure_one(self, kernel: Keyed, goal: Goal) -> Footprint:
+    def measure_one(self, kernel: TritonCompilation, goal: Goal) -> Footprint:
         return self.measure([kernel], goal)[0]
 
-    def measure(self, kernels: Sequence[Keyed], goal: Goal) -> list[Footprint]:
+    def measure(self, kernels: Sequence[TritonCompilation], goal: Goal) -> list[Footprint]:
         known = {kernel.key: found for kernel in kernels if (found := self._store.get(_entry(kernel, goal)))}
         missing = list({kernel.key: kernel for kernel in kernels if kernel.key not in known}.values())
         if missing and not self.may_compile:
@@ -80,7 +80,7 @@ class Measurer:
                 known[kernel.key] = self._conclude(kernel, goal, outcome)
         return [known[kernel.key] for kernel in kernels]
 
-    def _compile(self, kernel: Keyed, goal: Goal) -> Footprint:
+    def _compile(self, kernel: TritonCompilation, goal: Goal) -> Footprint:
         entry, context = _entry(kernel, goal), self._context
         with self._store.claim(entry):
             if (found := self._store.get(entry)) and not found.problem:
@@ -91,7 +91,7 @@ class Measurer:
                 self._store.put(entry, footprint)
             return footprint
 
-    def _conclude(self, kernel: Keyed, goal: Goal, outcome: Outcome[Footprint]) -> Footprint:
+    def _conclude(self, kernel: TritonCompilation, goal: Goal, outcome: Outcome[Footprint]) -> Footprint:
         if outcome.end != "returned":
             footprint = Footprint(problem=Problem(outcome.end, f"the compiler {outcome.detail}"))
         else:
@@ -107,8 +107,8 @@ class Measurer:
 
 
 def _is_copied(value: object) -> bool:
-    return isinstance(value, (Keyed, Request)) or type(value).__name__.endswith("ASTSource")
+    return isinstance(value, (TritonCompilation, Request)) or type(value).__name__.endswith("ASTSource")
 
 
-def _entry(kernel: Keyed, goal: Goal) -> str:
+def _entry(kernel: TritonCompilation, goal: Goal) -> str:
     return f"{kernel.key}-{goal}"

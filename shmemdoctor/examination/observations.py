@@ -5,26 +5,31 @@ from collections.abc import Sequence
 from shmemdoctor.analysis.causes import Observations, Step
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Keyed, Measurer
+from shmemdoctor.examination.measuring import Measurer, TritonCompilation
 from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.launch import Subject
+from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Footprint
 from shmemdoctor.tensors.arguments import tensors_of
 
 
 def observe(
-    subject: Subject, search: Search, measurer: Measurer, context: Context, footprints: Sequence[Footprint], first: int
+    subject: TritonLaunch,
+    search: Search,
+    measurer: Measurer,
+    context: Context,
+    footprints: Sequence[Footprint],
+    first: int,
 ) -> Observations:
     """`first` is the config whose need Triton's error prints."""
 
     def need(request: Request) -> int | None:
-        return measurer.measure_one(Keyed.of(request, context), "allocation").shared
+        return measurer.measure_one(TritonCompilation.of(request, context), "allocation").shared
 
     space = search.space
     candidates = [step for name in space.knobs if (step := space.step_down(first, name))]
     steps = tuple(
         Step(name, space.knobs[name].kind, int(space.bases[first][name] or 0), value, found.shared)
-        for candidate, found in zip(candidates, search.bench.measure(candidates), strict=True)
+        for candidate, found in zip(candidates, search.evaluator.measure(candidates), strict=True)
         for name, value in candidate.changes
         if found.shared is not None
     )
@@ -42,7 +47,7 @@ def observe(
     return Observations(steps, need(subject.kernels[first].request.unaligned()), narrowed, narrow_need)
 
 
-def _fp32_inputs(subject: Subject) -> list[tuple[str, ...]]:
+def _fp32_inputs(subject: TritonLaunch) -> list[tuple[str, ...]]:
     """The large ones first: small tensors of statistics and scales stay fp32 in 16-bit models."""
     call = subject.captured.variants[0].call
     tensors = {name: tensor for name, value in (call.named if call else {}).items() for tensor in tensors_of([value])}

@@ -2,13 +2,13 @@
 
 import functools
 
-from shmemdoctor.analysis.search import Proof
+from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
 from shmemdoctor.languages.triton.interpreter.experiment import Experiment
-from shmemdoctor.languages.triton.launch import Subject
+from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.languages.triton.source.identity import describe_value
 
 _SECONDS_PER_RUN = 30
@@ -16,11 +16,11 @@ _SECONDS_PER_LAUNCH = 180
 _RUNS_PER_PROOF = 7  # the original on two kinds of data, the candidate, and one for each axis of the grid, with room
 
 
-class Prover:
-    def __init__(self, subject: Subject, space: Space, pool: Pool, context: Context, site: str) -> None:
+class SafetyCheck:
+    def __init__(self, subject: TritonLaunch, space: Space, pool: Pool, context: Context, site: str) -> None:
         self._subject, self._space, self._pool, self._context, self._site = subject, space, pool, context, site
 
-    def prove(self, candidate: Candidate) -> Proof | None:
+    def check_safety(self, candidate: Candidate) -> Safety | None:
         subject = self._subject
         if not subject.is_replayable or self._constants(candidate) == self._constants(Candidate(candidate.base)):
             return None
@@ -33,7 +33,7 @@ class Prover:
             return proof
         if unfollowed and not (subject.roles.is_persistent and proof.outcome == "same"):
             # Even if these sizes are so small that the old grid still covers them.
-            return Proof("different", f"is not safe: {_fixed_grid(unfollowed[0], self._site)}", fixed_grid=True)
+            return Safety("different", f"is not safe: {_fixed_grid(unfollowed[0], self._site)}", fixed_grid=True)
         covering = [name for name in tiles if name not in gridded and name not in subject.roles.stepped]
         has_sizes = any(type(value) is int for name, value in original.named.items() if name in self._runtime_names())
         if (
@@ -42,13 +42,13 @@ class Prover:
             and (found := [n for n in covering if not self._space.knobs[n].declared])
         ):
             reason = f"no loop or grid follows {found[0]}, so it gives the same output only for sizes as small as these"
-            return Proof("unknown", f"is unproven: {reason}")
+            return Safety("unknown", f"is unproven: {reason}")
         return proof
 
-    def _run(self, candidate: Candidate, unfollowed: list[str]) -> Proof:
+    def _run(self, candidate: Candidate, unfollowed: list[str]) -> Safety:
         plan = self._context.plan
         if self._pool.seconds_spent > min(_SECONDS_PER_LAUNCH, plan.timeout):
-            return Proof("unknown", "is unproven: the time for the CPU interpreter is used up")
+            return Safety("unknown", "is unproven: the time for the CPU interpreter is used up")
         seconds = min(_SECONDS_PER_RUN, plan.timeout)
         regrid = None
         if len(unfollowed) == 1:
@@ -57,7 +57,7 @@ class Prover:
             regrid = factor, f"changes the result: {_fixed_grid(name, self._site)}"
         experiment = functools.partial(Experiment, self._subject, candidate, plan.folder, seconds, regrid)
         outcome = self._pool.run_alone(lambda: experiment().conclude(), seconds * _RUNS_PER_PROOF)
-        return outcome.value or Proof("unknown", f"is unproven: the CPU interpreter {outcome.detail.splitlines()[-1]}")
+        return outcome.value or Safety("unknown", f"is unproven: the CPU interpreter {outcome.detail.splitlines()[-1]}")
 
     def _constants(self, candidate: Candidate) -> str:
         constants = self._subject.kernel(candidate).request.constants

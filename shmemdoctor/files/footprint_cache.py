@@ -15,7 +15,7 @@ from shmemdoctor.model.codec import decode, encode
 _FORMAT = "footprints-1"
 
 
-class Store:
+class FootprintCache:
     def __init__(self, cache: str, scratch: str) -> None:
         # Where the cache cannot be written, the scratch folder still lets one command's devices share their results.
         self._folders = Path(cache, _FORMAT), Path(scratch, _FORMAT)

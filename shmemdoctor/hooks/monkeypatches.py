@@ -11,7 +11,7 @@ from typing import Any
 _ABSENT = object()
 
 
-class Patches(contextlib.ExitStack):
+class Monkeypatches(contextlib.ExitStack):
     def set(self, owner: Any, name: str, value: Any) -> None:
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)

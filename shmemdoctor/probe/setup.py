@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import language as inductor
 from shmemdoctor.languages.triton.fixes.applying import install_fixes
 from shmemdoctor.probe.program.children import Children
@@ -24,10 +24,10 @@ from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 
 # Never closed: the process ends with the script, and threads that it leaves running still need the stage.
-_stage = Patches()
+_stage = Monkeypatches()
 
 
-def play_script(context: Context, round_: Round) -> None:
+def run_script(context: Context, round_: Round) -> None:
     context.scope.pid = os.getpid()
     if context.task.private_home:
         os.environ["HOME"] = str(round_.folder)
@@ -38,7 +38,7 @@ def play_script(context: Context, round_: Round) -> None:
         round_.mark_ended()
 
 
-def play_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
+def run_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
     # pytest is there only where a suite is.
     from shmemdoctor.probe.suite.observer import Observer
     from shmemdoctor.probe.suite.session import Session

@@ -10,7 +10,7 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation import processes
 from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
 from shmemdoctor.probe.program.trace import Trace
-from shmemdoctor.probe.setup import play_script, play_suite
+from shmemdoctor.probe.setup import run_script, run_suite
 from shmemdoctor.probe.suite.attempts import Attempts
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.target_check import check_target
@@ -31,7 +31,7 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
     wanted: dict[str, str] = {}
     for number in range(1, MAX_ROUNDS + 1):
         round_ = Round(context.plan.folder, wanted, is_last=number == MAX_ROUNDS)
-        _play(context, round_, helpers, functools.partial(play_script, context, round_))
+        _supervise_round(context, round_, helpers, functools.partial(run_script, context, round_))
         if not round_.is_abandoned:
             break
         wanted = round_.wanted_next()
@@ -55,12 +55,12 @@ def _supervise_worker(context: Context, share: Share, number: int) -> None:
     processes.adopt_orphans()
     while True:
         attempts = Attempts(context.plan.folder)
-        _play(context, attempts, set(), functools.partial(play_suite, context, attempts, share, number))
+        _supervise_round(context, attempts, set(), functools.partial(run_suite, context, attempts, share, number))
         if attempts.has_ended or attempts.running is None:
             return
 
 
-def _play(context: Context, round_: Round, helpers: set[int], program: Callable[[], None]) -> None:
+def _supervise_round(context: Context, round_: Round, helpers: set[int], program: Callable[[], None]) -> None:
     output, trace = _Output(context, round_), Trace(round_.folder, context.sites)
     script = processes.fork(lambda: _be_the_script(program, output, trace))
     status = _wait_for_script(context, round_, script, output)

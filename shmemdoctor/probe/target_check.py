@@ -6,8 +6,8 @@ import torch
 import triton
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Keyed, Measurer
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.examination.measuring import Measurer, TritonCompilation
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
 from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
@@ -20,7 +20,7 @@ from shmemdoctor.protocol import Noticed
 def check_target(context: Context) -> None:
     device = context.device
     nothing: Any = None
-    with Patches() as patches:
+    with Monkeypatches() as patches:
         install_driver(patches, device)
         cuda_api.install(patches, device)
         patches.enter_context(requests.intercept(lambda request: StandIn(request, "", nothing)))
@@ -30,7 +30,7 @@ def check_target(context: Context) -> None:
             reason = f"{type(error).__name__}: {error}"
         else:
             measurer = Measurer(context)
-            problem = measurer.measure_one(Keyed.of(request, context), "binary").problem
+            problem = measurer.measure_one(TritonCompilation.of(request, context), "binary").problem
             measurer.pool.close()
             if not problem or not problem.is_final:
                 return

@@ -13,7 +13,7 @@ from shmemdoctor.protocol import (
     Event,
     Finished,
     Found,
-    Intent,
+    LaunchRelied,
     Noticed,
     Restarted,
     SharedWinner,
@@ -50,7 +50,7 @@ class Assembly:
     def take(self, event: Event) -> None:
         if isinstance(event, Found):
             self._found[event.index] = event
-        elif isinstance(event, Intent):
+        elif isinstance(event, LaunchRelied):
             self._tentative[event.index] = event.tentative
             self._survived.update([event.index] if event.survived else [])
         elif isinstance(event, SharedWinner):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from shmemdoctor.model import Launch, Notice, SuiteItem
-from shmemdoctor.protocol import Collected, SuiteEvent, Tied
+from shmemdoctor.protocol import Collected, LaunchInTest, SuiteEvent
 
 
 class SuiteAssembly:
@@ -12,10 +12,10 @@ class SuiteAssembly:
     def __init__(self) -> None:
         self._order: dict[str, int] = {}
         self._ended: dict[str, SuiteItem] = {}
-        self._ties: dict[int, set[Tied]] = {}
+        self._ties: dict[int, set[LaunchInTest]] = {}
 
     def take(self, event: SuiteEvent) -> None:
-        if isinstance(event, Tied):
+        if isinstance(event, LaunchInTest):
             self._ties.setdefault(event.index, set()).add(event)
             return
         for test in event.tests if isinstance(event, Collected) else (event.item.id,):

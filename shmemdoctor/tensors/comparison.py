@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.tensors.snapshot import Data
+from shmemdoctor.tensors.snapshot import TensorSnapshot
 
 _FP32_TOLERANCE = 1e-4
 _WORST_ELEMENT = 4  # times the tolerance of the whole
 
 
-def emptiness(data: Data, outputs: dict[int, Any]) -> str | None:
+def emptiness(data: TensorSnapshot, outputs: dict[int, Any]) -> str | None:
     """Why these outputs could not tell a wrong setting from a right one."""
     if not outputs:
         return "it leaves its outputs unchanged on this data"
@@ -24,7 +24,7 @@ def emptiness(data: Data, outputs: dict[int, Any]) -> str | None:
     return None
 
 
-def difference(data: Data, expected: dict[int, Any], actual: dict[int, Any], source: str) -> str | None:
+def difference(data: TensorSnapshot, expected: dict[int, Any], actual: dict[int, Any], source: str) -> str | None:
     # A 16-bit input, or a cast in the kernel, means that intermediate tiles are rounded too.
     narrow = [
         dtype for dtype in (torch.bfloat16, torch.float16) if dtype in data.dtypes or f"tl.{_name(dtype)}" in source
@@ -59,7 +59,7 @@ def _relative_error(before: Any, one: Any, other: Any, where: Any) -> float:
     return float(max(gap.norm() / scale.norm(), gap.max() / scale.abs().max() / _WORST_ELEMENT))
 
 
-def _values(data: Data, index: int, raw: Any) -> Any:
+def _values(data: TensorSnapshot, index: int, raw: Any) -> Any:
     values = torch.from_numpy(raw).view(data.dtypes[index])
     return values.double() if values.is_floating_point() else values.long()
 

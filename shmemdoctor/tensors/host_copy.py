@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.languages.triton.capture import Captured
+from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher.layers import Call
 from shmemdoctor.tensors.arguments import map_tensors
 from shmemdoctor.tensors.lazy import lazy_zeros
 from shmemdoctor.tensors.snapshot import MAX_BYTES
 
 
-def on_host(captured: Captured) -> Captured:
+def on_host(captured: InterceptedCall) -> InterceptedCall:
     storages: dict[int, Any] = {}
 
     def copy(tensor: Any) -> Any:

@@ -19,7 +19,7 @@ class NoDataError(Exception):
     pass
 
 
-class Data:
+class TensorSnapshot:
     def __init__(self, call: Call, roles: Roles, *, positive: bool) -> None:
         self.names: list[str] = []
         self.dtypes: list[Any] = []

@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from shmemdoctor.analysis.search import Proof, Search
+from shmemdoctor.analysis.search import Safety, Search
 from shmemdoctor.analysis.space import Space, knobs_for
 from shmemdoctor.model import Device, Footprint, Problem
 
 
-class FakeBench:
-    def __init__(self, space, need, spills=lambda _: 0, proof=lambda _: Proof("unknown"), compiles=lambda _: True):
+class FakeEvaluator:
+    def __init__(self, space, need, spills=lambda _: 0, proof=lambda _: Safety("unknown"), compiles=lambda _: True):
         self.space, self.need, self.spills, self.proof, self.compiles = space, need, spills, proof, compiles
         self.measured, self.compiled = [], []
 
@@ -30,7 +30,7 @@ class FakeBench:
     def describe(self, candidate, fix):
         return fix
 
-    def prove(self, candidate):
+    def check_safety(self, candidate):
         return self.proof(self.space.setting(candidate)) if self.space.tiles_changed(candidate) else None
 
     def out_of_time(self):
@@ -43,7 +43,7 @@ def config(m, n, stages, warps=4):
 
 def search_of(bases, need, limit, autotuned=(), named=(), found=(), **behaviour):
     space = Space(bases, knobs_for(bases, autotuned=autotuned, named=named, found=found, depths=set()))
-    return Search(space, FakeBench(space, need, **behaviour), Device("test", "sm_89", limit))
+    return Search(space, FakeEvaluator(space, need, **behaviour), Device("test", "sm_89", limit))
 
 
 def plain(setting):
@@ -86,9 +86,9 @@ def test_both_settings_equal_those_of_exhaustive_enumeration(seed):
         return
     assert (min(rank for setting, rank in everything if setting == closest.setting), -closest.shared) == min(fitting)
     assert smallest.shared == -max(negated for _, negated in fitting)
-    assert closest.setting in search.bench.compiled
-    assert smallest.setting in search.bench.compiled
-    assert all(need(setting) <= limit for setting in search.bench.compiled)
+    assert closest.setting in search.evaluator.compiled
+    assert smallest.setting in search.evaluator.compiled
+    assert all(need(setting) <= limit for setting in search.evaluator.compiled)
 
 
 def test_a_listed_tile_with_fewer_stages_beats_one_halving():
@@ -125,7 +125,11 @@ def test_a_heavy_spill_is_flagged_when_nothing_else_fits():
 @pytest.mark.parametrize(("outcome", "listed_in"), [("different", "rejected"), ("unknown", "unproven")])
 def test_a_knob_that_nobody_declared_needs_a_proof(outcome, listed_in):
     search = search_of(
-        [config(128, 128, 1)], plain, 200, found="MN", proof=lambda s: Proof(outcome if s["M"] < 128 else "same", "why")
+        [config(128, 128, 1)],
+        plain,
+        200,
+        found="MN",
+        proof=lambda s: Safety(outcome if s["M"] < 128 else "same", "why"),
     )
     closest, smallest = search.closest(), search.smallest()
     assert (closest.setting["M"], closest.evidence, smallest.setting["M"]) == (128, "interpreted", 128)

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 from support import Batch
 
-from shmemdoctor.files.footprint_cache import Store
+from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.model import Footprint
 
 SCRIPT = """
@@ -46,7 +46,7 @@ def test_the_key_holds_all_that_a_footprint_depends_on(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"4096", b"1024"), lambda _: b""])
 def test_a_damaged_entry_is_a_miss(tmp_path, damage):
-    store = Store(str(tmp_path / "cache"), str(tmp_path))
+    store = FootprintCache(str(tmp_path / "cache"), str(tmp_path))
     store.put("abcdef", Footprint(4096))
     assert store.get("abcdef") == Footprint(4096)
     (entry,) = tmp_path.rglob("abcdef")
@@ -55,7 +55,7 @@ def test_a_damaged_entry_is_a_miss(tmp_path, damage):
 
 
 def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
-    store = Store("/proc/no-such-cache", str(tmp_path))
+    store = FootprintCache("/proc/no-such-cache", str(tmp_path))
     store.put("abcdef", Footprint(4096))
     assert store.get("abcdef") == Footprint(4096)
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher import functions, tuning
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, layers_of
 from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
@@ -23,7 +23,7 @@ _REMEMBERED_TUNINGS = 512
 
 
 @dataclass(frozen=True)
-class Variant:
+class BoundConfig:
     """One config of a launch."""
 
     kernel: StandIn
@@ -33,19 +33,19 @@ class Variant:
 
 
 @dataclass
-class Captured:
+class InterceptedCall:
     call: Call | None
     """As the script made it. None for a kernel that was compiled by hand."""
-    variants: list[Variant] = field(default_factory=list)
+    variants: list[BoundConfig] = field(default_factory=list)
     warmup: bool = False
     tuner: Any = None
     tuning_key: str | None = None
-    inherited: list[Variant] = field(default_factory=list)
+    inherited: list[BoundConfig] = field(default_factory=list)
     """Configs that are pruned here, but may have won an earlier launch with the same key."""
 
 
 class Observer(Protocol):
-    def launched(self, captured: Captured) -> None: ...
+    def launched(self, captured: InterceptedCall) -> None: ...
 
 
 class _TuningStarts(BaseException):
@@ -54,20 +54,20 @@ class _TuningStarts(BaseException):
 
 
 class _Thread(threading.local):
-    captured: Captured | None = None
+    captured: InterceptedCall | None = None
     config: Any = None
     pruned: list[Any] | None = None
     muted = False
 
 
-class Capture(Patches):
+class Capture(Monkeypatches):
     """A context manager. `triton.compile` must return a `StandIn` while it is active."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer = observer
         self._thread = _Thread()
-        self._tunings: OrderedDict[object, list[Variant]] = OrderedDict()
+        self._tunings: OrderedDict[object, list[BoundConfig]] = OrderedDict()
         self._first_configs: dict[str, list[Any]] = {}
 
     def __enter__(self) -> "Capture":
@@ -95,14 +95,14 @@ class Capture(Patches):
             self._thread.muted = before
 
     @contextlib.contextmanager
-    def _within(self, call: Call) -> Iterator[Captured]:
+    def _within(self, call: Call) -> Iterator[InterceptedCall]:
         """The launch that this call is part of. The outermost layer reports it."""
         thread = self._thread
         outer, config = thread.captured, thread.config
         if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
             yield outer
             return
-        thread.captured, thread.config = Captured(call, warmup=bool(call.keywords.get("warmup"))), None
+        thread.captured, thread.config = InterceptedCall(call, warmup=bool(call.keywords.get("warmup"))), None
         captured = thread.captured
         try:
             yield captured
@@ -122,7 +122,7 @@ class Capture(Patches):
             standing = kernel.result() if hasattr(kernel, "result") else kernel  # under AsyncCompileMode
             if isinstance(standing, StandIn) and not any(standing is known.kernel for known in captured.variants):
                 config = self._thread.config or _config_behind(captured.tuner, keywords)
-                captured.variants.append(Variant(standing, config, call))
+                captured.variants.append(BoundConfig(standing, config, call))
             return kernel
 
     def _warm_tuner(self, warmup: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -152,7 +152,7 @@ class Capture(Patches):
             raise _TuningStarts(Call(tuner, arguments, keywords), config)
         return bench(tuner, *arguments, config=config, **keywords)
 
-    def _tune(self, captured: Captured, call: Call, configs: list[Any]) -> Any:
+    def _tune(self, captured: InterceptedCall, call: Call, configs: list[Any]) -> Any:
         """Binds every config. The first one wins, so that the script goes on with something that it could have got."""
         tuner = call.layer
         key = captured.tuning_key = tuning.tuning_key(tuner, call.named)
@@ -163,7 +163,7 @@ class Capture(Patches):
         else:
             for config in configs[1:]:
                 self._bind(call, config)
-            self._tunings[outline] = [Variant(variant.kernel, variant.config) for variant in captured.variants[1:]]
+            self._tunings[outline] = [BoundConfig(variant.kernel, variant.config) for variant in captured.variants[1:]]
             if len(self._tunings) > _REMEMBERED_TUNINGS:
                 self._tunings.popitem(last=False)
             own = len(captured.variants)

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from typing import Any, Literal
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat import triton2
 from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, early_stop
 from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
@@ -15,7 +15,7 @@ Goal = Literal["allocation", "map", "binary"]
 
 
 def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> Footprint:
-    folder, patches = _own_folder(scratch), Patches()
+    folder, patches = _own_folder(scratch), Monkeypatches()
     diagnostics.mark_stage("frontend")
     try:
         return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, request, goal, warp_size)
@@ -30,7 +30,7 @@ def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> 
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _on_triton3(patches: Patches, request: Request, goal: Goal, warp_size: int) -> Footprint:
+def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     multiplied: set[str] = set()
 
     def on_stage(stage: str, module: Any) -> None:
@@ -58,7 +58,7 @@ def _on_triton3(patches: Patches, request: Request, goal: Goal, warp_size: int) 
         )
 
 
-def _on_triton2(patches: Patches, request: Request, goal: Goal, warp_size: int) -> Footprint:
+def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     if goal == "map":
         return Footprint()
     shared, cubin = triton2.measure(patches, request.compile, diagnostics.mark_stage, whole=goal == "binary")

@@ -8,8 +8,8 @@ from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space, knobs_for
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Keyed
-from shmemdoctor.languages.triton.capture import Capture, Captured, Variant
+from shmemdoctor.examination.measuring import TritonCompilation
+from shmemdoctor.languages.triton.capture import BoundConfig, Capture, InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher import tuning
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, descend
 from shmemdoctor.languages.triton.source.roles import Roles, roles_of
@@ -19,8 +19,8 @@ from shmemdoctor.projects import project_path
 _SCHEDULE = ("num_warps", "num_stages")
 
 
-class Subject:
-    def __init__(self, captured: Captured, capture: Capture, context: Context) -> None:
+class TritonLaunch:
+    def __init__(self, captured: InterceptedCall, capture: Capture, context: Context) -> None:
         self.captured, self._capture, self._context = captured, capture, context
         self.function = captured.variants[0].kernel.request.function
         self.roles = roles_of(self.function) if self.function else Roles()
@@ -47,7 +47,7 @@ class Subject:
             constants={name: value for name, value in shared.items() if name not in configs[0].setting},
         )
 
-    def configs(self, variants: Sequence[Variant]) -> tuple[Config, ...]:
+    def configs(self, variants: Sequence[BoundConfig]) -> tuple[Config, ...]:
         tiles = [] if self._autotuned else self._constexprs(self.roles.shapes)
         names = [*self._autotuned, *tiles, *self._constexprs({*self._context.task.tune, *self.roles.depths})]
         return tuple(Config(_setting(variant, names)) for variant in variants)
@@ -91,12 +91,14 @@ class Subject:
         names = [name for name in nominal if name in base or name in dict(candidate.changes)]
         return {name: constants[name] if type(constants.get(name)) is int else nominal[name] for name in names}
 
-    def kernel(self, candidate: Candidate) -> Keyed:
+    def kernel(self, candidate: Candidate) -> TritonCompilation:
         if not candidate.changes:
             return self.kernels[candidate.base]
         if self.is_replayable:
             return self._bind(candidate)
-        return Keyed.of(self.kernels[candidate.base].request.with_options(dict(candidate.changes)), self._context)
+        return TritonCompilation.of(
+            self.kernels[candidate.base].request.with_options(dict(candidate.changes)), self._context
+        )
 
     def is_pruned(self, candidate: Candidate) -> bool:
         """Whether the author's own `early_config_prune` rules this tile out."""
@@ -116,11 +118,11 @@ class Subject:
             return False
         return not any(other.kwargs == config.kwargs for other in kept)
 
-    def _bind(self, candidate: Candidate) -> Keyed:
+    def _bind(self, candidate: Candidate) -> TritonCompilation:
         with self._capture.muted():
             call = self.call(candidate)
             kernel = call.layer.run(*call.arguments, **{**call.keywords, "warmup": True})
-        return Keyed(kernel.request, kernel.hash)
+        return TritonCompilation(kernel.request, kernel.hash)
 
     def _constexprs(self, names: set[str]) -> list[str]:
         """Those of `names` that are integer constexprs, in the kernel's order."""
@@ -142,11 +144,11 @@ def _module_of(function: Any) -> str:
     return project_path(Path(function.__code__.co_filename)) if name in ("__main__", "<run_path>") else name
 
 
-def keyed(variant: Variant) -> Keyed:
-    return Keyed(variant.kernel.request, variant.kernel.hash)
+def keyed(variant: BoundConfig) -> TritonCompilation:
+    return TritonCompilation(variant.kernel.request, variant.kernel.hash)
 
 
-def _setting(variant: Variant, names: Sequence[str]) -> Setting:
+def _setting(variant: BoundConfig, names: Sequence[str]) -> Setting:
     request = variant.kernel.request
     values = {**request.options, **(variant.config.kwargs if variant.config else {}), **request.constants}
     unusual = [name for name, usual in (("num_ctas", 1), ("maxnreg", None)) if values.get(name, usual) != usual]

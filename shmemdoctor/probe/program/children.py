@@ -19,7 +19,7 @@ import psutil
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks import monkeypatches
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.program.native_code import holds_kernels
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.source import sites
@@ -37,7 +37,7 @@ class Children:
         self._context, self._round = context, round_
         self._sites: dict[str, Path] = {}
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Monkeypatches) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_WITNESS, os.environ.get("PYTHONPATH")]))
         os.environ[_RECORD] = str(self._record("an unknown line"))
         patches.wrap(subprocess.Popen, "__init__", self._popen)

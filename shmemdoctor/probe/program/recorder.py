@@ -12,19 +12,19 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examiner
-from shmemdoctor.examination.measuring import Keyed, Measurer
+from shmemdoctor.examination.measuring import Measurer, TritonCompilation
 from shmemdoctor.isolation import processes
 from shmemdoctor.isolation.slots import wait_for_seat
-from shmemdoctor.languages.triton.capture import Capture, Captured, Variant
+from shmemdoctor.languages.triton.capture import BoundConfig, Capture, InterceptedCall
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher import tuning
 from shmemdoctor.languages.triton.compat.launcher.layers import Call
 from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
 from shmemdoctor.languages.triton.compilation import artifacts_of
-from shmemdoctor.languages.triton.launch import Subject, keyed
+from shmemdoctor.languages.triton.launch import TritonLaunch, keyed
 from shmemdoctor.model import Depth, Footprint
 from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.protocol import Found, Intent, SharedWinner, Tied
+from shmemdoctor.protocol import Found, LaunchInTest, LaunchRelied, SharedWinner
 from shmemdoctor.source import sites
 from shmemdoctor.source.handlers import handles_out_of_resources
 
@@ -34,13 +34,17 @@ Numbering = Callable[[tuple[str, ...]], tuple[int, bool]]
 
 class Recorder(contextlib.ExitStack):
     def __init__(
-        self, context: Context, round_: Round, execute: Callable[[Variant], None], numbering: Numbering | None = None
+        self,
+        context: Context,
+        round_: Round,
+        execute: Callable[[BoundConfig], None],
+        numbering: Numbering | None = None,
     ) -> None:
         """`execute` stands for the kernel's run."""
         super().__init__()
         self._context, self._round, self._execute = context, round_, execute
         self._numbering = numbering or (lambda _: (len(self._indices), True))
-        self._ties: set[Tied] = set()
+        self._ties: set[LaunchInTest] = set()
         self.launches = 0
         self._capture = Capture(self)
         self._measurer = Measurer(context)
@@ -64,9 +68,9 @@ class Recorder(contextlib.ExitStack):
         return self._capture.is_launching
 
     def _stand_in(self, request: requests.Request) -> Any:
-        return StandIn(request, Keyed.of(request, self._context).key, self)
+        return StandIn(request, TritonCompilation.of(request, self._context).key, self)
 
-    def launched(self, captured: Captured) -> None:
+    def launched(self, captured: InterceptedCall) -> None:
         if not self._context.in_script:
             self._context.gap(
                 "child-process",
@@ -85,10 +89,10 @@ class Recorder(contextlib.ExitStack):
         if not captured.warmup:
             self._run(index, captured)
 
-    def _run(self, index: int, captured: Captured) -> None:
+    def _run(self, index: int, captured: InterceptedCall) -> None:
         self._execute(captured.variants[0])
 
-    def _record(self, captured: Captured, *, tentative: bool) -> int:
+    def _record(self, captured: InterceptedCall, *, tentative: bool) -> int:
         identity = tuple(variant.kernel.hash for variant in captured.variants)
         index = self._indices.get(identity)
         if index is None and captured.call is None:
@@ -99,13 +103,13 @@ class Recorder(contextlib.ExitStack):
             if tentative:
                 self._tentative.add(index)
                 self._warmed.update(dict.fromkeys(identity if len(identity) == 1 else (), index))
-                self._context.channel.send(Intent(index, tentative=True))
+                self._context.channel.send(LaunchRelied(index, tentative=True))
             if is_first:
                 self._examine(index, captured)
         elif index in self._tentative and not tentative:
             self._tentative.remove(index)
-            self._context.channel.send(Intent(index, tentative=False))
-        tie = Tied(index, self._context.scope.test, tentative)
+            self._context.channel.send(LaunchRelied(index, tentative=False))
+        tie = LaunchInTest(index, self._context.scope.test, tentative)
         if self._context.task.program.kind == "suite" and tie not in self._ties:
             self._ties.add(tie)
             self._context.channel.send(tie)
@@ -116,9 +120,9 @@ class Recorder(contextlib.ExitStack):
                 self._context.channel.send(SharedWinner(earlier, index, tuple(tuning.key_names(captured.tuner))))
         return index
 
-    def _examine(self, index: int, captured: Captured) -> None:
+    def _examine(self, index: int, captured: InterceptedCall) -> None:
         context = self._context
-        subject = Subject(captured, self._capture, context)
+        subject = TritonLaunch(captured, self._capture, context)
         launch = subject.outline()
         context.channel.send(Found(index, launch))
         place = launch.kernel, launch.site
@@ -138,11 +142,11 @@ class Recorder(contextlib.ExitStack):
         self._round.spare(pid)
         self._examiners = [pid, *(other for other in self._examiners if not processes.has_ended(other))]
 
-    def _measure_now(self, variants: list[Variant], depth: Depth) -> list[Footprint]:
+    def _measure_now(self, variants: list[BoundConfig], depth: Depth) -> list[Footprint]:
         with self._lock, self._round.clock_stopped(), contextlib.closing(self._measurer.pool):
             return self._measurer.measure([keyed(variant) for variant in variants], depth)
 
-    def _expected_error(self, variants: list[Variant]) -> Exception | None:
+    def _expected_error(self, variants: list[BoundConfig]) -> Exception | None:
         """A script that catches OutOfResources gets it, so that its fallback is checked too."""
         watched = (frame for frame in sites.frames() if "OutOfResources" in frame.f_code.co_names)
         if not any(handles_out_of_resources(f) and not sites.is_machinery(f.f_code.co_filename) for f in watched):
@@ -157,7 +161,7 @@ class Recorder(contextlib.ExitStack):
     def footprint(self, kernel: StandIn, depth: Depth) -> Footprint:
         if depth == "binary" and not fits(allocation := self.footprint(kernel, "allocation"), self._context.device):
             return allocation  # compiling an oversized kernel to the end can take minutes
-        (footprint,) = self._measure_now([Variant(kernel)], depth)
+        (footprint,) = self._measure_now([BoundConfig(kernel)], depth)
         if footprint.problem:
             raise RuntimeError(f"{kernel.name} does not compile: {footprint.problem.message}")
         return footprint
@@ -172,12 +176,12 @@ class Recorder(contextlib.ExitStack):
         return self._artifacts[kernel.hash]
 
     def load(self, kernel: StandIn) -> None:
-        if error := self._expected_error([Variant(kernel)]):
+        if error := self._expected_error([BoundConfig(kernel)]):
             raise error
         # Loading alone raises the error, so the script relies on this kernel from here on.
         if not self._round.is_abandoned:
             with self._lock:
-                self._record(Captured(None, [Variant(kernel)]), tentative=False)
+                self._record(InterceptedCall(None, [BoundConfig(kernel)]), tentative=False)
 
     def launch(self, kernel: StandIn, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         if self._capture.is_launching:
@@ -189,4 +193,4 @@ class Recorder(contextlib.ExitStack):
             if len(arguments) < len(names):  # before 3.3 the constexprs are left out
                 names = [name for index, name in enumerate(names) if index not in function.constexprs]
             call = Call(function, (), {**constants, **dict(zip(names, arguments, strict=False)), "grid": grid})
-        self.launched(Captured(None, [Variant(kernel, call=call)]))
+        self.launched(InterceptedCall(None, [BoundConfig(kernel, call=call)]))

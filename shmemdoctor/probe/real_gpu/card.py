@@ -11,8 +11,8 @@ import triton
 from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Keyed
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.examination.measuring import TritonCompilation
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.languages.triton.compat.compiler import caches
 from shmemdoctor.languages.triton.compat.launcher import loading
@@ -22,7 +22,7 @@ from shmemdoctor.model import Observation
 _OVERSIZED_SECONDS = 120
 
 
-class Card(Patches):
+class Card(Monkeypatches):
     """A context manager. It must be entered before anything has started CUDA."""
 
     def __init__(self, context: Context, folder: str) -> None:
@@ -58,7 +58,7 @@ class Card(Patches):
 
         self.set(torch.cuda, "get_device_properties", lambda *_, **__: Properties())
 
-    def compiled(self, kernel: Keyed) -> Any:
+    def compiled(self, kernel: TritonCompilation) -> Any:
         if kernel.key not in self._compiled:
             self._compiled[kernel.key] = self.compile(kernel.request)
         return self._compiled[kernel.key]
@@ -70,7 +70,7 @@ class Card(Patches):
             loading.load_from_ptx(compiled)
         return compiled
 
-    def observe(self, kernel: Keyed, *, is_oversized: bool) -> tuple[Observation, Exception | None]:
+    def observe(self, kernel: TritonCompilation, *, is_oversized: bool) -> tuple[Observation, Exception | None]:
         """Loads the kernel with Triton's own checks, against the driver's limit."""
         if is_oversized:  # which can hang or crash the compiler, so a worker fills Triton's cache first
             plan = self._context.plan

@@ -13,21 +13,21 @@ from shmemdoctor.analysis.observed import with_observation
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examiner
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation import processes
 from shmemdoctor.languages.inductor import language as inductor
-from shmemdoctor.languages.triton.capture import Captured, Variant
+from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher import loading, tuning
 from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
 from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
 from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.launch import Subject
+from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Launch
 from shmemdoctor.probe.program.recorder import Recorder
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.virtual_gpu.apis import cuda_api
-from shmemdoctor.protocol import Found, Intent
+from shmemdoctor.protocol import Found, LaunchRelied
 from shmemdoctor.tensors.host_copy import on_host
 
 Choice = Literal["closest", "smallest"]
@@ -64,7 +64,7 @@ class Executor(Recorder):
     def survived(self) -> None:
         """The script has come to its end, so Inductor found something else wherever one of its choices overflowed."""
         for index in self._choices_of_inductor:
-            self._context.channel.send(Intent(index, tentative=True, survived=True))
+            self._context.channel.send(LaunchRelied(index, tentative=True, survived=True))
 
     def _stand_in(self, request: Request) -> Any:
         kernel = super()._stand_in(request)
@@ -72,7 +72,7 @@ class Executor(Recorder):
             return kernel
         is_choice = inductor.has_alternatives()
         with self._lock:
-            index = self._record(Captured(None, [Variant(kernel)]), tentative=is_choice)
+            index = self._record(InterceptedCall(None, [BoundConfig(kernel)]), tentative=is_choice)
         if is_choice:
             self._choices_of_inductor.append(index)
         elif fix := self.examined[index].candidates.get("closest"):
@@ -81,18 +81,18 @@ class Executor(Recorder):
             raise error
         return self._card.compile(request)
 
-    def _examine(self, index: int, captured: Captured) -> None:
+    def _examine(self, index: int, captured: InterceptedCall) -> None:
         """Waits for the examiner: what is launched depends on its answer."""
         context = self._context
-        subject = Subject(captured, self._capture, context)
+        subject = TritonLaunch(captured, self._capture, context)
         outline = subject.outline()
         context.channel.send(Found(index, outline))
         if not any(fits(found, context.device) for found in self._measure_now(captured.variants, "allocation")):
-            subject = Subject(on_host(captured), self._capture, context)
+            subject = TritonLaunch(on_host(captured), self._capture, context)
         answer = self._round.folder / f"examined-{index}"
 
         def examine() -> None:
-            patches = Patches()
+            patches = Monkeypatches()
             install_driver(patches, context.device)
             cuda_api.install(patches, context.device)
             examiner = Examiner(index, outline, subject, context, None)
@@ -107,7 +107,7 @@ class Executor(Recorder):
             )
             self._observe(index, subject)
 
-    def _observe(self, index: int, subject: Subject) -> None:
+    def _observe(self, index: int, subject: TritonLaunch) -> None:
         examined = self.examined[index]
         if (config := _decisive_config(examined.launch)) is None:
             return
@@ -119,8 +119,8 @@ class Executor(Recorder):
         if notice:
             self._context.gap(notice.code, notice.message, notice.site, notice.advice)
 
-    def _run(self, index: int, captured: Captured) -> None:
-        examined, subject = self.examined[index], Subject(captured, self._capture, self._context)
+    def _run(self, index: int, captured: InterceptedCall) -> None:
+        examined, subject = self.examined[index], TritonLaunch(captured, self._capture, self._context)
         launch, fix = examined.launch, getattr(examined.launch, self.choice)
         candidate = examined.candidates.get(self.choice)
         if candidate is None and launch.verdict != "fails":

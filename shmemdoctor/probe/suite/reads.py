@@ -10,7 +10,7 @@ import torch
 import triton.testing
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.source.checks import check_here
@@ -27,7 +27,7 @@ class SuiteReads(Reads):
         self.made_up = EXACT
         """Behind the last answer that was given to a check."""
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Monkeypatches) -> None:
         asserts = [
             (torch.testing, "assert_close"),
             (torch.testing, "assert_allclose"),
@@ -39,7 +39,7 @@ class SuiteReads(Reads):
         for home, name in ((np, "allclose"), (np, "array_equal"), (math, "isclose")):
             self._wrap(patches, home, name, self._compare)
 
-    def _wrap(self, patches: Patches, home: Any, name: str, instead: Callable[..., Any]) -> None:
+    def _wrap(self, patches: Monkeypatches, home: Any, name: str, instead: Callable[..., Any]) -> None:
         original = getattr(home, name)
         patches.wrap(home, name, instead)
         getattr(home, name).__module__ = original.__module__

@@ -3,8 +3,8 @@
 import os
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
-from shmemdoctor.languages.triton.capture import Variant
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.triton.capture import BoundConfig
 from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
 from shmemdoctor.probe.program.children import Children
 from shmemdoctor.probe.program.rounds import Round
@@ -15,7 +15,7 @@ from shmemdoctor.probe.virtual_gpu.kernels import Kernels
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 
 
-class VirtualGpu(Patches):
+class VirtualGpu(Monkeypatches):
     """A context manager."""
 
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
@@ -39,7 +39,7 @@ class VirtualGpu(Patches):
         self._illusion.install(self)
         return self
 
-    def execute(self, variant: Variant) -> None:
+    def execute(self, variant: BoundConfig) -> None:
         """Stands for the run of a kernel."""
         if not self._illusion.is_active():
             self._context.gap(
@@ -59,7 +59,7 @@ class VirtualGpu(Patches):
         self._kernels.pool.seconds_spent = 0
 
 
-def _hide_real_gpus(patches: Patches) -> None:
+def _hide_real_gpus(patches: Monkeypatches) -> None:
     """Hidden from the driver only: the script still reads and writes its own value in `os.environ`."""
     names = (b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES")
     for name in names:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.virtual_gpu.apis import extensions
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.lazy import lazy_like, on_meta
@@ -21,7 +21,7 @@ class CustomOps:
         self._context, self._reentered = context, reentered
         self._kernels: dict[tuple[str, str], Callable[..., Any]] = {}
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Monkeypatches) -> None:
         patches.wrap(torch.library.Library, "impl", self._register)
 
     def _register(

@@ -10,7 +10,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.virtual_gpu.apis import autocast
 from shmemdoctor.probe.virtual_gpu.functions import Functions, placing
 from shmemdoctor.probe.virtual_gpu.operators import Operators
@@ -23,7 +23,7 @@ class Illusion:
         self._functions = Functions(context, reads)
         self.operators = Operators(context, reads, self.entered)
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Monkeypatches) -> None:
         patches.wrap(threading.Thread, "_bootstrap_inner", self._in_thread)
         variable = torch.autograd.Variable
         patches.set(variable, "_execution_engine", _Engine(variable._execution_engine, self))

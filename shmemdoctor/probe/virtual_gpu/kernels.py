@@ -7,7 +7,7 @@ from typing import Any
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.languages.triton.capture import Variant
+from shmemdoctor.languages.triton.capture import BoundConfig
 from shmemdoctor.languages.triton.compat.launcher.layers import Call
 from shmemdoctor.languages.triton.interpreter import InterpreterError, interpret
 from shmemdoctor.languages.triton.source.roles import roles_of
@@ -27,7 +27,7 @@ class Kernels:
         self.pool = Pool(context.plan.folder, context.plan.jobs)
         self._obstacles: dict[str, str] = {}
 
-    def execute(self, variant: Variant) -> None:
+    def execute(self, variant: BoundConfig) -> None:
         call = variant.call
         if call is None:
             return
@@ -51,7 +51,7 @@ class Kernels:
         for storage in outputs:
             marks.add_origins(storage, origins | {origin})
 
-    def _check_arguments(self, variant: Variant, named: dict[str, Any]) -> None:
+    def _check_arguments(self, variant: BoundConfig, named: dict[str, Any]) -> None:
         kernel = variant.kernel
         for name, value in named.items():
             if isinstance(value, Uncomputed) and name in kernel.request.constants:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 
 
-def install(patches: Patches) -> None:
+def install(patches: Monkeypatches) -> None:
     make = torch.Tensor._make_wrapper_subclass
 
     def make_wrapper(*args: Any, **kwargs: Any) -> Any:

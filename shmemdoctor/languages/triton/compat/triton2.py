@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.compiler
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
 IS_ACTIVE = not hasattr(triton.compiler, "make_backend")
 _HAS_SOURCES = hasattr(triton.compiler, "ASTSource")  # from 2.3
@@ -55,7 +55,7 @@ def compile_with(compile_: Callable[..., Any], source: Any, target: Target, opti
 
 
 def measure(
-    patches: Patches, compile_: Callable[[], Any], on_stage: Callable[[str], object], *, whole: bool
+    patches: Monkeypatches, compile_: Callable[[], Any], on_stage: Callable[[str], object], *, whole: bool
 ) -> tuple[int, bytes | None]:
     """The shared memory and, if `whole`, the binary. It stops short of the launcher, which needs a driver to build."""
     home = (

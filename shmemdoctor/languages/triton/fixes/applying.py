@@ -13,7 +13,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
 from shmemdoctor.files.fixes import Entry
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher.layers import OtherLaunchError, layers_of
 from shmemdoctor.languages.triton.compat.target import current_arch
@@ -21,7 +21,7 @@ from shmemdoctor.languages.triton.fixes.override import Override, guard, is_guar
 from shmemdoctor.languages.triton.source.identity import identity_of
 
 _KINDS = (JITFunction, Heuristics, Autotuner)
-_active = Patches()  # never closed: fixes last as long as the process
+_active = Monkeypatches()  # never closed: fixes last as long as the process
 _installed: set[tuple[str, ...]] = set()
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.languages.triton.compat.launcher.layers import config_keywords, layers_of, origin_of
-from shmemdoctor.languages.triton.launch import Subject, plain
+from shmemdoctor.languages.triton.launch import TritonLaunch, plain
 from shmemdoctor.languages.triton.source.identity import identity_of, specialization_of
 from shmemdoctor.model import Edit, Launch, Recipe, Setting
 
 DIGEST_LENGTH = 24
 
 
-def edits(subject: Subject, candidate: Candidate, was: Setting, launch: Launch) -> Iterator[Edit]:
+def edits(subject: TritonLaunch, candidate: Candidate, was: Setting, launch: Launch) -> Iterator[Edit]:
     call, config = subject.captured.call, subject.captured.variants[candidate.base].config
     origins = {name: origin_of(call, config, name) if call else "call" for name, _ in candidate.changes}
     changes, definition = dict(candidate.changes), launch.definition or launch.site
@@ -30,7 +30,7 @@ def edits(subject: Subject, candidate: Candidate, was: Setting, launch: Launch) 
         yield Edit(launch.site, f"pass {', '.join(passed)}")
 
 
-def recipe(subject: Subject, candidate: Candidate, was: Setting) -> Recipe | None:
+def recipe(subject: TritonLaunch, candidate: Candidate, was: Setting) -> Recipe | None:
     """None where a library's own wrapper stands between the call and the kernel, or it was compiled by hand."""
     call, function = subject.captured.call, subject.function
     if call is None or not subject.is_replayable:

@@ -9,36 +9,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shmemdoctor.analysis.search import Proof
+from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.interpreter import InterpreterError, OutOfBoundsError, interpret, on_plain_cpu
-from shmemdoctor.languages.triton.launch import Subject
+from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.languages.triton.source.identity import describe_value, identity_of
 from shmemdoctor.tensors import comparison
 from shmemdoctor.tensors.arguments import map_tensors
-from shmemdoctor.tensors.snapshot import Data, NoDataError
+from shmemdoctor.tensors.snapshot import NoDataError, TensorSnapshot
 
 T = TypeVar("T")
 
 
 class Experiment:
     def __init__(
-        self, subject: Subject, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None
+        self, subject: TritonLaunch, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None
     ) -> None:
         """`regrid` is how many more programs the tile would need, and what to say if they are all that is missing."""
         self._subject, self._candidate, self._seconds, self._regrid = subject, candidate, seconds, regrid
         self._scratch = Path(scratch)
 
-    def conclude(self) -> Proof:
+    def conclude(self) -> Safety:
         call = self._subject.captured.call
         assert call is not None
         # Signed data first; where that gives NaN, the kernel may be taking a root or a logarithm.
         for positive in (False, True):
             try:
-                data = Data(call, self._subject.roles, positive=positive)
+                data = TensorSnapshot(call, self._subject.roles, positive=positive)
             except NoDataError as error:
-                return Proof("unknown", f"is unproven: {error}")
+                return Safety("unknown", f"is unproven: {error}")
             original, changed = (
                 self._prepared(data, Candidate(self._candidate.base)),
                 self._prepared(data, self._candidate),
@@ -46,20 +46,20 @@ class Experiment:
             key = self._key(data, original)
             expected = self._remembered(key, lambda: self._baseline(data))  # noqa: B023
             if isinstance(expected, str):
-                return Proof("unknown", f"is unproven: with the author's own setting {expected}")
+                return Safety("unknown", f"is unproven: with the author's own setting {expected}")
             with on_plain_cpu():
                 emptiness = comparison.emptiness(data, expected)
             if not emptiness:
                 key += self._key(data, changed) + str(self._regrid)
                 return self._remembered(key, lambda: self._judge(data, expected))  # noqa: B023
-        return Proof("unknown", f"is unproven: {emptiness}, which proves nothing")
+        return Safety("unknown", f"is unproven: {emptiness}, which proves nothing")
 
-    def _prepared(self, data: Data, candidate: Candidate) -> Call:
+    def _prepared(self, data: TensorSnapshot, candidate: Candidate) -> Call:
         """The hooks run on fresh data, as they would before a launch."""
         data.reset()
         return self._subject.call(candidate, data.call)
 
-    def _baseline(self, data: Data) -> dict[int, Any] | str:
+    def _baseline(self, data: TensorSnapshot) -> dict[int, Any] | str:
         try:
             return self._outputs(data, self._prepared(data, Candidate(self._candidate.base)))
         except OutOfBoundsError as error:
@@ -67,11 +67,11 @@ class Experiment:
         except InterpreterError as error:
             return str(error)
 
-    def _outputs(self, data: Data, call: Call) -> dict[int, Any]:
+    def _outputs(self, data: TensorSnapshot, call: Call) -> dict[int, Any]:
         interpret(call, data.storages, self._seconds)
         return data.changes()
 
-    def _judge(self, data: Data, expected: dict[int, Any]) -> Proof:
+    def _judge(self, data: TensorSnapshot, expected: dict[int, Any]) -> Safety:
         call = self._prepared(data, self._candidate)
         grid = grid_of(call)
         proof = self._compare(data, call, expected)
@@ -84,25 +84,25 @@ class Experiment:
                     self._compare(data, replace(call, keywords={**call.keywords, "grid": larger}), expected).outcome
                     == "same"
                 ):
-                    return Proof(
+                    return Safety(
                         "different",
                         f"{reason}; with {factor} times the programs on axis {axis} the output is the same",
                         fixed_grid=True,
                     )
         return proof
 
-    def _compare(self, data: Data, call: Call, expected: dict[int, Any]) -> Proof:
+    def _compare(self, data: TensorSnapshot, call: Call, expected: dict[int, Any]) -> Safety:
         try:
             actual = self._outputs(data, call)
         except OutOfBoundsError as error:
-            return Proof("different", str(error))
+            return Safety("different", str(error))
         except InterpreterError as error:
-            return Proof("unknown", f"is unproven: {error}")
+            return Safety("unknown", f"is unproven: {error}")
         with on_plain_cpu():
             difference = comparison.difference(data, expected, actual, self._subject.function.src)
-        return Proof("different", f"changes the result ({difference})") if difference else Proof("same")
+        return Safety("different", f"changes the result ({difference})") if difference else Safety("same")
 
-    def _key(self, data: Data, call: Call) -> str:
+    def _key(self, data: TensorSnapshot, call: Call) -> str:
         def outline(tensor: Any) -> str:
             return f"{data.index_of(tensor)} {tensor.dtype} {tensor.storage_offset()}"
 

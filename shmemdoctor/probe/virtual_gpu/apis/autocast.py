@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 
 _KEY = torch._C.DispatchKey.AutocastCUDA
@@ -34,7 +34,7 @@ def routed() -> Iterator[None]:
         torch._C._dispatch_tls_set_dispatch_key_included(_KEY, False)
 
 
-def install(patches: Patches, context: Context) -> None:
+def install(patches: Monkeypatches, context: Context) -> None:
     def set_enabled(original: Any, *arguments: Any) -> None:
         if arguments[-1] and arguments[:-1] in ((), ("cuda",)) and _library() is None:
             context.gap("unsupported", "this torch does not ship its autocast lists", context.sites.here())

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.model import Device
 from shmemdoctor.probe.virtual_gpu.apis import streams
 from shmemdoctor.tensors import marks
@@ -24,7 +24,7 @@ _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", 
 _Generator = torch.Generator
 
 
-def install(patches: Patches, device: Device) -> None:
+def install(patches: Monkeypatches, device: Device) -> None:
     shared = {**_constant_answers(device), **_stream_answers()}
     cuda = {**shared, **_device_answers(device), **{f"{name}Tensor": _tensor_type(name) for name in _TENSOR_TYPES}}
     accelerator = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.program.native_code import holds_kernels, names_in
 from shmemdoctor.source import sites
 from shmemdoctor.tensors import marks
@@ -33,7 +33,7 @@ def report_export(context: Context, tensor: Any) -> None:
         context.gap("cuda-extension", message, context.sites.here(), "use plain torch there for this check")
 
 
-def install(patches: Patches, context: Context) -> None:
+def install(patches: Monkeypatches, context: Context) -> None:
     report = functools.partial(report_call, context)
 
     def execute(original: Any, loader: Any, module: Any) -> None:

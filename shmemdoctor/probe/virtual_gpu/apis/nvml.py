@@ -3,18 +3,18 @@
 import types
 from typing import Any
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.model import Device
 
 _NOT_SUPPORTED, _LIBRARY_NOT_FOUND = 3, 12
 _HANDLE = "virtual-gpu"
 
 
-def install(patches: Patches, device: Device) -> None:
+def install(patches: Monkeypatches, device: Device) -> None:
     patches.when_imported("pynvml", lambda module: _answer_for(patches, module, device))
 
 
-def _answer_for(patches: Patches, nvml: Any, device: Device) -> None:
+def _answer_for(patches: Monkeypatches, nvml: Any, device: Device) -> None:
     def refuse(code: int) -> Any:
         def function(*_: Any, **__: Any) -> None:
             raise nvml.NVMLError(code)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 
 
-def install(patches: Patches, context: Context) -> None:
+def install(patches: Monkeypatches, context: Context) -> None:
     # The file has no room for the marks, so they go to whatever is loaded with the same size.
     saved: dict[int, marks.Origins] = {}
 

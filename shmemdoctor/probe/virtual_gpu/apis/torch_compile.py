@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.source import sites
 
 _WITHOUT_KERNELS = ("eager", "aot_eager")
 
 
-def install(patches: Patches, context: Context) -> None:
+def install(patches: Monkeypatches, context: Context) -> None:
     def report(site: str, what: str = "torch.compile") -> None:
         message = f"{what} generates kernels that only exist on a real GPU"
         context.gap("torch-compile", message, site, "check the script without it, or on a GPU with --execute")

@@ -10,7 +10,7 @@ import triton
 import triton.compiler
 import triton.runtime.cache
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
 _SAMPLE = 1 << 18
 _ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
@@ -37,7 +37,7 @@ def skip_build_hash() -> None:
                 setattr(module, name, lambda: "unkeyed")
 
 
-def skip_saving_ir(patches: Patches) -> None:
+def skip_saving_ir(patches: Monkeypatches) -> None:
     """Printing the IR after each stage takes as long as some stages do."""
     put = triton.runtime.cache.FileCacheManager.put
 

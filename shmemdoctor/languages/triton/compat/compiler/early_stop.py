@@ -9,7 +9,7 @@ from typing import Any
 import triton.compiler
 from triton._C import libtriton
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.requests import Request
 
 _LOWERING = "add_to_llvmir"
@@ -29,7 +29,7 @@ class Progress:
     """Adds the pass that allocates shared memory to a pass manager."""
 
 
-def watch_stages(patches: Patches, request: Request, progress: Progress) -> None:
+def watch_stages(patches: Monkeypatches, request: Request, progress: Progress) -> None:
     backend = type(triton.compiler.make_backend(request.target))
     add_stages = backend.add_stages
 
@@ -48,7 +48,7 @@ def watch_stages(patches: Patches, request: Request, progress: Progress) -> None
     patches.set(backend, "add_stages", add_watched_stages)
 
 
-def stop_before_lowering(patches: Patches, progress: Progress) -> None:
+def stop_before_lowering(patches: Monkeypatches, progress: Progress) -> None:
     """After the allocation of shared memory only other allocations run, and then `Allocated` is raised.
 
     Stopping right at that pass would miss tensor memory and the scratch of warp specialization.

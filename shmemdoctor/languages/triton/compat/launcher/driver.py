@@ -7,12 +7,12 @@ import torch
 import triton
 import triton.testing
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.model import Device
 
 
-def install_driver(patches: Patches, device: Device) -> None:
+def install_driver(patches: Monkeypatches, device: Device) -> None:
     config = triton.runtime.driver
     driver = _Driver(device)
     # Reading the driver would look for the real one. It moved in 3.0, and became a property in 3.4.

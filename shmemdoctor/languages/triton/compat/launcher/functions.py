@@ -8,7 +8,7 @@ from typing import Any
 
 from triton.runtime.jit import JITFunction
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher.tuning import wrap_with_subclasses
 
 
@@ -25,7 +25,7 @@ def private_copy(function: Any) -> Any:
     return twin
 
 
-def wrap_run(patches: Patches, wrapper: Callable[..., Any]) -> None:
+def wrap_run(patches: Monkeypatches, wrapper: Callable[..., Any]) -> None:
     """Every launch goes to `wrapper(run, function, ...)`."""
 
     def make_wrapped(make: Any, function: Any) -> Any:

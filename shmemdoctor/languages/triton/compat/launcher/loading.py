@@ -4,13 +4,13 @@ from typing import Any
 
 import triton
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.model import Device
 
 
-def aim_driver(patches: Patches, device: Device) -> None:
+def aim_driver(patches: Monkeypatches, device: Device) -> None:
     """Triton generates code for `device`, and refuses a kernel that passes its limit."""
     driver = triton.runtime.driver.active
     # Fixed even for the card itself: a kernel can ask for the target while a fork compiles it.

@@ -7,7 +7,7 @@ from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.model import Depth, Footprint
 
 
-class Backstage(Protocol):
+class KernelHost(Protocol):
     @property
     def is_launching(self) -> bool: ...
 
@@ -26,32 +26,32 @@ class StandIn:
 
     function = module = packed_metadata = None
 
-    def __init__(self, request: Request, key: str, backstage: Backstage) -> None:
-        self.request, self.hash, self._backstage = request, key, backstage
+    def __init__(self, request: Request, key: str, host: KernelHost) -> None:
+        self.request, self.hash, self._host = request, key, host
         self.name, self.src = request.name, request.source
-        self.metadata = _Metadata(self, backstage)
+        self.metadata = _Metadata(self, host)
 
     @property
     def asm(self) -> dict[str, Any]:
-        return self._backstage.artifacts(self)[1]
+        return self._host.artifacts(self)[1]
 
     @property
     def n_regs(self) -> int:
-        return self._backstage.footprint(self, "binary").registers or 0
+        return self._host.footprint(self, "binary").registers or 0
 
     @property
     def n_spills(self) -> int:
-        return (self._backstage.footprint(self, "binary").spills or 0) // 4  # Triton counts words
+        return (self._host.footprint(self, "binary").spills or 0) // 4  # Triton counts words
 
     def _init_handles(self) -> None:
-        self._backstage.load(self)
+        self._host.load(self)
 
     def launch_metadata(self, *_: Any) -> None:
         return None
 
     def run(self, *arguments: Any) -> None:
         # The grid, then the stream, the function, two kinds of metadata and two hooks.
-        self._backstage.launch(self, arguments[:3], arguments[9:])
+        self._host.launch(self, arguments[:3], arguments[9:])
 
     # Triton 2.x reads these at every launch.
     cu_function = None
@@ -65,18 +65,18 @@ class StandIn:
 
     @property
     def shared(self) -> int | None:
-        return None if self._backstage.is_launching else self._backstage.footprint(self, "allocation").shared
+        return None if self._host.is_launching else self._host.footprint(self, "allocation").shared
 
     def assemble_tensormap_to_arg(self, arguments: Any) -> Any:
         return arguments
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return lambda *arguments, stream=None: self._backstage.launch(self, grid, arguments)
+        return lambda *arguments, stream=None: self._host.launch(self, grid, arguments)
 
 
 class _Metadata:
-    def __init__(self, kernel: StandIn, backstage: Backstage) -> None:
-        self._kernel, self._backstage = kernel, backstage
+    def __init__(self, kernel: StandIn, host: KernelHost) -> None:
+        self._kernel, self._host = kernel, host
         self.name, self.target, self.hash = kernel.name, kernel.request.target, kernel.hash
 
     def __getitem__(self, name: str) -> Any:  # a dict in Triton 2.x
@@ -86,10 +86,10 @@ class _Metadata:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "shared":
-            return self._backstage.footprint(self._kernel, "allocation").shared
+            return self._host.footprint(self._kernel, "allocation").shared
         if name in self._kernel.request.options:
             return self._kernel.request.options[name]
-        metadata = self._backstage.artifacts(self._kernel)[0]
+        metadata = self._host.artifacts(self._kernel)[0]
         if name == "_asdict":
             return metadata.copy
         if name not in metadata:

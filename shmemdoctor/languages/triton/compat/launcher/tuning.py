@@ -7,12 +7,12 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.hooks.monkeypatches import Patches
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
-def wrap_with_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[..., Any]]) -> None:
+def wrap_with_subclasses(patches: Monkeypatches, base: type, wrappers: dict[str, Callable[..., Any]]) -> None:
     """Wraps the methods in `base` and in every subclass that overrides them, now or later."""
 
     def wrap(kind: type) -> None:
