@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from shmemdoctor.explaining import explain
     from shmemdoctor.files.baseline import write_baseline
     from shmemdoctor.files.fixes import write_fixes
-    from shmemdoctor.model import Config, Device, Fix, Launch, Report, Run
+    from shmemdoctor.model import Config, Device, Fix, Launch, Notice, Report, Run
+    from shmemdoctor.model.finding import Explanation
     from shmemdoctor.runner.progress import Progress
 
 __all__ = [
     "Config",
     "Device",
+    "Explanation",
     "Fix",
     "Launch",
+    "Notice",
     "Progress",
     "Report",
     "Run",
@@ -39,10 +42,11 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("apply_fixes", "check", "inspect", "reproduce", "scan"), "api"),
-    **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Report", "Run"), "model"),
+    **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Notice", "Report", "Run"), "model"),
     "explain": "explaining",
     "write_baseline": "files.baseline",
     "write_fixes": "files.fixes",
+    "Explanation": "model.finding",
     "Progress": "runner.progress",
     "ShmemdoctorError": "errors",
 }

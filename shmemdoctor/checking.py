@@ -8,7 +8,7 @@ from pathlib import Path
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_baseline
 from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.files.reading import require_writable
+from shmemdoctor.files.writing import require_writable
 from shmemdoctor.gate.rulings import ruled
 from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Report

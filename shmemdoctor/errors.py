@@ -1,5 +1,8 @@
 """The exceptions that a user may meet. The command line prints each as one line and exits 2."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class ShmemdoctorError(Exception):
     """Something that stops the tool from answering."""
@@ -27,3 +30,8 @@ class InstallError(ShmemdoctorError):
 
 class UnsupportedSystemError(ShmemdoctorError):
     """This system, or its torch and Triton, cannot measure kernels."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

@@ -1,10 +1,12 @@
 """The names by which other programs reach this one."""
 
 import importlib.metadata
+import io
 import json
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 from support import ROOT
@@ -15,6 +17,11 @@ import shmemdoctor
 @pytest.mark.parametrize("name", shmemdoctor.__all__)
 def test_each_public_name_loads(name):
     assert getattr(shmemdoctor, name)
+
+
+def test_the_records_that_the_api_returns_are_public():
+    assert isinstance(shmemdoctor.explain(io.BytesIO(b"")), shmemdoctor.Explanation)
+    assert typing.get_type_hints(shmemdoctor.Run)["gaps"] == tuple[shmemdoctor.Notice, ...]
 
 
 def test_the_manual_and_the_package_list_the_same_functions():

@@ -50,7 +50,7 @@ def _root(
 def main() -> NoReturn:
     """The one place where exceptions become messages."""
     try:
-        code = _run(sys.argv[1:])
+        code = app(prog_name="shmemdoctor", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         code = Exit.INTERRUPTED
@@ -64,26 +64,6 @@ def main() -> NoReturn:
         else:
             code = _fail(f"shmemdoctor itself failed with {error!r}; SHMEMDOCTOR_TRACEBACK=1 shows where")
     sys.exit(int(code or 0))
-
-
-def _run(words: list[str]) -> int | None:
-    """Typer's parser takes a third of the time of the light commands, so their plainest forms go round it."""
-    chosen = "text"
-    if "--format" in words[1:-1]:
-        at = words.index("--format")
-        chosen, words = words[at + 1], [*words[:at], *words[at + 2 :]]
-    match words:
-        case ["explain"]:
-            return explaining.explain(format_name=chosen)
-        case ["explain", log] if log == "-" or not log.startswith("-"):
-            return explaining.explain(log, format_name=chosen)
-        case ["devices"]:
-            listing.devices(format_name=chosen)
-        case ["cases"]:
-            listing.cases(format_name=chosen)
-        case _:
-            return int(app(prog_name="shmemdoctor", standalone_mode=False) or 0)
-    return None
 
 
 def _fail(message: str) -> int:

@@ -12,7 +12,7 @@ from shmemdoctor.cli.exits import Exit, exit_of_check
 from shmemdoctor.cli.options import Devices, Format, Jobs, Module, Output, ScriptArguments, Tritons, Verbose
 from shmemdoctor.cli.output import Destination
 from shmemdoctor.errors import UsageError
-from shmemdoctor.files.reading import require_writable
+from shmemdoctor.files.writing import require_writable
 from shmemdoctor.model import Report
 from shmemdoctor.report import FORMATS, words
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from shmemdoctor.errors import UsageError
-from shmemdoctor.files.reading import require_writable, suggestion, write_atomically
+from shmemdoctor.errors import UsageError, suggestion
+from shmemdoctor.files.writing import require_writable, write_text
 from shmemdoctor.model import Report
 from shmemdoctor.report import View, render
 from shmemdoctor.runner.progress import Progress
@@ -48,7 +48,7 @@ class Destination:
             _print(text)
             return
         try:
-            write_atomically(self._path, text)
+            write_text(self._path, text)
         except UsageError:
             _print(text)  # the work is done: do not lose it
             raise

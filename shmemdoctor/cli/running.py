@@ -17,7 +17,8 @@ def run(
 ) -> None:
     """Run your script on the real GPU, with working settings applied."""
     from shmemdoctor.files.fixes import read_fixes
-    from shmemdoctor.runner.programs import program_for, python_calling
+    from shmemdoctor.hooks.programs import python_calling
+    from shmemdoctor.runner.programs import program_for
 
     read_fixes(fixes)
     program = program_for(script, arguments or (), module=module)

@@ -5,14 +5,14 @@ import ctypes
 from typing import Any
 
 from shmemdoctor.cuda import nvrtc
-from shmemdoctor.cuda.kernel import DEFAULT_HEAP, Kernel
 
 
 class LaunchError(Exception):
     """What the compiler or the driver said."""
 
 
-def launch(kernel: Kernel) -> list[float]:
+def load(source: str, name: str, macros: tuple[tuple[str, int], ...], heap_limit: int | None) -> Any:
+    """Compiles a kernel for the first visible GPU, and returns its function. None leaves the heap as it is."""
     from cuda.bindings import driver as cuda
 
     _checked(cuda.cuInit(0))
@@ -24,22 +24,27 @@ def launch(kernel: Kernel) -> list[float]:
         attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     )
     arch = "sm_" + "".join(str(_checked(cuda.cuDeviceGetAttribute(one, device))) for one in versions)
-    compiled = nvrtc.compile_source(kernel.source, arch, kernel.macros)
+    compiled = nvrtc.compile_source(source, arch, macros)
     if not compiled.cubin:
         raise LaunchError(nvrtc.first_errors(compiled.log))
-    if kernel.heap_limit != DEFAULT_HEAP:
-        _checked(cuda.cuCtxSetLimit(cuda.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE, kernel.heap_limit))
-    function = _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(compiled.cubin)), kernel.name.encode()))
-    if kernel.opt_in:
+    if heap_limit is not None:
+        _checked(cuda.cuCtxSetLimit(cuda.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE, heap_limit))
+    return _checked(cuda.cuModuleGetFunction(_checked(cuda.cuModuleLoadData(compiled.cubin)), name.encode()))
+
+
+def launch(function: Any, items: int, threads: int, dynamic_shared: int, *, opt_in: bool) -> list[float]:
+    from cuda.bindings import driver as cuda
+
+    if opt_in:
         most = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cuda.cuFuncSetAttribute(function, most, kernel.dynamic_shared))
-    results = array.array("f", [0.0] * kernel.items)
-    address, size = results.buffer_info()[0], 4 * kernel.items
+        _checked(cuda.cuFuncSetAttribute(function, most, dynamic_shared))
+    results = array.array("f", [0.0] * items)
+    address, size = results.buffer_info()[0], 4 * items
     out = _checked(cuda.cuMemAlloc(size))
     _checked(cuda.cuMemcpyHtoD(out, address, size))
-    shape = -(-kernel.items // kernel.threads), 1, 1, kernel.threads, 1, 1
-    arguments = (int(out), kernel.items), (ctypes.c_void_p, ctypes.c_int)
-    _checked(cuda.cuLaunchKernel(function, *shape, kernel.dynamic_shared, 0, arguments, 0))
+    shape = -(-items // threads), 1, 1, threads, 1, 1
+    arguments = (int(out), items), (ctypes.c_void_p, ctypes.c_int)
+    _checked(cuda.cuLaunchKernel(function, *shape, dynamic_shared, 0, arguments, 0))
     _checked(cuda.cuCtxSynchronize())
     _checked(cuda.cuMemcpyDtoH(address, out, size))
     return results.tolist()

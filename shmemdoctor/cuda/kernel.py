@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from shmemdoctor.cuda import driver
 from shmemdoctor.model import Setting
 
 DEFAULT_HEAP = 8 << 20
@@ -38,6 +39,6 @@ class Kernel:
 
     def launch(self) -> list[float]:
         """On the first visible GPU."""
-        from shmemdoctor.cuda.driver import launch
-
-        return launch(self)
+        heap_limit = None if self.heap_limit == DEFAULT_HEAP else self.heap_limit
+        function = driver.load(self.source, self.name, self.macros, heap_limit)
+        return driver.launch(function, self.items, self.threads, self.dynamic_shared, opt_in=self.opt_in)

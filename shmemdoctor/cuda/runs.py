@@ -12,11 +12,11 @@ from typing import Any
 
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda.nvrtc import HOW_TO_GET
+from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.model import Device, Execution, Launch, Notice, Observation, Refusal, Run
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.protocol import Task
 from shmemdoctor.runner import machine
-from shmemdoctor.runner.programs import python_calling
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.files.reading import read_json, write_atomically
+from shmemdoctor.files.reading import read_json
+from shmemdoctor.files.writing import updating, write_text
 from shmemdoctor.model import Launch, LaunchVerdict, Report, Resource, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.projects import without_checkout
@@ -103,21 +104,24 @@ def write_baseline(report: Report, path: str | Path) -> int:
     """Records the report's launches, and keeps the file's entries for what it did not check. Returns how many."""
     path = Path(path)
     fresh = [entry for run in report.runs for entry in entries_of(run) if entry.verdict != "incomplete"]
+    with updating(path):
+        entries = _merged(fresh, existing_baseline(path), report)
+        lines = ",\n".join(sorted(f"  {json.dumps(encode(entry))}" for entry in entries))
+        write_text(path, f'{{"{_MARK}": {FORMAT}, "launches": [\n{lines}\n]}}\n')
+    return len({entry.key for entry in fresh})
+
+
+def _merged(fresh: Sequence[Entry], stored: Sequence[Entry], report: Report) -> list[Entry]:
     checked = {(run.device.arch, run.triton, origin) for run in report.runs for origin in _wholly_checked(run)}
     keys = {entry.key for entry in fresh}
     origins: dict[Entry, set[str]] = {}
     for entry in fresh:
         origins.setdefault(replace(entry, origins=()), set()).update(entry.origins)
-    for entry in existing_baseline(path):
+    for entry in stored:
         unchecked = {one for one in entry.origins if (entry.arch, entry.triton, one) not in checked}
         if unchecked and ((bare := replace(entry, origins=())) in origins or entry.key not in keys):
             origins.setdefault(bare, set()).update(unchecked)
-    entries = (
-        replace(e, origins=tuple(sorted(own)[: 1 if e.verdict == "fits" else None])) for e, own in origins.items()
-    )
-    lines = ",\n".join(sorted(f"  {json.dumps(encode(entry))}" for entry in entries))
-    write_atomically(path, f'{{"{_MARK}": {FORMAT}, "launches": [\n{lines}\n]}}\n')
-    return len(keys)
+    return [replace(e, origins=tuple(sorted(own)[: 1 if e.verdict == "fits" else None])) for e, own in origins.items()]
 
 
 def _wholly_checked(run: Run) -> Iterable[str]:

@@ -1,21 +1,22 @@
 """The fixes file: commented, versioned TOML that holds settings and digests, and no code."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from shmemdoctor.files.reading import read_toml, write_atomically
+import tomli_w
+
+from shmemdoctor.files.reading import read_toml
 from shmemdoctor.files.tables import Table
-from shmemdoctor.model import Recipe, Report, Scalar, Setting
+from shmemdoctor.files.writing import updating, write_text
+from shmemdoctor.model import Recipe, Report, Setting
 
 FORMAT = 1
-_HEADER = f"""\
+_HEADER = """\
 # Working settings for Triton kernels, written by `shmemdoctor check --write-fixes`.
 # Apply them with `shmemdoctor run --fixes FILE SCRIPT`, or `shmemdoctor.apply_fixes(FILE)`.
 # Each holds for one launch: the same kernel source, specialization, architecture and Triton.
 # A changed setting no longer matches its digest and is not applied: write the file again instead.
-format = {FORMAT}
 """
 _TEXTS = ("kernel", "file", "source", "specialization", "original")
 _SETTINGS = ("change", "was", "when", "config")
@@ -45,8 +46,10 @@ def write_fixes(report: Report, path: str | Path) -> int:
     """Adds each launch's `closest` to the file, which keeps its other entries. Returns how many were written."""
     path = Path(path)
     fresh = {entry.launch: entry for entry in _entries_of(report)}
-    entries = {**{entry.launch: entry for entry in existing_fixes(path)}, **fresh}
-    write_atomically(path, _HEADER + "".join(_text(entries[launch]) for launch in sorted(entries)))
+    with updating(path):
+        entries = {**{entry.launch: entry for entry in existing_fixes(path)}, **fresh}
+        tables = [_table_of(entries[launch]) for launch in sorted(entries)]
+        write_text(path, _HEADER + tomli_w.dumps({"format": FORMAT, "fix": tables}))
     return len(fresh)
 
 
@@ -81,21 +84,7 @@ def _setting(table: Table, key: str) -> Setting:
     return values
 
 
-def _text(entry: Entry) -> str:
-    recipe = entry.recipe
-    fields: Iterable[tuple[str, Scalar | Setting | tuple[str, ...]]] = [
-        *(("kernel", recipe.kernel), ("file", recipe.file), ("arch", entry.arch), ("triton", entry.triton)),
-        *((key, getattr(recipe, key)) for key in _SETTINGS),
-        *((key, getattr(recipe, key)) for key in ("grid_follows", "layers", "source", "original", "specialization")),
-        ("note", entry.note),
-    ]
-    return "\n[[fix]]\n" + "".join(f"{key} = {_value(value)}\n" for key, value in fields if value not in ({}, (), ""))
-
-
-def _value(value: object) -> str:
-    if isinstance(value, dict):
-        pairs = (
-            f"{key if key.isascii() and key.isidentifier() else _value(key)} = {_value(v)}" for key, v in value.items()
-        )
-        return f"{{ {', '.join(pairs)} }}"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _table_of(entry: Entry) -> dict[str, object]:
+    place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.triton}
+    fields = {**place, **vars(entry.recipe), "note": entry.note}
+    return {key: value for key, value in fields.items() if value not in ({}, (), "")}

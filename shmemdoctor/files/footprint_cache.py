@@ -5,10 +5,10 @@ import fcntl
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
 
@@ -32,15 +32,10 @@ class FootprintCache:
     def put(self, key: str, footprint: Footprint) -> None:
         body = json.dumps(encode(footprint)).encode()
         for folder in self._folders:
-            draft = folder / key[:2] / f".{uuid.uuid4().hex}"
-            try:
-                draft.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_bytes(_checksum(key, body) + b"\n" + body)
-                draft.replace(draft.with_name(key))
+            with contextlib.suppress(OSError):
+                (folder / key[:2]).mkdir(parents=True, exist_ok=True)
+                write_atomically(folder / key[:2] / key, _checksum(key, body) + b"\n" + body)
                 return
-            except OSError:
-                with contextlib.suppress(OSError):
-                    draft.unlink()
 
     @contextlib.contextmanager
     def claim(self, key: str) -> Iterator[None]:

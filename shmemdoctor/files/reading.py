@@ -1,16 +1,12 @@
-"""Reading the files that people edit, and writing files so that nothing is ever lost."""
+"""Reads the files that people edit, and refuses a damaged one with a message that names the cause."""
 
-import codecs
-import contextlib
-import difflib
 import json
-import os
-import shutil
 import sys
-import uuid
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from shmemdoctor.errors import UsageError
 
@@ -19,66 +15,50 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+# Python can neither print nor compute with values that go far past these.
+_DEEPEST, _MOST_BITS = 100, 512
+_TOO_DEEP, _TOO_LONG = "its values are nested too deeply", "it holds a number that is too long"
 
-def read_text(path: Path, error: type[UsageError] = UsageError) -> str:
-    """UTF-8, or what Windows editors and PowerShell save."""
+
+def read_text(path: Path, error: type[UsageError] = UsageError, errors: str = "strict") -> str:
+    """The file is UTF-8, or has a byte-order mark as PowerShell's UTF-16 does."""
     try:
-        data = path.read_bytes()
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors)[0]
     except OSError as failure:
         raise error(f"cannot read {path}: {failure.strerror}") from None
-    encodings = ["utf-16"] if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    raise error(f"{path} is not a text file")
+    except UnicodeDecodeError as failure:
+        line = failure.object.count(b"\n", 0, failure.start) + 1
+        raise error(f"{path} is not valid {failure.encoding.upper()} on line {line}: save it as UTF-8") from None
+    if "\0" in text:
+        raise error(f"{path} is not a text file, or is UTF-16 with no byte-order mark: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: Path, error: type[UsageError] = UsageError) -> dict[str, Any]:
-    try:
-        return dict(tomllib.loads(read_text(path, error)))
-    except tomllib.TOMLDecodeError as failure:
-        raise error(f"{path} is not valid TOML: {failure}") from None
+    return dict(_parsed(path, "TOML", tomllib.loads, error))
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path)
+    return _parsed(path, "JSON", json.loads, UsageError)
+
+
+def _parsed(path: Path, kind: str, parse: Callable[[str], Any], error: type[UsageError]) -> Any:
+    text = read_text(path, error)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as failure:
+        document = parse(text)
+        excess = _excess_in(document)
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError) as failure:
         conflict = "; it holds the marks of a merge conflict" if "\n<<<<<<< " in text else ""
-        raise UsageError(f"{path} is not valid JSON: {failure}{conflict}") from None
+        raise error(f"{path} is not valid {kind}: {failure}{conflict}") from None
+    except (RecursionError, ValueError) as failure:
+        excess = _TOO_DEEP if isinstance(failure, RecursionError) else _TOO_LONG
+    if excess:
+        raise error(f"{path} is not valid {kind}: {excess}")
+    return document
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
-def require_writable(path: Path) -> None:
-    """Checked before the work, which may take minutes."""
-    folder = path.resolve().parent
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if not path.exists() and not folder.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else folder, os.W_OK):
-        raise UsageError(f"cannot write {path}: permission denied")
-
-
-def write_atomically(path: Path, text: str) -> None:
-    data = text.encode(errors="backslashreplace")
-    try:
-        if path.exists() and not path.is_file():  # /dev/stdout, a pipe
-            path.write_bytes(data)
-            return
-        target = path.resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_bytes(data)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as failure:
-        raise UsageError(f"cannot write {path}: {failure.strerror}") from None
+def _excess_in(value: object, depth: int = 0) -> str | None:
+    if not isinstance(value, (dict, list)):
+        return _TOO_LONG if isinstance(value, int) and value.bit_length() > _MOST_BITS else None
+    inner = (_excess_in(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    return _TOO_DEEP if depth == _DEEPEST else next(filter(None, inner), None)

@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar
 
-from shmemdoctor.errors import UsageError
-from shmemdoctor.files.reading import suggestion
+from shmemdoctor.errors import UsageError, suggestion
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shmemdoctor.errors import suggestion
 from shmemdoctor.files.baseline import Entry
-from shmemdoctor.files.reading import suggestion
 from shmemdoctor.gate.matching import earlier_entries
 from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Device, Launch, Notice, Report, Ruling, Run

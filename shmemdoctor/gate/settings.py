@@ -79,7 +79,7 @@ def find_settings(start: Path) -> Settings:
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         # Another tool's broken file is not ours to refuse.
-        if path.is_file() and _ANY_SPELLING.search(read_text(path)) and (table := _table_in(path)):
+        if path.is_file() and _ANY_SPELLING.search(read_text(path, errors="replace")) and (table := _table_in(path)):
             return _settings(table, path)
         if (folder / ".git").exists():
             break

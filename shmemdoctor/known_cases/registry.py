@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError
-from shmemdoctor.files.reading import read_toml, suggestion
+from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError, suggestion
+from shmemdoctor.files.reading import read_toml
 from shmemdoctor.files.tables import Table
 from shmemdoctor.model import CaseNote, Device
 

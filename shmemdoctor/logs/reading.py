@@ -1,6 +1,5 @@
 """A log as a stream of UTF-8 bytes, however it was saved."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -11,12 +10,14 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+import webencodings
+
 from shmemdoctor.errors import UsageError
 
 _CHUNK = 1 << 20
 _LARGEST_NOTEBOOK = 12 << 20  # a larger one is read as text, which takes no memory
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"%PDF", b"\xff\xd8\xff", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
-_CONTROL = bytes([*range(7), *range(14, 27), *range(28, 32)])
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
@@ -48,13 +49,14 @@ def _unzipped(head: bytes, file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _as_utf8(head: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
-    if encoding := _wide_encoding(head):
-        yield from (text.encode() for text in _decoded(itertools.chain([head], rest), encoding))
-        return
-    sample = head[:8192].strip(b"\0")
-    if head.startswith(_MAGIC) or len(sample) - len(sample.translate(None, _CONTROL)) > max(8, len(sample) / 16):
-        raise UsageError(f"{name} is a binary file, not a log")
-    head = head.removeprefix(codecs.BOM_UTF8)
+    is_binary = head.startswith(_MAGIC)
+    texts = webencodings.iter_decode(itertools.chain([head], rest), "utf-8")[0]
+    first = next(texts, "")
+    sample = first[:8192].strip("\0")
+    if is_binary or len(_CONTROL.findall(sample)) > max(8, len(sample) / 16):
+        hint = "" if is_binary else "; if it is UTF-16 with no byte-order mark, save it as UTF-8"
+        raise UsageError(f"{name} is a binary file, not a log{hint}")
+    head, rest = first.encode(), map(str.encode, texts)
     if re.match(rb'\s*\{\s*"(cells|metadata|nbformat\w*)"', head):
         while len(head) < _LARGEST_NOTEBOOK and (more := next(rest, b"")):
             head += more
@@ -62,18 +64,6 @@ def _as_utf8(head: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
             head = "\n".join(_outputs(json.loads(head))).encode(errors="replace")
     yield head
     yield from rest
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    sample = head[:2048]
-    even, odd = (sample[start::2].count(0) / max(len(sample) / 2, 1) for start in (0, 1))
-    return "utf-16-le" if odd > 0.8 and even < 0.05 else "utf-16-be" if even > 0.8 and odd < 0.05 else None
-
-
-def _decoded(pieces: Iterator[bytes], encoding: str) -> Iterator[str]:
-    return map(codecs.getincrementaldecoder(encoding)(errors="replace").decode, pieces)
 
 
 def _outputs(notebook: Any) -> Iterator[str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from shmemdoctor.model import Report
 
+SCHEMA = 1
+DEVICE_FIELDS = ("name", "arch", "shared_memory")
 FORMATS = {
     "text": "terminal",
     "json": "json_report",

@@ -7,7 +7,7 @@ import typing
 from typing import Any, Literal
 
 from shmemdoctor.model import Device, Notice, Report, Run
-from shmemdoctor.report.formats.json_report import DEVICE_FIELDS, SCHEMA
+from shmemdoctor.report import DEVICE_FIELDS, SCHEMA
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 # Those of the contract, which every report of this schema has. Later fields may be missing from an older one.

@@ -8,7 +8,7 @@ from shmemdoctor.errors import UsageError
 from shmemdoctor.files.reading import read_json
 from shmemdoctor.model import Launch, Report
 from shmemdoctor.model.codec import DecodeError, decode
-from shmemdoctor.report.formats.json_report import SCHEMA
+from shmemdoctor.report import SCHEMA
 
 
 def read_report(path: Path) -> Report:

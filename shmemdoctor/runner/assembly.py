@@ -6,7 +6,7 @@ from shmemdoctor.analysis.cached_winners import stale_winners
 from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.merging import merged_notices
 from shmemdoctor.analysis.verdicts import run_verdict
-from shmemdoctor.files.reading import suggestion
+from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import (
     Compiled,

@@ -1,11 +1,9 @@
 """Naming the Python programs that the tool starts."""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import shmemdoctor
 from shmemdoctor.errors import UsageError
 from shmemdoctor.protocol import Program
 
@@ -23,10 +21,3 @@ def program_for(script: str | Path, arguments: Sequence[str], *, module: bool, f
     if not os.access(path, os.R_OK):
         raise UsageError(f"cannot read {name}: permission denied")
     return Program("script", os.path.abspath(path), words, where)
-
-
-def python_calling(module: str) -> list[str]:
-    """Without the working folder on the path: a file there must not stand in for torch or for this package."""
-    path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
-    home = str(Path(shmemdoctor.__file__).parent.parent)
-    return [sys.executable, "-c", f"import sys; {path}; from {module} import main; main()", home]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
+from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.model import Run
 from shmemdoctor.model.codec import encode
 from shmemdoctor.protocol import (
@@ -30,7 +31,6 @@ from shmemdoctor.protocol import (
 )
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.assembly import Assembly
-from shmemdoctor.runner.programs import python_calling
 from shmemdoctor.runner.progress import Progress
 
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT")

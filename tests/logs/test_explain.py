@@ -115,7 +115,7 @@ SAVED = [
     str.encode,
     lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     lambda text: text.encode("utf-16"),
-    lambda text: text.encode("utf-16-le"),
+    lambda text: ("\ufeff" + text).encode("utf-16-be"),
     lambda text: gzip.compress(text.encode()),
     lambda text: b"caf\xe9 \xff\n" + text.encode(),
     lambda text: json.dumps({"level": "error", "message": text}).encode(),
@@ -141,6 +141,11 @@ def test_a_wrapped_prefixed_and_reencoded_error_gives_the_same_finding(prefix, s
 def test_eight_interleaved_ranks_are_one_finding(prefix):
     log = "\n".join(prefix.format(rank) + line for line in traceback().splitlines() for rank in range(8))
     assert essence(log) == [(*MAMBA[0][:-1], 8)]
+
+
+def test_utf16_with_no_byte_order_mark_is_refused_with_its_cause():
+    with pytest.raises(UsageError, match="UTF-16 with no byte-order mark"):
+        read(traceback().encode("utf-16-le"))
 
 
 def test_a_notebooks_frames():

@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Callable
 
 from shmemdoctor.examination.context import Context
+from shmemdoctor.hooks.programs import run_as_main
 from shmemdoctor.protocol import Program
-from shmemdoctor.runtime.launcher import run_as_main
 from shmemdoctor.source import sites
 
 ADVICE = "launches after this point were not seen"

@@ -6,10 +6,7 @@ from typing import Any
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Device, Report, Run
 from shmemdoctor.model.codec import encode
-from shmemdoctor.report import View
-
-SCHEMA = 1
-DEVICE_FIELDS = ("name", "arch", "shared_memory")
+from shmemdoctor.report import DEVICE_FIELDS, SCHEMA, View
 
 
 def render(report: Report, view: View) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.interpreter import InterpreterError, OutOfBoundsError, interpret, on_plain_cpu
 from shmemdoctor.languages.triton.launch import TritonLaunch
@@ -115,8 +115,7 @@ class Experiment:
         with contextlib.suppress(FileNotFoundError):
             known: T = pickle.loads(path.read_bytes())
             return known
-        value, draft = compute(), path.with_suffix(f".{os.getpid()}")
+        value = compute()
         with contextlib.suppress(OSError):
-            draft.write_bytes(pickle.dumps(value))
-            draft.replace(path)
+            write_atomically(path, pickle.dumps(value))
         return value

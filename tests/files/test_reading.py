@@ -1,0 +1,68 @@
+"""Stored files as people save them, and as nobody should."""
+
+import pytest
+from support import RELEASED, cli
+
+from shmemdoctor.errors import UsageError
+from shmemdoctor.files.baseline import read_baseline
+from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.gate.settings import find_settings, read_settings
+from shmemdoctor.report.reading import read_report
+
+READERS = {
+    "fixes.toml": read_fixes,
+    "baseline.json": read_baseline,
+    "settings.toml": lambda path: read_settings(path).devices,
+    "reports/check.json": read_report,
+}
+EXCESSES = {
+    "lists": ("[" * 5000 + "]" * 5000, "nested too deeply"),
+    "lists that still parse": ("[" * 150 + "]" * 150, "nested too deeply"),
+    "digits": ("9" * 5000, "number that is too long"),
+    "digits that still parse": ("9" * 400, "number that is too long"),
+}
+TOML_EXCESSES = {
+    **EXCESSES,
+    "tables": ("{a = " * 5000 + "1" + "}" * 5000, "nested too deeply"),
+    "dotted keys": ("{" + "a." * 900 + "a = 1}", "nested too deeply"),
+    "hexadecimal": ("0x" + "f" * 5000, "number that is too long"),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", READERS)
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, name, encoding):
+    (saved := tmp_path / "saved").write_bytes((RELEASED / name).read_text().replace("\n", "\r\n").encode(encoding))
+    assert READERS[name](saved) == READERS[name](RELEASED / name)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("cp1252", "not valid UTF-8 on line 2"), ("utf-16-le", "save it as UTF-8")]
+)
+def test_a_file_that_cannot_be_decoded_is_refused_with_its_cause(tmp_path, encoding, cause):
+    (saved := tmp_path / "saved").write_bytes("format = 1\n# café\n".encode(encoding))
+    with pytest.raises(UsageError, match=cause):
+        read_fixes(saved)
+
+
+def test_a_pyproject_without_our_table_is_not_ours_to_refuse(tmp_path):
+    (tmp_path / "pyproject.toml").write_bytes("# café".encode("cp1252"))
+    (tmp_path / ".git").mkdir()
+    assert find_settings(tmp_path).file is None
+
+
+@pytest.mark.parametrize(("value", "cause"), TOML_EXCESSES.values(), ids=TOML_EXCESSES)
+def test_excessive_toml_is_refused_plainly(tmp_path, value, cause):
+    (tmp_path / "case.toml").write_text(f"format = {value}")
+    (tmp_path / "pyproject.toml").write_text(f"[tool.shmemdoctor]\ntimeout = {value}")
+    for command in (["run", "--fixes", "case.toml", "x.py"], ["cases", "--cases", "."], ["check"]):
+        result = cli(*command, cwd=tmp_path)
+        assert (result.code, cause in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(("value", "cause"), EXCESSES.values(), ids=EXCESSES)
+@pytest.mark.parametrize(("read", "key"), [(read_baseline, "shmemdoctor_baseline"), (read_report, "schema")])
+def test_excessive_json_is_refused_plainly(tmp_path, read, key, value, cause):
+    (path := tmp_path / "saved.json").write_text(f'{{"{key}": {value}, "runs": []}}')
+    with pytest.raises(UsageError, match=cause):
+        read(path)
