@@ -23,7 +23,9 @@ def capture(task: Task) -> None:
 def stock(task: Task, folder: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = folder
     from shmemdoctor.examination.context import Context
+    from shmemdoctor.hooks.monkeypatches import Monkeypatches
     from shmemdoctor.isolation.processes import with_room_for_frames
+    from shmemdoctor.languages import load_all
     from shmemdoctor.probe.program.recorder import Recorder
     from shmemdoctor.probe.program.rounds import Round
     from shmemdoctor.probe.program.script import run_program
@@ -33,14 +35,17 @@ def stock(task: Task, folder: str) -> None:
 
     compiled = []
 
-    class Compiling(Recorder):
-        def _examine(self, index, captured):
-            compiled.extend(variant.kernel.request.compile().metadata.shared for variant in captured.variants)
+    class Compiling(VirtualGpu):
+        def examine(self, index, launch):
+            compiled.extend(config.request.compile().metadata.shared for config in launch.configs)
 
-    context = Context(Plan((task,), folder, folder, 1, 3600, "capture"), task, Channel(folder, 0), Sites("/"), "")
+    plan = Plan((task,), folder, folder, 1, 3600, "capture")
+    context = Context(plan, task, Channel(folder, 0), Sites("/"), load_all())
     context.scope.pid = os.getpid()
     round_ = Round(folder, {}, is_last=True)
-    with VirtualGpu(context, round_, Reads(context, round_)) as gpu, Compiling(context, round_, gpu.execute):
+    with Monkeypatches() as patches:
+        (gpu := Compiling(context, round_, Reads(context, round_))).install(patches)
+        Recorder(context, round_, gpu).install(patches)
         with_room_for_frames(lambda: run_program(context))  # as the tool has, to be fair
     print(len(compiled))
 

@@ -16,13 +16,14 @@ import shmemdoctor
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.devices.detection import detect
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Measurer, TritonCompilation
+from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.known_cases.registry import find_case, load_cases
+from shmemdoctor.languages import load_all
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher import loading
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, descend
-from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
+from shmemdoctor.languages.triton.host import TritonHost
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.protocol import Channel, Plan, Program, Task
 from shmemdoctor.source.sites import Sites
@@ -55,14 +56,14 @@ def settings_of(launch, tune):
 
 def time_all(call, settings, card, context):
     finals = [descend(call, getattr(call.layer, "configs", [None])[0], setting) for setting in settings]
-    with requests.intercept(lambda request: StandIn(request, "", None)):
-        asked = [final.layer.run(*final.arguments, **final.keywords, warmup=True).request for final in finals]
-    kernels, measurer = [TritonCompilation.of(request, context) for request in asked], Measurer(context)
+    with requests.intercept(TritonHost(context.capture_options(context.plan.folder), None).stand_in):
+        kernels = [final.layer.run(*final.arguments, **final.keywords, warmup=True).compilation for final in finals]
+    loader, measurer = card.loaders["triton"], Measurer(context)
     fitting = [i for i, found in enumerate(measurer.measure(kernels, "allocation")) if fits(found, context.device)]
     measurer.pool.close()
-    measurer.pool.map([lambda i=i: bool(card.compile(asked[i])) for i in fitting], 300)
+    measurer.pool.map([lambda i=i: bool(loader.build(kernels[i])) for i in fitting], 300)
     measurer.pool.close()
-    return {i: card.milliseconds(lambda i=i: loading.launch(card.compiled(kernels[i]), finals[i])) for i in fitting}
+    return {i: loader.milliseconds(lambda i=i: loading.launch(loader.build(kernels[i]), finals[i])) for i in fitting}
 
 
 def main(name, folder):
@@ -70,8 +71,9 @@ def main(name, folder):
     (run,) = shmemdoctor.reproduce(name, devices=case.device.name, execute=False).runs
     task = Task(name, Program("case", str(case.script)), case.device, host=host)
     plan = Plan((task,), folder, folder, len(os.sched_getaffinity(0)), 300)
-    context = Context(plan, task, Channel(folder), Sites("/"), "")
-    with Card(context, folder) as card:
+    context = Context(plan, task, Channel(folder), Sites("/"), load_all())
+    with Monkeypatches() as patches:
+        (card := Card(context, folder)).install(patches)
         for launch, call in zip(run.launches, calls_of(case.script), strict=True):
             settings = [launch.closest.setting, launch.smallest.setting, *settings_of(launch, case.tune)]
             times = time_all(call, settings, card, context)

@@ -10,7 +10,6 @@ from shmemdoctor.cuda.nvrtc import HOW_TO_GET
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
-from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.gate.scripts import Script, Sweep, swept
 from shmemdoctor.gate.settings import Names, Settings, names_in
 from shmemdoctor.known_cases import as_reported as reporting
@@ -22,6 +21,7 @@ from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import toolchains_for
+from shmemdoctor.runtime import applying
 
 Folders = str | Path | Sequence[str | Path]
 
@@ -138,10 +138,7 @@ def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None
 
 def apply_fixes(path: str | Path) -> None:
     """From now on, in this process, the launches that the file names use their working settings."""
-    entries = read_fixes(Path(path))
-    from shmemdoctor.languages.triton.fixes.applying import install_fixes  # it imports Triton
-
-    install_fixes(entries)
+    applying.apply_fixes(path)
 
 
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:

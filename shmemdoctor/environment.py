@@ -14,13 +14,12 @@ from packaging.requirements import Requirement
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import Detection, detect, torch_build
+from shmemdoctor.languages import SELF_TEST
 from shmemdoctor.model import Device
 from shmemdoctor.protocol import Program, Task
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
-
-_SELF_TEST = Path(__file__).parent / "languages" / "triton" / "self_test.py"
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def _ability(name: str, test: Callable[[], str]) -> Ability:
 
 
 def _self_test(device: Device, host: Device | None) -> str:
-    task = Task("self-test", Program("script", str(_SELF_TEST)), device, host=host)
+    task = Task("self-test", Program("script", str(SELF_TEST)), device, host=host)
     (run,) = run_tasks([task], Effort(timeout=120), Progress())
     if run.verdict != "fits":
         problems = [launch.problem.message for launch in run.launches if launch.problem]

@@ -87,7 +87,6 @@ class Plan:
 @dataclass(frozen=True)
 class Ready:
     triton: str
-    torch: str
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _HOPELESS = 2  # times the limit, with every changed knob already at its least
 
 @dataclass(frozen=True)
 class Safety:
-    outcome: Literal["same", "different", "unknown"]
+    outcome: Literal["schedule_only", "same", "different", "unknown"]
     reason: str = ""
     fixed_grid: bool = False
 
@@ -39,8 +39,8 @@ class Evaluator(Protocol):
     def describe(self, candidate: Candidate, fix: Fix) -> Fix:
         """Adds what only the launch knows: values that heuristics derive, and how to make the change."""
 
-    def check_safety(self, candidate: Candidate) -> Safety | None:
-        """Whether it computes what its base does; None if only the schedule differs, which needs no proof."""
+    def check_safety(self, candidate: Candidate) -> Safety:
+        """Finds out whether the candidate computes what its base config does."""
 
     def out_of_time(self) -> bool: ...
 
@@ -54,7 +54,7 @@ class Search:
         self._recommended: object = None
         self._footprints: dict[frozenset[tuple[str, object]], tuple[Candidate, Footprint]] = {}
         self._fixes: dict[Candidate, Fix | None] = {}
-        self._proofs: dict[Candidate, Safety | None] = {}
+        self._safety: dict[Candidate, Safety] = {}
         self._barred: dict[str, int] = {}  # a knob is unsafe at this value and below
 
     def screen(self) -> None:
@@ -126,15 +126,13 @@ class Search:
         binary = self.evaluator.compile(candidate)
         if binary.shared is None or not fits(binary, self.device):
             return None
-        proof = self._proofs[candidate]
+        is_tested = self._safety[candidate].outcome == "same" and self.space.tiles_changed(candidate)
         fix = Fix(
             setting=self.space.setting(candidate),
             shared=binary.shared,
-            evidence="interpreted"
-            if proof and proof.outcome == "same" and self.space.tiles_changed(candidate)
-            else "compiled",
+            evidence="interpreted" if is_tested else "compiled",
             changed_from=self.space.written(candidate),
-            listed=not self.space.rank(candidate)[0],
+            listed=not self.space.rank(candidate).more_than_stages_differ,
             registers=binary.registers,
             spills=binary.spills,
             spills_heavily=(binary.spills or 0) > HEAVY_SPILL,
@@ -149,34 +147,31 @@ class Search:
             doubtful = [tile for tile in tiles if not self.space.knobs[tile[0]].declared]
             if not all(self._is_safe(Candidate(candidate.base, (tile,))) for tile in doubtful):
                 return False
-        if candidate not in self._proofs:
-            self._proofs[candidate] = self.evaluator.check_safety(candidate)
+        if candidate not in self._safety:
+            self._safety[candidate] = self.evaluator.check_safety(candidate)
             if not self._accepts(candidate):
                 self._refuse(candidate)
         return self._accepts(candidate)
 
     def _accepts(self, candidate: Candidate) -> bool:
-        proof = self._proofs[candidate]
-        if proof is None or proof.outcome == "same":
-            return True
-        return proof.outcome == "unknown" and self._is_declared(candidate)
+        outcome = self._safety[candidate].outcome
+        return outcome in ("schedule_only", "same") or (outcome == "unknown" and self._is_declared(candidate))
 
     def _refuse(self, candidate: Candidate) -> None:
-        proof, tiles = self._proofs[candidate], self.space.tiles_changed(candidate)
-        assert proof is not None
+        safety, tiles = self._safety[candidate], self.space.tiles_changed(candidate)
         if len(tiles) == 1 and not self.space.knobs[tiles[0][0]].may_grow:
             name, value = tiles[0]
             self._barred[name] = max(value, self._barred.get(name, 0))
         (footprint,) = self._measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
-        refusal = Refusal(setting, written, footprint.shared, proof.reason, proof.fixed_grid)
-        (self.rejected if proof.outcome == "different" else self.unproven).append(refusal)
+        refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
+        (self.rejected if safety.outcome == "different" else self.unproven).append(refusal)
 
     def _is_declared(self, candidate: Candidate) -> bool:
         return all(self.space.knobs[name].declared for name, _ in candidate.changes)
 
     def _is_open(self, candidate: Candidate) -> bool:
-        if candidate in self._proofs and not self._accepts(candidate):
+        if candidate in self._safety and not self._accepts(candidate):
             return False
         return all(value > self._barred.get(name, 0) for name, value in candidate.changes)
 
@@ -239,7 +234,7 @@ class Search:
             self._measure(filter(self._is_open, itertools.chain.from_iterable(self.space.by_rank())))
             return
         self._measure(self._canonical(self.space.setting(self._corner(base, self.space.knobs)) for base in listed))
-        reached = None
+        reached, warps = None, self.space.warps and self.space.warps.name
         while (pairs := self._safe_so_far()) and not self._stopped():
             best = min(pairs, key=self._by_size)
             if self._by_size(best)[:3] == reached:
@@ -249,16 +244,16 @@ class Search:
             for candidate, footprint in zip(near, self._measure(near), strict=True):
                 other = self.space.setting(candidate)
                 is_rival = 1 < (footprint.shared or 0) / (best[1].shared or 1) < _RIVAL
-                if is_rival and any(other[name] != setting[name] for name in other if name != "num_warps"):
+                if is_rival and any(other[name] != setting[name] for name in other if name != warps):
                     self._measure(self._canonical(self._other_warps(other)))
 
     def _other_warps(self, setting: Setting) -> list[Setting]:
-        warps = self.space.knobs.get("num_warps")
-        return [{**setting, "num_warps": value} for value in (warps.values if warps else ())]
+        warps = self.space.warps
+        return [{**setting, warps.name: value} for value in warps.values] if warps else []
 
     def _neighbours(self, setting: Setting) -> Iterator[Setting]:
         """Layouts turn on the warps and on how a tile divides among them: that is where a larger tile can need less."""
-        warps = self.space.knobs.get("num_warps")
+        warps = self.space.warps
         yield from self._other_warps(setting)
         for knob in self.space.knobs.values():
             if knob is not warps:
@@ -283,7 +278,8 @@ class Search:
     def _work_per_thread(self, candidate: Candidate) -> float:
         setting = self.space.setting(candidate)
         tiles = (setting.get(name) for name, knob in self.space.knobs.items() if knob.kind == "tile")
-        return math.prod(value for value in tiles if type(value) is int) / int(setting.get("num_warps") or 1)
+        warps = setting.get(self.space.warps.name) if self.space.warps else 1
+        return math.prod(value for value in tiles if type(value) is int) / int(warps or 1)
 
 
 def _steps(setting: Setting, knob: Knob) -> Iterator[Setting]:

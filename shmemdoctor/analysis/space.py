@@ -4,14 +4,11 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shmemdoctor.model import Setting
 
-MIN_TILE = 16  # the least that tl.dot takes on every Triton
-_WARPS = (1, 2, 4, 8)
 Kind = Literal["stages", "warps", "tile"]
-_SCHEDULE: list[tuple[str, Kind]] = [("num_stages", "stages"), ("num_warps", "warps")]
 
 
 @dataclass(frozen=True)
@@ -45,14 +42,19 @@ class Candidate:
         return Candidate(self.base, tuple(sorted({**dict(self.changes), **changes}.items())))
 
 
-Rank = tuple[bool, int, int]
-"""Whether more than stages differ from a listed config, how many knobs differ, and by how many steps."""
+class Rank(NamedTuple):
+    """How far a candidate lies from its base config. The lesser rank is the closer one."""
+
+    more_than_stages_differ: bool
+    knobs: int
+    steps: int
 
 
 class Space:
     def __init__(self, bases: Sequence[Setting], knobs: Sequence[Knob], usable: Iterable[int] | None = None) -> None:
         self.bases = bases
         self.knobs = {knob.name: knob for knob in knobs}
+        self.warps = next((knob for knob in knobs if knob.kind == "warps"), None)
         self.usable = list(range(len(bases)) if usable is None else usable)
 
     def setting(self, candidate: Candidate) -> Setting:
@@ -81,7 +83,7 @@ class Space:
         base = self.bases[candidate.base]
         knobs = [(self.knobs[name], value) for name, value in candidate.changes]
         steps = sum(knob.steps(int(base[knob.name] or 0), value) for knob, value in knobs)
-        return any(knob.kind != "stages" for knob, _ in knobs), len(knobs), steps
+        return Rank(any(knob.kind != "stages" for knob, _ in knobs), len(knobs), steps)
 
     def nearest(self, setting: Setting) -> Candidate | None:
         """`setting` as a change to the listed config that is closest to it."""
@@ -95,10 +97,10 @@ class Space:
                 options.append(Candidate(index, tuple(sorted((name, int(v or 0)) for name, v in changes.items()))))
         return min(options, key=self.rank, default=None)
 
-    def reaching(self, setting: Setting) -> "Space":
+    def reaching(self, setting: Setting, schedule: Mapping[str, Kind]) -> "Space":
         """With the stages and the warps of `setting` allowed, whatever the author wrote for this device."""
         knobs = dict(self.knobs)
-        for name, kind in _SCHEDULE:
+        for name, kind in schedule.items():
             if type(value := setting.get(name)) is int:
                 knobs[name] = Knob(name, kind, (value,), may_grow=True)
         return Space(self.bases, list(knobs.values()), self.usable)
@@ -125,55 +127,3 @@ class Space:
             for subset in itertools.combinations(sorted(names), count):
                 for values in itertools.product(*(self.choices(base, name) for name in subset)):
                     yield Candidate(base, tuple(zip(subset, values, strict=True)))
-
-
-def knobs_for(
-    bases: Sequence[Setting], *, autotuned: Iterable[str], named: Iterable[str], found: Iterable[str], depths: set[str]
-) -> list[Knob]:
-    """The knobs of a launch.
-
-    `autotuned` constexprs stay within the range that the author listed. Those `named` by the user, and those `found`
-    in the kernel, only shrink. `depths` are the constexprs that give a loop's number of stages.
-    """
-    listed = _integer_values(bases)
-    knobs: dict[str, Knob] = {}
-    for name in found:
-        if name in listed:
-            knobs[name] = Knob(name, "tile", _halvings(listed[name]), declared=False)
-    for name in autotuned:
-        if name in listed and len(listed[name]) > 1:
-            knobs[name] = Knob(name, "tile", _within(listed[name]), may_grow=True)
-    for name in named:
-        if name in listed:
-            knobs[name] = Knob(name, "tile", _halvings(listed[name], floor=1 if min(listed[name]) < MIN_TILE else None))
-    for name in ("num_stages", *sorted(depths)):
-        if name in listed:
-            knobs[name] = Knob(name, "stages", tuple(range(1, max(listed[name]) + 1)))
-    if "num_warps" in listed:
-        warps = {*_WARPS, *listed["num_warps"], *([16] if max(listed["num_warps"]) >= 8 else [])}
-        knobs["num_warps"] = Knob("num_warps", "warps", tuple(sorted(warps)), may_grow=True)
-    return [knob for knob in knobs.values() if len(knob.values) > 1]
-
-
-def _integer_values(bases: Sequence[Setting]) -> Mapping[str, set[int]]:
-    values: dict[str, set[int]] = {}
-    for base in bases:
-        for name, value in base.items():
-            if type(value) is int and value > 0:
-                values.setdefault(name, set()).add(value)
-    return values
-
-
-def _halvings(listed: set[int], floor: int | None = None) -> tuple[int, ...]:
-    values = set(listed)
-    for value in listed:
-        while value % 2 == 0 and value // 2 >= (floor or MIN_TILE):
-            value //= 2
-            values.add(value)
-    return tuple(sorted(values))
-
-
-def _within(listed: set[int]) -> tuple[int, ...]:
-    if any(value & (value - 1) for value in listed):
-        return tuple(sorted(listed))
-    return _halvings(listed, floor=min(listed))

@@ -1,9 +1,11 @@
 """What every process of one run knows."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shmemdoctor.languages.interface import CaptureOptions, Language
 from shmemdoctor.model import Device, Notice
 from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
@@ -24,8 +26,7 @@ class Context:
     task: Task
     channel: Channel
     sites: Sites
-    build: str
-    """Identifies this installation of Triton."""
+    languages: Mapping[str, Language]
     scope: Scope = field(default_factory=Scope)
 
     @property
@@ -36,6 +37,10 @@ class Context:
     def in_script(self) -> bool:
         """False in a fork of it, whether the script's own or an examiner."""
         return os.getpid() == self.scope.pid
+
+    def capture_options(self, folder: str | os.PathLike[str]) -> CaptureOptions:
+        run_id = f"{self.plan.folder} {self.channel.task}"
+        return CaptureOptions(self.device, self.sites, str(folder), run_id, self.task.tune, self.task.host)
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
         self._say("gap", code, message, site, advice)

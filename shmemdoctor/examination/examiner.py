@@ -3,21 +3,20 @@
 import math
 import signal
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-
-import triton
 
 from shmemdoctor.analysis.causes import causes_of
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.evaluator import LaunchEvaluator
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe
-from shmemdoctor.languages.triton.launch import TritonLaunch, keyed
+from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.source.excerpts import excerpts_for
@@ -27,10 +26,10 @@ _WATCHDOG_SECONDS = 120
 
 class Examiner:
     def __init__(
-        self, index: int, launch: Launch, subject: TritonLaunch, context: Context, trial: Trial | None
+        self, index: int, launch: Launch, captured: CapturedLaunch, context: Context, trial: Trial | None
     ) -> None:
         self.found, self._trial = Found(index, launch), trial
-        self._subject, self._context = subject, context
+        self._captured, self._context = captured, context
         self.candidates: dict[str, Candidate] = {}
         """Behind `closest` and `smallest`."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
@@ -66,9 +65,9 @@ class Examiner:
     def _judge(self) -> list[Footprint]:
         quick = self._context.plan.thoroughness == "quick"
         footprints = self._first_fit() if quick else self._all_configs()
-        if not quick and (inherited := self._subject.captured.inherited):
-            outline = replace(self._launch, configs=self._subject.configs(inherited))
-            measured = self._measurer.measure([keyed(variant) for variant in inherited], "allocation")
+        if not quick and (inherited := self._captured.inherited()):
+            outline = replace(self._launch, configs=tuple(config for config, _ in inherited))
+            measured = self._measurer.measure([compilation for _, compilation in inherited], "allocation")
             self.found = replace(self.found, inherited=judge(outline, measured, self._context.device).configs)
         self.found = replace(self.found, launch=judge(self._launch, footprints, self._context.device, quick=quick))
         self._publish()
@@ -93,19 +92,19 @@ class Examiner:
         self._context.channel.send(self.found)
 
     def _first_fit(self) -> list[Footprint]:
-        kernels, configs = self._subject.kernels, self._launch.configs
+        kernels, configs = self._captured.configs, self._launch.configs
         footprints = [Footprint()] * len(kernels)
-        for index in sorted(range(len(kernels)), key=lambda i: _bulk(configs[i].setting)):
+        for index in sorted(range(len(kernels)), key=lambda i: _bulk(configs[i].setting, self._captured.schedule)):
             found = footprints[index] = self._measurer.measure_one(kernels[index], "allocation")
             if fits(found, self._context.device) or (found.problem and found.problem.kind != "rejected"):
                 break
         return footprints
 
     def _all_configs(self) -> list[Footprint]:
-        kernels, device = self._subject.kernels, self._context.device
+        kernels, device = self._captured.configs, self._context.device
         footprints = self._measurer.measure(kernels, "allocation")
         if any(found.measured == "binary" for found in footprints):
-            message = f"Triton {triton.__version__} could not be stopped early, so every config is compiled to the end"
+            message = f"{self._captured.compiler} could not be stopped early, so every config is compiled to the end"
             self._context.warn("no-early-stop", message, advice="the figures are exact, but this is slow")
         if any(found.problem and found.problem.kind != "rejected" for found in footprints):
             return footprints
@@ -122,14 +121,15 @@ class Examiner:
 
     def _search_for(self, space: Space, headroom: int = 0) -> Search:
         device = replace(self._context.device, shared_memory=self._context.device.shared_memory - headroom)
-        return Search(space, LaunchEvaluator(self._subject, space, self._measurer, self._context, self._launch), device)
+        evaluator = LaunchEvaluator(self._captured, self._launch, space, self._measurer, self._context.plan)
+        return Search(space, evaluator, device)
 
     def _diagnose(self, footprints: list[Footprint]) -> None:
         """Each finding is published as it comes, so that it survives whatever happens to the next step."""
         device = self._context.device
         first = next(index for index, found in enumerate(footprints) if excess(found, device))
         self._publish(search="cut_short", buffers=self._map(first))
-        space = self._subject.space([i for i, found in enumerate(footprints) if not found.problem])
+        space = self._captured.space([i for i, found in enumerate(footprints) if not found.problem])
         for headroom in dict.fromkeys((self._context.task.headroom, 0)):  # a tight fit beats none
             search = self._search_for(space, headroom)
             search.screen()
@@ -148,13 +148,13 @@ class Examiner:
         for name in ("closest", "smallest"):
             if fix := getattr(self._launch, name):
                 self.candidates[name] = search.candidate_of(fix)
-        observed = observe(self._subject, search, self._measurer, self._context, footprints, first)
+        observed = observe(self._captured, search, self._measurer, footprints, first)
         self._publish(causes=tuple(causes_of(self._launch, observed, device)))
 
     def _map(self, index: int) -> tuple[Buffer, ...]:
-        buffers = self._measurer.measure_one(self._subject.kernels[index], "map").buffers
+        buffers = self._measurer.measure_one(self._captured.configs[index], "map").buffers
         if not buffers and (shared := self._launch.configs[index].shared):
-            message = f"Triton {triton.__version__} gave no memory map for {self._launch.kernel}"
+            message = f"{self._captured.compiler} gave no memory map for {self._launch.kernel}"
             self._context.warn("no-map", message, self._launch.site)
             return (Buffer(0, shared, "unattributed"),)
         return tuple(
@@ -163,7 +163,8 @@ class Examiner:
 
     def _try(self, trial: Trial) -> None:
         """The answer travels as the launch's `closest`."""
-        space = self._subject.space(range(len(self._subject.kernels))).reaching(trial.setting)
+        space = self._captured.space(range(len(self._captured.configs)))
+        space = space.reaching(trial.setting, self._captured.schedule)
         if candidate := space.nearest({**space.bases[0], **trial.setting}):
             search = self._search_for(space)
             if fits(search.evaluator.measure([candidate])[0], self._context.device):
@@ -176,6 +177,7 @@ def _effort(footprint: Footprint) -> tuple[float, int]:
     return (footprint.shared or 0) / threads, -threads
 
 
-def _bulk(setting: Setting) -> int:
+def _bulk(setting: Setting, schedule: Mapping[str, Kind]) -> int:
     """Orders configs so that the one most likely to fit comes first. No verdict rests on it."""
-    return math.prod(value for name, value in setting.items() if type(value) is int and value and name != "num_warps")
+    sizes = (value for name, value in setting.items() if schedule.get(name) != "warps")
+    return math.prod(size for size in sizes if type(size) is int and size)

@@ -4,26 +4,18 @@ from collections.abc import Sequence
 
 from shmemdoctor.analysis.causes import Observations, Step
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Measurer, TritonCompilation
-from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Footprint
-from shmemdoctor.tensors.arguments import tensors_of
 
 
 def observe(
-    subject: TritonLaunch,
-    search: Search,
-    measurer: Measurer,
-    context: Context,
-    footprints: Sequence[Footprint],
-    first: int,
+    captured: CapturedLaunch, search: Search, measurer: Measurer, footprints: Sequence[Footprint], first: int
 ) -> Observations:
-    """`first` is the config whose need Triton's error prints."""
+    """`first` is the config whose need the error prints."""
 
-    def need(request: Request) -> int | None:
-        return measurer.measure_one(TritonCompilation.of(request, context), "allocation").shared
+    def need(compilation: Compilation | None) -> int | None:
+        return measurer.measure_one(compilation, "allocation").shared if compilation else None
 
     space = search.space
     candidates = [step for name in space.knobs if (step := space.step_down(first, name))]
@@ -33,26 +25,7 @@ def observe(
         for name, value in candidate.changes
         if found.shared is not None
     )
-    if subject.function is None:
-        return Observations(steps)
-    least = min(
-        (i for i, found in enumerate(footprints) if found.shared is not None), key=lambda i: footprints[i].shared or 0
-    )
-    narrowed: tuple[str, ...] = ()
-    narrow_need = None
-    for names in _fp32_inputs(subject):
-        if (narrow_need := need(subject.kernels[least].request.retyped(names, "*fp32", "*fp16"))) is not None:
-            narrowed = names
-            break
-    return Observations(steps, need(subject.kernels[first].request.unaligned()), narrowed, narrow_need)
-
-
-def _fp32_inputs(subject: TritonLaunch) -> list[tuple[str, ...]]:
-    """The large ones first: small tensors of statistics and scales stay fp32 in 16-bit models."""
-    call = subject.captured.variants[0].call
-    tensors = {name: tensor for name, value in (call.named if call else {}).items() for tensor in tensors_of([value])}
-    inputs = {name: tensor for name, tensor in tensors.items() if name not in subject.roles.written} or tensors
-    largest = max((tensor.numel() for tensor in inputs.values()), default=0)
-    wide = {name: tensor.numel() for name, tensor in tensors.items() if str(tensor.dtype) == "torch.float32"}
-    large = tuple(name for name, size in wide.items() if size * 16 >= largest)
-    return list(dict.fromkeys([large, tuple(wide)])) if inputs.keys() & large else []
+    least = min((found.shared, index) for index, found in enumerate(footprints) if found.shared is not None)[1]
+    needs = ((names, need(compilation)) for names, compilation in captured.narrowed(least))
+    narrowed, narrow_need = next((pair for pair in needs if pair[1] is not None), ((), None))
+    return Observations(steps, need(captured.unaligned(first)), narrowed, narrow_need)

@@ -4,12 +4,9 @@ import functools
 
 from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
-from shmemdoctor.languages.triton.interpreter.experiment import Experiment
-from shmemdoctor.languages.triton.launch import TritonLaunch
-from shmemdoctor.languages.triton.source.identity import describe_value
+from shmemdoctor.languages.interface import CapturedLaunch
+from shmemdoctor.protocol import Plan
 
 _SECONDS_PER_RUN = 30
 _SECONDS_PER_LAUNCH = 180
@@ -17,36 +14,29 @@ _RUNS_PER_PROOF = 7  # the original on two kinds of data, the candidate, and one
 
 
 class SafetyCheck:
-    def __init__(self, subject: TritonLaunch, space: Space, pool: Pool, context: Context, site: str) -> None:
-        self._subject, self._space, self._pool, self._context, self._site = subject, space, pool, context, site
+    def __init__(self, captured: CapturedLaunch, space: Space, pool: Pool, plan: Plan, site: str) -> None:
+        self._captured, self._space, self._pool, self._plan, self._site = captured, space, pool, plan, site
 
-    def check_safety(self, candidate: Candidate) -> Safety | None:
-        subject = self._subject
-        if not subject.is_replayable or self._constants(candidate) == self._constants(Candidate(candidate.base)):
-            return None
-        original = subject.call(Candidate(candidate.base))
+    def check(self, candidate: Candidate) -> Safety:
+        facts = self._captured.structure(candidate)
+        if facts.schedule_only:
+            return Safety("schedule_only")
         tiles = [name for name, _ in self._space.tiles_changed(candidate)]
-        gridded = [name for name in tiles if name in subject.roles.gridded]
-        unfollowed = [name for name in gridded if not grid_follows(original, name)]
-        proof = self._run(candidate, unfollowed)
-        if proof.outcome == "different":
-            return proof
-        if unfollowed and not (subject.roles.is_persistent and proof.outcome == "same"):
+        unfollowed = [name for name in tiles if name in facts.unfollowed]
+        safety = self._run(candidate, unfollowed)
+        if safety.outcome == "different":
+            return safety
+        if unfollowed and not (facts.is_persistent and safety.outcome == "same"):
             # Even if these sizes are so small that the old grid still covers them.
             return Safety("different", f"is not safe: {_fixed_grid(unfollowed[0], self._site)}", fixed_grid=True)
-        covering = [name for name in tiles if name not in gridded and name not in subject.roles.stepped]
-        has_sizes = any(type(value) is int for name, value in original.named.items() if name in self._runtime_names())
-        if (
-            proof.outcome == "same"
-            and has_sizes
-            and (found := [n for n in covering if not self._space.knobs[n].declared])
-        ):
-            reason = f"no loop or grid follows {found[0]}, so it gives the same output only for sizes as small as these"
+        lucky = [name for name in tiles if name in facts.uncovered and not self._space.knobs[name].declared]
+        if safety.outcome == "same" and lucky:
+            reason = f"no loop or grid follows {lucky[0]}, so it gives the same output only for sizes as small as these"
             return Safety("unknown", f"is unproven: {reason}")
-        return proof
+        return safety
 
     def _run(self, candidate: Candidate, unfollowed: list[str]) -> Safety:
-        plan = self._context.plan
+        plan = self._plan
         if self._pool.seconds_spent > min(_SECONDS_PER_LAUNCH, plan.timeout):
             return Safety("unknown", "is unproven: the time for the CPU interpreter is used up")
         seconds = min(_SECONDS_PER_RUN, plan.timeout)
@@ -55,19 +45,9 @@ class SafetyCheck:
             name = unfollowed[0]
             factor = int(self._space.bases[candidate.base][name] or 0) // dict(candidate.changes)[name]
             regrid = factor, f"changes the result: {_fixed_grid(name, self._site)}"
-        experiment = functools.partial(Experiment, self._subject, candidate, plan.folder, seconds, regrid)
-        outcome = self._pool.run_alone(lambda: experiment().conclude(), seconds * _RUNS_PER_PROOF)
+        experiment = functools.partial(self._captured.compare, candidate, plan.folder, seconds, regrid)
+        outcome = self._pool.run_alone(experiment, seconds * _RUNS_PER_PROOF)
         return outcome.value or Safety("unknown", f"is unproven: the CPU interpreter {outcome.detail.splitlines()[-1]}")
-
-    def _constants(self, candidate: Candidate) -> str:
-        constants = self._subject.kernel(candidate).request.constants
-        return describe_value(
-            {name: value for name, value in constants.items() if name not in self._subject.roles.depths}
-        )
-
-    def _runtime_names(self) -> set[str]:
-        function = self._subject.function
-        return {name for index, name in enumerate(function.arg_names) if index not in function.constexprs}
 
 
 def _fixed_grid(name: str, site: str) -> str:

@@ -20,14 +20,8 @@ _GIVEN_UP: Outcome[Any] = Outcome(end="fault", detail="was not run, after anothe
 class Pool:
     """A worker whose work went well takes more: a fresh fork costs about as much as a measurement."""
 
-    def __init__(
-        self,
-        folder: str,
-        jobs: int,
-        heartbeat: Callable[[], object] = lambda: None,
-        is_copied: Callable[[object], bool] = lambda _: False,
-    ) -> None:
-        self.folder, self.jobs, self._heartbeat, self._is_copied = folder, jobs, heartbeat, is_copied
+    def __init__(self, folder: str, jobs: int, heartbeat: Callable[[], object] = lambda: None) -> None:
+        self.folder, self.jobs, self._heartbeat = folder, jobs, heartbeat
         self.seconds_spent = 0.0
         self._idle: list[Worker] = []
 
@@ -45,10 +39,15 @@ class Pool:
             self._idle = idle
 
     def map(
-        self, works: Sequence[Callable[[], T]], seconds: float, went_well: Callable[[T], bool] = lambda _: True
+        self,
+        works: Sequence[Callable[[], T]],
+        seconds: float,
+        went_well: Callable[[T], bool] = lambda _: True,
+        copied: Sequence[object] = (),
     ) -> list[Outcome[T]]:
         """One outcome per piece of work. After one has hit a limit, those that have not started are given up."""
-        parcels = [Parcel(work, self._is_copied) for work in works]
+        copied_ids = set(map(id, copied))
+        parcels = [Parcel(work, copied_ids) for work in works]
         inherited = {key: value for parcel in parcels for key, value in parcel.objects.items()}
         outcomes: list[Outcome[T]] = [_GIVEN_UP] * len(works)
         waiting = list(reversed(range(len(works))))

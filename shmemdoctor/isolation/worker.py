@@ -39,16 +39,16 @@ class Outcome(Generic[T]):
 class Parcel(pickle.Pickler):
     """Work for a child that is already running. Plain data is copied; any other object, it must have inherited."""
 
-    def __init__(self, work: Callable[[], object], is_copied: Callable[[object], bool]) -> None:
+    def __init__(self, work: Callable[[], object], copied_ids: set[int]) -> None:
         buffer = io.BytesIO()
         super().__init__(buffer)
         self.objects: dict[int, object] = {}
-        self._is_copied = is_copied
+        self._copied_ids = copied_ids
         self.dump(work)
         self.data = buffer.getvalue()
 
     def persistent_id(self, obj: Any) -> int | None:
-        if type(obj) in _PLAIN or self._is_copied(obj):
+        if type(obj) in _PLAIN or id(obj) in self._copied_ids:
             return None
         self.objects[id(obj)] = obj
         return id(obj)

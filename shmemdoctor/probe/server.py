@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from shmemdoctor.isolation import processes
+from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 
@@ -33,17 +34,16 @@ def main() -> None:
 def _serve(plan: Plan, lifeline: int) -> None:
     gc.disable()
     try:
-        import torch
-        import triton
-
         from shmemdoctor.probe.preparation import prepare, start
+
+        languages = load_all()
     except Exception as error:
         Channel(plan.folder).send(Unusable(f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"))
         return
-    build = prepare(plan)
+    prepare(plan, languages)
     gc.freeze()  # the collector would otherwise copy every page in every fork
     gc.enable()
-    Channel(plan.folder).send(Ready(triton.__version__, str(torch.__version__)))
+    Channel(plan.folder).send(Ready(languages["triton"].version))
     # Until here there were no children, and the signal could simply end the process.
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
@@ -55,7 +55,7 @@ def _serve(plan: Plan, lifeline: int) -> None:
         width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
     while waiting or running:
         while waiting and len(running) < width:
-            running.add(processes.fork(functools.partial(start, plan, waiting.pop(), build)))
+            running.add(processes.fork(functools.partial(start, plan, waiting.pop(), languages)))
         if select.select([lifeline], [], [], 0.01)[0] or stopping:
             return
         running = {pid for pid in running if not processes.has_ended(pid)}

@@ -1,15 +1,11 @@
-"""Sets the stage for a script, on the virtual GPU or on a real one, and runs it."""
+"""Sets up the virtual GPU or a real one in a script's process, and runs the script or the suite there."""
 
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.inductor import language as inductor
-from shmemdoctor.languages.triton.fixes.applying import install_fixes
 from shmemdoctor.probe.program.children import Children
 from shmemdoctor.probe.program.recorder import Recorder
 from shmemdoctor.probe.program.rounds import Round
@@ -22,9 +18,10 @@ from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.runtime.applying import apply_fixes
 
-# Never closed: the process ends with the script, and threads that it leaves running still need the stage.
-_stage = Monkeypatches()
+# Never closed: the process ends with the script, and threads that it leaves running still need the patches.
+_patches = Monkeypatches()
 
 
 def run_script(context: Context, round_: Round) -> None:
@@ -44,9 +41,10 @@ def run_suite(context: Context, attempts: Attempts, share: Share, worker: int) -
     from shmemdoctor.probe.suite.session import Session
 
     context.scope.pid, reads = os.getpid(), SuiteReads(context, attempts)
-    gpu = _stage.enter_context(VirtualGpu(context, attempts, reads))
-    recorder = _stage.enter_context(Recorder(context, attempts, gpu.execute, share.index_of))
-    reads.install(_stage)
+    gpu = VirtualGpu(context, attempts, reads)
+    recorder = Recorder(context, attempts, gpu, share.index_of)
+    for part in (gpu, recorder, reads):
+        part.install(_patches)
     _apply_fixes(context)
     Session(context, attempts, share, worker).run(Observer(context, attempts, reads, gpu, recorder))
     if context.in_script:
@@ -55,26 +53,26 @@ def run_suite(context: Context, attempts: Attempts, share: Share, worker: int) -
 
 
 def _on_virtual_gpu(context: Context, round_: Round) -> Callable[[], None]:
-    gpu = _stage.enter_context(VirtualGpu(context, round_, Reads(context, round_)))
-    _stage.enter_context(Recorder(context, round_, gpu.execute))
+    gpu = VirtualGpu(context, round_, Reads(context, round_))
+    gpu.install(_patches)
+    Recorder(context, round_, gpu).install(_patches)
     _apply_fixes(context)
     run_program(context)
     return gpu.finish
 
 
 def _on_real_gpu(context: Context, round_: Round) -> Callable[[], None]:
-    inductor.configure(str(round_.folder))
+    card = Card(context, round_.folder)
     try:
-        card = _stage.enter_context(Card(context, str(round_.folder / "triton")))
+        card.install(_patches)
     except Exception as error:  # torch's and Triton's reasons are many: an old driver, no C compiler, no free memory
         reason = " ".join(str(error).split())[:300]
         return lambda: context.gap(
             "cannot-execute", f"the GPU cannot be used: {reason}", advice="leave out --execute, or pass --no-execute"
         )
-    executor = Executor(context, round_, card)
-    _stage.enter_context(executor)
-    children = Children(context, round_)
-    children.install(_stage)
+    executor, children = Executor(context, round_, card), Children(context, round_)
+    Recorder(context, round_, executor).install(_patches)
+    children.install(_patches)
     _apply_fixes(context)
     is_case = context.task.program.kind == "case"
     if run_program(context, functools.partial(verify_case, context, executor) if is_case else None):
@@ -84,4 +82,4 @@ def _on_real_gpu(context: Context, round_: Round) -> Callable[[], None]:
 
 def _apply_fixes(context: Context) -> None:
     if context.task.fixes:
-        install_fixes(read_fixes(Path(context.task.fixes)), on_stale=lambda text: context.warn("stale-fix", text))
+        apply_fixes(context.task.fixes, on_stale=lambda text: context.warn("stale-fix", text))

@@ -1,39 +1,31 @@
-"""Whether this Triton can compile for a device at all. The early stop gives numbers even where it cannot."""
+"""Checks that each compiler supports the device at all. An early stop gives numbers even where it does not."""
 
-from typing import Any
-
-import torch
-import triton
+import contextlib
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import Measurer, TritonCompilation
+from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.compat import requests
-from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
-from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
-from shmemdoctor.languages.triton.self_test import store_one
+from shmemdoctor.languages.interface import Language
 from shmemdoctor.model import Notice
-from shmemdoctor.probe.virtual_gpu.apis import cuda_api
+from shmemdoctor.probe.virtual_gpu import answer_for_device
 from shmemdoctor.protocol import Noticed
 
 
 def check_target(context: Context) -> None:
-    device = context.device
-    nothing: Any = None
-    with Monkeypatches() as patches:
-        install_driver(patches, device)
-        cuda_api.install(patches, device)
-        patches.enter_context(requests.intercept(lambda request: StandIn(request, "", nothing)))
-        try:
-            request = store_one.warmup(torch.float32, grid=(1,)).request
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-        else:
-            measurer = Measurer(context)
-            problem = measurer.measure_one(TritonCompilation.of(request, context), "binary").problem
-            measurer.pool.close()
-            if not problem or not problem.is_final:
-                return
-            reason = problem.message
-    message = f"Triton {triton.__version__} cannot compile for {device.arch} ({' '.join(reason.split())[:300]})"
-    context.channel.send(Noticed(Notice("no-target", message, advice="try another Triton version"), "no_target"))
+    """This runs in a fork of its own, so its patches are never undone."""
+    answer_for_device(Monkeypatches(), context)
+    for language in context.languages.values():
+        if reason := " ".join(_obstacle(language, context).split())[:300]:
+            message = f"{language.name} {language.version} cannot compile for {context.device.arch} ({reason})"
+            notice = Notice("no-target", message, advice=f"try another {language.name} version")
+            context.channel.send(Noticed(notice, "no_target"))
+
+
+def _obstacle(language: Language, context: Context) -> str:
+    try:
+        kernel = language.trivial_kernel(context.capture_options(context.plan.folder))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    with contextlib.closing((measurer := Measurer(context)).pool):
+        problem = measurer.measure_one(kernel, "binary").problem if kernel else None
+    return problem.message if problem and problem.is_final else ""

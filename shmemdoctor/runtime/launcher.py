@@ -2,11 +2,11 @@
 
 import sys
 
-import shmemdoctor
 from shmemdoctor.hooks.programs import run_as_main
+from shmemdoctor.runtime.applying import apply_fixes
 
 
 def main() -> None:
     fixes, kind, *sys.argv = sys.argv[1:]
-    shmemdoctor.apply_fixes(fixes)
+    apply_fixes(fixes)
     run_as_main(sys.argv[0], is_module=kind == "module")

@@ -1,9 +1,8 @@
-"""Whether running code has a handler that names Triton's OutOfResources, or one for a failed assertion."""
+"""Finds out whether the running code would catch an overflow or a failed assertion."""
 
 import ast
 import functools
 import re
-from types import FrameType
 
 from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import parse_file
@@ -12,16 +11,19 @@ _ASSERTION = re.compile(r"\b(AssertionError|Exception|BaseException)\b")
 _ENDS_THE_TEST = re.compile(r"raise\b|\w+\.(fail|skip|xfail|skipTest)\(")
 
 
-def handles_out_of_resources(frame: FrameType) -> bool:
-    return any(frame.f_lineno in lines for lines in _guarded_lines(frame.f_code.co_filename))
+def is_expected(error_name: str) -> bool:
+    """Whether the user's code, or their library's, is inside a handler that names this error."""
+    naming = (frame for frame in sites.frames() if error_name in frame.f_code.co_names)
+    own = (frame for frame in naming if not sites.is_machinery(frame.f_code.co_filename))
+    return any(f.f_lineno in lines for f in own for lines in _guarded_lines(f.f_code.co_filename, error_name))
 
 
 @functools.cache
-def _guarded_lines(path: str) -> list[range]:
+def _guarded_lines(path: str, error_name: str) -> list[range]:
     return [
         _body_of(node)
         for node in ast.walk(parse_file(path))
-        if isinstance(node, (ast.Try, ast.With)) and any("OutOfResources" in ast.unparse(one) for one in _caught(node))
+        if isinstance(node, (ast.Try, ast.With)) and any(error_name in ast.unparse(one) for one in _caught(node))
     ]
 
 

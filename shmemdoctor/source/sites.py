@@ -1,5 +1,6 @@
 """Which line of the user's code, or of their library, is running."""
 
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -8,14 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-import torch
-import triton
-
-import shmemdoctor
-
-_PACKAGE = os.path.dirname(shmemdoctor.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = _PACKAGE + "_cases" + os.sep
-_MACHINERY = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, os.path.dirname(triton.__file__) + os.sep, "<")
+_LIBRARIES = [spec.origin for spec in map(importlib.util.find_spec, ("torch", "triton")) if spec and spec.origin]
+_MACHINERY = (_PACKAGE, *(os.path.dirname(origin) + os.sep for origin in _LIBRARIES), "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

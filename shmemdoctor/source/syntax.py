@@ -4,7 +4,6 @@ import ast
 import builtins
 import contextlib
 import functools
-import inspect
 import linecache
 import textwrap
 from collections import ChainMap
@@ -12,15 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 UNRESOLVED = object()
-
-
-def is_jit(value: object) -> bool:
-    return any(kind.__name__ in ("JITFunction", "JITCallable") for kind in type(value).__mro__)
-
-
-def belongs_to_triton(value: object) -> bool:
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    return str(name).partition(".")[0] == "triton"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """The tensors among a kernel's arguments, however they are wrapped."""
 
+import contextlib
 import copy
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,14 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
         wrapper.base = map_tensors(value.base, change)
         return wrapper
     return value
+
+
+@contextlib.contextmanager
+def on_plain_cpu() -> Iterator[None]:
+    """Without the virtual GPU."""
+    torch.set_num_threads(1)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
 
 
 def bytes_of(storage: Any) -> Any:

@@ -1,18 +1,16 @@
-"""A launch with its tensors copied to the host, for an examiner that must not touch CUDA."""
+"""Copies a launch's tensors to the host, for an examiner that must not touch CUDA."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shmemdoctor.languages.triton.capture import InterceptedCall
-from shmemdoctor.languages.triton.compat.launcher.layers import Call
-from shmemdoctor.tensors.arguments import map_tensors
 from shmemdoctor.tensors.lazy import lazy_zeros
 from shmemdoctor.tensors.snapshot import MAX_BYTES
 
 
-def on_host(captured: InterceptedCall) -> InterceptedCall:
+def host_copier() -> Callable[[Any], Any]:
+    """Returns a function that copies a tensor. Views of one storage stay views of one storage."""
     storages: dict[int, Any] = {}
 
     def copy(tensor: Any) -> Any:
@@ -25,11 +23,4 @@ def on_host(captured: InterceptedCall) -> InterceptedCall:
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def copied(call: Call | None) -> Call | None:
-        if call is None:
-            return None
-        keywords = {name: map_tensors(value, copy) for name, value in call.keywords.items()}
-        return Call(call.layer, map_tensors(call.arguments, copy), keywords)
-
-    variants = [replace(variant, call=copied(variant.call)) for variant in captured.variants]
-    return replace(captured, call=copied(captured.call), variants=variants)
+    return copy

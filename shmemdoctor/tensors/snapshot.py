@@ -1,16 +1,14 @@
 """A private copy of a launch's tensors, with random numbers wherever its own would prove nothing."""
 
 import hashlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from shmemdoctor.languages.triton.compat.launcher.layers import Call
-from shmemdoctor.languages.triton.interpreter import on_plain_cpu
-from shmemdoctor.languages.triton.source.roles import Roles
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import bytes_of, map_tensors, tensors_of
+from shmemdoctor.tensors.arguments import bytes_of, on_plain_cpu, tensors_of
 
 MAX_BYTES = 256 << 20
 
@@ -20,27 +18,20 @@ class NoDataError(Exception):
 
 
 class TensorSnapshot:
-    def __init__(self, call: Call, roles: Roles, *, positive: bool) -> None:
+    def __init__(self, named: Mapping[str, Any], written: Collection[str], *, positive: bool) -> None:
         self.names: list[str] = []
         self.dtypes: list[Any] = []
         self.storages: list[Any] = []
         self._indices: dict[int, int] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._positive = positive
-        named = call.named
-        if call.keywords.get("warmup") and not any(tensors_of(named.values())):
-            raise NoDataError("a warm-up has no tensors to run on")
         with on_plain_cpu():
             originals = {id(storage): storage for storage in marks.storages_in(tensors_of(named.values()))}
             if sum(storage.nbytes() for storage in originals.values()) > MAX_BYTES:
                 raise NoDataError(f"its tensors take more than {MAX_BYTES >> 20} MiB, too much for the CPU interpreter")
             for name, value in named.items():
                 for tensor in tensors_of([value]):
-                    self._adopt(name, tensor, is_output=name in roles.written)
-            arguments = map_tensors(call.arguments, self._view)
-            self.call = Call(
-                call.layer, arguments, {key: map_tensors(v, self._view) for key, v in call.keywords.items()}
-            )
+                    self._adopt(name, tensor, is_output=name in written)
         self.before = [bytes_of(storage).copy() for storage in self.storages]
         self.digest = hashlib.sha256(b"".join(hashlib.sha256(data).digest() for data in self.before)).hexdigest()
 
@@ -80,6 +71,6 @@ class TensorSnapshot:
         is_constant = flat.numel() > 1 and bool((values == values[0]).all()) and bool(values[0].isfinite())
         flat.copy_(noise if entirely or is_constant else torch.where(values == 0, noise, values))
 
-    def _view(self, tensor: Any) -> Any:
+    def view(self, tensor: Any) -> Any:
         storage = self.storages[self.index_of(tensor) or 0]
         return torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from shmemdoctor.analysis.search import Safety, Search
-from shmemdoctor.analysis.space import Space, knobs_for
+from shmemdoctor.analysis.space import Space
+from shmemdoctor.languages.triton.knobs import knobs_for
 from shmemdoctor.model import Device, Footprint, Problem
 
 
@@ -31,7 +32,11 @@ class FakeEvaluator:
         return fix
 
     def check_safety(self, candidate):
-        return self.proof(self.space.setting(candidate)) if self.space.tiles_changed(candidate) else None
+        return (
+            self.proof(self.space.setting(candidate))
+            if self.space.tiles_changed(candidate)
+            else Safety("schedule_only")
+        )
 
     def out_of_time(self):
         return False

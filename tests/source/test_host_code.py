@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from shmemdoctor.source.checks import check_here
-from shmemdoctor.source.handlers import handles_out_of_resources, is_caught
+from shmemdoctor.source.handlers import is_caught, is_expected
 from shmemdoctor.source.uses import use_of_read
 
 
@@ -58,7 +58,7 @@ def test_the_use_of_a_number(answer, code, use):
     ],
 )
 def test_only_a_handler_that_names_the_error_expects_it(answer, code, is_handled):
-    assert answer(code, handles_out_of_resources) is is_handled
+    assert answer(code, lambda _: is_expected("OutOfResources")) is is_handled
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,17 @@
 """Kernels that `torch.compile` generates. Inductor calls the compiler itself, and launches them its own way."""
 
 import os
-import sys
-from types import FrameType
+from typing import Any
+
+import torch
+
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink
+from shmemdoctor.languages.triton.compat import requests
+from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.host import TritonHost
+from shmemdoctor.languages.triton.loader import TritonLoader
+from shmemdoctor.source import sites
 
 _SETTINGS = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or it compiles in other processes, out of sight
@@ -11,17 +20,28 @@ _SETTINGS = {
 }
 
 
-def configure(folder: str) -> None:
-    os.environ.update(_SETTINGS, TORCHINDUCTOR_CACHE_DIR=os.path.join(folder, "inductor"))
+class Inductor(Language):
+    name, version = "Inductor", str(torch.__version__)
+
+    def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
+        if options.host is None:  # on the virtual GPU, `torch.compile` generates nothing and leaves a gap
+            return
+        os.environ.update(_SETTINGS, TORCHINDUCTOR_CACHE_DIR=os.path.join(options.folder, "inductor"))
+        host = TritonHost(options, sink)
+
+        def claim(request: Request) -> Any:
+            if host.is_launching or not any("torch/_inductor" in f.f_code.co_filename for f in sites.frames()):
+                return None
+            launch = host.by_handle(host.stand_in(request))
+            candidate = sink.generated(launch, is_choice=_has_alternatives())
+            return TritonLoader(options).build(launch.kernel(candidate))
+
+        patches.enter_context(requests.intercept(claim))
 
 
-def is_compiling() -> bool:
-    return any("torch/_inductor" in frame.f_code.co_filename for frame in _stack())
-
-
-def has_alternatives() -> bool:
+def _has_alternatives() -> bool:
     """Whether the kernel being compiled is one choice among several, so that Inductor survives its overflow."""
-    for frame in _stack():
+    for frame in sites.frames():
         if frame.f_code.co_filename.endswith(("select_algorithm.py", "autotune_process.py")):
             return True
         if frame.f_code.co_filename.endswith("triton_heuristics.py") and "self" in frame.f_locals:
@@ -31,9 +51,4 @@ def has_alternatives() -> bool:
     return False
 
 
-def _stack() -> list[FrameType]:
-    stack, frame = [], sys._getframe(1).f_back
-    while frame:
-        stack.append(frame)
-        frame = frame.f_back
-    return stack
+LANGUAGE = Inductor()

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
@@ -36,16 +36,12 @@ class BoundConfig:
 class InterceptedCall:
     call: Call | None
     """As the script made it. None for a kernel that was compiled by hand."""
-    variants: list[BoundConfig] = field(default_factory=list)
+    configs: list[BoundConfig] = field(default_factory=list)
     warmup: bool = False
     tuner: Any = None
     tuning_key: str | None = None
     inherited: list[BoundConfig] = field(default_factory=list)
     """Configs that are pruned here, but may have won an earlier launch with the same key."""
-
-
-class Observer(Protocol):
-    def launched(self, captured: InterceptedCall) -> None: ...
 
 
 class _TuningStarts(BaseException):
@@ -60,56 +56,57 @@ class _Thread(threading.local):
     muted = False
 
 
-class Capture(Monkeypatches):
-    """A context manager. `triton.compile` must return a `StandIn` while it is active."""
+_thread = _Thread()
 
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
-        self._thread = _Thread()
+
+def is_launching() -> bool:
+    return _thread.captured is not None or _thread.muted
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """The launches that are made inside this block are not reported."""
+    before, _thread.muted = _thread.muted, True
+    try:
+        yield
+    finally:
+        _thread.muted = before
+
+
+class Capture:
+    """While this is installed, `triton.compile` must return a `StandIn`."""
+
+    def __init__(self, report: Callable[[InterceptedCall], None]) -> None:
+        self._report = report
         self._tunings: OrderedDict[object, list[BoundConfig]] = OrderedDict()
         self._first_configs: dict[str, list[Any]] = {}
 
-    def __enter__(self) -> "Capture":
-        functions.wrap_run(self, self._run_function)
-        tuning.wrap_with_subclasses(self, Heuristics, {"run": self._run_layer})
+    def install(self, patches: Monkeypatches) -> None:
+        functions.wrap_run(patches, self._run_function)
+        tuning.wrap_with_subclasses(patches, Heuristics, {"run": self._run_layer})
         hooks = {
             "run": self._run_tuner,
             "warmup": self._warm_tuner,
             "_bench": self._bench,
             "prune_configs": self._prune,
         }
-        tuning.wrap_with_subclasses(self, Autotuner, hooks)
-        return self
-
-    @property
-    def is_launching(self) -> bool:
-        return self._thread.captured is not None or self._thread.muted
-
-    @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        before, self._thread.muted = self._thread.muted, True
-        try:
-            yield
-        finally:
-            self._thread.muted = before
+        tuning.wrap_with_subclasses(patches, Autotuner, hooks)
 
     @contextlib.contextmanager
     def _within(self, call: Call) -> Iterator[InterceptedCall]:
         """The launch that this call is part of. The outermost layer reports it."""
-        thread = self._thread
-        outer, config = thread.captured, thread.config
+        outer, config = _thread.captured, _thread.config
         if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
             yield outer
             return
-        thread.captured, thread.config = InterceptedCall(call, warmup=bool(call.keywords.get("warmup"))), None
-        captured = thread.captured
+        _thread.captured, _thread.config = InterceptedCall(call, warmup=bool(call.keywords.get("warmup"))), None
+        captured = _thread.captured
         try:
             yield captured
         finally:
-            thread.captured, thread.config = outer, config
-        if captured.variants and not thread.muted:
-            self._observer.launched(captured)
+            _thread.captured, _thread.config = outer, config
+        if captured.configs and not _thread.muted:
+            self._report(captured)
 
     def _run_layer(self, run: Callable[..., Any], layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         with self._within(Call(layer, arguments, keywords)):
@@ -120,9 +117,9 @@ class Capture(Monkeypatches):
         with self._within(call) as captured:
             kernel = run(function, *arguments, **keywords)
             standing = kernel.result() if hasattr(kernel, "result") else kernel  # under AsyncCompileMode
-            if isinstance(standing, StandIn) and not any(standing is known.kernel for known in captured.variants):
-                config = self._thread.config or _config_behind(captured.tuner, keywords)
-                captured.variants.append(BoundConfig(standing, config, call))
+            if isinstance(standing, StandIn) and not any(standing is known.kernel for known in captured.configs):
+                config = _thread.config or _config_behind(captured.tuner, keywords)
+                captured.configs.append(BoundConfig(standing, config, call))
             return kernel
 
     def _warm_tuner(self, warmup: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -134,21 +131,21 @@ class Capture(Monkeypatches):
         with self._within(Call(tuner, arguments, keywords)) as captured:
             if captured.tuner is tuner:  # a subclass calls its parent
                 return run(tuner, *arguments, **keywords)
-            captured.tuner, self._thread.pruned = tuner, None
+            captured.tuner, _thread.pruned = tuner, None
             tuner.cache_results = False
             try:
                 return run(tuner, *arguments, **keywords)
             except _TuningStarts as start:
                 call, config = start.call, start.config
-            configs = self._thread.pruned or tuner.configs
+            configs = _thread.pruned or tuner.configs
             return self._tune(captured, call, configs if config in configs else [config, *configs])
 
     def _prune(self, prune: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        self._thread.pruned = list(prune(tuner, *arguments, **keywords))
-        return self._thread.pruned
+        _thread.pruned = list(prune(tuner, *arguments, **keywords))
+        return _thread.pruned
 
     def _bench(self, bench: Callable[..., Any], tuner: Any, /, *arguments: Any, config: Any, **keywords: Any) -> Any:
-        if self._thread.captured and self._thread.captured.tuner is tuner:
+        if _thread.captured and _thread.captured.tuner is tuner:
             raise _TuningStarts(Call(tuner, arguments, keywords), config)
         return bench(tuner, *arguments, config=config, **keywords)
 
@@ -157,24 +154,24 @@ class Capture(Monkeypatches):
         tuner = call.layer
         key = captured.tuning_key = tuning.tuning_key(tuner, call.named)
         self._bind(call, configs[0])
-        outline = (key, captured.variants[0].kernel.hash, len(configs), _outline(call))
+        outline = (key, captured.configs[0].kernel.hash, len(configs), _outline(call))
         if known := self._tunings.get(outline):
-            captured.variants[1:] = known
+            captured.configs[1:] = known
         else:
             for config in configs[1:]:
                 self._bind(call, config)
-            self._tunings[outline] = [BoundConfig(variant.kernel, variant.config) for variant in captured.variants[1:]]
+            self._tunings[outline] = [BoundConfig(one.kernel, one.config) for one in captured.configs[1:]]
             if len(self._tunings) > _REMEMBERED_TUNINGS:
                 self._tunings.popitem(last=False)
-            own = len(captured.variants)
+            own = len(captured.configs)
             for config in self._first_configs.setdefault(key, configs):
                 if not any(config is other for other in configs):
                     with contextlib.suppress(Exception):  # it was pruned, so it may not even bind
                         self._bind(call, config)
-            captured.variants, captured.inherited = captured.variants[:own], captured.variants[own:]
+            captured.configs, captured.inherited = captured.configs[:own], captured.configs[own:]
         tuner.best_config = configs[0]
         # Again, since the hooks of the other configs may have changed the arguments.
-        kernel = captured.variants[0].kernel if known else self._bind(call, configs[0])
+        kernel = captured.configs[0].kernel if known else self._bind(call, configs[0])
         tuner.nargs = None
         return kernel
 
@@ -184,11 +181,11 @@ class Capture(Monkeypatches):
         chosen = config_keywords(config)
         if config.pre_hook:
             config.pre_hook({**call.named, **chosen})
-        self._thread.config = config
+        _thread.config = config
         try:
             return call.layer.fn.run(*call.arguments, **{**call.keywords, **chosen})
         finally:
-            self._thread.config = None
+            _thread.config = None
 
 
 def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:

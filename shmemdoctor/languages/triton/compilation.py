@@ -1,33 +1,74 @@
-"""One compilation, as it runs in a disposable process."""
+"""One Triton kernel with one setting: its cache key, and its compilation in a disposable process."""
 
+import functools
+import hashlib
 import shutil
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from shmemdoctor._version import __version__
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton.compat import triton2
 from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, early_stop
 from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
 from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.source.identity import describe_value, identity_of
 from shmemdoctor.model import Footprint, Problem
 
-Goal = Literal["allocation", "map", "binary"]
+build_identity = functools.cache(caches.build_identity)
 
 
-def compile_here(request: Request, goal: Goal, warp_size: int, scratch: str) -> Footprint:
-    folder, patches = _own_folder(scratch), Monkeypatches()
-    diagnostics.mark_stage("frontend")
-    try:
-        return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, request, goal, warp_size)
-    except MemoryError:
-        raise
-    except OSError as error:
-        return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
-    except Exception as error:
-        return Footprint(problem=Problem("rejected" if is_swallowed(error) else "error", diagnostics.describe(error)))
-    finally:
-        patches.close()
-        shutil.rmtree(folder, ignore_errors=True)
+@dataclass(frozen=True)
+class TritonCompilation(Compilation):
+    request: Request
+    key: str
+    warp_size: int
+
+    @classmethod
+    def of(cls, request: Request, options: CaptureOptions) -> "TritonCompilation":
+        source = identity_of(request.function, request.constants.values())
+        parts = (
+            __version__,
+            build_identity(),
+            caches.compiler_environment(),
+            str(request.target),
+            source.digest,
+            source.positions,
+            request.argument_types,
+            describe_value(request.constants),
+            describe_value(request.options),
+            options.run_id if source.volatile or caches.has_custom_pipeline() else "",  # no digest can capture these
+        )
+        key = hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()
+        return cls(request, key, options.device.warp_size)
+
+    def pack(self) -> Sequence[object]:
+        # Triton's own hash of the source is computed once here, instead of once in every worker.
+        getattr(self.request.function, "cache_key", None)
+        source = self.request.source
+        return (self, self.request, *([source] if type(source).__name__.endswith("ASTSource") else []))
+
+    def measure(self, goal: Goal, scratch: str) -> Footprint:
+        folder, patches = _own_folder(scratch), Monkeypatches()
+        diagnostics.mark_stage("frontend")
+        try:
+            return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, self.request, goal, self.warp_size)
+        except MemoryError:
+            raise
+        except OSError as error:
+            return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
+        except Exception as error:
+            kind: Literal["rejected", "error"] = "rejected" if is_swallowed(error) else "error"
+            return Footprint(problem=Problem(kind, diagnostics.describe(error)))
+        finally:
+            patches.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def explain(self, problem: Problem, compiler_output: str) -> Problem:
+        return diagnostics.with_reason(problem, compiler_output)
 
 
 def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:

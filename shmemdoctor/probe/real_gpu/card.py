@@ -1,50 +1,41 @@
 """The local GPU: loading kernels on it, and making it pass for another device."""
 
-import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-import triton
-from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.measuring import TritonCompilation
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.languages.triton.compat.compiler import caches
-from shmemdoctor.languages.triton.compat.launcher import loading
-from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.interface import CapturedLaunch, Loader
 from shmemdoctor.model import Observation
 
 _OVERSIZED_SECONDS = 120
 
 
-class Card(Monkeypatches):
-    """A context manager. It must be entered before anything has started CUDA."""
-
-    def __init__(self, context: Context, folder: str) -> None:
-        super().__init__()
+class Card:
+    def __init__(self, context: Context, folder: Path) -> None:
         assert context.task.host is not None
         self._context, self._host, self._folder = context, context.task.host, folder
-        self._compiled: dict[str, Any] = {}
+        self.loaders: dict[str, Loader] = {}
 
-    def __enter__(self) -> "Card":
-        device, host = self._context.device, self._host
-        variable = (
-            "HIP_VISIBLE_DEVICES" if host.is_amd and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-        )
-        os.environ[variable] = host.entry_in(os.environ.get(variable))
-        caches.use_folder(self._folder)
+    def install(self, patches: Monkeypatches) -> None:
+        """This must come before anything has started CUDA."""
+        is_hip = self._host.is_amd and "HIP_VISIBLE_DEVICES" in os.environ
+        variable = "HIP_VISIBLE_DEVICES" if is_hip else "CUDA_VISIBLE_DEVICES"
+        os.environ[variable] = self._host.entry_in(os.environ.get(variable))
         torch.cuda.init()
-        loading.aim_driver(self, device)
-        if device != host:
-            self._describe_as_device()
-        return self
+        for name, language in self._context.languages.items():
+            if loader := language.loader(patches, self._context.capture_options(self._folder)):
+                self.loaders[name] = loader
+        if self._context.device != self._host:
+            self._describe_as_device(patches)
 
-    def _describe_as_device(self) -> None:
+    def _describe_as_device(self, patches: Monkeypatches) -> None:
         """Libraries choose their tiles by these answers."""
         device, real = self._context.device, torch.cuda.get_device_properties(0)
 
@@ -56,41 +47,22 @@ class Card(Monkeypatches):
             def __getattr__(self, name: str) -> Any:
                 return getattr(real, name)
 
-        self.set(torch.cuda, "get_device_properties", lambda *_, **__: Properties())
+        patches.set(torch.cuda, "get_device_properties", lambda *_, **__: Properties())
 
-    def compiled(self, kernel: TritonCompilation) -> Any:
-        if kernel.key not in self._compiled:
-            self._compiled[kernel.key] = self.compile(kernel.request)
-        return self._compiled[kernel.key]
-
-    def compile(self, request: Request) -> Any:
-        caches.use_folder(self._folder)
-        compiled = request.compile()
-        if self._context.device.arch != self._host.arch:
-            loading.load_from_ptx(compiled)
-        return compiled
-
-    def observe(self, kernel: TritonCompilation, *, is_oversized: bool) -> tuple[Observation, Exception | None]:
-        """Loads the kernel with Triton's own checks, against the driver's limit."""
-        if is_oversized:  # which can hang or crash the compiler, so a worker fills Triton's cache first
-            plan = self._context.plan
+    def observe(
+        self, launch: CapturedLaunch, config: int, *, is_oversized: bool
+    ) -> tuple[Observation, Exception | None]:
+        """Loads one config, and returns what the driver did."""
+        loader, compilation, plan = self.loaders[launch.language], launch.configs[config], self._context.plan
+        if is_oversized:  # which can hang or crash the compiler, so a worker builds it first
             seconds = min(_OVERSIZED_SECONDS, plan.timeout)
-            outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(self.compile(kernel.request)), seconds)
+            outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(loader.build(compilation)), seconds)
             if not outcome.value:
                 return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
-        compiled = self.compiled(kernel)
-        try:
-            compiled._init_handles()
-        except OutOfResources as error:
-            return Observation(False, error.required, error.limit, f"OutOfResources: {error}"), error
-        return Observation(True, compiled.metadata.shared, self._context.device.shared_memory), None
+        return loader.load(compilation)
 
-    def milliseconds(self, launch: Any) -> float:
-        with self._alone():
-            return float(triton.testing.do_bench(launch, warmup=5, rep=20, return_mode="median"))
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def milliseconds(self, language: str, launcher: Callable[[], None]) -> float:
+        """Times a launch while no other run of this probe does so on the same GPU."""
         with open(os.path.join(self._context.plan.folder, f"gpu-{self._host.local_index}"), "w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            yield
+            return self.loaders[language].milliseconds(launcher)

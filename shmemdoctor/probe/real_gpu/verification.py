@@ -31,7 +31,7 @@ def verify_case(context: Context, executor: Executor) -> None:
         run()
         for index in fixed:
             execution = Execution(correct, error if error < float("inf") else None, timings.get(index))
-            executor.publish(index, _with_execution(executor.examined[index].launch, executor.choice, execution))
+            executor.publish(index, _with_execution(executor.examined[index].found.launch, executor.choice, execution))
 
 
 def _with_execution(launch: Launch, choice: Choice, execution: Execution) -> Launch:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton.testing
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
@@ -28,11 +27,8 @@ class SuiteReads(Reads):
         """Behind the last answer that was given to a check."""
 
     def install(self, patches: Monkeypatches) -> None:
-        asserts = [
-            (torch.testing, "assert_close"),
-            (torch.testing, "assert_allclose"),
-            (triton.testing, "assert_close"),
-        ]
+        asserts = [(torch.testing, "assert_close"), (torch.testing, "assert_allclose")]
+        asserts += [one for language in self._context.languages.values() for one in language.asserts]
         for home, name in (*asserts, *((np.testing, f"assert_{kind}") for kind in _NUMPY_ASSERTS)):
             if hasattr(home, name):
                 self._wrap(patches, home, name, self._assert)

@@ -2,10 +2,11 @@
 
 import os
 
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.capture import BoundConfig
-from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.languages.interface import CapturedLaunch
+from shmemdoctor.probe.program.background import BackgroundExaminers
 from shmemdoctor.probe.program.children import Children
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu import budget, subclasses
@@ -15,40 +16,42 @@ from shmemdoctor.probe.virtual_gpu.kernels import Kernels
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 
 
-class VirtualGpu(Monkeypatches):
-    """A context manager."""
+def answer_for_device(patches: Monkeypatches, context: Context) -> None:
+    """Makes torch and the languages describe the device when asked. That is enough to compile for it."""
+    for language in context.languages.values():
+        language.pretend(patches, context.device)
+    cuda_api.install(patches, context.device)
 
+
+class VirtualGpu:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
-        super().__init__()
         self._context = context
         self._illusion = Illusion(context, reads)
         self._kernels = Kernels(context, round_, reads)
         self._children = Children(context, round_)
+        self._examiners = BackgroundExaminers(context, round_)
 
-    def __enter__(self) -> "VirtualGpu":
-        _hide_real_gpus(self)
-        install_driver(self, self._context.device)
-        cuda_api.install(self, self._context.device)
-        nvml.install(self, self._context.device)
-        autocast.install(self, self._context)
-        torch_compile.install(self, self._context)
-        extensions.install(self, self._context)
-        serialization.install(self, self._context)
-        subclasses.install(self)
-        self._children.install(self)
-        self._illusion.install(self)
-        return self
+    def install(self, patches: Monkeypatches) -> None:
+        _hide_real_gpus(patches)
+        answer_for_device(patches, self._context)
+        nvml.install(patches, self._context.device)
+        for api in (autocast, torch_compile, extensions, serialization):
+            api.install(patches, self._context)
+        for part in (subclasses, self._children, self._illusion):
+            part.install(patches)
 
-    def execute(self, variant: BoundConfig) -> None:
-        """Stands for the run of a kernel."""
+    def examine(self, index: int, launch: CapturedLaunch) -> None:
+        self._examiners.examine(index, launch)
+
+    def execute(self, index: int, launch: CapturedLaunch) -> None:
         if not self._illusion.is_active():
-            self._context.gap(
-                "outside-virtual-gpu",
-                f"{variant.kernel.name} is launched from code that torch runs outside the virtual GPU",
-                self._context.sites.here(),
-                "it may be specialized otherwise on a real one",
-            )
-        self._kernels.execute(variant)
+            message = f"{launch.name} is launched from code that torch runs outside the virtual GPU"
+            advice = "it may be specialized otherwise on a real one"
+            self._context.gap("outside-virtual-gpu", message, self._context.sites.here(), advice)
+        self._kernels.execute(launch)
+
+    def choose(self, index: int, *, is_choice: bool) -> Candidate:
+        return Candidate(0)  # nothing is loaded, so the author's setting will do
 
     def finish(self) -> None:
         self._children.report()

@@ -7,10 +7,7 @@ from typing import Any
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.languages.triton.capture import BoundConfig
-from shmemdoctor.languages.triton.compat.launcher.layers import Call
-from shmemdoctor.languages.triton.interpreter import InterpreterError, interpret
-from shmemdoctor.languages.triton.source.roles import roles_of
+from shmemdoctor.languages.interface import CapturedLaunch, Effects, InterpreterError
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
 from shmemdoctor.tensors import marks
@@ -27,41 +24,38 @@ class Kernels:
         self.pool = Pool(context.plan.folder, context.plan.jobs)
         self._obstacles: dict[str, str] = {}
 
-    def execute(self, variant: BoundConfig) -> None:
-        call = variant.call
-        if call is None:
+    def execute(self, launch: CapturedLaunch) -> None:
+        if (effects := launch.effects()) is None:
             return
-        roles, named = roles_of(call.layer), call.named
+        named, key = effects.arguments, launch.configs[0].key
         inputs = _storages(named.values())
-        self._check_arguments(variant, named)
-        outputs = _storages(value for name, value in named.items() if name in roles.written)
-        if roles.follows_addresses:
+        self._check_arguments(launch.name, effects)
+        outputs = _storages(value for name, value in named.items() if name in effects.written)
+        if effects.follows_addresses:
             addressed = [storage for storage in marks.exposed if not any(storage is given for given in inputs)]
             inputs, outputs = inputs + addressed, outputs + addressed
-        code = call.layer.fn.__code__
-        origin = marks.Origin(f"{code.co_filename}:{code.co_firstlineno}", variant.kernel.name)
+        origin = marks.Origin(effects.definition, launch.name)
         origins = marks.origins_of(inputs) | Uncomputed.origins_in(named.values())
         if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
-            obstacle = self._obstacles.get(variant.kernel.hash) or self._compute(call, inputs, outputs)
+            obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:
                     marks.set_origins(storage, marks.EXACT)
                 return
-            origin = replace(origin, obstacle=self._obstacles.setdefault(variant.kernel.hash, obstacle))
+            origin = replace(origin, obstacle=self._obstacles.setdefault(key, obstacle))
         for storage in outputs:
             marks.add_origins(storage, origins | {origin})
 
-    def _check_arguments(self, variant: BoundConfig, named: dict[str, Any]) -> None:
-        kernel = variant.kernel
-        for name, value in named.items():
-            if isinstance(value, Uncomputed) and name in kernel.request.constants:
+    def _check_arguments(self, kernel: str, effects: Effects) -> None:
+        for name, value in effects.arguments.items():
+            if isinstance(value, Uncomputed) and name in effects.constants:
                 self._reads.decide(value.origins)
             if any(map(_is_out_of_reach, tensors_of([value]))):
                 # Either the script dies here on a real GPU, or the virtual one has lost track of the tensor.
-                message = f"{kernel.name} is given a CPU tensor as {name}, which a real GPU refuses"
+                message = f"{kernel} is given a CPU tensor as {name}, which a real GPU refuses"
                 self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
 
-    def _compute(self, call: Call, inputs: list[Any], outputs: list[Any]) -> str | None:
+    def _compute(self, launch: CapturedLaunch, inputs: list[Any], outputs: list[Any]) -> str | None:
         """Returns what prevented it."""
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             return "its output is too large for the CPU interpreter"
@@ -71,7 +65,7 @@ class Kernels:
 
         def work() -> list[bytes] | str:
             try:
-                interpret(call, inputs, seconds)
+                launch.interpret(inputs, seconds)
             except InterpreterError as error:
                 return str(error)
             return [bytes_of(storage).tobytes() for storage in outputs]

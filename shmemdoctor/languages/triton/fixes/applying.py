@@ -31,9 +31,7 @@ def say(text: str) -> None:
     print(f"shmemdoctor: {text}", file=sys.stderr)
 
 
-def install_fixes(
-    entries: Sequence[Entry], on_stale: Callable[[str], object] = lambda text: say(f"warning: {text}")
-) -> None:
+def install_fixes(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) -> None:
     entries = [entry for entry in entries if (*entry.launch, entry.recipe.source) not in _installed]
     if not entries:
         return
@@ -48,7 +46,7 @@ def install_fixes(
             file = os.path.basename(function.fn.__code__.co_filename)
             place = function.__name__, file, len(wrappers)
             if own := [e for e in entries if (e.recipe.kernel, e.recipe.file, e.recipe.layers) == place]:
-                _divert(layer, own, on_stale)
+                _divert(layer, own, on_stale or (lambda text: say(f"warning: {text}")))
 
     def created(initialise: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> None:
         initialise(layer, *arguments, **keywords)

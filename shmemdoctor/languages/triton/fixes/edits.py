@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
-from shmemdoctor.analysis.space import Candidate
-from shmemdoctor.languages.triton.compat.launcher.layers import config_keywords, layers_of, origin_of
-from shmemdoctor.languages.triton.launch import TritonLaunch, plain
-from shmemdoctor.languages.triton.source.identity import identity_of, specialization_of
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, layers_of, origin_of
+from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.source.identity import identity_of, plain, specialization_of
+from shmemdoctor.languages.triton.source.roles import roles_of
 from shmemdoctor.model import Edit, Launch, Recipe, Setting
 
 DIGEST_LENGTH = 24
 
 
-def edits(subject: TritonLaunch, candidate: Candidate, was: Setting, launch: Launch) -> Iterator[Edit]:
-    call, config = subject.captured.call, subject.captured.variants[candidate.base].config
-    origins = {name: origin_of(call, config, name) if call else "call" for name, _ in candidate.changes}
-    changes, definition = dict(candidate.changes), launch.definition or launch.site
+def edits(call: Call | None, config: Any, changes: Setting, was: Setting, launch: Launch) -> Iterator[Edit]:
+    origins = {name: origin_of(call, config, name) if call else "call" for name in changes}
+    definition = launch.definition or launch.site
     if "config" in origins.values():
         tiles = ", ".join(f'"{name}": {changes.get(name, value)!r}' for name, value in config.kwargs.items())
         options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
@@ -30,24 +30,20 @@ def edits(subject: TritonLaunch, candidate: Candidate, was: Setting, launch: Lau
         yield Edit(launch.site, f"pass {', '.join(passed)}")
 
 
-def recipe(subject: TritonLaunch, candidate: Candidate, was: Setting) -> Recipe | None:
-    """None where a library's own wrapper stands between the call and the kernel, or it was compiled by hand."""
-    call, function = subject.captured.call, subject.function
-    if call is None or not subject.is_replayable:
-        return None
-    config, changes = subject.captured.variants[candidate.base].config, dict(candidate.changes)
+def recipe(call: Call, config: Any, changes: Setting, was: Setting, original: Request, changed: Request) -> Recipe:
+    function, roles = original.function, roles_of(original.function)
     constexprs = {function.arg_names[index] for index in function.constexprs}
     given = {
         name: value for name, value in call.named.items() if name in constexprs and type(value) in (int, bool, str)
     }
     chosen = config_keywords(config) if config else {}
-    gridded = () if subject.roles.is_persistent else subject.roles.gridded
+    gridded = () if roles.is_persistent else roles.gridded
     return Recipe(
         kernel=function.__name__,
         file=os.path.basename(function.fn.__code__.co_filename),
         source=identity_of(function).digest[:DIGEST_LENGTH],
-        specialization=specialization_of(subject.kernel(candidate).request)[:DIGEST_LENGTH],
-        original=specialization_of(subject.kernels[0].request)[:DIGEST_LENGTH],
+        specialization=specialization_of(changed)[:DIGEST_LENGTH],
+        original=specialization_of(original)[:DIGEST_LENGTH],
         layers=len(layers_of(call.layer)) - 1,
         change=dict(changes),
         was=was,

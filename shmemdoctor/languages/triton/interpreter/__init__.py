@@ -1,24 +1,13 @@
 """Runs a launch on Triton's CPU interpreter, in place. For a disposable process only: nothing here is undone."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from shmemdoctor.languages.interface import InterpreterError
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
-from shmemdoctor.languages.triton.interpreter.errors import InterpreterError, OutOfBoundsError
-
-__all__ = ["InterpreterError", "OutOfBoundsError", "interpret", "on_plain_cpu"]
-
-
-@contextlib.contextmanager
-def on_plain_cpu() -> Iterator[None]:
-    """Without the virtual GPU."""
-    torch.set_num_threads(1)
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+from shmemdoctor.tensors.arguments import on_plain_cpu
 
 
 def interpret(call: Call, storages: Sequence[Any], seconds: float) -> None:

@@ -4,82 +4,82 @@ import contextlib
 import hashlib
 import pickle
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from shmemdoctor.analysis.search import Safety
-from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.files.writing import write_atomically
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
-from shmemdoctor.languages.triton.interpreter import InterpreterError, OutOfBoundsError, interpret, on_plain_cpu
-from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of, layers_of
+from shmemdoctor.languages.triton.interpreter import interpret
 from shmemdoctor.languages.triton.source.identity import describe_value, identity_of
+from shmemdoctor.languages.triton.source.roles import roles_of
 from shmemdoctor.tensors import comparison
-from shmemdoctor.tensors.arguments import map_tensors
+from shmemdoctor.tensors.arguments import map_tensors, on_plain_cpu, tensors_of
 from shmemdoctor.tensors.snapshot import NoDataError, TensorSnapshot
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class Experiment:
-    def __init__(
-        self, subject: TritonLaunch, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None
-    ) -> None:
-        """`regrid` is how many more programs the tile would need, and what to say if they are all that is missing."""
-        self._subject, self._candidate, self._seconds, self._regrid = subject, candidate, seconds, regrid
-        self._scratch = Path(scratch)
+    call: Call
+    config: Any
+    changes: dict[str, int]
+    scratch: str
+    seconds: float
+    regrid: tuple[int, str] | None
 
     def conclude(self) -> Safety:
-        call = self._subject.captured.call
-        assert call is not None
+        named, function = self.call.named, layers_of(self.call.layer)[-1]
+        if self.call.keywords.get("warmup") and not list(tensors_of(named.values())):
+            return Safety("unknown", "is unproven: a warm-up has no tensors to run on")
         # Signed data first; where that gives NaN, the kernel may be taking a root or a logarithm.
         for positive in (False, True):
             try:
-                data = TensorSnapshot(call, self._subject.roles, positive=positive)
+                data = TensorSnapshot(named, roles_of(function).written, positive=positive)
             except NoDataError as error:
                 return Safety("unknown", f"is unproven: {error}")
-            original, changed = (
-                self._prepared(data, Candidate(self._candidate.base)),
-                self._prepared(data, self._candidate),
-            )
-            key = self._key(data, original)
+            key = self._key(data, self._prepared(data, {}))
             expected = self._remembered(key, lambda: self._baseline(data))  # noqa: B023
             if isinstance(expected, str):
                 return Safety("unknown", f"is unproven: with the author's own setting {expected}")
             with on_plain_cpu():
                 emptiness = comparison.emptiness(data, expected)
             if not emptiness:
-                key += self._key(data, changed) + str(self._regrid)
+                key += self._key(data, self._prepared(data, self.changes)) + str(self.regrid)
                 return self._remembered(key, lambda: self._judge(data, expected))  # noqa: B023
         return Safety("unknown", f"is unproven: {emptiness}, which proves nothing")
 
-    def _prepared(self, data: TensorSnapshot, candidate: Candidate) -> Call:
+    def _prepared(self, data: TensorSnapshot, changes: dict[str, int]) -> Call:
         """The hooks run on fresh data, as they would before a launch."""
         data.reset()
-        return self._subject.call(candidate, data.call)
+        with on_plain_cpu():
+            call = self.call.with_tensors(data.view)
+        return descend(call, self.config, changes)
 
     def _baseline(self, data: TensorSnapshot) -> dict[int, Any] | str:
         try:
-            return self._outputs(data, self._prepared(data, Candidate(self._candidate.base)))
+            return self._outputs(data, self._prepared(data, {}))
         except OutOfBoundsError as error:
             return f"it {error}"
         except InterpreterError as error:
             return str(error)
 
     def _outputs(self, data: TensorSnapshot, call: Call) -> dict[int, Any]:
-        interpret(call, data.storages, self._seconds)
+        interpret(call, data.storages, self.seconds)
         return data.changes()
 
     def _judge(self, data: TensorSnapshot, expected: dict[int, Any]) -> Safety:
-        call = self._prepared(data, self._candidate)
+        call = self._prepared(data, self.changes)
         grid = grid_of(call)
         proof = self._compare(data, call, expected)
-        if proof.outcome == "different" and self._regrid:
-            factor, reason = self._regrid
+        if proof.outcome == "different" and self.regrid:
+            factor, reason = self.regrid
             for axis in range(3):
                 larger = tuple(size * factor if index == axis else size for index, size in enumerate(grid))
-                call = self._prepared(data, self._candidate)
+                call = self._prepared(data, self.changes)
                 if (
                     self._compare(data, replace(call, keywords={**call.keywords, "grid": larger}), expected).outcome
                     == "same"
@@ -99,7 +99,7 @@ class Experiment:
         except InterpreterError as error:
             return Safety("unknown", f"is unproven: {error}")
         with on_plain_cpu():
-            difference = comparison.difference(data, expected, actual, self._subject.function.src)
+            difference = comparison.difference(data, expected, actual, call.layer.src)
         return Safety("different", f"changes the result ({difference})") if difference else Safety("same")
 
     def _key(self, data: TensorSnapshot, call: Call) -> str:
@@ -111,7 +111,7 @@ class Experiment:
 
     def _remembered(self, key: str, compute: Callable[[], T]) -> T:
         """For this command only. Other candidates share the original's outputs, and other devices the whole proof."""
-        path = self._scratch / f"proof-{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
+        path = Path(self.scratch) / f"proof-{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
         with contextlib.suppress(FileNotFoundError):
             known: T = pickle.loads(path.read_bytes())
             return known

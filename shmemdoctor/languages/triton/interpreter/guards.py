@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
 from shmemdoctor.languages.triton.interpreter import patched
-from shmemdoctor.languages.triton.interpreter.errors import InterpreterError, OutOfBoundsError
 
 _SAMPLE_SECONDS = 1.5
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shmemdoctor.model import Scalar
 from shmemdoctor.source import syntax
 
 _PURE_MODULES = {
@@ -40,6 +41,15 @@ class Identity:
     """Whether the kernel consults something, such as the environment, that the digest cannot hold."""
 
 
+def is_jit(value: object) -> bool:
+    return any(kind.__name__ in ("JITFunction", "JITCallable") for kind in type(value).__mro__)
+
+
+def belongs_to_triton(value: object) -> bool:
+    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return str(name).partition(".")[0] == "triton"
+
+
 def identity_of(function: Any, constants: Iterable[Any] = ()) -> Identity:
     walker = _Walker()
     text = walker.describe(function)
@@ -57,6 +67,12 @@ def specialization_of(request: Any) -> str:
 def describe_value(value: Any) -> str:
     """Like repr, but by content and the same in every process."""
     return _Walker().describe(value)
+
+
+def plain(value: Any) -> Scalar:
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf")):
+        return value  # type: ignore[no-any-return]
+    return str(getattr(value, "__name__", value))[:80]
 
 
 class _Walker:
@@ -91,11 +107,11 @@ class _Walker:
         if kind == "dtype":
             return str(value)
         if inspect.ismodule(value):
-            self.volatile |= not syntax.belongs_to_triton(value) and value.__name__ not in _PURE_MODULES
+            self.volatile |= not belongs_to_triton(value) and value.__name__ not in _PURE_MODULES
             return value.__name__
-        if inspect.isroutine(value) or inspect.isclass(value) or syntax.is_jit(value):
+        if inspect.isroutine(value) or inspect.isclass(value) or is_jit(value):
             return self._describe_code(value)
-        if syntax.belongs_to_triton(value) and " at 0x" not in (text := repr(value)):
+        if belongs_to_triton(value) and " at 0x" not in (text := repr(value)):
             return text
         if not hasattr(value, "__dict__") or str(type(value).__module__).startswith(("torch", "os")):
             self.volatile = True
@@ -116,9 +132,9 @@ class _Walker:
             members = {key: getattr(member, "__func__", member) for key, member in vars(value).items()}
             own = {key: member for key, member in members.items() if not key.startswith("__") or callable(member)}
             return f"{value.__name__}{self.describe(value.__bases__)}{self.describe(own)}"
-        function = value.fn if syntax.is_jit(value) else inspect.unwrap(value)
+        function = value.fn if is_jit(value) else inspect.unwrap(value)
         try:
-            source = value.src if syntax.is_jit(value) else inspect.getsource(function)
+            source = value.src if is_jit(value) else inspect.getsource(function)
             scope, references = syntax.scope_of(function), _references(source)
         except (OSError, TypeError, SyntaxError, AttributeError):
             self.volatile = True

@@ -12,6 +12,7 @@ from typing import Any
 
 import triton.language as tl
 
+from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_jit
 from shmemdoctor.source import syntax
 
 _PROGRAM, _LOOP, _BLOCK = "<program>", "<loop>", "<block>"
@@ -127,7 +128,7 @@ class _Reader:
             name, callee = self._callee(node)
             if name == "program_id":
                 return {_PROGRAM}
-            if syntax.is_jit(callee) and not syntax.belongs_to_triton(callee):
+            if is_jit(callee) and not belongs_to_triton(callee):
                 return self._passed_as(roles_of(callee).returned, callee, node)
             if _READS.search(name):
                 return set()
@@ -157,7 +158,7 @@ class _Reader:
     def _read_call(self, call: ast.Call) -> None:
         (name, callee), roles = self._callee(call), self._roles
         receiver = self._of(call.func)
-        if syntax.is_jit(callee) and not syntax.belongs_to_triton(callee):
+        if is_jit(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
             for role in ("written", "shapes", "gridded", "stepped"):
                 getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
@@ -178,7 +179,7 @@ class _Reader:
     def _is_known(self, name: str, callee: Any) -> bool:
         if callee is syntax.UNRESOLVED:
             return hasattr(tl.tensor, name) or bool(_READS.search(name))
-        return syntax.belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
+        return belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
 
     def _read_product(self, one: set[str], other: set[str]) -> None:
         if _BLOCK in one | other:

@@ -1,12 +1,14 @@
 """A kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
+
+from shmemdoctor.tensors.arguments import map_tensors
 
 _NEVER = 1 << 30  # the position of an option, which is never positional
 
@@ -22,6 +24,10 @@ class Call:
     @property
     def named(self) -> dict[str, Any]:
         return {**dict(zip(self.layer.arg_names, self.arguments, strict=False)), **self.keywords}
+
+    def with_tensors(self, change: Callable[[Any], Any]) -> "Call":
+        keywords = {name: map_tensors(value, change) for name, value in self.keywords.items()}
+        return Call(self.layer, map_tensors(self.arguments, change), keywords)
 
 
 def layers_of(kernel: Any) -> list[Any]:

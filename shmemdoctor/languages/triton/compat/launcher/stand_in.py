@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.model import Depth, Footprint
 
 
@@ -14,7 +14,7 @@ class KernelHost(Protocol):
     def footprint(self, kernel: "StandIn", depth: Depth) -> Footprint: ...
 
     def artifacts(self, kernel: "StandIn") -> tuple[dict[str, Any], dict[str, Any]]:
-        """The metadata and the code of each stage, from a full compile."""
+        """Returns the metadata and the code of each stage, from a full compile."""
 
     def load(self, kernel: "StandIn") -> None: ...
 
@@ -22,13 +22,13 @@ class KernelHost(Protocol):
 
 
 class StandIn:
-    """Compiles only if the script asks for something that takes the compiler to know."""
+    """It compiles only if the script asks for something that needs the compiler."""
 
     function = module = packed_metadata = None
 
-    def __init__(self, request: Request, key: str, host: KernelHost) -> None:
-        self.request, self.hash, self._host = request, key, host
-        self.name, self.src = request.name, request.source
+    def __init__(self, compilation: TritonCompilation, host: KernelHost) -> None:
+        self.compilation, self.request, self.hash, self._host = compilation, compilation.request, compilation.key, host
+        self.name, self.src = self.request.name, self.request.source
         self.metadata = _Metadata(self, host)
 
     @property

@@ -1,0 +1,218 @@
+"""What a kernel language gives the rest of the tool, and what it gets in return.
+
+A language must write the abstract methods. For each of the others, the default is what "not known" looks like.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+
+from shmemdoctor.analysis.search import Safety
+from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.isolation.worker import Outcome
+from shmemdoctor.model import Config, Depth, Device, Excess, Fix, Footprint, Launch, Observation, Problem
+from shmemdoctor.source.sites import Sites
+
+T = TypeVar("T")
+Goal = Literal["allocation", "map", "binary"]
+
+
+class InterpreterError(Exception):
+    """The CPU interpreter gave no result, for the reason in the message."""
+
+
+class OutOfBoundsError(InterpreterError):
+    """The kernel touched memory outside its tensors."""
+
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    device: Device
+    sites: Sites
+    folder: str
+    """A scratch folder for the process that runs the script."""
+    run_id: str
+    """A key that holds this text is shared with no other run."""
+    tune: tuple[str, ...] = ()
+    host: Device | None = None
+    """The local GPU that executes the script, if one does."""
+
+
+class Tuning(NamedTuple):
+    """Launches with the same `key`, which is made of the arguments in `names`, share one autotune winner."""
+
+    key: str
+    names: tuple[str, ...]
+
+
+class Effects(NamedTuple):
+    """What a launch reads and writes. One that `follows_addresses` can write memory beyond its arguments."""
+
+    definition: str
+    arguments: Mapping[str, Any]
+    written: Collection[str]
+    constants: Collection[str]
+    follows_addresses: bool
+
+
+class TileFacts(NamedTuple):
+    """What a kernel's code and its grid say about the knobs that a candidate changes."""
+
+    schedule_only: bool = False
+    unfollowed: Collection[str] = ()
+    """These knobs scale the program's index, and the grid does not follow them."""
+    uncovered: Collection[str] = ()
+    """Neither a loop nor the grid follows these knobs, though the kernel's sizes can vary."""
+    is_persistent: bool = False
+
+
+class Compilation(ABC):
+    """One kernel with one setting. Its `key` is a digest of all that its footprint depends on."""
+
+    key: str
+
+    @abstractmethod
+    def measure(self, goal: Goal, scratch: str) -> Footprint:
+        """Runs the compiler at least as far as `goal`. This is called in a disposable process."""
+
+    def explain(self, problem: Problem, compiler_output: str) -> Problem:
+        return problem
+
+    def pack(self) -> Sequence[object]:
+        """Returns the parts that can be pickled for a running worker. For any other part, a new one is forked."""
+        return ()
+
+
+class CapturedLaunch(ABC):
+    """A launch as the script made it, with one compilation for each config that the author wrote."""
+
+    language: ClassVar[str]
+    compiler: ClassVar[str]
+    """Messages name the compiler and its version with this text."""
+    overflow_name: ClassVar[str]
+    """A script names this exception to catch an overflow."""
+    schedule: ClassVar[Mapping[str, Kind]]
+    """These options of the compiler may take any value without changing the result."""
+    name: str
+    configs: Sequence[Compilation]
+    tuning: Tuning | None = None
+    by_handle = False
+    """Whether the script holds the compiled kernel, and launches that itself."""
+
+    @abstractmethod
+    def outline(self) -> Launch:
+        """Describes the launch before anything is measured. This is called while the launch is on the stack."""
+
+    @abstractmethod
+    def space(self, usable: Sequence[int]) -> Space:
+        """Returns the settings that a search may reach from the `usable` configs."""
+
+    @abstractmethod
+    def compilation(self, candidate: Candidate) -> Compilation | Problem:
+        """Returns a problem where the author's own code rules the candidate out."""
+
+    @abstractmethod
+    def overflow_error(self, excess: Excess) -> Exception:
+        """Returns what a real launch would raise."""
+
+    def inherited(self) -> Sequence[tuple[Config, Compilation]]:
+        """Returns the configs that are pruned here, but may have won an earlier launch with the same key."""
+        return ()
+
+    def unaligned(self, config: int) -> Compilation | None:
+        """Returns the config as if nothing were known of its arguments' alignment."""
+        return None
+
+    def narrowed(self, config: int) -> Iterable[tuple[tuple[str, ...], Compilation]]:
+        """Yields sets of fp32 arguments, the likeliest first, each with the config that has them in 16 bits."""
+        return ()
+
+    def structure(self, candidate: Candidate) -> TileFacts:
+        return TileFacts(schedule_only=all(name in self.schedule for name, _ in candidate.changes))
+
+    def compare(self, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None) -> Safety:
+        """Runs the candidate and its base config in a disposable process, for `seconds` each, and compares them.
+
+        `regrid` is how many times more programs the tile would need, and what to say if they are all that is missing.
+        """
+        return Safety("unknown", f"is unproven: {self.compiler} has no CPU interpreter")
+
+    def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
+        """Adds what only the language knows: the values that follow from the change, and how to make it."""
+        return fix
+
+    @abstractmethod
+    def effects(self) -> Effects | None:
+        """Returns None if the launch has no arguments to read or write."""
+
+    def interpret(self, storages: Sequence[Any], seconds: float) -> None:
+        """Runs the launch on the CPU, in place. It may touch `storages` and nothing else."""
+        raise InterpreterError(f"{self.compiler} has no CPU interpreter")
+
+    def on_host(self) -> "CapturedLaunch":
+        """Returns the launch with its tensors copied off the GPU, for a fork, which must not touch CUDA."""
+        return self
+
+
+class LaunchSink(Protocol):
+    """A language reports here what the script does with its kernels. Each method may raise the overflow error."""
+
+    def launched(self, launch: CapturedLaunch, *, warmup: bool = False) -> None: ...
+
+    def loaded(self, launch: CapturedLaunch) -> None:
+        """The script loads a kernel without launching it."""
+
+    def generated(self, launch: CapturedLaunch, *, is_choice: bool) -> Candidate:
+        """A code generator will launch this itself, or choose among it and others. Returns the setting to load."""
+
+    def footprint(self, compilation: Compilation, depth: Depth) -> Footprint:
+        """Measures at once, because the script asks for a figure."""
+
+    def isolated(self, work: Callable[[], T]) -> Outcome[T]:
+        """Does the work in a disposable process."""
+
+
+class Loader(Protocol):
+    """Puts kernels on the local GPU. It is given only its own language's compilations and launches."""
+
+    def build(self, compilation: Any) -> object:
+        """Compiles to a binary, and keeps that where a later call finds it, also from another process."""
+
+    def load(self, compilation: Any) -> tuple[Observation, Exception | None]:
+        """Returns what the driver did, and the error if it refused."""
+
+    def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
+        """Returns the function that makes the launch with this setting, or None if the launch cannot take it."""
+
+    def milliseconds(self, launcher: Callable[[], None]) -> float: ...
+
+
+class Language(ABC):
+    name: str
+    version: str
+    asserts: Sequence[tuple[Any, str]] = ()
+    """Tests compare tensors with these functions, each given as a module and a name."""
+
+    @abstractmethod
+    def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
+        """Sends every launch to `sink`, until the patches are undone."""
+
+    def prepare(self, scratch: str) -> None:
+        """Does once, in the probe, the work that every fork should inherit."""
+
+    def pretend(self, patches: Monkeypatches, device: Device) -> None:
+        """Makes the language believe in a GPU that is not there."""
+
+    def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader | None:
+        """Aims the language at the local GPU."""
+        return None
+
+    def trivial_kernel(self, options: CaptureOptions) -> Compilation | None:
+        """Returns a kernel that compiles wherever the language supports the device at all."""
+        return None
+
+    def apply(self, fixes: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
+        """Makes the launches that the fixes name use their settings, for the rest of this process."""

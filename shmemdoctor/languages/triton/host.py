@@ -1,0 +1,60 @@
+"""Passes Triton's launches to the sink, and answers what a script asks of a kernel that was never compiled."""
+
+from typing import Any
+
+from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
+from shmemdoctor.languages.triton import capture
+from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
+from shmemdoctor.languages.triton.compat.launcher.layers import Call
+from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
+from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.compilation import TritonCompilation, artifacts_of
+from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.model import Depth, Footprint
+
+
+class TritonHost:
+    def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
+        self._options, self._sink = options, sink
+        self._artifacts: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    @property
+    def is_launching(self) -> bool:
+        return capture.is_launching()
+
+    def stand_in(self, request: Request) -> StandIn:
+        return StandIn(TritonCompilation.of(request, self._options), self)
+
+    def by_handle(self, kernel: StandIn, call: Call | None = None) -> TritonLaunch:
+        return TritonLaunch(InterceptedCall(None, [BoundConfig(kernel, call=call)]), self._options)
+
+    def launched(self, intercepted: InterceptedCall) -> None:
+        self._sink.launched(TritonLaunch(intercepted, self._options), warmup=intercepted.warmup)
+
+    def footprint(self, kernel: StandIn, depth: Depth) -> Footprint:
+        if (footprint := self._sink.footprint(kernel.compilation, depth)).problem:
+            raise RuntimeError(f"{kernel.name} does not compile: {footprint.problem.message}")
+        return footprint
+
+    def artifacts(self, kernel: StandIn) -> tuple[dict[str, Any], dict[str, Any]]:
+        if kernel.hash not in self._artifacts:
+            outcome = self._sink.isolated(lambda: artifacts_of(kernel.request, self._options.folder))
+            if outcome.value is None:
+                raise RuntimeError(f"{kernel.name} does not compile: {outcome.detail}")
+            self._artifacts[kernel.hash] = outcome.value
+        return self._artifacts[kernel.hash]
+
+    def load(self, kernel: StandIn) -> None:
+        self._sink.loaded(self.by_handle(kernel))
+
+    def launch(self, kernel: StandIn, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        if self.is_launching:
+            return
+        function, call = kernel.request.function, None
+        if function is not None:
+            names = function.arg_names
+            if len(arguments) < len(names):  # before 3.3 the constexprs are left out
+                names = [name for index, name in enumerate(names) if index not in function.constexprs]
+            given = dict(zip(names, arguments, strict=False))
+            call = Call(function, (), {**kernel.request.constants, **given, "grid": grid})
+        self._sink.launched(self.by_handle(kernel, call))

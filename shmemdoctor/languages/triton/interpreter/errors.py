@@ -1,9 +1,0 @@
-"""Why the interpreter gave no result."""
-
-
-class InterpreterError(Exception):
-    pass
-
-
-class OutOfBoundsError(InterpreterError):
-    pass

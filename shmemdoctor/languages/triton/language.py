@@ -1,0 +1,57 @@
+"""Triton's side of the language interface."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader
+from shmemdoctor.languages.triton.capture import Capture
+from shmemdoctor.languages.triton.compat import requests
+from shmemdoctor.languages.triton.compat.compiler import amd_linker, caches
+from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.languages.triton.compilation import build_identity
+from shmemdoctor.languages.triton.fixes.applying import install_fixes
+from shmemdoctor.languages.triton.host import TritonHost
+from shmemdoctor.languages.triton.loader import TritonLoader
+from shmemdoctor.languages.triton.self_test import store_one
+from shmemdoctor.model import Device
+
+
+class Triton(Language):
+    name, version = "Triton", triton.__version__
+    asserts = ((triton.testing, "assert_close"),)
+
+    def prepare(self, scratch: str) -> None:
+        caches.use_folder(os.path.join(scratch, "triton"))
+        caches.skip_build_hash()
+        amd_linker.do_without()
+        build_identity()
+
+    def pretend(self, patches: Monkeypatches, device: Device) -> None:
+        install_driver(patches, device)
+
+    def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
+        host = TritonHost(options, sink)
+        patches.enter_context(requests.intercept(host.stand_in))
+        Capture(host.launched).install(patches)
+
+    def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
+        return TritonLoader(options).install(patches)
+
+    def trivial_kernel(self, options: CaptureOptions) -> Compilation:
+        no_sink: Any = None  # a warm-up that nothing captures asks nothing of it
+        with requests.intercept(TritonHost(options, no_sink).stand_in):
+            compilation: Compilation = store_one.warmup(torch.float32, grid=(1,)).compilation
+        return compilation
+
+    def apply(self, fixes: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
+        install_fixes(fixes, on_stale)
+
+
+LANGUAGE = Triton()

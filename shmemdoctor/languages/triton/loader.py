@@ -1,0 +1,62 @@
+"""Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import OutOfResources
+
+from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions
+from shmemdoctor.languages.triton.compat.compiler import caches
+from shmemdoctor.languages.triton.compat.launcher import loading, tuning
+from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
+from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.model import Fix, Observation
+
+
+class TritonLoader:
+    def __init__(self, options: CaptureOptions) -> None:
+        self._options, self._folder = options, os.path.join(options.folder, "triton")
+        self._built: dict[str, Any] = {}
+
+    def install(self, patches: Monkeypatches) -> "TritonLoader":
+        caches.use_folder(self._folder)
+        loading.aim_driver(patches, self._options.device)
+        return self
+
+    def build(self, compilation: TritonCompilation) -> Any:
+        if compilation.key not in self._built:
+            caches.use_folder(self._folder)
+            self._built[compilation.key] = compiled = compilation.request.compile()
+            if self._options.host and self._options.host.arch != self._options.device.arch:
+                loading.load_from_ptx(compiled)
+        return self._built[compilation.key]
+
+    def load(self, compilation: TritonCompilation) -> tuple[Observation, Exception | None]:
+        compiled = self.build(compilation)
+        try:
+            compiled._init_handles()
+        except OutOfResources as error:
+            return Observation(False, error.required, error.limit, f"OutOfResources: {error}"), error
+        return Observation(True, compiled.metadata.shared, self._options.device.shared_memory), None
+
+    def launcher(self, launch: TritonLaunch, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
+        intercepted, recipe = launch.intercepted, fix.recipe if fix else None
+        bound = intercepted.configs[candidate.base]
+        launch.is_replayable = recipe is not None  # the examiner has found that out, which takes a while
+        # A config that was not the last to be bound needs its hook run again.
+        replays = intercepted.call and (recipe or not bound.call or (bound.config and bound.config.pre_hook))
+        call = launch.call(candidate) if replays else bound.call
+        if call is None or (recipe and not all(grid_follows(call, name) for name in recipe.grid_follows)):
+            return None
+        if intercepted.tuner and bound.config:
+            intercepted.tuner.best_config = tuning.changed_config(bound.config, dict(candidate.changes))
+        return functools.partial(loading.launch, self.build(launch.kernel(candidate)), call)
+
+    def milliseconds(self, launcher: Callable[[], None]) -> float:
+        return float(triton.testing.do_bench(launcher, warmup=5, rep=20, return_mode="median"))
