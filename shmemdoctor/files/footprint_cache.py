@@ -12,7 +12,7 @@ from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
 
-_FORMAT = "footprints-1"
+_FORMAT = "footprints-2"  # an entry of format 1 may be the error of a compiler that was killed
 
 
 class FootprintCache:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+_OWN_FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 # Taken before any script can replace them.
 _fork, _exit = os.fork, os._exit
 
@@ -86,6 +87,12 @@ def kill_descendants(sparing: Collection[int] = ()) -> None:
         for child in children:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child.pid, 0)
+
+
+def was_killed_from_outside(code: int) -> bool:
+    """Such an end, as when memory runs out, says nothing of the work. A shell gives a signal as 128 + its number."""
+    number = -code if code < 0 else code - 128
+    return 0 < number < signal.NSIG and number not in _OWN_FAULTS
 
 
 def describe_end(status: int) -> str:

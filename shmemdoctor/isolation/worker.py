@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import signal
+import subprocess
 import tempfile
 import time
 import traceback
@@ -16,6 +17,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import psutil
 
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation import processes
 
 T = TypeVar("T")
@@ -24,7 +26,6 @@ MEMORY_LIMIT = 4 << 30
 _OUTPUT_KEPT = 1 << 20
 _MEMORY_POLL = 0.2
 _PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, functools.partial)
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ class _Unpacker(pickle.Unpickler):
         return self._inherited[pid]
 
 
+class _ToolKilled(BaseException):
+    """It is no Exception, which a compiler would catch and report as an error of the kernel."""
+
+
+def _wait_for_tool(wait: Callable[..., int], process: Any, *arguments: Any, **options: Any) -> int:
+    code = wait(process, *arguments, **options)
+    if processes.was_killed_from_outside(code):
+        tool = os.fsdecode(process.args[0] if isinstance(process.args, (list, tuple)) else process.args).split()[0]
+        raise _ToolKilled(f"was stopped, because {os.path.basename(tool)} was killed from outside")
+    return code
+
+
 class Worker:
     def __init__(self, folder: str, inherited: dict[int, object]) -> None:
         self._inherited = inherited
@@ -86,12 +99,17 @@ class Worker:
     def _serve(self, connection: Any) -> None:
         self.connection.close()
         os.nice(5)  # the script, which finds the next launch, goes first
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)  # a handler of the script's would disguise how a process ended
+        Monkeypatches().wrap(subprocess.Popen, "wait", _wait_for_tool)
         for descriptor in (1, 2):
             os.dup2(self._output.fileno(), descriptor)
         with contextlib.suppress(EOFError):
             while data := connection.recv_bytes():
                 try:
                     outcome = Outcome(_Unpacker(data, self._inherited).load()())
+                except _ToolKilled as killed:
+                    outcome = Outcome(end="fault", detail=str(killed))
                 except MemoryError:
                     outcome = Outcome(end="memory", detail="ran out of memory")
                 except Exception:
@@ -106,9 +124,8 @@ class Worker:
         try:
             status = os.waitpid(self._pid, 0)[1]
         except ChildProcessError:  # the script reaps or ignores all children
-            status = signal.SIGABRT
-        # The system's killer, say, when memory runs out: the work is not to blame.
-        outside = os.WIFSIGNALED(status) and os.WTERMSIG(status) in _FROM_OUTSIDE
+            return Outcome(None, "fault", "ended without an answer", self._take_output())
+        outside = processes.was_killed_from_outside(os.waitstatus_to_exitcode(status))
         return Outcome(None, "fault" if outside else "crash", processes.describe_end(status), self._take_output())
 
     def passed_limit(self) -> Outcome[Any] | None:

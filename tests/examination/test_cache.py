@@ -4,6 +4,7 @@ import textwrap
 import pytest
 from support import Batch
 
+from shmemdoctor.cuda.tools import tools
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.model import Footprint
 
@@ -42,6 +43,29 @@ def test_the_key_holds_all_that_a_footprint_depends_on(tmp_path, monkeypatch):
     assert measure(result="tile")[0] == 0
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     assert measure()[1] > 0
+
+
+KILLABLE = """#!/bin/sh
+case "$*" in {pattern}) [ -e "$0.doomed" ] && kill -KILL {victim};; esac
+exec {ptxas} "$@"
+"""
+
+
+@pytest.mark.parametrize(
+    ("pattern", "victim"), [("*--gpu-name*", "$$"), ("--version", "$$"), ("*--gpu-name*", "$PPID")]
+)
+def test_a_killed_ptxas_or_compiler_is_neither_a_verdict_nor_cached(tmp_path, monkeypatch, pattern, victim):
+    (ptxas := tmp_path / "ptxas").write_text(KILLABLE.format(pattern=pattern, victim=victim, ptxas=tools("ptxas")[0]))
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    monkeypatch.setenv("SHMEMDOCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    script = {"copy": "copied(torch.ones(64, device='cuda'))"}
+    (doomed := tmp_path / "ptxas.doomed").touch()
+    run = Batch(tmp_path, script)["copy"]
+    assert (run.verdict, run.gaps, run.launches[0].problem.kind) == ("incomplete", (), "fault")
+    assert "killed" in run.launches[0].problem.message
+    doomed.unlink()
+    assert Batch(tmp_path, script)["copy"].verdict == "fits"
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"4096", b"1024"), lambda _: b""])

@@ -1,6 +1,11 @@
 import functools
 import os
+import signal
+import subprocess
+import sys
 import time
+
+import pytest
 
 from shmemdoctor.isolation import worker
 from shmemdoctor.isolation.pool import Pool
@@ -39,3 +44,32 @@ def test_a_crash_is_only_blamed_on_work_that_had_a_fresh_process(tmp_path):
         ("healthy", "returned"),
         (None, "crash"),
     ]
+
+
+def signal_self(number):
+    os.kill(os.getpid(), number)
+    time.sleep(30)
+
+
+def run_tool(command):
+    try:
+        subprocess.run(command, shell=True, check=True)
+    except Exception:
+        return "the kernel is wrong"
+
+
+@pytest.mark.parametrize("name", ["KILL", "TERM", "INT", "HUP", "USR1", "XCPU"])
+def test_a_signal_from_outside_is_never_blamed_on_the_work(tmp_path, name):
+    pool = Pool(str(tmp_path), 1)
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        assert pool.run_alone(functools.partial(signal_self, signal.Signals[f"SIG{name}"]), 20).end == "fault"
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    for command in (f"kill -{name} $$", f"sh -c 'kill -{name} $$'; exit $?"):
+        assert pool.run_alone(functools.partial(run_tool, command), 20).end == "fault"
+
+
+@pytest.mark.parametrize("command", ["exit 255", "exit 1", "kill -SEGV $$"])
+def test_a_tools_own_failure_is_left_to_the_work(tmp_path, command):
+    assert Pool(str(tmp_path), 1).run_alone(functools.partial(run_tool, command), 20).value == "the kernel is wrong"

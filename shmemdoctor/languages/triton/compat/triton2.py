@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import triton
 import triton.compiler
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.isolation.processes import was_killed_from_outside
 
 IS_ACTIVE = not hasattr(triton.compiler, "make_backend")
 _HAS_SOURCES = hasattr(triton.compiler, "ASTSource")  # from 2.3
@@ -88,4 +90,10 @@ def measure(
         compile_()
     except _Stop:
         return int(found[0]), found[-1] if whole else None
+    except RuntimeError as error:
+        # C++ runs ptxas here, and prints 0 for a signal that no shell has turned into a status.
+        code = re.search(r"`ptxas` failed with error code (\d+)", str(error))
+        if code and (code[1] == "0" or was_killed_from_outside(int(code[1]))):
+            raise OSError("ptxas was killed from outside") from error
+        raise
     raise OSError("Triton answered from a cache that should have been empty")
