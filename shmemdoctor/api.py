@@ -1,4 +1,4 @@
-"""What the commands do, as functions that return records and print nothing."""
+"""Does what the commands do, in functions that return records and print nothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -50,16 +50,9 @@ def check(
 ) -> Report:
     """Runs a script, or with `module` a module, on each device's virtual GPU, and measures every launch."""
     scripts = swept([Script(str(script), tuple(map(str, arguments)), module)], sweep or {})
-    settings = Settings(scripts=scripts).with_flags(
-        devices=devices,
-        triton=triton,
-        tune=tune,
-        ignore=ignore,
-        headroom=headroom,
-        baseline=baseline,
-        max_growth=max_growth,
-        fixes=fixes,
-        timeout=timeout,
+    settings = Settings(scripts=scripts, timeout=timeout).with_flags(devices=devices, triton=triton, tune=tune)
+    settings = settings.with_flags(
+        fixes=fixes, ignore=ignore, headroom=headroom, baseline=baseline, max_growth=max_growth
     )
     return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
 
@@ -75,7 +68,7 @@ def scan(
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
 ) -> Report:
-    """Every case on `devices` and the common ones. With `smoke`, on those that its manifest names, and compared."""
+    """Measures every case on `devices` and the common ones. `smoke` checks each against its manifest instead."""
     effort = effort_for("default", jobs, timeout, names_in(triton))
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
@@ -102,7 +95,7 @@ def reproduce(
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
 ) -> Report:
-    """One case, by default on the device that shows its failure and on the local GPUs."""
+    """Measures one case, by default on the device that shows its failure and on the local GPUs."""
     effort = effort_for("default", jobs, timeout, names_in(triton))
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
@@ -129,7 +122,7 @@ def reproduce(
 
 
 def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None, dynamic_shared: int = 0) -> Report:
-    """The kernels of a CUDA file or a Triton cache, and with `threads` or `dynamic_shared` a launch of each."""
+    """Judges the kernels of a CUDA file or a Triton cache, and with `threads` or `dynamic_shared` a launch of each."""
     if (threads is not None and threads < 1) or dynamic_shared < 0:
         raise UsageError("--threads must be at least 1, and --dynamic-shared at least 0")
     chosen = Placement(devices, False, Progress()).chosen
@@ -142,14 +135,8 @@ def apply_fixes(path: str | Path) -> None:
 
 
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:
-    return Task(
-        case.name,
-        Program("case", str(case.script)),
-        device,
-        case.tune,
-        host=placement.host(device),
-        tolerance=(case.rtol, case.atol),
-    )
+    program, tolerance = Program("case", str(case.script)), (case.rtol, case.atol)
+    return Task(case.name, program, device, case.tune, host=placement.host(device), tolerance=tolerance)
 
 
 def _distinct(devices: Sequence[Device]) -> list[Device]:

@@ -1,5 +1,6 @@
 """Checks a project's scripts, or its test suite, under its settings."""
 
+import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ class Check:
     map_all: bool = False
     jobs: int | None = None
     new_baseline: Path | None = None
-    """Written with what is found, which then counts as known."""
+    """What is found is written to this file, and then counts as known."""
 
     def of_scripts(self, progress: Progress) -> Report:
         subjects = {}
@@ -71,20 +72,10 @@ class Check:
             raise UsageError(
                 f"a headroom of {settings.headroom} leaves nothing of the {full.shared_memory} B of {full.label}"
             )
-        tasks = [
-            Task(
-                name,
-                subject.program,
-                device,
-                settings.tune,
-                str(settings.fixes) if settings.fixes else None,
-                host=placement.host(device),
-                headroom=settings.headroom.of(device.shared_memory),
-                spread=spread or Spread(),
-            )
-            for name, subject in subjects.items()
-            for device in devices
-        ]
+        fixes, tasks = str(settings.fixes) if settings.fixes else None, []
+        for (name, subject), device in itertools.product(subjects.items(), devices):
+            task = Task(name, subject.program, device, settings.tune, fixes, host=placement.host(device))
+            tasks.append(replace(task, headroom=settings.headroom.of(device.shared_memory), spread=spread or Spread()))
         report = measure(tasks, effort, toolchains_for(settings.triton, progress), progress, portable=spread is None)
         described = [
             replace(run, program=own.name_in_project, arguments=own.program.arguments, sweep=own.sweep)

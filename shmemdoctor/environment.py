@@ -1,4 +1,4 @@
-"""What `shmemdoctor env` finds out. Each part is asked separately, so that one failure hides nothing else."""
+"""Finds out what `shmemdoctor env` shows. Each part is asked separately, so that one failure hides nothing else."""
 
 import contextlib
 import importlib.metadata
@@ -37,7 +37,7 @@ class Environment:
     torch_build: str | None
     triton: str | None
     triton_wanted: str | None
-    """What this torch asks for."""
+    """This is what this torch asks for."""
     triton_matches: bool | None
     driver: str | None
     gpus: tuple[Device, ...]

@@ -1,11 +1,11 @@
-"""The exceptions that a user may meet. The command line prints each as one line and exits 2."""
+"""Holds the exceptions that a user may meet. The command line prints each as one line and exits 2."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class ShmemdoctorError(Exception):
-    """Something that stops the tool from answering."""
+    """Something stops the tool from answering."""
 
 
 class UsageError(ShmemdoctorError):

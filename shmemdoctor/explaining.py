@@ -1,4 +1,4 @@
-"""`explain`, apart from the rest of the API so that it loads nothing that measuring needs."""
+"""Implements `explain`, apart from the rest of the API so that it loads nothing that measuring needs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from shmemdoctor.model.finding import Explanation
 
 
 def explain(log: str | Path | IO[bytes], *, cases: Sequence[str | Path] = ()) -> Explanation:
-    """What the errors in a log mean. `log` is a path, or a file that is open for bytes."""
+    """Returns what the errors in a log mean. `log` is a path, or a file that is open for bytes."""
     known = load_cases(cases)
     if not isinstance(log, (str, Path)):
         return explain_stream(log, "the input", known)

@@ -1,4 +1,4 @@
-"""Paths as a project knows them, wherever it is checked out."""
+"""Writes paths as a project knows them, wherever it is checked out."""
 
 import os
 from pathlib import Path
@@ -11,13 +11,13 @@ def project_root(path: Path, marks: tuple[str, ...] = (".git", "pyproject.toml")
 
 
 def project_path(path: Path) -> str:
-    """Relative to its project, or else to the working folder; of any other file, only the name."""
+    """Makes a path relative to its project, or else to the working folder. Any other file keeps only its name."""
     path = Path(os.path.abspath(path))
     root = project_root(path.parent) or Path.cwd()
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
 def without_checkout(text: str) -> str:
-    """For an argument, which may hold a path."""
+    """Takes the checkout's folder out of an argument, which may hold a path."""
     root = str(project_root(Path.cwd()) or Path.cwd()).rstrip(os.sep)
     return text.replace(root + os.sep, "") if root else text

@@ -1,4 +1,4 @@
-"""What the runner asks of a probe, and what the probe answers.
+"""Holds what the runner asks of a probe, and what the probe answers.
 
 Answers are lines appended to a file. Any process of the probe can write one whole, whatever the script has done to
 its own descriptors, and what was written survives a crash.
@@ -24,50 +24,50 @@ class Program:
     target: str
     arguments: tuple[str, ...] = ()
     folder: str | None = None
-    """Its working folder, if that is not the command's."""
+    """This is its working folder, if that is not the command's."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """How a test suite is shared out, as pytest-xdist's `-n` and `--dist` say."""
+    """Describes how a test suite is shared out, as pytest-xdist's `-n` and `--dist` say."""
 
     workers: int = 1
     dist: str = "load"
     path: tuple[str, ...] = ()
-    """Where the user's pytest finds modules."""
+    """This is where the user's pytest finds modules."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A setting to confirm for one launch."""
+    """Describes a setting to confirm for one launch."""
 
     kernel: str
     site: str
     ordinal: int
-    """Among the distinct launches of this kernel at this site."""
+    """This counts the distinct launches of this kernel at this site."""
     setting: Setting
 
 
 @dataclass(frozen=True)
 class Task:
-    """One program on one device."""
+    """Describes one program on one device."""
 
     subject: str
     program: Program
     device: Device
     tune: tuple[str, ...] = ()
     fixes: str | None = None
-    """A file of fixes to apply."""
+    """This is a file of fixes to apply."""
     trials: tuple[Trial, ...] = ()
     """If there are any, nothing else is examined."""
     host: Device | None = None
-    """The local GPU that executes it."""
+    """This is the local GPU that executes it."""
     private_home: bool = False
-    """Whether the script gets a home folder that is thrown away."""
+    """Says whether the script gets a home folder that is thrown away."""
     tolerance: tuple[float, ...] = ()
-    """Relative and absolute, for a case that is executed."""
+    """A case that is executed may differ from its reference by these, relative and absolute."""
     headroom: int = 0
-    """Bytes that a recommended setting should leave free."""
+    """A recommended setting should leave this many bytes free."""
     spread: Spread = Spread()
 
 
@@ -75,13 +75,13 @@ class Task:
 class Plan:
     tasks: tuple[Task, ...]
     folder: str
-    """Private to this probe, and removed after it."""
+    """The folder is private to this probe, and is removed after it."""
     cache: str
     jobs: int
     timeout: float
     thoroughness: Thoroughness = "default"
     map_all: bool = False
-    """Whether launches that fit get a memory map too."""
+    """Says whether launches that fit get a memory map too."""
 
 
 @dataclass(frozen=True)
@@ -98,22 +98,22 @@ class Unusable:
 
 @dataclass(frozen=True)
 class Found:
-    """A launch as far as it is known. A later event with the same index replaces it."""
+    """Tells of a launch as far as it is known. A later event with the same index replaces it."""
 
     index: int
     launch: Launch
     inherited: tuple[Config, ...] = ()
-    """Configs pruned at this launch that may have won an earlier one with the same key."""
+    """These are configs pruned at this launch that may have won an earlier one with the same key."""
 
 
 @dataclass(frozen=True)
 class LaunchRelied:
-    """Whether the script only tried a launch (a warm-up, or inside a handler for the error) or relies on it."""
+    """Says whether the script only tried a launch (a warm-up, or inside a handler for the error) or relies on it."""
 
     index: int
     tentative: bool
     survived: bool = False
-    """Whether the script is known to have got past it on a real GPU."""
+    """Says whether the script is known to have got past it on a real GPU."""
 
 
 @dataclass(frozen=True)
@@ -173,19 +173,8 @@ class Finished:
 
 
 SuiteEvent = Collected | LaunchInTest | ItemEnded
-Event = (
-    Ready
-    | Unusable
-    | Found
-    | LaunchRelied
-    | SharedWinner
-    | Noticed
-    | Printed
-    | Compiled
-    | Restarted
-    | Finished
-    | SuiteEvent
-)
+LaunchEvent = Found | LaunchRelied | SharedWinner
+Event = Ready | Unusable | Noticed | Printed | Compiled | Restarted | Finished | LaunchEvent | SuiteEvent
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 
 
@@ -214,7 +203,7 @@ class Inbox:
     _offset: int = field(default=0, init=False)
 
     def receive(self) -> Iterator[tuple[int, Event]]:
-        """The whole events that have come since the last call, each with its task."""
+        """Yields the whole events that have come since the last call, each with its task."""
         try:
             with self.channel.path.open("rb") as file:
                 file.seek(self._offset)

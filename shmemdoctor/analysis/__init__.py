@@ -1,1 +1,1 @@
-"""Pure reasoning about footprints: verdicts, the setting search and occupancy. No compiler is needed."""
+"""Reasons about footprints with no compiler: verdicts, the search for a setting, and occupancy."""

@@ -10,13 +10,13 @@ from shmemdoctor.model import Config, Launch, Notice
 class StaleWinners:
     notice: Notice
     certain: bool
-    """Whether it happens whichever config wins."""
+    """Says whether it happens whichever config wins."""
 
 
 def stale_winners(
     earlier: Launch, later: Launch, inherited: Sequence[Config], key: Sequence[str]
 ) -> StaleWinners | None:
-    """For two launches that share one key. `inherited` are the earlier's configs as measured at the later."""
+    """Checks two launches that share one key. `inherited` are the earlier one's configs, as measured at the later."""
     if earlier.verdict != "fits" or later.verdict != "fits":
         return None
     winners = [config.setting for config in earlier.configs if config.fits]

@@ -1,4 +1,4 @@
-"""Why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes."""
+"""Works out why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ _OPERANDS = ("pipelined_load", "dot_operand")
 
 @dataclass(frozen=True)
 class Step:
-    """The need with one knob turned one step."""
+    """Describes the need with one knob turned one step."""
 
     knob: str
     kind: Kind
@@ -24,10 +24,10 @@ class Step:
 class Observations:
     steps: tuple[Step, ...] = ()
     unaligned: int | None = None
-    """The need if nothing were known to be aligned."""
+    """This is the need if nothing were known to be aligned."""
     narrowed: tuple[str, ...] = ()
     narrow_need: int | None = None
-    """The least config's need with those fp32 arguments in 16 bits."""
+    """This is the least config's need with those fp32 arguments in 16 bits."""
 
 
 def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterator[Cause]:

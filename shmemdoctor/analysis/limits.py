@@ -1,4 +1,4 @@
-"""A footprint against a device's limits, in the order in which Triton checks them at load."""
+"""Sets a footprint against a device's limits, in the order in which Triton checks them at load."""
 
 from shmemdoctor.model import Device, Excess, Footprint
 
@@ -9,7 +9,7 @@ _PARTITIONS = 4
 
 
 def excess(footprint: Footprint, device: Device) -> Excess | None:
-    """The first limit that is passed. A need equal to the limit fits."""
+    """Returns the first limit that is passed. A need equal to the limit fits."""
     if footprint.shared is not None and footprint.shared > device.shared_memory:
         return Excess("shared_memory", footprint.shared, device.shared_memory)
     if footprint.tensor_memory and footprint.tensor_memory > device.tensor_memory_columns:
@@ -25,7 +25,7 @@ def fits(footprint: Footprint, device: Device) -> bool:
 
 
 def max_threads(registers: int | None, device: Device) -> int:
-    """The largest block that can launch with this many registers a thread."""
+    """Returns the largest block that can launch with this many registers a thread."""
     warps = _warps_by_registers(registers, device)
     return MAX_THREADS_PER_BLOCK if warps is None else min(MAX_THREADS_PER_BLOCK, warps * device.warp_size)
 
@@ -36,7 +36,7 @@ def registers_of_block(registers: int, threads: int, device: Device) -> int:
 
 
 def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
-    """How many blocks one SM holds at once, or None where a limit or a figure is unknown."""
+    """Returns how many blocks one SM holds at once, or None where a limit or a figure is unknown."""
     warps_by_registers = _warps_by_registers(footprint.registers, device)
     if not (
         warps_by_registers

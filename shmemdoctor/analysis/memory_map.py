@@ -7,7 +7,7 @@ from shmemdoctor.model import Buffer
 
 
 def completed(buffers: Sequence[Buffer], total: int) -> tuple[Buffer, ...]:
-    """Sorted, with overlaps marked. A buffer whose size is unknown (0) or impossible is shown as unattributed."""
+    """Sorts the buffers and marks overlaps. One whose size is unknown (0) or impossible is shown as unattributed."""
     placed = []
     for buffer in buffers:
         if 0 < buffer.size <= total - buffer.offset:

@@ -27,17 +27,17 @@ def merged_reports(reports: Sequence[Report]) -> Report:
     return Report(
         runs=tuple(_told_apart(run, runs) for run in runs),
         command=commands.pop() if len(commands) == 1 else "check",
-        cases=_distinct(one for report in reports for one in report.cases),
-        expectations=_distinct(one for report in reports for one in report.expectations),
+        cases=distinct(one for report in reports for one in report.cases),
+        expectations=distinct(one for report in reports for one in report.expectations),
         # A setting for all of one report's devices says nothing of another report's.
         portable=reports[0].portable if len(runs) == len(reports[0].runs) else (),
-        versions=_distinct(one for report in reports for one in report.versions),
-        reported=_distinct(one for report in reports for one in report.reported),
+        versions=distinct(one for report in reports for one in report.versions),
+        reported=distinct(one for report in reports for one in report.reported),
     )
 
 
 def _merged_runs(runs: Sequence[Run]) -> Run:
-    if len(_distinct(replace(run, compilations=0) for run in runs)) == 1:
+    if len(distinct(replace(run, compilations=0) for run in runs)) == 1:
         return runs[0]
     launches = _with_all_tests(launch for run in runs for launch in run.launches)
     gaps = merged_notices(gap for run in runs for gap in run.gaps if gap.code != "no-launch" or not launches)
@@ -71,5 +71,6 @@ def _with_all_tests(records: Iterable[Tested]) -> tuple[Tested, ...]:
     )
 
 
-def _distinct(records: Iterable[T]) -> tuple[T, ...]:
-    return tuple({repr(record): record for record in records}.values())
+def distinct(records: Iterable[T]) -> tuple[T, ...]:
+    listed = list(records)
+    return tuple(record for index, record in enumerate(listed) if record not in listed[:index])

@@ -1,4 +1,4 @@
-"""A prediction beside what the hardware did."""
+"""Sets a prediction beside what the hardware did."""
 
 from dataclasses import replace
 
@@ -11,11 +11,8 @@ def with_observation(launch: Launch, config: int, observation: Observation) -> t
         return replace(launch, observed=observation), None
     fails = launch.verdict == "fails"
     required = launch.required if fails else launch.configs[config].shared
-    agrees = (observation.loaded, observation.required, observation.available) == (
-        not fails,
-        required,
-        launch.available,
-    )
+    predicted = not fails, required, launch.available
+    agrees = (observation.loaded, observation.required, observation.available) == predicted
     observed = replace(launch, observed=replace(observation, predicted=required, agrees=agrees))
     if agrees:
         return observed, None

@@ -30,7 +30,7 @@ class Safety:
 
 
 class Evaluator(Protocol):
-    """The compiler and the interpreter, as a search uses them."""
+    """A search uses the compiler and the interpreter through these methods."""
 
     def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
 
@@ -104,18 +104,12 @@ class Search:
         return next(candidate for candidate, found in self._fixes.items() if found is fix)
 
     def least(self) -> int | None:
-        """The least need of a setting that is known to be safe."""
-        return min(
-            (
-                footprint.shared
-                for candidate, footprint in self._safe_so_far()
-                if footprint.shared is not None and self._is_declared(candidate)
-            ),
-            default=None,
-        )
+        """Returns the least need of a setting that is known to be safe."""
+        safe = (footprint for candidate, footprint in self._safe_so_far() if self._is_declared(candidate))
+        return min((footprint.shared for footprint in safe if footprint.shared is not None), default=None)
 
     def confirm(self, candidate: Candidate) -> Fix | None:
-        """The fix, if the candidate is safe, compiles to a binary and then still fits."""
+        """Returns the fix, if the candidate is safe, compiles to a binary and then still fits."""
         if candidate not in self._fixes:
             self._fixes[candidate] = None if self._stopped() else self._confirm(candidate)
         return self._fixes[candidate]
@@ -212,11 +206,8 @@ class Search:
         if self.space.size() <= _SMALL_SPACE or all(len(candidate.changes) == 1 for candidate in group):
             return group
         corners = [self._corner(candidate, dict(candidate.changes)) for candidate in group]
-        return [
-            candidate
-            for candidate, corner in zip(group, self._measure(corners), strict=True)
-            if (corner.shared or 0) <= _HOPELESS * self.device.shared_memory
-        ]
+        pairs, most = zip(group, self._measure(corners), strict=True), _HOPELESS * self.device.shared_memory
+        return [candidate for candidate, corner in pairs if (corner.shared or 0) <= most]
 
     def _corner(self, candidate: Candidate, names: Iterable[str]) -> Candidate:
         base, least = self.space.bases[candidate.base], {}

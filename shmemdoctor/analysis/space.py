@@ -1,4 +1,4 @@
-"""The settings that a search may try, and how far each lies from what the author wrote."""
+"""Defines the settings that a search may try, and how far each lies from what the author wrote."""
 
 import itertools
 import math
@@ -16,9 +16,9 @@ class Knob:
     name: str
     kind: Kind
     values: tuple[int, ...]
-    """Ascending."""
+    """The values are in ascending order."""
     declared: bool = True
-    """Whether the author or the user says that it may be turned. Any other knob needs a proof."""
+    """Says whether the author or the user says that it may be turned. Any other knob needs a proof."""
     may_grow: bool = False
 
     def choices(self, written: object) -> list[int]:
@@ -35,7 +35,7 @@ class Knob:
 @dataclass(frozen=True)
 class Candidate:
     base: int
-    """The index of the author's config that it starts from, and whose pre_hook it inherits."""
+    """This is the index of the author's config that it starts from, and whose pre_hook it inherits."""
     changes: tuple[tuple[str, int], ...] = ()
 
     def changed(self, **changes: int) -> "Candidate":
@@ -43,7 +43,7 @@ class Candidate:
 
 
 class Rank(NamedTuple):
-    """How far a candidate lies from its base config. The lesser rank is the closer one."""
+    """Says how far a candidate lies from its base config. The lesser rank is the closer one."""
 
     more_than_stages_differ: bool
     knobs: int
@@ -73,7 +73,7 @@ class Space:
         return self.knobs[name].choices(self.bases[base].get(name))
 
     def step_down(self, base: int, name: str) -> Candidate | None:
-        """With this knob one value lower, or for the warps, which have no better direction, higher if need be."""
+        """Turns a knob one value lower. The warps have no better direction, so they go higher if need be."""
         choices = self.choices(base, name)
         lower = [value for value in choices if value < int(self.bases[base][name] or 0)]
         values = lower[-1:] or (choices[:1] if self.knobs[name].kind == "warps" else [])
@@ -86,7 +86,7 @@ class Space:
         return Rank(any(knob.kind != "stages" for knob, _ in knobs), len(knobs), steps)
 
     def nearest(self, setting: Setting) -> Candidate | None:
-        """`setting` as a change to the listed config that is closest to it."""
+        """Returns `setting` as a change to the listed config that is closest to it."""
         options = []
         for index in self.usable:
             base = self.bases[index]
@@ -98,7 +98,7 @@ class Space:
         return min(options, key=self.rank, default=None)
 
     def reaching(self, setting: Setting, schedule: Mapping[str, Kind]) -> "Space":
-        """With the stages and the warps of `setting` allowed, whatever the author wrote for this device."""
+        """Returns a space that allows the stages and warps of `setting`, whatever the author wrote for this device."""
         knobs = dict(self.knobs)
         for name, kind in schedule.items():
             if type(value := setting.get(name)) is int:
@@ -106,7 +106,7 @@ class Space:
         return Space(self.bases, list(knobs.values()), self.usable)
 
     def by_rank(self) -> Iterator[list[Candidate]]:
-        """Every setting once, in groups of equal rank, the closest first."""
+        """Yields every setting once, in groups of equal rank, the closest first."""
         seen = {self.identity(Candidate(base)) for base in range(len(self.bases))}
         stages = [name for name, knob in self.knobs.items() if knob.kind == "stages"]
         for names in (stages, list(self.knobs)):
@@ -119,7 +119,7 @@ class Space:
                         yield unseen
 
     def size(self) -> int:
-        """No fewer than the number of settings."""
+        """Returns an upper bound on the number of settings."""
         return sum(math.prod(len(self.choices(base, name)) + 1 for name in self.knobs) for base in self.usable)
 
     def _changing(self, count: int, names: Sequence[str]) -> Iterator[Candidate]:

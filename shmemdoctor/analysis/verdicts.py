@@ -1,4 +1,4 @@
-"""What a user would meet at a launch, given the footprint of each config."""
+"""Works out what a user would meet at a launch, given the footprint of each config."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Where, from one Triton to the next, a launch starts or stops fitting."""
+"""Works out where, from one Triton to the next, a launch starts or stops fitting."""
 
 import itertools
 from collections import Counter
@@ -6,21 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from shmemdoctor.model import Launch, Run, VersionChange
 
-_TORCH = {
-    "2.1": "2.1",
-    "2.2": "2.2",
-    "2.3": "2.3",
-    "3.0": "2.4",
-    "3.1": "2.5",
-    "3.2": "2.6",
-    "3.3": "2.7",
-    "3.4": "2.8",
-    "3.5": "2.9",
-    "3.6": "2.10/2.11",
-    "3.7": "2.12/2.13",
-    "3.8": "2.14",
-    "3.9": "2.15/2.16",
-}
+_TORCH = {"2.1": "2.1", "2.2": "2.2", "2.3": "2.3", "3.0": "2.4", "3.1": "2.5", "3.2": "2.6", "3.3": "2.7"}
+_TORCH |= {"3.4": "2.8", "3.5": "2.9", "3.6": "2.10/2.11", "3.7": "2.12/2.13", "3.8": "2.14", "3.9": "2.15/2.16"}
 
 
 def torch_pinning(triton: str | None) -> str | None:
@@ -28,7 +15,7 @@ def torch_pinning(triton: str | None) -> str | None:
 
 
 def numbered(run: Run) -> dict[str, Launch]:
-    """By kernel; a second launch of one is `kernel #2`."""
+    """Returns a run's launches by the kernel's name. A second launch of one kernel is `kernel #2`."""
     seen: Counter[str] = Counter()
     launches = {}
     for launch in run.launches:

@@ -1,4 +1,4 @@
-"""The command line: parse, call the API, render, choose the exit code."""
+"""The command line parses its flags, calls the API, renders the result and chooses the exit code."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ def _root(
 
 
 def main() -> NoReturn:
-    """The one place where exceptions become messages."""
+    """This is the one place where exceptions become messages."""
     try:
         code = app(prog_name="shmemdoctor", standalone_mode=False)
         sys.stdout.flush()

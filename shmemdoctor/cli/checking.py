@@ -1,4 +1,4 @@
-"""`check`: the user's own scripts."""
+"""Implements `check`, which measures the user's own scripts."""
 
 import sys
 from dataclasses import replace
@@ -9,7 +9,7 @@ import typer
 
 import shmemdoctor
 from shmemdoctor.cli.exits import Exit, exit_of_check
-from shmemdoctor.cli.options import Devices, Format, Jobs, Module, Output, ScriptArguments, Tritons, Verbose
+from shmemdoctor.cli.options import Devices, Format, Jobs, Module, Output, ScriptArguments, Timeout, Tritons, Verbose
 from shmemdoctor.cli.output import Destination
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.writing import require_writable
@@ -72,52 +72,27 @@ def check(
     format_name: Format = "text",
     output: Output = None,
     jobs: Jobs = None,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            "--timeout",
-            metavar="SECONDS",
-            help="Time for the script on each device (default 600) and for one compile (120).",
-        ),
-    ] = None,
+    timeout: Timeout = None,
 ) -> Exit:
     """Check every Triton launch of your script on any GPU."""
     from shmemdoctor.checking import Check
     from shmemdoctor.gate.scripts import Script, parse_sweep, swept
     from shmemdoctor.gate.settings import chosen_settings
 
-    settings = chosen_settings(
-        config,
-        no_config,
-        write_baseline,
-        "--",
-        devices=device,
-        triton=triton,
-        tune=tune,
-        ignore=ignore,
-        headroom=headroom,
-        baseline=baseline,
-        max_growth=max_growth,
-        fixes=fixes,
-        timeout=timeout,
-    )
+    measuring = {"devices": device, "triton": triton, "tune": tune, "fixes": fixes, "timeout": timeout}
+    ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
+    settings = chosen_settings(config, no_config, write_baseline, "--", **measuring, **ruling)
     if script is None and (module or not settings.scripts):
         where = settings.file or "pyproject.toml"
-        raise UsageError(
-            "-m needs the name of a module"
-            if module
-            else f"name a SCRIPT, or list 'scripts' under [tool.shmemdoctor] in {where}"
-        )
+        no_script = f"name a SCRIPT, or list 'scripts' under [tool.shmemdoctor] in {where}"
+        raise UsageError("-m needs the name of a module" if module else no_script)
     scripts = settings.scripts if script is None else (Script(script, tuple(arguments or ()), module),)
     settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep or ())))
     if write_fixes:
         _require_fixes_writable(write_fixes, quick=quick)
     work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline).of_scripts
-    report = (
-        Destination(format_name, output, FORMATS, verbose=verbose)
-        .spare(*settings.files, write_baseline, write_fixes)
-        .deliver(work)
-    )
+    destination = Destination(format_name, output, FORMATS, verbose=verbose)
+    report = destination.spare(*settings.files, write_baseline, write_fixes).deliver(work)
     if write_fixes:
         _write_fixes(report, write_fixes)
     return exit_of_check(report)

@@ -1,4 +1,4 @@
-"""What the shell offers for the values of flags."""
+"""Lists what the shell offers for the values of flags."""
 
 from shmemdoctor.report import FORMATS
 

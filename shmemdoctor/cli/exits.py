@@ -1,4 +1,4 @@
-"""The exit codes."""
+"""Holds the exit codes."""
 
 import enum
 

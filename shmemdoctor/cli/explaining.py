@@ -1,4 +1,4 @@
-"""`explain`: from a pasted error to a diagnosis."""
+"""Implements `explain`, which diagnoses a pasted error."""
 
 import sys
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The commands that only list what is known. They import little, so that they start at once."""
+"""Implements the commands that only list what is known. They import little, so that they start at once."""
 
 from typing import Annotated
 
@@ -55,8 +55,5 @@ def cache(
     if clear:
         storage.clear()
     folder, stored = str(machine.cache_folder()), storage.contents()
-    destination.write(
-        listings.cache_json(folder, stored)
-        if format_name == "json"
-        else listings.cache_text(folder, stored, destination.view)
-    )
+    is_json, view = format_name == "json", destination.view
+    destination.write(listings.cache_json(folder, stored) if is_json else listings.cache_text(folder, stored, view))

@@ -1,27 +1,18 @@
-"""`scan`, `reproduce` and `inspect`: the known failures, and CUDA files."""
+"""Implements `scan` and `reproduce` for the known failures, and `inspect` for CUDA files."""
 
+import functools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import shmemdoctor
 from shmemdoctor.cli import completion
 from shmemdoctor.cli.exits import Exit, exit_for, exit_of_check
-from shmemdoctor.cli.options import (
-    Cases,
-    Devices,
-    Execute,
-    Format,
-    Jobs,
-    Output,
-    Timeout,
-    Tritons,
-    Verbose,
-)
+from shmemdoctor.cli.options import Cases, Devices, Execute, Format, Jobs, Output, Timeout, Tritons, Verbose
 from shmemdoctor.cli.output import Destination
 from shmemdoctor.protocol import DEFAULT_TIMEOUT
-from shmemdoctor.report import FORMATS
+from shmemdoctor.report import FORMATS, render
 
 
 def scan(
@@ -37,18 +28,8 @@ def scan(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Measure every known failure on the common GPUs."""
-    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(
-        lambda progress: shmemdoctor.scan(
-            devices=device or (),
-            triton=triton or (),
-            cases=cases or (),
-            execute=execute,
-            smoke=smoke,
-            jobs=jobs,
-            timeout=timeout,
-            progress=progress,
-        ),
-    )
+    work = functools.partial(shmemdoctor.scan, smoke=smoke, **_flags(device, triton, cases, execute, jobs, timeout))
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work)
     outcomes = {expectation.outcome for expectation in report.expectations}
     return exit_for(failed="violated" in outcomes, complete=report.is_complete and "unchecked" not in outcomes)
 
@@ -71,19 +52,9 @@ def reproduce(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Show one known failure, its cause and its fix."""
-    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(
-        lambda progress: shmemdoctor.reproduce(
-            case,
-            as_reported=as_reported,
-            devices=device or (),
-            triton=triton or (),
-            cases=cases or (),
-            execute=execute,
-            jobs=jobs,
-            timeout=timeout,
-            progress=progress,
-        ),
-    )
+    flags = _flags(device, triton, cases, execute, jobs, timeout)
+    work = functools.partial(shmemdoctor.reproduce, case, as_reported=as_reported, **flags)
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work)
     return exit_for(failed=any(found.matches is False for found in report.reported), complete=report.is_complete)
 
 
@@ -103,11 +74,12 @@ def inspect(
     output: Output = None,
 ) -> Exit:
     """Show what each kernel of a CUDA file uses, and whether a launch fits."""
-    report = (
-        Destination(format_name, output, FORMATS, verbose=verbose)
-        .spare(file)
-        .deliver(
-            lambda _: shmemdoctor.inspect(file, devices=device or (), threads=threads, dynamic_shared=dynamic_shared),
-        )
-    )
+    destination = Destination(format_name, output, FORMATS, verbose=verbose).spare(file)
+    report = shmemdoctor.inspect(file, devices=device or (), threads=threads, dynamic_shared=dynamic_shared)
+    destination.write(render(report, destination.format, destination.view))
     return exit_of_check(report)
+
+
+def _flags(device: Any, triton: Any, cases: Any, execute: Any, jobs: Any, timeout: float | None) -> dict[str, Any]:
+    lists = {"devices": device or (), "triton": triton or (), "cases": cases or ()}
+    return {**lists, "execute": execute, "jobs": jobs, "timeout": timeout}

@@ -1,4 +1,4 @@
-"""The flags that the commands share."""
+"""Holds the flags that the commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -59,7 +59,7 @@ Jobs = Annotated[
     ),
 ]
 Timeout = Annotated[
-    float,
+    float | None,
     typer.Option(
         "--timeout",
         metavar="SECONDS",

@@ -1,4 +1,4 @@
-"""Where a report goes. Only the report is written to standard output."""
+"""Sends a report to a file or to standard output, where nothing else is written."""
 
 import os
 import shutil
@@ -10,13 +10,12 @@ from shmemdoctor.errors import UsageError, suggestion
 from shmemdoctor.files.writing import require_writable, write_text
 from shmemdoctor.model import Report
 from shmemdoctor.report import View, render
-from shmemdoctor.runner.progress import Progress
 
 _MIN_WIDTH, _MAX_WIDTH = 40, 120
 
 
 class Destination:
-    """Made before the work starts, so that a wrong format or path costs no time."""
+    """It is made before the work starts, so that a wrong format or path costs no time."""
 
     def __init__(self, format_name: str, path: Path | None, formats: Collection[str], *, verbose: bool = False) -> None:
         if format_name not in formats:
@@ -35,11 +34,11 @@ class Destination:
             raise UsageError(f"the report would overwrite {self._path}, which this command uses: write it elsewhere")
         return self
 
-    def deliver(self, work: Callable[[Progress], Report]) -> Report:
+    def deliver(self, work: Callable[..., Report]) -> Report:
         from shmemdoctor.cli.progress import terminal_progress
 
         with terminal_progress() as progress:
-            report = work(progress)
+            report = work(progress=progress)
         self.write(render(report, self.format, self.view))
         return report
 

@@ -1,4 +1,4 @@
-"""The progress bar and the script's own output, on standard error."""
+"""Shows the progress bar and the script's own output on standard error."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ _LONGEST_LINE = 1 << 16
 
 
 class PlainProgress(Progress):
-    """A context manager. For a pipe or a log: no bar."""
+    """This context manager shows progress with no bar, for a pipe or a log."""
 
     def __init__(self) -> None:
         self._runs = 0

@@ -1,4 +1,4 @@
-"""`report`: saved reports, merged and in any format."""
+"""Implements `report`, which merges saved reports and writes them in any format."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`run`: the user's script, with fixes applied."""
+"""Implements `run`, which runs the user's script with fixes applied."""
 
 import os
 from pathlib import Path

@@ -39,7 +39,7 @@ def _dump(path: Path, *options: str) -> Iterator[str]:
 
 
 def architectures_in(path: Path) -> tuple[set[str], set[str]]:
-    """Of its binary code, and of its PTX."""
+    """Returns the architectures of a file's binary code, and those of its PTX."""
     held: dict[str, set[str]] = {"cubin": set(), "ptx": set()}
     for line in _dump(path, "-lelf", "-lptx"):
         if found := re.search(r"\.(sm_\d+[af]?)\.(cubin|ptx)\s*$", line):
@@ -53,7 +53,7 @@ def ptx_entries_in(path: Path, arch: str) -> set[str]:
 
 
 def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:
-    """Each name once: of the copies in a library, the one that needs most."""
+    """Reads each kernel once. Of the copies in a library, the one that needs most is kept."""
     codes: dict[str, Code] = {}
     name, current = None, arch
     for line in _dump(path, "-res-usage", "-arch", arch):

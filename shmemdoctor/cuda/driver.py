@@ -1,4 +1,4 @@
-"""Launching on a real GPU. Most of these errors poison the context, so use a process for each launch."""
+"""Launches on a real GPU. Most of these errors poison the context, so use a process for each launch."""
 
 import array
 import ctypes
@@ -8,7 +8,7 @@ from shmemdoctor.cuda import nvrtc
 
 
 class LaunchError(Exception):
-    """What the compiler or the driver said."""
+    """The compiler or the driver refused, for the reason in the message."""
 
 
 def load(source: str, name: str, macros: tuple[tuple[str, int], ...], heap_limit: int | None) -> Any:

@@ -12,7 +12,7 @@ _HEADER, _CHUNK = 16, 1 << 20
 
 
 def parts_of(path: Path) -> Iterator[Path]:
-    """Files that together hold all of its fatbins. Each is replaced by the next."""
+    """Yields files that together hold all of its fatbins. Each is replaced by the next."""
     status = path.stat()
     if status.st_size < PART_BYTES or not (spans := _spans(path, status.st_size, status.st_mtime_ns)):
         yield path

@@ -1,4 +1,4 @@
-"""`inspect`: the kernels of a source file, a binary or a Triton cache, judged for each device."""
+"""Implements `inspect`, which judges the kernels of a source file, a binary or a Triton cache for each device."""
 
 import functools
 import json

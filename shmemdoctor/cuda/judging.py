@@ -1,4 +1,4 @@
-"""Whether a CUDA C++ launch works on a device, from its compiled code, and what would make it work."""
+"""Works out from compiled code whether a CUDA C++ launch works on a device, and what would make it work."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ def assess(kernel: Kernel, device: Device) -> Assessment:
 
 
 def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | None]:
-    """The launch, and the kernel with its fix."""
+    """Returns the launch, and the kernel with its fix."""
     found = assess(kernel, device)
     resource, shared = found.resource_on(device), _shared(kernel, found)
     fits = None if found.problem and not found.problem.is_final else not (resource or found.problem)

@@ -1,4 +1,4 @@
-"""A CUDA C++ kernel and how it is launched."""
+"""Describes a CUDA C++ kernel and how it is launched."""
 
 from dataclasses import dataclass, field, replace
 
@@ -16,13 +16,13 @@ class Kernel:
     name: str
     items: int
     threads: int
-    """Of a block. The source can use it as the macro THREADS."""
+    """A block has this many threads. The source can use the number as the macro THREADS."""
     dynamic_shared: int = 0
     opt_in: bool = False
-    """Whether the host asks for more than 48 KiB of shared memory."""
+    """Says whether the host asks for more than 48 KiB of shared memory."""
     heap_limit: int = DEFAULT_HEAP
     switches: dict[str, int] = field(default_factory=dict)
-    """Macros that are 0 or 1. Turning one on is tried as a fix."""
+    """These are macros that are 0 or 1. Turning one on is tried as a fix."""
 
     @property
     def macros(self) -> tuple[tuple[str, int], ...]:
@@ -38,7 +38,7 @@ class Kernel:
         return replace(self, switches={**self.switches, name: 1})
 
     def launch(self) -> list[float]:
-        """On the first visible GPU."""
+        """Launches the kernel on the first visible GPU, and returns its outputs."""
         heap_limit = None if self.heap_limit == DEFAULT_HEAP else self.heap_limit
         function = driver.load(self.source, self.name, self.macros, heap_limit)
         return driver.launch(function, self.items, self.threads, self.dynamic_shared, opt_in=self.opt_in)

@@ -1,4 +1,4 @@
-"""Compiling with NVRTC, which needs neither a toolkit nor a driver."""
+"""Compiles with NVRTC, which needs neither a toolkit nor a driver."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ HOW_TO_GET = "pip install cuda-bindings nvidia-cuda-nvrtc, or install shmemdocto
 @dataclass(frozen=True)
 class Compiled:
     log: str
-    """With what the assembler says of each kernel."""
+    """The log includes what the assembler says of each kernel."""
     ptx: str = ""
     cubin: bytes = b""
 
@@ -30,12 +30,12 @@ def _binding() -> Any:
 
 
 def targets() -> list[str]:
-    """Oldest first."""
+    """Returns the architectures that NVRTC compiles for, oldest first."""
     return [f"sm_{number}" for number in sorted(_binding().nvrtcGetSupportedArchs()[1])]
 
 
 def target_for(arch: str) -> str | None:
-    """A GPU that is older than any target is judged by the oldest. None for one that is newer, or lies between."""
+    """A GPU that is older than any target is judged by the oldest. One that is newer, or lies between, gets None."""
     known = targets()
     return arch if arch in known else known[0] if int(arch[3:]) < int(known[0][3:]) else None
 
@@ -64,11 +64,9 @@ def compile_source(
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = result("ProgramLog").decode(errors="replace").replace("\0", "")
-        return (
-            Compiled(log)
-            if int(status)
-            else Compiled(log, result("PTX").decode(errors="replace").rstrip("\0"), result("CUBIN"))
-        )
+        if int(status):
+            return Compiled(log)
+        return Compiled(log, result("PTX").decode(errors="replace").rstrip("\0"), result("CUBIN"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -1,4 +1,4 @@
-"""Which of a binary's kernels a device would run."""
+"""Works out which of a binary's kernels a device would run."""
 
 import functools
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ def _major(arch: str) -> int:
 
 
 def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
-    """Oldest first. The suffix `a` holds code to one architecture, and `f` to one major version."""
+    """Returns the architectures that are not too new, oldest first. `a` binds code to one, and `f` to one major."""
     own = number_of(device.arch)
     return [
         arch

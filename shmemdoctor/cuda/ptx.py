@@ -1,4 +1,4 @@
-"""Two things that only a kernel's PTX shows."""
+"""Finds heap requests and atomics on local memory, which only a kernel's PTX shows."""
 
 import re
 
@@ -12,7 +12,7 @@ _PLACE = re.compile(r"%\w+|(?<=\[)[A-Za-z_$][\w$]*")
 
 
 def heap_requests(ptx: str) -> list[int | None]:
-    """The bytes of each call of malloc in the code, or None where they are computed at run time."""
+    """Returns the bytes of each call of malloc in the code, or None where they are computed at run time."""
     calls = re.findall(r"st\.param\.\w+\s+\[\w+(?:\+0)?\],\s*([^;]+);[^;]*;\s*call[\w.]*\s+\(\w+\),\s*malloc\b", ptx)
     sizes = [
         call if call.isdigit() else "".join(re.findall(rf"mov\.\w+\s+{re.escape(call)},\s*(\d+);", ptx)[:1])
@@ -23,7 +23,7 @@ def heap_requests(ptx: str) -> list[int | None]:
 
 
 def has_atomic_on_local(ptx: str) -> bool:
-    """Whether the address of a thread's own variable can reach an atomic.
+    """Tells whether the address of a thread's own variable can reach an atomic.
 
     It follows registers and direct calls, and not an address that is stored, returned or passed indirectly.
     """

@@ -1,4 +1,4 @@
-"""Runs for the CUDA C++ cases, in the same records as the others."""
+"""Measures and executes the CUDA C++ cases, and gives the same records as for the others."""
 
 import json
 import os
@@ -76,25 +76,12 @@ def _run(task: Task, launch: Launch, fixed: Any, timeout: float) -> Run:
             )
         repaired = _ask(task, {"kernel": fixed, "tolerance": task.tolerance}, timeout, task.host) if fixed else own
         if (fixed or not error) and not repaired.get("correct"):
-            gaps.append(
-                Notice(
-                    "wrong-result", f"on the GPU, {repaired.get('error') or 'the result differs from the reference'}"
-                )
-            )
+            reason = repaired.get("error") or "the result differs from the reference"
+            gaps.append(Notice("wrong-result", f"on the GPU, {reason}"))
         launch = _with_result(launch, repaired)
     on = task.device.name if executes else None
-    return Run(
-        task.subject,
-        task.device,
-        None,
-        run_verdict([launch], gaps),
-        executes,
-        True,
-        tuple(gaps),
-        tuple(warnings),
-        (launch,),
-        on,
-    )
+    run = Run(task.subject, task.device, None, run_verdict([launch], gaps), launches=(launch,))
+    return replace(run, executed=executes, executed_on=on, gaps=tuple(gaps), warnings=tuple(warnings))
 
 
 def _with_result(launch: Launch, result: dict[str, Any]) -> Launch:

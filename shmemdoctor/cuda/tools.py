@@ -1,4 +1,4 @@
-"""NVIDIA's own programs, which the Triton wheel ships."""
+"""Finds NVIDIA's own programs, which the Triton wheel ships."""
 
 import importlib.util
 import shutil
@@ -9,7 +9,7 @@ from shmemdoctor.errors import UnsupportedSystemError
 
 
 def tools(pattern: str) -> list[str]:
-    """First those of the Triton in use. Triton 2.1 ships too few, but the user's own, later on the path, has them."""
+    """Those of the Triton in use come first. Triton 2.1 ships too few, but the user's own has them."""
     spec = importlib.util.find_spec("triton")
     homes = [
         *([Path(spec.origin).parent] if spec and spec.origin else []),

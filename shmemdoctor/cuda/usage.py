@@ -1,4 +1,4 @@
-"""What a compiled kernel uses, and whether a launch of it fits a device."""
+"""Works out what a compiled kernel uses, and whether a launch of it fits a device."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ WITHOUT_OPT_IN = 49152
 
 @dataclass(frozen=True)
 class Code:
-    """One kernel, compiled for one architecture."""
+    """Describes one kernel, compiled for one architecture."""
 
     name: str
     arch: str
@@ -21,13 +21,13 @@ class Code:
     stack: int | None = None
     spills: int | None = None
     bound: int | None = None
-    """The most threads that its launch bounds allow."""
+    """Its launch bounds allow this many threads at most."""
     static_limit: int | None = None
-    """Set where the assembler refused it for passing this."""
+    """This is set where the assembler refused the kernel for passing it."""
 
 
 def from_assembler(log: str, arch: str, ptx: str) -> Iterator[Code]:
-    """From what `ptxas -v` prints."""
+    """Reads the kernels' figures from what `ptxas -v` prints."""
     refused = re.findall(r"function '(\S+)' uses too much shared data \((0x\w+) bytes.*?(0x\w+) max", log)
     for name, needed, limit in refused:
         yield Code(name, arch, int(needed, 16), static_limit=int(limit, 16))

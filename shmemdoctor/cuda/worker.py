@@ -1,4 +1,4 @@
-"""A CUDA C++ case in a process of its own, which the compiler, the script or the GPU may ruin.
+"""Runs a CUDA C++ case in a process of its own, which the compiler, the script or the GPU may ruin.
 
 Arguments: a file for the answer, the case's script, and a question as JSON.
 """

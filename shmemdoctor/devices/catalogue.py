@@ -16,7 +16,7 @@ COMMON = ("T4", "A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090", "MI3
 
 @cache
 def products() -> tuple[Device, ...]:
-    """Every product, ordered by architecture."""
+    """Returns every product, ordered by architecture."""
     entries = {entry["name"]: entry for entry in _data()["products"]}
     # The file also holds limits that only a compiler enforces, which a Device has no field for.
     known = {field.name for field in fields(Device)}
@@ -38,28 +38,28 @@ def products() -> tuple[Device, ...]:
 
 
 def representatives() -> tuple[Device, ...]:
-    """One product for each architecture."""
+    """Returns one product for each architecture."""
     return _named(*(entry["representative"] for entry in _data()["architectures"].values()))
 
 
 def architectures() -> tuple[Device, ...]:
-    """Every architecture, named `sm_89` or `gfx942`. To a script it looks like its representative."""
+    """Returns every architecture, named `sm_89` or `gfx942`. To a script it looks like its representative."""
     return tuple(replace(device, name=device.arch) for device in representatives())
 
 
 def common_devices() -> tuple[Device, ...]:
-    """The products that `common` stands for."""
+    """Returns the products that `common` stands for."""
     return _named(*COMMON)
 
 
 def aliases(device: Device) -> tuple[str, ...]:
-    """Other names of a product or an architecture, where no rule could derive them."""
+    """Returns other names of a product or an architecture, where no rule could derive them."""
     entries = _data()["architectures"] | {entry["name"]: entry for entry in _data()["products"]}
     return tuple(entries[device.name].get("aliases", ()))
 
 
 def generations() -> dict[str, tuple[str, ...]]:
-    """The architectures behind a name such as Ampere, including some that the catalogue lacks."""
+    """Returns the architectures behind a name such as Ampere, including some that the catalogue lacks."""
     return {name: tuple(archs) for name, archs in _data()["generations"].items()}
 
 

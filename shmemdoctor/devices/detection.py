@@ -1,4 +1,4 @@
-"""The GPUs of this machine. They are asked about in another process, since a driver can hang or crash."""
+"""Detects the GPUs of this machine. It asks in another process, since a driver can hang or crash."""
 
 import ast
 import contextlib
@@ -23,11 +23,11 @@ class Detection:
     gpus: tuple[Device, ...] = ()
     driver: str | None = None
     obstacle: str | None = None
-    """Why nothing can be executed here, in one line."""
+    """This is why nothing can be executed here, in one line."""
 
     @property
     def distinct(self) -> tuple[Device, ...]:
-        """One of each model."""
+        """Returns one of each model."""
         models = {(gpu.driver_name, gpu.arch, gpu.shared_memory): gpu for gpu in reversed(self.gpus)}
         return tuple(gpu for gpu in self.gpus if gpu in models.values())
 
@@ -49,7 +49,7 @@ def detect() -> Detection:
 
 
 def torch_build() -> dict[str, Any]:
-    """What `torch.version` holds, without the seconds that importing torch takes."""
+    """Returns what `torch.version` holds, without the seconds that importing torch takes."""
     values = {}
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
         spec = importlib.util.find_spec("torch")

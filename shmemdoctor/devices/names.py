@@ -16,7 +16,7 @@ _MOST_SUGGESTIONS = 4
 
 
 def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]]) -> tuple[Device, ...]:
-    """The devices of repeated and comma-separated `--device` values, each once, in the order given.
+    """Returns the devices of repeated and comma-separated `--device` values, each once, in the order given.
 
     `local` is called only if a value asks for it.
     """
@@ -43,7 +43,7 @@ def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]])
 
 
 def find_device(name: str) -> Device:
-    """The one product or architecture that `name` stands for; else raises UnknownDeviceError."""
+    """Returns the one product or architecture that `name` stands for, or raises UnknownDeviceError."""
     name = " ".join(name.split())
     if not name:
         raise UnknownDeviceError("a device name is empty; give a product (rtx4090) or an architecture (sm_89)")
@@ -94,7 +94,7 @@ def _find_generation(name: str, spelling: Spelling) -> Device:
 
 
 def _agrees(spelling: Spelling, device: Device) -> bool:
-    """Whether the vendor and the generation in a name hold for the device. An "AMD A10" is no NVIDIA A10."""
+    """Tells whether the vendor and the generation in a name hold for the device. An "AMD A10" is no NVIDIA A10."""
     return spelling.vendors <= {"amd" if device.is_amd else "nvidia"} and all(
         device.arch in _generations().get(generation, ()) for generation in spelling.generations
     )
@@ -107,7 +107,7 @@ def _generations() -> dict[str, tuple[str, ...]]:
 
 @cache
 def _index() -> dict[str, Device]:
-    """Every key that stands for exactly one device."""
+    """Returns every key that stands for exactly one device."""
     owners: defaultdict[str, set[Device]] = defaultdict(set)
     for device in (*catalogue.products(), *catalogue.architectures()):
         keys = short_keys(parse_name(device.name).key) - shared_keys(device.name)

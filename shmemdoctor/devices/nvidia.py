@@ -99,14 +99,9 @@ def _listed_by_cuda() -> list[dict[str, Any]]:
         device, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
         major, minor = (ask("cuDeviceGetAttribute", attribute, device) for attribute in (_MAJOR, _MINOR))
-        gpus.append(
-            {
-                "driver_name": _text(name.value),
-                "arch": f"sm_{major}{minor}",
-                "memory": ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t),
-                **{field: ask("cuDeviceGetAttribute", attribute, device) for field, attribute in _ATTRIBUTES.items()},
-            }
-        )
+        memory = ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
+        limits = {field: ask("cuDeviceGetAttribute", attribute, device) for field, attribute in _ATTRIBUTES.items()}
+        gpus.append({"driver_name": _text(name.value), "arch": f"sm_{major}{minor}", "memory": memory, **limits})
     return gpus
 
 

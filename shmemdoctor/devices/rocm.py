@@ -8,11 +8,8 @@ import torch
 
 def main() -> None:
     gpus = [_described(torch.cuda.get_device_properties(index)) for index in range(torch.cuda.device_count())]
-    print(
-        json.dumps(
-            {"driver": f"ROCm {torch.version.hip}", "gpus": gpus, "obstacle": None if gpus else "no AMD GPU was found"}
-        )
-    )
+    obstacle = None if gpus else "no AMD GPU was found"
+    print(json.dumps({"driver": f"ROCm {torch.version.hip}", "gpus": gpus, "obstacle": obstacle}))
 
 
 def _described(properties: Any) -> dict[str, Any]:

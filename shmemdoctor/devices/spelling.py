@@ -29,16 +29,16 @@ _NOISE = (
 
 
 class Spelling(NamedTuple):
-    """What a name says. The parts beside the key are empty unless the name has them."""
+    """Describes what a name says. The parts beside the key are empty unless the name has them."""
 
     key: str
-    """The model alone: `rtx4090`."""
+    """The key is the model alone, such as `rtx4090`."""
     vendors: frozenset[str]
     generations: frozenset[str]
 
 
 def parse_arch(name: str) -> str | None:
-    """The canonical form of an architecture's name, known or not; None if `name` is not shaped like one."""
+    """Returns the canonical form of an architecture's name, known or not; None if `name` is not shaped like one."""
     match = re.fullmatch(_ARCH, name.strip().lower(), re.VERBOSE)
     if match is None:
         return None
@@ -63,7 +63,7 @@ def parse_name(name: str) -> Spelling:
 
 
 def short_keys(key: str) -> set[str]:
-    """A product's key, and the forms of it that people use: `4090` for `rtx4090`, `rtx6000pro` for `rtxpro6000`."""
+    """Returns a product's key and the forms that people use: `4090` for `rtx4090`, `rtx6000pro` for `rtxpro6000`."""
     keys = {key}
     # A workstation card's bare number is shared with other generations; see `shared_keys`.
     if match := re.fullmatch(r"(?:[gr]tx|rx|quadro(?!rtx)|jetson(?!t\d)|(?:ai)?pro|ryzen)(.+)", key):
@@ -76,7 +76,7 @@ def short_keys(key: str) -> set[str]:
 
 
 def shared_keys(name: str) -> set[str]:
-    """The keys that a workstation card shares with its namesakes: NVIDIA reuses "RTX 6000" in each generation."""
+    """Returns the keys that a workstation card shares with its namesakes: each generation has an "RTX 6000"."""
     match = re.fullmatch(r"Quadro RTX (\d+)|RTX (?:A|PRO )(\d+)(?: Blackwell)?|RTX (\d+) Ada", name)
     if match is None:
         return set()

@@ -1,4 +1,4 @@
-"""What every process of one run knows."""
+"""Holds what every process of one run knows."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from shmemdoctor.source.sites import Sites
 
 @dataclass
 class Scope:
-    """The process that runs the user's code, the test that it is in, if any, and what has been said of that."""
+    """Holds the process that runs the user's code, the test that it is in, if any, and what has been said of that."""
 
     pid: int = 0
     test: str | None = None
@@ -35,7 +35,7 @@ class Context:
 
     @property
     def in_script(self) -> bool:
-        """False in a fork of it, whether the script's own or an examiner."""
+        """This is false in a fork of the script, whether the script's own or an examiner."""
         return os.getpid() == self.scope.pid
 
     def capture_options(self, folder: str | os.PathLike[str]) -> CaptureOptions:

@@ -31,12 +31,12 @@ class Examiner:
         self.found, self._trial = Found(index, launch), trial
         self._captured, self._context = captured, context
         self.candidates: dict[str, Candidate] = {}
-        """Behind `closest` and `smallest`."""
+        """These are the candidates behind `closest` and `smallest`."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
         self._measurer = Measurer(context, heartbeat=lambda: signal.alarm(_WATCHDOG_SECONDS))
 
     def answer_from_cache(self) -> bool:
-        """In the script's own process, which saves a fork. False if there is more to do than to look up."""
+        """Judges in the script's own process, which saves a fork. Returns False if there is more to do."""
         self._measurer.may_compile = False
         try:
             self._judge()

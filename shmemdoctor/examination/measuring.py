@@ -1,4 +1,4 @@
-"""Footprints for compile requests: from the cache, or from the compiler in disposable processes."""
+"""Gets the footprints of compilations from the cache, or from the compiler in disposable processes."""
 
 import functools
 from collections.abc import Callable, Sequence

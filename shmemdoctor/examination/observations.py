@@ -1,4 +1,4 @@
-"""The extra measurements from which the causes of a failure are derived."""
+"""Makes the extra measurements from which the causes of a failure are derived."""
 
 from collections.abc import Sequence
 

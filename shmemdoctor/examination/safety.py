@@ -1,4 +1,4 @@
-"""Whether a changed tile computes what the author's does: both run on the CPU interpreter, and are compared."""
+"""Decides whether a candidate computes what the author's setting does, from its structure and from a test."""
 
 import functools
 

@@ -1,1 +1,1 @@
-"""The formats that users store, and the one way in which files are read and written."""
+"""Holds the formats that users store, and the one way in which files are read and written."""

@@ -1,4 +1,4 @@
-"""The baseline file: what each launch needed. One sorted line a launch, with no folder or line number."""
+"""Reads and writes the baseline, which has one sorted line for each launch, with no folder or line number."""
 
 import hashlib
 import json
@@ -27,12 +27,12 @@ class Entry:
     triton: str
     dtypes: str
     launch: str
-    """Its constexprs and setting, and digests of the rest, as words."""
+    """These words hold its constexprs and its setting, and digests of the rest."""
     verdict: LaunchVerdict
     resource: Resource | None
     bytes: int | None
     origins: tuple[str, ...]
-    """The scripts, with their arguments, or the tests that make it. Of a launch that fits, only the first."""
+    """These scripts, with their arguments, or these tests make it. A launch that fits keeps only the first."""
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -45,7 +45,7 @@ class _Document:
 
 
 def entries_of(run: Run) -> list[Entry]:
-    """One for each launch. Two that read alike, such as kernels from one factory, are numbered."""
+    """Returns an entry for each launch. Two that read alike, such as kernels from one factory, are numbered."""
     seen: Counter[tuple[str, ...]] = Counter()
     entries, script = [], _script_of(run)
     for launch in run.launches:

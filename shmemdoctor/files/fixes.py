@@ -1,4 +1,4 @@
-"""The fixes file: commented, versioned TOML that holds settings and digests, and no code."""
+"""Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The cache of footprints: one small file each, written atomically and checked when read."""
+"""Caches each footprint in a small file, which is written atomically and checked when it is read."""
 
 import contextlib
 import fcntl

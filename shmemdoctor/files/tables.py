@@ -1,4 +1,4 @@
-"""Checked access to a table of a TOML file, with errors that name the file and the key."""
+"""Reads values from a table of a TOML file, with errors that name the file and the key."""
 
 from collections.abc import Collection
 from typing import Any, NoReturn, TypeVar

@@ -11,7 +11,7 @@ from shmemdoctor.errors import UsageError
 
 
 def require_writable(path: Path) -> None:
-    """Checked before the work, which may take minutes."""
+    """This is checked before the work, which may take minutes."""
     folder = path.resolve().parent
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")

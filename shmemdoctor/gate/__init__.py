@@ -1,1 +1,1 @@
-"""What a project asks of its kernels: its settings, its baseline, and the ruling on each launch."""
+"""Holds what a project asks of its kernels: its settings, its baseline, and the ruling on each launch."""

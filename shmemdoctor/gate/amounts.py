@@ -1,4 +1,4 @@
-"""A size that is given in bytes or as a share."""
+"""Reads a size that is given in bytes or as a share."""
 
 import math
 import re

@@ -10,7 +10,7 @@ from shmemdoctor.model import Run
 
 
 def earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
-    """One for each launch. An entry stands for one changed launch at most, and only if its own launch is gone."""
+    """Returns one for each launch. An entry stands for one changed launch at most, and only if its own is gone."""
     by_kernel: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
     for entry in _for(run, baseline):
         by_kernel[entry.kernel, entry.module, entry.dtypes].append(entry)

@@ -1,4 +1,4 @@
-"""Which launches count against a check, given the kernels to ignore, the headroom and the baseline."""
+"""Works out which launches count against a check, given the kernels to ignore, the headroom and the baseline."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -45,23 +45,14 @@ def _ruling(launch: Launch, old: Entry | None, device: Device, settings: Setting
     if is_failing and not has_baseline:
         return None
     if is_failing and not (old and (old.verdict, old.resource) == (launch.verdict, launch.resource)):
-        was = (
-            "the baseline does not have this launch"
-            if old is None
-            else "it used to fit"
-            if old.verdict == "fits"
-            else "it used to fail in another way"
-        )
+        former = "it used to fit" if old and old.verdict == "fits" else "it used to fail in another way"
+        was = former if old else "the baseline does not have this launch"
         return Ruling("new", f"{was}: {change}" if change else was, before, after)
     if before is not None and after is not None and after - before > _allowed_growth(before, settings):
         return Ruling("grown", f"{change}: {after - before:+} B, where {settings.max_growth} is allowed", before, after)
     if is_failing:
-        return Ruling(
-            "known",
-            "the baseline has this failure" + (f": {change}" if before != after and change else ""),
-            before,
-            after,
-        )
+        detail = f": {change}" if before != after and change else ""
+        return Ruling("known", f"the baseline has this failure{detail}", before, after)
     headroom = settings.headroom.of(device.shared_memory)
     if after is None or after <= device.shared_memory - headroom:
         return None

@@ -1,4 +1,4 @@
-"""The scripts to check, and sweeps over their arguments."""
+"""Describes the scripts to check, and sweeps over their arguments."""
 
 import itertools
 import re
@@ -20,14 +20,14 @@ class Script:
     is_module: bool = False
     sweep: Sweep = field(default_factory=dict)
     folder: Path | None = None
-    """Where it runs, if it comes from a settings file."""
+    """This is where it runs, if it comes from a settings file."""
 
     @property
     def placeholders(self) -> set[str]:
         return {name for argument in self.arguments for name in _PLACEHOLDER.findall(argument)}
 
     def variants(self) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
-        """Each combination of values, with the arguments that it gives."""
+        """Yields each combination of values, with the arguments that it gives."""
         choices = [dict.fromkeys(map(str, values)) for values in self.sweep.values()]
         for number, values in enumerate(itertools.product(*choices), 1):
             if number > _MOST_VARIANTS:

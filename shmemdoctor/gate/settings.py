@@ -1,4 +1,4 @@
-"""`[tool.shmemdoctor]` in pyproject.toml, and the flags that beat it."""
+"""Reads `[tool.shmemdoctor]` in pyproject.toml, and the flags that beat it."""
 
 import contextlib
 import re
@@ -37,11 +37,11 @@ class Settings:
     fixes: Path | None = None
     timeout: float = DEFAULT_TIMEOUT
     file: Path | None = None
-    """Where they were read."""
+    """The settings were read from this file."""
 
     @property
     def files(self) -> list[Path | None]:
-        """All that a check under these settings reads."""
+        """Returns all that a check under these settings reads."""
         scripts = (Path(script.folder or "", script.target) for script in self.scripts if not script.is_module)
         return [self.file, self.baseline, self.fixes, *scripts]
 
@@ -65,7 +65,7 @@ def names_in(names: Names) -> tuple[str, ...]:
 def chosen_settings(
     file: str | Path | None, no_file: bool, new_baseline: object, prefix: str, **flags: Any
 ) -> Settings:
-    """For a command line, whose flags start with `prefix`."""
+    """Returns the settings for a command line, whose flags start with `prefix`."""
     if file and no_file:
         raise UsageError(f"{prefix}config and {prefix}no-config: choose one")
     if new_baseline and flags.get("baseline"):
@@ -75,7 +75,7 @@ def chosen_settings(
 
 
 def find_settings(start: Path) -> Settings:
-    """From the nearest pyproject.toml that has the table, up to the top of the repository."""
+    """Reads the nearest pyproject.toml that has the table, looking up to the top of the repository."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         # Another tool's broken file is not ours to refuse.

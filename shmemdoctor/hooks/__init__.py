@@ -1,1 +1,1 @@
-"""Ways into a Python process: replacing attributes, and starting programs. Only the standard library is used."""
+"""Gets into Python processes, by replacing attributes and starting programs. It needs only the standard library."""

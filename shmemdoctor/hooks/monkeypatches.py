@@ -1,4 +1,4 @@
-"""Replacing attributes of other packages, in a way that can be undone."""
+"""Replaces attributes of other packages, in a way that can be undone."""
 
 import contextlib
 import importlib.abc

@@ -7,14 +7,14 @@ from pathlib import Path
 
 
 def python_calling(module: str) -> list[str]:
-    """Without the working folder on the path: a file there must not stand in for torch or for this package."""
+    """Returns a command that calls the module's `main`. No file in the working folder can stand in for a package."""
     path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
     home = str(Path(__file__).parents[2])
     return [sys.executable, "-c", f"import sys; {path}; from {module} import main; main()", home]
 
 
 def run_as_main(target: str, *, is_module: bool) -> None:
-    """As `python` would."""
+    """Runs a script or a module as `python` would."""
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)

@@ -1,9 +1,9 @@
-"""What the user's pytest and the probe's both do to their options."""
+"""Holds what the user's pytest and the probe's both do to their options."""
 
 from typing import Any
 
 WORKER = "shmemdoctor-worker"
-"""The plugin that a pytest has if it runs inside the probe."""
+"""This is the plugin that a pytest has if it runs inside the probe."""
 
 
 def run_in_one_process(config: Any) -> None:

@@ -1,1 +1,1 @@
-"""Disposable processes, with limits on time, memory and cores, for work that may crash or hang."""
+"""Runs work that may crash or hang in disposable processes, with limits on time, memory and cores."""

@@ -26,11 +26,11 @@ class Pool:
         self._idle: list[Worker] = []
 
     def sibling(self) -> "Pool":
-        """With its own account of time."""
+        """Returns a pool on the same cores, with its own account of time."""
         return Pool(self.folder, self.jobs, self._heartbeat)
 
     def run_alone(self, work: Callable[[], T], seconds: float) -> Outcome[T]:
-        """For work that changes its process for good."""
+        """Uses a fresh worker, for work that changes its process for good."""
         idle, self._idle = self._idle, []
         try:
             return self.map([work], seconds)[0]
@@ -45,7 +45,7 @@ class Pool:
         went_well: Callable[[T], bool] = lambda _: True,
         copied: Sequence[object] = (),
     ) -> list[Outcome[T]]:
-        """One outcome per piece of work. After one has hit a limit, those that have not started are given up."""
+        """Returns an outcome per piece of work. After one hits a limit, those that have not started are given up."""
         copied_ids = set(map(id, copied))
         parcels = [Parcel(work, copied_ids) for work in works]
         inherited = {key: value for parcel in parcels for key, value in parcel.objects.items()}

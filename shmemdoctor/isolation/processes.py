@@ -1,4 +1,4 @@
-"""Starting and ending the probe's processes."""
+"""Starts and ends the probe's processes."""
 
 import contextlib
 import ctypes

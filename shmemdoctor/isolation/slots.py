@@ -1,4 +1,4 @@
-"""Semaphores across the probe's processes. The kernel frees a dead holder's locks, so nothing is ever lost."""
+"""Shares cores among the probe's processes. The kernel frees a dead holder's locks, so nothing is ever lost."""
 
 import contextlib
 import fcntl
@@ -7,7 +7,7 @@ import time
 
 
 class Slots:
-    """The right to use a core. A slot belongs to the process that took it, and not to its forks."""
+    """A slot is the right to use a core. It belongs to the process that took it, and not to its forks."""
 
     def __init__(self, folder: str, count: int) -> None:
         self._file = os.open(os.path.join(folder, "slots"), os.O_RDWR | os.O_CREAT, 0o600)
@@ -31,7 +31,7 @@ class Slots:
 
 
 def wait_for_seat(folder: str, count: int) -> int:
-    """The right to be an examiner: a descriptor that a fork inherits. The seat is free when all copies are closed."""
+    """Returns a descriptor that lets a fork be an examiner. The seat is free when all its copies are closed."""
     while True:
         for seat in range(count):
             descriptor = os.open(os.path.join(folder, f"seat-{seat}"), os.O_RDWR | os.O_CREAT, 0o600)

@@ -1,4 +1,4 @@
-"""A forked child that does work which may crash, hang or eat memory, and is thrown away when it does."""
+"""A worker is a fork that does work which may crash, hang or eat memory, and is thrown away when it does."""
 
 import contextlib
 import functools
@@ -34,11 +34,11 @@ class Outcome(Generic[T]):
     end: Literal["returned", "crash", "timeout", "memory", "fault"] = "returned"
     detail: str = ""
     output: str = ""
-    """What the child wrote to its standard output and error."""
+    """This is what the child wrote to its standard output and error."""
 
 
 class Parcel(pickle.Pickler):
-    """Work for a child that is already running. Plain data is copied; any other object, it must have inherited."""
+    """Packs work for a running child. Plain data is copied; any other object, it must have inherited."""
 
     def __init__(self, work: Callable[[], object], copied_ids: set[int]) -> None:
         buffer = io.BytesIO()

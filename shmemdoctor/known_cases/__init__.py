@@ -1,1 +1,1 @@
-"""The registry of known failures: loading a case, and judging a run of it against its manifest."""
+"""Loads the registry of known failures, and judges a run of a case against its manifest."""

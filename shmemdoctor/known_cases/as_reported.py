@@ -1,6 +1,7 @@
-"""A case as its reporter had it: the real library at the pinned version, on their GPU."""
+"""Runs a case as its reporter had it, with the real library at the pinned version, for their GPU."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -20,16 +21,10 @@ def report_of(case: Case) -> Reported:
 
 
 def library_paths(reported: Reported, progress: Progress) -> tuple[str, ...]:
-    def provide(requirement: str) -> str:
-        if requirement in reported.built:
-            return str(
-                packages.provide(
-                    requirement, progress, built_with=reported.built_with, environment=reported.build_environment
-                )
-            )
-        return str(packages.provide(requirement, progress))
-
-    return tuple(map(provide, (*reported.packages, *reported.built)))
+    build: dict[str, Any] = {"built_with": reported.built_with, "environment": reported.build_environment}
+    folders = [packages.provide(requirement, progress) for requirement in reported.packages]
+    folders += [packages.provide(requirement, progress, **build) for requirement in reported.built]
+    return tuple(map(str, folders))
 
 
 def task_for(case: Case, device: Device) -> Task:
@@ -38,7 +33,7 @@ def task_for(case: Case, device: Device) -> Task:
 
 
 def comparisons(case: Case, runs: Sequence[Run]) -> Iterator[Comparison]:
-    """Only on the reporter's architecture and Triton: elsewhere another figure is no difference."""
+    """Compares only on the reporter's architecture and Triton, since elsewhere another figure is no difference."""
     reported = report_of(case)
     versions = SpecifierSet(specifier_of(reported.triton) or "")
     for run in runs:

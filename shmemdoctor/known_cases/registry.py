@@ -14,6 +14,7 @@ from shmemdoctor.model import CaseNote, Device
 FORMAT = 1
 _RANGE = r"(?:[=!]= *\d+(?:\.\d+)*\.\*|(?:[=!<>]=|[<>]|~=(?= *\d+\.)) *\d+(?:\.\d+)*(?:(?:\.post|\.dev|rc|a|b)\d+)?)"
 _MANIFEST = "case.toml"
+_TEXTS = ("title", "source", "cause", "fix")
 _VERDICTS = ("fits", "fails", "broken")
 
 
@@ -21,7 +22,7 @@ _VERDICTS = ("fits", "fails", "broken")
 class Expected:
     device: Device
     triton: str
-    """The versions that it holds for, as a PEP 440 specifier. Empty for all."""
+    """It holds for these versions, given as a PEP 440 specifier. An empty one means all."""
     verdict: str
     kernels: dict[str, str]
 
@@ -33,13 +34,13 @@ class Expected:
 
 @dataclass(frozen=True)
 class Reported:
-    """What the reporter had, and saw."""
+    """Describes what the reporter had, and saw."""
 
     device: Device
     triton: str
     packages: tuple[str, ...]
     built: tuple[str, ...]
-    """Those that have no wheel, and are built beside the user's torch."""
+    """These packages have no wheel, and are built beside the user's torch."""
     built_with: tuple[str, ...]
     build_environment: dict[str, str]
     tune: tuple[str, ...]
@@ -51,13 +52,13 @@ class Reported:
 
 @dataclass(frozen=True)
 class Signs:
-    """How `explain` knows the case in a log."""
+    """Describes how `explain` knows the case in a log."""
 
     kinds: tuple[str, ...]
     kernels: tuple[str, ...]
     libraries: tuple[str, ...]
     errors: tuple[str, ...]
-    """Topics of the recognisers. For a case that is about an error, in whatever kernel."""
+    """These topics of the recognisers match a case that is about an error, in whatever kernel."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Case:
     cause: str
     fix: str
     device: Device
-    """The one that shows the failure."""
+    """This device shows the failure."""
     tune: tuple[str, ...]
     rtol: float
     atol: float
@@ -92,7 +93,7 @@ class Case:
 
 
 def load_cases(folders: Iterable[str | Path] = ()) -> tuple[Case, ...]:
-    """The cases that ship with the tool, then those in `folders`. Each is one case, or a folder of them."""
+    """Returns the cases that ship with the tool, then those in `folders`. Each is one case, or a folder of them."""
     found: dict[str, Case] = {}
     for root in (_shipped(), *map(Path, folders)):
         for folder in _case_folders(root):
@@ -133,20 +134,7 @@ def _load(folder: Path) -> Case:
     path = folder / _MANIFEST
     manifest = Table(read_toml(path, ManifestError), str(path), ManifestError)
     manifest.require_format(FORMAT)
-    manifest.allow_only(
-        "format",
-        "kind",
-        "title",
-        "source",
-        "cause",
-        "fix",
-        "device",
-        "tune",
-        "tolerance",
-        "expect",
-        "reported",
-        "signs",
-    )
+    manifest.allow_only("format", "kind", "device", "tune", *_TEXTS, "tolerance", "expect", "reported", "signs")
     tolerance = manifest.table("tolerance")
     tolerance.allow_only("rtol", "atol")
     case = Case(

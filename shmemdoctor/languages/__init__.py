@@ -1,4 +1,4 @@
-"""The kernel languages, by name. Each is a package whose `language.py` defines `LANGUAGE`, and is loaded on demand."""
+"""Lists the kernel languages. Each is a package whose `language.py` defines `LANGUAGE`, and is loaded on demand."""
 
 import importlib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a kernel language gives the rest of the tool, and what it gets in return.
+"""Defines what a kernel language gives the rest of the tool, and what it gets in return.
 
 A language must write the abstract methods. For each of the others, the default is what "not known" looks like.
 """
@@ -33,12 +33,12 @@ class CaptureOptions:
     device: Device
     sites: Sites
     folder: str
-    """A scratch folder for the process that runs the script."""
+    """This is a scratch folder for the process that runs the script."""
     run_id: str
     """A key that holds this text is shared with no other run."""
     tune: tuple[str, ...] = ()
     host: Device | None = None
-    """The local GPU that executes the script, if one does."""
+    """This is the local GPU that executes the script, if one does."""
 
 
 class Tuning(NamedTuple):
@@ -49,7 +49,7 @@ class Tuning(NamedTuple):
 
 
 class Effects(NamedTuple):
-    """What a launch reads and writes. One that `follows_addresses` can write memory beyond its arguments."""
+    """Describes what a launch reads and writes. One that `follows_addresses` can write memory beyond its arguments."""
 
     definition: str
     arguments: Mapping[str, Any]
@@ -59,7 +59,7 @@ class Effects(NamedTuple):
 
 
 class TileFacts(NamedTuple):
-    """What a kernel's code and its grid say about the knobs that a candidate changes."""
+    """Describes what a kernel's code and its grid say about the knobs that a candidate changes."""
 
     schedule_only: bool = False
     unfollowed: Collection[str] = ()
@@ -70,7 +70,7 @@ class TileFacts(NamedTuple):
 
 
 class Compilation(ABC):
-    """One kernel with one setting. Its `key` is a digest of all that its footprint depends on."""
+    """Describes one kernel with one setting. Its `key` is a digest of all that its footprint depends on."""
 
     key: str
 
@@ -87,7 +87,7 @@ class Compilation(ABC):
 
 
 class CapturedLaunch(ABC):
-    """A launch as the script made it, with one compilation for each config that the author wrote."""
+    """Describes a launch as the script made it, with one compilation for each config that the author wrote."""
 
     language: ClassVar[str]
     compiler: ClassVar[str]
@@ -100,7 +100,7 @@ class CapturedLaunch(ABC):
     configs: Sequence[Compilation]
     tuning: Tuning | None = None
     by_handle = False
-    """Whether the script holds the compiled kernel, and launches that itself."""
+    """Says whether the script holds the compiled kernel, and launches that itself."""
 
     @abstractmethod
     def outline(self) -> Launch:

@@ -1,4 +1,4 @@
-"""What each kind of error means, and what to do next."""
+"""Holds what each kind of error means, and what to do next."""
 
 _SHARED = (
     "Shared memory is a small scratch space on each of the GPU's multiprocessors, not its VRAM. "

@@ -1,4 +1,4 @@
-"""From a log to its findings: each failure once, with the GPUs that it points to, its case and the next command."""
+"""Turns a log into findings: each failure once, with the GPUs that it points to, its case and the next command."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -72,7 +72,7 @@ def _finding(found: Sighting, count: int, cases: Sequence[Case]) -> Finding:
 
 
 def _matches(case: Case, found: Sighting) -> bool:
-    """By kernel or library, never by a figure: many kernels need the same bytes."""
+    """A case matches by kernel or library and never by a figure, since many kernels need the same bytes."""
     signs, origin = case.signs, found.origin
     if found.recogniser.topic in signs.errors:
         return True

@@ -1,4 +1,4 @@
-"""What the traceback around an error says: the kernel, the library, the launching line and the direction."""
+"""Reads the kernel, the library, the launching line and the direction from the traceback around an error."""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Origin:
     direction: Literal["forward", "backward"] | None = None
     script: str | None = None
     folders: frozenset[str] = frozenset()
-    """The names of the folders that the launching file lies in."""
+    """These are the names of the folders that the launching file lies in."""
 
 
 def frames_in(lines: Sequence[str]) -> list[Frame]:

@@ -32,9 +32,9 @@ _LONGEST_RECORD = 1 << 14
 class Line:
     text: str
     speaker: str
-    """Equal for the lines of one process."""
+    """This is equal for the lines of one process."""
     width: int
-    """Before anything was taken off."""
+    """The line had this width before anything was taken off."""
 
 
 def clean_lines(data: bytes) -> list[Line]:

@@ -1,4 +1,4 @@
-"""A log as a stream of UTF-8 bytes, however it was saved."""
+"""Reads a log as a stream of UTF-8 bytes, whether it is text, a notebook or compressed."""
 
 import contextlib
 import gzip
@@ -67,7 +67,7 @@ def _as_utf8(head: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
 
 
 def _outputs(notebook: Any) -> Iterator[str]:
-    """What the cells printed, and the notes in which people paste errors. Not their code."""
+    """Yields what the cells printed, and the notes in which people paste errors, but not their code."""
     for cell in notebook["cells"]:
         if cell.get("cell_type") != "code":
             yield "".join(cell.get("source", ""))

@@ -1,4 +1,4 @@
-"""The table of known errors. To add one, add a row; in a large log, one of CLUES must also be near it.
+"""Holds the table of known errors. To add one, add a row; in a large log, one of CLUES must also be near it.
 
 A pattern is matched against text in lower case with no white space, so a wrapped line makes no difference, and its own
 spaces are only for the reader. NEED and LIMIT stand for the two figures. Every repeat is bounded, so that no input is slow.
@@ -28,7 +28,7 @@ class Recogniser:
     topic: str
     """Names the entry of `explanations.py` that says what it means."""
     clue: str
-    """Text that every match holds; the pattern is not even compiled without it."""
+    """Every match holds this text. The pattern is not even compiled for a log without it."""
     pattern: str
 
     @functools.cached_property

@@ -65,7 +65,7 @@ class _Stream:
         self._lower = self._text.translate(_LOWER)
 
     def _is_wrapped(self, number: int) -> bool:
-        """Whether a terminal broke one number in two, as opposed to a line that happens to start with another."""
+        """Tells whether a terminal broke one number in two, as opposed to a line that happens to start with another."""
         widest = max(line.width for line in self._lines[max(0, number - 3) : number + 2])
         return self._lines[number - 1].width == widest and bool(_REST_OF_A_NUMBER.match(self._lines[number].text))
 
@@ -92,7 +92,7 @@ class _Stream:
     def _repeats(
         self, recogniser: Recogniser, found: re.Match[str], other: tuple[int, int, Recogniser, object]
     ) -> bool:
-        """Whether it only says again, or more vaguely, what an earlier row has found."""
+        """Tells whether it only says again, or more vaguely, what an earlier row has found."""
         start, end, earlier, _ = other
         if found.start() < end and start < found.end():
             return True

@@ -1,4 +1,4 @@
-"""The frozen records that every part of the tool passes around."""
+"""Holds the frozen records that every part of the tool passes around."""
 
 from shmemdoctor.model.device import Device
 from shmemdoctor.model.footprint import Buffer, Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
@@ -30,39 +30,3 @@ from shmemdoctor.model.run import (
     SuiteItem,
     VersionChange,
 )
-
-__all__ = [
-    "Buffer",
-    "CaseNote",
-    "Cause",
-    "Comparison",
-    "Config",
-    "Depth",
-    "Device",
-    "Edit",
-    "Evidence",
-    "Excerpt",
-    "Excess",
-    "Execution",
-    "Expectation",
-    "Fix",
-    "Footprint",
-    "Launch",
-    "LaunchVerdict",
-    "Notice",
-    "Observation",
-    "Portable",
-    "Problem",
-    "Recipe",
-    "Refusal",
-    "Report",
-    "Resource",
-    "Ruling",
-    "Run",
-    "RunVerdict",
-    "Scalar",
-    "Setting",
-    "SuiteItem",
-    "Usage",
-    "VersionChange",
-]

@@ -1,4 +1,4 @@
-"""Records to plain JSON values and back, checked against their annotations."""
+"""Turns records into plain JSON values and back, checked against their annotations."""
 
 import dataclasses
 import functools

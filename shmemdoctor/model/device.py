@@ -1,4 +1,4 @@
-"""A GPU, as far as a kernel's launch depends on it."""
+"""Describes a GPU, as far as a kernel's launch depends on it."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ class Device:
 
     name: str
     arch: str
-    """`sm_89` or `gfx942`."""
+    """It is written as `sm_89` or `gfx942`."""
     shared_memory: int
-    """The most that one block may use, with opt-in."""
+    """This is the most that one block may use, with opt-in."""
     warp_size: int = 32
     tensor_memory_columns: int = 0
     shared_per_multiprocessor: int | None = None
@@ -26,7 +26,7 @@ class Device:
     memory: int = 0
 
     local_index: int | None = None
-    """For a GPU of this machine, its number among those that are visible."""
+    """A GPU of this machine has this number among those that are visible."""
 
     @property
     def is_amd(self) -> bool:
@@ -34,13 +34,13 @@ class Device:
 
     @property
     def capability(self) -> tuple[int, int]:
-        """What `torch.cuda.get_device_capability` returns; ROCm derives it from the gfx number."""
+        """Returns what `torch.cuda.get_device_capability` returns; ROCm derives it from the gfx number."""
         if self.is_amd:
             return int(self.arch[3:-2]), int(self.arch[-2], 16)
         return divmod(int(self.arch.removeprefix("sm_")), 10)
 
     def entry_in(self, visible: str | None) -> str:
-        """For a local GPU: the value of CUDA_VISIBLE_DEVICES that leaves only it, given the present one."""
+        """Returns the value of CUDA_VISIBLE_DEVICES that leaves only this local GPU, given the present value."""
         index = self.local_index or 0
         return visible.split(",")[index] if visible else str(index)
 

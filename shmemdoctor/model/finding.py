@@ -1,4 +1,4 @@
-"""What a log says happened."""
+"""Describes what a log says happened."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,31 +6,22 @@ from typing import Literal
 from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.run import CaseNote
 
-Kind = Literal[
-    "shared_memory",
-    "tensor_memory",
-    "threads",
-    "registers",
-    "launch_resources",
-    "address_space",
-    "compiler_crash",
-    "unclear",
-    "unrelated",
-]
+_Limit = Literal["shared_memory", "tensor_memory", "threads", "registers", "launch_resources", "address_space"]
+Kind = Literal[_Limit, "compiler_crash", "unclear", "unrelated"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What is None was not in the log."""
+    """A field that is None was not in the log."""
 
     kind: Kind
     required: int | None
     available: int | None
     kernel: str | None
     fatal: bool
-    """False for a candidate that an autotuner skipped."""
+    """This is false for a candidate that an autotuner skipped."""
     architectures: tuple[str, ...]
-    """Those that have exactly this limit."""
+    """These architectures have exactly this limit."""
     case: str | None
     count: int = 1
     library: str | None = None
@@ -38,7 +29,7 @@ class Finding:
     direction: Literal["forward", "backward"] | None = None
     config: Setting = field(default_factory=dict)
     room: tuple[str, ...] = ()
-    """The architectures whose limit is no less than `required`."""
+    """These are the architectures whose limit is no less than `required`."""
     message: str = ""
     meaning: str = ""
     advice: str | None = None
@@ -50,4 +41,4 @@ class Explanation:
     findings: tuple[Finding, ...]
     cases: tuple[CaseNote, ...] = ()
     omitted: int = 0
-    """Errors left out after hundreds of different ones."""
+    """This many errors were left out, after hundreds of different ones."""

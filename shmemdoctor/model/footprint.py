@@ -1,4 +1,4 @@
-"""What the compiler says about one setting of one kernel."""
+"""Describes what the compiler says about one setting of one kernel."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ Resource = Literal["shared_memory", "tensor_memory", "threads", "registers", "de
 
 @dataclass(frozen=True)
 class Problem:
-    """Why the compiler gave no answer."""
+    """Describes why the compiler gave no answer."""
 
     kind: Literal["rejected", "error", "crash", "timeout", "memory", "fault"]
     """`rejected` is an error that the autotuner swallows; `fault` is the machine's or this tool's."""
@@ -20,29 +20,29 @@ class Problem:
 
     @property
     def is_final(self) -> bool:
-        """Whether this is the compiler's own answer, which another try would repeat."""
+        """Tells whether this is the compiler's own answer, which another try would repeat."""
         return self.kind in ("rejected", "error", "crash")
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A stretch of shared memory."""
+    """Describes a stretch of shared memory."""
 
     offset: int
     size: int
     kind: str
     source: str | None = None
-    """The line that causes it."""
+    """This is the line that causes it."""
     shape: tuple[int, ...] = ()
-    """Of one copy."""
+    """This is the shape of one copy."""
     dtype: str | None = None
     copies: int = 1
     widened_from: str | None = None
-    """The type that the kernel's source multiplies, where the compiler stores a wider one."""
+    """This is the type that the kernel's source multiplies, where the compiler stores a wider one."""
     shares_space: bool = False
-    """Whether it overlaps a buffer that is in use at another time."""
+    """Says whether it overlaps a buffer that is in use at another time."""
     code: str | None = None
-    """The text of that line."""
+    """This is the text of its source line."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,20 @@ class Footprint:
 
     shared: int | None = None
     tensor_memory: int | None = None
-    """Columns."""
+    """Tensor memory is counted in columns."""
     threads: int | None = None
     measured: Depth | None = None
     registers: int | None = None
-    """Per thread; only a binary has them."""
+    """Each thread has this many registers. Only a binary shows them."""
     spills: int | None = None
-    """Bytes of stack per thread; only a binary has them."""
+    """Each thread has this many bytes of stack. Only a binary shows them."""
     problem: Problem | None = None
     buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Excess:
-    """A limit that a footprint passes."""
+    """Describes a limit that a footprint passes."""
 
     resource: Resource
     required: int

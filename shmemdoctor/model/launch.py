@@ -1,4 +1,4 @@
-"""One kernel launch on one device, and what would make it work."""
+"""Describes one kernel launch on one device, and what would make it work."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,17 +11,17 @@ Evidence = Literal["compiled", "interpreted", "executed"]
 
 @dataclass(frozen=True)
 class Config:
-    """A setting that the kernel's author wrote, as measured."""
+    """Describes a setting that the kernel's author wrote, as measured."""
 
     setting: Setting
     shared: int | None = None
     fits: bool | None = None
-    """None where it was not measured."""
+    """This is None where the config was not measured."""
     measured: Depth | None = None
     tensor_memory: int | None = None
     threads: int | None = None
     resource: Resource | None = None
-    """The first limit that it passes."""
+    """This is the first limit that it passes."""
     problem: Problem | None = None
 
 
@@ -33,7 +33,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Edit:
-    """What the kernel's author would change."""
+    """Describes what the kernel's author would change."""
 
     site: str
     text: str
@@ -41,46 +41,46 @@ class Edit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to apply a fix from outside the library, and to which launch alone."""
+    """Describes how to apply a fix from outside the library, and to which launch alone."""
 
     kernel: str
     file: str
-    """Without its folder."""
+    """The file is named without its folder."""
     source: str
-    """A digest of the kernel and all that it calls."""
+    """This is a digest of the kernel and all that it calls."""
     specialization: str
-    """A digest of the argument types, alignments, constexprs and options that it is compiled with once changed."""
+    """This is a digest of the argument types, alignments, constexprs and options of the changed launch."""
     original: str
-    """The same digest for the launch as its author wrote it."""
+    """This is the same digest for the launch as its author wrote it."""
     layers: int
     """How many heuristics and autotuners wrap the kernel where it is called."""
     change: Setting
     was: Setting
     when: Setting = field(default_factory=dict)
-    """The constexprs that the caller gives."""
+    """These are the constexprs that the caller gives."""
     config: Setting = field(default_factory=dict)
-    """The autotune config that is changed."""
+    """This is the autotune config that is changed."""
     grid_follows: tuple[str, ...] = ()
-    """The changed tiles that the grid must be a function of."""
+    """These are the changed tiles that the grid must be a function of."""
 
 
 @dataclass(frozen=True)
 class Execution:
-    """A case as it ran on a GPU with one working setting."""
+    """Describes a case as it ran on a GPU with one working setting."""
 
     correct: bool
     max_error: float | None
-    """The largest absolute difference from the torch reference."""
+    """This is the largest absolute difference from the torch reference."""
     milliseconds: float | None
-    """Of this launch alone, on the local card."""
+    """This launch alone took so long on the local card."""
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What happened when one config was loaded on a GPU."""
+    """Describes what happened when one config was loaded on a GPU."""
 
     loaded: bool | None
-    """None if it did not get that far."""
+    """This is None if the config did not get as far as loading."""
     required: int | None = None
     available: int | None = None
     error: str | None = None
@@ -90,15 +90,15 @@ class Observation:
 
 @dataclass(frozen=True)
 class Fix:
-    """A setting that was compiled to a binary and fits."""
+    """Describes a setting that was compiled to a binary and fits."""
 
     setting: Setting
     shared: int
     evidence: Evidence
     changed_from: Setting = field(default_factory=dict)
-    """What the author wrote for each knob that is changed."""
+    """This is what the author wrote for each knob that is changed."""
     listed: bool = False
-    """Whether the author listed this tile with these warps, so that only the stages differ."""
+    """Says whether the author listed this tile with these warps, so that only the stages differ."""
     registers: int | None = None
     spills: int | None = None
     spills_heavily: bool = False
@@ -110,48 +110,48 @@ class Fix:
 
 @dataclass(frozen=True)
 class Refusal:
-    """A setting that fits but is not recommended."""
+    """Describes a setting that fits but is not recommended."""
 
     setting: Setting
     changed_from: Setting
     shared: int | None
     reason: str
     fixed_grid: bool = False
-    """Whether the tile could be changed if the grid were changed with it."""
+    """Says whether the tile could be changed if the grid were changed with it."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Of a CUDA C++ kernel or a prebuilt binary. What is None was not measured."""
+    """Describes a CUDA C++ kernel or a prebuilt binary. A field that is None was not measured."""
 
     static_shared: int
     registers: int | None
     stack: int | None
     spills: int | None
     max_threads: int | None
-    """The largest block that can launch."""
+    """This is the largest block that can launch."""
     dynamic_room: int
-    """What is left for dynamic shared memory, with opt-in."""
+    """This is what is left for dynamic shared memory, with opt-in."""
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Some lines of a source file, so that a saved report can show them without the file."""
+    """Holds some lines of a source file, so that a saved report can show them without the file."""
 
     file: str
     line: int
-    """The number of the first."""
+    """This is the number of its first line."""
     text: str
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """What a project's settings and baseline make of a launch. It leaves the verdict as it is."""
+    """Describes what a project's settings and baseline make of a launch. It leaves the verdict as it is."""
 
     outcome: Literal["ignored", "known", "new", "grown", "tight"]
     message: str
     before: int | None = None
-    """The need of its least config, in the baseline."""
+    """This is the need of its least config, in the baseline."""
     after: int | None = None
 
 
@@ -162,50 +162,50 @@ class Launch:
     verdict: LaunchVerdict
     resource: Resource | None = None
     required: int | None = None
-    """What Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
+    """This is what Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
     available: int | None = None
     configs: tuple[Config, ...] = ()
     buffers: tuple[Buffer, ...] = ()
-    """Of the config behind `required`."""
+    """These belong to the config behind `required`."""
     causes: tuple[Cause, ...] = ()
     closest: Fix | None = None
     smallest: Fix | None = None
     least: int | None = None
-    """On a launch that fails, the least shared memory that any safe setting was seen to need."""
+    """On a launch that fails, this is the least shared memory that any safe setting was seen to need."""
     search: Literal["complete", "cut_short", "skipped"] = "skipped"
     rejected: tuple[Refusal, ...] = ()
     unproven: tuple[Refusal, ...] = ()
     problem: Problem | None = None
-    """Why the launch is broken or incomplete."""
+    """This is why the launch is broken or incomplete."""
     observed: Observation | None = None
     definition: str | None = None
-    """Where the kernel is written."""
+    """This is where the kernel is written."""
     autotuned: bool = False
     constants: Setting = field(default_factory=dict)
-    """The constexprs that all configs share."""
+    """These are the constexprs that all configs share."""
     usage: Usage | None = None
     module: str = ""
-    """Where the kernel is written, in a way that does not depend on where the project lies."""
+    """This is where the kernel is written, in a way that does not depend on where the project lies."""
     dtypes: tuple[str, ...] = ()
-    """Of its pointer arguments, each once."""
+    """These are the dtypes of its pointer arguments, each once."""
     signature: str = ""
-    """A digest of its arguments' types and alignments."""
+    """This is a digest of its arguments' types and alignments."""
     caller: str | None = None
-    """The nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
+    """This is the nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
     tests: tuple[str, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
     ruling: Ruling | None = None
 
     @property
     def is_failure(self) -> bool:
-        """Whether it counts against a check."""
+        """Tells whether it counts against a check."""
         if self.ruling:
             return self.ruling.outcome in ("new", "grown", "tight")
         return self.verdict in ("fails", "broken")
 
     @property
     def least_shared(self) -> int | None:
-        """Of the configs that fit, or else of all: the need that decides whether it can launch."""
+        """Returns the need that decides whether it can launch: the least of the configs that fit, or else of all."""
         deciding = [config for config in self.configs if config.fits] or self.configs
         return min((config.shared for config in deciding if config.shared is not None), default=None)
 

@@ -1,4 +1,4 @@
-"""One script or case on one device with one Triton, and a report of several."""
+"""Describes one script or case on one device with one Triton, and a report of several."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,7 +12,7 @@ RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
 
 @dataclass(frozen=True)
 class Notice:
-    """A gap or a warning."""
+    """Describes a gap or a warning."""
 
     code: str
     message: str
@@ -27,13 +27,13 @@ class Notice:
 
 @dataclass(frozen=True)
 class SuiteItem:
-    """A test, as it ran on the virtual GPU. This says nothing of its numerics."""
+    """Describes a test, as it ran on the virtual GPU. This says nothing of its numerics."""
 
     id: str
     end: Literal["finished", "skipped", "stopped"]
     site: str | None = None
     detail: str = ""
-    """Why it was skipped, or the traceback with which it stopped."""
+    """This is why it was skipped, or the traceback with which it stopped."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Run:
     executed: bool = False
     exhaustive: bool = True
     gaps: tuple[Notice, ...] = ()
-    """Reasons why kernels may have been missed. A run with a gap never fits."""
+    """These are reasons why kernels may have been missed. A run with a gap never fits."""
     warnings: tuple[Notice, ...] = ()
     launches: tuple[Launch, ...] = ()
     executed_on: str | None = None
-    """The local card. If it is not `device`, it ran that device's code, and timings are its own."""
+    """This is the local card. If it is not `device`, it ran that device's code, and timings are its own."""
     compilations: int = 0
-    """How often the compiler ran; everything else came from the cache."""
+    """This is how often the compiler ran; everything else came from the cache."""
     program: str | None = None
-    """The script or module of a check, without its arguments."""
+    """This is the script or module of a check, without its arguments."""
     arguments: tuple[str, ...] = ()
     sweep: dict[str, str] = field(default_factory=dict)
     tests: tuple[SuiteItem, ...] = ()
@@ -71,7 +71,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Expectation:
-    """One statement of a case's manifest, set against what was measured."""
+    """Describes one statement of a case's manifest, set against what was measured."""
 
     case: str
     device: str
@@ -82,7 +82,7 @@ class Expectation:
 
 @dataclass(frozen=True)
 class CaseNote:
-    """What a case's manifest tells the reader."""
+    """Holds what a case's manifest tells the reader."""
 
     name: str
     title: str
@@ -93,22 +93,22 @@ class CaseNote:
 
 @dataclass(frozen=True)
 class Portable:
-    """One setting for a launch on all the devices that were checked."""
+    """Describes one setting for a launch on all the devices that were checked."""
 
     subject: str
     triton: str | None
     kernel: str
     site: str
     setting: Setting | None
-    """None where none was found."""
+    """This is None where no setting was found."""
     shared: dict[str, int]
-    """By device; each figure is a binary's."""
+    """Each device's figure comes from a binary."""
     evidence: Evidence | None = None
 
 
 @dataclass(frozen=True)
 class VersionChange:
-    """A launch that fits with one Triton and not with the next one that was checked, or the other way round."""
+    """Describes a launch that fits with one Triton and not with the next one checked, or the other way round."""
 
     subject: str
     device: str
@@ -117,16 +117,16 @@ class VersionChange:
     before: str
     after: str
     fix: str
-    """The one of the two with which it fits."""
+    """The launch fits with this one of the two."""
     torch: str | None
-    """The torch release that pins it."""
+    """This is the torch release that pins it."""
     fixes_run: bool
-    """Whether every other launch fits with it too."""
+    """Says whether every other launch fits with it too."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The figure in a public report, beside the first failure that was measured."""
+    """Describes the figure in a public report, beside the first failure that was measured."""
 
     case: str
     device: str
@@ -139,7 +139,7 @@ class Comparison:
     available: int
     error: str | None
     matches: bool | None
-    """None if it could not be measured."""
+    """This is None if the failure could not be measured."""
     way_out: str
 
 

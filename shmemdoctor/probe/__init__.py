@@ -1,1 +1,1 @@
-"""What runs inside the probe process: capture, measure, prove. Only this and `runtime` import torch or triton."""
+"""The probe is the process that runs the user's program, on a virtual GPU or a real one, and examines its launches."""

@@ -1,4 +1,4 @@
-"""The probe: imports torch and Triton once, then forks a supervisor for each script and device."""
+"""The probe starts here. It imports torch and the languages once, then forks a supervisor for each run."""
 
 import functools
 import gc
@@ -34,13 +34,19 @@ def main() -> None:
 def _serve(plan: Plan, lifeline: int) -> None:
     gc.disable()
     try:
-        from shmemdoctor.probe.preparation import prepare, start
+        import torch
+
+        from shmemdoctor.probe.supervisor import supervise
 
         languages = load_all()
     except Exception as error:
         Channel(plan.folder).send(Unusable(f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"))
         return
-    prepare(plan, languages)
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    for language in languages.values():
+        language.prepare(plan.folder)
     gc.freeze()  # the collector would otherwise copy every page in every fork
     gc.enable()
     Channel(plan.folder).send(Ready(languages["triton"].version))
@@ -55,7 +61,7 @@ def _serve(plan: Plan, lifeline: int) -> None:
         width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
     while waiting or running:
         while waiting and len(running) < width:
-            running.add(processes.fork(functools.partial(start, plan, waiting.pop(), languages)))
+            running.add(processes.fork(functools.partial(supervise, plan, waiting.pop(), languages)))
         if select.select([lifeline], [], [], 0.01)[0] or stopping:
             return
         running = {pid for pid in running if not processes.has_ended(pid)}

@@ -4,23 +4,32 @@ import codecs
 import functools
 import os
 import select
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Mapping
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation import processes
+from shmemdoctor.languages.interface import Language
 from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
 from shmemdoctor.probe.program.trace import Trace
 from shmemdoctor.probe.setup import run_script, run_suite
 from shmemdoctor.probe.suite.attempts import Attempts
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.target_check import check_target
-from shmemdoctor.protocol import Finished, Printed, Restarted
+from shmemdoctor.protocol import Channel, Finished, Plan, Printed, Restarted
+from shmemdoctor.source.sites import Sites
 
 _MAX_OUTPUT = 1 << 20
 _LEAST_GRACE = 3.0
 
 
-def supervise(context: Context) -> None:
+def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    task = plan.tasks[index]
+    if task.program.folder:
+        os.chdir(task.program.folder)
+    root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
+    context = Context(plan, task, Channel(plan.folder, index), Sites(root), languages)
     processes.adopt_orphans()
     helpers = set() if context.plan.thoroughness == "capture" else {processes.fork(lambda: check_target(context))}
     (_supervise_suite if context.task.program.kind == "suite" else _supervise_script)(context, helpers)
@@ -85,7 +94,7 @@ def _supervise_round(context: Context, round_: Round, helpers: set[int], program
 
 
 def _wait_for_script(context: Context, round_: Round, script: int, output: "_Output") -> int | None:
-    """Its status, or None if it is still running."""
+    """Returns its status, or None if it is still running."""
     allowed = context.plan.timeout
     while (elapsed := round_.seconds) < allowed:
         output.forward(0.01)

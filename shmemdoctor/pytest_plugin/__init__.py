@@ -1,4 +1,4 @@
-"""`pytest --shmem-device t4`. Every pytest beside this package loads this module, so it imports next to nothing."""
+"""Adds `--shmem-device` to pytest. Every pytest beside this package loads it, so it imports next to nothing."""
 
 from __future__ import annotations  # an old pytest lacks these types, and must still run without the flag
 

@@ -1,4 +1,4 @@
-"""The user's pytest. It imports none of their code: the probe runs the suite, and the results are reported here."""
+"""Runs in the user's pytest, and imports none of their code. The probe runs the suite, and this reports it."""
 
 import contextlib
 import os
@@ -60,24 +60,11 @@ class Controller(Progress):
             if getattr(option, "usepdb", False) or getattr(option, "trace", False):
                 raise UsageError("the tests run in other processes, so --pdb and --trace cannot reach them")
             machine.require_linux()
-            flags = {name: getattr(option, f"shmem_{name}") for name in _SETTINGS}
-            settings = chosen_settings(
-                option.shmem_config,
-                option.shmem_no_config,
-                option.shmem_write_baseline,
-                "--shmem-",
-                devices=option.shmem_device,
-                **flags,
-            )
+            flags = {"devices": option.shmem_device, **{name: getattr(option, f"shmem_{name}") for name in _SETTINGS}}
             new_baseline = Path(option.shmem_write_baseline) if option.shmem_write_baseline else None
-            self._check = Check(
-                settings,
-                option.shmem_quick,
-                option.shmem_confirm,
-                map_all=option.shmem_verbose,
-                jobs=option.shmem_jobs,
-                new_baseline=new_baseline,
-            )
+            settings = chosen_settings(option.shmem_config, option.shmem_no_config, new_baseline, "--shmem-", **flags)
+            effort = {"quick": option.shmem_quick, "confirm": option.shmem_confirm, "jobs": option.shmem_jobs}
+            self._check = Check(settings, map_all=option.shmem_verbose, new_baseline=new_baseline, **effort)
             output = Path(option.shmem_output) if option.shmem_output else None
             self._destination = Destination(
                 option.shmem_format or "text", output, FORMATS, verbose=option.shmem_verbose

@@ -1,4 +1,4 @@
-"""One pytest result for each test, over all the devices. None of them is called "passed": no result was compared."""
+"""Gives each test one result over all devices. None is called "passed", since no result was compared."""
 
 import os
 from collections.abc import Iterator

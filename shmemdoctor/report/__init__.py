@@ -1,4 +1,4 @@
-"""One small renderer per format. Each has `render(report, view) -> str`."""
+"""Renders a report in any format, and loads only the module that this takes."""
 
 import importlib
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class View:
-    """Where the report will be read."""
+    """Describes where the report will be read."""
 
     width: int = 80
     color: bool = False

@@ -1,4 +1,4 @@
-"""The JSON Schema of the report, made from the records. `python -m shmemdoctor.report.json_schema` prints it."""
+"""Makes the report's JSON Schema from the records. `python -m shmemdoctor.report.json_schema` prints it."""
 
 import dataclasses
 import json

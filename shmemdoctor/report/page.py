@@ -1,4 +1,4 @@
-"""Styled, wrapped lines of plain text. Nothing that is written here is ever read as markup."""
+"""Collects styled, wrapped lines of plain text. Nothing that is written here is ever read as markup."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from shmemdoctor.report import View
 from shmemdoctor.report.words import printable
 
 Part = str | tuple[str, str]
-"""Text, or text and its style."""
+"""A part is a text, or a text and its style."""
 
 STYLES = {
     "fits": "green",

@@ -1,24 +1,11 @@
-"""The phrases that every format shares."""
+"""Holds the phrases that every format shares."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from shmemdoctor.model import (
-    Buffer,
-    Config,
-    Device,
-    Expectation,
-    Fix,
-    Launch,
-    Notice,
-    Observation,
-    Portable,
-    Refusal,
-    Resource,
-    Run,
-    Setting,
-)
+from shmemdoctor.model import Buffer, Device, Expectation, Notice, Portable, Resource, Run, Setting
+from shmemdoctor.model.launch import Config, Fix, Launch, Observation, Refusal
 
 T = TypeVar("T")
 
@@ -32,12 +19,12 @@ _EVIDENCE = {
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that nobody's text can drive a terminal."""
+    """Spells out control characters, so that nobody's text can drive a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def kibibytes(size: int) -> str:
-    """Rounded up, so that an overflow never looks equal to its limit."""
+    """The size is rounded up, so that an overflow never looks equal to its limit."""
     return f"{-(-size * 10 // 1024) / 10:.1f}".removesuffix(".0")
 
 
@@ -102,7 +89,7 @@ def figures_text(launch: Launch) -> str:
 
 
 def brief(launch: Launch, devices: Sequence[Device]) -> str:
-    """What, where and what to do, in a few plain lines."""
+    """Returns what, where and what to do, in a few plain lines."""
     lines = [headline(launch, devices), f"at {short_site(launch.site)}"]
     if launch.required is not None:
         lines[1] += f": {figures_text(launch)}"
@@ -141,7 +128,7 @@ def headline(launch: Launch, devices: Sequence[Device]) -> str:
 
 
 def triton_error(launch: Launch) -> str:
-    """The line that the user would see."""
+    """Returns the line that the user would see."""
     return (
         f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
         f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
@@ -229,19 +216,15 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[Launch, list[Run]]]:
-    """The launches that do not fit, each once with all the runs in which it came out the same."""
-    pairs = [
-        (launch, run)
-        for run in runs
-        for launch in run.launches
-        if all_launches or launch.verdict != "fits" or launch.is_failure
-    ]
+    """Returns the launches that do not fit, each once with all the runs in which it came out the same."""
+    every = ((launch, run) for run in runs for launch in run.launches)
+    pairs = [(launch, run) for launch, run in every if all_launches or launch.verdict != "fits" or launch.is_failure]
     groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, repr(pair[0])))
     return [(group[0][0], [run for _, run in group]) for group in groups]
 
 
 def notices(runs: Iterable[Run]) -> list[tuple[str, Notice, list[Run]]]:
-    """Gaps and then warnings, each once with all the runs that have it."""
+    """Returns gaps and then warnings, each once with all the runs that have it."""
     runs = list(runs)
     entries = [("gap", gap, run) for run in runs for gap in run.gaps]
     entries += [("warning", warning, run) for run in runs for warning in run.warnings]

@@ -2,25 +2,14 @@
 
 from dataclasses import replace
 
+from shmemdoctor import protocol
 from shmemdoctor.analysis.cached_winners import stale_winners
 from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.merging import merged_notices
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run
-from shmemdoctor.protocol import (
-    Compiled,
-    Event,
-    Finished,
-    Found,
-    LaunchRelied,
-    Noticed,
-    Restarted,
-    SharedWinner,
-    SuiteEvent,
-    Task,
-    Thoroughness,
-)
+from shmemdoctor.protocol import Event, Found, SharedWinner, Task, Thoroughness
 from shmemdoctor.runner.suite_assembly import SuiteAssembly
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
@@ -48,24 +37,24 @@ class Assembly:
         self._warnings: list[Notice] = []
 
     def take(self, event: Event) -> None:
-        if isinstance(event, Found):
+        if isinstance(event, protocol.Found):
             self._found[event.index] = event
-        elif isinstance(event, LaunchRelied):
+        elif isinstance(event, protocol.LaunchRelied):
             self._tentative[event.index] = event.tentative
             self._survived.update([event.index] if event.survived else [])
-        elif isinstance(event, SharedWinner):
+        elif isinstance(event, protocol.SharedWinner):
             self._shared_winners.append(event)
-        elif isinstance(event, Noticed) and event.kind == "no_target":
+        elif isinstance(event, protocol.Noticed) and event.kind == "no_target":
             self._no_target = event.notice
-        elif isinstance(event, Noticed):
+        elif isinstance(event, protocol.Noticed):
             (self._gaps if event.kind == "gap" else self._warnings).append(event.notice)
-        elif isinstance(event, Compiled):
+        elif isinstance(event, protocol.Compiled):
             self._compilations += event.count
-        elif isinstance(event, Restarted):
+        elif isinstance(event, protocol.Restarted):
             self._start_round()
-        elif isinstance(event, Finished):
+        elif isinstance(event, protocol.Finished):
             self._finished = True
-        elif isinstance(event, SuiteEvent):
+        elif isinstance(event, protocol.SuiteEvent):
             self._suite.take(event)
 
     def run(self, triton: str, last_words: str) -> Run:
@@ -117,7 +106,7 @@ class Assembly:
         )
 
     def _was_only_tried(self, index: int) -> bool:
-        """Whether the script tried a setting that overflows, and then really launched the kernel with one that fits."""
+        """Tells whether the script tried a setting that overflows, and then launched the kernel with one that fits."""
         tried = self._found[index].launch
         if self._task.program.kind == "suite":
             return tried.verdict == "fails" and self._suite.only_tries(index)

@@ -1,4 +1,4 @@
-"""What this machine lets the tool use."""
+"""Works out what this machine lets the tool use."""
 
 import contextlib
 import math
@@ -22,11 +22,8 @@ def require_linux() -> None:
 
 
 def cache_folder() -> Path:
-    return (
-        Path(os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor"))
-        .expanduser()
-        .absolute()
-    )
+    chosen = os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor")
+    return Path(chosen).expanduser().absolute()
 
 
 def size_of(folder: Path) -> int:
@@ -39,14 +36,14 @@ def size_of(folder: Path) -> int:
 
 
 def usable_jobs(asked: int | None, cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """No more than the CPUs and the memory that this process really has, in a container too."""
+    """Returns no more than the CPUs and the memory that this process really has, in a container too."""
     cpus = min([len(os.sched_getaffinity(0)), *_cpu_quotas(cgroups)])
     memory = min([psutil.virtual_memory().available, *_memory_limits(cgroups)])
     return max(1, min(asked or _MAX_DEFAULT_JOBS, cpus, memory // _MEMORY_PER_JOB))
 
 
 def _groups(root: Path) -> Iterator[Path]:
-    """This process's control group and those above it."""
+    """Yields this process's control group and those above it."""
     yield root
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -1,4 +1,4 @@
-"""From tasks to a report, with each Triton in turn."""
+"""Turns tasks into a report, with each Triton in turn."""
 
 from collections.abc import Sequence
 from dataclasses import replace

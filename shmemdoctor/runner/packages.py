@@ -43,7 +43,7 @@ def stored() -> list[tuple[str, Version, Path]]:
 def provide(
     text: str, progress: Progress, *, built_with: Sequence[str] = (), environment: Mapping[str, str] | None = None
 ) -> Path:
-    """The folder that holds a requirement, without its dependencies. Only a whole install ever gets that name.
+    """Returns the folder that holds a requirement, without its dependencies. Only a whole install ever gets that name.
 
     A package that is `built_with` others is built from source beside them and the user's torch.
     """
@@ -56,7 +56,7 @@ def provide(
 
 
 def newest_on_index(name: str) -> str | None:
-    """None if that cannot be asked."""
+    """Returns None if the index cannot be asked."""
     if importlib.util.find_spec("pip") is None:
         return None
     done = subprocess.run([*_pip(), "index", "versions", name, "--retries=1"], capture_output=True, text=True)
@@ -79,12 +79,8 @@ def install(
         path = os.pathsep.join(filter(None, [*map(str, tools), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, **environment, "PYTHONPATH": path, "TMPDIR": draft}
         options = ["--no-build-isolation"] if tools else ["--only-binary", "triton"]
-        _run(
-            [*_installer(), "--no-deps", *options, "--target", str(target), str(requirement)],
-            variables,
-            requirement,
-            progress,
-        )
+        command = [*_installer(), "--no-deps", *options, "--target", str(target), str(requirement)]
+        _run(command, variables, requirement, progress)
         version = next(target.glob("*.dist-info")).name.removesuffix(".dist-info").rpartition("-")[2]
         folder = _home() / f"{canonicalize_name(requirement.name)}=={version}"
         if not folder.exists():

@@ -1,4 +1,4 @@
-"""Which devices a command is for, and which local GPU, if any, executes each."""
+"""Works out which devices a command is for, and which local GPU, if any, executes each."""
 
 import functools
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class Placement:
 
     @property
     def chosen(self) -> tuple[Device, ...]:
-        """For the user's own code: those that were asked for, or the local ones, or the common ones."""
+        """The user's own code is checked on the devices that were asked for, or the local ones, or the common ones."""
         return self.asked or (self.local[:1] if self._execute else self.local) or common_devices()
 
     def host(self, device: Device) -> Device | None:
@@ -57,7 +57,7 @@ class Placement:
 
 
 def obstacle_to(device: Device, host: Device) -> str | None:
-    """Why `host` cannot run code that was generated for `device`."""
+    """Returns why `host` cannot run code that was generated for `device`."""
     if device.is_amd != host.is_amd:
         return f"the local {host.label} is from another vendor"
     if device.arch != host.arch:

@@ -1,9 +1,10 @@
-"""One setting for all the devices. Libraries branch on the GPU, so each device confirms it in a run of its own."""
+"""Finds one setting for all devices. Libraries branch on the GPU, so each confirms it in a run of its own."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from shmemdoctor.analysis.merging import distinct
 from shmemdoctor.model import Launch, Portable, Run, Setting
 from shmemdoctor.protocol import Task, Trial
 from shmemdoctor.runner.progress import Progress
@@ -14,7 +15,7 @@ _Place = tuple[str, str, int]
 
 
 def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Portable]:
-    """For one program; `runs` are those of `tasks`."""
+    """This is for one program, and `runs` are those of `tasks`."""
     launches = [dict(_by_place(run)) for run in runs]
     hosts = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
     options = {
@@ -54,15 +55,11 @@ def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
 
 
 def _options(launches: Sequence[Launch]) -> list[Setting]:
-    """The recommendations, that of the tightest device first, and last the smallest setting."""
+    """Returns the recommendations, that of the tightest device first, and last the smallest setting."""
     tightest = sorted(launches, key=lambda launch: (launch.available, launch.closest.shared if launch.closest else 0))
-    closest = _distinct([launch.closest.setting for launch in tightest if launch.closest])
+    closest = distinct([launch.closest.setting for launch in tightest if launch.closest])
     smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
-    return _distinct([*closest[: _MAX_TRIES - 1], *smallest])
-
-
-def _distinct(settings: list[Setting]) -> list[Setting]:
-    return [setting for index, setting in enumerate(settings) if setting not in settings[:index]]
+    return list(distinct([*closest[: _MAX_TRIES - 1], *smallest]))
 
 
 class _Quiet(Progress):

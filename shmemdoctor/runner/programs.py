@@ -1,4 +1,4 @@
-"""Naming the Python programs that the tool starts."""
+"""Checks the script or module that the user named, and describes it for a probe."""
 
 import os
 from collections.abc import Sequence

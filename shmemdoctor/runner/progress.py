@@ -1,14 +1,14 @@
-"""How a caller follows the work."""
+"""Defines how a caller follows the work."""
 
 
 class Progress:
-    """Does nothing. Override what you want to hear of."""
+    """The methods do nothing. Override those that you want to hear from."""
 
     def planned(self, runs: int) -> None:
         """This many more runs will be made."""
 
     def working(self, what: str) -> None:
-        """What is being worked on."""
+        """The work has moved on to this."""
 
     def finished(self) -> None:
         """One run is done."""
@@ -17,4 +17,4 @@ class Progress:
         """The script of this run printed something."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know, but that is no part of the report."""
+        """The user should know this, but it is no part of the report."""

@@ -10,25 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shmemdoctor import protocol
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
 from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.model import Run
 from shmemdoctor.model.codec import encode
-from shmemdoctor.protocol import (
-    DEFAULT_TIMEOUT,
-    Channel,
-    Finished,
-    Found,
-    Inbox,
-    ItemEnded,
-    Plan,
-    Printed,
-    Ready,
-    Restarted,
-    Task,
-    Thoroughness,
-    Unusable,
-)
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Channel, Inbox, Plan, Task, Thoroughness
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.assembly import Assembly
 from shmemdoctor.runner.progress import Progress
@@ -43,7 +30,7 @@ class Effort:
     timeout: float = DEFAULT_TIMEOUT
     map_all: bool = False
     paths: tuple[str, ...] = ()
-    """Put first on the probe's path."""
+    """These folders are put first on the probe's path."""
 
 
 def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
@@ -58,9 +45,9 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
         with _probe(plan, log, effort.paths) as probe:
             for _ in _until_it_ends(probe):
                 for index, event in inbox.receive():
-                    if isinstance(event, Unusable):
+                    if isinstance(event, protocol.Unusable):
                         raise UnsupportedSystemError(event.reason)
-                    if isinstance(event, Ready):
+                    if isinstance(event, protocol.Ready):
                         triton = event.triton
                     else:
                         assemblies[index].take(event)
@@ -75,16 +62,16 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
 
 def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> None:
     name = f"{task.subject} on {task.device.name}"
-    if isinstance(event, Printed):
+    if isinstance(event, protocol.Printed):
         progress.printed(name, event.text)
-    elif isinstance(event, Restarted):
+    elif isinstance(event, protocol.Restarted):
         progress.note(f"{name} starts again: {event.reason}")
-    elif isinstance(event, ItemEnded):
+    elif isinstance(event, protocol.ItemEnded):
         done, total = assembly.tests_done
         progress.working(f"{task.device.name}: {done} of {total} tests")
-    elif isinstance(event, Found) and task.program.kind != "suite":
+    elif isinstance(event, protocol.Found) and task.program.kind != "suite":
         progress.working(f"{task.device.name}: {event.launch.kernel}")
-    elif isinstance(event, Finished):
+    elif isinstance(event, protocol.Finished):
         progress.finished()
 
 

@@ -1,4 +1,4 @@
-"""What the cache folder holds."""
+"""Lists and clears what the cache folder holds."""
 
 import shutil
 from dataclasses import dataclass
@@ -26,17 +26,14 @@ def contents() -> list[Stored]:
 
 
 def clear() -> None:
-    """Only what the tool made: the folder may be one that the user keeps other things in."""
+    """Removes only what the tool made, since the user may keep other things in the folder."""
     cache = machine.cache_folder()
     patterns = ("packages/*/.draft-*", "packages/*/*==*", "footprints-[0-9]*")
     try:
         for folder in [found for pattern in patterns for found in cache.glob(pattern)]:
             # Renamed first, so that an interrupted removal leaves nothing that looks whole.
-            doomed = (
-                folder.rename(folder.with_name(f".draft-{folder.name.replace('==', '-')}"))
-                if "==" in folder.name
-                else folder
-            )
+            draft = folder.with_name(f".draft-{folder.name.replace('==', '-')}")
+            doomed = folder.rename(draft) if "==" in folder.name else folder
             shutil.rmtree(doomed)
     except OSError as error:
         raise ShmemdoctorError(f"cannot clear {cache}: {error.strerror}") from None

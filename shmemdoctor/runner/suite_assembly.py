@@ -34,7 +34,7 @@ class SuiteAssembly:
         return tuple(sorted({tie.test for tie in self._ties.get(index, ()) if tie.test}, key=self._position))
 
     def only_tries(self, index: int) -> bool:
-        """Whether every test that makes the launch is ready for it to overflow, and then runs to its end."""
+        """Tells whether every test that makes the launch is ready for it to overflow, and then runs to its end."""
         ends = [self._ended[test].end if test in self._ended else None for test in self.tests_of(index)]
         return index in self._ties and all(tie.tentative for tie in self._ties[index]) and set(ends) <= {"finished"}
 
@@ -42,7 +42,7 @@ class SuiteAssembly:
         return tuple(sorted(launches, key=lambda launch: self._position(launch.tests[0]) if launch.tests else -1))
 
     def gaps(self, known: Sequence[Notice], found: Collection[int]) -> Iterator[Notice]:
-        """For what a dead worker took with it."""
+        """Yields a gap for whatever a dead worker took with it."""
         explained = {test for gap in known for test in gap.tests}
         if lost := tuple(item.id for item in self.items() if item.end == "stopped" and item.id not in explained):
             yield Notice("test-stopped", "the test did not run to its end", tests=lost)

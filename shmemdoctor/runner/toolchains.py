@@ -1,4 +1,4 @@
-"""Which Triton, and which other packages, go first on a probe's path."""
+"""Works out which Triton, and which other packages, go first on a probe's path."""
 
 import contextlib
 import importlib.util
@@ -20,7 +20,7 @@ OLDEST = Version("2.1")
 @dataclass(frozen=True)
 class Toolchain:
     version: Version | None = None
-    """None for whatever the environment has."""
+    """None stands for whatever Triton the environment has."""
     paths: tuple[str, ...] = ()
 
     @property
@@ -29,7 +29,7 @@ class Toolchain:
 
 
 def toolchains_for(names: Sequence[str], progress: Progress) -> list[Toolchain]:
-    """Oldest first. All names are checked before anything is downloaded."""
+    """Returns them oldest first. All names are checked before anything is downloaded."""
     specifiers = [specifier_of(name) for name in names]
     if not specifiers:
         return [Toolchain()]
@@ -39,7 +39,7 @@ def toolchains_for(names: Sequence[str], progress: Progress) -> list[Toolchain]:
 
 
 def specifier_of(name: str) -> str | None:
-    """None for the latest."""
+    """Returns a PEP 440 specifier, or None for the latest."""
     name = name.strip().lower().removeprefix("v")
     if name == "latest":
         return None
@@ -51,7 +51,7 @@ def specifier_of(name: str) -> str | None:
 
 
 def own_version() -> Version | None:
-    """Of the Triton that a probe gets by itself, without importing it."""
+    """Returns the version of the Triton that a probe gets by itself, without importing it."""
     with contextlib.suppress(OSError, ValueError):
         spec = importlib.util.find_spec("triton")
         if (

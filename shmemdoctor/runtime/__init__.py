@@ -1,1 +1,1 @@
-"""What runs inside the user's own process."""
+"""Holds what runs inside the user's own process."""

@@ -1,4 +1,4 @@
-"""What `shmemdoctor run` becomes: python -c '...' FIXES script|module TARGET [ARGS]..."""
+"""`shmemdoctor run` becomes this program: python -c '...' FIXES script|module TARGET [ARGS]..."""
 
 import sys
 

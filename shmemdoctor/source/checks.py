@@ -1,4 +1,4 @@
-"""Whether running code reads a value only to check it, so that no answer can change which kernels are launched."""
+"""Works out whether running code reads a value only to check it, so that no answer can change what is launched."""
 
 import ast
 import builtins
@@ -15,40 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmemdoctor.source import sites
+from shmemdoctor.source import sites, syntax
 from shmemdoctor.source.handlers import is_caught
-from shmemdoctor.source.syntax import (
-    UNRESOLVED,
-    called_name,
-    dotted,
-    is_cast,
-    local_names,
-    parents_in,
-    parse_file,
-    resolve,
-    scope_of,
-)
+from shmemdoctor.source.syntax import UNRESOLVED, called_name, dotted, is_cast, local_names, parents_in, resolve
 
 _ASSERTS = re.compile(r"_?assert.*")
 _READS = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero", "bool", "int", "float"}
 _HARMLESS_MODULES = {"torch", "numpy", "math", "builtins", "logging", "warnings", "pytest", "_pytest", "_warnings"}
-_CHANGES_THE_COURSE = {
-    "autograd",
-    "backward",
-    "ops",
-    "compile",
-    "checkpoint",
-    "func",
-    "vmap",
-    "map",
-    "filter",
-    "next",
-    "setattr",
-    "skip",
-    "xfail",
-    "exit",
-    "importorskip",
-}
+_RUNS_CODE = {"autograd", "backward", "ops", "compile", "checkpoint", "func", "vmap", "map", "filter", "next"}
+_CHANGES_THE_COURSE = {*_RUNS_CODE, "setattr", "skip", "xfail", "exit", "importorskip"}
 _VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float, list, tuple, dict, logging.Logger)
 _METHODS = {name for kind in (torch.Tensor, np.ndarray, str, logging.Logger) for name in dir(kind) if name[-1] != "_"}
 _METHODS |= {"items", "keys", "get"}
@@ -59,7 +34,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 @dataclass(frozen=True)
 class Check:
     passes_with: bool | None
-    """The truth value that lets it pass, where the source shows that."""
+    """This is the truth value that lets it pass, where the source shows that."""
 
 
 def check_here(*, sizing: bool = False) -> Check | None:
@@ -82,8 +57,8 @@ def check_here(*, sizing: bool = False) -> Check | None:
 
 @functools.lru_cache(maxsize=4096)
 def _place(path: str, line: int) -> tuple[ast.stmt | None, _Function | None]:
-    """The innermost statement at a line, and its function."""
-    tree = parse_file(path)
+    """Returns the innermost statement at a line, and its function."""
+    tree = syntax.parse_file(path)
     around = [
         node for node in ast.walk(tree) if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
@@ -98,7 +73,7 @@ def _place(path: str, line: int) -> tuple[ast.stmt | None, _Function | None]:
 
 
 def _claim_of(statement: ast.stmt) -> tuple[ast.expr, bool] | None:
-    """The expression that the statement tests, and whether it should be true."""
+    """Returns the expression that the statement tests, and whether it should be true."""
     if isinstance(statement, ast.Assert):
         return statement.test, True
     if isinstance(statement, ast.If) and not statement.orelse and _fails(statement.body[-1]):
@@ -142,7 +117,7 @@ def _only_checks(test: ast.expr, scope: Mapping[str, Any], function: _Function |
 
 
 def _is_harmless(function: _Function, scope: Mapping[str, Any], depth: int) -> bool:
-    """Whether all that it can do is to return, to raise and to log."""
+    """Tells whether all that it can do is to return, to raise and to log."""
     body = [node for statement in function.body for node in ast.walk(statement)]
     has_effect = any(
         isinstance(node, (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await))
@@ -200,13 +175,13 @@ def _is_harmless_function(callee: Any, depth: int) -> bool:
     if function is None:
         return False
     return _is_harmless(
-        function, ChainMap(dict.fromkeys(local_names(function), UNRESOLVED), dict(scope_of(callee))), depth
+        function, ChainMap(dict.fromkeys(local_names(function), UNRESOLVED), dict(syntax.scope_of(callee))), depth
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def _definition(path: str, line: int) -> _Function | None:
-    functions = (node for node in ast.walk(parse_file(path)) if isinstance(node, _Function))
+    functions = (node for node in ast.walk(syntax.parse_file(path)) if isinstance(node, _Function))
     return next(
         (node for node in functions if min([node.lineno, *(one.lineno for one in node.decorator_list)]) == line), None
     )

@@ -1,4 +1,4 @@
-"""The source lines around a failure."""
+"""Collects the source lines around a failure."""
 
 import itertools
 import linecache

@@ -1,4 +1,4 @@
-"""Which line of the user's code, or of their library, is running."""
+"""Works out which line of the user's code, or of their library, is running."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def is_machinery(path: str) -> bool:
-    """Whether the file belongs to Python, torch, Triton, pytest or this tool."""
+    """Tells whether the file belongs to Python, torch, Triton, pytest or this tool."""
     if "/_pytest/" in path or "/pluggy/" in path:
         return True
     if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
@@ -26,7 +26,7 @@ def is_machinery(path: str) -> bool:
 
 
 def frames() -> Iterator[FrameType]:
-    """The stack without this tool's own frames, innermost first."""
+    """Yields the stack without this tool's own frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         path = frame.f_code.co_filename
@@ -57,13 +57,10 @@ class Sites:
         return self.of(user_frame())
 
     def caller(self) -> str | None:
-        """The nearest line of the project's own, if the running one is a library's."""
+        """Returns the nearest line of the project's own, if the running one is a library's."""
         paths = ((frame, frame.f_code.co_filename) for frame in frames())
-        own = (
-            f
-            for f, path in paths
-            if self.shorten(path) != path and "-packages/" not in self.shorten(path) and not is_machinery(path)
-        )
+        below = ((frame, path) for frame, path in paths if self.shorten(path) != path and not is_machinery(path))
+        own = (frame for frame, path in below if "-packages/" not in self.shorten(path))
         frame = next(own, None)
         return None if frame is None or frame is user_frame() else self.of(frame)
 

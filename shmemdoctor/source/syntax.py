@@ -1,4 +1,4 @@
-"""Kernels as syntax trees, and the Python objects that their names stand for."""
+"""Parses code into syntax trees, and finds the Python objects that their names stand for."""
 
 import ast
 import builtins
@@ -20,7 +20,7 @@ def parse(source: str) -> ast.AST:
 
 @functools.lru_cache(maxsize=64)
 def parse_file(path: str) -> ast.Module:
-    """Empty where the source cannot be had."""
+    """The tree is empty where the source cannot be had."""
     try:
         return ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
@@ -28,7 +28,7 @@ def parse_file(path: str) -> ast.Module:
 
 
 def scope_of(function: Any) -> Mapping[str, Any]:
-    """What a Python function can see outside itself."""
+    """Returns what a Python function can see outside itself."""
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -37,7 +37,7 @@ def scope_of(function: Any) -> Mapping[str, Any]:
 
 
 def dotted(node: ast.AST) -> tuple[str, ...] | None:
-    """`a.b.c` as its three names."""
+    """Returns `a.b.c` as its three names."""
     if isinstance(node, ast.Name):
         return (node.id,)
     if isinstance(node, ast.Attribute) and (head := dotted(node.value)):

@@ -1,4 +1,4 @@
-"""What the code at a line does with a number that it reads from a tensor."""
+"""Works out what the code at a line does with a number that it reads from a tensor."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ from typing import Literal
 from shmemdoctor.source.syntax import called_name, dotted, is_cast, parents_in, parse_file
 
 Use = Literal["shown", "kept", "decides"]
-"""Only printed or logged; handed on as the same float, to code that is out of sight; or anything else."""
+"""A value is only printed or logged, or is handed on as the same float to code out of sight, or decides."""
 
 _READS = {"item", "tolist", "numpy", "allclose", "equal", "float", "int"}
 _SHOWS = {"print", "pprint", "format", "str", "repr", "write", "set_postfix", "set_description", "add_scalar"}
@@ -31,7 +31,7 @@ def use_of_read(frame: FrameType, *, plain: bool, asserted: Use = "decides") -> 
 
 
 def _use_from(frame: FrameType | None, callee: str | None, plain: bool, asserted: Use) -> Use:
-    """Of the value that this frame reads, or gets from `callee`. If it is returned, the caller's use counts too."""
+    """Judges the value that this frame reads, or gets from `callee`. If it is returned, the caller's use counts."""
     if frame is None:
         return _escape(plain)
     use, returned = _use_at(frame.f_code.co_filename, frame.f_lineno, callee, plain, asserted)
@@ -57,7 +57,7 @@ class _Flow:
         self._followed: set[tuple[ast.AST, str, bool]] = set()
         self._function = self._scope(start)
         self.returned: set[bool] = set()
-        """Each `plain` with which the value is returned."""
+        """This holds each `plain` with which the value is returned."""
 
     def use(self, node: ast.AST, *, plain: bool) -> Use:
         """`plain` is set once the value has become an ordinary number, which cannot be followed at run time."""

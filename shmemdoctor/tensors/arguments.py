@@ -1,4 +1,4 @@
-"""The tensors among a kernel's arguments, however they are wrapped."""
+"""Finds the tensors among a kernel's arguments, however they are wrapped."""
 
 import contextlib
 import copy
@@ -35,19 +35,19 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
 
 @contextlib.contextmanager
 def on_plain_cpu() -> Iterator[None]:
-    """Without the virtual GPU."""
+    """Switches the virtual GPU off inside the block."""
     torch.set_num_threads(1)
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 def bytes_of(storage: Any) -> Any:
-    """The storage's own memory as an array."""
+    """Returns the storage's own memory as an array."""
     if not storage.nbytes():
         return np.empty(0, np.uint8)
     return np.frombuffer((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
 
 
 def _wraps_tensor(value: Any) -> bool:
-    """A tensor descriptor, or what `triton.reinterpret` returns."""
+    """Tells whether it is a tensor descriptor, or what `triton.reinterpret` returns."""
     return "base" in getattr(value, "__dict__", ())

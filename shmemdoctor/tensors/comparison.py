@@ -1,4 +1,4 @@
-"""Whether two runs of a kernel left the same outputs, up to the rounding that another order of summation brings."""
+"""Tells whether two runs of a kernel left the same outputs, up to the rounding of another order of summation."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _WORST_ELEMENT = 4  # times the tolerance of the whole
 
 
 def emptiness(data: TensorSnapshot, outputs: dict[int, Any]) -> str | None:
-    """Why these outputs could not tell a wrong setting from a right one."""
+    """Returns why these outputs could not tell a wrong setting from a right one."""
     if not outputs:
         return "it leaves its outputs unchanged on this data"
     for index, after in outputs.items():

@@ -1,4 +1,4 @@
-"""Tensors of the right shape that take no memory until they are written."""
+"""Makes tensors of the right shape that take no memory until they are written."""
 
 import mmap
 from typing import Any
@@ -12,7 +12,7 @@ _CUDA_ALIGNMENT = 512
 
 
 def lazy_zeros(size: int) -> Any:
-    """A storage of `size` bytes."""
+    """Returns a storage of `size` bytes."""
     if size < _WORTH_A_MAPPING:
         return torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
     return _mapped(size)
@@ -33,7 +33,7 @@ def align(storage: Any) -> None:
 
 
 def on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The operator's result, without values."""
+    """Returns the operator's result, without values."""
 
     def shape_only(tensor: Any) -> Any:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

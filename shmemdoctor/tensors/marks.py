@@ -1,4 +1,4 @@
-"""What the virtual GPU knows of a tensor: where it claims to be, and which of its values were never computed.
+"""Holds what the virtual GPU knows of a tensor: where it claims to be, and which of its values were never computed.
 
 Both are kept on the storage, so that views share them.
 """
@@ -18,12 +18,12 @@ _untyped_storage = (
 
 @dataclass(frozen=True)
 class Origin:
-    """A kernel or an operator that did not run."""
+    """Describes a kernel or an operator that did not run."""
 
     key: str
     label: str = field(compare=False)
     obstacle: str | None = None
-    """Why it cannot be computed on the CPU either."""
+    """This is why it cannot be computed on the CPU either."""
 
 
 Origins = frozenset[Origin]
@@ -32,19 +32,19 @@ EXACT: Origins = frozenset()
 
 class _Thread(threading.local):
     place: int | None = None
-    """Where the running torch function puts a tensor that it makes from nothing. None is the host."""
+    """This is where the running torch function puts a tensor that it makes from nothing. None is the host."""
     moving = False
-    """Whether that also holds for tensors made from others."""
+    """Says whether that also holds for tensors made from others."""
     reading = False
-    """Whether a read is already accounted for."""
+    """Says whether a read is already accounted for."""
     device = 0
 
 
 thread = _Thread()
 exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
-"""Storages whose address the script has taken."""
+"""These are storages whose address the script has taken."""
 recordings: list["weakref.WeakSet[Any]"] = []
-"""Storages written while a CUDA graph is captured."""
+"""These are storages written while a CUDA graph is captured."""
 
 
 def storage_of(tensor: Any) -> Any:
@@ -58,7 +58,7 @@ def storage_of(tensor: Any) -> Any:
 
 
 def place_named(device: Any) -> int | None:
-    """The index of the virtual GPU that a `device=` argument names, or None for any other device."""
+    """Returns the index of the virtual GPU that a `device=` argument names, or None for any other device."""
     if isinstance(device, int):
         return device
     device = torch.device(device)

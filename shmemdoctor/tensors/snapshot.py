@@ -1,4 +1,4 @@
-"""A private copy of a launch's tensors, with random numbers wherever its own would prove nothing."""
+"""Makes a private copy of a launch's tensors, with random numbers wherever its own would prove nothing."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -43,7 +43,7 @@ class TensorSnapshot:
             bytes_of(storage)[:] = before
 
     def changes(self) -> dict[int, Any]:
-        """The bytes of each storage that is no longer as it was."""
+        """Returns the bytes of each storage that is no longer as it was."""
         now = map(bytes_of, self.storages)
         return {index: data.copy() for index, data in enumerate(now) if not np.array_equal(data, self.before[index])}
 

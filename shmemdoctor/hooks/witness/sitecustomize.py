@@ -1,4 +1,4 @@
-"""Loaded by each Python process that a checked script starts. Notes whether it imports a GPU library."""
+"""Each Python process that a checked script starts loads this, which notes whether it imports a GPU library."""
 
 import importlib.machinery
 import importlib.util
@@ -17,7 +17,7 @@ class _Witness:
 
 
 def _load_shadowed() -> None:
-    """The user's own sitecustomize, which this one hides."""
+    """Loads the user's own sitecustomize, which this one hides."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:

@@ -1,1 +1,1 @@
-"""The kernels that `torch.compile` generates."""
+"""Captures the kernels that `torch.compile` generates."""

@@ -1,4 +1,4 @@
-"""Kernels that `torch.compile` generates. Inductor calls the compiler itself, and launches them its own way."""
+"""Claims the kernels that Inductor generates. It calls Triton's compiler itself, and launches them its own way."""
 
 import os
 from typing import Any
@@ -40,7 +40,7 @@ class Inductor(Language):
 
 
 def _has_alternatives() -> bool:
-    """Whether the kernel being compiled is one choice among several, so that Inductor survives its overflow."""
+    """Tells whether the kernel being compiled is one choice among several, so that Inductor survives its overflow."""
     for frame in sites.frames():
         if frame.f_code.co_filename.endswith(("select_algorithm.py", "autotune_process.py")):
             return True

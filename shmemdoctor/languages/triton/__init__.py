@@ -1,1 +1,1 @@
-"""Triton, behind the language interface. `language.py` is the way in."""
+"""Puts Triton behind the language interface. `language.py` is the way in."""

@@ -24,24 +24,24 @@ _REMEMBERED_TUNINGS = 512
 
 @dataclass(frozen=True)
 class BoundConfig:
-    """One config of a launch."""
+    """Describes one config of a launch."""
 
     kernel: StandIn
     config: Any = None
     call: Call | None = None
-    """As it reached the JIT function."""
+    """This is the call as it reached the JIT function."""
 
 
 @dataclass
 class InterceptedCall:
     call: Call | None
-    """As the script made it. None for a kernel that was compiled by hand."""
+    """This is the call as the script made it, or None for a kernel that was compiled by hand."""
     configs: list[BoundConfig] = field(default_factory=list)
     warmup: bool = False
     tuner: Any = None
     tuning_key: str | None = None
     inherited: list[BoundConfig] = field(default_factory=list)
-    """Configs that are pruned here, but may have won an earlier launch with the same key."""
+    """These are configs that are pruned here, but may have won an earlier launch with the same key."""
 
 
 class _TuningStarts(BaseException):
@@ -84,17 +84,12 @@ class Capture:
     def install(self, patches: Monkeypatches) -> None:
         functions.wrap_run(patches, self._run_function)
         tuning.wrap_with_subclasses(patches, Heuristics, {"run": self._run_layer})
-        hooks = {
-            "run": self._run_tuner,
-            "warmup": self._warm_tuner,
-            "_bench": self._bench,
-            "prune_configs": self._prune,
-        }
-        tuning.wrap_with_subclasses(patches, Autotuner, hooks)
+        hooks = {"run": self._run_tuner, "warmup": self._warm_tuner, "_bench": self._bench}
+        tuning.wrap_with_subclasses(patches, Autotuner, {**hooks, "prune_configs": self._prune})
 
     @contextlib.contextmanager
     def _within(self, call: Call) -> Iterator[InterceptedCall]:
-        """The launch that this call is part of. The outermost layer reports it."""
+        """Returns the launch that this call is part of. The outermost layer reports it."""
         outer, config = _thread.captured, _thread.config
         if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
             yield outer
@@ -189,7 +184,7 @@ class Capture:
 
 
 def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:
-    """For an autotuner that chose without benchmarking."""
+    """Finds the config of an autotuner that chose without benchmarking."""
     if tuner is None:
         return None
     configs = (getattr(tuner, "best_config", None), *tuner.configs)
@@ -197,7 +192,7 @@ def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:
 
 
 def _outline(call: Call) -> str:
-    """All that a heuristic or Triton's binder can see of the arguments, short of the values in tensors."""
+    """Returns all that a heuristic or Triton's binder can see of the arguments, short of the values in tensors."""
 
     def outline(value: Any) -> object:
         if isinstance(value, torch.Tensor):

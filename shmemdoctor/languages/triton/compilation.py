@@ -1,4 +1,4 @@
-"""One Triton kernel with one setting: its cache key, and its compilation in a disposable process."""
+"""Keys one Triton kernel with one setting for the cache, and compiles it in a disposable process."""
 
 import functools
 import hashlib
@@ -109,7 +109,7 @@ def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
 
 def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The metadata and the code of each stage."""
+    """Returns the metadata and the code of each stage."""
     _own_folder(scratch)
     kernel = request.compile()
     return kernel.metadata._asdict(), dict(kernel.asm)

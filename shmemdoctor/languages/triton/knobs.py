@@ -12,7 +12,7 @@ _WARPS = (1, 2, 4, 8)
 def knobs_for(
     bases: Sequence[Setting], *, autotuned: Iterable[str], named: Iterable[str], found: Iterable[str], depths: set[str]
 ) -> list[Knob]:
-    """The knobs of a launch.
+    """Returns the knobs of a launch.
 
     `autotuned` constexprs stay within the range that the author listed. Those `named` by the user, and those `found`
     in the kernel, only shrink. `depths` are the constexprs that give a loop's number of stages.

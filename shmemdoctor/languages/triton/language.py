@@ -1,4 +1,4 @@
-"""Triton's side of the language interface."""
+"""Defines Triton's side of the language interface."""
 
 import os
 from collections.abc import Callable, Sequence

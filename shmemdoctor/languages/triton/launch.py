@@ -1,4 +1,4 @@
-"""A captured Triton launch: its settings, its knobs, and the kernel that any change of them would give."""
+"""Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives."""
 
 import functools
 import hashlib
@@ -149,14 +149,14 @@ class TritonLaunch(CapturedLaunch):
 
     @functools.cached_property
     def is_replayable(self) -> bool:
-        """Whether walking the layers gives the captured kernels. A wrapper of a library's own may do more."""
+        """Tells whether walking the layers gives the captured kernels. A wrapper of a library's own may do more."""
         try:
             return all(self._bind(Candidate(base)).key == kernel.key for base, kernel in enumerate(self.configs))
         except Exception:
             return False
 
     def call(self, candidate: Candidate) -> Call:
-        """The call that reaches the JIT function, with the heuristics evaluated anew."""
+        """Returns the call that reaches the JIT function, with the heuristics evaluated anew."""
         call = self.intercepted.call
         assert call is not None
         return descend(call, self.intercepted.configs[candidate.base].config, dict(candidate.changes))
@@ -171,7 +171,7 @@ class TritonLaunch(CapturedLaunch):
         )
 
     def _is_pruned(self, candidate: Candidate) -> bool:
-        """Whether the author's own `early_config_prune` rules this tile out."""
+        """Tells whether the author's own `early_config_prune` rules this tile out."""
         tuner, call = self.intercepted.tuner, self.intercepted.call
         base = self.intercepted.configs[candidate.base].config
         if not (call and base and getattr(tuner, "early_config_prune", None)):
@@ -209,7 +209,7 @@ class TritonLaunch(CapturedLaunch):
         return describe_value({name: value for name, value in constants.items() if name not in self.roles.depths})
 
     def _constexprs(self, names: set[str]) -> list[str]:
-        """Those of `names` that are integer constexprs, in the kernel's order."""
+        """Returns those of `names` that are integer constexprs, in the kernel's order."""
         if self.function is None:
             return []
         constants = self.configs[0].request.constants
@@ -236,7 +236,7 @@ def _setting(bound: BoundConfig, names: Sequence[str]) -> Setting:
 
 
 def _fp32_inputs(call: Call | None, roles: Roles) -> list[tuple[str, ...]]:
-    """The large ones first: small tensors of statistics and scales stay fp32 in 16-bit models."""
+    """The large ones come first, since small tensors of statistics and scales stay fp32 in 16-bit models."""
     tensors = {name: tensor for name, value in (call.named if call else {}).items() for tensor in tensors_of([value])}
     inputs = {name: tensor for name, tensor in tensors.items() if name not in roles.written} or tensors
     largest = max((tensor.numel() for tensor in inputs.values()), default=0)

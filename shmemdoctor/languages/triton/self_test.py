@@ -1,4 +1,4 @@
-"""The script that `shmemdoctor env` checks, to see what works here."""
+"""`shmemdoctor env` checks this script, to see what works here."""
 
 import torch
 import triton

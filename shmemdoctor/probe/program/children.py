@@ -1,4 +1,4 @@
-"""Processes that the script starts. Their GPU work is out of sight, so any that may do some leaves a gap.
+"""Watches the processes that a script starts. Their GPU work is out of sight, so any that may do some is a gap.
 
 A forked child stays on the virtual GPU, and reports a launch itself. A new Python loads the witness.
 """
@@ -45,7 +45,7 @@ class Children:
         patches.wrap(os, "system", lambda system, command: self._run(command, None, lambda _: system(command)))
 
     def report(self) -> None:
-        """What has happened since the last call."""
+        """Reports what the children have done since the last call."""
         reported = []
         for site, record in self._sites.items():
             if record.exists():

@@ -13,7 +13,7 @@ def holds_kernels(path: str) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def names_in(path: str) -> bytes:
-    """The ends of a binary, where the names of its libraries and of its sections lie."""
+    """Returns the ends of a binary, where the names of its libraries and of its sections lie."""
     try:
         with open(path, "rb") as file:
             head = file.read(_HEAD)

@@ -1,4 +1,4 @@
-"""The launch sink of a script's process. It numbers the launches, and has each new one examined."""
+"""Receives the launches of a script's process, numbers them, and has each new one examined."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ Numbering = Callable[[tuple[str, ...]], tuple[int, bool]]
 
 
 class Gpu(Protocol):
-    """The virtual or the real GPU, as a recorder uses it. `examine` comes first, once for each index."""
+    """A recorder uses the virtual or the real GPU through this. `examine` comes first, once for each index."""
 
     def examine(self, index: int, launch: CapturedLaunch) -> None: ...
 

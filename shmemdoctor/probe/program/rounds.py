@@ -1,4 +1,4 @@
-"""What a script's process and its supervisor tell each other.
+"""Holds what a script's process and its supervisor tell each other.
 
 A script runs in rounds. When it reads a value that was not computed, the round is abandoned, and the next one
 computes what that value came from.
@@ -20,7 +20,7 @@ _STOPPED_FOR, _STOPPED_AT, _ABANDONED, _STARTED = range(4)
 class Round:
     def __init__(self, scratch: str, wanted: dict[str, str], *, is_last: bool) -> None:
         self.wanted = wanted
-        """What to compute after all: each origin, with how to name it."""
+        """This round computes these origins after all. Each key has the name that the user sees."""
         self.is_last = is_last
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         # Not through `struct`, which clears a field before it writes it: the supervisor may read at any moment.
@@ -30,7 +30,7 @@ class Round:
 
     @property
     def running(self) -> str | None:
-        """The test that the process is in, if it runs a suite."""
+        """Returns the test that the process is in, if it runs a suite."""
         return None
 
     @contextlib.contextmanager

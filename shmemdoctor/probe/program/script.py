@@ -17,7 +17,7 @@ ADVICE = "launches after this point were not seen"
 
 
 def run_program(context: Context, instead: Callable[[], None] | None = None) -> bool:
-    """Whether it came to its end. `instead` runs a case in another way than by calling its `run()`."""
+    """Returns whether it came to its end. `instead` runs a case in another way than by calling its `run()`."""
     ended = True
     atexit._clear()
     threading.excepthook = lambda failure: _report(context, "a thread of the script", failure.exc_value)

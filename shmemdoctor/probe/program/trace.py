@@ -1,4 +1,4 @@
-"""Where a script was when it crashed, left by `os._exit`, or ran out of time."""
+"""Works out where a script was when it crashed, left by `os._exit`, or ran out of time."""
 
 import contextlib
 import faulthandler
@@ -19,7 +19,7 @@ class Trace:
         self._path, self._sites = folder / "trace", sites
 
     def arm(self) -> None:
-        """In the script's process."""
+        """Sets up the trace. This is called in the script's process."""
         descriptor, pid, leave = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), os.getpid(), os._exit
         faulthandler.enable(descriptor, all_threads=False)
         faulthandler.register(_ASK, descriptor, all_threads=False)

@@ -1,4 +1,4 @@
-"""The local GPU: loading kernels on it, and making it pass for another device."""
+"""Loads kernels on the local GPU, and makes it pass for another device."""
 
 import fcntl
 import os

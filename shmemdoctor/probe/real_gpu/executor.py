@@ -1,6 +1,7 @@
 """Launches for real. A launch that overflows is recorded, and then goes on with its working setting."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from typing import Literal
 
@@ -57,11 +58,9 @@ class Executor:
             with contextlib.closing(measurer.pool):
                 footprints = measurer.measure(captured.configs, "allocation")
             copy = captured if any(fits(found, context.device) for found in footprints) else captured.on_host()
-            self.examined[index] = examine_and_wait(
-                Examiner(index, outline, copy, context, None),
-                self._round.folder,
-                lambda: answer_for_device(Monkeypatches(), context),
-            )
+            examiner = Examiner(index, outline, copy, context, None)
+            hide_gpu = functools.partial(answer_for_device, Monkeypatches(), context)
+            self.examined[index] = examine_and_wait(examiner, self._round.folder, hide_gpu)
             self._observe(index, captured)
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:
@@ -90,7 +89,7 @@ class Executor:
 
 
 def _decisive_config(launch: Launch) -> int | None:
-    """The one whose need the error prints, or the one that is launched."""
+    """Returns the one whose need the error prints, or the one that is launched."""
     for number, config in enumerate(launch.configs):
         if config.resource if launch.verdict == "fails" else config.fits and config.measured == "binary":
             return number

@@ -1,4 +1,4 @@
-"""The rounds of a test suite. Each test has its own, so that the other tests need not run again."""
+"""Keeps the rounds of a test suite. Each test has its own, so that the other tests need not run again."""
 
 import json
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class AttemptAbandoned(BaseException):
 
 class Repeat(NamedTuple):
     key: str
-    """Of the test."""
+    """The key names the test."""
     wanted: dict[str, str]
     number: int
 
@@ -40,7 +40,7 @@ class Attempts(Round):
         (self.folder / "repeat").write_text(json.dumps([key, {**self.wanted, **self._missing}, self._number + 1]))
 
     def take_repeat(self) -> Repeat | None:
-        """What the last process asked for."""
+        """Returns what the last process asked for."""
         if not (path := self.folder / "repeat").exists():
             return None
         repeat = Repeat(*json.loads(path.read_text()))

@@ -22,7 +22,7 @@ _LONGEST_DETAIL = 4000
 
 
 class Observer:
-    """A pytest plugin."""
+    """This pytest plugin runs each test in place of pytest's own protocol."""
 
     def __init__(
         self, context: Context, attempts: Attempts, reads: SuiteReads, gpu: VirtualGpu, recorder: Recorder

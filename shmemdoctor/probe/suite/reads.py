@@ -24,7 +24,7 @@ class SuiteReads(Reads):
     def __init__(self, context: Context, round_: Round) -> None:
         super().__init__(context, round_)
         self.made_up = EXACT
-        """Behind the last answer that was given to a check."""
+        """These origins lie behind the last answer that was given to a check."""
 
     def install(self, patches: Monkeypatches) -> None:
         asserts = [(torch.testing, "assert_close"), (torch.testing, "assert_allclose")]

@@ -1,4 +1,4 @@
-"""One worker's pytest, inside the probe: its options, and which tests it runs in which process."""
+"""Runs one worker's pytest inside the probe, and decides which tests it runs in which process."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ _ENDED_WELL = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode
 
 
 class Session:
-    """A pytest plugin."""
+    """This pytest plugin sets the worker's options and takes over its loop."""
 
     def __init__(self, context: Context, attempts: Attempts, share: Share, worker: int) -> None:
         self.__name__ = WORKER  # under which pytest registers it
@@ -119,7 +119,7 @@ class _XdistFixtures:
 
 
 def _group_of(item: pytest.Item, dist: str) -> str | None:
-    """What the tests that must share a worker have in common."""
+    """Returns what the tests that must share a worker have in common."""
     if dist == "loadfile":
         return item.nodeid.partition("::")[0]
     if dist == "loadscope":

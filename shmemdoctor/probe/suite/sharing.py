@@ -1,4 +1,4 @@
-"""What the workers of one suite agree on, through files: who runs a test, and who examines a launch."""
+"""Holds what the workers of one suite agree on, through files: who runs a test, and who examines a launch."""
 
 import fcntl
 import hashlib
@@ -14,11 +14,11 @@ class Share:
         self.folder = Path(tempfile.mkdtemp(dir=context.plan.folder))
 
     def claim(self, group: str, worker: int) -> bool:
-        """Whether these tests are this worker's: the first to ask gets them, for good."""
+        """Tells whether these tests are this worker's: the first to ask gets them, for good."""
         return self._first("group", group, str(worker))[0] == str(worker)
 
     def start(self, test: str) -> bool:
-        """False if it has been started before, by a process that has since died."""
+        """Returns False if the test has been started before, by a process that has since died."""
         return self._first("started", test, "yes")[1]
 
     def index_of(self, identity: tuple[str, ...]) -> tuple[int, bool]:
@@ -29,7 +29,7 @@ class Share:
         return int(index), is_first
 
     def _first(self, kind: str, key: str, value: str) -> tuple[str, bool]:
-        """The first value that was offered for the key, and whether it is this one. Making a link is atomic."""
+        """Returns the first value that was offered for the key, and whether it is this one. Making a link is atomic."""
         path = self.folder / f"{kind}-{hashlib.sha256(key.encode(errors='backslashreplace')).hexdigest()}"
         try:
             path.symlink_to(value)

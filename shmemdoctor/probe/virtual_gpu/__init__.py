@@ -63,7 +63,7 @@ class VirtualGpu:
 
 
 def _hide_real_gpus(patches: Monkeypatches) -> None:
-    """Hidden from the driver only: the script still reads and writes its own value in `os.environ`."""
+    """Hides them from the driver only. The script still reads and writes its own value in `os.environ`."""
     names = (b"CUDA_VISIBLE_DEVICES", b"HIP_VISIBLE_DEVICES", b"ROCR_VISIBLE_DEVICES")
     for name in names:
         os.putenv(name, b"-1")

@@ -1,4 +1,4 @@
-"""How much work an operator is, and how much of it the CPU should do."""
+"""Works out how much work an operator is, and how much of it the CPU should do."""
 
 import math
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ _GATHERS = {"embedding", "index_select", "index"}
 class Work:
     elements: int
     products: int = 0
-    """Multiply-adds."""
+    """This counts multiply-adds."""
 
     def within(self, other: "Work") -> bool:
         return self.elements <= other.elements and self.products <= other.products
 
     @property
     def is_possible(self) -> bool:
-        """Whether it can be computed after all, if the script turns out to need the values."""
+        """Tells whether it can be computed after all, if the script turns out to need the values."""
         return self.within(Work(1 << 26, 1 << 33))
 
 
@@ -56,7 +56,7 @@ class Budget:
         return self._spent.within(self._ALLOWANCE)
 
     def is_exhausted(self) -> bool:
-        """Whether even operators whose values the script needs must be skipped."""
+        """Tells whether even operators whose values the script needs must be skipped."""
         return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
 
     def _is_crowded(self, work: Work) -> bool:

@@ -1,4 +1,4 @@
-"""Operators that libraries register with torch. Torch calls them with the virtual GPU switched off."""
+"""Runs the operators that libraries register. Torch calls them with the virtual GPU switched off."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class CustomOps:
         return register(library, op_name, on_virtual_gpu, dispatch_key, **options)
 
     def kernel_for(self, func: Any, place: int | None) -> Callable[..., Any] | None:
-        """What a real GPU would run for this operator, or None to treat it like one of torch's own."""
+        """Returns what a real GPU would run for this operator, or None to treat it like one of torch's own."""
         if not hasattr(func, "_schema") or func.namespace in _OF_TORCH:
             return None
         name = func.name()

@@ -1,4 +1,4 @@
-"""Torch's Python API on the virtual GPU: which device a tensor is on, moves between devices, and reads of values."""
+"""Intercepts torch's Python API, to answer for a tensor's device, moves between devices, and reads of values."""
 
 import contextlib
 import re

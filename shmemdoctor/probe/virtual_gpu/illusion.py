@@ -36,7 +36,7 @@ class Illusion:
 
     @contextlib.contextmanager
     def entered(self, *, functions: bool = True) -> Iterator[None]:
-        """Pushed directly: `with mode` would tell torch that a program is being traced."""
+        """The modes are pushed directly, since `with mode` would tell torch that a program is being traced."""
         with contextlib.ExitStack() as stack:
             if functions and not self.is_active():
                 stack.enter_context(torch._C._EnableTorchFunction())

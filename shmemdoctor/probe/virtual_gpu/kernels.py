@@ -1,4 +1,4 @@
-"""What a launch does to memory on the virtual GPU: its outputs are marked, or computed if the script needs them."""
+"""Stands in for a kernel's run: its outputs are marked, or are computed if the script needs them."""
 
 import ctypes
 from collections.abc import Iterable
@@ -56,7 +56,7 @@ class Kernels:
                 self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
 
     def _compute(self, launch: CapturedLaunch, inputs: list[Any], outputs: list[Any]) -> str | None:
-        """Returns what prevented it."""
+        """Computes the outputs on the CPU, and returns what prevented that, if anything did."""
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             return "its output is too large for the CPU interpreter"
         if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):

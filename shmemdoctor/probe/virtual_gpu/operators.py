@@ -1,4 +1,4 @@
-"""Torch's operators on the virtual GPU: small ones run on the CPU, large ones are skipped and marked."""
+"""Intercepts torch's operators. Small ones run on the CPU, and large ones are skipped and marked."""
 
 import contextlib
 import functools
@@ -188,7 +188,7 @@ def _resize(tensor: Any, shape: list[int]) -> Any:
 
 
 def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: marks.Origins) -> marks.Origins:
-    """Those of the inputs whose values reach the host, as a number or as the shape of the result."""
+    """Returns those of the inputs whose values reach the host, as a number or as the shape of the result."""
     tags = getattr(func, "tags", ())
     if _name_of(func) in _INDEXING:
         masks = [index for index in marks.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]

@@ -1,4 +1,4 @@
-"""What happens when the host reads a value that was never computed."""
+"""Decides what happens when the host reads a value that was never computed."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ class Reads:
         return origin.key in self._round.wanted
 
     def deliver(self, value: Any, origins: Origins, how: str) -> Any:
-        """The value that the script gets from `tensor.item()` and the like."""
+        """Returns the value that the script gets from `tensor.item()` and the like."""
         frame = next(frame for frame in sites.frames() if not frame.f_code.co_filename.endswith(_FORWARDERS))
         if frame.f_code.co_filename.endswith(_GRAD_SCALER) and frame.f_code.co_name != "get_scale":
             return type(value)(0)  # no infinities, so that the optimizer's own kernels are seen
@@ -43,7 +43,7 @@ class Reads:
         return value
 
     def compared(self, result: Any, origins: Origins) -> Any:
-        """What the script gets from comparing such a number, or from making an integer of it."""
+        """Returns what the script gets from comparing such a number, or from making an integer of it."""
         self.decide(origins)
         return result
 
@@ -65,12 +65,9 @@ class Reads:
             blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
             origin = blocked[0] if blocked else min(origins, key=lambda origin: origin.key)
             why = f" ({origin.obstacle})" if origin.obstacle else ""
-            self._context.gap(
-                "uncomputed-value",
-                f"the script depends on a value from {origin.label}, which was not computed{why}",
-                self._context.sites.here(),
-                "use smaller inputs, or give this value as a constant",
-            )
+            message = f"the script depends on a value from {origin.label}, which was not computed{why}"
+            advice = "use smaller inputs, or give this value as a constant"
+            self._context.gap("uncomputed-value", message, self._context.sites.here(), advice)
 
     def _traced(self, value: Any, origins: Origins, how: str) -> Any:
         if how not in _TRACEABLE:
@@ -85,7 +82,7 @@ _FORWARDERS = (os.path.join("torch", "overrides.py"), os.path.join("utils", "_de
 
 
 class Uncomputed(float):
-    """A number that may be added up, logged and printed. Comparing it, or making an integer of it, is a decision."""
+    """This number may be added up, logged and printed. Comparing it, or making an integer of it, is a decision."""
 
     origins: Origins
     reads: Reads
@@ -133,21 +130,6 @@ def _carrying(name: str, *, deciding: bool) -> Callable[..., Any]:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     for _method in (f"__{_name}__", f"__r{_name}__"):
         setattr(Uncomputed, _method, _carrying(_method, deciding=False))
-for _name in (
-    "neg",
-    "pos",
-    "abs",
-    "round",
-    "bool",
-    "int",
-    "trunc",
-    "floor",
-    "ceil",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-):
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+for _name in ("neg", "pos", "abs", "round", "bool", "int", "trunc", "floor", "ceil", *_COMPARISONS):
     setattr(Uncomputed, f"__{_name}__", _carrying(f"__{_name}__", deciding=True))

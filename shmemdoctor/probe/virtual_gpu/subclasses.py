@@ -1,4 +1,4 @@
-"""Tensor subclasses that wrap other tensors, such as quantized weights.
+"""Supports tensor subclasses that wrap other tensors, such as quantized weights.
 
 A wrapper lies on the CPU like any other tensor, since autograd would ask the driver for the stream of a CUDA one.
 """
@@ -29,7 +29,7 @@ def is_wrapper(tensor: Any) -> bool:
 
 
 def with_claimed_device(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operator's options as the subclass would get them on a real GPU, so that it moves what it wraps."""
+    """Returns an operator's options as the subclass would get them on a real GPU, so that it moves what it wraps."""
     thread = marks.thread
     if getattr(kwargs.get("device"), "type", None) != "cpu" and not (name == "_to_copy" and thread.moving):
         return kwargs

@@ -1,1 +1,1 @@
-"""The output of the commands that make no report: `env`, `explain` and the listings."""
+"""Holds the output of the commands that make no report: `env`, `explain` and the listings."""

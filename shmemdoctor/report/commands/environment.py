@@ -1,4 +1,4 @@
-"""What `env` prints. It is meant to be pasted into a bug report."""
+"""Renders what `env` prints. It is meant to be pasted into a bug report."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""What `explain` prints."""
+"""Renders what `explain` prints."""
 
 from collections.abc import Sequence
 
@@ -33,13 +33,8 @@ def as_text(explanation: Explanation, view: View) -> str:
 def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
     code = finding.kind.replace("_", "-")
     is_plain = finding.kind in ("unclear", "unrelated")
-    label = (
-        (f"{code}: ", "bold yellow")
-        if is_plain
-        else (f"error[{code}]: ", "bold red")
-        if finding.fatal
-        else (f"harmless[{code}]: ", "green")
-    )
+    severity = (f"error[{code}]: ", "bold red") if finding.fatal else (f"harmless[{code}]: ", "green")
+    label = (f"{code}: ", "bold yellow") if is_plain else severity
     page.blank()
     page.line((_headline(finding), "bold"), f" ({finding.count} times)" if finding.count > 1 else "", label=label)
     if finding.site:
@@ -51,12 +46,8 @@ def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
         for note in _notes(finding):
             page.line(note, indent=2, label=NOTE)
     if case:
-        page.line(
-            f"{case.name}. {case.cause} {case.fix}",
-            indent=2,
-            label=("one cause: " if finding.kind == "unclear" else "known case: ", "bold"),
-            hang=8,
-        )
+        label = ("one cause: " if finding.kind == "unclear" else "known case: ", "bold")
+        page.line(f"{case.name}. {case.cause} {case.fix}", indent=2, label=label, hang=8)
         page.line(f"`shmemdoctor reproduce {case.name}` shows it", indent=8)
     if finding.advice:
         page.line(finding.advice, indent=2, label=HELP)
@@ -68,19 +59,13 @@ def _draw(page: Page, finding: Finding, case: CaseNote | None) -> None:
 def _headline(finding: Finding) -> str:
     required, available, unit = finding.required, finding.available, _UNITS.get(finding.kind)
     if required is None:
-        return (
-            f"{finding.kernel}: {finding.message}"
-            if finding.kernel and finding.kernel not in finding.message
-            else finding.message
-        )
+        is_unnamed = finding.kernel and finding.kernel not in finding.message
+        return f"{finding.kernel}: {finding.message}" if is_unnamed else finding.message
     needs = f"{finding.kernel or 'a kernel'} needs {required} {unit}"
     if available is None:
         return f"{needs}; the log does not give the limit"
-    excess = (
-        f": {required - available} {unit} too much"
-        if required > available
-        else ", and it is the rest of its use that passes that"
-    )
+    too_much = f": {required - available} {unit} too much"
+    excess = too_much if required > available else ", and it is the rest of its use that passes that"
     return f"{needs}, the limit is {available}{excess}"
 
 

@@ -1,4 +1,4 @@
-"""What `devices`, `cases` and `cache` print."""
+"""Renders what `devices`, `cases` and `cache` print."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

@@ -16,12 +16,12 @@ _SOURCE_FOLDERS = ("", "src", "python", "lib")
 @dataclass(frozen=True)
 class Location:
     path: str
-    """Absolute only if it is outside the repository."""
+    """The path is absolute only if it is outside the repository."""
     line: int | None
 
 
 def location_of(sites: Sequence[str | None]) -> Location | None:
-    """The first that is in the repository, or else the first."""
+    """Returns the first that is in the repository, or else the first."""
     places = [_split(site) for site in sites if site and site != "unknown:0"]
     for place in places:
         with contextlib.suppress(OSError, ValueError):  # a saved report may name anything

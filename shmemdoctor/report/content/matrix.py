@@ -1,4 +1,4 @@
-"""Required against available, as a grid of cases or kernels by devices."""
+"""Lays out required against available, as a grid of cases or kernels by devices."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -39,20 +39,17 @@ class Cell:
 class Matrix:
     devices: list[Device]
     rows: dict[str, dict[str, Cell]]
-    """By name, then by the device's label."""
+    """The cells are keyed by the row's name, then by the device's label."""
     omitted: int = 0
-    """Rows that are left out; none of them is worse than one that is shown."""
+    """These are rows that are left out; none of them is worse than one that is shown."""
 
 
 def by_subject(runs: Sequence[Run], name_of: Callable[[Run], str] = lambda run: run.subject) -> Matrix:
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
         failing = [launch for launch in run.launches if launch.verdict == run.verdict != "fits"]
-        shown = (
-            max(failing, key=lambda launch: launch.is_failure)
-            if failing
-            else max(run.launches, key=_badness, default=None)
-        )
+        worst = max(run.launches, key=_badness, default=None)
+        shown = max(failing, key=lambda launch: launch.is_failure, default=worst)
         rows.setdefault(name_of(run), {})[run.device.label] = Cell(run.verdict, shown)
     return Matrix(_devices(runs), rows)
 
@@ -64,7 +61,7 @@ def by_sweep(runs: Sequence[Run]) -> Matrix:
 
 
 def by_kernel(runs: Sequence[Run], *, verbose: bool = False) -> Matrix:
-    """A row for each launch. A suite has too many, so there each kernel shows its worst."""
+    """Gives each launch a row. A suite has too many, so there each kernel shows its worst."""
     is_pooled = any(run.tests or len(run.launches) > _MOST_ROWS for run in runs)
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:

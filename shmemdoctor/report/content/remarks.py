@@ -1,4 +1,4 @@
-"""A report as a flat list of things to say about lines of code, for the formats that tools read."""
+"""Turns a report into a flat list of remarks on lines of code, for the formats that tools read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,28 +32,15 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         lines += [f"in {run.subject}" + (f" with Triton {run.triton}" if run.triton else "")] if several else []
         lines += [f"in {words.tests_text(launch.tests)}"] if launch.tests else []
         location = location_of([launch.site, launch.caller, *_test_sites(launch.tests, run), _script_site(run)])
-        yield Remark(
-            level,
-            words.code_of(launch),
-            words.headline(launch, devices),
-            "\n".join(lines),
-            location,
-            launch,
-            tuple(runs),
-        )
+        title = words.headline(launch, devices)
+        yield Remark(level, words.code_of(launch), title, "\n".join(lines), location, launch, tuple(runs))
     for kind, notice, runs in words.notices(report.runs):
         where = words.listed(run.device.name for run in runs)
         lines = [words.short_site(str(notice)), *([f"in {words.tests_text(notice.tests)}"] if notice.tests else [])]
         location = location_of([notice.site, *_test_sites(notice.tests, runs[0]), _script_site(runs[0])])
         title = f"not fully checked on {where}" if kind == "gap" else f"on {where}"
-        yield Remark(
-            "warning" if kind == "gap" else "note",
-            notice.code,
-            title,
-            "\n".join([*lines[:1], title, *lines[1:]]),
-            location,
-            runs=tuple(runs),
-        )
+        text = "\n".join([*lines[:1], title, *lines[1:]])
+        yield Remark("warning" if kind == "gap" else "note", notice.code, title, text, location, runs=tuple(runs))
     for expectation in report.expectations:
         if expectation.outcome != "holds":
             level = "error" if expectation.outcome == "violated" else "warning"
@@ -75,8 +62,5 @@ def _test_sites(tests: tuple[str, ...], run: Run) -> list[str | None]:
 
 
 def _script_site(run: Run) -> str | None:
-    return (
-        f"{run.subject if run.program is None else run.program}:1"
-        if (run.program or run.subject).endswith(".py")
-        else None
-    )
+    script = run.program or run.subject
+    return f"{script}:1" if script.endswith(".py") else None

@@ -1,4 +1,4 @@
-"""How a report is divided, in the formats that people read."""
+"""Divides a report into sections, for the formats that people read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from shmemdoctor.report.content.matrix import Matrix
 class Finding:
     launch: Launch
     runs: list[Run]
-    """All in which it came out the same."""
+    """The launch came out the same in all of these runs."""
     is_repeat: bool
-    """Whether an earlier finding shows this kernel failing in this way there, with other constants."""
+    """Says whether an earlier finding shows this kernel failing in this way there, with other constants."""
 
 
 @dataclass(frozen=True)
 class Section:
-    """One subject with one Triton, on all its devices."""
+    """Describes one subject with one Triton, on all its devices."""
 
     runs: list[Run]
     findings: list[Finding]
@@ -41,7 +41,7 @@ class Section:
 
     @property
     def verdicts(self) -> list[tuple[str, str]]:
-        """Each with the devices that have it, and their tally."""
+        """Returns each verdict with the devices that have it, and their tally."""
         groups = words.grouped(self.runs, lambda run: (run.verdict, _tally(run)))
         return [
             (runs[0].verdict, f"{words.listed(run.device.name for run in runs)}: {_tally(runs[0])}") for runs in groups
@@ -53,7 +53,7 @@ def sections_of(report: Report, *, verbose: bool = False) -> list[Section]:
 
 
 def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
-    """With a title for each, where there are several."""
+    """Groups the runs by Triton version, with a title for each group where there are several."""
     if len({run.triton for run in runs} - {None}) < 2:
         return [(None, list(runs))] if runs else []
     groups = words.grouped(runs, lambda run: run.triton)
@@ -61,7 +61,7 @@ def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
 
 
 def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
-    """Subjects by devices: the cases of a scan, or the values of a sweep. Each with its title."""
+    """Returns titled tables of subjects by devices, for the cases of a scan or the values of a sweep."""
     if report.command == "scan":
         return [(title or "Cases", matrix.by_subject(runs)) for title, runs in by_triton(report.runs)]
     groups = words.grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))

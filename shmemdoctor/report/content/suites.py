@@ -1,4 +1,4 @@
-"""What each test of a suite came to, as far as resources go."""
+"""Works out what each test of a suite came to, as far as resources go."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a run or a whole report came to, and what that does not cover."""
+"""Works out what a run or a whole report came to, and what that does not cover."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from shmemdoctor.report.words import count, grouped, listed
 
 
 def outcome(report: Report) -> tuple[str, str]:
-    """The whole report in a word, and in a line that holds nothing of the user's."""
+    """Returns the whole report in a word, and in a line that holds nothing of the user's."""
     launches = [launch for run in report.runs for launch in run.launches]
     phrases = {"known": "known", "ignored": "ignored", "new": "new", "grown": "grown", "tight": "without headroom"}
     rulings: Counter[str] = Counter(
@@ -25,13 +25,8 @@ def outcome(report: Report) -> tuple[str, str]:
         return "fails", f"{what} on {where} of {count(devices, 'device')}{detail}{rest}"
     if not report.is_complete:
         return "incomplete", f"not everything could be checked{detail}"
-    what = (
-        "no new failure"
-        if detail
-        else "static shared memory fits"
-        if launches and all(map(_is_static, launches))
-        else "every launch fits"
-    )
+    fitting = "static shared memory fits" if launches and all(map(_is_static, launches)) else "every launch fits"
+    what = "no new failure" if detail else fitting
     applicable = len({run.device.label for run in report.runs if run.launches})
     partly = "" if all(run.exhaustive for run in report.runs) else ", as far as --quick measures"
     return "passes", f"{what} on {count(applicable, 'device')}{detail}{partly}"
@@ -43,7 +38,7 @@ def _is_static(launch: Launch) -> bool:
 
 
 def tally(run: Run) -> str:
-    """What a run came to, in a line."""
+    """Returns what a run came to, in a line."""
     if run.verdict == "not_applicable":
         return "CUDA C++ does not run there"
     total = len(run.launches)

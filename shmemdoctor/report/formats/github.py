@@ -1,4 +1,4 @@
-"""Workflow commands, which GitHub Actions shows as annotations on the lines of a pull request."""
+"""Renders workflow commands, which GitHub Actions shows as annotations on the lines of a pull request."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One self-contained page, with no script: the heat map, and for each failure its memory map beside its source."""
+"""Renders one self-contained page with no script: the heat map, and each failure's memory map beside its source."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class _Line:
     number: int
     text: str
     buffers: list[int]
-    """The numbers of those that it causes."""
+    """These are the numbers of those that it causes."""
     is_site: bool
 
 

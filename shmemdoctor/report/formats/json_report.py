@@ -1,4 +1,4 @@
-"""The JSON report. Fields are added over time, and never renamed."""
+"""Renders the JSON report. Fields are added over time, and never renamed."""
 
 import json
 from typing import Any

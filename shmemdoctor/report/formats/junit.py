@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each run, and a case for each launch, or for each test where there are tests."""
+"""Renders JUnit XML: a suite for each run, and a case for each launch, or for each test where there are tests."""
 
 import re
 from collections.abc import Iterator
@@ -45,11 +45,8 @@ def render(report: Report, view: View) -> str:
 def _cases(run: Run) -> Iterator[_Case]:
     for outcome in outcomes_of(run):
         usual = {"no_launch": "it launches no Triton kernel", "excused": "its failure is known or ignored"}
-        yield _Case(
-            outcome.item.id,
-            outcome.status,
-            "\n".join(outcome.reasons) or usual.get(outcome.status, outcome.item.detail),
-        )
+        text = "\n".join(outcome.reasons) or usual.get(outcome.status, outcome.item.detail)
+        yield _Case(outcome.item.id, outcome.status, text)
     for name, launch in numbered(run).items():
         if not launch.tests:
             yield _Case(name, _status(launch), words.brief(launch, [run.device]))

@@ -1,4 +1,4 @@
-"""Markdown, for a bug report or a job summary. All that comes from the user is inside code spans and fences."""
+"""Renders Markdown, for a bug report or a job summary. All that comes from the user is inside code spans and fences."""
 
 import functools
 import re

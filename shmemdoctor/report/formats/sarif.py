@@ -1,4 +1,4 @@
-"""SARIF 2.1.0, for code scanning."""
+"""Renders SARIF 2.1.0, for code scanning."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The report as text."""
+"""Renders the report as text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -103,7 +103,7 @@ def _failing_cases(page: Page, cases: Sequence[CaseNote], all_runs: Sequence[Run
 
 
 def _brief(page: Page, launch: Launch) -> str:
-    """Equal for launches whose short entries read the same."""
+    """Returns a text that is equal for launches whose short entries read the same."""
     entry = Page(page.view)
     diagnosis.draw_fixes(entry, launch, brief=True)
     return f"{launch.kernel} {launch.required} {launch.available} {launch.problem} {launch.observed} {entry.finish()}"

@@ -1,4 +1,4 @@
-"""One launch in the terminal, as a compiler would put it: what, where, why, and what to do."""
+"""Draws one launch in the terminal, as a compiler would put it: what, where, why, and what to do."""
 
 from collections.abc import Sequence
 
@@ -65,20 +65,11 @@ def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
     if brief:
         timing = f", {fix.execution.milliseconds:.3g} ms" if fix.execution and fix.execution.milliseconds else ""
         flags = f"{fix.shared} B, {fix.evidence}{timing}{', spills heavily' if fix.spills_heavily else ''}"
-        page.line(
-            words.setting_text(fix.setting),
-            (f" ({flags})", "dim"),
-            indent=4,
-            label=(f"{name}:".ljust(9) + " ", "green"),
-        )
+        label = (f"{name + ':':9} ", "green")
+        page.line(words.setting_text(fix.setting), (f" ({flags})", "dim"), indent=4, label=label)
         return
-    page.line(
-        f"{name}: ",
-        (words.change_text(fix), "bold"),
-        f" fits ({fix.shared} B)" if fix.shared else " fits",
-        indent=2,
-        label=HELP,
-    )
+    fits = f" fits ({fix.shared} B)" if fix.shared else " fits"
+    page.line(f"{name}: ", (words.change_text(fix), "bold"), fits, indent=2, label=HELP)
     page.line(words.setting_text(fix.setting), indent=8)
     page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
     for edit in fix.edits if name != "smallest" else ():

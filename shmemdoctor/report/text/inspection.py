@@ -1,4 +1,4 @@
-"""What `inspect` prints: a summary for each device, even of a library with thousands of kernels."""
+"""Renders what `inspect` prints: a summary for each device, even of a library with thousands of kernels."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The buffers of a launch, drawn against the limit."""
+"""Draws the buffers of a launch against the limit."""
 
 from shmemdoctor.model import Buffer, Launch
 from shmemdoctor.report import words
@@ -9,7 +9,7 @@ _BAR = 20
 
 
 def largest(launch: Launch, *, verbose: bool, most: int = _MAX_BUFFERS) -> list[Buffer]:
-    """The buffers that are worth showing, in their own order. The one that ends last is always among them."""
+    """Returns the buffers that are worth showing, in their own order. The one that ends last is always among them."""
     total = max((buffer.offset + buffer.size for buffer in launch.buffers), default=0)
     ranked = sorted(launch.buffers, key=lambda buffer: (buffer.offset + buffer.size < total, -buffer.size))
     ranked = ranked[:1] + [buffer for buffer in ranked[1:] if buffer.size * 50 >= total]

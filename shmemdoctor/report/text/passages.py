@@ -1,4 +1,4 @@
-"""The parts of the text report that the markdown and the HTML quote."""
+"""Draws the parts of the text report that the Markdown and the HTML quote."""
 
 from collections.abc import Sequence
 
@@ -70,11 +70,8 @@ def _draw_excused(page: Page, excused: Sequence[Finding]) -> None:
         excused, lambda one: (one.launch.kernel, one.launch.ruling and one.launch.ruling.outcome)
     ):
         launch, devices = group[0].launch, [run.device for one in group for run in one.runs]
-        text = (
-            words.headline(launch, devices)
-            if len(group) == 1
-            else f"{launch.kernel} on {words.listed(one.name for one in devices)}"
-        )
+        several = f"{launch.kernel} on {words.listed(one.name for one in devices)}"
+        text = words.headline(launch, devices) if len(group) == 1 else several
         page.line(text, label=(f"{launch.ruling and launch.ruling.outcome}: ", STYLES["incomplete"]))
 
 

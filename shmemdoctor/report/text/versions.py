@@ -1,4 +1,4 @@
-"""Several Tritons side by side, and a measurement beside its report."""
+"""Draws several Tritons side by side, and a measurement beside its report."""
 
 from collections.abc import Sequence
 
@@ -58,10 +58,7 @@ def draw_comparison(page: Page, found: Comparison) -> None:
     }
     page.blank()
     page.line(reported, label=("reported: ", "bold"))
-    page.line(
-        f"{measured} on {found.device} with Triton {found.triton}: ",
-        outcomes[found.matches],
-        label=("measured: ", "bold"),
-    )
+    where = f"{measured} on {found.device} with Triton {found.triton}: "
+    page.line(where, outcomes[found.matches], label=("measured: ", "bold"))
     if found.way_out:
         page.line(found.way_out, label=("way out:  ", "bold green"))

@@ -1,1 +1,1 @@
-"""Every touch of the private parts of Triton. Each shim probes for the feature that it needs."""
+"""Holds the shims over Triton's private parts. Each shim probes for the feature that it needs."""

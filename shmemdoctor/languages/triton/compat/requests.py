@@ -19,7 +19,7 @@ _compile = triton.compiler.compile
 
 @dataclass(frozen=True)
 class Request:
-    """One kernel with its real specialization and options."""
+    """Describes one kernel with its real specialization and options."""
 
     source: Any
     target: Any
@@ -27,7 +27,7 @@ class Request:
 
     @property
     def function(self) -> Any:
-        """The JIT function, or None for a kernel given as a file of IR."""
+        """This is the JIT function, or None for a kernel that is given as a file of IR."""
         return getattr(self.source, "fn", None)
 
     @property
@@ -36,7 +36,7 @@ class Request:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """By argument name; `name.1` is an element of a tuple."""
+        """Returns the constexprs by name. `name.1` is an element of a tuple."""
         names = self.function.arg_names if self.function else ()
         constants = {}
         for key, value in getattr(self.source, "constants", {}).items():
@@ -47,7 +47,7 @@ class Request:
 
     @property
     def argument_types(self) -> str:
-        """Each argument's type and what is known of its alignment."""
+        """Returns each argument's type and what is known of its alignment."""
         if self.function is None:
             with open(self.source, errors="replace") as file:
                 return file.read()
@@ -58,7 +58,7 @@ class Request:
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        """Of its pointers and tensor descriptors, each once."""
+        """Returns the dtypes of its pointers and tensor descriptors, each once."""
         signature = str(list(getattr(self.source, "signature", {}).values()))
         return tuple(dict.fromkeys(re.findall(r"(?:\*k?|tensordesc<)(\w+)", signature)))
 
@@ -66,7 +66,7 @@ class Request:
         return replace(self, options={**self.options, **changes})
 
     def unaligned(self) -> "Request":
-        """As if nothing were known of any argument's alignment."""
+        """Returns the request as if nothing were known of any argument's alignment."""
         source = copy.copy(self.source)
         attributes = source.attrs
         if isinstance(attributes, tuple):  # before 2.3

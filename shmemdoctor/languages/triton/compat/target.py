@@ -1,4 +1,4 @@
-"""Naming a device to Triton's compiler."""
+"""Names a device to Triton's compiler."""
 
 from typing import Any
 

@@ -1,9 +1,8 @@
-"""Triton 2.x. It allocates shared memory inside one C++ call, so its early stop comes after the LLVM IR."""
+"""Supports Triton 2.x, which allocates shared memory inside one C++ call, so its early stop follows the LLVM IR."""
 
 import importlib
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,12 +58,8 @@ def compile_with(compile_: Callable[..., Any], source: Any, target: Target, opti
 def measure(
     patches: Monkeypatches, compile_: Callable[[], Any], on_stage: Callable[[str], object], *, whole: bool
 ) -> tuple[int, bytes | None]:
-    """The shared memory and, if `whole`, the binary. It stops short of the launcher, which needs a driver to build."""
-    home = (
-        importlib.import_module("triton.compiler.backends.cuda")
-        if _HAS_SOURCES
-        else sys.modules["triton.compiler.compiler"]
-    )
+    """Returns the shared memory and, if `whole`, the binary. It stops short of the launcher, which needs a driver."""
+    home = importlib.import_module("triton.compiler.backends.cuda" if _HAS_SOURCES else "triton.compiler.compiler")
     found: list[Any] = []
 
     def keeping(is_last: bool) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ _installed: set[tuple[str, ...]] = set()
 
 @functools.cache
 def say(text: str) -> None:
-    """Once."""
+    """Prints each distinct text once, on standard error."""
     print(f"shmemdoctor: {text}", file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""A fix in hand: the edit for the kernel's author, and the recipe for those who only use the library."""
+"""Writes a fix down, as an edit for the kernel's author and as a recipe for those who only use the library."""
 
 import os
 from collections.abc import Iterator

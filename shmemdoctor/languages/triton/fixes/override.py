@@ -11,16 +11,9 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.files.fixes import Entry
-from shmemdoctor.languages.triton.compat.launcher import tuning
+from shmemdoctor.languages.triton.compat.launcher import layers, tuning
 from shmemdoctor.languages.triton.compat.launcher.functions import private_copy
-from shmemdoctor.languages.triton.compat.launcher.layers import (
-    Call,
-    OtherLaunchError,
-    Route,
-    config_keywords,
-    grid_follows,
-    layers_of,
-)
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, OtherLaunchError, Route, config_keywords
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.compat.target import arch_of
 from shmemdoctor.languages.triton.source.identity import specialization_of
@@ -31,16 +24,16 @@ class Override:
         self, layer: Any, entry: Entry, say: Callable[[str], object], on_stale: Callable[[str], object]
     ) -> None:
         self._entry, self._say, self._on_stale = entry, say, on_stale
-        recipe, layers = entry.recipe, layers_of(layer)
-        self._tuner = next((one for one in layers if isinstance(one, Autotuner)), None)
+        recipe, stack = entry.recipe, layers.layers_of(layer)
+        self._tuner = next((one for one in stack if isinstance(one, Autotuner)), None)
         self._base = self._tuner and _listed_config(self._tuner, recipe.config)
         self._best = self._base and tuning.changed_config(self._base, recipe.change)
         self._route = Route(layer, self._base, recipe.change, recipe.was)
-        self._function = private_copy(layers[-1])
+        self._function = private_copy(stack[-1])
         self._function.shmemdoctor_override = self
         self._expected = {**recipe.when, **recipe.was}
         self._names, self._values = tuple(self._expected), tuple(self._expected.values())
-        arg_names = layers[-1].arg_names
+        arg_names = stack[-1].arg_names
         self._positions = sorted(
             (arg_names.index(name), self._expected[name]) for name in self._names if name in arg_names
         )
@@ -49,7 +42,7 @@ class Override:
         self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
 
     def is_likely(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """Whether the constexprs that the caller gives are those of the proved launch."""
+        """Tells whether the constexprs that the caller gives are those of the proved launch."""
         for position, value in self._positions:
             if position >= len(arguments):
                 break
@@ -89,7 +82,7 @@ class Override:
         code = getattr(grid, "__code__", None)
         if code is None or not self._grids.get(code):
             call = Call(self._function, arguments, keywords)
-            self._grids[code] = all(grid_follows(call, name) for name in self._entry.recipe.grid_follows)
+            self._grids[code] = all(layers.grid_follows(call, name) for name in self._entry.recipe.grid_follows)
         return self._grids[code]
 
     def _base_survives(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

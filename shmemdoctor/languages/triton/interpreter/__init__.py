@@ -1,4 +1,4 @@
-"""Runs a launch on Triton's CPU interpreter, in place. For a disposable process only: nothing here is undone."""
+"""Runs a launch on Triton's CPU interpreter, in place. Use a disposable process, as nothing here is undone."""
 
 from collections.abc import Sequence
 from typing import Any

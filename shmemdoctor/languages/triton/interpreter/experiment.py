@@ -1,4 +1,4 @@
-"""One comparison of a candidate with its base config. For a disposable process."""
+"""Compares a candidate with its base config on the interpreter. This runs in a disposable process."""
 
 import contextlib
 import hashlib
@@ -110,7 +110,7 @@ class Experiment:
         return f"{identity_of(call.layer).digest} {data.digest} {grid_of(call)} {describe_value(arguments)}"
 
     def _remembered(self, key: str, compute: Callable[[], T]) -> T:
-        """For this command only. Other candidates share the original's outputs, and other devices the whole proof."""
+        """Keeps a result for this command, since candidates share the original's outputs and devices the whole test."""
         path = Path(self.scratch) / f"proof-{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
         with contextlib.suppress(FileNotFoundError):
             known: T = pickle.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""The common functions of libdevice, which the interpreter does not have."""
+"""Supplies the common functions of libdevice, which the interpreter does not have."""
 
 from collections.abc import Callable
 from typing import Any

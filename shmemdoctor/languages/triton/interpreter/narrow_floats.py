@@ -1,4 +1,4 @@
-"""Arithmetic on bf16 and fp8 for the interpreter.
+"""Implements arithmetic on bf16 and fp8 for the interpreter.
 
 It stores them as integers and, without a word, computes with those. Here every operation but a move of bits gets
 fp32 operands, and its result is rounded back.
@@ -48,7 +48,7 @@ def narrowed(handle: Any, kind: Any) -> Any:
 
 @functools.cache
 def _values(name: str) -> Any:
-    """The value of each pattern of bits."""
+    """Returns the value of each pattern of bits."""
     dtype = getattr(torch, _TORCH_NAMES[name])
     patterns = np.arange(1 << 8 * dtype.itemsize).astype(f"i{dtype.itemsize}")
     return torch.from_numpy(patterns).view(dtype).float().numpy()

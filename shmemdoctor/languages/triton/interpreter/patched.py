@@ -104,7 +104,7 @@ def works() -> bool:
 
 
 def _patch_language() -> None:
-    """Once, where Triton does it on every call of every function."""
+    """Patches the language once, where Triton does it on every call of every function."""
     for language in (tl, tl.core):  # before 3.2 it takes one at a time
         interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": language}))
     interpreter._patch_lang = lambda *_: types.SimpleNamespace(restore=lambda: None)

@@ -1,4 +1,4 @@
-"""A digest of a kernel's source and of everything that it reaches.
+"""Makes a digest of a kernel's source and of everything that it reaches.
 
 Triton's own hash is not enough to key a lasting cache: depending on the release it misses global constants,
 attributes of modules, and what a plain Python helper does.
@@ -17,28 +17,19 @@ from typing import Any
 from shmemdoctor.model import Scalar
 from shmemdoctor.source import syntax
 
-_PURE_MODULES = {
-    "builtins",
-    "collections",
-    "dataclasses",
-    "enum",
-    "functools",
-    "itertools",
-    "math",
-    "operator",
-    "typing",
-}
+_PURE_MODULES = {"builtins", "math", "operator", "enum", "typing"}
+_PURE_MODULES |= {"collections", "dataclasses", "functools", "itertools"}
 _MAX_DEPTH = 40
 
 
 @dataclass(frozen=True)
 class Identity:
     digest: str
-    """The same wherever the source lies."""
+    """The digest is the same wherever the source lies."""
     positions: str
-    """The files and lines, which results quote."""
+    """These are the files and lines, which results quote."""
     volatile: bool
-    """Whether the kernel consults something, such as the environment, that the digest cannot hold."""
+    """Says whether the kernel consults something, such as the environment, that the digest cannot hold."""
 
 
 def is_jit(value: object) -> bool:
@@ -58,14 +49,14 @@ def identity_of(function: Any, constants: Iterable[Any] = ()) -> Identity:
 
 
 def specialization_of(request: Any) -> str:
-    """A digest of what a kernel is compiled with, the same on any machine."""
+    """Returns a digest of what a kernel is compiled with, the same on any machine."""
     options = {name: value for name, value in request.options.items() if name not in ("extern_libs", "arch")}
     text = f"{request.argument_types} {describe_value(request.constants)} {describe_value(sorted(options.items()))}"
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def describe_value(value: Any) -> str:
-    """Like repr, but by content and the same in every process."""
+    """Works like repr, but goes by content and is the same in every process."""
     return _Walker().describe(value)
 
 

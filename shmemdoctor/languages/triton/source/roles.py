@@ -1,4 +1,4 @@
-"""What a kernel does with each of its parameters, read from its source and that of the functions it calls.
+"""Reads what a kernel does with each parameter, from its source and that of the functions it calls.
 
 The reading ignores control flow, so it may name too many parameters for a role, but not too few.
 """
@@ -32,20 +32,20 @@ _SHAPE_ARGUMENTS = {
 @dataclass
 class Roles:
     written: set[str] = field(default_factory=set)
-    """Pointers that are stored through."""
+    """The kernel stores through these pointers."""
     shapes: set[str] = field(default_factory=set)
-    """Sizes of a tensor."""
+    """These parameters size a tensor."""
     depths: set[str] = field(default_factory=set)
-    """Given to a loop as its `num_stages`."""
+    """These are given to a loop as its `num_stages`."""
     gridded: set[str] = field(default_factory=set)
-    """Multiplied by the program's index: the grid must grow when they shrink."""
+    """These are multiplied by the program's index, so the grid must grow when they shrink."""
     stepped: set[str] = field(default_factory=set)
-    """In a loop's bounds or stride: it runs longer when they shrink."""
+    """These are in a loop's bounds or stride, so it runs longer when they shrink."""
     returned: set[str] = field(default_factory=set)
     is_persistent: bool = False
-    """Whether each program loops over tiles, so that the grid need not follow their size."""
+    """Says whether each program loops over tiles, so that the grid need not follow their size."""
     follows_addresses: bool = False
-    """Whether it makes pointers of integers, and so can write memory that is not among its arguments."""
+    """Says whether it makes pointers of integers, and so can write memory that is not among its arguments."""
 
 
 def roles_of(function: Any) -> Roles:
@@ -119,7 +119,7 @@ class _Reader:
         return bool(grown)
 
     def _of(self, node: ast.AST | None) -> set[str]:
-        """The parameters that an expression derives from. A loaded value derives from none."""
+        """Returns the parameters that an expression derives from. A loaded value derives from none."""
         if node is None or (isinstance(node, ast.Attribute) and node.attr in ("dtype", "type")):
             return set()
         if isinstance(node, ast.Name):

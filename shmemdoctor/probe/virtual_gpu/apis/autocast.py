@@ -1,4 +1,4 @@
-"""CUDA's autocast, for tensors that are really on the CPU.
+"""Implements CUDA's autocast, for tensors that are really on the CPU.
 
 The dispatcher is made to pass them through its own CUDA autocast key, and the lists of operators are read from the
 header that the installed torch was built with, so both follow the user's version.
@@ -26,7 +26,7 @@ _register = torch.library.Library.impl
 
 @contextlib.contextmanager
 def routed() -> Iterator[None]:
-    """For this thread. The key stays excluded, as always, until the script turns autocast on."""
+    """Routes this thread through autocast. The key stays excluded, as always, until the script turns it on."""
     torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, answering for the virtual GPU."""
+"""Makes `torch.cuda` and `torch.accelerator` answer for the virtual GPU."""
 
 import collections
 import contextlib
@@ -195,7 +195,7 @@ class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[
 
 
 def _tensor_type(name: str) -> type:
-    """`torch.cuda.FloatTensor` and its kind."""
+    """Makes a stand-in for `torch.cuda.FloatTensor` or another of its kind."""
     on_host = getattr(torch, f"{name}Tensor")
 
     class Kind(type):

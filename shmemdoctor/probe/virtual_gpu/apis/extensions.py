@@ -71,7 +71,7 @@ def install(patches: Monkeypatches, context: Context) -> None:
 
 
 def _watched_pointer(function: Any, on_call: Callable[[], None]) -> Any:
-    """Still a function pointer, which takes `argtypes` and `restype`."""
+    """The result is still a function pointer, which takes `argtypes` and `restype`."""
     kind: Any = type(function)
 
     def call(pointer: Any, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""pynvml, telling the same story as torch."""
+"""Makes pynvml tell the same story as torch."""
 
 import types
 from typing import Any

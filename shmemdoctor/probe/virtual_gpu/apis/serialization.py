@@ -1,4 +1,4 @@
-"""`torch.save` and pickle: a tensor that comes back is on its device again, and still marked if it was not computed."""
+"""A tensor that is saved and loaded is on its device again, and is still marked if it was not computed."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Streams, events and graphs. Everything runs at once and in order, so they have almost nothing to do."""
+"""Stands in for streams, events and graphs. Everything runs at once and in order, so they have little to do."""
 
 import contextlib
 import weakref

@@ -1,1 +1,1 @@
-"""Shims over Triton's compiler: stopping it early, and reading what it has made."""
+"""Holds shims over Triton's compiler: stopping it early, and reading what it has made."""

@@ -1,4 +1,4 @@
-"""The buffers of a module whose shared memory has been allocated.
+"""Reads the buffers of a module whose shared memory has been allocated.
 
 Triton 3.9 notes each buffer's size. Earlier ones note only its offset, so the real allocation pass is asked again,
 about a module that holds that one operation.
@@ -40,7 +40,7 @@ _VIEWS = re.compile(r"memdesc_|local_load|convert_layout|fp_to_fp|extf|trans")
 
 
 def multiplied_types(module: Any) -> set[str]:
-    """The element types that the kernel gives to its dots."""
+    """Returns the element types that the kernel gives to its dots."""
     products = (operation for operation in Listing(module).operations if _PRODUCTS.search(operation.name))
     return {dtype for operation in products if (dtype := _shape_of(operation.operand_types[0])[1])}
 
@@ -121,7 +121,7 @@ class _Reader:
     def _allocate(
         self, parameters: str, body: str, result_types: str, results: int = 0
     ) -> tuple[int | None, int | None]:
-        """What the pass gives a function with this body: its total, and the offset of the function's own state."""
+        """Returns what the pass gives a function with this body: its total, and the offset of its own state."""
         returned = f"{', '.join(f'%r#{index}' for index in range(results))} : {result_types}" if results else ""
         function = f"tt.func public @alone({parameters}) -> ({result_types}) {{\n{body}\ntt.return {returned}\n}}"
         context, add_pass = self._progress.module.context, self._progress.allocation_pass
@@ -141,7 +141,7 @@ class _Reader:
 
 
 def _alone(operation: Operation) -> str:
-    """The operation on a function's parameters, and with a region that needs nothing from outside."""
+    """Rewrites the operation to work on a function's parameters, with a region that needs nothing from outside."""
     first, *rest = (without_locations(line).replace("allocation.offset", "former.offset") for line in operation.lines)
     numbers = iter(range(len(first)))
     call = VALUE.sub(lambda _: f"%p{next(numbers)}", first.split(" = ", 1)[1] if operation.results else first)

@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING",
 
 
 def use_folder(folder: str) -> None:
-    """Also overrides whatever a script has set, through the environment or through `triton.knobs`."""
+    """Moves Triton's cache, whatever a script has set through the environment or through `triton.knobs`."""
     for name in _ELSEWHERE:
         os.environ.pop(name, None)
     os.environ["TRITON_CACHE_DIR"] = folder
@@ -58,7 +58,7 @@ def build_identity() -> str:
 
 
 def _sample_of(path: Path) -> bytes:
-    """A source file whole. Of a binary, its size and its ends, which hold its build ID and its tables."""
+    """Returns a source file whole, and of a binary its size and its ends, which hold its build ID and its tables."""
     with path.open("rb") as file:
         if (size := path.stat().st_size) <= 2 * _SAMPLE or path.suffix == ".py":
             return file.read()
@@ -68,18 +68,15 @@ def _sample_of(path: Path) -> bytes:
 
 
 def compiler_environment() -> str:
-    """The variables that can change what the compiler does."""
-    settings = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_COMPILER_PREFIXES) and name not in _WITHOUT_EFFECT
-    }
+    """Returns the variables that can change what the compiler does."""
+    names = (name for name in os.environ if name.startswith(_COMPILER_PREFIXES) and name not in _WITHOUT_EFFECT)
+    settings = {name: os.environ[name] for name in names}
     if declared := getattr(sys.modules["triton.compiler.compiler"], "get_cache_invalidating_env_vars", None):
         settings.update(declared())
     return str(sorted(settings.items()))
 
 
 def has_custom_pipeline() -> bool:
-    """Whether the script has hooked into the compiler, so that no key can describe what it will do."""
+    """Tells whether the script has hooked into the compiler, so that no key can describe what it will do."""
     runtime = getattr(getattr(triton, "knobs", None), "runtime", None)
     return getattr(runtime, "add_stages_inspection_hook", None) is not None

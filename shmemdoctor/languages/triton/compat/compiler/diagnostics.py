@@ -16,12 +16,12 @@ _MAX_WIDTH = 300
 
 
 def mark_stage(stage: str) -> None:
-    """Written beside the compiler's own output, so that it is known even after an abort."""
+    """Writes the stage beside the compiler's own output, so that it is known even after an abort."""
     os.write(2, f"\n{_STAGE}{stage}\n".encode())
 
 
 def describe(error: BaseException) -> str:
-    """The innermost cause: Triton wraps an error once for each function that it passes through."""
+    """Describes the innermost cause, since Triton wraps an error once for each function that it passes through."""
     position = ""
     while True:
         node, source = getattr(error, "node", None), getattr(error, "src", None)

@@ -16,12 +16,12 @@ _LOWERING = "add_to_llvmir"
 
 
 class Allocated(BaseException):
-    """Carries the module out of the compiler. Not an Exception, which the compiler would catch."""
+    """Carries the module out of the compiler. It is no Exception, which the compiler would catch."""
 
 
 @dataclass
 class Progress:
-    """How far the compiler has come."""
+    """Records how far the compiler has come."""
 
     on_stage: Callable[[str, Any], object]
     module: Any = None
@@ -66,12 +66,8 @@ def stop_before_lowering(patches: Monkeypatches, progress: Progress) -> None:
 
         return add_or_skip
 
-    adders = [
-        (module, name, add)
-        for module in _pass_modules()
-        for name, add in vars(module).items()
-        if name.startswith("add_")
-    ]
+    members = ((module, name, add) for module in _pass_modules() for name, add in vars(module).items())
+    adders = [(module, name, add) for module, name, add in members if name.startswith("add_")]
     # Without the pass to stop at, skipping the others would ruin the full compile that then has to answer.
     if any(name == _LOWERING for _, name, _ in adders):
         for module, name, add in adders:

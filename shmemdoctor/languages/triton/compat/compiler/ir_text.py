@@ -1,4 +1,4 @@
-"""Triton's IR as text. Its Python bindings give the types of an operation, but not its attributes or location."""
+"""Parses Triton's IR as text. Its Python bindings give an operation's types, but not its attributes or location."""
 
 import re
 from collections import Counter, defaultdict
@@ -16,11 +16,11 @@ class Operation:
     name: str
     results: str
     lines: list[str]
-    """From the first to the one that closes its regions."""
+    """These run from its first line to the one that closes its regions."""
     operand_types: list[str]
     result_types: list[str]
     function: int
-    """The number of the function that it is in; the kernel is 0."""
+    """This is the number of the function that it is in; the kernel is 0."""
 
     @property
     def own_text(self) -> str:
@@ -44,7 +44,7 @@ class Listing:
         self.operations = list(_operations(lines, _types(module)))
 
     def source_of(self, operation: Operation) -> tuple[str, int] | None:
-        """The innermost line that is not in Triton's own library."""
+        """Returns the innermost line that is not in Triton's own library."""
         reference = re.search(r"loc\((#loc\d*)\)$", operation.lines[-1])
         places = self._places(reference[1]) if reference else iter(())
         return next((place for place in places if not re.search(r"/triton/(language|experimental)/", place[0])), None)

@@ -1,1 +1,1 @@
-"""Shims over Triton's launcher: JIT functions, autotuners, heuristics and the driver."""
+"""Holds shims over Triton's launcher: JIT functions, autotuners, heuristics and the driver."""

@@ -1,4 +1,4 @@
-"""A Triton driver for a device that is not there."""
+"""Implements a Triton driver for a device that is not there."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +11,14 @@ from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.model import Device
 
+_DRIVER_HOMES = (("_obj",), ("_active", "_default"))
+
 
 def install_driver(patches: Monkeypatches, device: Device) -> None:
     config = triton.runtime.driver
     driver = _Driver(device)
     # Reading the driver would look for the real one. It moved in 3.0, and became a property in 3.4.
-    homes = (
-        ("_obj",)
-        if "_obj" in vars(config)
-        else ("_active", "_default")
-        if "_active" in vars(config)
-        else ("active", "default")
-    )
+    homes = next((names for names in _DRIVER_HOMES if names[0] in vars(config)), ("active", "default"))
     for name in homes:
         patches.set(config, name, driver)
     for name in ("do_bench", "do_bench_cudagraph"):
@@ -40,6 +36,10 @@ class _Driver:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.utils = self
+        answers = {"get_current_target": target_of(device), "get_device_capability": device.capability}
+        answers |= {"get_current_device": 0, "get_current_stream": 0, "set_current_device": None, "clear_cache": None}
+        answers |= {"get_device_interface": torch.cuda, "get_benchmarker": _run_once, "is_active": True}
+        vars(self).update({name: lambda *_, _answer=answer: _answer for name, answer in answers.items()})
 
     def get_device_properties(self, _index: int = 0) -> dict[str, Any]:
         device = self._device
@@ -54,38 +54,11 @@ class _Driver:
         }
         return {**properties, "arch": device.arch, "max_threads_per_sm": 2048} if device.is_amd else properties
 
-    def get_current_target(self) -> Any:
-        return target_of(self._device)
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def set_current_device(self, _index: int) -> None:
-        pass
-
-    def get_current_stream(self, _index: int = 0) -> int:
-        return 0
-
-    def get_device_capability(self, _index: int = 0) -> tuple[int, int]:
-        return self._device.capability
-
     def get_active_torch_device(self) -> Any:
         return torch.device("cuda", torch.cuda.current_device())
-
-    def get_device_interface(self) -> Any:
-        return torch.cuda
-
-    def get_benchmarker(self) -> Callable[..., Any]:
-        return _run_once
 
     def get_empty_cache_for_benchmark(self) -> Any:
         return torch.empty(1, dtype=torch.int32, device="cuda")
 
-    def clear_cache(self, _cache: Any) -> None:
-        pass
-
     def assemble_tensormap_to_arg(self, _maps: Any, arguments: Any) -> Any:  # 2.3
         return arguments
-
-    def is_active(self) -> bool:
-        return True

@@ -1,4 +1,4 @@
-"""A JIT function's launcher and its cache of compiled kernels."""
+"""Wraps a JIT function's launcher, and copies the function without its cache of compiled kernels."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ from shmemdoctor.languages.triton.compat.launcher.tuning import wrap_with_subcla
 
 
 def private_copy(function: Any) -> Any:
-    """The same kernel with an empty cache."""
+    """Returns the same kernel with an empty cache."""
     twin = copy.copy(function)
     vars(twin).pop("run", None)
     if hasattr(twin, "device_caches"):  # from 3.3

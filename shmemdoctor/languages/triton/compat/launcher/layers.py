@@ -1,4 +1,4 @@
-"""A kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function."""
+"""Describes a kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ _NEVER = 1 << 30  # the position of an option, which is never positional
 
 @dataclass(frozen=True)
 class Call:
-    """`layer.run(*arguments, **keywords)`; the keywords hold the grid."""
+    """Stands for `layer.run(*arguments, **keywords)`. The keywords hold the grid."""
 
     layer: Any
     arguments: tuple[Any, ...]
@@ -31,7 +31,7 @@ class Call:
 
 
 def layers_of(kernel: Any) -> list[Any]:
-    """From the outside in. The last is the JIT function."""
+    """Returns a kernel's layers from the outside in. The last is the JIT function."""
     layers = [kernel]
     while not isinstance(layers[-1], JITFunction) and hasattr(layers[-1], "fn"):
         layers.append(layers[-1].fn)
@@ -46,7 +46,7 @@ def config_keywords(config: Any) -> dict[str, Any]:
 
 
 class Route:
-    """The way from a call to the JIT function if `config` wins and `changes` are made.
+    """Describes the way from a call to the JIT function if `config` wins and `changes` are made.
 
     Each change is made where its value comes from, so that heuristics and the config's pre_hook see it.
     Applied fixes take this way at every launch, so it is prepared once.
@@ -106,7 +106,7 @@ def origin_of(call: Call, config: Any, name: str) -> Literal["config", "heuristi
 
 
 def grid_follows(call: Call, name: str) -> bool:
-    """Whether the grid of a call to the JIT function is computed from this constexpr."""
+    """Tells whether the grid of a call to the JIT function is computed from this constexpr."""
     grid, bound = call.keywords["grid"], bound_arguments(call)
     try:
         return callable(grid) and tuple(grid({**bound, name: 1})) != tuple(grid({**bound, name: 1 << 30}))
@@ -115,7 +115,7 @@ def grid_follows(call: Call, name: str) -> bool:
 
 
 def grid_of(call: Call) -> tuple[int, ...]:
-    """Of a call to the JIT function, padded to three dimensions."""
+    """Returns the grid of a call to the JIT function, padded to three dimensions."""
     grid = call.keywords["grid"]
     if callable(grid):
         grid = grid(bound_arguments(call))

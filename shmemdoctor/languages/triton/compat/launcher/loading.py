@@ -1,4 +1,4 @@
-"""Loading and launching a compiled kernel through Triton's real driver."""
+"""Loads and launches a compiled kernel through Triton's real driver."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a script gets in place of a compiled kernel."""
+"""Defines what a script gets in place of a compiled kernel."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""The autotuner's private parts."""
+"""Reaches into the autotuner's private parts."""
 
 import copy
 from collections.abc import Callable, Iterator
