@@ -51,9 +51,8 @@ def check(
     """Runs a script, or with `module` a module, on each device's virtual GPU, and measures every launch."""
     scripts = swept([Script(str(script), tuple(map(str, arguments)), module)], sweep or {})
     settings = Settings(scripts=scripts, timeout=timeout).with_flags(devices=devices, triton=triton, tune=tune)
-    settings = settings.with_flags(
-        fixes=fixes, ignore=ignore, headroom=headroom, baseline=baseline, max_growth=max_growth
-    )
+    ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
+    settings = settings.with_flags("--", fixes=fixes, **ruling)
     return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
 
 
