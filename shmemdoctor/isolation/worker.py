@@ -76,6 +76,11 @@ def _wait_for_tool(wait: Callable[..., int], process: Any, *arguments: Any, **op
     return code
 
 
+def _private_memory(process: psutil.Process) -> int:
+    """Mapped libraries are left out, since a fork starts with none of their pages."""
+    return int((memory := process.memory_info()).rss - memory.shared)
+
+
 class Worker:
     def __init__(self, folder: str, inherited: dict[int, object]) -> None:
         self._inherited = inherited
@@ -83,7 +88,7 @@ class Worker:
         self.connection, far_end = Pipe()
         self._pid = processes.fork(lambda: self._serve(far_end))
         far_end.close()
-        self._baseline = psutil.Process().memory_info().rss
+        self._baseline = _private_memory(psutil.Process())
         self.pieces = 0
 
     def can_open(self, parcel: Parcel) -> bool:
@@ -151,7 +156,7 @@ class Worker:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self._pid)
             family = [process, *(process.children() if with_children else ())]
-            return int(sum(member.memory_info().rss for member in family) - self._baseline)
+            return sum(map(_private_memory, family)) - self._baseline
         return 0
 
     def _take_output(self) -> str:
