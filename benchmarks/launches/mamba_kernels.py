@@ -1,0 +1,36 @@
+"""This script runs one scan of mamba-ssm, forward and backward."""
+
+from scenario import differentiate, enter_empty, main, randn, scenario
+from torch.nn.functional import softplus
+
+enter_empty("mamba_ssm")
+
+BATCH, TOKENS, HEADS = 2, 600, 8
+
+
+@scenario
+def mamba3(state, dtype):
+    """The size is the state dimension; heads have 64 channels."""
+    return mamba3_scan(state, 64, dtype)
+
+
+@scenario
+def mamba3_wide(state, dtype):
+    """The size is the state dimension; heads have 128 channels."""
+    return mamba3_scan(state, 128, dtype)
+
+
+def mamba3_scan(state, dim, dtype):
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
+
+    q, k = (randn(BATCH, TOKENS, 1, state, dtype=dtype) for _ in range(2))
+    v = randn(BATCH, TOKENS, HEADS, dim, dtype=dtype)
+    dt = softplus(randn(BATCH, HEADS, TOKENS) - 3)
+    trapezoid = randn(BATCH, HEADS, TOKENS, dtype=dtype).sigmoid()
+    biases = [randn(HEADS, state) for _ in range(2)]
+    angles = randn(BATCH, TOKENS, HEADS, state // 4)
+    return differentiate(mamba3_siso_combined, q, k, v, -dt, dt, trapezoid, *biases, angles, randn(HEADS))
+
+
+if __name__ == "__main__":
+    main()
