@@ -14,7 +14,7 @@ import webencodings
 
 from shmemdoctor.errors import UsageError
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 _LARGEST_NOTEBOOK = 12 << 20  # a larger one is read as text, which takes no memory
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"%PDF", b"\xff\xd8\xff", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
