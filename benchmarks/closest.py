@@ -58,7 +58,7 @@ def time_all(call, settings, card, context):
     finals = [descend(call, getattr(call.layer, "configs", [None])[0], setting) for setting in settings]
     with requests.intercept(TritonHost(context.capture_options(context.plan.folder), None).stand_in):
         kernels = [final.layer.run(*final.arguments, **final.keywords, warmup=True).compilation for final in finals]
-    loader, measurer = card.loaders["triton"], Measurer(context)
+    loader, measurer = card.loaders["triton"], Measurer(context.plan, context.channel)
     fitting = [i for i, found in enumerate(measurer.measure(kernels, "allocation")) if fits(found, context.device)]
     measurer.pool.close()
     measurer.pool.map([lambda i=i: bool(loader.build(kernels[i])) for i in fitting], 300)

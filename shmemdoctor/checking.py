@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_baseline
-from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.files.fixes import read_fixes, stored_vetoes
 from shmemdoctor.files.writing import require_writable
 from shmemdoctor.gate.rulings import ruled
 from shmemdoctor.gate.settings import Settings
@@ -40,6 +41,8 @@ class Check:
     jobs: int | None = None
     new_baseline: Path | None = None
     """What is found is written to this file, and then counts as known."""
+    new_fixes: Path | None = None
+    """The fixes will be added to this file, so the knobs that it vetoes are not turned."""
 
     def of_scripts(self, progress: Progress) -> Report:
         subjects = {}
@@ -62,6 +65,7 @@ class Check:
         )
         if settings.fixes:
             read_fixes(settings.fixes)
+        vetoes = tuple(veto for path in (settings.fixes, self.new_fixes) if path for veto in stored_vetoes(path))
         if self.new_baseline:
             require_writable(self.new_baseline)
             existing_baseline(self.new_baseline)
@@ -75,6 +79,10 @@ class Check:
         fixes, tasks = str(settings.fixes) if settings.fixes else None, []
         for (name, subject), device in itertools.product(subjects.items(), devices):
             task = Task(name, subject.program, device, settings.tune, fixes, host=placement.host(device))
+            larger = (one for one in common_devices() if one.is_amd == device.is_amd)
+            task = replace(
+                task, vetoes=vetoes, roomier=tuple(one for one in larger if one.shared_memory > device.shared_memory)
+            )
             tasks.append(replace(task, headroom=settings.headroom.of(device.shared_memory), spread=spread or Spread()))
         report = measure(tasks, effort, toolchains_for(settings.triton, progress), progress, portable=spread is None)
         described = [

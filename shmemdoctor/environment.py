@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import Detection, detect, torch_build
+from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.languages import SELF_TEST
 from shmemdoctor.model import Device
 from shmemdoctor.protocol import Program, Task
@@ -48,7 +49,7 @@ class Environment:
 
 
 def survey() -> Environment:
-    detection, build, cache = detect(), torch_build(), machine.cache_folder()
+    detection, build, cache = detect(), torch_build(), cache_folder()
     triton, wanted = _triton_version(), _triton_wanted()
     tests: dict[str, Callable[[], str]] = {
         "measure for NVIDIA GPUs": lambda: _self_test(find_device("a100"), None),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Config, Device, Launch, Notice, Setting, SuiteItem
+from shmemdoctor.model import Config, Device, Launch, Notice, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
 
 DEFAULT_TIMEOUT = 600.0
@@ -69,6 +69,9 @@ class Task:
     headroom: int = 0
     """A recommended setting should leave this many bytes free."""
     spread: Spread = Spread()
+    vetoes: tuple[Veto, ...] = ()
+    roomier: tuple[Device, ...] = ()
+    """A launch for which nothing fits is also measured for these devices."""
 
 
 @dataclass(frozen=True)

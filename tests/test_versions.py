@@ -41,10 +41,12 @@ def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release
     assert (copy["verdict"], copy["configs"][0]["measured"]) == ("fits", "binary")
     assert tuned["required"] >= 131072
     assert tuned["closest"]["changed_from"].keys() == {"num_stages"}
-    assert fixed["closest"]["changed_from"].keys() == {"BK"}
+    assert fixed["closest"]["changed_from"] == {"BM": 64}
+    assert fixed["closest"]["edits"][-1]["text"] == "compute axis 0 of the grid for tiles of 32, not 64"
     assert fixed["closest"]["registers"] > 0
     interprets = release >= ("3.2" if numpy.__version__ >= "2" else "3.0")
-    assert fixed["closest"]["evidence"] == ("interpreted" if interprets else "compiled")
+    grounds = ("interpreted", "code_and_test") if interprets else ("compiled", "code")
+    assert (fixed["closest"]["evidence"], fixed["closest"]["basis"]) == grounds
     kinds = {buffer["kind"] for buffer in tuned["buffers"]}
     if release >= "3.4":
         assert "pipelined_load" in kinds

@@ -9,6 +9,16 @@ BATCH, TOKENS, HEADS = 2, 600, 8
 
 
 @scenario
+def mamba2(dim, dtype):
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    x, dt = randn(BATCH, TOKENS, HEADS, dim, dtype=dtype), softplus(randn(BATCH, TOKENS, HEADS) - 3)
+    into, out_of = (randn(BATCH, TOKENS, 1, 128, dtype=dtype) for _ in range(2))
+    decay = -randn(HEADS).exp()
+    return differentiate(lambda *leaves: mamba_chunk_scan_combined(*leaves, 256), x, dt, decay, into, out_of)
+
+
+@scenario
 def mamba3(state, dtype):
     """The size is the state dimension; heads have 64 channels."""
     return mamba3_scan(state, 64, dtype)

@@ -28,6 +28,8 @@ class Observations:
     narrowed: tuple[str, ...] = ()
     narrow_need: int | None = None
     """This is the least config's need with those fp32 arguments in 16 bits."""
+    roomier: tuple[tuple[str, int], ...] = ()
+    """The least config fits on these devices, with this need."""
 
 
 def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterator[Cause]:
@@ -51,6 +53,9 @@ def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterato
             f"with {', '.join(observed.narrowed)} in 16 bits it needs {observed.narrow_need} B{config}, "
             f"which {'fits' if enough else 'is still too much'}",
         )
+    if observed.roomier:
+        needs = ", ".join(f"{name} ({shared} B)" for name, shared in observed.roomier)
+        yield Cause("fits-elsewhere", f"with its own setting, this launch has room on {needs}")
 
 
 def with_next_failures(launches: Sequence[Launch]) -> tuple[Launch, ...]:
@@ -109,9 +114,9 @@ def _knobs(launch: Launch, steps: Sequence[Step], required: int) -> Iterator[Cau
     for step in stuck:
         saving = f"{step.knob}={step.written} accounts for {required - step.shared} B at one halving"
         if refused[step.knob].fixed_grid:
-            yield Cause("fixed-grid", f"{saving}, but the grid must be changed with it")
+            yield Cause("fixed-grid", f"{saving}, but it is more than a tile, and the grid depends on it")
         else:
-            yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled: a smaller one gives a wrong result")
+            yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled: a smaller one gives another result")
     if free := [step for step in moving if step not in stuck]:
         effects = (f"{step.knob} {step.written} → {step.value}: {step.shared - required:+} B" for step in free)
         yield Cause("knob-effect", "; ".join(effects))

@@ -6,27 +6,39 @@ The need is not monotone in any knob, so `closest` walks the settings in the ord
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from shmemdoctor.analysis.limits import blocks_per_sm, fits
 from shmemdoctor.analysis.space import Candidate, Knob, Space
-from shmemdoctor.model import Device, Fix, Footprint, Refusal, Setting
+from shmemdoctor.model import Basis, Device, Fix, Footprint, Refusal, Setting
 
 HEAVY_SPILL = 1024  # bytes of stack a thread
 _SMALL_SPACE = 32
 _MAX_MEASUREMENTS = 400
 _MAX_SPILLING_BINARIES = 5
+_MAX_CRASHES = 12
 _RIVAL = 1.25  # times the least need: near enough that other warps may put it first
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
 
 
 @dataclass(frozen=True)
 class Safety:
-    outcome: Literal["schedule_only", "same", "different", "unknown"]
+    """Says whether a candidate computes what its base config does, and on what grounds."""
+
+    outcome: Literal["schedule_only", "pure", "pure_and_tested", "tested", "different", "unknown"]
     reason: str = ""
+    vetoed: tuple[str, ...] = ()
+    """These knobs change the results, whatever their value."""
     fixed_grid: bool = False
+    is_chunk: bool = False
+    """Says whether the author could still change the vetoed knob, together with all that depends on it."""
+
+
+_BASES: dict[str, Basis] = {"schedule_only": "schedule", "pure": "code", "pure_and_tested": "code_and_test"}
+_BASES |= {"tested": "test", "unknown": "vouched"}
 
 
 class Evaluator(Protocol):
@@ -42,6 +54,9 @@ class Evaluator(Protocol):
     def check_safety(self, candidate: Candidate) -> Safety:
         """Finds out whether the candidate computes what its base config does."""
 
+    def objection(self, candidate: Candidate) -> Safety | None:
+        """Returns what speaks against the candidate's knobs before anything is run, if anything does."""
+
     def out_of_time(self) -> bool: ...
 
 
@@ -50,7 +65,9 @@ class Search:
         self.space, self.evaluator, self.device = space, evaluator, device
         self.rejected: list[Refusal] = []
         self.unproven: list[Refusal] = []
+        self.vetoed: dict[str, Safety] = {}
         self.cut_short = False
+        self._crashes = 0
         self._recommended: object = None
         self._footprints: dict[frozenset[tuple[str, object]], tuple[Candidate, Footprint]] = {}
         self._fixes: dict[Candidate, Fix | None] = {}
@@ -58,15 +75,16 @@ class Search:
         self._barred: dict[str, int] = {}  # a knob is unsafe at this value and below
 
     def screen(self) -> None:
-        """Tries each knob that nobody declared once, so that one which is no tile costs no more measurements."""
-        for base in self.space.usable[:1]:
-            doubtful = [knob.name for knob in self.space.knobs.values() if not knob.declared]
-            steps = [step for name in doubtful if (step := self.space.step_down(base, name))]
-            for candidate, footprint in zip(steps, self._measure(steps), strict=True):
-                if footprint.problem:
-                    self._barred.update(dict(candidate.changes))
-                else:
-                    self._is_safe(candidate)
+        """Takes the knobs that are no tiles out of the space, so that they cost no measurements."""
+        dropped = set()
+        for name in (name for name, knob in self.space.knobs.items() if knob.kind == "tile"):
+            step = next(filter(None, (self.space.step_down(base, name) for base in self.space.usable)), None)
+            if step and (safety := self.evaluator.objection(step)):
+                self._safety[step] = safety
+                self._refuse(step)
+                dropped.add(name)
+        self._footprints.clear()
+        self.space = self.space.without(dropped)
 
     def closest(self) -> Fix | None:
         candidate, fix = self._closest()
@@ -76,8 +94,8 @@ class Search:
     def _closest(self) -> tuple[Candidate, Fix] | tuple[None, None]:
         spilling: list[tuple[Candidate, Fix]] = []
         for candidate in self._fitting_by_rank():
-            # With as much work per thread as a setting that spilled, it would spill too.
-            if any(self._work_per_thread(candidate) >= self._work_per_thread(other) for other, _ in spilling):
+            # With as much work per thread and as many stages as a setting that spilled, it would spill too.
+            if any(all(map(operator.ge, self._load(candidate), self._load(other))) for other, _ in spilling):
                 continue
             fix = self.confirm(candidate)
             if fix and not fix.spills_heavily:
@@ -104,8 +122,8 @@ class Search:
         return next(candidate for candidate, found in self._fixes.items() if found is fix)
 
     def least(self) -> int | None:
-        """Returns the least need of a setting that is known to be safe."""
-        safe = (footprint for candidate, footprint in self._safe_so_far() if self._is_declared(candidate))
+        """Returns the least need of a setting that was measured, and that nothing has ruled out."""
+        safe = (footprint for _, footprint in self._safe_so_far())
         return min((footprint.shared for footprint in safe if footprint.shared is not None), default=None)
 
     def confirm(self, candidate: Candidate) -> Fix | None:
@@ -118,13 +136,16 @@ class Search:
         if not self._is_safe(candidate):
             return None
         binary = self.evaluator.compile(candidate)
+        self._crashes += binary.problem is not None
         if binary.shared is None or not fits(binary, self.device):
             return None
-        is_tested = self._safety[candidate].outcome == "same" and self.space.tiles_changed(candidate)
+        safety = self._safety[candidate]
         fix = Fix(
             setting=self.space.setting(candidate),
             shared=binary.shared,
-            evidence="interpreted" if is_tested else "compiled",
+            evidence="interpreted" if safety.outcome.endswith("tested") else "compiled",
+            basis=_BASES[safety.outcome],
+            reason=safety.reason,
             changed_from=self.space.written(candidate),
             listed=not self.space.rank(candidate).more_than_stages_differ,
             registers=binary.registers,
@@ -135,12 +156,6 @@ class Search:
         return self.evaluator.describe(candidate, fix)
 
     def _is_safe(self, candidate: Candidate) -> bool:
-        tiles = self.space.tiles_changed(candidate)
-        if len(tiles) > 1:
-            # One knob at a time first, so that a knob that is no tile is barred once and not met in every combination.
-            doubtful = [tile for tile in tiles if not self.space.knobs[tile[0]].declared]
-            if not all(self._is_safe(Candidate(candidate.base, (tile,))) for tile in doubtful):
-                return False
         if candidate not in self._safety:
             self._safety[candidate] = self.evaluator.check_safety(candidate)
             if not self._accepts(candidate):
@@ -149,20 +164,28 @@ class Search:
 
     def _accepts(self, candidate: Candidate) -> bool:
         outcome = self._safety[candidate].outcome
-        return outcome in ("schedule_only", "same") or (outcome == "unknown" and self._is_declared(candidate))
+        is_vouched_for = outcome in ("tested", "unknown") and self._is_declared(candidate)
+        return outcome in ("schedule_only", "pure", "pure_and_tested") or is_vouched_for
 
     def _refuse(self, candidate: Candidate) -> None:
-        safety, tiles = self._safety[candidate], self.space.tiles_changed(candidate)
-        if len(tiles) == 1 and not self.space.knobs[tiles[0][0]].may_grow:
-            name, value = tiles[0]
-            self._barred[name] = max(value, self._barred.get(name, 0))
+        safety = self._safety[candidate]
+        if blamed := tuple(change for change in candidate.changes if change[0] in safety.vetoed):
+            candidate = Candidate(candidate.base, blamed)
+        for name in safety.vetoed:
+            self.vetoed.setdefault(name, safety)
+            self._barred[name] = max(self.space.knobs[name].values)
+        if any(
+            one.reason == safety.reason and one.changed_from.keys() <= dict(candidate.changes).keys()
+            for one in (*self.rejected, *self.unproven)
+        ):
+            return
         (footprint,) = self._measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
         refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
         (self.rejected if safety.outcome == "different" else self.unproven).append(refusal)
 
     def _is_declared(self, candidate: Candidate) -> bool:
-        return all(self.space.knobs[name].declared for name, _ in candidate.changes)
+        return all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
 
     def _is_open(self, candidate: Candidate) -> bool:
         if candidate in self._safety and not self._accepts(candidate):
@@ -173,8 +196,9 @@ class Search:
         return [pair for pair in self._footprints.values() if self._is_open(pair[0]) and not pair[1].problem]
 
     def _stopped(self) -> bool:
-        self.cut_short |= self.evaluator.out_of_time()
-        return self.evaluator.out_of_time()
+        is_stopped = self.evaluator.out_of_time() or self._crashes >= _MAX_CRASHES
+        self.cut_short |= is_stopped
+        return is_stopped
 
     def _measure(self, candidates: Iterable[Candidate]) -> list[Footprint]:
         keyed = [(self.space.identity(candidate), candidate) for candidate in candidates]
@@ -185,6 +209,8 @@ class Search:
         return [self._footprints[key][1] for key, _ in keyed]
 
     def _fitting_by_rank(self) -> Iterator[Candidate]:
+        listed = [Candidate(base) for base in self.space.usable]  # one fits where another crashes the compiler
+        yield from (one for one, found in zip(listed, self._measure(listed), strict=True) if fits(found, self.device))
         for group in self.space.by_rank():
             if self._stopped() or len(self._footprints) > _MAX_MEASUREMENTS:
                 self.cut_short = True
@@ -265,6 +291,11 @@ class Search:
             self.space.rank(candidate),
             self._work_per_thread(candidate),
         )
+
+    def _load(self, candidate: Candidate) -> list[float]:
+        setting = self.space.setting(candidate)
+        stages = (setting.get(name) for name, knob in self.space.knobs.items() if knob.kind == "stages")
+        return [self._work_per_thread(candidate), *(float(value or 0) for value in stages)]
 
     def _work_per_thread(self, candidate: Candidate) -> float:
         setting = self.space.setting(candidate)

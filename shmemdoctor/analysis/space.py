@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -18,7 +18,7 @@ class Knob:
     values: tuple[int, ...]
     """The values are in ascending order."""
     declared: bool = True
-    """Says whether the author or the user says that it may be turned. Any other knob needs a proof."""
+    """Says whether the user vouches for it, so that it may be turned with no evidence."""
     may_grow: bool = False
 
     def choices(self, written: object) -> list[int]:
@@ -104,6 +104,9 @@ class Space:
             if type(value := setting.get(name)) is int:
                 knobs[name] = Knob(name, kind, (value,), may_grow=True)
         return Space(self.bases, list(knobs.values()), self.usable)
+
+    def without(self, names: Collection[str]) -> "Space":
+        return Space(self.bases, [knob for knob in self.knobs.values() if knob.name not in names], self.usable)
 
     def by_rank(self) -> Iterator[list[Candidate]]:
         """Yields every setting once, in groups of equal rank, the closest first."""

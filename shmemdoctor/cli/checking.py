@@ -90,7 +90,7 @@ def check(
     settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep or ())))
     if write_fixes:
         _require_fixes_writable(write_fixes, quick=quick)
-    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline).of_scripts
+    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline, write_fixes).of_scripts
     destination = Destination(format_name, output, FORMATS, verbose=verbose)
     report = destination.spare(*settings.files, write_baseline, write_fixes).deliver(work)
     if write_fixes:
@@ -99,12 +99,9 @@ def check(
 
 
 def _require_fixes_writable(path: Path, *, quick: bool) -> None:
-    from shmemdoctor.files.fixes import existing_fixes
-
     if quick:
         raise UsageError("--write-fixes needs the search, which --quick leaves out")
     require_writable(path)
-    existing_fixes(path)
 
 
 def _write_fixes(report: Report, path: Path) -> None:

@@ -48,12 +48,13 @@ def cache(
     output: Output = None,
 ) -> None:
     """Show or clear the stored measurements, Tritons and libraries."""
+    from shmemdoctor.files.footprint_cache import cache_folder
     from shmemdoctor.report.commands import listings
-    from shmemdoctor.runner import machine, storage
+    from shmemdoctor.runner import storage
 
     destination = Destination(format_name, output, PLAIN_FORMATS)
     if clear:
         storage.clear()
-    folder, stored = str(machine.cache_folder()), storage.contents()
+    folder, stored = str(cache_folder()), storage.contents()
     is_json, view = format_name == "json", destination.view
     destination.write(listings.cache_json(folder, stored) if is_json else listings.cache_text(folder, stored, view))

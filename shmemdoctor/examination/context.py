@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.languages.interface import CaptureOptions, Language
-from shmemdoctor.model import Device, Notice
+from shmemdoctor.model import Device, Notice, Veto
 from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
 
@@ -28,6 +28,12 @@ class Context:
     sites: Sites
     languages: Mapping[str, Language]
     scope: Scope = field(default_factory=Scope)
+    learnt: list[Veto] = field(default_factory=list)
+    """A process that waits for its examiners keeps their vetoes here, for the next ones."""
+
+    @property
+    def vetoes(self) -> tuple[Veto, ...]:
+        return (*self.task.vetoes, *self.learnt)
 
     @property
     def device(self) -> Device:

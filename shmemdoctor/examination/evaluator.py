@@ -1,9 +1,10 @@
 """Gives the search the real compiler and the interpreter for one launch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shmemdoctor.analysis.search import Safety
-from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import SafetyCheck
 from shmemdoctor.languages.interface import CapturedLaunch, Goal
@@ -14,10 +15,12 @@ _SEARCH_SECONDS = 300
 
 
 class LaunchEvaluator:
-    def __init__(self, captured: CapturedLaunch, launch: Launch, space: Space, measurer: Measurer, plan: Plan) -> None:
-        self._captured, self._launch, self._measurer = captured, launch, measurer
+    def __init__(
+        self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, plan: Plan, safety: SafetyCheck | None
+    ) -> None:
+        """With no `safety`, every candidate passes. That is for finding what the kernel's author could change."""
+        self._captured, self._launch, self._measurer, self._safety = captured, launch, measurer, safety
         self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, plan.timeout * plan.jobs)
-        self._safety = SafetyCheck(captured, space, measurer.pool.sibling(), plan, launch.site)
 
     def measure(self, candidates: Sequence[Candidate], goal: Goal = "allocation") -> list[Footprint]:
         kernels = [self._captured.compilation(candidate) for candidate in candidates]
@@ -28,10 +31,15 @@ class LaunchEvaluator:
         return self.measure([candidate], "binary")[0]
 
     def describe(self, candidate: Candidate, fix: Fix) -> Fix:
-        return self._captured.describe(candidate, fix, self._launch)
+        return self._captured.describe(
+            candidate, fix if self._safety else replace(fix, basis="unchecked"), self._launch
+        )
 
     def check_safety(self, candidate: Candidate) -> Safety:
-        return self._safety.check(candidate)
+        return self._safety.check(candidate) if self._safety else Safety("schedule_only")
+
+    def objection(self, candidate: Candidate) -> Safety | None:
+        return self._safety.objection(candidate) if self._safety else None
 
     def out_of_time(self) -> bool:
         return self._measurer.pool.seconds_spent > self._allowance

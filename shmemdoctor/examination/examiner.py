@@ -10,12 +10,12 @@ from typing import Any
 from shmemdoctor.analysis.causes import causes_of
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.analysis.space import Candidate, Kind
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.evaluator import LaunchEvaluator
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
-from shmemdoctor.examination.observations import observe
+from shmemdoctor.examination.observations import observe, room_elsewhere
+from shmemdoctor.examination.prescriber import Prescriber
 from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Buffer, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
@@ -33,14 +33,14 @@ class Examiner:
         self.candidates: dict[str, Candidate] = {}
         """These are the candidates behind `closest` and `smallest`."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
-        self._measurer = Measurer(context, heartbeat=lambda: signal.alarm(_WATCHDOG_SECONDS))
+        self._measurer = Measurer(context.plan, context.channel, heartbeat=lambda: signal.alarm(_WATCHDOG_SECONDS))
 
     def answer_from_cache(self) -> bool:
         """Judges in the script's own process, which saves a fork. Returns False if there is more to do."""
         self._measurer.may_compile = False
         try:
             self._judge()
-            return self._launch.verdict != "fails" and not self._context.plan.map_all
+            return not _may_have_fix(self._launch) and not self._context.plan.map_all
         except NotCachedError:
             return False
         finally:
@@ -75,7 +75,7 @@ class Examiner:
 
     def _examine(self) -> None:
         footprints = self._judge()
-        if self._launch.verdict == "fails" and self._context.plan.thoroughness != "quick":
+        if _may_have_fix(self._launch) and self._context.plan.thoroughness != "quick":
             self._diagnose(footprints)
         elif self._context.plan.map_all and self._launch.resource in (None, "shared_memory") and self._launch.required:
             self._publish(buffers=self._map([found.shared for found in footprints].index(self._launch.required)))
@@ -119,37 +119,46 @@ class Examiner:
                 break
         return footprints
 
-    def _search_for(self, space: Space, headroom: int = 0) -> Search:
-        device = replace(self._context.device, shared_memory=self._context.device.shared_memory - headroom)
-        evaluator = LaunchEvaluator(self._captured, self._launch, space, self._measurer, self._context.plan)
-        return Search(space, evaluator, device)
-
     def _diagnose(self, footprints: list[Footprint]) -> None:
         """Each finding is published as it comes, so that it survives whatever happens to the next step."""
-        device = self._context.device
-        first = next(index for index, found in enumerate(footprints) if excess(found, device))
-        self._publish(search="cut_short", buffers=self._map(first))
-        space = self._captured.space([i for i, found in enumerate(footprints) if not found.problem])
-        for headroom in dict.fromkeys((self._context.task.headroom, 0)):  # a tight fit beats none
-            search = self._search_for(space, headroom)
-            search.screen()
-            if closest := search.closest():
+        device, overflows = self._context.device, self._launch.verdict == "fails"
+        first = next((index for index, found in enumerate(footprints) if excess(found, device)), 0)
+        self._publish(search="cut_short", buffers=self._map(first) if overflows else ())
+        usable = [index for index, found in enumerate(footprints) if not (overflows and found.problem)]
+        search = self._prescribe(usable)
+        if overflows:
+            observed = observe(self._captured, self._captured.space(usable), search, self._measurer, footprints, first)
+            if not self._launch.closest:
+                observed = replace(
+                    observed, roomier=room_elsewhere(self._captured, self._measurer, self._context, footprints)
+                )
+            self._publish(causes=tuple(causes_of(self._launch, observed, device)))
+
+    def _prescribe(self, usable: list[int]) -> Search:
+        prescriber = Prescriber(self._captured, self._launch, self._measurer, self._context)
+        while True:  # looking for the smallest setting may rule out a knob of the closest
+            search, closest = prescriber.closest(usable)
+            self._publish(closest=closest)
+            smallest = search.smallest() or closest
+            if not any([prescriber.is_vetoed(fix, search) for fix in (closest, smallest)]):  # noqa: C419
                 break
-        self._publish(closest=closest)
-        smallest = search.smallest() or closest
+        if closest is None or (closest.spills_heavily and smallest and (smallest.spills or 0) < (closest.spills or 0)):
+            closest = smallest
         self._publish(
-            closest=closest or smallest,
+            closest=closest,
             smallest=smallest,
             least=search.least(),
             search="cut_short" if search.cut_short else "complete",
             rejected=tuple(search.rejected),
             unproven=tuple(search.unproven),
+            vetoes=prescriber.vetoes(),
         )
-        for name in ("closest", "smallest"):
-            if fix := getattr(self._launch, name):
-                self.candidates[name] = search.candidate_of(fix)
-        observed = observe(self._captured, search, self._measurer, footprints, first)
-        self._publish(causes=tuple(causes_of(self._launch, observed, device)))
+        self.candidates = {
+            name: search.candidate_of(fix) for name, fix in (("closest", closest), ("smallest", smallest)) if fix
+        }
+        if closest is None:
+            self._publish(author_fix=prescriber.author_fix(usable, search))
+        return search
 
     def _map(self, index: int) -> tuple[Buffer, ...]:
         buffers = self._measurer.measure_one(self._captured.configs[index], "map").buffers
@@ -166,9 +175,15 @@ class Examiner:
         space = self._captured.space(range(len(self._captured.configs)))
         space = space.reaching(trial.setting, self._captured.schedule)
         if candidate := space.nearest({**space.bases[0], **trial.setting}):
-            search = self._search_for(space)
+            search = Prescriber(self._captured, self._launch, self._measurer, self._context).search_in(space)
             if fits(search.evaluator.measure([candidate])[0], self._context.device):
                 self._publish(closest=search.confirm(candidate))
+
+
+def _may_have_fix(launch: Launch) -> bool:
+    """An error of the front end is in the kernel's own code, and no setting avoids it."""
+    is_late = launch.problem is not None and launch.problem.stage not in (None, "frontend", "ttir")
+    return launch.verdict == "fails" or (launch.verdict == "broken" and is_late)
 
 
 def _effort(footprint: Footprint) -> tuple[float, int]:

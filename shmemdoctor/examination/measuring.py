@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shmemdoctor.examination.context import Context
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.model import Footprint, Problem
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Compiled
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Channel, Compiled, Plan
 
 _COMPILE_SECONDS = 120
 
@@ -22,10 +21,10 @@ class NotCachedError(Exception):
 class Measurer:
     may_compile = True
 
-    def __init__(self, context: Context, heartbeat: Callable[[], object] = lambda: None) -> None:
-        self._context = context
-        self._cache = FootprintCache(context.plan.cache, context.plan.folder)
-        self.pool = Pool(context.plan.folder, context.plan.jobs, heartbeat)
+    def __init__(self, plan: Plan, channel: Channel | None, heartbeat: Callable[[], object] = lambda: None) -> None:
+        self._plan, self._channel = plan, channel
+        self._cache = FootprintCache(plan.cache, plan.folder)
+        self.pool = Pool(plan.folder, plan.jobs, heartbeat)
 
     def measure_one(self, kernel: Compilation, goal: Goal) -> Footprint:
         return self.measure([kernel], goal)[0]
@@ -36,7 +35,7 @@ class Measurer:
         if missing and not self.may_compile:
             raise NotCachedError
         if missing:
-            timeout = self._context.plan.timeout
+            timeout = self._plan.timeout
             seconds = _COMPILE_SECONDS if timeout == DEFAULT_TIMEOUT else timeout
             works = [functools.partial(Measurer._compile, self, kernel, goal) for kernel in missing]
             copied = [part for kernel in missing for part in kernel.pack()]
@@ -46,12 +45,14 @@ class Measurer:
         return [known[kernel.key] for kernel in kernels]
 
     def _compile(self, kernel: Compilation, goal: Goal) -> Footprint:
-        entry, context = _entry(kernel, goal), self._context
+        entry = _entry(kernel, goal)
         with self._cache.claim(entry):
-            if (found := self._cache.get(entry)) and not found.problem:
+            found: Footprint | None = self._cache.get(entry)
+            if found and not found.problem:
                 return found
-            context.channel.send(Compiled())
-            footprint = kernel.measure(goal, context.plan.folder)
+            if self._channel:
+                self._channel.send(Compiled())
+            footprint = kernel.measure(goal, self._plan.folder)
             if footprint.shared is not None:
                 self._cache.put(entry, footprint)
             return footprint

@@ -1,54 +1,66 @@
-"""Decides whether a candidate computes what the author's setting does, from its structure and from a test."""
+"""Decides whether a candidate computes what the author's setting does: from the kernel's code first, then by a test."""
 
 import functools
+from collections.abc import Mapping
 
 from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.protocol import Plan
-
-_SECONDS_PER_RUN = 30
-_SECONDS_PER_LAUNCH = 180
-_RUNS_PER_PROOF = 7  # the original on two kinds of data, the candidate, and one for each axis of the grid, with room
+from shmemdoctor.languages.interface import CapturedLaunch, TestResult
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
 
 
 class SafetyCheck:
-    def __init__(self, captured: CapturedLaunch, space: Space, pool: Pool, plan: Plan, site: str) -> None:
-        self._captured, self._space, self._pool, self._plan, self._site = captured, space, pool, plan, site
+    def __init__(
+        self, captured: CapturedLaunch, space: Space, pool: Pool, plan: Plan, vetoes: Mapping[str, str]
+    ) -> None:
+        """`vetoes` holds the knobs that another launch has ruled out, each with its reason."""
+        self._captured, self._space, self._pool, self._vetoes = captured, space, pool, vetoes
+        self._cache = FootprintCache(plan.cache, plan.folder)
+        self._test = functools.cache(self._run_test)
+
+    def objection(self, candidate: Candidate) -> Safety | None:
+        """Returns what rules out a knob at every value, without running anything."""
+        facts = self._captured.structure(candidate)
+        if facts.kind == "impure":
+            return Safety("different", f"is not safe: {facts.reason}", facts.knobs, facts.is_gridded, facts.is_chunk)
+        if vetoed := next((name for name, _ in candidate.changes if name in self._vetoes), None):
+            return Safety("different", self._vetoes[vetoed], (vetoed,))
+        if facts.kind == "unknown" and not all(self._space.knobs[name].declared for name in facts.knobs):
+            return Safety("unknown", f"is unproven: {facts.reason}")
+        return None
 
     def check(self, candidate: Candidate) -> Safety:
         facts = self._captured.structure(candidate)
-        if facts.schedule_only:
+        if facts.kind == "schedule_only":
             return Safety("schedule_only")
-        tiles = [name for name, _ in self._space.tiles_changed(candidate)]
-        unfollowed = [name for name in tiles if name in facts.unfollowed]
-        safety = self._run(candidate, unfollowed)
-        if safety.outcome == "different":
-            return safety
-        if unfollowed and not (facts.is_persistent and safety.outcome == "same"):
-            # Even if these sizes are so small that the old grid still covers them.
-            return Safety("different", f"is not safe: {_fixed_grid(unfollowed[0], self._site)}", fixed_grid=True)
-        lucky = [name for name in tiles if name in facts.uncovered and not self._space.knobs[name].declared]
-        if safety.outcome == "same" and lucky:
-            reason = f"no loop or grid follows {lucky[0]}, so it gives the same output only for sizes as small as these"
-            return Safety("unknown", f"is unproven: {reason}")
-        return safety
+        if facts.kind == "unsuitable":
+            return Safety("different", f"is not safe: {facts.reason}")
+        if objection := self.objection(candidate):
+            return objection
+        changed = self._space.tiles_changed(candidate)
+        whole = Candidate(candidate.base, tuple(changed)) if changed else candidate
+        results = [self._test(whole)]
+        # A tile is tested alone to find which one is to blame, or where another may be all that crossed a boundary.
+        for name, value in changed:
+            single, is_wanted = Candidate(candidate.base, ((name, value),)), results[0].outcome == "different"
+            if (is_wanted or name in facts.knobs) and self._captured.structure(single).kind != "unsuitable":
+                results.append(self._test(single))
+                if results[-1].outcome == "different":
+                    return Safety("different", results[-1].reason, (name,))
+        if results[0].outcome == "different":
+            return Safety("different", results[0].reason)
+        unanswered = next((result.reason for result in results if result.outcome != "same"), None)
+        if facts.kind == "pure":
+            return Safety("pure" if unanswered else "pure_and_tested", facts.reason)
+        if unanswered:
+            return Safety("unknown", f"is unproven: {facts.reason}, and the test gave no answer: {unanswered}")
+        return Safety("pure_and_tested" if facts.kind == "doubtful" else "tested", facts.reason)
 
-    def _run(self, candidate: Candidate, unfollowed: list[str]) -> Safety:
-        plan = self._plan
-        if self._pool.seconds_spent > min(_SECONDS_PER_LAUNCH, plan.timeout):
-            return Safety("unknown", "is unproven: the time for the CPU interpreter is used up")
-        seconds = min(_SECONDS_PER_RUN, plan.timeout)
-        regrid = None
-        if len(unfollowed) == 1:
-            name = unfollowed[0]
-            factor = int(self._space.bases[candidate.base][name] or 0) // dict(candidate.changes)[name]
-            regrid = factor, f"changes the result: {_fixed_grid(name, self._site)}"
-        experiment = functools.partial(self._captured.compare, candidate, plan.folder, seconds, regrid)
-        outcome = self._pool.run_alone(experiment, seconds * _RUNS_PER_PROOF)
-        return outcome.value or Safety("unknown", f"is unproven: the CPU interpreter {outcome.detail.splitlines()[-1]}")
-
-
-def _fixed_grid(name: str, site: str) -> str:
-    return f"the grid at {site} is fixed and does not follow {name}, so {name} cannot be changed at the launch alone"
+    def _run_test(self, candidate: Candidate) -> TestResult:
+        # The test counts its own work. This limit only ends a kernel that hangs without touching memory.
+        outcome = self._pool.run_alone(
+            functools.partial(self._captured.compare, candidate, self._cache), DEFAULT_TIMEOUT
+        )
+        return outcome.value or TestResult("unknown", f"the CPU interpreter {outcome.detail.splitlines()[-1]}")

@@ -1,25 +1,27 @@
 """Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
 from shmemdoctor.files.reading import read_toml
 from shmemdoctor.files.tables import Table
 from shmemdoctor.files.writing import updating, write_text
-from shmemdoctor.model import Recipe, Report, Setting
+from shmemdoctor.model import Recipe, Report, Setting, Veto
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = """\
 # Working settings for Triton kernels, written by `shmemdoctor check --write-fixes`.
 # Apply them with `shmemdoctor run --fixes FILE SCRIPT`, or `shmemdoctor.apply_fixes(FILE)`.
-# Each holds for one launch: the same kernel source, specialization, architecture and Triton.
+# Each holds for one kernel source, architecture and Triton, and for the launches that its `reach` names.
 # A changed setting no longer matches its digest and is not applied: write the file again instead.
 """
 _TEXTS = ("kernel", "file", "source", "specialization", "original")
 _SETTINGS = ("change", "was", "when", "config")
+_LISTS = ("grid_follows", "dtypes", "tested")
 
 
 @dataclass(frozen=True)
@@ -28,53 +30,85 @@ class Entry:
     arch: str
     triton: str
     note: str = ""
+    limit: int = 0
+    """This is the device's shared memory, against which other launches of the kernel are measured."""
 
     @property
     def launch(self) -> tuple[str, ...]:
         recipe = self.recipe
-        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers)
+        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers), recipe.sizes
 
 
 def read_fixes(path: Path) -> list[Entry]:
-    document = Table(read_toml(path), str(path))
-    document.require_format(FORMAT)
-    document.allow_only("format", "fix")
-    return [_entry(table) for table in document.tables("fix")]
+    return _read(path)[0]
 
 
 def write_fixes(report: Report, path: str | Path) -> int:
-    """Adds each launch's `closest` to the file, which keeps its other entries. Returns how many were written."""
+    """Adds each launch's `closest` to the file, and takes out what is vetoed. Returns how many were written."""
     path = Path(path)
     fresh = {entry.launch: entry for entry in _entries_of(report)}
     with updating(path):
-        entries = {**{entry.launch: entry for entry in existing_fixes(path)}, **fresh}
-        tables = [_table_of(entries[launch]) for launch in sorted(entries)]
-        write_text(path, _HEADER + tomli_w.dumps({"format": FORMAT, "fix": tables}))
-    return len(fresh)
+        stored, vetoes = _read(path) if _has_content(path) else ([], [])
+        found = (veto for run in report.runs for launch in run.launches for veto in launch.vetoes)
+        by_knob = {(veto.kernel, veto.source, veto.knob): veto for veto in (*vetoes, *found)}
+        entries = {entry.launch: entry for entry in (*stored, *fresh.values()) if not _is_vetoed(entry, by_knob)}
+        document = {
+            "format": FORMAT,
+            "fix": [_table_of(entries[launch]) for launch in sorted(entries)],
+            "veto": [vars(by_knob[knob]) for knob in sorted(by_knob)],
+        }
+        write_text(path, _HEADER + tomli_w.dumps({key: value for key, value in document.items() if value}))
+    return sum(entries.get(launch) is entry for launch, entry in fresh.items())
 
 
-def existing_fixes(path: Path) -> list[Entry]:
-    """Refuses a file that holds anything else, so that it is never overwritten."""
-    return read_fixes(path) if path.is_file() and path.stat().st_size else []
+def stored_vetoes(path: Path) -> tuple[Veto, ...]:
+    """Refuses a file that holds anything but fixes, so that it is never overwritten."""
+    return tuple(_read(path)[1]) if _has_content(path) else ()
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _read(path: Path) -> tuple[list[Entry], list[Veto]]:
+    document = Table(read_toml(path), str(path))
+    document.require_format(FORMAT)
+    document.allow_only("format", "fix", "veto")
+    keys = [field.name for field in fields(Veto)]
+    for table in document.tables("veto"):
+        table.allow_only(*keys)
+    vetoes = [Veto(*(table.get(key, str) for key in keys)) for table in document.tables("veto")]
+    knobs = {(veto.kernel, veto.source, veto.knob) for veto in vetoes}
+    return [entry for entry in map(_entry, document.tables("fix")) if not _is_vetoed(entry, knobs)], vetoes
+
+
+def _is_vetoed(entry: Entry, knobs: Container[tuple[str, str, str]]) -> bool:
+    return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.change)
 
 
 def _entries_of(report: Report) -> Iterator[Entry]:
     for run in report.runs:
         for launch in run.launches:
             if (fix := launch.closest) and fix.recipe and run.triton:
-                note = f"needed {launch.required} of {launch.available}; now {fix.shared} B ({fix.evidence})"
-                yield Entry(fix.recipe, run.device.arch, run.triton, note)
+                before = (
+                    "crashed the compiler" if fix.recipe.crashes else f"needed {launch.required} of {launch.available}"
+                )
+                note = f"{before}; now {fix.shared} B ({fix.reason or fix.evidence})"
+                yield Entry(fix.recipe, run.device.arch, run.triton, note, run.device.shared_memory)
 
 
 def _entry(table: Table) -> Entry:
-    table.allow_only("arch", "triton", "note", "layers", "grid_follows", *_TEXTS, *_SETTINGS)
-    kernel, file, source, specialization, original = (table.get(key, str) for key in _TEXTS)
-    change, was, when, config = (_setting(table, key) for key in _SETTINGS)
-    if not change or change.keys() != was.keys() or not all(type(value) is int for value in change.values()):
+    table.allow_only("arch", "triton", "note", "limit", *(field.name for field in fields(Recipe)))
+    values: dict[str, Any] = {key: table.get(key, str) for key in _TEXTS}
+    values |= {key: _setting(table, key) for key in _SETTINGS} | {key: table.strings(key) for key in _LISTS}
+    values |= {"sizes": table.get("sizes", str, ""), "crashes": table.get("crashes", bool, False)}
+    values["reach"] = table.choice("reach", ("launch", "sizes", "kernel"), "launch")
+    recipe = Recipe(layers=table.get("layers", int), **values)
+    is_whole = recipe.change.keys() == recipe.was.keys() and all(type(one) is int for one in recipe.change.values())
+    if not (is_whole and (recipe.change or recipe.config)):
         table.fail("'change' and 'was' must give whole numbers for the same names")
-    layers, follows = table.get("layers", int), table.strings("grid_follows")
-    recipe = Recipe(kernel, file, source, specialization, original, layers, change, was, when, config, follows)
-    return Entry(recipe, table.get("arch", str), table.get("triton", str), table.get("note", str, ""))
+    limit = table.get("limit", int, None if recipe.reach == "kernel" else 0)
+    return Entry(recipe, table.get("arch", str), table.get("triton", str), table.get("note", str, ""), limit)
 
 
 def _setting(table: Table, key: str) -> Setting:
@@ -86,5 +120,5 @@ def _setting(table: Table, key: str) -> Setting:
 
 def _table_of(entry: Entry) -> dict[str, object]:
     place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.triton}
-    fields = {**place, **vars(entry.recipe), "note": entry.note}
-    return {key: value for key, value in fields.items() if value not in ({}, (), "")}
+    values = {**place, **vars(entry.recipe), "limit": entry.limit or "", "note": entry.note}
+    return {key: value for key, value in values.items() if value not in ({}, (), "") and value is not False}

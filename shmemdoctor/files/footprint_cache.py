@@ -1,12 +1,14 @@
-"""Caches each footprint in a small file, which is written atomically and checked when it is read."""
+"""Caches each footprint or test outcome in a small file, which is written atomically and checked when it is read."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import platformdirs
 
 from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.model import Footprint
@@ -15,22 +17,27 @@ from shmemdoctor.model.codec import decode, encode
 _FORMAT = "footprints-2"  # an entry of format 1 may be the error of a compiler that was killed
 
 
+def cache_folder() -> Path:
+    chosen = os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor")
+    return Path(chosen).expanduser().absolute()
+
+
 class FootprintCache:
     def __init__(self, cache: str, scratch: str) -> None:
         # Where the cache cannot be written, the scratch folder still lets one command's devices share their results.
         self._folders = Path(cache, _FORMAT), Path(scratch, _FORMAT)
         self._locks = Path(scratch, "locks")
 
-    def get(self, key: str) -> Footprint | None:
+    def get(self, key: str, kind: Any = Footprint) -> Any:
         for folder in self._folders:
             with contextlib.suppress(OSError, ValueError):
                 checksum, _, body = (folder / key[:2] / key).read_bytes().partition(b"\n")
                 if checksum == _checksum(key, body):
-                    return decode(Footprint, json.loads(body))
+                    return decode(kind, json.loads(body))
         return None
 
-    def put(self, key: str, footprint: Footprint) -> None:
-        body = json.dumps(encode(footprint)).encode()
+    def put(self, key: str, record: object) -> None:
+        body = json.dumps(encode(record)).encode()
         for folder in self._folders:
             with contextlib.suppress(OSError):
                 (folder / key[:2]).mkdir(parents=True, exist_ok=True)
@@ -40,6 +47,8 @@ class FootprintCache:
     @contextlib.contextmanager
     def claim(self, key: str) -> Iterator[None]:
         """Waits while another process of this probe measures the same thing."""
+        import fcntl  # Windows lacks it, and can still list the cache
+
         descriptor = os.open(self._locks, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             with contextlib.suppress(OSError):

@@ -70,7 +70,7 @@ class Pool:
                     index, slot = running.pop(worker)
                     slots.give_back(slot)
                     outcomes[index] = outcome
-                    self.seconds_spent += time.monotonic() - worker.started
+                    self.seconds_spent += outcome.seconds or time.monotonic() - worker.started
                     if outcome.value is not None and went_well(outcome.value) and worker.pieces < _MAX_PIECES:
                         self._idle.append(worker)
                         continue

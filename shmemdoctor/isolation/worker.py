@@ -11,7 +11,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Pipe
 from typing import Any, Generic, Literal, TypeVar
 
@@ -35,6 +35,8 @@ class Outcome(Generic[T]):
     detail: str = ""
     output: str = ""
     """This is what the child wrote to its standard output and error."""
+    seconds: float = 0
+    """The work took this much processor time, which does not depend on how busy the machine is."""
 
 
 class Parcel(pickle.Pickler):
@@ -111,6 +113,7 @@ class Worker:
             os.dup2(self._output.fileno(), descriptor)
         with contextlib.suppress(EOFError):
             while data := connection.recv_bytes():
+                before = sum(os.times()[:4])
                 try:
                     outcome = Outcome(_Unpacker(data, self._inherited).load()())
                 except _ToolKilled as killed:
@@ -120,12 +123,12 @@ class Worker:
                 except Exception:
                     outcome = Outcome(end="fault", detail=traceback.format_exc(limit=-2).strip())
                 processes.flush_output()
-                connection.send(outcome)
+                connection.send(replace(outcome, seconds=max(sum(os.times()[:4]) - before, 1e-3)))
 
     def collect(self) -> Outcome[Any]:
         with contextlib.suppress(EOFError, OSError):
-            outcome = self.connection.recv()
-            return Outcome(outcome.value, outcome.end, outcome.detail, self._take_output())
+            outcome: Outcome[Any] = self.connection.recv()
+            return replace(outcome, output=self._take_output())
         try:
             status = os.waitpid(self._pid, 0)[1]
         except ChildProcessError:  # the script reaps or ignores all children

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
-from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.model import Config, Depth, Device, Excess, Fix, Footprint, Launch, Observation, Problem
@@ -59,14 +59,26 @@ class Effects(NamedTuple):
 
 
 class TileFacts(NamedTuple):
-    """Describes what a kernel's code and its grid say about the knobs that a candidate changes."""
+    """Describes what a kernel's code says about the knobs that a candidate changes.
 
-    schedule_only: bool = False
-    unfollowed: Collection[str] = ()
-    """These knobs scale the program's index, and the grid does not follow them."""
-    uncovered: Collection[str] = ()
-    """Neither a loop nor the grid follows these knobs, though the kernel's sizes can vary."""
-    is_persistent: bool = False
+    "pure" is shown from the code, and "doubtful" looks pure but needs a test. "impure" holds for every value of the
+    `knobs`, and "unsuitable" only for this value or this grid. Doubtful `knobs` each need a test of their own.
+    """
+
+    kind: Literal["schedule_only", "pure", "doubtful", "unknown", "impure", "unsuitable"]
+    reason: str = ""
+    knobs: tuple[str, ...] = ()
+    is_gridded: bool = False
+    is_chunk: bool = False
+    """Says whether an impure knob still cuts up a range, so that the author could choose another size for it."""
+
+
+@dataclass(frozen=True)
+class TestResult:
+    """Describes how a run of a candidate compared with one of its base config."""
+
+    outcome: Literal["same", "different", "unknown"]
+    reason: str = ""
 
 
 class Compilation(ABC):
@@ -86,6 +98,9 @@ class Compilation(ABC):
         return ()
 
 
+Measure = Callable[[Compilation, Goal], Footprint]
+
+
 class CapturedLaunch(ABC):
     """Describes a launch as the script made it, with one compilation for each config that the author wrote."""
 
@@ -99,6 +114,8 @@ class CapturedLaunch(ABC):
     name: str
     configs: Sequence[Compilation]
     tuning: Tuning | None = None
+    source = ""
+    """This digest of the kernel's code is the same at all of its launches."""
     by_handle = False
     """Says whether the script holds the compiled kernel, and launches that itself."""
 
@@ -107,8 +124,8 @@ class CapturedLaunch(ABC):
         """Describes the launch before anything is measured. This is called while the launch is on the stack."""
 
     @abstractmethod
-    def space(self, usable: Sequence[int]) -> Space:
-        """Returns the settings that a search may reach from the `usable` configs."""
+    def space(self, usable: Sequence[int], *, below_listed: bool = False) -> Space:
+        """Returns the settings near the `usable` configs. `below_listed` adds tiles smaller than any of theirs."""
 
     @abstractmethod
     def compilation(self, candidate: Candidate) -> Compilation | Problem:
@@ -130,15 +147,21 @@ class CapturedLaunch(ABC):
         """Yields sets of fp32 arguments, the likeliest first, each with the config that has them in 16 bits."""
         return ()
 
+    def for_device(self, config: int, device: Device) -> Compilation | None:
+        """Returns the config as it would be compiled for another device of the same vendor."""
+        return None
+
     def structure(self, candidate: Candidate) -> TileFacts:
-        return TileFacts(schedule_only=all(name in self.schedule for name, _ in candidate.changes))
+        tiles = tuple(name for name, _ in candidate.changes if name not in self.schedule)
+        return (
+            TileFacts("unknown", f"the code of {self.compiler} is not read", tiles)
+            if tiles
+            else TileFacts("schedule_only")
+        )
 
-    def compare(self, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None) -> Safety:
-        """Runs the candidate and its base config in a disposable process, for `seconds` each, and compares them.
-
-        `regrid` is how many times more programs the tile would need, and what to say if they are all that is missing.
-        """
-        return Safety("unknown", f"is unproven: {self.compiler} has no CPU interpreter")
+    def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
+        """Runs the candidate and its base config on the CPU, and compares them. This is in a disposable process."""
+        return TestResult("unknown", f"{self.compiler} has no CPU interpreter")
 
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         """Adds what only the language knows: the values that follow from the change, and how to make it."""
@@ -214,5 +237,5 @@ class Language(ABC):
         """Returns a kernel that compiles wherever the language supports the device at all."""
         return None
 
-    def apply(self, fixes: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
+    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
         """Makes the launches that the fixes name use their settings, for the rest of this process."""

@@ -3,6 +3,7 @@
 from shmemdoctor.model.device import Device
 from shmemdoctor.model.footprint import Buffer, Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
 from shmemdoctor.model.launch import (
+    Basis,
     Cause,
     Config,
     Edit,
@@ -17,6 +18,7 @@ from shmemdoctor.model.launch import (
     Refusal,
     Ruling,
     Usage,
+    Veto,
 )
 from shmemdoctor.model.run import (
     CaseNote,

@@ -7,6 +7,7 @@ from shmemdoctor.model.footprint import Buffer, Depth, Problem, Resource, Settin
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 Evidence = Literal["compiled", "interpreted", "executed"]
+Basis = Literal["schedule", "code", "code_and_test", "test", "vouched", "unchecked"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Describes how to apply a fix from outside the library, and to which launch alone."""
+    """Describes how to apply a fix from outside the library, and to which launches."""
 
     kernel: str
     file: str
@@ -61,7 +62,26 @@ class Recipe:
     config: Setting = field(default_factory=dict)
     """This is the autotune config that is changed."""
     grid_follows: tuple[str, ...] = ()
-    """These are the changed tiles that the grid must be a function of."""
+    """In a recipe that reaches one launch, the grid must be a function of these changed tiles."""
+    reach: Literal["launch", "sizes", "kernel"] = "launch"
+    """It serves the one specialization, or only these `sizes` of it, or any launch of the kernel that would fail."""
+    sizes: str = ""
+    """This is a digest of the launch's scalars, shapes and grid."""
+    dtypes: tuple[str, ...] = ()
+    tested: tuple[str, ...] = ()
+    """A test has shown the tiles to be pure at these lines, where the code alone does not."""
+    crashes: bool = False
+    """Says whether the launch as written crashes the compiler, instead of overflowing."""
+
+
+@dataclass(frozen=True)
+class Veto:
+    """This knob changes a kernel's results at some launch, so it is turned at none."""
+
+    kernel: str
+    source: str
+    knob: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -106,6 +126,9 @@ class Fix:
     edits: tuple[Edit, ...] = ()
     recipe: Recipe | None = None
     execution: Execution | None = None
+    basis: Basis | None = None
+    """This is why the result stays the same. Reports of the first release do not say."""
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -117,7 +140,7 @@ class Refusal:
     shared: int | None
     reason: str
     fixed_grid: bool = False
-    """Says whether the tile could be changed if the grid were changed with it."""
+    """Says whether the grid counts this tile, so that the author would have to change both."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +218,9 @@ class Launch:
     tests: tuple[str, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
     ruling: Ruling | None = None
+    vetoes: tuple[Veto, ...] = ()
+    author_fix: Fix | None = None
+    """Where no safe setting fits, this one does. It changes what a tile means, so only the author can make it."""
 
     @property
     def is_failure(self) -> bool:

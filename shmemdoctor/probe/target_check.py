@@ -26,6 +26,6 @@ def _obstacle(language: Language, context: Context) -> str:
         kernel = language.trivial_kernel(context.capture_options(context.plan.folder))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    with contextlib.closing((measurer := Measurer(context)).pool):
+    with contextlib.closing((measurer := Measurer(context.plan, context.channel)).pool):
         problem = measurer.measure_one(kernel, "binary").problem if kernel else None
     return problem.message if problem and problem.is_final else ""

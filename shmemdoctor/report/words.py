@@ -16,6 +16,13 @@ _EVIDENCE = {
     "interpreted": "same output on the CPU interpreter",
     "executed": "ran correctly on the GPU",
 }
+_BASES = {
+    "code": "same result, shown from the code",
+    "code_and_test": "same result, shown from the code and tested on the CPU",
+    "test": "same result at these sizes, only tested on the CPU",
+    "vouched": "NO EVIDENCE that the result is the same, beyond your word for the tile",
+    "unchecked": "CHANGES WHAT THIS KERNEL COMPUTES: right only if all that shares this size is changed with it",
+}
 
 
 def printable(text: str) -> str:
@@ -100,6 +107,9 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
         lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
     elif launch.verdict == "fails":
         lines.append(no_fix_text(launch))
+    if fix := launch.author_fix:
+        lines.append(f"help for the author: {change_text(fix)} fits ({fix.shared} B); {fix_facts(fix)}")
+        lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
     return "\n".join(lines)
 
 
@@ -180,9 +190,10 @@ def portable_text(portable: Portable) -> str:
 
 
 def fix_facts(fix: Fix) -> str:
-    facts = [_EVIDENCE[fix.evidence]]
+    facts = [_BASES[fix.basis]] if fix.basis in _BASES else []
+    facts += [_EVIDENCE[fix.evidence]] if fix.evidence == "executed" or not facts else []
     if fix.execution and fix.execution.max_error is not None:
-        facts[0] += f" (at most {fix.execution.max_error:.2g} from the reference)"
+        facts[-1] += f" (at most {fix.execution.max_error:.2g} from the reference)"
     if fix.execution and fix.execution.milliseconds is not None:
         facts.append(f"{fix.execution.milliseconds:.3g} ms")
     if fix.registers is not None:
@@ -206,6 +217,9 @@ def no_fix_text(launch: Launch) -> str:
     if launch.search == "cut_short":
         return f"the search was cut short before it found a safe setting{least}"
     return f"no safe setting fits{least}"
+
+
+OTHER_TRITONS = "another Triton may need less, which was not measured: --triton VERSION compares them"
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

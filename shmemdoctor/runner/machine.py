@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
 import psutil
 
 from shmemdoctor.errors import UnsupportedSystemError
@@ -19,11 +18,6 @@ _MAX_DEFAULT_JOBS = 32
 def require_linux() -> None:
     if sys.platform != "linux":
         raise UnsupportedSystemError("measuring needs Triton's compiler, which runs on Linux; on Windows, use WSL")
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor")
-    return Path(chosen).expanduser().absolute()
 
 
 def size_of(folder: Path) -> int:

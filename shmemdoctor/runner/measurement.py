@@ -11,6 +11,7 @@ from shmemdoctor.runner.portability import portable_settings
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
 from shmemdoctor.runner.toolchains import Toolchain, specifier_of
+from shmemdoctor.runner.vetoes import with_vetoes_shared
 
 
 def effort_for(thoroughness: Thoroughness, jobs: int | None, timeout: float, triton: Sequence[str]) -> Effort:
@@ -37,7 +38,7 @@ def measure(
             progress.note(
                 f"note: Triton {toolchain.version} is measured but not executed; executing needs 3.0 or later"
             )
-        runs += (found := run_tasks(runnable, own, progress))
+        runs += (found := with_vetoes_shared(runnable, run_tasks(runnable, own, progress), own, progress))
         for subject in dict.fromkeys(task.subject for task in tasks) if portable else ():
             its_tasks = [task for task in runnable if task.subject == subject]
             settings += portable_settings(its_tasks, [run for run in found if run.subject == subject], own, progress)

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from shmemdoctor.errors import InstallError
-from shmemdoctor.runner import machine
+from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.runner.progress import Progress
 
 FOLDER = "packages"
@@ -89,7 +89,7 @@ def install(
 
 
 def _home() -> Path:
-    return machine.cache_folder() / FOLDER / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
+    return cache_folder() / FOLDER / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
 
 def _stored(requirement: Requirement) -> Path | None:

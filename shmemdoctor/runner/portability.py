@@ -7,8 +7,9 @@ from dataclasses import replace
 from shmemdoctor.analysis.merging import distinct
 from shmemdoctor.model import Launch, Portable, Run, Setting
 from shmemdoctor.protocol import Task, Trial
-from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.progress import Progress, Quiet
 from shmemdoctor.runner.session import Effort, run_tasks
+from shmemdoctor.runner.vetoes import vetoes_in
 
 _MAX_TRIES = 3
 _Place = tuple[str, str, int]
@@ -32,7 +33,9 @@ def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort
             break
         wanted = tuple(Trial(*place, setting) for place, setting in trials.items())
         answers = run_tasks(
-            [replace(task, trials=wanted, host=None) for task in asked.values()], effort, _Quiet(progress)
+            [replace(task, trials=wanted, host=None, vetoes=vetoes_in(runs)) for task in asked.values()],
+            effort,
+            Quiet(progress, "one setting for all devices"),
         )
         confirmed = {index: dict(_by_place(run)) for index, run in zip(asked, answers, strict=True)}
         for place, setting in trials.items():
@@ -60,17 +63,3 @@ def _options(launches: Sequence[Launch]) -> list[Setting]:
     closest = distinct([launch.closest.setting for launch in tightest if launch.closest])
     smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
     return list(distinct([*closest[: _MAX_TRIES - 1], *smallest]))
-
-
-class _Quiet(Progress):
-    """The script has already said what it has to say."""
-
-    def __init__(self, outer: Progress) -> None:
-        self._outer = outer
-
-    def planned(self, runs: int) -> None:
-        self._outer.planned(runs)
-        self._outer.working("one setting for all devices")
-
-    def finished(self) -> None:
-        self._outer.finished()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from shmemdoctor import protocol
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
+from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.model import Run
 from shmemdoctor.model.codec import encode
@@ -39,7 +40,7 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
     assemblies = [Assembly(task, effort.thoroughness) for task in tasks]
     triton = None
     with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
-        cache, jobs = str(machine.cache_folder()), machine.usable_jobs(effort.jobs)
+        cache, jobs = str(cache_folder()), machine.usable_jobs(effort.jobs)
         plan = Plan(tuple(tasks), folder, cache, jobs, effort.timeout, effort.thoroughness, effort.map_all)
         inbox, log = Inbox(Channel(folder)), Path(folder, "log")
         with _probe(plan, log, effort.paths) as probe:

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 
 from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.runner import machine
 
 
@@ -14,7 +15,7 @@ class Stored:
 
 
 def contents() -> list[Stored]:
-    cache = machine.cache_folder()
+    cache = cache_folder()
     measurements = [
         Stored(f"measurements ({folder.name})", machine.size_of(folder)) for folder in cache.glob("footprints-*")
     ]
@@ -27,7 +28,7 @@ def contents() -> list[Stored]:
 
 def clear() -> None:
     """Removes only what the tool made, since the user may keep other things in the folder."""
-    cache = machine.cache_folder()
+    cache = cache_folder()
     patterns = ("packages/*/.draft-*", "packages/*/*==*", "footprints-[0-9]*")
     try:
         for folder in [found for pattern in patterns for found in cache.glob(pattern)]:

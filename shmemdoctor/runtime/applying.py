@@ -1,13 +1,32 @@
 """Applies a fixes file in the user's own process."""
 
+import contextlib
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shmemdoctor import languages
 from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.files.footprint_cache import cache_folder
+from shmemdoctor.model import Footprint
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
+
+if TYPE_CHECKING:
+    from shmemdoctor.languages.interface import Compilation, Goal
 
 
 def apply_fixes(path: str | Path, on_stale: Callable[[str], object] | None = None) -> None:
     entries = read_fixes(Path(path))
     for language in languages.load_all().values():
-        language.apply(entries, on_stale)
+        language.apply(entries, _measure, on_stale)
+
+
+def _measure(compilation: "Compilation", goal: "Goal") -> Footprint:
+    """A launch that no entry has seen may crash the compiler, so it is measured in a disposable fork."""
+    from shmemdoctor.examination.measuring import Measurer
+
+    with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
+        measurer = Measurer(Plan((), folder, str(cache_folder()), 1, DEFAULT_TIMEOUT), None)
+        with contextlib.closing(measurer.pool):
+            return measurer.measure_one(compilation, goal)

@@ -1,72 +1,73 @@
-"""Tells whether two runs of a kernel left the same outputs, up to the rounding of another order of summation."""
+"""Tells whether two runs of a kernel wrote the same, up to the rounding that another order of summation brings."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
-from shmemdoctor.tensors.snapshot import TensorSnapshot
+from shmemdoctor.tensors.shadow import Shadow, ShadowMemory
 
 _FP32_TOLERANCE = 1e-4
-_WORST_ELEMENT = 4  # times the tolerance of the whole
+_WORST_ELEMENT = 8  # times the tolerance of the whole
+_BEYOND_DOUBT = 4  # times the tolerance: a smaller excess shows neither agreement nor a difference
 
 
-def emptiness(data: TensorSnapshot, outputs: dict[int, Any]) -> str | None:
-    """Returns why these outputs could not tell a wrong setting from a right one."""
-    if not outputs:
-        return "it leaves its outputs unchanged on this data"
-    for index, after in outputs.items():
-        before, values = _values(data, index, data.before[index]), _values(data, index, after)
-        written = values[_differs(before, values)]
-        if written.isnan().any():
-            return f"its output {data.names[index]} holds NaN"
-        if not (written.isfinite() & (written != 0)).any():
-            return f"its output {data.names[index]} is all zero or infinite"
-    return None
+class Verdict(NamedTuple):
+    outcome: Literal["same", "empty", "unclear", "integers", "different"]
+    reason: str = ""
 
 
-def difference(data: TensorSnapshot, expected: dict[int, Any], actual: dict[int, Any], source: str) -> str | None:
+def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, *, same_work: bool) -> Verdict:
+    """Without `same_work`, the runs did overlapping parts of the launch, and only what both wrote is compared."""
     # A 16-bit input, or a cast in the kernel, means that intermediate tiles are rounded too.
-    narrow = [
-        dtype for dtype in (torch.bfloat16, torch.float16) if dtype in data.dtypes or f"tl.{_name(dtype)}" in source
-    ]
-    for index in sorted({*expected, *actual}):
-        start, name, dtype = data.before[index], data.names[index], data.dtypes[index]
-        before, one, other = (
-            _values(data, index, d) for d in (start, expected.get(index, start), actual.get(index, start))
-        )
-        disagree = _differs(one, other)
-        if not disagree.any():
-            continue
-        if not dtype.is_floating_point or not (one[disagree].isfinite() & other[disagree].isfinite()).all():
-            return f"{int(disagree.sum())} values of {name} differ"
-        written, rewritten = _differs(before, one), _differs(before, other)
-        tolerance = max(_FP32_TOLERANCE, *(torch.finfo(kind).eps for kind in (dtype, *narrow)))
-        error = _relative_error(before, one, other, (written | rewritten) & one.isfinite())
-        if not error <= tolerance:
-            missing = int((written & ~rewritten).sum())
-            if missing > written.sum() / 10:
-                return f"{missing} of {int(written.sum())} values of {name} are not written"
-            return f"relative error {error:.2g} in {name}"
-    return None
+    dtypes = {shadow.dtype for shadow in expected.shadows}
+    narrow = [kind for kind in (torch.bfloat16, torch.float16) if kind in dtypes or f"tl.{str(kind)[6:]}" in source]
+    pairs = zip(expected.shadows, actual.shadows, strict=True)
+    verdicts = [found for one, other in pairs if (found := _compare(one, other, narrow, same_work))]
+    order = ("different", "integers", "unclear", "same", "empty")
+    return min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
 
 
-def _relative_error(before: Any, one: Any, other: Any, where: Any) -> float:
-    before, one, other = before[where], one[where], other[where]
-    # An output that is added to is judged by what was added.
-    added = (one - before).nan_to_num()
-    scale = one if one.norm() <= added.norm() else added
-    gap = (one - other).abs()
-    return float(max(gap.norm() / scale.norm(), gap.max() / scale.abs().max() / _WORST_ELEMENT))
+def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: bool) -> Verdict | None:
+    name, wanted, found = expected.name, expected.written(), actual.written()
+    missing, extra = np.setdiff1d(wanted, found, assume_unique=True), np.setdiff1d(found, wanted, assume_unique=True)
+    if same_work and _differs(expected.values(missing), expected.before(missing)).any():  # adding zero is no write
+        return Verdict("different", f"{missing.size} of {wanted.size} values of {name} are not written")
+    if same_work and _differs(actual.values(extra), actual.before(extra)).any():
+        return Verdict("different", f"{extra.size} more values of {name} are written")
+    if not (elements := np.intersect1d(wanted, found, assume_unique=True)).size:
+        return None
+    one, other = expected.values(elements), actual.values(elements)
+    differs, finite = _differs(one, other), np.isfinite(one) & np.isfinite(other)
+    if not expected.dtype.is_floating_point and differs.any():
+        return Verdict("integers", f"{int(differs.sum())} values of {name} differ")
+    if np.isnan(one).any():
+        return Verdict("unclear", f"its output {name} holds NaN")
+    if (differs & ~finite).any():
+        return Verdict("different", f"{int((differs & ~finite).sum())} values of {name} are no longer the same number")
+    sizes = np.unique(np.abs(one[finite & (one != 0)]))  # a fill value counts once, however often it is written
+    if not sizes.size:
+        return Verdict("empty", f"its output {name} is all zero or infinite")
+    if not differs.any():
+        return Verdict("same")
+    tolerance = max(_FP32_TOLERANCE, *(torch.finfo(kind).eps for kind in (expected.dtype, *narrow)))
+    small, large = np.quantile(sizes, [0.1, 0.9], method="lower")
+    lenient, strict = (_error(one[finite], other[finite], scale) for scale in (large, min(large, 64 * small)))
+    if strict <= tolerance:
+        return Verdict("same")
+    reason = f"relative error {lenient:.2g} in {name}"
+    return (
+        Verdict("different", reason)
+        if lenient > _BEYOND_DOUBT * tolerance
+        else Verdict("unclear", f"a {reason} may be rounding")
+    )
 
 
-def _values(data: TensorSnapshot, index: int, raw: Any) -> Any:
-    values = torch.from_numpy(raw).view(data.dtypes[index])
-    return values.double() if values.is_floating_point() else values.long()
+def _error(one: Any, other: Any, scale: float) -> float:
+    """Each element is judged by its own size, or by the typical size where it is small through cancellation."""
+    errors = np.abs(one - other) / (np.abs(one) + scale)
+    return float(max(np.sqrt(np.mean(errors**2)), errors.max() / _WORST_ELEMENT))
 
 
 def _differs(one: Any, other: Any) -> Any:
-    return (one != other) & ~(one.isnan() & other.isnan())
-
-
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+    return (one != other) & ~(np.isnan(one) & np.isnan(other))

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.lazy import lazy_zeros
-from shmemdoctor.tensors.snapshot import MAX_BYTES
+
+_MOST_BYTES = 256 << 20
+_NOT_COPIED = frozenset([marks.Origin("host copy", "a tensor that is too large to copy")])
 
 
 def host_copier() -> Callable[[Any], Any]:
@@ -16,10 +19,9 @@ def host_copier() -> Callable[[Any], Any]:
     def copy(tensor: Any) -> Any:
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in storages:
-            # One that is too large for a proof only has to have the right size.
-            storages[storage.data_ptr()] = (
-                storage.cpu() if storage.nbytes() <= MAX_BYTES else lazy_zeros(storage.nbytes())
-            )
+            is_small = storage.nbytes() <= _MOST_BYTES
+            storages[storage.data_ptr()] = copied = storage.cpu() if is_small else lazy_zeros(storage.nbytes())
+            marks.set_origins(copied, marks.EXACT if is_small else _NOT_COPIED)
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
 

@@ -13,9 +13,11 @@ from shmemdoctor.model import Device, Footprint, Problem
 
 
 class FakeEvaluator:
-    def __init__(self, space, need, spills=lambda _: 0, proof=lambda _: Safety("unknown"), compiles=lambda _: True):
+    def __init__(
+        self, space, need, spills=lambda _: 0, proof=lambda _: Safety("pure"), compiles=lambda _: True, objections=None
+    ):
         self.space, self.need, self.spills, self.proof, self.compiles = space, need, spills, proof, compiles
-        self.measured, self.compiled = [], []
+        self.objections, self.measured, self.compiled = objections or {}, [], []
 
     def measure(self, candidates):
         settings = [self.space.setting(candidate) for candidate in candidates]
@@ -38,6 +40,9 @@ class FakeEvaluator:
             else Safety("schedule_only")
         )
 
+    def objection(self, candidate):
+        return next((self.objections[name] for name, _ in candidate.changes if name in self.objections), None)
+
     def out_of_time(self):
         return False
 
@@ -57,11 +62,8 @@ def plain(setting):
 
 def enumerate_ranks(bases):
     """Written from the manual, without the product's Space."""
-    sizes = {
-        k: [v for v in (16, 32, 64, 128, 256) if min(b[k] for b in bases) <= v <= max(b[k] for b in bases)]
-        for k in "MN"
-    }
     for base in bases:
+        sizes = {k: [v for v in (16, 32, 64, 128, 256) if min(b[k] for b in bases) <= v <= base[k]] for k in "MN"}
         for values in itertools.product(sizes["M"], sizes["N"], range(1, base["num_stages"] + 1), (1, 2, 4, 8)):
             setting = config(*values)
             changed = [name for name in base if base[name] != setting[name]]
@@ -112,6 +114,12 @@ def test_an_autotuned_tile_stays_in_the_listed_range():
     assert search.least() == 64
 
 
+def test_an_autotuned_tile_never_grows():
+    bases = [config(128, 32, 1), config(32, 128, 1)]
+    search = search_of(bases, lambda s: 1 if s["M"] == s["N"] == 128 else 100, 50, autotuned="MN")
+    assert search.closest() is search.smallest() is None
+
+
 def test_a_setting_that_does_not_compile_is_never_shown():
     search = search_of([config(64, 64, 3)], plain, 300, compiles=lambda setting: setting["num_stages"] != 2)
     assert search.closest().setting == config(64, 64, 1)
@@ -127,15 +135,47 @@ def test_a_heavy_spill_is_flagged_when_nothing_else_fits():
     assert fix.spills_heavily
 
 
-@pytest.mark.parametrize(("outcome", "listed_in"), [("different", "rejected"), ("unknown", "unproven")])
+@pytest.mark.parametrize(
+    ("outcome", "listed_in"), [("different", "rejected"), ("unknown", "unproven"), ("tested", "unproven")]
+)
 def test_a_knob_that_nobody_declared_needs_a_proof(outcome, listed_in):
     search = search_of(
         [config(128, 128, 1)],
         plain,
         200,
         found="MN",
-        proof=lambda s: Safety(outcome if s["M"] < 128 else "same", "why"),
+        proof=lambda s: Safety(outcome if s["M"] < 128 else "pure_and_tested", "why"),
     )
     closest, smallest = search.closest(), search.smallest()
     assert (closest.setting["M"], closest.evidence, smallest.setting["M"]) == (128, "interpreted", 128)
     assert [refusal.changed_from for refusal in getattr(search, listed_in)] == [{"M": 128}]
+
+
+def test_an_unlisted_mix_of_autotuned_values_needs_a_proof():
+    bases = [config(128, 32, 1), config(32, 128, 1)]
+    search = search_of(bases, plain, 100, autotuned="MN", proof=lambda _: Safety("unknown", "why"))
+    assert search.closest() is search.smallest() is None
+    assert {name for refusal in search.unproven for name in refusal.changed_from} == {"M", "N"}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "basis", "evidence"),
+    [
+        ("pure", "code", "compiled"),
+        ("pure_and_tested", "code_and_test", "interpreted"),
+        ("tested", "test", "interpreted"),
+        ("unknown", "vouched", "compiled"),
+    ],
+)
+def test_a_fix_of_a_named_tile_says_what_it_rests_on(outcome, basis, evidence):
+    fix = search_of([config(128, 128, 1)], plain, 200, named="M", proof=lambda _: Safety(outcome, "why")).closest()
+    assert (fix.basis, fix.evidence, fix.reason) == (basis, evidence, "why")
+
+
+def test_a_knob_with_an_objection_is_measured_once_and_never_turned():
+    objections = {"M": Safety("different", "why", vetoed=("M",))}
+    search = search_of([config(128, 128, 1)], plain, 200, named="MN", objections=objections)
+    search.screen()
+    assert (search.closest().setting, search.smallest().setting) == (config(128, 64, 1), config(128, 16, 1))
+    assert [setting for setting in search.evaluator.measured if setting["M"] < 128] == [config(64, 128, 1)]
+    assert ([refusal.changed_from for refusal in search.rejected], search.vetoed) == ([{"M": 128}], objections)

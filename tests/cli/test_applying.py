@@ -14,6 +14,8 @@ SCRIPT = """
     matmul[(2, 2)](*operands(128, torch.float32), 64, 64, 256, num_stages=1)
     if "other" in sys.argv:
         tuned[tiles](*operands(128, torch.bfloat16))
+    if "ragged" in sys.argv:
+        matmul[(2, 2)](*operands(100, torch.float32), 64, 64, 256, num_stages=1)
 """
 
 
@@ -48,7 +50,13 @@ def test_the_script_passes_with_the_fixes_and_best_config_is_true(written):
     assert result.err.count("matmul is launched with num_stages 5 -> 4") == 1
 
 
-def test_another_specialization_is_left_alone(written):
+def test_a_pure_tile_also_serves_another_length(written):
+    script, fixes, _ = written
+    (run,) = cli("check", "-d", "l4", "--quick", "--format", "json", "--fixes", fixes, script, "ragged").json["runs"]
+    assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fits", "fits"]
+
+
+def test_another_dtype_is_left_alone(written):
     script, fixes, _ = written
     (run,) = cli("check", "-d", "l4", "--quick", "--format", "json", "--fixes", fixes, script, "other").json["runs"]
     assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fits", "fails"]

@@ -135,11 +135,14 @@ def test_heuristics_are_evaluated_anew_for_each_candidate(batch):
     assert smallest.setting["BK"] <= 128
 
 
-def test_a_tile_that_sets_a_fixed_grid_is_not_recommended_even_when_named(batch):
+def test_a_fixed_grid_is_scaled_with_the_tile_that_it_counts(batch):
     (launch,) = batch["fixed_grid"].launches
-    assert all(fix.setting["BM"] == 128 for fix in (launch.closest, launch.smallest) if fix)
-    assert any("BM" in refusal.changed_from and "grid" in refusal.reason for refusal in launch.rejected)
-    assert "fixed-grid" in [cause.code for cause in launch.causes]
+    assert (launch.closest.changed_from, launch.closest.basis, launch.rejected) == ({"BM": 128}, "code_and_test", ())
+    assert [edit.text for edit in launch.closest.edits] == [
+        "pass BM=64",
+        "compute axis 0 of the grid for tiles of 64, not 128",
+    ]
+    assert "fixed-grid" not in [cause.code for cause in launch.causes]
 
 
 def test_threads_and_tensor_memory_are_checked(batch):

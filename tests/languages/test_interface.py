@@ -49,16 +49,24 @@ def test_the_map_and_the_causes_come_from_the_languages_footprints(launches):
     assert "groups 4 → 2" in causes["knob-no-effect"]
 
 
-def test_without_an_interpreter_no_tile_is_changed(launches):
-    launch = launches["untested"]
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("unread", "the code of Toy 1.0 is not read"),
+        ("untested", "they look like tiles, and the test gave no answer: Toy 1.0 has no CPU interpreter"),
+    ],
+)
+def test_without_evidence_no_tile_is_changed(launches, name, reason):
+    launch = launches[name]
     assert (launch["closest"], launch["smallest"]) == (None, None)
-    assert {refusal["reason"] for refusal in launch["unproven"]} == {"is unproven: Toy 1.0 has no CPU interpreter"}
+    assert {refusal["reason"] for refusal in launch["unproven"]} == {f"is unproven: {reason}"}
 
 
-def test_with_one_the_safe_tile_is_changed_and_the_other_is_rejected(launches):
+def test_with_an_interpreter_the_safe_tile_is_changed_and_the_other_is_rejected(launches):
     launch = launches["tested"]
     assert (launch["closest"]["changed_from"], launch["closest"]["evidence"]) == ({"ROWS": 512}, "interpreted")
     assert [refusal["changed_from"] for refusal in launch["rejected"]] == [{"WIDTH": 512}]
+    assert [(veto["knob"], veto["reason"]) for veto in launch["vetoes"]] == [("WIDTH", "cuts the row short")]
 
 
 def test_a_script_that_catches_the_languages_own_error_gets_it(done):

@@ -36,11 +36,9 @@ def through_a_table(table, index, out):
     tl.store(out + tl.load(index), 1.0)
 
 
-def test_tiles_are_told_apart_by_what_follows_them():
+def test_the_constexprs_that_size_a_tensor_are_shapes():
     roles = roles_of(matmul)
-    assert (roles.shapes, roles.gridded) == ({"BM", "BN", "BK"}, {"BM", "BN"})
-    assert roles.stepped & roles.shapes == {"BK"}
-    assert not (roles.is_persistent or roles.follows_addresses)
+    assert (roles.shapes, roles.follows_addresses) == ({"BM", "BN", "BK"}, False)
 
 
 def test_a_pointer_that_is_only_loaded_is_not_written():
@@ -54,7 +52,7 @@ def test_roles_pass_through_the_functions_that_a_kernel_calls():
 
 def test_a_depth_is_a_constexpr_that_is_used_for_nothing_else():
     roles = roles_of(persistent)
-    assert (roles.depths, roles.is_persistent, "x" in roles.written) == ({"DEPTH"}, True, True)
+    assert (roles.depths, "x" in roles.written) == ({"DEPTH"}, True)
 
 
 def test_a_loaded_address_is_not_the_pointer_that_it_was_loaded_from():

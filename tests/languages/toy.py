@@ -12,12 +12,11 @@ from typing import ClassVar
 
 sys.modules.update(dict.fromkeys(["triton", "torch", "numpy"]))  # importing any of these now fails
 
-from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.devices import find_device
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Language
+from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Language, TestResult, TileFacts
 from shmemdoctor.model import Buffer, Config, Footprint, Launch, Problem, Report
 from shmemdoctor.probe.program.background import BackgroundExaminers
 from shmemdoctor.probe.program.recorder import Recorder
@@ -61,7 +60,7 @@ class BareLaunch(CapturedLaunch):
             self.name, f"program.py:{len(self.name)}", "incomplete", configs=(Config(self.configs[0].setting),)
         )
 
-    def space(self, usable):
+    def space(self, usable, *, below_listed=False):
         tiles = [Knob(name, "tile", (128, 256, 512), declared=False) for name in ("ROWS", "WIDTH")]
         schedule = [Knob("depth", "stages", (1, 2, 3, 4)), Knob("groups", "warps", (1, 2, 4), may_grow=True)]
         return Space([self.configs[0].setting], [*tiles, *schedule], usable)
@@ -77,9 +76,18 @@ class BareLaunch(CapturedLaunch):
         return None
 
 
-class InterpretedLaunch(BareLaunch):
-    def compare(self, candidate, scratch, seconds, regrid):
-        return Safety("different", "cuts the row short") if "WIDTH" in dict(candidate.changes) else Safety("same")
+class DoubtedLaunch(BareLaunch):
+    """Its tiles look pure, which only a test could confirm."""
+
+    def structure(self, candidate):
+        facts = super().structure(candidate)
+        return TileFacts("doubtful", "they look like tiles", facts.knobs) if facts.knobs else facts
+
+
+class InterpretedLaunch(DoubtedLaunch):
+    def compare(self, candidate, cache):
+        is_cut = "WIDTH" in dict(candidate.changes)
+        return TestResult("different", "cuts the row short") if is_cut else TestResult("same")
 
 
 def launch(kind, name, rows, depth):
@@ -107,7 +115,8 @@ class NoGpu(BackgroundExaminers):
 def program():
     launch(BareLaunch, "small", 128, 1)
     launch(BareLaunch, "deep", 128, 4)
-    launch(BareLaunch, "untested", 256, 1)
+    launch(BareLaunch, "unread", 256, 1)
+    launch(DoubtedLaunch, "untested", 256, 2)
     launch(InterpretedLaunch, "tested", 512, 1)
     try:
         launch(BareLaunch, "cautious", 128, 3)

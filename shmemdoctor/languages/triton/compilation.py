@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import triton
+
 from shmemdoctor._version import __version__
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
@@ -29,6 +31,10 @@ class TritonCompilation(Compilation):
 
     @classmethod
     def of(cls, request: Request, options: CaptureOptions) -> "TritonCompilation":
+        return cls.keyed(request, options.device.warp_size, options.run_id)
+
+    @classmethod
+    def keyed(cls, request: Request, warp_size: int, run_id: str) -> "TritonCompilation":
         source = identity_of(request.function, request.constants.values())
         parts = (
             __version__,
@@ -40,10 +46,10 @@ class TritonCompilation(Compilation):
             request.argument_types,
             describe_value(request.constants),
             describe_value(request.options),
-            options.run_id if source.volatile or caches.has_custom_pipeline() else "",  # no digest can capture these
+            run_id if source.volatile or caches.has_custom_pipeline() else "",  # no digest can capture these
         )
         key = hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()
-        return cls(request, key, options.device.warp_size)
+        return cls(request, key, warp_size)
 
     def pack(self) -> Sequence[object]:
         # Triton's own hash of the source is computed once here, instead of once in every worker.
@@ -79,6 +85,8 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
         if goal == "map" and stage == "ttgir":
             multiplied.update(buffers.multiplied_types(module))
 
+    # A kernel can ask for the target as it is compiled, and a fork must not ask a real driver.
+    patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
     caches.skip_saving_ir(patches)
     progress = early_stop.Progress(on_stage)
     early_stop.watch_stages(patches, request, progress)

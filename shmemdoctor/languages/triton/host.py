@@ -56,5 +56,6 @@ class TritonHost:
             if len(arguments) < len(names):  # before 3.3 the constexprs are left out
                 names = [name for index, name in enumerate(names) if index not in function.constexprs]
             given = dict(zip(names, arguments, strict=False))
-            call = Call(function, (), {**kernel.request.constants, **given, "grid": grid})
+            # What was compiled in counts, whatever the host passes in a constexpr's place.
+            call = Call(function, (), {**given, **kernel.request.constants, "grid": grid})
         self._sink.launched(self.by_handle(kernel, call))

@@ -14,8 +14,8 @@ def knobs_for(
 ) -> list[Knob]:
     """Returns the knobs of a launch.
 
-    `autotuned` constexprs stay within the range that the author listed. Those `named` by the user, and those `found`
-    in the kernel, only shrink. `depths` are the constexprs that give a loop's number of stages.
+    Tiles only shrink: those `named` by the user, those `found` in the kernel, and the `autotuned` ones, which stay
+    within the range that the author listed. `depths` are the constexprs that give a loop's number of stages.
     """
     listed = _integer_values(bases)
     knobs: dict[str, Knob] = {}
@@ -24,7 +24,7 @@ def knobs_for(
             knobs[name] = Knob(name, "tile", _halvings(listed[name]), declared=False)
     for name in autotuned:
         if name in listed and len(listed[name]) > 1:
-            knobs[name] = Knob(name, "tile", _within(listed[name]), may_grow=True)
+            knobs[name] = Knob(name, "tile", _within(listed[name]), declared=False)
     for name in named:
         if name in listed:
             knobs[name] = Knob(name, "tile", _halvings(listed[name], floor=1 if min(listed[name]) < MIN_TILE else None))

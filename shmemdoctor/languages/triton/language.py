@@ -10,7 +10,7 @@ import triton.testing
 
 from shmemdoctor.files.fixes import Entry
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader
+from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader, Measure
 from shmemdoctor.languages.triton.capture import Capture
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.compiler import amd_linker, caches
@@ -50,8 +50,8 @@ class Triton(Language):
             compilation: Compilation = store_one.warmup(torch.float32, grid=(1,)).compilation
         return compilation
 
-    def apply(self, fixes: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
-        install_fixes(fixes, on_stale)
+    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
+        install_fixes(fixes, measure, on_stale)
 
 
 LANGUAGE = Triton()

@@ -10,20 +10,23 @@ from typing import Any, ClassVar
 import triton
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Kind, Space
-from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts, Tuning
+from shmemdoctor.files.footprint_cache import FootprintCache
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TestResult, TileFacts, Tuning
 from shmemdoctor.languages.triton import capture, interpreter
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher import tuning
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, descend, grid_follows
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of
+from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.fixes import edits
 from shmemdoctor.languages.triton.interpreter.experiment import Experiment
 from shmemdoctor.languages.triton.knobs import knobs_for
-from shmemdoctor.languages.triton.source.identity import describe_value, plain
+from shmemdoctor.languages.triton.source.identity import identity_of, plain
 from shmemdoctor.languages.triton.source.roles import Roles, roles_of
-from shmemdoctor.model import Config, Excess, Fix, Launch, Problem, Setting
+from shmemdoctor.languages.triton.structure.facts import facts_of
+from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.model import Config, Device, Excess, Fix, Launch, Problem, Setting
 from shmemdoctor.projects import project_path
 from shmemdoctor.tensors.arguments import tensors_of
 from shmemdoctor.tensors.host_copy import host_copier
@@ -47,6 +50,10 @@ class TritonLaunch(CapturedLaunch):
     @functools.cached_property
     def roles(self) -> Roles:
         return roles_of(self.function) if self.function else Roles()
+
+    @functools.cached_property
+    def source(self) -> str:  # type: ignore[override]
+        return identity_of(self.function).digest[: edits.DIGEST_LENGTH]
 
     def outline(self) -> Launch:
         code, sites = self.function.fn.__code__ if self.function else None, self._options.sites
@@ -74,7 +81,7 @@ class TritonLaunch(CapturedLaunch):
         error: Exception = OutOfResources(excess.required, excess.available, excess.resource.replace("_", " "))
         return error
 
-    def space(self, usable: Sequence[int]) -> Space:
+    def space(self, usable: Sequence[int], *, below_listed: bool = False) -> Space:
         named, roles = set(self._options.tune), self.roles
         names = [*self._autotuned, *self._constexprs(named | roles.depths | roles.shapes)]
         bases = [_setting(bound, names) for bound in self.intercepted.configs]
@@ -82,6 +89,7 @@ class TritonLaunch(CapturedLaunch):
             schedule = [{name: base[name] for name in self.schedule if name in base} for base in bases]
             return Space(bases, knobs_for(schedule, autotuned=(), named=(), found=(), depths=set()), usable)
         autotuned, found = self._constexprs(set(self._autotuned)), self._constexprs(roles.shapes)
+        autotuned = [name for name in autotuned if not (below_listed and name in found)]
         knobs = knobs_for(bases, autotuned=autotuned, named=self._constexprs(named), found=found, depths=roles.depths)
         return Space(bases, knobs, usable)
 
@@ -99,36 +107,38 @@ class TritonLaunch(CapturedLaunch):
             request = self.configs[config].request.retyped(names, "*fp32", "*fp16")
             yield names, TritonCompilation.of(request, self._options)
 
-    def structure(self, candidate: Candidate) -> TileFacts:
-        base, roles, changed = Candidate(candidate.base), self.roles, dict(candidate.changes)
-        if not self.is_replayable or self._constants(candidate) == self._constants(base):
-            return TileFacts(schedule_only=True)
-        original = self.call(base)
-        sizes = (name for index, name in enumerate(self.function.arg_names) if index not in self.function.constexprs)
-        has_sizes = any(type(original.named.get(name)) is int for name in sizes)
-        return TileFacts(
-            unfollowed=[name for name in changed if name in roles.gridded and not grid_follows(original, name)],
-            uncovered=changed.keys() - roles.gridded - roles.stepped if has_sizes else (),
-            is_persistent=roles.is_persistent,
-        )
+    def for_device(self, config: int, device: Device) -> TritonCompilation | None:
+        request = self.configs[config].request.retargeted(target_of(device))
+        return TritonCompilation.of(request, self._options) if self.function else None
 
-    def compare(self, candidate: Candidate, scratch: str, seconds: float, regrid: tuple[int, str] | None) -> Safety:
-        assert self.intercepted.call is not None
-        config = self.intercepted.configs[candidate.base].config
-        return Experiment(self.intercepted.call, config, dict(candidate.changes), scratch, seconds, regrid).conclude()
+    def structure(self, candidate: Candidate) -> TileFacts:
+        if not self.is_replayable:  # then only the compiler's options are turned
+            return TileFacts("schedule_only")
+        return facts_of(self._retiling(candidate), self.call(Candidate(candidate.base)))
+
+    def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
+        original = self.call(Candidate(candidate.base)).with_tensors(
+            lambda tensor: tensor
+        )  # a hook changes descriptors
+        if original.keywords.get("warmup"):
+            return TestResult("unknown", "a warm-up has no tensors to run on")
+        experiment = Experiment(original, self.changed_call(candidate), self._retiling(candidate))
+        return experiment.conclude(cache, f"{self.configs[candidate.base].key} {self.kernel(candidate).key}")
 
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         """The setting gets the names that a config shows, and the values that heuristics derive."""
-        call, bound = self.intercepted.call, self.intercepted.configs[candidate.base]
-        changes: Setting = dict(candidate.changes)
+        call, config = self.intercepted.call, self.intercepted.configs[candidate.base].config
         changed = self.kernel(candidate).request
-        names = [name for name in fix.setting if name in launch.configs[candidate.base].setting or name in changes]
+        names = [
+            name for name in fix.setting if name in launch.configs[candidate.base].setting or name in fix.changed_from
+        ]
         values = {**fix.setting, **{name: value for name, value in changed.constants.items() if type(value) is int}}
-        recipe = None
-        if call and self.is_replayable:
-            recipe = edits.recipe(call, bound.config, changes, fix.changed_from, self.configs[0].request, changed)
-        by_author = tuple(edits.edits(call, bound.config, changes, fix.changed_from, launch))
-        return replace(fix, setting={name: values[name] for name in names}, edits=by_author, recipe=recipe)
+        fix = replace(fix, setting={name: values[name] for name in names})
+        if not (call and self.is_replayable):
+            return replace(fix, edits=tuple(edits.edits(call, config, fix, launch, Retiling(()))))
+        retiling = self._retiling(candidate)
+        recipe = edits.recipe(call, config, fix, launch, retiling, self.configs[0].request, changed)
+        return replace(fix, edits=tuple(edits.edits(call, config, fix, launch, retiling)), recipe=recipe)
 
     def effects(self) -> Effects | None:
         if (call := self.intercepted.configs[0].call) is None:
@@ -160,6 +170,14 @@ class TritonLaunch(CapturedLaunch):
         call = self.intercepted.call
         assert call is not None
         return descend(call, self.intercepted.configs[candidate.base].config, dict(candidate.changes))
+
+    def changed_call(self, candidate: Candidate) -> Call:
+        """Returns the same call with the grid that the changed tiles need, or raises GridError."""
+        retiling = self._retiling(candidate) if candidate.changes else Retiling(())
+        if retiling.objections or not retiling.steps:
+            return self.call(candidate)
+        grid, call = grid_of(self.call(Candidate(candidate.base))), self.call(candidate)
+        return replace(call, keywords={**call.keywords, "grid": retiling.grid(grid, bound_arguments(call))})
 
     def kernel(self, candidate: Candidate) -> TritonCompilation:
         if not candidate.changes:
@@ -204,9 +222,9 @@ class TritonLaunch(CapturedLaunch):
         names = [*tiles, *self._constexprs({*self._options.tune, *self.roles.depths})]
         return tuple(Config(_setting(bound, names)) for bound in configs)
 
-    def _constants(self, candidate: Candidate) -> str:
-        constants = self.kernel(candidate).request.constants
-        return describe_value({name: value for name, value in constants.items() if name not in self.roles.depths})
+    def _retiling(self, candidate: Candidate) -> Retiling:
+        base = Candidate(candidate.base)
+        return Retiling.of(lambda changes: self.call(base.changed(**changes)), dict(candidate.changes))
 
     def _constexprs(self, names: set[str]) -> list[str]:
         """Returns those of `names` that are integer constexprs, in the kernel's order."""

@@ -13,9 +13,10 @@ from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.languages.triton.compat.compiler import caches
 from shmemdoctor.languages.triton.compat.launcher import loading, tuning
-from shmemdoctor.languages.triton.compat.launcher.layers import grid_follows
 from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.fixes.edits import sizes_of
 from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.languages.triton.structure.grids import GridError
 from shmemdoctor.model import Fix, Observation
 
 
@@ -51,8 +52,13 @@ class TritonLoader:
         launch.is_replayable = recipe is not None  # the examiner has found that out, which takes a while
         # A config that was not the last to be bound needs its hook run again.
         replays = intercepted.call and (recipe or not bound.call or (bound.config and bound.config.pre_hook))
-        call = launch.call(candidate) if replays else bound.call
-        if call is None or (recipe and not all(grid_follows(call, name) for name in recipe.grid_follows)):
+        if recipe and recipe.sizes and recipe.sizes != sizes_of(launch.call(Candidate(candidate.base))):
+            return None
+        try:
+            call = launch.changed_call(candidate) if recipe else launch.call(candidate) if replays else bound.call
+        except GridError:
+            return None
+        if call is None:
             return None
         if intercepted.tuner and bound.config:
             intercepted.tuner.best_config = tuning.changed_config(bound.config, dict(candidate.changes))

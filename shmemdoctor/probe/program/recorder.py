@@ -38,7 +38,7 @@ class Recorder:
         self._context, self._round, self._gpu = context, round_, gpu
         self._numbering = numbering or (lambda _: (len(self._indices), True))
         self.launches = 0
-        self._measurer = Measurer(context)
+        self._measurer = Measurer(context.plan, context.channel)
         self._lock = threading.RLock()
         self._indices: dict[tuple[str, ...], int] = {}
         self._warmed: dict[str, int] = {}

@@ -52,15 +52,18 @@ class Executor:
 
     def examine(self, index: int, captured: CapturedLaunch) -> None:
         """The script waits for the examiner, because what is launched depends on its answer."""
-        context, outline, measurer = self._context, captured.outline(), Measurer(self._context)
+        context, outline = self._context, captured.outline()
+        measurer = Measurer(context.plan, context.channel)
         context.channel.send(Found(index, outline))
         with self._round.clock_stopped():
             with contextlib.closing(measurer.pool):
                 footprints = measurer.measure(captured.configs, "allocation")
-            copy = captured if any(fits(found, context.device) for found in footprints) else captured.on_host()
+            works = any(fits(one, context.device) for one in footprints) and not any(one.problem for one in footprints)
+            copy = captured if works else captured.on_host()
             examiner = Examiner(index, outline, copy, context, None)
             hide_gpu = functools.partial(answer_for_device, Monkeypatches(), context)
             self.examined[index] = examine_and_wait(examiner, self._round.folder, hide_gpu)
+            context.learnt.extend(self.examined[index].found.launch.vetoes)
             self._observe(index, captured)
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:

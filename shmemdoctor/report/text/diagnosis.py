@@ -23,7 +23,7 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False
         page.line(launch.ruling.message, indent=2, label=(f"{launch.ruling.outcome}: ", "bold"))
     if not brief:
         _draw_details(page, launch, runs)
-    if launch.verdict == "fails":
+    if launch.verdict == "fails" or launch.closest:
         draw_fixes(page, launch, brief=brief)
 
 
@@ -41,7 +41,7 @@ def _draw_details(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
         stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
         first, _, rest = launch.problem.message.partition("\n")
         page.line(f"{first}{stage}\n{rest}".strip(), indent=2, label=NOTE)
-    if launch.verdict == "broken" and any(config.fits for config in launch.configs):
+    if launch.verdict == "broken" and not launch.closest and any(config.fits for config in launch.configs):
         page.line("one such config ends the whole autotune, though others fit: remove it", indent=2, label=HELP)
 
 
@@ -59,6 +59,10 @@ def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
         _draw_fix(page, name, fix, brief=brief)
     if not words.named_fixes(launch):
         page.line(words.no_fix_text(launch), indent=2, label=NOTE)
+    if launch.author_fix and not brief:
+        _draw_fix(page, "for the author", launch.author_fix, brief=False)
+    if launch.search == "complete" and not (launch.closest or launch.usage or brief):
+        page.line(words.OTHER_TRITONS, indent=2, label=NOTE)
 
 
 def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
@@ -69,9 +73,11 @@ def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
         page.line(words.setting_text(fix.setting), (f" ({flags})", "dim"), indent=4, label=label)
         return
     fits = f" fits ({fix.shared} B)" if fix.shared else " fits"
-    page.line(f"{name}: ", (words.change_text(fix), "bold"), fits, indent=2, label=HELP)
+    page.line(f"{name}: ", (words.change_text(fix) or "a listed config", "bold"), fits, indent=2, label=HELP)
     page.line(words.setting_text(fix.setting), indent=8)
     page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
+    if fix.reason and name != "smallest":
+        page.line((fix.reason.removeprefix("is unproven: "), "dim"), indent=8)
     for edit in fix.edits if name != "smallest" else ():
         page.line(words.short_site(edit.site), indent=8, label=ARROW)
         page.verbatim(" " * 12, edit.text)

@@ -65,6 +65,12 @@ class Request:
     def with_options(self, changes: dict[str, Any]) -> "Request":
         return replace(self, options={**self.options, **changes})
 
+    def retargeted(self, target: Any) -> "Request":
+        if triton2.IS_ACTIVE:
+            return replace(self, target=target)
+        chosen = {name: self.options[name] for name in ("num_warps", "num_stages")}
+        return Request(self.source, target, {**default_options(target), **chosen})
+
     def unaligned(self) -> "Request":
         """Returns the request as if nothing were known of any argument's alignment."""
         source = copy.copy(self.source)
@@ -87,6 +93,12 @@ class Request:
         if triton2.IS_ACTIVE:
             return triton2.compile_with(_compile, self.source, self.target, dict(self.options))
         return _compile(self.source, target=self.target, options=dict(self.options))
+
+
+def default_options(target: Any) -> dict[str, Any]:
+    if triton2.IS_ACTIVE:
+        return {"num_warps": 4, "num_stages": 3 if target.arch >= 75 else 2}
+    return dict(vars(triton.compiler.make_backend(target).parse_options({})))
 
 
 @contextlib.contextmanager

@@ -14,10 +14,12 @@ from triton.runtime.jit import JITFunction
 
 from shmemdoctor.files.fixes import Entry
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher.layers import OtherLaunchError, layers_of
 from shmemdoctor.languages.triton.compat.target import current_arch
-from shmemdoctor.languages.triton.fixes.override import Override, guard, is_guarded
+from shmemdoctor.languages.triton.fixes.admission import guard, is_guarded
+from shmemdoctor.languages.triton.fixes.override import Override
 from shmemdoctor.languages.triton.source.identity import identity_of
 
 _KINDS = (JITFunction, Heuristics, Autotuner)
@@ -31,7 +33,7 @@ def say(text: str) -> None:
     print(f"shmemdoctor: {text}", file=sys.stderr)
 
 
-def install_fixes(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) -> None:
+def install_fixes(entries: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
     entries = [entry for entry in entries if (*entry.launch, entry.recipe.source) not in _installed]
     if not entries:
         return
@@ -46,7 +48,7 @@ def install_fixes(entries: Sequence[Entry], on_stale: Callable[[str], object] | 
             file = os.path.basename(function.fn.__code__.co_filename)
             place = function.__name__, file, len(wrappers)
             if own := [e for e in entries if (e.recipe.kernel, e.recipe.file, e.recipe.layers) == place]:
-                _divert(layer, own, on_stale or (lambda text: say(f"warning: {text}")))
+                _divert(layer, own, measure, on_stale or (lambda text: say(f"warning: {text}")))
 
     def created(initialise: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> None:
         initialise(layer, *arguments, **keywords)
@@ -60,20 +62,25 @@ def install_fixes(entries: Sequence[Entry], on_stale: Callable[[str], object] | 
             adopt(existing)
 
 
-def _divert(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> None:
+def _divert(layer: Any, entries: list[Entry], measure: Measure, on_stale: Callable[[str], object]) -> None:
     original = layer.run
     overrides: list[Override] | None = None
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         nonlocal overrides
         if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
-            overrides = [Override(layer, entry, say, on_stale) for entry in _current(layer, entries, on_stale)]
+            overrides = [Override(layer, entry, measure, say) for entry in _current(layer, entries, on_stale)]
+        # An entry that was found for these very constexprs goes before one that only reaches them.
+        for is_exact in (True, False):
+            for override in overrides:
+                try:
+                    if override.matches(arguments, keywords, is_exact):
+                        return override.launch(arguments, keywords)
+                except OtherLaunchError:
+                    continue
         for override in overrides:
-            try:
-                if override.is_likely(arguments, keywords):
-                    return override.launch(arguments, keywords)
-            except OtherLaunchError:
-                continue
+            while override.admission.complaints:
+                on_stale(override.admission.complaints.pop())
         return original(*arguments, **keywords)
 
     layer.run = run

@@ -1,21 +1,37 @@
 """Writes a fix down, as an edit for the kernel's author and as a recipe for those who only use the library."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, layers_of, origin_of
+from shmemdoctor.languages.triton.compat.launcher.layers import (
+    Call,
+    bound_arguments,
+    config_keywords,
+    descend,
+    grid_follows,
+    grid_of,
+    layers_of,
+    origin_of,
+)
 from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.source.identity import identity_of, plain, specialization_of
-from shmemdoctor.languages.triton.source.roles import roles_of
-from shmemdoctor.model import Edit, Launch, Recipe, Setting
+from shmemdoctor.languages.triton.source.identity import describe_value, identity_of, plain, specialization_of
+from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.model import Edit, Fix, Launch, Recipe
+from shmemdoctor.tensors.arguments import map_tensors
 
 DIGEST_LENGTH = 24
 
 
-def edits(call: Call | None, config: Any, changes: Setting, was: Setting, launch: Launch) -> Iterator[Edit]:
+def edits(call: Call | None, config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator[Edit]:
+    changes, was = {name: fix.setting[name] for name in fix.changed_from}, fix.changed_from
     origins = {name: origin_of(call, config, name) if call else "call" for name in changes}
     definition = launch.definition or launch.site
+    if launch.verdict == "broken" and config is not None:
+        crashing = next((one.setting for one in launch.configs if one.problem and one.problem == launch.problem), {})
+        words = " ".join(f"{name}={value}" for name, value in crashing.items())
+        yield Edit(definition, f"remove the config {words}, and any other that crashes the compiler")
     if "config" in origins.values():
         tiles = ", ".join(f'"{name}": {changes.get(name, value)!r}' for name, value in config.kwargs.items())
         options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
@@ -28,16 +44,27 @@ def edits(call: Call | None, config: Any, changes: Setting, was: Setting, launch
         yield Edit(definition, f"make the heuristic for {name} give {changes[name]} here, not {was[name]}")
     if passed := [f"{name}={changes[name]}" for name, origin in origins.items() if origin == "call"]:
         yield Edit(launch.site, f"pass {', '.join(passed)}")
+    original = descend(call, config, {}) if call and retiling.steps else None
+    for step in retiling.steps if original else ():
+        counting = () if step.cover and step.cover.is_persistent else step.axes
+        for axis in (
+            axis for axis in counting if original and not grid_follows(original, step.name, slice(axis, axis + 1))
+        ):
+            yield Edit(
+                launch.site, f"compute axis {axis} of the grid for tiles of {changes[step.name]}, not {was[step.name]}"
+            )
+        if step.objection and fix.basis == "unchecked":
+            yield Edit(
+                launch.site, f"change {step.name} where the host sets it, so that all code that shares it follows"
+            )
 
 
-def recipe(call: Call, config: Any, changes: Setting, was: Setting, original: Request, changed: Request) -> Recipe:
-    function, roles = original.function, roles_of(original.function)
-    constexprs = {function.arg_names[index] for index in function.constexprs}
-    given = {
-        name: value for name, value in call.named.items() if name in constexprs and type(value) in (int, bool, str)
-    }
+def recipe(
+    call: Call, config: Any, fix: Fix, launch: Launch, retiling: Retiling, original: Request, changed: Request
+) -> Recipe:
+    function, is_general = original.function, fix.basis in ("schedule", "code", "code_and_test")
+    constexprs = {function.arg_names[index] for index in function.constexprs} - fix.changed_from.keys()
     chosen = config_keywords(config) if config else {}
-    gridded = () if roles.is_persistent else roles.gridded
     return Recipe(
         kernel=function.__name__,
         file=os.path.basename(function.fn.__code__.co_filename),
@@ -45,9 +72,22 @@ def recipe(call: Call, config: Any, changes: Setting, was: Setting, original: Re
         specialization=specialization_of(changed)[:DIGEST_LENGTH],
         original=specialization_of(original)[:DIGEST_LENGTH],
         layers=len(layers_of(call.layer)) - 1,
-        change=dict(changes),
-        was=was,
-        when={name: value for name, value in given.items() if name not in changes},
+        change={name: fix.setting[name] for name in fix.changed_from},
+        was=fix.changed_from,
+        when={k: value for k, value in call.named.items() if k in constexprs and type(value) in (int, bool, str)},
         config={name: plain(value) for name, value in chosen.items() if value is not None},
-        grid_follows=tuple(name for name in changes if name in gridded),
+        reach="kernel" if is_general else "sizes",
+        sizes="" if is_general else sizes_of(descend(call, config, {})),
+        dtypes=original.dtypes,
+        tested=tuple(sorted(retiling.doubts)) if fix.basis == "code_and_test" else (),
+        crashes=launch.verdict == "broken",
     )
+
+
+def sizes_of(call: Call) -> str:
+    """Returns a digest of the scalars, the shapes and the grid of a call to the JIT function."""
+    outline = map_tensors(
+        tuple(bound_arguments(call).values()), lambda tensor: f"{tuple(tensor.shape)}{tensor.stride()}"
+    )
+    grid = None if call.keywords.get("warmup") else grid_of(call)
+    return hashlib.sha256(f"{describe_value(outline)} {grid}".encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]

@@ -1,78 +1,153 @@
-"""Sends one launch to its working setting.
+"""Sends the launches that one fix reaches to its working setting, each with the grid that its tiles need."""
 
-Working out a launch's specialization here would cost more than Triton's whole launch. So the changed call goes to a
-private copy of the JIT function that can compile nothing but the proved specialization, and Triton's own cache decides.
-"""
-
-from collections.abc import Callable
-from typing import Any, NoReturn
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.files.fixes import Entry
+from shmemdoctor.languages.interface import Measure
+from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher import layers, tuning
-from shmemdoctor.languages.triton.compat.launcher.functions import private_copy
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, OtherLaunchError, Route, config_keywords
-from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.compat.target import arch_of
-from shmemdoctor.languages.triton.source.identity import specialization_of
+from shmemdoctor.languages.triton.compat.target import current_target
+from shmemdoctor.languages.triton.fixes.admission import REFUSED, Admission, UndecidedError
+from shmemdoctor.languages.triton.fixes.edits import sizes_of
+from shmemdoctor.languages.triton.fixes.handles import Handle
+from shmemdoctor.languages.triton.source.roles import roles_of
+from shmemdoctor.languages.triton.structure.grids import GridError
+from shmemdoctor.languages.triton.structure.retiling import Retiling
+
+
+class _Expected:
+    """Tells quickly whether a call has these values, whether it passes them or relies on their defaults."""
+
+    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], names: Sequence[str]) -> None:
+        last = len(names)
+        self._checks = [(k, names.index(k) if k in names else last, v, defaults.get(k, v)) for k, v in values.items()]
+
+    def holds(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        count = len(arguments)
+        for name, position, value, default in self._checks:
+            if (arguments[position] if position < count else keywords.get(name, default)) != value:
+                return False
+        return True
 
 
 class Override:
-    def __init__(
-        self, layer: Any, entry: Entry, say: Callable[[str], object], on_stale: Callable[[str], object]
-    ) -> None:
-        self._entry, self._say, self._on_stale = entry, say, on_stale
-        recipe, stack = entry.recipe, layers.layers_of(layer)
-        self._tuner = next((one for one in stack if isinstance(one, Autotuner)), None)
+    def __init__(self, layer: Any, entry: Entry, measure: Measure, say: Callable[[str], object]) -> None:
+        self._layer, self._recipe = layer, entry.recipe
+        recipe, (*wrappers, function) = entry.recipe, layers.layers_of(layer)
+        self._tuner = next((one for one in wrappers if isinstance(one, Autotuner)), None)
         self._base = self._tuner and _listed_config(self._tuner, recipe.config)
         self._best = self._base and tuning.changed_config(self._base, recipe.change)
         self._route = Route(layer, self._base, recipe.change, recipe.was)
-        self._function = private_copy(stack[-1])
-        self._function.shmemdoctor_override = self
-        self._expected = {**recipe.when, **recipe.was}
-        self._names, self._values = tuple(self._expected), tuple(self._expected.values())
-        arg_names = stack[-1].arg_names
-        self._positions = sorted(
-            (arg_names.index(name), self._expected[name]) for name in self._names if name in arg_names
-        )
+        self.admission = Admission(function, entry, measure, say)
+        self._function, self._names = self.admission.function, function.arg_names
+        self._constexprs = [self._names[index] for index in function.constexprs]
+        parameters = inspect.signature(function.fn).parameters.values()
+        defaults = requests.default_options(current_target())
+        defaults |= {one.name: one.default for one in parameters if one.default is not one.empty}
+        given = (name for name in defaults if layers.origin_of(Call(layer, (), {}), self._base, name) == "call")
+        defaults = {name: defaults[name] for name in given}
+        self._was, self._when = (_Expected(values, defaults, self._names) for values in (recipe.was, recipe.when))
+        tiles = set(self._constexprs) - roles_of(function).depths
+        self._regrids = recipe.reach != "launch" and not tiles.isdisjoint(recipe.change)
+        self._retilings: dict[object, Retiling | None] = {}
         self._grids: dict[object, bool] = {}
-        self._survives: dict[str, bool] = {}
+        self._surviving: dict[str, list[Any]] = {}
         self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
 
-    def is_likely(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """Tells whether the constexprs that the caller gives are those of the proved launch."""
-        for position, value in self._positions:
-            if position >= len(arguments):
-                break
-            if arguments[position] != value:
-                return False
-        return tuple(map(keywords.get, self._names, self._values)) == self._values
+    def matches(self, arguments: tuple[Any, ...], keywords: dict[str, Any], is_exact: bool) -> bool:
+        """Tells whether the call has the author's values, and with `is_exact` the fixed launch's other constexprs."""
+        if not is_exact and self._recipe.reach != "kernel":
+            return False
+        return self._was.holds(arguments, keywords) and self._when.holds(arguments, keywords) == is_exact
 
     def launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        try:
+            return self._launch(arguments, keywords)
+        except UndecidedError:
+            call = Call(self._layer, arguments, keywords)
+            changed, final = self._route.follow(arguments, keywords)
+            key = self._key(layers.bound_arguments(Call(self._function, changed, final)))
+            retiling = self.admission.decide(
+                call, self._base, self._configs(arguments, final) if self._tuner else [None]
+            )
+            self._retilings[key] = retiling or self._retilings.get(key)
+        return self._launch(arguments, keywords)
+
+    def _launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        recipe = self._recipe
+        if recipe.sizes and recipe.sizes != sizes_of(
+            layers.descend(Call(self._layer, arguments, keywords), self._base, {})
+        ):
+            raise OtherLaunchError
         changed, final = self._route.follow(arguments, keywords)
-        if self._entry.recipe.grid_follows and not self._grid_follows(changed, final):
+        if recipe.grid_follows and not self._grid_follows(changed, final):
             raise OtherLaunchError
-        if self._prunes and not self._base_survives(arguments, final):
+        if self._prunes and config_keywords(self._base) not in map(config_keywords, self._configs(arguments, final)):
             raise OtherLaunchError
+        if self._regrids:
+            final["grid"] = functools.partial(self._grid, final["grid"])
         kernel = self._function.run(*changed, **final)
-        if kernel is _REFUSED:  # a warm-up, which launches nothing
+        if kernel is REFUSED:  # a warm-up, which launches nothing
             raise OtherLaunchError
         if self._tuner:
             self._tuner.best_config = self._best
+        if self._regrids or recipe.grid_follows:
+            named = {**dict(zip(self._names, changed, strict=False)), **final}
+            return Handle(
+                kernel,
+                recipe,
+                functools.partial(self._grid_of_handle, {k: named[k] for k in self._constexprs if k in named}),
+            )
         return kernel
 
-    def admits(self, request: Request) -> bool:
-        entry, recipe = self._entry, self._entry.recipe
-        change = ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in recipe.change.items())
-        if arch_of(request.target) == entry.arch and specialization_of(request).startswith(recipe.specialization):
-            self._say(f"{recipe.kernel} is launched with {change}")
-            return True
-        self._on_stale(
-            f"{change} is not applied to a launch of {recipe.kernel} that differs from the one it was proved for"
+    def _key(self, bound: Mapping[str, Any]) -> object:
+        key = tuple(map(bound.get, self._constexprs))
+        try:
+            hash(key)
+            return key
+        except TypeError:
+            return repr(key)
+
+    def _grid(self, given: Any, bound: dict[str, Any]) -> Any:
+        """Triton calls this in place of the author's grid, with the changed launch's arguments."""
+        if (key := self._key(bound)) not in self._retilings:
+            raise UndecidedError
+        if (retiling := self._retilings[key]) is None:
+            raise OtherLaunchError
+        if retiling.objections:  # the code was not understood, and the tile was vouched for with the author's own grid
+            return given(bound) if callable(given) else given
+        try:
+            return retiling.grid(
+                layers.padded(given({**bound, **self._recipe.was}) if callable(given) else given), bound
+            )
+        except GridError as error:
+            self.admission.complaints.append(f"the fix for {self._recipe.kernel} is not applied to a launch: {error}")
+            raise OtherLaunchError from None
+
+    def _grid_of_handle(self, constants: dict[str, Any], grid: Any, arguments: Sequence[Any]) -> tuple[int, ...]:
+        names = (
+            self._names if len(arguments) == len(self._names) else [n for n in self._names if n not in self._constexprs]
         )
-        return False
+        bound = layers.bound_arguments(
+            Call(self._function, (), {**dict(zip(names, arguments, strict=False)), **constants})
+        )
+        retiling = self._retilings.get(self._key(bound))
+        # With an autotuner, the host may have computed its grid from `best_config`, which shows the new tile.
+        if self._recipe.reach == "kernel" and retiling and not (self._tuner and retiling.axes):
+            with contextlib.suppress(GridError):
+                return retiling.grid(layers.padded(grid), bound)
+        raise RuntimeError(
+            f"shmemdoctor changed a tile of {self._recipe.kernel}, and cannot tell which grid its compiled handle "
+            "needs: launch the kernel itself, or make the change in its source"
+        )
 
     def _grid_follows(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """The same kernel may be launched elsewhere with a fixed grid."""
@@ -82,42 +157,21 @@ class Override:
         code = getattr(grid, "__code__", None)
         if code is None or not self._grids.get(code):
             call = Call(self._function, arguments, keywords)
-            self._grids[code] = all(layers.grid_follows(call, name) for name in self._entry.recipe.grid_follows)
+            self._grids[code] = all(layers.grid_follows(call, name) for name in self._recipe.grid_follows)
         return self._grids[code]
 
-    def _base_survives(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """The author may rule the config out for some sizes. Like the autotuner, this asks once for each key."""
+    def _configs(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+        """The author may rule configs out for some sizes. Like the autotuner, this asks once for each key."""
         tuner: Any = self._tuner
+        if not self._prunes:
+            return list(tuner.configs)
         positional = dict(zip(tuner.arg_names, arguments, strict=False))
         key = str([positional.get(name, keywords.get(name)) for name in tuning.key_names(tuner)])
-        if key not in self._survives:
-            chosen = config_keywords(self._base)
-            given = {
-                name: self._entry.recipe.was.get(name, value) for name, value in keywords.items() if name not in chosen
-            }
-            kept = tuning.early_prune(tuner, tuner.configs, positional, given)
-            self._survives[key] = any(config_keywords(config) == chosen for config in kept)
-        return self._survives[key]
-
-
-class _Refused:
-    """Stands in Triton's cache for every other specialization. Any use of it is a launch that must go the usual way."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name == "result" or name.startswith("__"):
-            raise AttributeError(name)
-        raise OtherLaunchError
-
-
-_REFUSED = _Refused()
-
-
-def is_guarded(function: Any) -> bool:
-    return hasattr(function, "shmemdoctor_override")
-
-
-def guard(request: Request) -> _Refused | None:
-    return None if request.function.shmemdoctor_override.admits(request) else _REFUSED
+        if key not in self._surviving:
+            chosen, was = config_keywords(self._base), self._recipe.was
+            given = {name: was.get(name, value) for name, value in keywords.items() if name not in chosen}
+            self._surviving[key] = tuning.early_prune(tuner, tuner.configs, positional, given)
+        return self._surviving[key]
 
 
 def _listed_config(tuner: Any, setting: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Runs a launch on Triton's CPU interpreter, in place. Use a disposable process, as nothing here is undone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_argu
 from shmemdoctor.tensors.arguments import on_plain_cpu
 
 
-def interpret(call: Call, storages: Sequence[Any], seconds: float) -> None:
-    """`call` is to the JIT function, which may touch `storages` and nothing else."""
+def interpret(
+    call: Call, storages: Sequence[Any], seconds: float, programs: Sequence[Any] | None = None, observer: Any = None
+) -> None:
+    """`call` is to the JIT function, which may touch only `storages`. An `observer` is told of each access."""
     try:
         from shmemdoctor.languages.triton.interpreter import patched
     except (ImportError, AttributeError) as error:
@@ -25,8 +28,8 @@ def interpret(call: Call, storages: Sequence[Any], seconds: float) -> None:
     try:
         with on_plain_cpu(), np.errstate(all="ignore"):
             grid = grid_of(call)
-            guards().watch(storages, grid, seconds)
-            patched.run(call.layer, bound_arguments(call), grid)
+            guards().watch(storages, math.prod(grid) if programs is None else len(programs), seconds, observer)
+            patched.run(call.layer, bound_arguments(call), grid, programs)
     except Exception as error:
         cause: BaseException = error
         while not isinstance(cause, InterpreterError) and cause.__cause__:

@@ -1,121 +1,166 @@
-"""Compares a candidate with its base config on the interpreter. This runs in a disposable process."""
+"""Compares a candidate with its base config on a sample of programs. This runs in a disposable process.
 
-import contextlib
+The work is counted and not timed, so the answer does not depend on the grid's size or on how busy the machine is.
+"""
+
+import functools
 import hashlib
-import pickle
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, TypeVar
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from shmemdoctor.analysis.search import Safety
-from shmemdoctor.files.writing import write_atomically
-from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of, layers_of
+from shmemdoctor.files.footprint_cache import FootprintCache
+from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError, TestResult
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.interpreter import interpret
-from shmemdoctor.languages.triton.source.identity import describe_value, identity_of
-from shmemdoctor.languages.triton.source.roles import roles_of
-from shmemdoctor.tensors import comparison
-from shmemdoctor.tensors.arguments import map_tensors, on_plain_cpu, tensors_of
-from shmemdoctor.tensors.snapshot import NoDataError, TensorSnapshot
+from shmemdoctor.languages.triton.source.identity import describe_value
+from shmemdoctor.languages.triton.structure.grids import Grid
+from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
+from shmemdoctor.tensors.comparison import Verdict, compare
+from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError
 
-T = TypeVar("T")
+# A load or a store counts as one step, and as one more for each so many elements.
+_STEPS, _ELEMENTS_PER_STEP = 12_000, 4096
+_SMALL_GRID, _HASHED_BYTES = 64, 1 << 16
+_INSTEAD_OF_ZERO = 0.25
+_SECOND_TRIES: dict[str, Data] = {"empty": "positive", "unclear": "positive", "integers": "jittered"}
+
+
+class _OutOfStepsError(InterpreterError):
+    pass
+
+
+@dataclass
+class _Budget:
+    steps: int = _STEPS
+
+
+class _Run:
+    """Runs some programs of a call in a memory of their own, and counts what each one touches."""
+
+    def __init__(self, call: Call, programs: Sequence[Grid], data: Data, budget: _Budget) -> None:
+        self.memory, self._budget = ShadowMemory(data), budget
+        self.accesses: list[int] = []
+        self.writers: set[int] = set()
+        constexprs = {call.layer.arg_names[index] for index in call.layer.constexprs}
+        arguments: dict[str, Any] = {"grid": grid_of(call)}
+        for name, value in bound_arguments(call).items():
+            is_gate = type(value) is float and value == 0 and name not in constexprs  # it would hide what it scales
+            arguments[name] = (
+                _INSTEAD_OF_ZERO if is_gate else map_tensors(value, functools.partial(self.memory.view, name))
+            )
+        storages = [shadow.storage for shadow in self.memory.shadows]
+        interpret(Call(call.layer, (), arguments), storages, math.inf, programs, self)
+
+    def program_starts(self) -> None:
+        self.accesses.append(0)
+
+    def accessed(self, addresses: Any, width: int, *, writes: bool) -> None:
+        self._budget.steps -= 1 + addresses.size // _ELEMENTS_PER_STEP
+        if self._budget.steps < 0:
+            raise _OutOfStepsError("even one program is too much work for the CPU interpreter")
+        if addresses.size:
+            try:
+                self.memory.touch(addresses, width, writes=writes)
+            except UncomputedError as error:
+                raise InterpreterError(str(error)) from None
+            self.accesses[-1] += 1
+            self.writers.update([len(self.accesses)] * writes)
 
 
 @dataclass(frozen=True)
 class Experiment:
-    call: Call
-    config: Any
-    changes: dict[str, int]
-    scratch: str
-    seconds: float
-    regrid: tuple[int, str] | None
+    """`original` and `changed` are calls to the JIT function, each with its own grid."""
 
-    def conclude(self) -> Safety:
-        named, function = self.call.named, layers_of(self.call.layer)[-1]
-        if self.call.keywords.get("warmup") and not list(tensors_of(named.values())):
-            return Safety("unknown", "is unproven: a warm-up has no tensors to run on")
-        # Signed data first; where that gives NaN, the kernel may be taking a root or a logarithm.
-        for positive in (False, True):
+    original: Call
+    changed: Call
+    retiling: Retiling
+
+    def conclude(self, cache: FootprintCache, kernels: str) -> TestResult:
+        """`kernels` identifies the two kernels, and the compiler, for the cache."""
+        with on_plain_cpu():
+            key = hashlib.sha256(f"{kernels} {self._outline()}".encode(errors="replace")).hexdigest()
+            result: TestResult | None = cache.get(f"{key}-test", TestResult)
+            if result is None:
+                cache.put(f"{key}-test", result := self._sampled())
+        return result
+
+    def _sampled(self) -> TestResult:
+        budget, crossed = _Budget(), False
+        reason = "no tested program has data beyond its first tile, so they would agree anyway"
+        for old, new, same_work in self._samples():
             try:
-                data = TensorSnapshot(named, roles_of(function).written, positive=positive)
-            except NoDataError as error:
-                return Safety("unknown", f"is unproven: {error}")
-            key = self._key(data, self._prepared(data, {}))
-            expected = self._remembered(key, lambda: self._baseline(data))  # noqa: B023
-            if isinstance(expected, str):
-                return Safety("unknown", f"is unproven: with the author's own setting {expected}")
-            with on_plain_cpu():
-                emptiness = comparison.emptiness(data, expected)
-            if not emptiness:
-                key += self._key(data, self._prepared(data, self.changes)) + str(self.regrid)
-                return self._remembered(key, lambda: self._judge(data, expected))  # noqa: B023
-        return Safety("unknown", f"is unproven: {emptiness}, which proves nothing")
+                verdict, crosses = self._compared(old, new, same_work, budget)
+            except InterpreterError as error:
+                return (
+                    TestResult("same")
+                    if crossed and isinstance(error, _OutOfStepsError)
+                    else TestResult("unknown", str(error))
+                )
+            if verdict.outcome in ("different", "integers"):
+                return TestResult("different", f"changes the result ({verdict.reason})")
+            if verdict.outcome == "unclear":
+                return TestResult("unknown", verdict.reason)
+            crossed |= crosses and verdict.outcome == "same"
+            reason = f"{verdict.reason}, which proves nothing" if verdict.outcome == "empty" and crosses else reason
+        return TestResult("same") if crossed else TestResult("unknown", reason)
 
-    def _prepared(self, data: TensorSnapshot, changes: dict[str, int]) -> Call:
-        """The hooks run on fresh data, as they would before a launch."""
-        data.reset()
-        with on_plain_cpu():
-            call = self.call.with_tensors(data.view)
-        return descend(call, self.config, changes)
+    def _samples(self) -> list[tuple[list[Grid], list[Grid], bool]]:
+        """Returns groups of the author's programs, each with the new ones, and whether they do the same work."""
+        old, new = grid_of(self.original), grid_of(self.changed)
+        if not math.prod(old):
+            return []
+        last = tuple(size - 1 for size in old)
+        # Each axis takes a turn at its ragged edge, and a second program may be the first that has earlier tiles.
+        edges = [tuple(at if axis == turn else 0 for axis, at in enumerate(last)) for turn in range(3) if last[turn]]
+        inner = [tuple(min(1, at) for at in last), tuple(at // 2 for at in last)]
+        chosen = list(dict.fromkeys([(0, 0, 0), *inner, *edges, last]))
+        matched = [self.retiling.programs(program, old, bound_arguments(self.changed)) for program in chosen]
+        if None not in matched:
+            return [([program], others or [], True) for program, others in zip(chosen, matched, strict=True)]
+        if math.prod(new) > _SMALL_GRID and not self.retiling.objections:
+            return [([(0, 0, 0)], [(0, 0, 0)], False)]
+        everything = [list(itertools.islice(itertools.product(*map(range, grid)), _STEPS + 1)) for grid in (old, new)]
+        return [(everything[0], everything[1], True)]
 
-    def _baseline(self, data: TensorSnapshot) -> dict[int, Any] | str:
-        try:
-            return self._outputs(data, self._prepared(data, {}))
-        except OutOfBoundsError as error:
-            return f"it {error}"
-        except InterpreterError as error:
-            return str(error)
+    def _compared(self, old: list[Grid], new: list[Grid], same_work: bool, budget: _Budget) -> tuple[Verdict, bool]:
+        """Tries other data where the first says nothing, or where an integer may only have broken a tie otherwise."""
 
-    def _outputs(self, data: TensorSnapshot, call: Call) -> dict[int, Any]:
-        interpret(call, data.storages, self.seconds)
-        return data.changes()
+        def attempt(data: Data) -> tuple[Verdict, bool]:
+            try:
+                expected = _Run(self.original, old, data, budget)
+            except OutOfBoundsError as error:
+                raise InterpreterError(f"with the author's own setting it {error}") from None
+            try:
+                actual = _Run(self.changed, new, data, budget)
+            except OutOfBoundsError as error:
+                return Verdict("different", f"it {error}"), True
+            verdict = compare(expected.memory, actual.memory, self.original.layer.src, same_work=same_work)
+            return verdict, self._crosses(expected, actual, len(old) == 1 and same_work)
 
-    def _judge(self, data: TensorSnapshot, expected: dict[int, Any]) -> Safety:
-        call = self._prepared(data, self.changes)
-        grid = grid_of(call)
-        proof = self._compare(data, call, expected)
-        if proof.outcome == "different" and self.regrid:
-            factor, reason = self.regrid
-            for axis in range(3):
-                larger = tuple(size * factor if index == axis else size for index, size in enumerate(grid))
-                call = self._prepared(data, self.changes)
-                if (
-                    self._compare(data, replace(call, keywords={**call.keywords, "grid": larger}), expected).outcome
-                    == "same"
-                ):
-                    return Safety(
-                        "different",
-                        f"{reason}; with {factor} times the programs on axis {axis} the output is the same",
-                        fixed_grid=True,
-                    )
-        return proof
+        first = attempt("signed")
+        return attempt(_SECOND_TRIES[first[0].outcome]) if first[0].outcome in _SECOND_TRIES else first
 
-    def _compare(self, data: TensorSnapshot, call: Call, expected: dict[int, Any]) -> Safety:
-        try:
-            actual = self._outputs(data, call)
-        except OutOfBoundsError as error:
-            return Safety("different", str(error))
-        except InterpreterError as error:
-            return Safety("unknown", f"is unproven: {error}")
-        with on_plain_cpu():
-            difference = comparison.difference(data, expected, actual, call.layer.src)
-        return Safety("different", f"changes the result ({difference})") if difference else Safety("same")
+    def _crosses(self, expected: _Run, actual: _Run, is_one_program: bool) -> bool:
+        """Tells whether the data reached past the first of the smaller tiles, in the grid and in the loops."""
+        if not is_one_program:
+            return sum(actual.accesses) > sum(expected.accesses) or len(actual.writers) > 1
+        in_grid = len(actual.writers) > 1 or not self.retiling.axes
+        has_loops = any(step.loops for step in self.retiling.steps)
+        return in_grid and (not has_loops or max(actual.accesses, default=0) > expected.accesses[0])
 
-    def _key(self, data: TensorSnapshot, call: Call) -> str:
-        def outline(tensor: Any) -> str:
-            return f"{data.index_of(tensor)} {tensor.dtype} {tensor.storage_offset()}"
+    def _outline(self) -> str:
+        """Describes the arguments. Of their values, only indexes and lengths decide which work is done."""
 
-        arguments = {name: map_tensors(value, outline) for name, value in bound_arguments(call).items()}
-        return f"{identity_of(call.layer).digest} {data.digest} {grid_of(call)} {describe_value(arguments)}"
+        def outline(tensor: Any) -> object:
+            storage = marks.storage_of(tensor)
+            content = b"" if tensor.is_floating_point() else bytes_of(storage)[:_HASHED_BYTES].tobytes()
+            layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), storage.nbytes()
+            return f"{layout} {bool(marks.origins_of([storage]))} {hashlib.sha256(content).hexdigest()}"
 
-    def _remembered(self, key: str, compute: Callable[[], T]) -> T:
-        """Keeps a result for this command, since candidates share the original's outputs and devices the whole test."""
-        path = Path(self.scratch) / f"proof-{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
-        with contextlib.suppress(FileNotFoundError):
-            known: T = pickle.loads(path.read_bytes())
-            return known
-        value = compute()
-        with contextlib.suppress(OSError):
-            write_atomically(path, pickle.dumps(value))
-        return value
+        arguments = {name: map_tensors(value, outline) for name, value in bound_arguments(self.original).items()}
+        return f"{describe_value(arguments)} {grid_of(self.original)} {grid_of(self.changed)}"

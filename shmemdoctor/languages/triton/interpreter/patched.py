@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from shmemdoctor.languages.triton.interpreter import libdevice, narrow_floats
 from shmemdoctor.source.syntax import scope_of
 
 _builder = interpreter.interpreter_builder
+_chosen: dict[str, Any] = {}
 _ACCESSES = {
     "create_masked_load": ("reads", 1),
     "create_masked_store": ("writes", 2),
@@ -24,7 +25,10 @@ _ACCESSES = {
 }
 
 
-def run(function: Any, arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
+def run(function: Any, arguments: dict[str, Any], grid: tuple[int, ...], programs: Sequence[Any] | None) -> None:
+    """Runs these programs of the grid, or with None all of them."""
+    _chosen.update(grid=grid, programs=programs)
+    grid = grid if programs is None else (len(programs), 1, 1)
     constexprs = {function.arg_names[index] for index in function.constexprs}
     given = {name: value if name in constexprs else _as_runtime_value(value) for name, value in arguments.items()}
     executor = interpreter.GridExecutor(_rewritten(function), function.arg_names, grid)
@@ -58,7 +62,8 @@ def before_program(check: Callable[[], None]) -> None:
 
     def checked(*index: int) -> None:
         check()
-        enter(*index)
+        _builder.set_grid_dim(*_chosen["grid"])
+        enter(*(index if _chosen["programs"] is None else _chosen["programs"][index[0]]))
 
     _builder.set_grid_idx = checked
 

@@ -15,10 +15,8 @@ import triton.language as tl
 from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_jit
 from shmemdoctor.source import syntax
 
-_PROGRAM, _LOOP, _BLOCK = "<program>", "<loop>", "<block>"
 _READS = re.compile(r"load|gather|atomic")
 _WRITES = re.compile(r"store|atomic|scatter|to_global|reduce_|asm|extern|specialize")
-_LOOPS = ("range", "static_range")
 _SHAPE_ARGUMENTS = {
     "arange": (1, "end"),
     "zeros": (0, "shape"),
@@ -37,13 +35,7 @@ class Roles:
     """These parameters size a tensor."""
     depths: set[str] = field(default_factory=set)
     """These are given to a loop as its `num_stages`."""
-    gridded: set[str] = field(default_factory=set)
-    """These are multiplied by the program's index, so the grid must grow when they shrink."""
-    stepped: set[str] = field(default_factory=set)
-    """These are in a loop's bounds or stride, so it runs longer when they shrink."""
     returned: set[str] = field(default_factory=set)
-    is_persistent: bool = False
-    """Says whether each program loops over tiles, so that the grid need not follow their size."""
     follows_addresses: bool = False
     """Says whether it makes pointers of integers, and so can write memory that is not among its arguments."""
 
@@ -76,27 +68,16 @@ class _Reader:
         self._parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in self._parameters})
         self._roles = Roles()
-        self._strides_from_program: list[set[str]] = []
 
     def read(self) -> Roles:
         nodes = list(ast.walk(self._tree))
         while any([self._propagate(node) for node in nodes]):  # noqa: C419
             pass
-        loops = (node for node in nodes if isinstance(node, ast.Call) and self._callee(node)[0] in _LOOPS)
-        self._steps = set[str]().union(*(self._argument(loop, 2, "step") for loop in loops))
         for node in nodes:
             if isinstance(node, ast.Call):
                 self._read_call(node)
-            elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-                self._read_product(self._of(node.left), self._of(node.right))
-                self._read_product(self._of(node.right), self._of(node.left))
-            elif isinstance(node, ast.While):
-                self._roles.stepped |= self._of(node.test)
-            elif isinstance(node, ast.AugAssign) and _BLOCK not in (stride := self._of(node.value)):
-                self._roles.stepped |= stride
             elif isinstance(node, ast.Return):
                 self._roles.returned |= self._of(node.value)
-        self._roles.is_persistent = any(not step & self._roles.shapes for step in self._strides_from_program)
         # A depth that is also used for anything else is not only a matter of scheduling.
         as_depth = [k.value for n in nodes if isinstance(n, ast.Call) for k in n.keywords if k.arg == "num_stages"]
         otherwise = {n.id for n in nodes if isinstance(n, ast.Name) and not any(n is depth for depth in as_depth)}
@@ -109,7 +90,7 @@ class _Reader:
         elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
             targets, sources = [node.target], self._of(node.value)
         elif isinstance(node, (ast.For, ast.comprehension)):
-            targets, sources = [node.target], self._of(node.iter) | {_LOOP}
+            targets, sources = [node.target], self._of(node.iter)
         else:
             return False
         names = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
@@ -126,14 +107,10 @@ class _Reader:
             return self._sources[node.id]
         if isinstance(node, ast.Call):
             name, callee = self._callee(node)
-            if name == "program_id":
-                return {_PROGRAM}
             if is_jit(callee) and not belongs_to_triton(callee):
                 return self._passed_as(roles_of(callee).returned, callee, node)
             if _READS.search(name):
                 return set()
-            if name in _SHAPE_ARGUMENTS:
-                return self._of_arguments(node) | {_BLOCK}
         return set().union(*map(self._of, ast.iter_child_nodes(node)))
 
     def _callee(self, call: ast.Call) -> tuple[str, Any]:
@@ -146,7 +123,7 @@ class _Reader:
         if any(isinstance(argument, ast.Starred) for argument in call.args) or len(call.args) > len(callee.arg_names):
             return self._of_arguments(call) if parameters else set()
         passed = {**dict(zip(callee.arg_names, call.args, strict=False)), **{k.arg: k.value for k in call.keywords}}
-        return set().union(parameters & {_PROGRAM, _BLOCK}, *(self._of(passed.get(name)) for name in parameters))
+        return set().union(*(self._of(passed.get(name)) for name in parameters))
 
     def _of_arguments(self, call: ast.Call) -> set[str]:
         return set().union(*map(self._of, [*call.args, *call.keywords]))
@@ -160,15 +137,11 @@ class _Reader:
         receiver = self._of(call.func)
         if is_jit(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
-            for role in ("written", "shapes", "gridded", "stepped"):
+            for role in ("written", "shapes"):
                 getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
             roles.follows_addresses |= inner.follows_addresses
         elif name in _SHAPE_ARGUMENTS:
             roles.shapes |= self._argument(call, *_SHAPE_ARGUMENTS[name])
-        elif name in _LOOPS:
-            roles.stepped |= self._of_arguments(call)
-            if len(call.args) > 2 and _PROGRAM in self._of(call.args[0]):
-                self._strides_from_program.append(self._of(call.args[2]))
         elif name == "pointer_type":
             roles.follows_addresses = True
         elif callee is getattr(tl, name, None) and (name == "store" or name.startswith("atomic_")):
@@ -180,12 +153,3 @@ class _Reader:
         if callee is syntax.UNRESOLVED:
             return hasattr(tl.tensor, name) or bool(_READS.search(name))
         return belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
-
-    def _read_product(self, one: set[str], other: set[str]) -> None:
-        if _BLOCK in one | other:
-            return
-        if _PROGRAM in one and _PROGRAM not in other:
-            # `cdiv(start, STEP) * STEP` only rounds to a loop's step, whereas `(pid % cdiv(N, TILE)) * TILE` is a tile.
-            self._roles.gridded |= other - (one & self._steps)
-        if _LOOP in one and _LOOP not in other:
-            self._roles.stepped |= other

@@ -10,6 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from shmemdoctor.tensors.arguments import map_tensors
 
+_ALL_AXES = slice(3)
 _NEVER = 1 << 30  # the position of an option, which is never positional
 
 
@@ -105,11 +106,11 @@ def origin_of(call: Call, config: Any, name: str) -> Literal["config", "heuristi
     return "config" if config is not None and name in config_keywords(config) else "call"
 
 
-def grid_follows(call: Call, name: str) -> bool:
+def grid_follows(call: Call, name: str, axes: slice = _ALL_AXES) -> bool:
     """Tells whether the grid of a call to the JIT function is computed from this constexpr."""
     grid, bound = call.keywords["grid"], bound_arguments(call)
     try:
-        return callable(grid) and tuple(grid({**bound, name: 1})) != tuple(grid({**bound, name: 1 << 30}))
+        return callable(grid) and tuple(grid({**bound, name: 1}))[axes] != tuple(grid({**bound, name: 1 << 30}))[axes]
     except Exception:  # the user's function, on values that it never expected
         return False
 
@@ -117,8 +118,10 @@ def grid_follows(call: Call, name: str) -> bool:
 def grid_of(call: Call) -> tuple[int, ...]:
     """Returns the grid of a call to the JIT function, padded to three dimensions."""
     grid = call.keywords["grid"]
-    if callable(grid):
-        grid = grid(bound_arguments(call))
+    return padded(grid(bound_arguments(call)) if callable(grid) else grid)
+
+
+def padded(grid: Any) -> tuple[int, ...]:
     return (*map(int, grid), 1, 1)[:3]
 
 

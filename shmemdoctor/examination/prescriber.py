@@ -1,0 +1,56 @@
+"""Searches for the settings that make one launch work, and for what its author could do where there is none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shmemdoctor.analysis.search import Search
+from shmemdoctor.analysis.space import Space
+from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.evaluator import LaunchEvaluator
+from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.examination.safety import SafetyCheck
+from shmemdoctor.languages.interface import CapturedLaunch
+from shmemdoctor.model import Fix, Launch, Veto
+
+
+class Prescriber:
+    def __init__(self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, context: Context) -> None:
+        self._captured, self._launch, self._measurer, self._context = captured, launch, measurer, context
+        own = (veto for veto in context.vetoes if (veto.kernel, veto.source) == (captured.name, captured.source))
+        self._vetoes = {veto.knob: veto.reason for veto in own}
+
+    def search_in(self, space: Space, headroom: int = 0, *, is_checked: bool = True) -> Search:
+        plan, device = self._context.plan, self._context.device
+        safety = SafetyCheck(self._captured, space, self._measurer.pool.sibling(), plan, self._vetoes)
+        evaluator = LaunchEvaluator(self._captured, self._launch, self._measurer, plan, safety if is_checked else None)
+        return Search(space, evaluator, replace(device, shared_memory=device.shared_memory - headroom))
+
+    def closest(self, usable: Sequence[int]) -> tuple[Search, Fix | None]:
+        """Tiles below those that the author listed come second, and a fit that leaves no headroom comes last."""
+        listed, smaller = (self._captured.space(usable, below_listed=below) for below in (False, True))
+        for headroom in dict.fromkeys((self._context.task.headroom, 0)):
+            for space in (listed, smaller) if listed.knobs != smaller.knobs else (listed,):
+                search = self.search_in(space, headroom)
+                search.screen()
+                if closest := search.closest():
+                    return search, closest
+        return search, None
+
+    def is_vetoed(self, fix: Fix | None, search: Search) -> bool:
+        """Takes note of what the search has ruled out, and tells whether that includes a knob of this fix."""
+        self._vetoes |= {name: safety.reason for name, safety in search.vetoed.items()}
+        return fix is not None and not self._vetoes.keys().isdisjoint(fix.changed_from)
+
+    def vetoes(self) -> tuple[Veto, ...]:
+        return tuple(Veto(self._captured.name, self._captured.source, *pair) for pair in self._vetoes.items())
+
+    def author_fix(self, usable: Sequence[int], failed: Search) -> Fix | None:
+        """Also turns the knobs that cut up a range but mean something more, such as the length of a chunk."""
+        space = self._captured.space(usable, below_listed=True)
+        chunks = {name: safety for name, safety in failed.vetoed.items() if safety.is_chunk}
+        others = space.knobs.keys() - chunks.keys() - (failed.space.knobs.keys() - failed.vetoed.keys())
+        fix = self.search_in(space.without(others), is_checked=False).closest() if chunks else None
+        reasons = [
+            chunks[name].reason.partition(": ")[2] for name in (fix.changed_from if fix else ()) if name in chunks
+        ]
+        return replace(fix, reason="; ".join(reasons), recipe=None) if fix and reasons else None

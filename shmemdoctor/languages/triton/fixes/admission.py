@@ -1,0 +1,116 @@
+"""Decides, once for each specialization of a kernel, whether a fix is applied to it.
+
+Working out a launch's specialization at every launch would cost more than the launch. So the changed call goes to a
+private copy of the JIT function that compiles only what was admitted, and Triton's own cache remembers the decision.
+"""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from shmemdoctor.analysis.limits import fits
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.languages.interface import Measure
+from shmemdoctor.languages.triton.compat.launcher.functions import private_copy
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, OtherLaunchError, descend
+from shmemdoctor.languages.triton.compat.requests import Request
+from shmemdoctor.languages.triton.compat.target import arch_of
+from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.source.identity import specialization_of
+from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.model import Device, Footprint
+
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+class UndecidedError(Exception):
+    """Carries a request out of Triton's launcher, before anything is compiled or cached."""
+
+    def __init__(self, request: Request | None = None) -> None:
+        self.request = request
+
+
+class _Refused:
+    """Stands in Triton's cache for every other specialization. Any use of it is a launch that must go the usual way."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "result" or name.startswith("__"):
+            raise AttributeError(name)
+        raise OtherLaunchError
+
+
+REFUSED = _Refused()
+
+
+def is_guarded(function: Any) -> bool:
+    return hasattr(function, "shmemdoctor_admitted")
+
+
+def guard(request: Request) -> _Refused | None:
+    is_admitted = request.function.shmemdoctor_admitted.get(specialization_of(request))
+    if is_admitted is None:
+        raise UndecidedError(request)
+    return None if is_admitted else REFUSED
+
+
+class Admission:
+    def __init__(self, function: Any, entry: Entry, measure: Measure, say: Callable[[str], object]) -> None:
+        self._entry, self._recipe, self._measure, self._say = entry, entry.recipe, measure, say
+        self.function, self._undecided = private_copy(function), private_copy(function)
+        self.function.shmemdoctor_admitted, self._undecided.shmemdoctor_admitted = {}, {}
+        self.complaints: list[str] = []
+        """These are said only if no other entry takes the launch."""
+
+    def decide(self, call: Call, base: Any, configs: Sequence[Any]) -> Retiling | None:
+        """Returns what the change means for this call, or None if it is refused. The call may use `configs`."""
+        recipe, changes = self._recipe, {name: int(value or 0) for name, value in self._recipe.change.items()}
+        is_read = recipe.reach != "launch"  # an entry of format 1 was not made from the kernel's code
+        retiling = Retiling.of(lambda some: descend(call, base, some), changes) if is_read else Retiling(())
+        changed = self._request(descend(call, base, changes))
+        is_own = specialization_of(changed).startswith(recipe.specialization)
+        is_admitted = is_own and arch_of(changed.target) == self._entry.arch
+        if not is_own and recipe.reach == "kernel" and not self._fails(call, configs):
+            self.function.shmemdoctor_admitted[specialization_of(changed)] = False
+            return None
+        if not is_own and recipe.reach == "kernel" and arch_of(changed.target) == self._entry.arch:
+            is_pure = not retiling.objections and retiling.doubts <= set(recipe.tested)
+            is_admitted = is_pure and changed.dtypes == recipe.dtypes and self._works(changed)
+        self.function.shmemdoctor_admitted[specialization_of(changed)] = is_admitted
+        what = ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in changes.items())
+        what = what or "a config that does not crash the compiler"
+        if is_admitted:
+            self._say(f"{recipe.kernel} is launched with {what}")
+        else:
+            self.complaints.append(
+                f"{what} is not applied to a launch of {recipe.kernel} that its evidence does not reach"
+            )
+        return retiling if is_admitted else None
+
+    def _request(self, call: Call) -> Request:
+        try:
+            self._undecided.run(*call.arguments, **{**call.keywords, "warmup": True, "grid": (1,)})
+        except UndecidedError as caught:
+            if caught.request:
+                return caught.request
+        raise OtherLaunchError
+
+    def _fails(self, call: Call, configs: Sequence[Any]) -> bool:
+        """Tells whether the launch as written would fail: with every config, or by crashing the compiler with one."""
+        requests = (self._request(descend(call, config, {})) for config in configs)
+        if not self._recipe.crashes:
+            return not any(map(self._works, requests))
+        footprints = [self._footprint(request) for request in requests]
+        is_broken = any(one.problem and one.problem.kind in ("error", "crash") for one in footprints)
+        return is_broken or not any(fits(one, self._device()) for one in footprints)
+
+    def _works(self, request: Request) -> bool:
+        return fits(self._footprint(request), self._device())
+
+    def _footprint(self, request: Request) -> Footprint:
+        compilation = TritonCompilation.keyed(request, getattr(request.target, "warp_size", 32), uuid.uuid4().hex)
+        footprint = self._measure(compilation, "allocation")
+        is_enough = not self._recipe.crashes or not fits(footprint, self._device())
+        return footprint if is_enough else self._measure(compilation, "binary")
+
+    def _device(self) -> Device:
+        return Device("", self._entry.arch, self._entry.limit, tensor_memory_columns=_TENSOR_MEMORY_COLUMNS)

@@ -1,0 +1,126 @@
+"""Gives one run of a kernel a private memory that is filled as it is touched, so that a tensor's size costs nothing.
+
+Where the launch's own values would prove nothing, because they are zero, constant or not computed, it holds noise.
+"""
+
+import functools
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import bytes_of
+from shmemdoctor.tensors.lazy import lazy_zeros
+
+Data = Literal["signed", "positive", "jittered"]
+"""The noise has both signs, or is positive for kernels that take a root, or is also added to the launch's values."""
+_NOISE_LENGTH = 65521  # a prime, so that no stride meets the same values again soon
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_UNTOUCHED, _READ, _WRITTEN = range(3)
+
+
+class UncomputedError(Exception):
+    """The kernel reads integers that were never computed, and noise cannot stand in for an index or a length."""
+
+
+class Shadow:
+    """Stands in for one storage."""
+
+    def __init__(self, name: str, tensor: Any, data: Data, number: int) -> None:
+        self.name, self.dtype, self._data, self._number = name, tensor.dtype, data, number
+        original, self.width = marks.storage_of(tensor), tensor.element_size()
+        self.storage = lazy_zeros(original.nbytes())
+        self._source, self._bits = (self._elements(one) for one in (original, self.storage))
+        self._owners = original, lazy_zeros(len(self._bits))  # the arrays do not keep their storages alive
+        self._state = bytes_of(self._owners[1])
+        self._writes: list[Any] = []
+        self._is_uncomputed = bool(marks.origins_of([original]))
+        sample = self._source[:: len(self._source) // 509 + 1]
+        self._is_constant = len(sample) > 1 and bool((sample == sample[0]).all()) and self._is_finite(sample[:1])
+
+    def touch(self, elements: Any, *, writes: bool) -> None:
+        """Fills these elements if they are touched for the first time."""
+        fresh = elements[self._state[elements] == _UNTOUCHED]
+        if fresh.size:
+            self._bits[fresh] = self._source[fresh] if writes else self._lively(fresh)
+            self._state[fresh] = _READ
+        if writes:
+            self._writes.append(elements[self._state[elements] != _WRITTEN])
+            self._state[elements] = _WRITTEN
+
+    def written(self) -> Any:
+        return np.unique(np.concatenate([np.empty(0, np.int64), *self._writes]))
+
+    def values(self, elements: Any) -> Any:
+        return self._as_numbers(self._bits[elements])
+
+    def before(self, elements: Any) -> Any:
+        return self._as_numbers(self._source[elements])
+
+    def _lively(self, elements: Any) -> Any:
+        own = self._source[elements]
+        if not self.dtype.is_floating_point and self.width > 1:
+            if self._is_uncomputed:
+                raise UncomputedError(f"its integer input {self.name} comes from a kernel that did not run")
+            return own
+        noise = _noise(self.dtype, self._data == "positive")[(elements + 7919 * self._number) % _NOISE_LENGTH]
+        if self._is_uncomputed or self._is_constant:
+            return noise
+        if not self.dtype.is_floating_point:
+            return own
+        if self._data == "jittered":
+            shaken = self._as_numbers(own) * (1 + self._as_numbers(noise) / 4)
+            own = torch.from_numpy(shaken).to(self.dtype).view(_INTEGERS[self.width]).numpy()
+        return np.where(own == 0, noise, own)
+
+    def _elements(self, storage: Any) -> Any:
+        data = bytes_of(storage)
+        return data[: len(data) // self.width * self.width].view(f"i{self.width}")
+
+    def _as_numbers(self, bits: Any) -> Any:
+        values = torch.from_numpy(bits).view(self.dtype)
+        return (values.double() if self.dtype.is_floating_point else values.long()).numpy()
+
+    def _is_finite(self, bits: Any) -> bool:
+        return bool(np.isfinite(self._as_numbers(bits.copy())).all())
+
+
+class ShadowMemory:
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._by_storage: dict[int, Shadow] = {}
+
+    @property
+    def shadows(self) -> list[Shadow]:
+        return list(self._by_storage.values())
+
+    def view(self, name: str, tensor: Any) -> Any:
+        """Returns the tensor's twin in this memory."""
+        key = id(marks.storage_of(tensor))
+        if key not in self._by_storage:
+            self._by_storage[key] = Shadow(name, tensor, self._data, len(self._by_storage))
+        twin = torch.empty(0, dtype=tensor.dtype)
+        return twin.set_(self._by_storage[key].storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def touch(self, addresses: Any, width: int, *, writes: bool) -> None:
+        low, high = int(addresses.min()), int(addresses.max())
+        for shadow in self._by_storage.values():
+            start, size = shadow.storage.data_ptr(), shadow.storage.nbytes()
+            if low < start + size and high >= start:
+                offsets = addresses.ravel().astype(np.int64) - start
+                offsets = (
+                    offsets if start <= low and high < start + size else offsets[(offsets >= 0) & (offsets < size)]
+                )
+                for part in range(0, width, shadow.width):  # a pointer may have been cast to a wider type
+                    shadow.touch((offsets + part) // shadow.width, writes=writes)
+
+
+@functools.cache
+def _noise(dtype: Any, positive: bool) -> Any:
+    values = torch.rand(_NOISE_LENGTH, generator=torch.Generator().manual_seed(0))
+    if dtype.is_floating_point:
+        values = values * 0.5 + 0.25 if positive else values - 0.5
+    else:
+        values = values < 0.8 if dtype == torch.bool else (values * 16).long() - (8 if dtype.is_signed else 0)
+    return values.to(dtype).view(_INTEGERS[dtype.itemsize]).numpy()
