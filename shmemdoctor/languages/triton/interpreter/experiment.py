@@ -25,6 +25,7 @@ from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError
 
 # A load or a store counts as one step, and as one more for each so many elements.
 _STEPS, _ELEMENTS_PER_STEP = 12_000, 4096
+_STEPS_IF_PURE = 3_000  # the code has decided, and the test is only a second opinion
 _SMALL_GRID, _HASHED_BYTES = 64, 1 << 16
 _INSTEAD_OF_ZERO = 0.25
 _SECOND_TRIES: dict[str, Data] = {"empty": "positive", "unclear": "positive", "integers": "jittered"}
@@ -36,7 +37,7 @@ class _OutOfStepsError(InterpreterError):
 
 @dataclass
 class _Budget:
-    steps: int = _STEPS
+    steps: int
 
 
 class _Run:
@@ -90,7 +91,8 @@ class Experiment:
         return result
 
     def _sampled(self) -> TestResult:
-        budget, crossed = _Budget(), False
+        is_decisive = self.retiling.doubts or self.retiling.objections
+        budget, crossed = _Budget(_STEPS if is_decisive else _STEPS_IF_PURE), False
         reason = "no tested program has data beyond its first tile, so they would agree anyway"
         for old, new, same_work in self._samples():
             try:
