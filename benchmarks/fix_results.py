@@ -16,8 +16,8 @@ CHECK = [sys.executable, "-m", "shmemdoctor", "check", "--no-config", "-d", "rtx
 PROGRAMS = [
     "fla_kernels.py attention 192 bf16",
     "fla_kernels.py attention 128 fp32",
-    "fla_kernels.py parallax 128 fp32",
-    "fla_kernels.py rebased 128 fp32",
+    "fla_kernels.py attention 256 bf16",
+    "fla_kernels.py parallax 256 bf16",
     "liger_kernels.py neighborhood_attention 128 fp32",
     "mamba_kernels.py mamba2 256 fp32",
 ]

@@ -145,8 +145,13 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class Abandoned:
+    """From here to the next round, the script runs on wrong values."""
+
+
+@dataclass(frozen=True)
 class Restarted:
-    """The script starts again, and all that it has shown so far is void."""
+    """The script starts again."""
 
     reason: str
 
@@ -177,7 +182,7 @@ class Finished:
 
 SuiteEvent = Collected | LaunchInTest | ItemEnded
 LaunchEvent = Found | LaunchRelied | SharedWinner
-Event = Ready | Unusable | Noticed | Printed | Compiled | Restarted | Finished | LaunchEvent | SuiteEvent
+Event = Ready | Unusable | Noticed | Printed | Compiled | Abandoned | Restarted | Finished | LaunchEvent | SuiteEvent
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 
 

@@ -118,13 +118,15 @@ def compare_with_reference(case: Path) -> None:
     tolerance = manifest["tolerance"]
     script = runpy.run_path(str(case / "standalone.py"))
 
+    if "PROBLEMS" in script:  # the interpreter has no limit on a grid, and would take minutes over this one
+        script["run"].__globals__["PROBLEMS"] = 8
     expected = script["reference"]("cpu")
     assert expected
     for tensor in expected:
         assert tensor.abs().median() > 10 * tolerance["atol"], "an output of zeros would nearly pass"
 
     poison_empty_tensors()
-    for name in variants(script, manifest["tune"]):
+    for name in variants(script, manifest.get("tune", [])):
         print(name, flush=True)
         torch.testing.assert_close(script["run"]("cpu"), expected, **tolerance)
 

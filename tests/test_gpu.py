@@ -6,7 +6,10 @@ import sys
 
 import pytest
 from scripts.idioms import IDIOMS
+from scripts.refusals import ACCEPTED, KERNELS, REFUSED
 from support import ROOT, cli, write_script
+
+from shmemdoctor.devices.detection import detect
 
 pytestmark = pytest.mark.gpu
 
@@ -88,10 +91,22 @@ def test_plain_check_never_touches_the_gpu(tmp_path):
     body = """
         import ctypes
         copied(torch.ones(64, device="cuda")).sum()
+        assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
         assert not any("/dev/nvidia" in line for line in open("/proc/self/maps"))
-        assert ctypes.CDLL("libcuda.so.1").cuInit(0) != 0
     """
     assert cli("check", write_script(tmp_path, body)).code == 0
+
+
+@pytest.mark.parametrize("name", [*REFUSED, *ACCEPTED])
+def test_the_driver_refuses_what_is_predicted_and_no_more(tmp_path, name):
+    if detect().gpus[0].arch != "sm_90":
+        pytest.skip("the scripts are for Hopper")
+    resource, error, body = REFUSED.get(name, (None, "", ACCEPTED.get(name)))
+    script = write_script(tmp_path, f"{KERNELS}{body}\ntorch.cuda.synchronize()")
+    native = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (bool(native.returncode), error in native.stderr) == (bool(resource), True), native.stderr
+    launch = cli("check", "--execute", "--format", "json", script).json["runs"][0]["launches"][-1]
+    assert (launch["resource"], launch["observed"]["agrees"]) == (resource, True)
 
 
 def test_env_executes_a_kernel():

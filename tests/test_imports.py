@@ -109,7 +109,15 @@ def test_only_the_languages_import_triton():
 
 
 def test_only_what_runs_beside_a_script_imports_torch():
-    allowed = ("probe", "languages.triton", "languages.inductor", "tensors", "source.checks", "devices.rocm")
+    allowed = (
+        "probe",
+        "languages.triton",
+        "languages.inductor",
+        "tensors",
+        "source.checks",
+        "source.callees",
+        "devices.rocm",
+    )
     assert outside(importers_of("torch", "numpy"), *allowed) == set()
 
 

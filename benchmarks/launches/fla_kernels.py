@@ -32,8 +32,9 @@ def ragged(function, *inputs):
 
 @scenario
 def attention(dim, dtype):
-    from fla.ops.attn import parallel_attn
+    from fla.ops.attn import parallel, parallel_attn
 
+    parallel.check_shared_mem = lambda *_: False  # the tiles of a small GPU on any, so that results can be compared
     return ragged(parallel_attn, *qkv(dim, dtype))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from shmemdoctor.analysis.dispatch import Refused
 from shmemdoctor.analysis.limits import blocks_per_sm, fits
 from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.model import Basis, Device, Fix, Footprint, Refusal, Setting
@@ -47,6 +48,9 @@ class Evaluator(Protocol):
     def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
 
     def compile(self, candidate: Candidate) -> Footprint: ...
+
+    def refusal(self, candidate: Candidate, *, as_written: bool = False) -> Refused | None:
+        """Returns why the driver would refuse the compiled candidate, on its own grid or on the author's."""
 
     def describe(self, candidate: Candidate, fix: Fix) -> Fix:
         """Adds what only the launch knows: values that heuristics derive, and how to make the change."""
@@ -138,6 +142,13 @@ class Search:
         binary = self.evaluator.compile(candidate)
         self._crashes += binary.problem is not None
         if binary.shared is None or not fits(binary, self.device):
+            return None
+        # What the driver has against the author's own call, such as a missing allocator, is not the candidate's fault.
+        if (refused := self.evaluator.refusal(candidate)) and (
+            refused.excess.resource == "cooperative_grid" or not self.evaluator.refusal(candidate, as_written=True)
+        ):
+            self._safety[candidate] = Safety("different", f"is refused by the driver: {refused.cause.message}")
+            self._refuse(candidate)
             return None
         safety = self._safety[candidate]
         fix = Fix(

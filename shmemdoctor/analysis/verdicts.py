@@ -3,14 +3,42 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shmemdoctor.analysis.dispatch import is_undecided, refusal_of
 from shmemdoctor.analysis.limits import excess, fits
-from shmemdoctor.model import Config, Device, Footprint, Launch, Notice, Problem, RunVerdict
+from shmemdoctor.model import Cause, Config, Device, Dispatch, Footprint, Launch, Notice, Problem, RunVerdict
 
 _NOT_MEASURED = Problem("fault", "not every config was measured")
+_UNKNOWN_CAPACITY = Problem("fault", "how many blocks of this cooperative grid the GPU holds at once is not known")
+_ONE_CONFIG = Cause("one-config", "other configs would launch, but the autotuner does not catch this error")
 
 
-def judge(launch: Launch, footprints: Sequence[Footprint], device: Device, *, quick: bool = False) -> Launch:
-    """Fill in `launch`, whose configs hold the settings, from one footprint per config."""
+def judge(
+    launch: Launch,
+    footprints: Sequence[Footprint],
+    device: Device,
+    dispatches: Sequence[Dispatch] = (),
+    *,
+    quick: bool = False,
+) -> Launch:
+    """Fills in `launch`, whose configs hold the settings, from the footprint and the dispatch of each config."""
+    launch = _judge_loading(launch, footprints, device, quick=quick)
+    pairs = list(zip(footprints, dispatches or [Dispatch()] * len(footprints), strict=True))
+    refusals = [refusal_of(*pair, device) for pair in pairs]
+    # Where no config has few enough threads, it is an overflow like any other, and has a fix.
+    if launch.verdict in ("fits", "incomplete") and (first := next(filter(None, refusals), None)):
+        configs = tuple(
+            replace(config, fits=False, resource=refused.excess.resource) if refused else config
+            for config, refused in zip(launch.configs, refusals, strict=True)
+        )
+        causes = (first.cause, *([_ONE_CONFIG] if any(config.fits for config in configs) else []))
+        failed = replace(launch, verdict="fails", configs=configs, causes=causes, remedy=first.remedy, problem=None)
+        return replace(failed, **vars(first.excess))
+    if launch.verdict == "fits" and any(fits(pair[0], device) and is_undecided(*pair, device) for pair in pairs):
+        return replace(launch, verdict="incomplete", problem=_UNKNOWN_CAPACITY)
+    return launch
+
+
+def _judge_loading(launch: Launch, footprints: Sequence[Footprint], device: Device, *, quick: bool) -> Launch:
     configs = tuple(
         _measured(config, footprint, device) for config, footprint in zip(launch.configs, footprints, strict=True)
     )

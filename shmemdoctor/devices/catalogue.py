@@ -58,6 +58,14 @@ def aliases(device: Device) -> tuple[str, ...]:
     return tuple(entries[device.name].get("aliases", ()))
 
 
+def variants(device: Device) -> tuple[Device, ...]:
+    """Returns the product as it is under each of its other driver names."""
+    own: dict[str, int] = next(
+        (entry.get("variants", {}) for entry in _data()["products"] if entry["name"] == device.name), {}
+    )
+    return tuple(replace(device, driver_name=name, multiprocessors=count) for name, count in own.items())
+
+
 def generations() -> dict[str, tuple[str, ...]]:
     """Returns the architectures behind a name such as Ampere, including some that the catalogue lacks."""
     return {name: tuple(archs) for name, archs in _data()["generations"].items()}

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 
@@ -21,6 +22,7 @@ def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]])
     `local` is called only if a value asks for it.
     """
     chosen: dict[str, Device] = {}
+    on_hand: set[str] = set()
     for name in (name for spec in specs for name in spec.split(",")):
         group = name.strip().lower()
         if group == "local":
@@ -29,6 +31,7 @@ def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]])
                     "device 'local': no GPU was found on this machine; name one to check for, such as rtx4090 or common"
                 )
             # What the driver reports beats the catalogue's record of the same name, whichever was asked for first.
+            on_hand |= {device.label for device in found}
             chosen.update((device.label, device) for device in found)
             continue
         if group == "common":
@@ -38,6 +41,8 @@ def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]])
         else:
             found = (find_device(name),)
         for device in found:
+            if chosen.get(device.label, device).driver_name != device.driver_name and device.label not in on_hand:
+                device = replace(device, name=device.driver_name)  # two variants of one product
             chosen.setdefault(device.label, device)
     return tuple(chosen.values())
 
@@ -64,15 +69,26 @@ def find_device(name: str) -> Device:
         device = _index()[spelling.key]
         if not _agrees(spelling, device):
             raise _unknown(name, [device.label, *_suggest(spelling)])
-        return device
+        return _as_named(device, name)
 
     namesakes = [d for d in catalogue.products() if spelling.key in shared_keys(d.name) and _agrees(spelling, d)]
     # A lone namesake is not enough without its generation: the catalogue may lack the others.
     if len(namesakes) == 1 and spelling.generations:
-        return namesakes[0]
+        return _as_named(namesakes[0], name)
     if namesakes:
         raise _ambiguous(name, namesakes)
     raise _unknown(name, _suggest(spelling))
+
+
+def _as_named(device: Device, name: str) -> Device:
+    """Libraries choose their tiles by the driver's name, so a script sees that of the variant that was named."""
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"[a-z]+|\d+", text.lower()))
+
+    known = (one for one in (device, *catalogue.variants(device)) if words(name) <= words(one.driver_name))
+    is_drivers = re.fullmatch(r"(NVIDIA|Tesla|Quadro|GRID|AMD) [\w ()/-]+", name) and "UUID" not in name
+    return next(known, replace(device, driver_name=name) if is_drivers else device)
 
 
 def _find_architecture(name: str, arch: str) -> Device:

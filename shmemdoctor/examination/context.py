@@ -1,7 +1,9 @@
 """Holds what every process of one run knows."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +20,7 @@ class Scope:
     pid: int = 0
     test: str | None = None
     said: set[Noticed] = field(default_factory=set)
+    faults: list[BaseException] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,29 @@ class Context:
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
         self._say("gap", code, message, site, advice)
+
+    def unanswered(self, what: str, site: str | None = None) -> None:
+        """This is said at the touch, since the script may catch the error and go on as if there were no GPU."""
+        message = f"{what} needs a real GPU, so the script may have taken another path than it would there"
+        self.gap(
+            "device-query", message, site or self.sites.here(), "ask torch.cuda instead, or use --execute on a GPU"
+        )
+
+    def fault(self, error: BaseException) -> None:
+        """This is said at once, since the script may catch the error and go on by another path."""
+        self.scope.faults.append(error)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"shmemdoctor itself failed with {error!r:.300} in {os.path.basename(place.filename)}:{place.lineno}"
+        self.gap("tool-fault", message, self.sites.here(), "the script is not at fault: please report this")
+
+    @contextlib.contextmanager
+    def blame(self) -> Iterator[None]:
+        """Nothing in this block should raise an error, so any is this tool's fault."""
+        try:
+            yield
+        except Exception as error:
+            self.fault(error)
+            raise
 
     def warn(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
         self._say("warning", code, message, site, advice)

@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shmemdoctor.analysis.dispatch import Refused, refusal_of
 from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import SafetyCheck
 from shmemdoctor.languages.interface import CapturedLaunch, Goal
 from shmemdoctor.model import Fix, Footprint, Launch, Problem
-from shmemdoctor.protocol import Plan
 
 _SEARCH_SECONDS = 300
 
 
 class LaunchEvaluator:
     def __init__(
-        self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, plan: Plan, safety: SafetyCheck | None
+        self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, context: Context, safety: SafetyCheck | None
     ) -> None:
         """With no `safety`, every candidate passes. That is for finding what the kernel's author could change."""
         self._captured, self._launch, self._measurer, self._safety = captured, launch, measurer, safety
+        self._device, plan = context.device, context.plan
         self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, plan.timeout * plan.jobs)
 
     def measure(self, candidates: Sequence[Candidate], goal: Goal = "allocation") -> list[Footprint]:
@@ -29,6 +31,10 @@ class LaunchEvaluator:
 
     def compile(self, candidate: Candidate) -> Footprint:
         return self.measure([candidate], "binary")[0]
+
+    def refusal(self, candidate: Candidate, *, as_written: bool = False) -> Refused | None:
+        dispatch = self._captured.dispatch(Candidate(candidate.base) if as_written else candidate)
+        return refusal_of(self.compile(candidate), dispatch, self._device)
 
     def describe(self, candidate: Candidate, fix: Fix) -> Fix:
         return self._captured.describe(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.causes import causes_of
+from shmemdoctor.analysis.dispatch import grid_refusal
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Kind
@@ -17,7 +18,7 @@ from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe, room_elsewhere
 from shmemdoctor.examination.prescriber import Prescriber
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Buffer, Footprint, Launch, Setting
+from shmemdoctor.model import Buffer, Cause, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.source.excerpts import excerpts_for
 
@@ -63,13 +64,21 @@ class Examiner:
             self._measurer.pool.close()
 
     def _judge(self) -> list[Footprint]:
+        dispatches, device = self._captured.dispatches(), self._context.device
+        # Only a binary shows how many blocks run at once, and one config that the driver refuses ends an autotune.
+        is_cooperative = any(one.is_cooperative for one in dispatches)
+        is_suspect = any(
+            not one.checks_threads or one.cluster > 1 or grid_refusal(one, device, 1024) for one in dispatches
+        )
         quick = self._context.plan.thoroughness == "quick"
-        footprints = self._first_fit() if quick else self._all_configs()
+        footprints = self._first_fit() if quick and not is_cooperative else self._all_configs(whole=is_cooperative)
+        if quick and is_suspect and not is_cooperative:
+            footprints = self._measurer.measure(self._captured.configs, "allocation")
         if not quick and (inherited := self._captured.inherited()):
             outline = replace(self._launch, configs=tuple(config for config, _ in inherited))
             measured = self._measurer.measure([compilation for _, compilation in inherited], "allocation")
             self.found = replace(self.found, inherited=judge(outline, measured, self._context.device).configs)
-        self.found = replace(self.found, launch=judge(self._launch, footprints, self._context.device, quick=quick))
+        self.found = replace(self.found, launch=judge(self._launch, footprints, device, dispatches, quick=quick))
         self._publish()
         return footprints
 
@@ -100,7 +109,7 @@ class Examiner:
                 break
         return footprints
 
-    def _all_configs(self) -> list[Footprint]:
+    def _all_configs(self, *, whole: bool) -> list[Footprint]:
         kernels, device = self._captured.configs, self._context.device
         footprints = self._measurer.measure(kernels, "allocation")
         if any(found.measured == "binary" for found in footprints):
@@ -110,7 +119,9 @@ class Examiner:
             return footprints
         fitting = [index for index, found in enumerate(footprints) if fits(found, device)]
         fitting.sort(key=lambda i: _effort(footprints[i]))
-        batches = [fitting] if self._context.plan.thoroughness == "confirm" else [[index] for index in fitting]
+        if fitting and self._context.plan.thoroughness == "confirm":
+            footprints = self._with_crashes_of_oversized(footprints)
+        batches = [fitting] if whole or self._context.plan.thoroughness == "confirm" else [[index] for index in fitting]
         for batch in batches:
             binaries = self._measurer.measure([kernels[index] for index in batch], "binary")
             for index, binary in zip(batch, binaries, strict=True):
@@ -118,6 +129,19 @@ class Examiner:
             if any(fits(found, device) or (found.problem and found.problem.kind != "rejected") for found in binaries):
                 break
         return footprints
+
+    def _with_crashes_of_oversized(self, footprints: list[Footprint]) -> list[Footprint]:
+        """An autotuner compiles an oversized config to the end before it skips it."""
+        oversized = [index for index, found in enumerate(footprints) if excess(found, self._context.device)]
+        binaries = self._measurer.measure([self._captured.configs[index] for index in oversized], "binary")
+        problems = {index: one.problem for index, one in zip(oversized, binaries, strict=True) if one.problem}
+        if unfinished := sum(not problem.is_final for problem in problems.values()):
+            message = f"{unfinished} oversized configs of {self._launch.kernel} were not compiled to the end in time"
+            self._context.warn(
+                "slow-config", message, self._launch.site, "remove them: the autotuner compiles them too"
+            )
+        fatal = {index: problem for index, problem in problems.items() if problem.kind in ("error", "crash")}
+        return [replace(found, problem=fatal.get(index, found.problem)) for index, found in enumerate(footprints)]
 
     def _diagnose(self, footprints: list[Footprint]) -> None:
         """Each finding is published as it comes, so that it survives whatever happens to the next step."""
@@ -133,6 +157,9 @@ class Examiner:
                     observed, roomier=room_elsewhere(self._captured, self._measurer, self._context, footprints)
                 )
             self._publish(causes=tuple(causes_of(self._launch, observed, device)))
+        if (fix := self.candidates.get("closest")) and (refused := search.evaluator.refusal(fix)):
+            next_ = Cause("refused-next", f"once it fits, the driver refuses it: {refused.cause.message}")
+            self._publish(causes=(*self._launch.causes, next_), remedy=refused.remedy)
 
     def _prescribe(self, usable: list[int]) -> Search:
         prescriber = Prescriber(self._captured, self._launch, self._measurer, self._context)
@@ -181,9 +208,9 @@ class Examiner:
 
 
 def _may_have_fix(launch: Launch) -> bool:
-    """An error of the front end is in the kernel's own code, and no setting avoids it."""
+    """No setting avoids an error in the kernel's own code, nor a launch that the driver refuses."""
     is_late = launch.problem is not None and launch.problem.stage not in (None, "frontend", "ttir")
-    return launch.verdict == "fails" or (launch.verdict == "broken" and is_late)
+    return (launch.verdict == "fails" and not launch.is_refused) or (launch.verdict == "broken" and is_late)
 
 
 def _effort(footprint: Footprint) -> tuple[float, int]:

@@ -22,7 +22,9 @@ class Prescriber:
     def search_in(self, space: Space, headroom: int = 0, *, is_checked: bool = True) -> Search:
         plan, device = self._context.plan, self._context.device
         safety = SafetyCheck(self._captured, space, self._measurer.pool.sibling(), plan, self._vetoes)
-        evaluator = LaunchEvaluator(self._captured, self._launch, self._measurer, plan, safety if is_checked else None)
+        evaluator = LaunchEvaluator(
+            self._captured, self._launch, self._measurer, self._context, safety if is_checked else None
+        )
         return Search(space, evaluator, replace(device, shared_memory=device.shared_memory - headroom))
 
     def closest(self, usable: Sequence[int]) -> tuple[Search, Fix | None]:

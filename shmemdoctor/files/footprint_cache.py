@@ -14,7 +14,7 @@ from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
 
-_FORMAT = "footprints-2"  # an entry of format 1 may be the error of a compiler that was killed
+_FORMAT = "footprints-3"  # an older entry may lack the scratch memory, or be the error of a killed compiler
 
 
 def cache_folder() -> Path:

@@ -22,7 +22,8 @@ def expectations_of(case: Case, runs: Sequence[Run]) -> Iterator[Expectation]:
 
 
 def _check(expected: Expected, run: Run) -> Expectation:
-    statement = "fails, and its fixes fit" if expected.verdict == "fails" else expected.verdict
+    has_fixes = expected.verdict == "fails" and not any(launch.is_refused for launch in run.launches)
+    statement = "fails, and its fixes fit" if has_fixes else expected.verdict
     unmeasured = [str(gap) for gap in run.gaps]
     unmeasured += [
         launch.problem.message for launch in run.launches if launch.verdict == "incomplete" and launch.problem
@@ -42,5 +43,5 @@ def _violations(expected: Expected, run: Run) -> Iterator[str]:
         if verdicts != {verdict}:
             yield f"{kernel} should be {verdict}, and is {' and '.join(sorted(verdicts)) or 'never launched'}"
     for launch in run.launches:
-        if launch.verdict == "fails" and not (launch.closest and launch.smallest):
+        if launch.verdict == "fails" and not launch.is_refused and not (launch.closest and launch.smallest):
             yield f"{launch.kernel} has no working setting"

@@ -5,6 +5,7 @@ A language must write the abstract methods. For each of the others, the default 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
@@ -13,7 +14,7 @@ from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.worker import Outcome
-from shmemdoctor.model import Config, Depth, Device, Excess, Fix, Footprint, Launch, Observation, Problem
+from shmemdoctor.model import Config, Depth, Device, Dispatch, Excess, Fix, Footprint, Launch, Observation, Problem
 from shmemdoctor.source.sites import Sites
 
 T = TypeVar("T")
@@ -116,8 +117,6 @@ class CapturedLaunch(ABC):
     tuning: Tuning | None = None
     source = ""
     """This digest of the kernel's code is the same at all of its launches."""
-    by_handle = False
-    """Says whether the script holds the compiled kernel, and launches that itself."""
 
     @abstractmethod
     def outline(self) -> Launch:
@@ -134,6 +133,13 @@ class CapturedLaunch(ABC):
     @abstractmethod
     def overflow_error(self, excess: Excess) -> Exception:
         """Returns what a real launch would raise."""
+
+    def dispatch(self, candidate: Candidate) -> Dispatch:
+        """Returns what this call asks of the driver with this setting. It is asked at every call."""
+        return Dispatch()
+
+    def dispatches(self) -> list[Dispatch]:
+        return [self.dispatch(Candidate(base)) for base in range(len(self.configs))]
 
     def inherited(self) -> Sequence[tuple[Config, Compilation]]:
         """Returns the configs that are pruned here, but may have won an earlier launch with the same key."""
@@ -171,9 +177,9 @@ class CapturedLaunch(ABC):
     def effects(self) -> Effects | None:
         """Returns None if the launch has no arguments to read or write."""
 
-    def interpret(self, storages: Sequence[Any], seconds: float) -> None:
-        """Runs the launch on the CPU, in place. It may touch `storages` and nothing else."""
-        raise InterpreterError(f"{self.compiler} has no CPU interpreter")
+    def interpreter(self) -> Callable[[Sequence[Any], float], None]:
+        """Returns what runs the launch on the CPU, in place, given the only storages that it may touch and seconds."""
+        raise InterpreterError(f"{self.compiler} has no CPU interpreter for this kernel")
 
     def on_host(self) -> "CapturedLaunch":
         """Returns the launch with its tensors copied off the GPU, for a fork, which must not touch CUDA."""
@@ -193,6 +199,9 @@ class LaunchSink(Protocol):
 
     def footprint(self, compilation: Compilation, depth: Depth) -> Footprint:
         """Measures at once, because the script asks for a figure."""
+
+    def blame(self) -> AbstractContextManager[None]:
+        """Reports an error in the block as this tool's own, even if the script goes on to catch it."""
 
     def isolated(self, work: Callable[[], T]) -> Outcome[T]:
         """Does the work in a disposable process."""

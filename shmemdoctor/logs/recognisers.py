@@ -16,6 +16,7 @@ CLUES = (
     *(b"ofresource", b"hardwarelimit", b"sharedmem", b"shareddata", b"localmemory", b"/dev/shm", b"ptxas"),
     *(b"passmanager", b"unreachable", b"fatalpython", b"llvmerror", b"invalidarg", b"cudaerror", b"illegal"),
     *(b"outofmemory", b"ncclwarn", b"ncclerror", b"manyresources", b"addressspace"),
+    *(b"cooperativelaunch", b"misconfiguration", b"clustersize", b"noallocator", b"invalidconfiguration"),
 )
 _NUMBER = r"(?:0x[0-9a-f]{1,12}?(?=bytes|max|[^0-9a-f])|\d{1,3}(?:[,.'_]\d{3}){1,4}(?!\d)|\d{1,15})"
 _UNIT = r"(?:ki?b|bytes|b)?"
@@ -142,6 +143,21 @@ _ROWS: list[tuple[Kind, str, str, str]] = [
         r"not supported on global/shared address space | error_?invalid_?address_?space",
     ),
     ("address_space", "address_space", "717", r"cuda ?error \W? (?:code)? \W{0,2} 717 (?!\d)"),
+    (
+        "cooperative_grid",
+        "cooperative_grid",
+        "cooperative",
+        r"too many blocks in cooperative launch | cooperative_?launch_?too_?large",
+    ),
+    ("cooperative_grid", "cooperative_grid", "720", r"cuda ?error \W? (?:code)? \W{0,2} 720 (?!\d)"),
+    ("cluster", "cluster", "cluster", r"cluster misconfiguration | invalid_?cluster_?size"),
+    ("global_scratch", "global_scratch", "noallocator", r"no allocator was set"),
+    (
+        "unclear",
+        "grid",
+        "tritonerror",
+        r"triton error \[ (?:cuda|hip) \] : (?:code: \d{1,3} , mess{1,2}age:)? invalid (?:configuration)? argument",
+    ),
     ("compiler_crash", "compiler_crash", "passmanager", r"passmanager::run failed"),
     ("compiler_crash", "compiler_crash", "unreachable", r"unreachable executed"),
     ("compiler_crash", "compiler_crash", "llvmerror", r"llvm error:"),

@@ -1,7 +1,7 @@
 """Holds the frozen records that every part of the tool passes around."""
 
 from shmemdoctor.model.device import Device
-from shmemdoctor.model.footprint import Buffer, Depth, Excess, Footprint, Problem, Resource, Scalar, Setting
+from shmemdoctor.model.footprint import Buffer, Depth, Dispatch, Excess, Footprint, Problem, Resource, Scalar, Setting
 from shmemdoctor.model.launch import (
     Basis,
     Cause,

@@ -20,7 +20,7 @@ class Device:
     threads_per_multiprocessor: int | None = None
     blocks_per_multiprocessor: int | None = None
 
-    # What the virtual GPU tells a script that asks. No verdict is computed from these.
+    # What the virtual GPU tells a script that asks. Only a cooperative grid is judged by one, the multiprocessors.
     driver_name: str = ""
     multiprocessors: int = 1
     memory: int = 0

@@ -7,7 +7,8 @@ from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.run import CaseNote
 
 _Limit = Literal["shared_memory", "tensor_memory", "threads", "registers", "launch_resources", "address_space"]
-Kind = Literal[_Limit, "compiler_crash", "unclear", "unrelated"]
+_Refusal = Literal["cooperative_grid", "cluster", "global_scratch"]
+Kind = Literal[_Limit, _Refusal, "compiler_crash", "unclear", "unrelated"]
 
 
 @dataclass(frozen=True)

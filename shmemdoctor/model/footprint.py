@@ -6,7 +6,8 @@ from typing import Literal
 Scalar = int | float | bool | str | None
 Setting = dict[str, Scalar]
 Depth = Literal["allocation", "binary"]
-Resource = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
+_AtLoad = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
+Resource = Literal[_AtLoad, "grid", "cooperative_grid", "cluster", "global_scratch"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,20 @@ class Footprint:
     """Each thread has this many bytes of stack. Only a binary shows them."""
     problem: Problem | None = None
     buffers: tuple[Buffer, ...] = ()
+    scratch: int | None = None
+    """Each block needs this many bytes of global memory, from an allocator that the script provides."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Describes what one call asks of the driver, beyond loading the kernel."""
+
+    grid: tuple[int, ...] = (1, 1, 1)
+    cluster: int = 1
+    is_cooperative: bool = False
+    has_allocator: bool = True
+    checks_threads: bool = True
+    """Says whether the language checks a block's threads at load, with an error that its autotuner skips."""
 
 
 @dataclass(frozen=True)

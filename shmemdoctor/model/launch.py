@@ -221,6 +221,8 @@ class Launch:
     vetoes: tuple[Veto, ...] = ()
     author_fix: Fix | None = None
     """Where no safe setting fits, this one does. It changes what a tile means, so only the author can make it."""
+    remedy: str | None = None
+    """Where the driver refuses the launch itself, this says what to do."""
 
     @property
     def is_failure(self) -> bool:
@@ -228,6 +230,11 @@ class Launch:
         if self.ruling:
             return self.ruling.outcome in ("new", "grown", "tight")
         return self.verdict in ("fails", "broken")
+
+    @property
+    def is_refused(self) -> bool:
+        """Tells whether the kernel loads, and the driver refuses to launch it."""
+        return self.verdict == "fails" and self.remedy is not None and self.closest is None
 
     @property
     def least_shared(self) -> int | None:

@@ -15,6 +15,8 @@ from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 
+_NO_TRITON = "Triton is not installed, since this build of torch brings none: run `pip install triton`"
+
 
 def main() -> None:
     plan = decode(Plan, json.loads(Path(sys.argv[1]).read_text()))
@@ -40,7 +42,8 @@ def _serve(plan: Plan, lifeline: int) -> None:
 
         languages = load_all()
     except Exception as error:
-        Channel(plan.folder).send(Unusable(f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"))
+        reason = f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"
+        Channel(plan.folder).send(Unusable(_NO_TRITON if getattr(error, "name", None) == "triton" else reason))
         return
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     for stream in (sys.stdout, sys.stderr):

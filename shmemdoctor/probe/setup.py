@@ -53,11 +53,11 @@ def run_suite(context: Context, attempts: Attempts, share: Share, worker: int) -
 
 
 def _on_virtual_gpu(context: Context, round_: Round) -> Callable[[], None]:
-    gpu = VirtualGpu(context, round_, Reads(context, round_))
+    gpu = VirtualGpu(context, round_, reads := Reads(context, round_))
     gpu.install(_patches)
     Recorder(context, round_, gpu).install(_patches)
     _apply_fixes(context)
-    run_program(context)
+    run_program(context, on_zero=reads.doubt_shown)
     return gpu.finish
 
 

@@ -38,14 +38,20 @@ def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None
 
 def _supervise_script(context: Context, helpers: set[int]) -> None:
     wanted: dict[str, str] = {}
+    owed: dict[str, str] = {}
     for number in range(1, MAX_ROUNDS + 1):
         round_ = Round(context.plan.folder, wanted, is_last=number == MAX_ROUNDS)
         _supervise_round(context, round_, helpers, functools.partial(run_script, context, round_))
         if not round_.is_abandoned:
             break
-        wanted = round_.wanted_next()
+        wanted, owed = round_.wanted_next(), owed | round_.owed()
         names = ", ".join(dict.fromkeys(name for origin, name in wanted.items() if origin not in round_.wanted))
         context.channel.send(Restarted(f"it reads what {names} would compute, so that now runs on the CPU"))
+    if round_.has_ended and (skipped := ", ".join(name for key, name in owed.items() if key not in round_.launched())):
+        message = f"the script depends on a value from {skipped}, but did not launch that when it was started again"
+        context.gap(
+            "uncomputed-value", message, advice="delete what its first start left behind, and switch that cache off"
+        )
 
 
 def _supervise_suite(context: Context, helpers: set[int]) -> None:
@@ -73,13 +79,11 @@ def _supervise_round(context: Context, round_: Round, helpers: set[int], program
     output, trace = _Output(context, round_), Trace(round_.folder, context.sites)
     script = processes.fork(lambda: _be_the_script(program, output, trace))
     status = _wait_for_script(context, round_, script, output)
-    if round_.is_abandoned:
-        processes.kill_descendants(sparing=helpers)
-        output.close()
-        return
     context.scope.test = round_.running
     who = "the test" if round_.running else "pytest" if context.task.program.kind == "suite" else "the script"
-    if status is None:
+    if round_.is_abandoned:
+        pass  # its examiners still finish, since the next round may not make the same launches
+    elif status is None:
         message = f"{who} did not finish in {context.plan.timeout:g} s"
         context.gap("timeout", message, trace.interrupt(script), "raise --timeout, or make it do less")
     elif not round_.has_ended:

@@ -24,6 +24,17 @@ _BASES = {
     "unchecked": "CHANGES WHAT THIS KERNEL COMPUTES: right only if all that shares this size is changed with it",
 }
 
+# What the figures count, and the error of a real launch.
+_REFUSALS = {
+    "grid": ("along one axis of its grid", "Triton Error [CUDA]: invalid argument"),
+    "cooperative_grid": ("to run at once", "Triton Error [CUDA]: too many blocks in cooperative launch"),
+    "cluster": (
+        "in a cluster",
+        "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration",
+    ),
+    "global_scratch": ("from an allocator", "Kernel requires a runtime memory allocation, but no allocator was set."),
+}
+
 
 def printable(text: str) -> str:
     """Spells out control characters, so that nobody's text can drive a terminal."""
@@ -42,8 +53,9 @@ def mebibytes(size: int) -> str:
 def amount(value: int | None, resource: Resource | None = None) -> str:
     if value is None:
         return "not measured"
-    unit = {"tensor_memory": "columns", "threads": "threads", "registers": "registers"}.get(resource or "", "B")
-    return f"{value} {unit}"
+    unit = {"tensor_memory": "columns", "threads": "threads", "registers": "registers"}
+    unit |= dict.fromkeys(("grid", "cooperative_grid", "cluster"), "blocks")
+    return f"{value} {unit.get(resource or '', 'B')}"
 
 
 def count(number: int, noun: str) -> str:
@@ -105,8 +117,9 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
     if fix := launch.closest:
         lines.append(f"help: {change_text(fix) or setting_text(fix.setting)} fits ({fix.shared} B); {fix_facts(fix)}")
         lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-    elif launch.verdict == "fails":
+    elif launch.verdict == "fails" and not launch.remedy:
         lines.append(no_fix_text(launch))
+    lines += [f"help: {launch.remedy}"] if launch.remedy else []
     if fix := launch.author_fix:
         lines.append(f"help for the author: {change_text(fix)} fits ({fix.shared} B); {fix_facts(fix)}")
         lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
@@ -125,6 +138,9 @@ def headline(launch: Launch, devices: Sequence[Device]) -> str:
         return f"{launch.kernel} could not be measured for {where}"
     if launch.resource == "address_space":
         return f"{launch.kernel} has an atomic on local memory, which fails on {where}"
+    if what := _REFUSALS.get(launch.resource or ""):
+        needed = amount(launch.required, launch.resource)
+        return f"{launch.kernel} needs {needed} {what[0]}, and may have {launch.available} on {where}"
     have = "has" if len({device.label for device in devices}) == 1 else "have"
     if launch.usage and launch.verdict == "fails":  # the limit is the launch's, not all that the GPU has
         needed = amount(launch.required, launch.resource)
@@ -139,6 +155,8 @@ def headline(launch: Launch, devices: Sequence[Device]) -> str:
 
 def triton_error(launch: Launch) -> str:
     """Returns the line that the user would see."""
+    if what := _REFUSALS.get(launch.resource or ""):
+        return f"RuntimeError: {what[1]}"
     return (
         f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
         f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
@@ -151,6 +169,8 @@ def config_state(config: Config) -> str:
         return states.get(config.problem.kind, "not measured")
     if config.resource == "tensor_memory":
         return f"{config.tensor_memory} columns"
+    if config.resource in _REFUSALS:
+        return "refused"
     if config.resource == "threads":
         return f"{config.threads} threads"
     return {True: "fits", False: "too large", None: "not measured"}[config.fits]

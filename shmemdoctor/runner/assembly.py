@@ -22,6 +22,10 @@ class Assembly:
         self._compilations = 0
         self._no_target: Notice | None = None
         self._suite = SuiteAssembly()
+        self._gaps: list[Notice] = []
+        self._warnings: list[Notice] = []
+        self._earlier: list[Launch] = []
+        """Abandoned rounds found these launches while their values were still right."""
         self._start_round()
 
     @property
@@ -33,8 +37,7 @@ class Assembly:
         self._tentative: dict[int, bool] = {}
         self._survived: set[int] = set()
         self._shared_winners: list[SharedWinner] = []
-        self._gaps: list[Notice] = []
-        self._warnings: list[Notice] = []
+        self._is_abandoned = False
 
     def take(self, event: Event) -> None:
         if isinstance(event, protocol.Found):
@@ -46,11 +49,15 @@ class Assembly:
             self._shared_winners.append(event)
         elif isinstance(event, protocol.Noticed) and event.kind == "no_target":
             self._no_target = event.notice
-        elif isinstance(event, protocol.Noticed):
+        elif isinstance(event, protocol.Abandoned):
+            self._is_abandoned = True
+        elif isinstance(event, protocol.Noticed) and not self._is_abandoned:
             (self._gaps if event.kind == "gap" else self._warnings).append(event.notice)
         elif isinstance(event, protocol.Compiled):
             self._compilations += event.count
         elif isinstance(event, protocol.Restarted):
+            relied = (found.launch for index, found in self._found.items() if not self._tentative.get(index))
+            self._earlier = _merged(self._earlier, list(map(_settled, relied)))
             self._start_round()
         elif isinstance(event, protocol.Finished):
             self._finished = True
@@ -65,6 +72,7 @@ class Assembly:
                 warnings.append(_fallback_notice(found.launch, self._suite.tests_of(index)))
             else:
                 launches.append(replace(_settled(found.launch), tests=self._suite.tests_of(index)))
+        launches = _merged(self._earlier, launches)
         gaps += self._suite.gaps(gaps, self._found)
         for shared in self._shared_winners:
             if not {shared.earlier, shared.later} <= self._found.keys():
@@ -117,6 +125,15 @@ class Assembly:
             for other, found in self._found.items()
             if not self._tentative.get(other) and (other > index or other in self._tentative)
         )
+
+
+def _merged(earlier: list[Launch], later: list[Launch]) -> list[Launch]:
+    def outline(launch: Launch) -> str:
+        settings = [config.setting for config in launch.configs]
+        return repr((launch.kernel, launch.site, launch.signature, launch.constants, settings, launch.remedy))
+
+    repeated = set(map(outline, later))
+    return [*(launch for launch in earlier if outline(launch) not in repeated), *later]
 
 
 def _settled(launch: Launch) -> Launch:

@@ -171,19 +171,11 @@ def _is_value(value: Any) -> bool:
 def _is_harmless_function(callee: Any, depth: int) -> bool:
     if not inspect.isfunction(callee):
         return False
-    function = _definition(callee.__code__.co_filename, callee.__code__.co_firstlineno)
+    function = syntax.definition_at(callee.__code__.co_filename, callee.__code__.co_firstlineno)
     if function is None:
         return False
     return _is_harmless(
         function, ChainMap(dict.fromkeys(local_names(function), UNRESOLVED), dict(syntax.scope_of(callee))), depth
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _definition(path: str, line: int) -> _Function | None:
-    functions = (node for node in ast.walk(syntax.parse_file(path)) if isinstance(node, _Function))
-    return next(
-        (node for node in functions if min([node.lineno, *(one.lineno for one in node.decorator_list)]) == line), None
     )
 
 

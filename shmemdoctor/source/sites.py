@@ -25,12 +25,15 @@ def is_machinery(path: str) -> bool:
     return path.startswith(_MACHINERY) and not path.startswith(_CASES)
 
 
+def is_own(path: str) -> bool:
+    return path.startswith(_PACKAGE) and not path.startswith(_CASES)
+
+
 def frames() -> Iterator[FrameType]:
     """Yields the stack without this tool's own frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_CASES):
+        if not is_own(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 

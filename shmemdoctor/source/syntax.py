@@ -27,6 +27,15 @@ def parse_file(path: str) -> ast.Module:
         return ast.Module([], [])
 
 
+@functools.lru_cache(maxsize=1024)
+def definition_at(path: str, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    """`line` is that of the function's first decorator, if it has one."""
+    functions = (
+        node for node in ast.walk(parse_file(path)) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
+    )
+    return next((node for node in functions if min(one.lineno for one in (node, *node.decorator_list)) == line), None)
+
+
 def scope_of(function: Any) -> Mapping[str, Any]:
     """Returns what a Python function can see outside itself."""
     closure = {}

@@ -20,7 +20,9 @@ def lazy_zeros(size: int) -> Any:
 
 def _mapped(size: int) -> Any:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    storage._virtual_lazy = True
+    return storage
 
 
 def align(storage: Any) -> None:

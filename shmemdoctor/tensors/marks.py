@@ -24,6 +24,7 @@ class Origin:
     label: str = field(compare=False)
     obstacle: str | None = None
     """This is why it cannot be computed on the CPU either."""
+    is_kernel: bool = field(default=False, compare=False)
 
 
 Origins = frozenset[Origin]
@@ -38,6 +39,8 @@ class _Thread(threading.local):
     reading = False
     """Says whether a read is already accounted for."""
     device = 0
+    operated: frozenset[int] = frozenset()
+    """An operator has been given the marked storages with these ids, since the running torch function began."""
 
 
 thread = _Thread()
@@ -77,6 +80,13 @@ def set_place(storage: Any, place: int | None) -> None:
 
 def first_place(storages: Iterable[Any]) -> int | None:
     return next((at for storage in storages if (at := getattr(storage, "_virtual_device", None)) is not None), None)
+
+
+def is_shared(storage: Any) -> bool:
+    """Tells whether the host can read it without torch. What torch shares with an array is not resizable."""
+    if isinstance(storage, torch.Tensor) or first_place([storage]) is not None:
+        return False
+    return hasattr(storage, "_virtual_shared") or not (storage.resizable() or hasattr(storage, "_virtual_lazy"))
 
 
 def origins_of(storages: Iterable[Any]) -> Origins:

@@ -30,6 +30,9 @@ class FakeEvaluator:
             return Footprint(problem=Problem("crash", "aborted"))
         return Footprint(self.need(setting), measured="binary", spills=self.spills(setting))
 
+    def refusal(self, candidate, as_written=False):
+        return None
+
     def describe(self, candidate, fix):
         return fix
 

@@ -23,13 +23,13 @@ def test_common_devices_have_the_limits_that_error_messages_print():
     ]
 
 
-def test_only_data_centre_blackwell_and_thor_have_tensor_memory():
+def test_only_data_centre_gpus_from_blackwell_on_and_thor_have_tensor_memory():
     columns = {device.arch: device.tensor_memory_columns for device in architectures() if device.tensor_memory_columns}
-    assert columns == {"sm_100": 512, "sm_103": 512, "sm_110": 512}
+    assert columns == {"sm_100": 512, "sm_103": 512, "sm_107": 576, "sm_110": 512}
 
 
-def test_only_cdna_has_wavefronts_of_64():
-    assert {d.arch for d in architectures() if d.warp_size == 64} == {"gfx908", "gfx90a", "gfx942", "gfx950"}
+def test_only_instinct_cards_have_wavefronts_of_64():
+    assert {d.arch for d in architectures() if d.warp_size == 64} == {"gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"}
 
 
 def test_the_largest_block_fits_a_multiprocessor():

@@ -67,7 +67,7 @@ def test_spellings(name, expected):
 def test_every_device_is_found_by_each_of_its_names():
     for device in (*products(), *architectures()):
         for name in (device.name, device.label, device.name.replace(" ", "").lower(), *catalogue.aliases(device)):
-            assert find_device(name) == device
+            assert replace(find_device(name), driver_name=device.driver_name) == device
         # Some products share a driver name, so that only has to give the right limits.
         assert find_device(device.driver_name).arch == device.arch
 
@@ -75,7 +75,7 @@ def test_every_device_is_found_by_each_of_its_names():
 @pytest.mark.parametrize(
     "name",
     [
-        *("T400", "T4000", "T40", "L400", "H2000", "A10 0", "B20", "RTX 4090 Ti", "RTX 409", "RTX 2050", "RX 7800 XT"),
+        *("T400", "T4000", "T40", "L400", "H2000", "A10 0", "B20", "RTX 4090 Ti", "RTX 409", "RTX 2050", "RX 7500 XT"),
         *("RTX 5000", "RTX 4000", "RTX 5500", "RTX 50", "RTX 3050 A Laptop GPU", "Jetson Nano", "GTX TITAN X"),
         *("AMD A10", "Apple A16", "Intel Arc A40", "GeForce 6800", "RTX A6000 Ada", "A100 Hopper", "T4 (sm_80)"),
         *("sm_999", "sm_8", "1.20", "89", "gfx9999", "RDNA 3", "CDNA 9", "AMD Hopper", "NVIDIA", "AMD Radeon Graphics"),
@@ -119,6 +119,27 @@ def test_all_is_one_product_for_each_architecture():
 def test_a_local_gpu_replaces_its_catalogue_record(spec):
     real = replace(find_device("H100"), multiprocessors=114)
     assert resolve_devices([spec], lambda: [real, real]) == (real,)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("h100", "NVIDIA H100 80GB HBM3"),
+        ("H100_PCIe", "NVIDIA H100 PCIe"),
+        ("H20-3e", "NVIDIA H20-3e"),
+        ("A100-SXM4-40GB", "NVIDIA A100-SXM4-40GB"),
+        ("NVIDIA RTX 4090", "NVIDIA GeForce RTX 4090"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA GeForce RTX 4090 Laptop GPU"),
+        ("AMD Instinct MI325 OAM", "AMD Instinct MI325 OAM"),
+        ("NVIDIA TITAN X (Pascal)", "NVIDIA TITAN X (Pascal)"),
+    ],
+)
+def test_a_script_sees_the_name_of_the_variant(name, shown):
+    assert find_device(name).driver_name == shown
+
+
+def test_two_variants_of_a_product_are_both_checked():
+    assert [device.name for device in resolve_devices(["h100,h100-pcie,H100"], list)] == ["H100", "NVIDIA H100 PCIe"]
 
 
 def test_local_is_not_probed_unless_asked_for():

@@ -64,7 +64,7 @@ def test_the_traceback_gives_the_rest():
         "backward",
         "/env/site-packages/mamba_ssm/ops/triton/ssd.py:944",
     )
-    assert (found.architectures, found.room) == (("sm_86", "sm_89", "sm_120", "sm_121"), ())
+    assert (found.architectures, found.room) == (("sm_86", "sm_89", "sm_120", "sm_121"), ("sm_107", "gfx1250"))
     assert shlex.split(found.command)[-1] == "/home/my work/train.py"
 
 

@@ -24,7 +24,7 @@ def answer(tmp_path):
                 return 1.0
 
         (path := tmp_path / "script.py").write_text(textwrap.dedent(code))
-        runpy.run_path(str(path), {"x": Value(), "OutOfResources": KeyError})
+        runpy.run_path(str(path), {"x": Value(), "OutOfResources": KeyError}, "__main__")
         return answers[0]
 
     return run
@@ -36,8 +36,12 @@ def answer(tmp_path):
         ("print(x.item())", "shown"),
         ("loss = x.item() * 2\nprint(f'{loss:.3f}')", "shown"),
         ("losses = []\nlosses.append(x.item())\nprint(sum(losses) / len(losses))", "shown"),
-        ("def keep(value): pass\nkeep(x.item())", "kept"),
-        ("def keep(value): pass\nkeep(int(x.item()))", "decides"),
+        ("def keep(value): keep.value = value\nkeep(x.item())", "kept"),
+        ("def keep(value): keep.value = value\nkeep(int(x.item()))", "decides"),
+        ("def log(value): print(value)\nlog(int(x.item()))", "shown"),
+        ("def print(value): print.value = value\nprint(x.item())", "decides"),
+        ("with open(__file__ + '.log', 'w') as file: file.write(str(x.item()))", "filed"),
+        ("seen = alias = []\nseen.append(x.item())", "decides"),
         ("if x.item() > 0: pass", "decides"),
         ("sizes = [1, 2]\nprint(sizes[int(x.item())])", "decides"),
         ("def read(): return x.item()\nwhile read() < 0: pass", "decides"),
@@ -45,7 +49,7 @@ def answer(tmp_path):
     ],
 )
 def test_the_use_of_a_number(answer, code, use):
-    assert answer(code, lambda frame: use_of_read(frame, plain=False)) == use
+    assert answer(code, lambda frame: use_of_read(frame, "item", "traced" if use == "kept" else "plain")) == use
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,19 @@ PURE = {
     "position_as_value": "tl.store(y + rows, rows, rows < n)",
     "random_by_position": "tl.store(y + rows, tl.rand(1, rows), rows < n)",
     "gather": "tl.store(y + rows, tl.load(x + tl.load(table + rows // 8, rows < n, 0) * 8 + rows % 8), rows < n)",
+    "pairs": """
+        pairs = tl.load(x + rows[:, None] * 2 + tl.arange(0, 2)[None, :], rows[:, None] < n)
+        real, imaginary = tl.split(pairs)
+        tl.store(y + rows[:, None] * 2 + tl.arange(0, 2)[None, :], tl.join(-imaginary, real), rows[:, None] < n)
+    """,
+    "phases_of_a_window_that_is_off": """
+        total, first, whole = tl.zeros((T,), tl.float32), 0, n // T
+        for trip in range(first, tl.minimum(first, whole)):
+            total += tl.load(x + lanes(trip, T))
+        for trip in range(tl.maximum(first, 0), tl.cdiv(n, T)):
+            total += tl.load(x + lanes(trip, T), lanes(trip, T) < n, 0.0)
+        tl.store(y + p, tl.sum(total))
+    """,
     "block_pointer": """
         source = tl.make_block_ptr(x, (n,), (1,), (p * T,), (T,), (0,))
         tl.store(y + rows, tl.load(source, boundary_check=(0,)), rows < n)

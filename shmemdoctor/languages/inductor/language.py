@@ -7,6 +7,7 @@ import torch
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink
+from shmemdoctor.languages.triton.capture import BoundConfig
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.host import TritonHost
@@ -32,7 +33,7 @@ class Inductor(Language):
         def claim(request: Request) -> Any:
             if host.is_launching or not any("torch/_inductor" in f.f_code.co_filename for f in sites.frames()):
                 return None
-            launch = host.by_handle(host.stand_in(request))
+            launch = host.by_handle(BoundConfig(host.stand_in(request)))
             candidate = sink.generated(launch, is_choice=_has_alternatives())
             return TritonLoader(options).build(launch.kernel(candidate))
 

@@ -5,18 +5,19 @@ that it, or a subclass, could save.
 """
 
 import contextlib
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher import functions, tuning
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, layers_of
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, grid_of, layers_of
 from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
 
 _REMEMBERED_TUNINGS = 512
@@ -30,6 +31,7 @@ class BoundConfig:
     config: Any = None
     call: Call | None = None
     """This is the call as it reached the JIT function."""
+    grid: tuple[int, ...] = (1, 1, 1)
 
 
 @dataclass
@@ -42,11 +44,17 @@ class InterceptedCall:
     tuning_key: str | None = None
     inherited: list[BoundConfig] = field(default_factory=list)
     """These are configs that are pruned here, but may have won an earlier launch with the same key."""
+    arguments: tuple[Any, ...] = ()
+    """A kernel that was compiled from a file of IR has these in place of a call."""
 
 
 class _TuningStarts(BaseException):
     def __init__(self, call: Call, config: Any) -> None:
         self.call, self.config = call, config
+
+
+class _Undecided(NamedTuple):
+    decide: Callable[[], Any]
 
 
 class _Thread(threading.local):
@@ -76,8 +84,8 @@ def muted() -> Iterator[None]:
 class Capture:
     """While this is installed, `triton.compile` must return a `StandIn`."""
 
-    def __init__(self, report: Callable[[InterceptedCall], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[InterceptedCall], None], winner: Callable[[list[BoundConfig]], Any]) -> None:
+        self._report, self._winner = report, winner
         self._tunings: OrderedDict[object, list[BoundConfig]] = OrderedDict()
         self._first_configs: dict[str, list[Any]] = {}
 
@@ -86,6 +94,7 @@ class Capture:
         tuning.wrap_with_subclasses(patches, Heuristics, {"run": self._run_layer})
         hooks = {"run": self._run_tuner, "warmup": self._warm_tuner, "_bench": self._bench}
         tuning.wrap_with_subclasses(patches, Autotuner, {**hooks, "prune_configs": self._prune})
+        patches.set(Autotuner, "best_config", property(_best_config, _set_best_config))
 
     @contextlib.contextmanager
     def _within(self, call: Call) -> Iterator[InterceptedCall]:
@@ -114,7 +123,8 @@ class Capture:
             standing = kernel.result() if hasattr(kernel, "result") else kernel  # under AsyncCompileMode
             if isinstance(standing, StandIn) and not any(standing is known.kernel for known in captured.configs):
                 config = _thread.config or _config_behind(captured.tuner, keywords)
-                captured.configs.append(BoundConfig(standing, config, call))
+                grid = (1, 1, 1) if keywords.get("warmup") else grid_of(call)
+                captured.configs.append(BoundConfig(standing, config, call, grid))
             return kernel
 
     def _warm_tuner(self, warmup: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -145,17 +155,17 @@ class Capture:
         return bench(tuner, *arguments, config=config, **keywords)
 
     def _tune(self, captured: InterceptedCall, call: Call, configs: list[Any]) -> Any:
-        """Binds every config. The first one wins, so that the script goes on with something that it could have got."""
+        """Binds every config. The winner is chosen only if it is asked for, since that must wait for the compiler."""
         tuner = call.layer
         key = captured.tuning_key = tuning.tuning_key(tuner, call.named)
         self._bind(call, configs[0])
-        outline = (key, captured.configs[0].kernel.hash, len(configs), _outline(call))
+        outline = (key, captured.configs[0].kernel.hash, len(configs), captured.configs[0].grid, _outline(call))
         if known := self._tunings.get(outline):
             captured.configs[1:] = known
         else:
             for config in configs[1:]:
                 self._bind(call, config)
-            self._tunings[outline] = [BoundConfig(one.kernel, one.config) for one in captured.configs[1:]]
+            self._tunings[outline] = [replace(one, call=None) for one in captured.configs[1:]]
             if len(self._tunings) > _REMEMBERED_TUNINGS:
                 self._tunings.popitem(last=False)
             own = len(captured.configs)
@@ -164,7 +174,9 @@ class Capture:
                     with contextlib.suppress(Exception):  # it was pruned, so it may not even bind
                         self._bind(call, config)
             captured.configs, captured.inherited = captured.configs[:own], captured.configs[own:]
-        tuner.best_config = configs[0]
+        tuner.best_config = _Undecided(
+            functools.partial(self._winner, [replace(c, call=None) for c in captured.configs])
+        )
         # Again, since the hooks of the other configs may have changed the arguments.
         kernel = captured.configs[0].kernel if known else self._bind(call, configs[0])
         tuner.nargs = None
@@ -183,11 +195,24 @@ class Capture:
             _thread.config = None
 
 
+def _best_config(tuner: Any) -> Any:
+    if "best_config" not in vars(tuner):
+        raise AttributeError(f"{type(tuner).__name__!r} object has no attribute 'best_config'")
+    if isinstance(known := vars(tuner)["best_config"], _Undecided):
+        _set_best_config(tuner, known := known.decide())
+    return known
+
+
+def _set_best_config(tuner: Any, config: Any) -> None:
+    vars(tuner)["best_config"] = config
+
+
 def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:
     """Finds the config of an autotuner that chose without benchmarking."""
     if tuner is None:
         return None
-    configs = (getattr(tuner, "best_config", None), *tuner.configs)
+    known = vars(tuner).get("best_config")
+    configs = (known if not isinstance(known, _Undecided) else None, *tuner.configs)
     return next((c for c in configs if c and all(keywords.get(k) == v for k, v in config_keywords(c).items())), None)
 
 

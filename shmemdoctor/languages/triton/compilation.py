@@ -18,7 +18,7 @@ from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, cach
 from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.source.identity import describe_value, identity_of
-from shmemdoctor.model import Footprint, Problem
+from shmemdoctor.model import Buffer, Footprint, Problem
 
 build_identity = functools.cache(caches.build_identity)
 
@@ -98,12 +98,18 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
     except early_stop.Allocated:
         warps = early_stop.module_figure(progress.module, "total-num-warps") or request.options["num_warps"]
         shared = early_stop.module_figure(progress.module, "shared")
+        mapped = buffers.read(progress, shared, multiplied) if goal == "map" and shared else ()
+        if (
+            shared is not None and (least := request.options.get("min_shared_mem") or 0) > shared
+        ):  # added after lowering
+            mapped, shared = (*mapped, Buffer(shared, least - shared, "minimum")) if goal == "map" else (), least
         return Footprint(
             shared=shared,
+            scratch=early_stop.scratch_of(progress.module),
             tensor_memory=early_stop.module_figure(progress.module, "tensor_memory_size"),
             threads=warps * warp_size,
             measured=None if shared is None else "allocation",
-            buffers=buffers.read(progress, shared, multiplied) if goal == "map" and shared else (),
+            buffers=mapped,
         )
 
 

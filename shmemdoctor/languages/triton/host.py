@@ -1,11 +1,14 @@
 """Passes Triton's launches to the sink, and answers what a script asks of a kernel that was never compiled."""
 
+import contextlib
+import math
 from typing import Any
 
+from shmemdoctor.analysis.limits import fits
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
-from shmemdoctor.languages.triton.compat.launcher.layers import Call
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, padded
 from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.compilation import TritonCompilation, artifacts_of
@@ -17,16 +20,29 @@ class TritonHost:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
         self._options, self._sink = options, sink
         self._artifacts: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._fits: dict[str, bool] = {}
 
     @property
     def is_launching(self) -> bool:
         return capture.is_launching()
 
     def stand_in(self, request: Request) -> StandIn:
-        return StandIn(TritonCompilation.of(request, self._options), self)
+        with self._sink.blame() if self._sink else contextlib.nullcontext():
+            return StandIn(TritonCompilation.of(request, self._options), self)
 
-    def by_handle(self, kernel: StandIn, call: Call | None = None) -> TritonLaunch:
-        return TritonLaunch(InterceptedCall(None, [BoundConfig(kernel, call=call)]), self._options)
+    def by_handle(self, bound: BoundConfig, arguments: tuple[Any, ...] = ()) -> TritonLaunch:
+        return TritonLaunch(InterceptedCall(None, [bound], arguments=arguments), self._options)
+
+    def winner(self, configs: list[BoundConfig]) -> Any:
+        """Of the configs that could win, the one with the largest tiles is the likeliest to overflow later."""
+        for bound in sorted(configs, key=_bulk, reverse=True):
+            if (key := bound.kernel.hash) not in self._fits:
+                self._fits[key] = fits(
+                    self._sink.footprint(bound.kernel.compilation, "allocation"), self._options.device
+                )
+            if self._fits[key]:
+                return bound.config
+        return configs[0].config
 
     def launched(self, intercepted: InterceptedCall) -> None:
         self._sink.launched(TritonLaunch(intercepted, self._options), warmup=intercepted.warmup)
@@ -45,7 +61,7 @@ class TritonHost:
         return self._artifacts[kernel.hash]
 
     def load(self, kernel: StandIn) -> None:
-        self._sink.loaded(self.by_handle(kernel))
+        self._sink.loaded(self.by_handle(BoundConfig(kernel)))
 
     def launch(self, kernel: StandIn, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         if self.is_launching:
@@ -58,4 +74,9 @@ class TritonHost:
             given = dict(zip(names, arguments, strict=False))
             # What was compiled in counts, whatever the host passes in a constexpr's place.
             call = Call(function, (), {**given, **kernel.request.constants, "grid": grid})
-        self._sink.launched(self.by_handle(kernel, call))
+        self._sink.launched(self.by_handle(BoundConfig(kernel, call=call, grid=padded(grid)), arguments))
+
+
+def _bulk(bound: BoundConfig) -> int:
+    sizes = (*bound.config.kwargs.values(), bound.config.num_stages)
+    return math.prod(size for size in sizes if type(size) is int and size)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effe
 from shmemdoctor.languages.triton import capture, interpreter
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher import tuning
+from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of
 from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.languages.triton.compilation import TritonCompilation
@@ -26,7 +27,7 @@ from shmemdoctor.languages.triton.source.identity import identity_of, plain
 from shmemdoctor.languages.triton.source.roles import Roles, roles_of
 from shmemdoctor.languages.triton.structure.facts import facts_of
 from shmemdoctor.languages.triton.structure.retiling import Retiling
-from shmemdoctor.model import Config, Device, Excess, Fix, Launch, Problem, Setting
+from shmemdoctor.model import Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
 from shmemdoctor.projects import project_path
 from shmemdoctor.tensors.arguments import tensors_of
 from shmemdoctor.tensors.host_copy import host_copier
@@ -43,7 +44,6 @@ class TritonLaunch(CapturedLaunch):
         self.intercepted, self._options = intercepted, options
         self.configs = [bound.kernel.compilation for bound in intercepted.configs]
         self.name, self.function = self.configs[0].request.name, self.configs[0].request.function
-        self.by_handle = intercepted.call is None
         if intercepted.tuning_key:
             self.tuning = Tuning(intercepted.tuning_key, tuple(tuning.key_names(intercepted.tuner)))
 
@@ -72,6 +72,11 @@ class TritonLaunch(CapturedLaunch):
             autotuned=self.intercepted.tuner is not None,
             constants={k: value for k, value in self._shared_constants().items() if k not in configs[0].setting},
         )
+
+    def dispatch(self, candidate: Candidate) -> Dispatch:
+        is_regridded = candidate.changes and self.is_replayable and not self.intercepted.warmup
+        grid = grid_of(self.changed_call(candidate)) if is_regridded else self.intercepted.configs[candidate.base].grid
+        return dispatch_of(self.configs[candidate.base].request.options, grid)
 
     def inherited(self) -> list[tuple[Config, TritonCompilation]]:
         pruned = self.intercepted.inherited
@@ -142,15 +147,23 @@ class TritonLaunch(CapturedLaunch):
 
     def effects(self) -> Effects | None:
         if (call := self.intercepted.configs[0].call) is None:
-            return None
+            given = {str(number): value for number, value in enumerate(self.intercepted.arguments)}
+            return Effects(self.name, given, given.keys(), (), follows_addresses=True) if given else None
         code, roles = call.layer.fn.__code__, roles_of(call.layer)
         place, constants = f"{code.co_filename}:{code.co_firstlineno}", self.configs[0].request.constants
         return Effects(place, call.named, roles.written, constants, roles.follows_addresses)
 
-    def interpret(self, storages: Sequence[Any], seconds: float) -> None:
-        call = self.intercepted.configs[0].call
-        assert call is not None
-        interpreter.interpret(call, storages, seconds)
+    def interpreter(self) -> Callable[[Sequence[Any], float], None]:
+        own = self.intercepted
+        if (first := own.configs[0].call) is None:
+            return super().interpreter()
+        winner = own.tuner.best_config if own.tuning_key else None  # the script may lay out results by its tiles
+
+        def interpret(storages: Sequence[Any], seconds: float) -> None:
+            is_other = own.call and winner not in (None, own.configs[0].config) and self.is_replayable
+            interpreter.interpret(descend(own.call, winner, {}) if own.call and is_other else first, storages, seconds)
+
+        return interpret
 
     def on_host(self) -> "TritonLaunch":
         copy, own = host_copier(), self.intercepted

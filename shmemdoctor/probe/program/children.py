@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch.utils.data
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks import monkeypatches
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.probe.program import gpu_tools
 from shmemdoctor.probe.program.native_code import holds_kernels
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.source import sites
@@ -27,19 +29,24 @@ from shmemdoctor.source import sites
 _RECORD = "SHMEMDOCTOR_WITNESS"
 _WITNESS = str(Path(monkeypatches.__file__).with_name("witness"))
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|pytest")
-_GPU_TOOLS = ("nvidia-smi", "rocm-smi", "rocminfo", "amd-smi")
 _BETWEEN = (f"{os.sep}subprocess.py", __file__, monkeypatches.__file__)
-_DATA_LOADER = os.path.join("utils", "data", "dataloader.py")
 
 
 class Children:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self._sites: dict[str, Path] = {}
+        self._tools = ""
 
     def install(self, patches: Monkeypatches) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_WITNESS, os.environ.get("PYTHONPATH")]))
         os.environ[_RECORD] = str(self._record("an unknown line"))
+        if self._context.task.host is None:
+            self._tools = gpu_tools.install(self._round.folder, self._context.device)
+            os.environ["PATH"] = os.pathsep.join([self._tools, os.environ.get("PATH", os.defpath)])
+            # A forked worker stays on the virtual GPU, where a spawned one would find no GPU and take another path.
+            forking = property(lambda _: multiprocessing.get_context("fork"), lambda *_: None)
+            patches.set(torch.utils.data.DataLoader, "multiprocessing_context", forking)
         patches.wrap(subprocess.Popen, "__init__", self._popen)
         patches.wrap(multiprocessing.process.BaseProcess, "start", self._start)
         patches.wrap(os, "system", lambda system, command: self._run(command, None, lambda _: system(command)))
@@ -49,7 +56,10 @@ class Children:
         reported = []
         for site, record in self._sites.items():
             if record.exists():
-                self._gap(f"a child process imports {record.read_text().split()[0]}", site)
+                if (name := record.read_text().split()[0]) in gpu_tools.NAMES:
+                    self._context.unanswered(name, site)
+                else:
+                    self._gap(f"a child process imports {name}", site)
                 reported.append(record)
         examiners = self._round.spared()
         for child in psutil.Process().children(recursive=True):
@@ -72,8 +82,7 @@ class Children:
         return self._sites.setdefault(site, self._round.folder / f"child-{len(self._sites)}")
 
     def _start(self, start: Any, process: Any) -> Any:
-        loads_data = any(frame.f_code.co_filename.endswith(_DATA_LOADER) for frame in sites.frames())
-        os.environ[_RECORD] = "" if loads_data else str(self._record(self._context.sites.here()))
+        os.environ[_RECORD] = str(self._record(self._context.sites.here()))
         return start(process)
 
     def _popen(self, start: Any, popen: Any, args: Any, *rest: Any, env: Any = None, **options: Any) -> Any:
@@ -94,13 +103,21 @@ class Children:
             self._gap("a child Python runs in isolation", site)
         elif any(holds_kernels(path) for word in words[:8] if (path := shutil.which(word))):
             self._gap("a child process is a CUDA program", site)
-        elif tool := next((name for name in names if name in _GPU_TOOLS), None):
-            self._context.warn("real-gpu-query", f"{tool} answers for this machine, not for the virtual GPU", site)
+        elif tool := next((word for word, name in zip(words, names, strict=True) if name in gpu_tools.NAMES), None):
+            self._note_tool(tool, site)
         if env is not None:
             path = os.pathsep.join(filter(None, [_WITNESS, env.get("PYTHONPATH")]))
             env = {**env, _RECORD: record, "PYTHONPATH": path}
-            env.update({} if self._context.task.host else {"CUDA_VISIBLE_DEVICES": "-1"})
+            if self._tools:
+                env.update(CUDA_VISIBLE_DEVICES="-1", PATH=os.pathsep.join([self._tools, env.get("PATH", os.defpath)]))
         return start(env)
+
+    def _note_tool(self, command: str, site: str) -> None:
+        name = os.path.basename(command)
+        if not (self._tools and os.path.exists(os.path.join(self._tools, name))):
+            self._context.warn("real-gpu-query", f"{name} answers for this machine, not for the chosen GPU", site)
+        elif os.path.dirname(command) not in ("", self._tools):
+            self._context.unanswered(command, site)
 
 
 def _words(command: Any) -> list[str]:

@@ -1,11 +1,13 @@
 """Receives the launches of a script's process, numbers them, and has each new one examined."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from shmemdoctor.analysis.limits import excess, fits
+from shmemdoctor.analysis.dispatch import grid_refusal
+from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, excess, fits
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
@@ -41,7 +43,7 @@ class Recorder:
         self._measurer = Measurer(context.plan, context.channel)
         self._lock = threading.RLock()
         self._indices: dict[tuple[str, ...], int] = {}
-        self._warmed: dict[str, int] = {}
+        self._most_blocks: dict[tuple[str, ...], int] = {}
         self._tentative: set[int] = set()
         self._ties: set[LaunchInTest] = set()
         self._first_with_key: dict[str, int] = {}
@@ -78,25 +80,25 @@ class Recorder:
             return allocation  # compiling an oversized kernel to the end can take minutes
         return self._measure_now([compilation], depth)[0]
 
+    def blame(self) -> contextlib.AbstractContextManager[None]:
+        return self._context.blame()
+
     def isolated(self, work: Callable[[], T]) -> Outcome[T]:
         return self._measurer.pool.run_alone(work, self._context.plan.timeout)
 
     def _record(self, launch: CapturedLaunch, *, tentative: bool) -> int:
         """Returns the launch's index, or -1 in a round that no longer counts."""
-        with self._lock:
+        with self._lock, self._context.blame():
             return -1 if self._round.is_abandoned else self._index_of(launch, tentative=tentative)
 
     def _index_of(self, launch: CapturedLaunch, *, tentative: bool) -> int:
-        identity = tuple(config.key for config in launch.configs)
+        identity = self._identity(launch)
         index = self._indices.get(identity)
-        if index is None and launch.by_handle:
-            index = self._warmed.get(identity[0])
         if index is None:
             index, is_first = self._numbering(identity)
             self._indices[identity] = index
             if tentative:
                 self._tentative.add(index)
-                self._warmed.update(dict.fromkeys(identity if len(identity) == 1 else (), index))
                 self._context.channel.send(LaunchRelied(index, tentative=True))
             if is_first:
                 self._gpu.examine(index, launch)
@@ -114,6 +116,22 @@ class Recorder:
                 self._context.channel.send(SharedWinner(earlier, index, launch.tuning.names))
         return index
 
+    def _identity(self, launch: CapturedLaunch) -> tuple[str, ...]:
+        """Calls that compile alike are one launch, unless the driver may refuse one and not another."""
+        keys, dispatches = tuple(config.key for config in launch.configs), launch.dispatches()
+        if dispatches[0].is_cooperative:
+            blocks = max(math.prod(one.grid) for one in dispatches)
+            self._most_blocks[keys] = blocks = max(blocks, self._most_blocks.get(keys, 0))
+            keys += (f"{blocks} at once",)
+        oversized = (grid_refusal(one, self._context.device, MAX_THREADS_PER_BLOCK) for one in dispatches)
+        # On AMD the limit depends on the block's threads, so each grid near it is judged.
+        keys += tuple(
+            f"{n} {one.excess if self._context.device.is_amd else ''}" for n, one in enumerate(oversized) if one
+        )
+        without = (*keys, "no allocator")
+        is_known_without = without in self._indices and self._indices[without] not in self._tentative
+        return keys if dispatches[0].has_allocator and not is_known_without else without
+
     def _measure_now(self, compilations: Sequence[Compilation], depth: Depth) -> list[Footprint]:
         with self._lock, self._round.clock_stopped(), contextlib.closing(self._measurer.pool):
             return self._measurer.measure(compilations, depth)
@@ -124,4 +142,6 @@ class Recorder:
             return None
         footprints, device = self._measure_now(launch.configs, "allocation"), self._context.device
         passed = excess(footprints[0], device)
+        if passed and passed.resource == "threads" and not launch.dispatches()[0].checks_threads:
+            return None
         return launch.overflow_error(passed) if passed and not any(fits(one, device) for one in footprints) else None

@@ -26,6 +26,7 @@ class Round:
         # Not through `struct`, which clears a field before it writes it: the supervisor may read at any moment.
         self._shared = memoryview(mmap.mmap(-1, 32)).cast("d")
         self._asked: set[str] = set()
+        self._launched: set[str] = set()
         self.start_clock()
 
     @property
@@ -59,6 +60,26 @@ class Round:
         self._append("wanted", (json.dumps(item) for item in origins.items() if item[0] not in self._asked))
         self._asked.update(origins)
         self._shared[_ABANDONED] = 1
+
+    def before_change(self) -> None:
+        """Ends an abandoned round before the script changes a file, which the next round would find."""
+        if self._shared[_ABANDONED]:
+            os._exit(0)
+
+    def owe(self, kernels: dict[str, str]) -> None:
+        """The script launched these before anything went wrong, so the next round must launch them too."""
+        self._append("owed", map(json.dumps, kernels.items()))
+
+    def owed(self) -> dict[str, str]:
+        return dict(map(json.loads, self._lines("owed")))
+
+    def note_launched(self, key: str) -> None:
+        if key not in self._launched:
+            self._launched.add(key)
+            self._append("launched", [json.dumps(key)])
+
+    def launched(self) -> set[str]:
+        return set(map(json.loads, self._lines("launched")))
 
     def wanted_next(self) -> dict[str, str]:
         return {**self.wanted, **dict(map(json.loads, self._lines("wanted")))}

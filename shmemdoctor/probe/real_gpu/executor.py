@@ -14,8 +14,9 @@ from shmemdoctor.examination.live import Examined, examine_and_wait
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Excess, Launch
+from shmemdoctor.model import Excess, Launch, Observation
 from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.probe.program.script import summary_of
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.virtual_gpu import answer_for_device
 from shmemdoctor.protocol import Found, LaunchRelied
@@ -68,7 +69,7 @@ class Executor:
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
-        if (config := _decisive_config(launch)) is None:
+        if launch.is_refused or (config := _decisive_config(launch)) is None:
             return
         observation, examined.error = self._card.observe(captured, config, is_oversized=launch.verdict == "fails")
         launch, notice = with_observation(launch, config, observation)
@@ -78,6 +79,9 @@ class Executor:
 
     def execute(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
+        if launch.is_refused:
+            self._try_refused(index, captured)
+            return
         candidate, fix = examined.candidates.get(self.choice), getattr(launch, self.choice)
         if candidate is None and launch.verdict != "fails":
             usable = [number for number, config in enumerate(launch.configs) if config.fits]
@@ -89,6 +93,26 @@ class Executor:
         launcher()
         if fix and self.timings is not None and index not in self.timings:
             self.timings[index] = self._card.milliseconds(captured.language, launcher)
+
+    def _try_refused(self, index: int, captured: CapturedLaunch) -> None:
+        """The driver refuses such a launch at once, so making it shows whether the prediction holds."""
+        examined, launch = self.examined[index], self.examined[index].found.launch
+        config = next(number for number, one in enumerate(launch.configs) if one.resource == launch.resource)
+        if launch.resource == "cooperative_grid" and self._context.device != self._context.task.host:
+            examined.error = RuntimeError(launch.causes[0].message)  # this card has other multiprocessors
+            raise examined.error
+        with self._round.clock_stopped():
+            launcher = self._card.loaders[captured.language].launcher(captured, Candidate(config), None)
+        try:
+            (launcher or int)()
+        except RuntimeError as error:
+            examined.error = error
+            self.publish(index, replace(launch, observed=Observation(False, error=summary_of(error), agrees=True)))
+            raise
+        if launcher:
+            self.publish(index, replace(launch, observed=Observation(True, agrees=False)))
+            message = f"THE PREDICTION WAS WRONG: the driver should have refused {launch.kernel}, and launched it"
+            self._context.gap("prediction-differs", message, launch.site, "please report this")
 
 
 def _decisive_config(launch: Launch) -> int | None:

@@ -19,7 +19,12 @@ def verify_case(context: Context, executor: Executor) -> None:
     choices: tuple[Choice, ...] = get_args(Choice)
     for executor.choice in choices:
         executor.timings = None
-        error, correct = _compare(_tensors(run()), expected, *context.task.tolerance)
+        try:
+            error, correct = _compare(_tensors(run()), expected, *context.task.tolerance)
+        except RuntimeError as refusal:
+            if any(one.error is refusal and one.found.launch.is_refused for one in executor.examined.values()):
+                return  # the case has failed as predicted, and no setting avoids that
+            raise
         fixed = [index for index, examined in executor.examined.items() if examined.candidates.get(executor.choice)]
         if not correct:
             setting = f"its {executor.choice} setting" if fixed else "its own setting"

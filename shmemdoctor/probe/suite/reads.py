@@ -14,7 +14,7 @@ from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.source.checks import check_here
 from shmemdoctor.source.handlers import is_caught
-from shmemdoctor.source.uses import use_of_read
+from shmemdoctor.source.uses import Use
 from shmemdoctor.tensors.marks import EXACT, Origins
 
 _NUMPY_ASSERTS = ("allclose", "array_equal", "almost_equal", "array_almost_equal", "array_less")
@@ -58,11 +58,13 @@ class SuiteReads(Reads):
             return super()._follow(frame, value, origins, how)
         check = check_here(sizing=how == "__index__")
         is_traceable = self._traced(value, origins, how) is not None
-        if not check and (
-            how in ("__bool__", "__index__")
-            or use_of_read(frame, plain=not is_traceable, asserted="decides" if is_caught() else "shown") == "decides"
-        ):
-            self.decide(origins)
+        use = (
+            "shown"
+            if check
+            else self._use(frame, how, is_traced=is_traceable, asserted="decides" if is_caught() else "shown")
+        )
+        self._settle(use, origins)
+        if use == "decides":
             return value
         self.made_up = origins
         if isinstance(value, bool):
@@ -72,11 +74,15 @@ class SuiteReads(Reads):
             value = type(value)(0)  # what is read for a check is mostly an error, or a count of errors
         return self._traced(value, origins, how) if is_traceable else value
 
-    def compared(self, result: Any, origins: Origins) -> Any:
+    def compared(self, result: Any, origins: Origins, how: str) -> Any:
         if not (self._is_the_test and (check := check_here(sizing=not isinstance(result, bool)))):
-            return super().compared(result, origins)
+            return super().compared(result, origins, how)
         self.made_up = origins
         return check.passes_with if isinstance(result, bool) and check.passes_with is not None else result
+
+    def _use(self, frame: FrameType, how: str, *, is_traced: bool = False, asserted: Use = "decides") -> Use:
+        is_text = how in ("__repr__", "__str__", "__format__")
+        return "shown" if is_text and check_here() else super()._use(frame, how, is_traced=is_traced, asserted=asserted)
 
     def size_by(self, origins: Origins) -> None:
         if self._is_the_test and check_here(sizing=True):

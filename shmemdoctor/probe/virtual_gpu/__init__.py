@@ -9,8 +9,17 @@ from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.probe.program.background import BackgroundExaminers
 from shmemdoctor.probe.program.children import Children
 from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.probe.virtual_gpu import budget, subclasses
-from shmemdoctor.probe.virtual_gpu.apis import autocast, cuda_api, extensions, nvml, serialization, torch_compile
+from shmemdoctor.probe.virtual_gpu import addresses, budget, subclasses
+from shmemdoctor.probe.virtual_gpu.apis import (
+    autocast,
+    cuda_api,
+    drivers,
+    extensions,
+    libraries,
+    serialization,
+    torch_compile,
+)
+from shmemdoctor.probe.virtual_gpu.files import Files
 from shmemdoctor.probe.virtual_gpu.illusion import Illusion
 from shmemdoctor.probe.virtual_gpu.kernels import Kernels
 from shmemdoctor.probe.virtual_gpu.reads import Reads
@@ -25,7 +34,8 @@ def answer_for_device(patches: Monkeypatches, context: Context) -> None:
 
 class VirtualGpu:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
-        self._context = context
+        self._context, self._reads = context, reads
+        self._files = Files(context, round_, reads)
         self._illusion = Illusion(context, reads)
         self._kernels = Kernels(context, round_, reads)
         self._children = Children(context, round_)
@@ -34,10 +44,10 @@ class VirtualGpu:
     def install(self, patches: Monkeypatches) -> None:
         _hide_real_gpus(patches)
         answer_for_device(patches, self._context)
-        nvml.install(patches, self._context.device)
-        for api in (autocast, torch_compile, extensions, serialization):
+        for api in (autocast, torch_compile, drivers, libraries, extensions, serialization):
             api.install(patches, self._context)
-        for part in (subclasses, self._children, self._illusion):
+        addresses.install(patches, self._reads)
+        for part in (subclasses, self._children, self._files, self._illusion):
             part.install(patches)
 
     def examine(self, index: int, launch: CapturedLaunch) -> None:
@@ -48,7 +58,8 @@ class VirtualGpu:
             message = f"{launch.name} is launched from code that torch runs outside the virtual GPU"
             advice = "it may be specialized otherwise on a real one"
             self._context.gap("outside-virtual-gpu", message, self._context.sites.here(), advice)
-        self._kernels.execute(launch)
+        with self._context.blame():
+            self._kernels.execute(launch)
 
     def choose(self, index: int, *, is_choice: bool) -> Candidate:
         return Candidate(0)  # nothing is loaded, so the author's setting will do

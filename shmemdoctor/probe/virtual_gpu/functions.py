@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from shmemdoctor.examination.context import Context
+from shmemdoctor.probe.virtual_gpu import addresses
 from shmemdoctor.probe.virtual_gpu.apis import extensions
-from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
+from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.probe.virtual_gpu.subclasses import is_wrapper
+from shmemdoctor.probe.virtual_gpu.uncomputed import origins_in
+from shmemdoctor.source import sites
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.lazy import align
 from shmemdoctor.tensors.marks import place_named
 
 _Tensor = torch.Tensor
@@ -29,7 +32,8 @@ _PLAIN = {
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
 _CONVERSIONS = ("__array__", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _READS = ("item", "tolist", "numpy", "equal", "allclose", *_CONVERSIONS)
-_NO_CUDA = re.compile(r"NVIDIA driver|No CUDA GPUs|not compiled with CUDA|'CUDA' backend|CUDA error|not linked with")
+_ADDRESSES = ("data_ptr", "const_data_ptr")
+_TAKES_ONLY_LAYOUT = re.compile(r".*_(as|like)|new_\w+|__get__|__set__")
 
 Handler = Callable[..., Any]
 
@@ -59,7 +63,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         self._handlers: dict[Any, Handler] = {
             **{getattr(_Tensor, name): self._read for name in _READS},
             **dict.fromkeys((torch.equal, torch.allclose, torch.is_nonzero), self._read),
-            **dict.fromkeys((_Tensor.__repr__, _Tensor.__format__), _show),
+            **dict.fromkeys((_Tensor.__repr__, _Tensor.__format__), self._show),
             torch.device: _device,
             torch._C._nn._parse_to: _parse,
             _Tensor.to: _to,
@@ -70,7 +74,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
             _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(marks.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
-            _Tensor.data_ptr: _data_ptr,
+            **{getattr(_Tensor, name): self._address for name in _ADDRESSES if hasattr(_Tensor, name)},
             _Tensor.__dlpack__: self._export,
             torch.nn.functional.one_hot: _one_hot,
             torch.nn.functional.scaled_dot_product_attention: self._attend,
@@ -90,9 +94,13 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
                 return handler(func, *args, **kwargs)
             return self._call(func, args, kwargs)
         except (RuntimeError, AssertionError) as error:
-            if _NO_CUDA.search(str(error)):  # the script may catch this and carry on by another path
+            if extensions.NO_GPU.search(str(error)):  # the script may catch this and carry on by another path
                 name = getattr(func, "__name__", func)
                 self._context.gap("unsupported", f"{name} needs a real GPU", self._context.sites.here())
+            raise
+        except (AttributeError, KeyError, NameError) as error:
+            if sites.is_own(traceback.extract_tb(error.__traceback__)[-1].filename) and func.__name__ != "__get__":
+                self._context.fault(error)
             raise
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -111,31 +119,56 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         pinned = kwargs.get("pin_memory")
         if pinned:
             kwargs = {**kwargs, "pin_memory": False}
+        if indexes := _marked_host_integers(values):
+            marks.thread.operated = frozenset()
         with placing(place, moving=device is not None):
             result = func(*args, **kwargs)
+        if indexes and not _TAKES_ONLY_LAYOUT.fullmatch(func.__name__):
+            self._note_direct_reads(indexes, marks.storages_in([result]))
         if func in (torch.as_tensor, torch.asarray) and marks.place_of(result) != place:
             return _move(result, place)  # it may share memory with what it was given
         # Some functions make their result out of the operators' sight.
-        origins = Uncomputed.origins_in(values)
+        origins = origins_in(values)
         sparse = any(isinstance(storage, _Tensor) for storage in storages)
         if sparse or func in _FROM_DATA or func is _Tensor.__deepcopy__:
             origins |= marks.origins_of(storages[1:] if func is _Tensor.new_tensor else storages)
         for storage in marks.storages_in([result]):
             if origins:
-                marks.add_origins(storage, origins)
+                self._reads.written([storage], origins)
             if place is not None and not hasattr(storage, "_virtual_device") and _is_new(func, storage, storages):
                 marks.set_place(storage, place)
         if origins and func is _Tensor.__setitem__:
-            marks.add_origins(storages[0], origins)
+            self._reads.written(storages[:1], origins)
         return _pinned(result) if pinned else result
+
+    def _note_direct_reads(self, indexes: list[Any], made: list[Any]) -> None:
+        """What no operator was given, torch's C++ has read for itself, as `tensor_split` does."""
+        seen = {*marks.thread.operated, *map(id, made)}
+        if made and (unseen := [storage for storage in indexes if id(storage) not in seen]):
+            self._reads.size_by(marks.origins_of(unseen))
 
     def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_wrapper, marks.tensors_in(args))):
             return func(*args, **kwargs)  # the marks are on what it wraps, which is read in turn
         with _accounted_for():
             value = func(*args, **kwargs)
+        if func.__name__ in ("numpy", "__array__"):
+            marks.storage_of(args[0])._virtual_shared = True
         origins = marks.origins_of(marks.storages_in(args))
         return self._reads.deliver(value, origins, func.__name__) if origins else value
+
+    def _show(self, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        is_outermost = not marks.thread.reading
+        with _accounted_for():
+            text = func(tensor, *args, **kwargs)
+        if is_outermost and (origins := marks.origins_of([marks.storage_of(tensor)])):
+            self._reads.show(origins, func.__name__)
+        return text
+
+    def _address(self, func: Any, tensor: Any) -> Any:
+        if not is_wrapper(tensor):
+            addresses.expose(marks.storage_of(tensor), sys._getframe(2), self._reads)
+        return func(tensor)
 
     def _attend(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """A script may allow only backends that the CPU lacks."""
@@ -160,6 +193,14 @@ def _one_hot(one_hot: Any, tensor: Any, num_classes: int = -1) -> Any:
         return (tensor.unsqueeze(-1) == torch.arange(num_classes, device="cpu")).long()
 
 
+def _marked_host_integers(values: tuple[Any, ...]) -> list[Any]:
+    pairs = ((tensor, marks.storage_of(tensor)) for tensor in marks.tensors_in(values[1:]))
+    marked = ((tensor, storage) for tensor, storage in pairs if getattr(storage, "_virtual_origins", None))
+    return [
+        storage for tensor, storage in marked if marks.first_place([storage]) is None and not tensor.is_floating_point()
+    ]
+
+
 def _is_new(func: Any, storage: Any, inputs: list[Any]) -> bool:
     return getattr(func, "__name__", "") != "__get__" and not any(storage is given for given in inputs)
 
@@ -171,11 +212,6 @@ def _accounted_for() -> Iterator[None]:
         yield
     finally:
         marks.thread.reading = before
-
-
-def _show(func: Any, *args: Any, **kwargs: Any) -> Any:
-    with _accounted_for():
-        return func(*args, **kwargs)
 
 
 def _default_device() -> Any:
@@ -254,13 +290,3 @@ def _type_as(_: Any, tensor: Any, other: Any) -> Any:
 def _pinned(tensor: Any) -> Any:
     marks.storage_of(tensor)._virtual_pinned = True
     return tensor
-
-
-def _data_ptr(address_of: Any, tensor: Any) -> Any:
-    caller = sys._getframe(2).f_globals.get("__name__", "triton")
-    if not caller.startswith(("triton", "torch.", "shmemdoctor.")):
-        storage = marks.storage_of(tensor)
-        if storage not in marks.exposed and marks.place_of(tensor) is not None and not is_wrapper(tensor):
-            align(storage)
-        marks.exposed.add(storage)
-    return address_of(tensor)

@@ -9,7 +9,9 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.languages.interface import CapturedLaunch, Effects, InterpreterError
 from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.probe.virtual_gpu.reads import Reads, Uncomputed
+from shmemdoctor.probe.virtual_gpu import addresses
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.probe.virtual_gpu.uncomputed import Uncomputed, origins_in
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, tensors_of
 
@@ -31,11 +33,14 @@ class Kernels:
         inputs = _storages(named.values())
         self._check_arguments(launch.name, effects)
         outputs = _storages(value for name, value in named.items() if name in effects.written)
-        if effects.follows_addresses:
-            addressed = [storage for storage in marks.exposed if not any(storage is given for given in inputs)]
-            inputs, outputs = inputs + addressed, outputs + addressed
-        origin = marks.Origin(effects.definition, launch.name)
-        origins = marks.origins_of(inputs) | Uncomputed.origins_in(named.values())
+        if addressed := addresses.reached_by(effects):
+            inputs, outputs = (
+                list({id(one): one for one in (*given, *addressed)}.values()) for given in (inputs, outputs)
+            )
+        origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
+        origins = marks.origins_of(inputs) | origins_in(named.values())
+        if self._reads.is_wanted(origin):
+            self._round.note_launched(origin.key)
         if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
             obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
@@ -43,8 +48,7 @@ class Kernels:
                     marks.set_origins(storage, marks.EXACT)
                 return
             origin = replace(origin, obstacle=self._obstacles.setdefault(key, obstacle))
-        for storage in outputs:
-            marks.add_origins(storage, origins | {origin})
+        self._reads.written(outputs, origins | {origin})
 
     def _check_arguments(self, kernel: str, effects: Effects) -> None:
         for name, value in effects.arguments.items():
@@ -63,9 +67,14 @@ class Kernels:
             return "the time for the CPU interpreter is used up"
         seconds = min(_SECONDS_PER_LAUNCH, self._context.plan.timeout)
 
+        try:
+            interpret = launch.interpreter()
+        except InterpreterError as error:
+            return str(error)
+
         def work() -> list[bytes] | str:
             try:
-                launch.interpret(inputs, seconds)
+                interpret(inputs, seconds)
             except InterpreterError as error:
                 return str(error)
             return [bytes_of(storage).tobytes() for storage in outputs]

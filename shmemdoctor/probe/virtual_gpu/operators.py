@@ -26,6 +26,7 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal_", "uniform_"}
 _ALIASES = {"_unsafe_view", "set_", "lift_fresh"}
 _BLOCK_SPARSE = {"mm", "addmm"}
+_SIZED_BY_VALUES = ("_pack_padded_sequence", "_to_sparse", "_nested_tensor_from_mask", "_coalesce")  # and not tagged
 _INDEXING = {"index", "_unsafe_index"}
 
 
@@ -45,13 +46,16 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _name_of(func)
-        if types:
+        if types and not all(map(subclasses.is_plain, types)):
             kwargs = subclasses.with_claimed_device(name, kwargs)
             with self._reentered():
-                return types[0].__torch_dispatch__(func, types, args, kwargs)
+                return next(kind for kind in types if not subclasses.is_plain(kind)).__torch_dispatch__(
+                    func, types, args, kwargs
+                )
         # `to`, `reshape` and `contiguous` are declared as views, but may copy.
         if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
-            return func(*args, **kwargs)
+            with torch._C.DisableTorchFunctionSubclass() if types else contextlib.nullcontext():
+                return func(*args, **kwargs)
         inputs = marks.storages_in((*args, *kwargs.values()))
         place = marks.first_place(inputs) if inputs and not marks.thread.moving else marks.thread.place
         if getattr(func, "namespace", None) != "aten" and (kernel := self.custom.kernel_for(func, place)):
@@ -63,6 +67,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             message = "torch multiplies block-sparse tensors with Triton kernels that it only calls on a real GPU"
             self._context.gap("unsupported", message, self._context.sites.here(), "use a dense tensor for this check")
         origins = marks.EXACT if name in _SHAPE_ONLY else marks.origins_of(inputs)
+        if origins:
+            marks.thread.operated = frozenset(map(id, inputs)) | frozenset(list(marks.thread.operated)[:64])
         if origins and not marks.thread.reading and (deciding := _deciding_origins(func, args, kwargs, origins)):
             self._reads.size_by(deciding)
         result, skipped = self._evaluate(func, args, kwargs, place, uncertain=bool(origins))
@@ -74,7 +80,11 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     ) -> tuple[Any, marks.Origins]:
         name = _name_of(func)
         # The host's data stays real. Only random numbers are skipped there: a model is often built before it is moved.
-        if (place is None and not uncertain and name not in _RANDOM) or _is_on_meta(args, kwargs):
+        if (
+            getattr(func, "namespace", None) == "c10d"
+            or (place is None and not uncertain and name not in _RANDOM)
+            or _is_on_meta(args, kwargs)
+        ):
             return func(*args, **kwargs), marks.EXACT
         work = budget.work_of(name, func, args)
         affordable = self.budget.affords(work)
@@ -121,12 +131,14 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         origins: marks.Origins,
         skipped: marks.Origins,
     ) -> None:
-        for tensor in marks.tensors_in(_written(func, args, kwargs)):
+        statistics = args[3:5] if _name_of(func) == "native_batch_norm" and args[5] else ()
+        for tensor in marks.tensors_in([*_written(func, args, kwargs), *statistics]):
             storage = marks.storage_of(tensor)
-            if _name_of(func) in _OVERWRITES and storage.nbytes() == tensor.numel() * tensor.element_size():
-                marks.set_origins(storage, skipped | marks.origins_of(inputs[1:]))
-            else:
-                marks.add_origins(storage, origins | skipped)
+            is_replaced = _name_of(func) in _OVERWRITES and storage.nbytes() == tensor.numel() * tensor.element_size()
+            new = skipped | (marks.origins_of(inputs[1:]) if is_replaced else origins)
+            if is_replaced:
+                marks.set_origins(storage, marks.EXACT)
+            self._reads.written([storage], new)
         for storage in marks.storages_in([result]):
             if not any(storage is given for given in inputs):
                 marks.set_place(storage, place)
@@ -163,6 +175,9 @@ def _written_parameters(func: Any) -> list[tuple[int, str]]:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """A collective writes its first argument, which its schema does not say."""
+    if getattr(func, "namespace", None) == "c10d":
+        return list(args[:1] if _name_of(func) != "send" else ())
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_parameters(func)]
 
 
@@ -193,6 +208,8 @@ def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: mar
     if _name_of(func) in _INDEXING:
         masks = [index for index in marks.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
         return marks.origins_of(marks.storages_in(masks))
+    if _name_of(func).startswith(_SIZED_BY_VALUES):
+        return marks.origins_of(marks.storages_in(args[1:])) if "pack" in _name_of(func) else origins
     if torch.Tag.dynamic_output_shape in tags and kwargs.get("output_size") is None:
         return origins
     return origins if torch.Tag.data_dependent_output in tags else marks.EXACT

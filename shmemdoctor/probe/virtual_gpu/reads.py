@@ -1,61 +1,87 @@
 """Decides what happens when the host reads a value that was never computed."""
 
-import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.probe.virtual_gpu.uncomputed import Uncomputed
+from shmemdoctor.protocol import Abandoned
 from shmemdoctor.source import sites
-from shmemdoctor.source.uses import use_of_read
+from shmemdoctor.source.callees import LOGGERS
+from shmemdoctor.source.uses import Form, Use, reading_frame, use_of_read
+from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 
-_GRAD_SCALER = os.path.join("amp", "grad_scaler.py")
-_INITIALIZERS = os.path.join("torch", "nn", "init.py")
 _TRACEABLE = ("item", "tolist")
+_CONTAINERS = ("tolist", "numpy", "__array__")
 
 
 class Reads:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
+        self.shown = EXACT
+        """The script was given made-up values from these origins, because it only shows them."""
+        self.filed = EXACT
+        """It has written some from these to a file."""
 
     def is_wanted(self, origin: Origin) -> bool:
         return origin.key in self._round.wanted
 
     def deliver(self, value: Any, origins: Origins, how: str) -> Any:
         """Returns the value that the script gets from `tensor.item()` and the like."""
-        frame = next(frame for frame in sites.frames() if not frame.f_code.co_filename.endswith(_FORWARDERS))
-        if frame.f_code.co_filename.endswith(_GRAD_SCALER) and frame.f_code.co_name != "get_scale":
+        frame = reading_frame()
+        module = frame.f_globals.get("__name__")
+        if module == "torch.amp.grad_scaler" and frame.f_code.co_name != "get_scale":
             return type(value)(0)  # no infinities, so that the optimizer's own kernels are seen
-        if frame.f_code.co_filename.endswith(_INITIALIZERS) and how == "__bool__":
+        if module == "torch.nn.init" and how == "__bool__":
             return False  # no sample is rejected; the weights stay marked
         return self._follow(frame, value, origins, how)
 
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)
-        use = "decides" if how in ("__bool__", "__index__") else use_of_read(frame, plain=traced is None)
-        if use == "shown":
-            return value
-        if use == "kept":
-            return traced
-        self.decide(origins)
-        return value
+        use = self._use(frame, how, is_traced=traced is not None)
+        self._settle(use, origins)
+        return traced if use == "kept" else value
 
-    def compared(self, result: Any, origins: Origins) -> Any:
+    def show(self, origins: Origins, how: str) -> None:
+        """The value becomes a text or a hash. This tool and Triton make those of a launch's arguments, as keys."""
+        frame, caller = reading_frame(), sys._getframe(2)
+        is_key = (
+            caller.f_code.co_name != "__torch_function__"
+            and sites.is_own(caller.f_code.co_filename)
+            and how != "data_ptr"
+        )
+        module = frame.f_globals.get("__name__", "")
+        if self._context.in_script and not is_key and module.partition(".")[0] != "triton":
+            self._settle("filed" if module.startswith("safetensors.") else self._use(frame, how), origins)
+
+    def compared(self, result: Any, origins: Origins, how: str) -> Any:
         """Returns what the script gets from comparing such a number, or from making an integer of it."""
-        self.decide(origins)
+        self._settle(self._use(reading_frame(), how), origins)
         return result
 
     def size_by(self, origins: Origins) -> None:
         """An operator's result takes its shape, or a number that it is given, from such values."""
         self.decide(origins)
 
+    def written(self, storages: Iterable[Any], origins: Origins) -> None:
+        """Marks the storages. One that the host can read without torch, as through a NumPy view, counts as read."""
+        for storage in storages:
+            if marks.is_shared(storage) and (new := origins - marks.origins_of([storage])):
+                self.decide(new)
+            marks.add_origins(storage, origins)
+
     def compute_next_round(self, origins: Origins) -> bool:
         """Abandons this round, if another can compute the values."""
         unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
         if not unasked or self._round.is_last or any(origin.obstacle for origin in origins):
             return False
+        if not self._round.is_abandoned and self._context.task.program.kind != "suite":
+            self._context.channel.send(Abandoned())
+            self._round.owe({origin.key: origin.label for origin in origins if origin.is_kernel})
         self._round.abandon(unasked)
         return True
 
@@ -69,6 +95,23 @@ class Reads:
             advice = "use smaller inputs, or give this value as a constant"
             self._context.gap("uncomputed-value", message, self._context.sites.here(), advice)
 
+    def doubt_shown(self) -> None:
+        """The script has died in a way that a value which it only shows may have caused."""
+        if self.shown:
+            self.decide(self.shown)
+
+    def _use(self, frame: FrameType, how: str, *, is_traced: bool = False, asserted: Use = "decides") -> Use:
+        if how in ("__bool__", "__index__") and not LOGGERS.match(frame.f_globals.get("__name__", "")):
+            return "decides"
+        form: Form = "traced" if is_traced else "held" if how in _CONTAINERS else "plain"
+        return use_of_read(frame, how, form, asserted)
+
+    def _settle(self, use: Use, origins: Origins) -> None:
+        if use == "decides":
+            self.decide(origins)
+        self.shown |= origins
+        self.filed |= origins if use == "filed" else EXACT
+
     def _traced(self, value: Any, origins: Origins, how: str) -> Any:
         if how not in _TRACEABLE:
             return None
@@ -76,60 +119,3 @@ class Reads:
             items = [self._traced(item, origins, how) for item in value]
             return None if any(item is None for item in items) else items
         return Uncomputed(value, origins, self) if isinstance(value, float) else None
-
-
-_FORWARDERS = (os.path.join("torch", "overrides.py"), os.path.join("utils", "_device.py"), "_tensor.py")
-
-
-class Uncomputed(float):
-    """This number may be added up, logged and printed. Comparing it, or making an integer of it, is a decision."""
-
-    origins: Origins
-    reads: Reads
-
-    def __new__(cls, value: float, origins: Origins, reads: Reads) -> "Uncomputed":
-        number = super().__new__(cls, value)
-        number.origins, number.reads = origins, reads
-        return number
-
-    def __reduce__(self) -> tuple[type, tuple[float]]:
-        return float, (float.__float__(self),)
-
-    def __float__(self) -> float:
-        value: float = self.reads.deliver(float.__float__(self), self.origins, "__float__")
-        return value
-
-    def __deepcopy__(self, _: object) -> "Uncomputed":
-        return self
-
-    @staticmethod
-    def origins_in(values: Iterable[Any]) -> Origins:
-        origins = EXACT
-        for value in values:
-            if isinstance(value, Uncomputed):
-                origins |= value.origins
-            elif type(value) is list and value and isinstance(value[0], (float, list)):
-                origins |= Uncomputed.origins_in(value)
-        return origins
-
-
-def _carrying(name: str, *, deciding: bool) -> Callable[..., Any]:
-    def method(self: Uncomputed, *others: Any) -> Any:
-        origins = Uncomputed.origins_in((self, *others))
-        try:
-            result = getattr(float, name)(self, *others)
-        except (ZeroDivisionError, OverflowError):  # only because the value is made up
-            result = 0.0
-        if type(result) is float:
-            return Uncomputed(result, origins, self.reads)
-        return self.reads.compared(result, origins) if deciding and result is not NotImplemented else result
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    for _method in (f"__{_name}__", f"__r{_name}__"):
-        setattr(Uncomputed, _method, _carrying(_method, deciding=False))
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-for _name in ("neg", "pos", "abs", "round", "bool", "int", "trunc", "floor", "ceil", *_COMPARISONS):
-    setattr(Uncomputed, f"__{_name}__", _carrying(f"__{_name}__", deciding=True))

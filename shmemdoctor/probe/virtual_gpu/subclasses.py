@@ -25,7 +25,11 @@ def install(patches: Monkeypatches) -> None:
 
 
 def is_wrapper(tensor: Any) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not is_plain(type(tensor))
+
+
+def is_plain(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def with_claimed_device(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:

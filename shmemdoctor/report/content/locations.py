@@ -11,6 +11,7 @@ from pathlib import Path
 from shmemdoctor.projects import project_root
 
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "README.md")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ def location_of(sites: Sequence[str | None]) -> Location | None:
             if path := _in_repository(place.path):
                 return Location(path, place.line)
     return places[0] if places else None
+
+
+def project_location() -> Location:
+    """Returns a file that stands for the whole project, for a remark that is about no line."""
+    files = sorted(path.name for path in Path.cwd().iterdir() if path.is_file())
+    name = next((name for name in (*_PROJECT_FILES, *files) if name in files), _PROJECT_FILES[0])
+    return Location(_in_repository(name) or name, 1)
 
 
 def _split(site: str) -> Location:

@@ -21,6 +21,10 @@ _UNITS = {
     "registers": "regs",
     "device_heap": "heap",
     "address_space": "addr",
+    "grid": "grid",
+    "cooperative_grid": "coop",
+    "cluster": "clus",
+    "global_scratch": "alloc",
 }
 _CELL, _MOST_ROWS = 7, 100
 

@@ -11,7 +11,7 @@ from shmemdoctor._version import __version__
 from shmemdoctor.model import Launch, Report
 from shmemdoctor.report import View, words
 from shmemdoctor.report.content import summaries
-from shmemdoctor.report.content.locations import Location, location_of
+from shmemdoctor.report.content.locations import Location, location_of, project_location
 from shmemdoctor.report.content.remarks import Remark, remarks_of
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -22,16 +22,23 @@ _RULES = {
     "registers": "A block needs more registers than the GPU has",
     "device-heap": "A kernel allocates more than the device heap holds",
     "address-space": "An atomic reaches a thread's local memory",
+    "grid": "A grid has more blocks along an axis than the driver allows",
+    "cooperative-grid": "A cooperative grid has more blocks than the GPU runs at once",
+    "cluster": "A cluster has more blocks than the driver allows",
+    "global-scratch": "A kernel needs global scratch memory, and no allocator is set",
     "compiler": "A kernel does not compile for the GPU",
     "not-measured": "A launch could not be measured",
     "growth": "A kernel's shared memory has grown past the baseline",
     "headroom": "A kernel leaves less shared memory free than the project asks",
 }
-_BASELINE_STATES = {"known": "unchanged", "new": "new", "grown": "updated"}
+_BASELINE_STATES = {"new": "new", "grown": "updated"}
 
 
 def render(report: Report, view: View) -> str:
-    remarks = list(remarks_of(report))
+    # GitHub ignores `suppressions`, so a failure that the project has excused would become an open alert.
+    remarks = [
+        one for one in remarks_of(report) if not (one.launch and one.launch.ruling and not one.launch.is_failure)
+    ]
     codes = list(dict.fromkeys(remark.code for remark in remarks))
     rules = [_rule(code) for code in codes]
     run = {
@@ -52,8 +59,8 @@ def _rule(code: str) -> dict[str, Any]:
 
 def _result(remark: Remark) -> dict[str, Any]:
     result: dict[str, Any] = {"ruleId": remark.code, "level": remark.level, "message": _message(remark.text)}
-    if remark.location:
-        result["locations"] = [_location(remark.location)]
+    # GitHub refuses a whole file in which one result has no place.
+    result["locations"] = [_location(remark.location or project_location())]
     return {**result, **_of_launch(remark.launch, remark)} if remark.launch else result
 
 
@@ -78,8 +85,6 @@ def _of_launch(launch: Launch, remark: Remark) -> dict[str, Any]:
     }
     if launch.ruling and launch.ruling.outcome in _BASELINE_STATES:
         fields["baselineState"] = _BASELINE_STATES[launch.ruling.outcome]
-    if launch.ruling and not launch.is_failure:
-        fields["suppressions"] = [{"kind": "external", "justification": launch.ruling.message}]
     return fields
 
 

@@ -28,7 +28,9 @@ def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False
 
 
 def _draw_details(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
-    if launch.verdict == "fails" and runs[0].triton:
+    # The words of other drivers' refusals are not known.
+    is_unknown = launch.is_refused and (runs[0].device.is_amd or launch.resource == "threads")
+    if launch.verdict == "fails" and runs[0].triton and not is_unknown:
         page.verbatim("  ", (words.triton_error(launch), "dim"))
     if launch.required is not None and launch.available is not None:
         _draw_bars(page, launch, launch.required, launch.available)
@@ -57,7 +59,9 @@ def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
             page.line(words.refusal_text(refusal, launch), indent=2, label=(f"{kind}: ", "yellow"))
     for name, fix in words.named_fixes(launch):
         _draw_fix(page, name, fix, brief=brief)
-    if not words.named_fixes(launch):
+    if launch.remedy:
+        page.line(launch.remedy, indent=4 if brief else 2, label=HELP)
+    elif not words.named_fixes(launch):
         page.line(words.no_fix_text(launch), indent=2, label=NOTE)
     if launch.author_fix and not brief:
         _draw_fix(page, "for the author", launch.author_fix, brief=False)
@@ -86,7 +90,7 @@ def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
 def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> None:
     width = min(48, max(page.view.width - 32, 8))
     scale = width / max(required, available, 1)
-    room = max(1, min(round(available * scale), width - (required > available)))
+    room = max(bool(available), min(round(available * scale), width - (required > available)))
     used = round(required * scale)
     bars = {
         "required": (("█" * min(used, room), "cyan"), ("▓" * (used - room), "red"), " " * (width - used)),

@@ -20,8 +20,6 @@ from shmemdoctor.languages.triton.source.identity import specialization_of
 from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.model import Device, Footprint
 
-_TENSOR_MEMORY_COLUMNS = 512
-
 
 class UndecidedError(Exception):
     """Carries a request out of Triton's launcher, before anything is compiled or cached."""
@@ -113,4 +111,5 @@ class Admission:
         return footprint if is_enough else self._measure(compilation, "binary")
 
     def _device(self) -> Device:
-        return Device("", self._entry.arch, self._entry.limit, tensor_memory_columns=_TENSOR_MEMORY_COLUMNS)
+        columns = 576 if self._entry.arch == "sm_107" else 512  # as Triton's own check has it
+        return Device("", self._entry.arch, self._entry.limit, tensor_memory_columns=columns)

@@ -36,6 +36,11 @@ def is_jit(value: object) -> bool:
     return any(kind.__name__ in ("JITFunction", "JITCallable") for kind in type(value).__mro__)
 
 
+def is_kernel(value: object) -> bool:
+    """A `constexpr_function` is also JIT-callable, but runs in Python as the kernel is compiled."""
+    return is_jit(value) and hasattr(value, "arg_names")
+
+
 def belongs_to_triton(value: object) -> bool:
     name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     return str(name).partition(".")[0] == "triton"

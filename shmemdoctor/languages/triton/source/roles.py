@@ -12,11 +12,12 @@ from typing import Any
 
 import triton.language as tl
 
-from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_jit
+from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_jit, is_kernel
 from shmemdoctor.source import syntax
 
 _READS = re.compile(r"load|gather|atomic")
 _WRITES = re.compile(r"store|atomic|scatter|to_global|reduce_|asm|extern|specialize")
+_ACCESSES = ("load", "store")
 _SHAPE_ARGUMENTS = {
     "arange": (1, "end"),
     "zeros": (0, "shape"),
@@ -68,6 +69,10 @@ class _Reader:
         self._parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in self._parameters})
         self._roles = Roles()
+        loads = (
+            node for node in ast.walk(tree) if isinstance(node, ast.Call) and syntax.called_name(node) in _ACCESSES
+        )
+        self._addresses = [call.args[0] for call in loads if call.args]
 
     def read(self) -> Roles:
         nodes = list(ast.walk(self._tree))
@@ -107,9 +112,9 @@ class _Reader:
             return self._sources[node.id]
         if isinstance(node, ast.Call):
             name, callee = self._callee(node)
-            if is_jit(callee) and not belongs_to_triton(callee):
+            if is_kernel(callee) and not belongs_to_triton(callee):
                 return self._passed_as(roles_of(callee).returned, callee, node)
-            if _READS.search(name):
+            if _READS.search(name) and (callee is not syntax.UNRESOLVED or isinstance(node.func, ast.Attribute)):
                 return set()
         return set().union(*map(self._of, ast.iter_child_nodes(node)))
 
@@ -135,21 +140,32 @@ class _Reader:
     def _read_call(self, call: ast.Call) -> None:
         (name, callee), roles = self._callee(call), self._roles
         receiver = self._of(call.func)
-        if is_jit(callee) and not belongs_to_triton(callee):
+        if is_kernel(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
             for role in ("written", "shapes"):
                 getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
             roles.follows_addresses |= inner.follows_addresses
         elif name in _SHAPE_ARGUMENTS:
             roles.shapes |= self._argument(call, *_SHAPE_ARGUMENTS[name])
-        elif name == "pointer_type":
+        elif name == "pointer_type" or (name in ("to", "cast") and any(map(self._is_parameters_type, call.args))):
             roles.follows_addresses = True
         elif callee is getattr(tl, name, None) and (name == "store" or name.startswith("atomic_")):
             roles.written |= self._argument(call, 0, "pointer")
-        elif _WRITES.search(name) or not self._is_known(name, callee):
+        elif _WRITES.search(name) or not self._is_known(name, callee, call):
             roles.written |= receiver | self._of_arguments(call)
 
-    def _is_known(self, name: str, callee: Any) -> bool:
-        if callee is syntax.UNRESOLVED:
-            return hasattr(tl.tensor, name) or bool(_READS.search(name))
-        return belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
+    def _is_parameters_type(self, node: ast.AST) -> bool:
+        """A cast to `pointer.dtype` makes a pointer, where one to `pointer.dtype.element_ty` does not."""
+        names = syntax.dotted(node) or ()
+        return (
+            len(names) == 2
+            and names[1] in ("dtype", "type")
+            and any(names[0] in self._of(one) for one in self._addresses)
+        )
+
+    def _is_known(self, name: str, callee: Any, call: ast.Call) -> bool:
+        if callee is syntax.UNRESOLVED:  # a function that is passed in may have any name
+            return isinstance(call.func, ast.Attribute) and (hasattr(tl.tensor, name) or name in ("load", "gather"))
+        return (
+            is_jit(callee) or belongs_to_triton(callee) or getattr(callee, "__module__", None) in ("builtins", "math")
+        )

@@ -54,6 +54,8 @@ def divide(reading: Reading, kind: str, left: Value, right: Value) -> Value:
 def choose(reading: Reading, kind: str, left: Value, right: Value) -> Value:
     """`kind` is min or max."""
     if _is_plain_scalar(left, right):
+        if not (lead := left.poly - right.poly).atoms:
+            return left if (lead.offset > 0) == (kind == "max") else right
         return Value(reading.named(kind, None, left.poly, right.poly))
     found = left.poly.partials | right.poly.partials
     merged = {one.over for one in found if one.how == "running"}

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from shmemdoctor.analysis.dispatch import GRID_LIMITS
 from shmemdoctor.languages.triton.structure.algebra import TILE, TILE_SIZE, Atom, Poly
 from shmemdoctor.languages.triton.structure.ranges import Ranges, is_size
 from shmemdoctor.languages.triton.structure.reading import NotUnderstoodError, Reading
 
 Grid = tuple[int, ...]
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MOST_PROGRAMS, _MOST_REMEMBERED = 1 << 23, 4096
 _FUNCTIONS: dict[str, Any] = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 _FUNCTIONS |= {"cdiv": lambda whole, divisor: -np.floor_divide(-whole, divisor), "group": lambda value: value}
@@ -102,7 +102,7 @@ class Cover:
             needed = (max(1, -(-_number(size, arguments) // self._new)) for size in sizes)
             grid[axis] = min([old[axis] * self._factor, *needed])
         new = self._flat_grid(old, tuple(grid), arguments) if self._axes and all(old) else tuple(grid)
-        for axis, limit in enumerate(_GRID_LIMITS):
+        for axis, limit in enumerate(GRID_LIMITS):
             if new[axis] > limit:
                 raise GridError(f"axis {axis} of the grid would need {new[axis]} programs, and may have {limit}")
         return new

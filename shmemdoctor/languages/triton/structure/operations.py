@@ -113,6 +113,16 @@ class Operations:
             axes[number] = value.axes[before[key]]
         return Value(self._reading.computed("reshape", value).poly, tuple(axes))
 
+    def split(self, a: Value) -> tuple[Value, Value]:
+        value = self._reading.settled(a)
+        arithmetic.require_untiled(Value(ZERO, value.axes[-1:]), "a split of a tile")
+        first, second = (Value(self._reading.computed("split", value).poly, value.axes[:-1]) for _ in range(2))
+        return first, second
+
+    def join(self, a: Value, b: Value) -> Value:
+        pair = self._reading.computed("join", a, b)
+        return Value(pair.poly, (*pair.axes, Axis(Poly.of(2))))
+
     def make_block_ptr(self, base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> Block:
         return Block(base, *(_spread((one,)) for one in (shape, strides, offsets, block_shape)))
 

@@ -242,4 +242,6 @@ def _meets(first: Loop, second: Loop) -> bool:
     """Tells whether the second loop starts where the first one ends."""
     end = first.end.atom
     ends = [first.end, *(end.operands if end and end.kind == "min" else ())]
-    return second.start != ZERO and second.start in ends
+    start = second.start.atom
+    starts = [second.start, *(start.operands if start and start.kind == "max" else ())]
+    return any(one != ZERO and one in ends for one in starts)

@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_jit
+from shmemdoctor.languages.triton.source.identity import belongs_to_triton, is_kernel
 from shmemdoctor.languages.triton.structure import arithmetic
-from shmemdoctor.languages.triton.structure.algebra import TILE, Atom, Poly
+from shmemdoctor.languages.triton.structure.algebra import ONE, TILE, Atom, Poly
 from shmemdoctor.languages.triton.structure.loops import LoopReader, Variables, variable_of
 from shmemdoctor.languages.triton.structure.memory import Block
 from shmemdoctor.languages.triton.structure.operations import Operations
@@ -138,6 +138,8 @@ class Walker:
                 self._variables = trip(at, self._variables)
             return
         start, end, step = (reading.lift(bound).poly for bound in bounds)
+        if step == ONE and (_is_choice(end, "min", start) or _is_choice(start, "max", end)):
+            return  # it never runs
         loop, assigned = Loop(counter, start, end, step, place), syntax.local_names(ast.Module(node.body, []))
         body = functools.partial(trip, Value(variable_of(loop)))
         assigned -= syntax.local_names(node.target) if isinstance(node, ast.For) else set()
@@ -259,7 +261,7 @@ class Walker:
         is_math = "libdevice" in module or module.endswith("language.math")
         if module.startswith("triton") and (operation := self._operations.find(name, is_math=is_math)):
             return operation(*arguments, **keywords)
-        if hasattr(callee, "arg_names") and is_jit(callee):
+        if is_kernel(callee):
             return Walker(self._reading, callee, self._depth + 1).call(arguments, keywords)
         if callee in (min, max) and any(isinstance(value, Value) for value in given):
             return functools.reduce(getattr(self._operations, f"{name}imum"), arguments)
@@ -274,6 +276,10 @@ class Walker:
 
 def unwrapped(value: Any) -> Any:
     return value.value if type(value).__name__ == "constexpr" else value
+
+
+def _is_choice(bound: Poly, kind: str, option: Poly) -> bool:
+    return bound.atom is not None and bound.atom.kind == kind and option in bound.atom.operands
 
 
 def _is_known(value: Any) -> bool:

@@ -21,6 +21,7 @@ _WITHOUT_EFFECT = """init _lazy_init _lazy_call synchronize empty_cache ipc_coll
 _ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached
     utilization memory_usage temperature power_draw device_memory_used get_sync_debug_mode"""
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_INSTINCT = ":sramecc+:xnack-"
 _Generator = torch.Generator
 
 
@@ -110,7 +111,9 @@ def _device_answers(device: Device) -> dict[str, Any]:
         regs_per_multiprocessor=device.registers_per_multiprocessor or 65536,
         max_threads_per_multi_processor=device.threads_per_multiprocessor or 2048,
         max_threads_per_block=1024,
-        gcnArchName=device.arch if device.is_amd else device.driver_name,
+        gcnArchName=f"{device.arch}{_INSTINCT if device.warp_size == 64 else ''}"
+        if device.is_amd
+        else device.driver_name,
         L2_cache_size=32 << 20,
         clock_rate=1_500_000,
         memory_clock_rate=1_500_000,
@@ -122,6 +125,8 @@ def _device_answers(device: Device) -> dict[str, Any]:
         pci_device_id=0,
         pci_domain_id=0,
     )
+    for name in _absent_properties(device):
+        delattr(properties, name)
     modern = device.is_amd or major >= 8
     return {
         "get_device_properties": _answer(properties),
@@ -139,6 +144,13 @@ def _device_answers(device: Device) -> dict[str, Any]:
         "_maybe_exchange_device": lambda index: _exchange_device(index),
         "default_generators": (_AnyGenerator("cuda"),) * 8,
     }
+
+
+def _absent_properties(device: Device) -> list[str]:
+    """A script may test for these, and fall back to something else."""
+    if torch.__version__ < "2.7.0a0":
+        return ["shared_memory_per_block", "shared_memory_per_block_optin", "shared_memory_per_multiprocessor"]
+    return ["shared_memory_per_block_optin"] if device.is_amd else []
 
 
 def _current_device() -> int:

@@ -20,6 +20,10 @@ from shmemdoctor.tensors import marks
 _TAKES_TENSORS = (b"libtorch", b"libc10", b"libcudart", b"libcuda.so", b"libamdhip", b"cuLaunchKernel")
 _GPU_NAME = re.compile(r"cuda|gpu|rocm|(?<![a-z])hip", re.IGNORECASE)
 _LAUNCHES = re.compile(r"LaunchKernel|LaunchCooperativeKernel|GraphLaunch")
+NO_GPU = re.compile(
+    r"NVIDIA driver|[Nn]o CUDA[ -](GPUs|capable)|not compiled with CUDA|'CUDA' backend|CUDA (error|driver)"
+    r"|not linked with|cudaError|lib(cuda|cudart|amdhip64|torch_cuda|c10_cuda|nvidia-ml)\.so\S*: cannot open"
+)
 
 
 def report_call(context: Context, name: str) -> None:
@@ -44,7 +48,7 @@ def install(patches: Monkeypatches, context: Context) -> None:
         names = names_in(loader.path)
         if always or _GPU_NAME.search(module.__name__) or any(marker in names for marker in _TAKES_TENSORS):
             for name, member in list(vars(module).items()):
-                if callable(member) and not inspect.isclass(member) and not name.startswith("__"):
+                if _is_compiled_function(member) and not name.startswith("__"):
                     on_call = functools.partial(report, f"{module.__name__}.{name}")
                     setattr(module, name, _watched(member, on_call, always=always or bool(_LAUNCHES.search(name))))
                 elif always and inspect.isclass(member) and member.__module__ == module.__name__:
@@ -60,6 +64,16 @@ def install(patches: Monkeypatches, context: Context) -> None:
         # Reported when it is called: a library looks up all of its functions as it is imported.
         return _watched_pointer(function, functools.partial(report, f"{os.path.basename(str(library._name))}:{name}"))
 
+    def load(original: Any, loader: Any, what: Any, *rest: Any, **options: Any) -> Any:
+        try:
+            return original(loader, what, *rest, **options)
+        except (ImportError, OSError) as error:
+            name = os.path.basename(str(getattr(what, "name", what)))
+            # Where this library would load, the script would use it.
+            if NO_GPU.search(str(error)) and not str(error).startswith(f"{what}:") and _is_for(context, str(error)):
+                context.unanswered(f"loading {name}")
+            raise
+
     def export(original: Any, tensor: Any, **options: Any) -> Any:
         report_export(context, tensor)
         return original(tensor, **options)
@@ -67,7 +81,20 @@ def install(patches: Monkeypatches, context: Context) -> None:
     patches.wrap(torch, "to_dlpack", export)
     patches.wrap(torch.utils.dlpack, "to_dlpack", export)
     patches.wrap(importlib.machinery.ExtensionFileLoader, "exec_module", execute)
+    patches.wrap(importlib.machinery.ExtensionFileLoader, "create_module", load)
+    patches.wrap(ctypes.CDLL, "__init__", load)
     patches.wrap(ctypes.CDLL, "__getitem__", look_up)
+    for name, function in list(vars(torch._C).items()):
+        if name.startswith("_cuda_") and inspect.isbuiltin(function):
+            patches.set(torch._C, name, _watched(function, functools.partial(context.unanswered, f"torch._C.{name}")))
+
+
+def _is_compiled_function(member: Any) -> bool:
+    return inspect.isbuiltin(member) or type(member).__name__.endswith(("cython_function_or_method", "nb_func"))
+
+
+def _is_for(context: Context, error: str) -> bool:
+    return ("amdhip" in error) == context.device.is_amd
 
 
 def _watched_pointer(function: Any, on_call: Callable[[], None]) -> Any:
@@ -91,13 +118,18 @@ def _watch_methods(kind: Any, report: Callable[[str], None]) -> None:
             setattr(kind, name, _watched(method, functools.partial(report, f"{kind.__name__}.{name}"), always=False))
 
 
-def _watched(function: Any, on_call: Callable[[], None], *, always: bool) -> Any:
+def _watched(function: Any, on_call: Callable[[], None], *, always: bool = False) -> Any:
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         if always or marks.first_place(marks.storages_in(values)) is not None or any(map(_is_gpu_address, values)):
             on_call()
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if NO_GPU.search(str(error)):
+                on_call()
+            raise
 
     return watched
 

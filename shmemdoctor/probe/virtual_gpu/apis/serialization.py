@@ -28,5 +28,17 @@ def install(patches: Monkeypatches, context: Context) -> None:
         marks.set_place(storage, marks.place_named(location))
         return storage
 
+    def moved(_original: Any, storage: Any, device: Any = "cuda", *_: Any, **__: Any) -> Any:
+        place = marks.place_named("cuda" if device is None else device)
+        if place == marks.first_place([storage]):
+            return storage
+        copy = storage.clone()
+        marks.set_place(copy, place)
+        marks.set_origins(copy, marks.origins_of([storage]))
+        return copy
+
+    patches.wrap(torch.UntypedStorage, "cuda", moved)
+    patches.wrap(torch.UntypedStorage, "to", moved)
+    patches.wrap(torch.UntypedStorage, "cpu", lambda original, storage: moved(original, storage, "cpu"))
     registry = torch.serialization._package_registry
     patches.set(torch.serialization, "_package_registry", [(0, tag, restore), *registry])

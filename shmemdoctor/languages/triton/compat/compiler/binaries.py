@@ -22,6 +22,7 @@ def footprint_of(kernel: Any, warp_size: int) -> Footprint:
         measured="binary",
         registers=registers,
         spills=spills,
+        scratch=getattr(metadata, "global_scratch_size", None),
     )
 
 

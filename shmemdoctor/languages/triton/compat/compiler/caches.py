@@ -1,7 +1,10 @@
 """Keeps Triton away from the user's caches, and from work that only serves a cache."""
 
+import contextlib
+import functools
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -73,7 +76,21 @@ def compiler_environment() -> str:
     settings = {name: os.environ[name] for name in names}
     if declared := getattr(sys.modules["triton.compiler.compiler"], "get_cache_invalidating_env_vars", None):
         settings.update(declared())
-    return str(sorted(settings.items()))
+    tools = {name: _tool_identity(path) for name, path in settings.items() if name.endswith("_PATH")}
+    return str(sorted({**settings, **tools}.items()))
+
+
+def _tool_identity(path: str) -> str:
+    """Another ptxas may be installed at the same path."""
+    with contextlib.suppress(OSError):
+        status = os.stat(found := shutil.which(path) or path)
+        return f"{path} {_digest_of(found, (status.st_ino, status.st_size, status.st_ctime_ns))}"
+    return path
+
+
+@functools.cache
+def _digest_of(path: str, _version: object) -> str:
+    return hashlib.sha256(_sample_of(Path(path))).hexdigest()
 
 
 def has_custom_pipeline() -> bool:

@@ -1,6 +1,7 @@
 """Stops the real compiler once memory is allocated, without copying its list of passes."""
 
 import contextlib
+import re
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -85,6 +86,13 @@ def module_figure(module: Any, name: str) -> int | None:
     """The dialect is `ttg` from 3.3, and `triton_gpu` before."""
     values = (module.get_int_attr(f"{dialect}.{name}") for dialect in ("ttg", "triton_gpu"))
     return next((int(value) for value in values if value is not None), None)
+
+
+def scratch_of(module: Any) -> int:
+    """From 3.8 the total is worked out only while lowering, so the allocations are added up here."""
+    if (total := module_figure(module, "global_scratch_memory_size")) is not None:
+        return total
+    return sum(map(int, re.findall(r"ttg\.global_scratch_alloc .*?\bnbytes = (\d+)", str(module))))
 
 
 def _pass_modules() -> Iterator[types.ModuleType]:

@@ -1,0 +1,52 @@
+"""Watches the script's files, through which a made-up value could come back, in this round or in the next."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.source import sites
+
+_CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "os.utime", "os.truncate"}
+
+
+class Files:
+    def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
+        self._context, self._round, self._reads = context, round_, reads
+        self._written: set[str] = set()
+        self._not_the_scripts = (context.plan.folder, context.plan.cache, "/dev/", "/proc/")
+
+    def install(self, patches: Monkeypatches) -> None:
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if (event == "open" or event in _CHANGES) and not isinstance(arguments[0], int) and self._context.in_script:
+                self._noticed(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
+
+        def save(original: Any, *arguments: Any, **options: Any) -> Any:
+            self._round.before_change()  # compiled code opens this file
+            return original(*arguments, **options)
+
+        sys.addaudithook(audit)
+        patches.wrap(torch, "save", save)
+
+    def _noticed(self, event: str, path: str, arguments: tuple[Any, ...]) -> None:
+        if path.startswith(self._not_the_scripts) or "__pycache__" in path:
+            return
+        if (
+            event == "open"
+            and arguments[2] & os.O_ACCMODE != os.O_WRONLY
+            and path in self._written
+            and self._reads.filed
+        ):
+            message = f"the script reads {os.path.basename(path)}, to which it may have written made-up values"
+            self._context.warn("uncomputed-save", message, self._context.sites.here(), "delete that file")
+            self._reads.decide(self._reads.filed)
+        if event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+            if sites.user_frame():
+                self._round.before_change()
+            if event == "open" or (event == "os.rename" and path in self._written):
+                self._written.add(path if event == "open" else os.path.abspath(os.fsdecode(arguments[1])))

@@ -1,0 +1,108 @@
+"""Knows what a function does with a value that it is given. It goes by the function itself, never by its name alone."""
+
+import ast
+import collections
+import inspect
+import io
+import numbers
+import pathlib
+import re
+import sys
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from shmemdoctor.source.syntax import UNRESOLVED
+from shmemdoctor.source.variables import Objects
+
+Effect = Literal["rearranges", "converts", "computes", "files", "collects", "exports", "unknown"]
+"""A function that rearranges, converts or computes affects only its result, or a log. One that converts asks a number
+for its value, where one that computes or exports takes it unasked."""
+
+LOGGERS = re.compile(
+    r"(_?warnings|logging|tqdm|rich|loguru|structlog|absl\.logging|click|typer|traceback|_pytest|wandb|mlflow|trackio"
+    r"|comet_ml|neptune|swanlab|clearml|tensorboardX?|torch\.utils\.tensorboard)(\.|$)"
+)
+_LOGS = re.compile(r"log|debug|info|warn|error|exception|critical|success|print|s?echo|write|add_|set_(postfix|desc)")
+_REARRANGES = (list, tuple, dict, enumerate, zip, reversed)
+_CONVERTS = (print, float, int, bool, str, repr, format, round, abs, min, max, sum, sorted, len, any, all, divmod, set)
+_NUMPY = """array asarray mean average median std var sum prod min max amin amax argmin argmax round around clip unique
+    percentile quantile nanmean concatenate stack cumsum diff sort norm count_nonzero bincount histogram array2string
+    all any allclose isclose array_equal"""
+_PURE = {"math": "", "statistics": "", "pprint": "pprint pp pformat", "json": "dumps", "textwrap": ""}
+_COLLECTS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault"}
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_VALUE_METHODS = {name for kind in (str, list, dict, float, int, np.ndarray) for name in dir(kind)}
+
+
+def effect_of(call: ast.Call, objects: Objects) -> Effect:
+    callee, named = objects.of(call.func), {one.arg: one.value for one in call.keywords}
+    owner = objects.of(call.func.value) if isinstance(call.func, ast.Attribute) else UNRESOLVED
+    module, name = str(getattr(callee, "__module__", None) or type(callee).__module__), getattr(callee, "__name__", "")
+    if (
+        isinstance(call.func, ast.Attribute)
+        and isinstance(call.func.value, ast.Subscript)
+        and call.func.attr in _COLLECTS
+    ):
+        return "collects"  # which is harmless only in a container of the function's own
+    blocks = list(objects.variables.around(call))
+    if any("redirect_std" in ast.unparse(item) for block in blocks for item in getattr(block, "items", ())):
+        return "exports"
+    if isinstance(blocks[0], ast.Raise) and not any(isinstance(block, ast.Try) for block in blocks):
+        return "converts"
+    if callee is UNRESOLVED or named.keys() & {"out", "key"}:
+        return "exports" if "out" in named else "unknown"
+    if callee is print:
+        return _writing(objects.of(named["file"]) if "file" in named else sys.stdout, "converts")
+    if callee is map and call.args:
+        return "converts" if any(objects.of(call.args[0]) is one for one in _CONVERTS) else "unknown"
+    if any(callee is one for one in (*_REARRANGES, *_CONVERTS)):
+        return "rearranges" if callee in _REARRANGES else "converts"
+    if isinstance(owner, str) or (LOGGERS.match(module) and _LOGS.match(name)):
+        return "converts"
+    if name in ("write", "writelines") and (effect := _writing(owner, "converts")) != "unknown":
+        return effect
+    if name in _COLLECTS and _is_one_of(owner, (list, dict, set, collections.deque)) and inspect.isroutine(callee):
+        return "unknown" if hasattr(callee, "__code__") else "collects"
+    if name == "dump" and module in ("json", "_pickle", "yaml") and len(call.args) > 1:
+        return "files" if _writing(objects.of(call.args[1]), "computes") != "unknown" else "exports"
+    if name.startswith("write") and (_is_one_of(owner, (pathlib.Path,)) or "csv" in f"{module} {type(owner)}"):
+        return "files"
+    if module.partition(".")[0] == "numpy":
+        return _of_numpy(callee, name, call, objects)
+    if module in _PURE and name in (_PURE[module].split() or [name]):
+        return "computes"
+    return (
+        "exports" if module in ("_struct", "array", "ctypes", "random", "cmath", "decimal", "fractions") else "unknown"
+    )
+
+
+def is_plain_operand(node: ast.AST, objects: Objects) -> bool:
+    """An object of the user's may keep what its operator is given."""
+    value = objects.of(node)
+    return value is UNRESOLVED or _is_one_of(value, (numbers.Number, str, list, tuple, np.ndarray, torch.Tensor))
+
+
+def is_pure_method(call: ast.Call, name: str) -> bool:
+    """Tells whether this method of a number, a string, a container or an array hands it to nothing but the result."""
+    has_target = any(one.arg in ("out", "key") for one in call.keywords) or (name in dir(np.ndarray) and call.args[1:])
+    return name in _VALUE_METHODS and name not in ("tofile", "dump") and not has_target
+
+
+def _of_numpy(callee: Any, name: str, call: ast.Call, objects: Objects) -> Effect:
+    if name.startswith("save"):
+        return "exports" if call.args and _is_one_of(objects.of(call.args[0]), (io.BytesIO, io.StringIO)) else "files"
+    is_known = isinstance(callee, np.ufunc) or name in _NUMPY.split() or _is_one_of(callee, (np.generic,))
+    # A later argument may be `out`, as the third of `np.maximum` is.
+    return "computes" if is_known and len(call.args) <= getattr(callee, "nin", 2) else "exports"
+
+
+def _writing(stream: Any, to_terminal: Effect) -> Effect:
+    if stream is sys.stdout or stream is sys.stderr:
+        return "unknown" if isinstance(stream, io.StringIO) else to_terminal
+    return "files" if _is_one_of(stream, _FILES) and "+" not in str(getattr(stream, "mode", "")) else "unknown"
+
+
+def _is_one_of(value: Any, kinds: tuple[type, ...]) -> bool:
+    return issubclass(value if isinstance(value, type) else type(value), kinds)

@@ -1,0 +1,162 @@
+"""Knows a file's variables: where each lives, where it is read, and which object it holds while the code runs."""
+
+import ast
+import builtins
+import functools
+import io
+import logging
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shmemdoctor.source.syntax import UNRESOLVED, called_name, parents_in
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_NEW_OBJECTS = (ast.Constant, ast.JoinedStr, ast.List, ast.Tuple, ast.Dict, ast.Set, ast.BinOp, ast.UnaryOp)
+_COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp)
+_CONSTRUCTORS = {"list", "dict", "set", "float", "int", "str", "defaultdict", "deque", "OrderedDict", "Counter"}
+_REFLECTION = {"locals", "globals", "vars", "eval", "exec"}
+
+
+@dataclass(eq=False)
+class Variable:
+    home: ast.AST
+    """This is the function, the class or the module that it belongs to."""
+    loads: list[ast.Name] = field(default_factory=list)
+    values: list[ast.expr | None] = field(default_factory=list)
+    """It is given these. None stands for one that comes from elsewhere, as a parameter's does."""
+
+
+class Variables:
+    def __init__(self, tree: ast.Module) -> None:
+        self.parents = parents_in(tree)
+        self._tree, self._by_name = tree, defaultdict[ast.AST, dict[str, Variable]](dict)
+        nodes = list(ast.walk(tree))
+        declared = (node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)))
+        outer = {(self.scope_of(node), name) for node in declared for name in node.names}
+        bindings = [(node, name) for node in nodes if (name := _bound_name(node))]
+        for node, name in bindings:
+            if ((scope := self.scope_of(node)), name) not in outer:
+                self._by_name[scope].setdefault(name, Variable(scope))
+        for node, name in bindings:
+            if not isinstance(self.parents[node], ast.AugAssign):
+                self.named(name, node).values.append(self._value_given(node))
+        self._reflecting: set[ast.AST] = set()
+        self.attributes = defaultdict[str, list[ast.Attribute]](list)
+        for node in nodes:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                self.named(node.id, node).loads.append(node)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                self.attributes[node.attr].append(node)
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in _REFLECTION and not _is_vars_of(node):
+                self._reflecting |= {self.scope_of(node), tree}
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        """A function's defaults and decorators belong to the scope around it."""
+        parent = self.parents.get(node, self._tree)
+        if isinstance(parent, ast.arguments) and not isinstance(node, ast.arg):
+            return self.scope_of(self.parents[parent])
+        is_scope = isinstance(parent, (ast.Module, ast.ClassDef, Function))
+        return parent if is_scope and node not in getattr(parent, "decorator_list", ()) else self.scope_of(parent)
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def named(self, name: str, at: ast.AST) -> Variable:
+        scope = self.scope_of(at)
+        while scope is not self._tree and name not in self._by_name[scope]:
+            while isinstance(scope := self.scope_of(scope), ast.ClassDef):
+                pass
+        return self._by_name[scope].setdefault(name, Variable(scope))
+
+    def is_in_sight(self, variable: Variable, *, is_main: bool) -> bool:
+        """Tells whether its loads in this file are all that can read it."""
+        is_private = is_main if variable.home is self._tree else isinstance(variable.home, Function)
+        return is_private and variable.home not in self._reflecting
+
+    def holds_own_object(self, variable: Variable, *, throughout: bool) -> bool:
+        """Tells whether changing it in place changes nothing else. `throughout` asks the same of what it holds."""
+        values = list(variable.values)
+        if throughout:
+            items = (self.parents[load] for load in variable.loads)
+            values += [self._value_given(one) for one in items if isinstance(getattr(one, "ctx", None), ast.Store)]
+            values += [part for value in values if value for part in _elements(value)]
+        return bool(values) and all(map(_is_new, values))
+
+    def _value_given(self, target: ast.AST) -> ast.expr | None:
+        parent = self.parents[target]
+        if isinstance(parent, ast.Assign):
+            return parent.value if len(parent.targets) == 1 or isinstance(parent.value, ast.Constant) else None
+        if isinstance(parent, ast.Tuple) and isinstance(whole := self._value_given(parent), ast.Tuple):
+            return next((value for one, value in zip(parent.elts, whole.elts, strict=False) if one is target), None)
+        if isinstance(parent, ast.withitem):
+            return parent.context_expr
+        return parent.value if isinstance(parent, (ast.AnnAssign, ast.AugAssign, ast.NamedExpr)) else None
+
+
+variables_in = functools.lru_cache(maxsize=64)(Variables)
+
+
+class Objects:
+    """Finds what an expression stands for, in one function that is running or about to be called."""
+
+    def __init__(self, variables: Variables, function: ast.AST, own: Mapping[str, Any], module: dict[str, Any]) -> None:
+        self.variables, self.function, self.is_main = variables, function, module.get("__name__") == "__main__"
+        self._own, self._module = own, ChainMap(module, vars(builtins))
+
+    def of(self, node: ast.AST | None, depth: int = 0) -> Any:
+        """Where the object is not made yet, its class stands for it."""
+        if isinstance(node, ast.Name):
+            variable = self.variables.named(node.id, node)
+            is_running = self.variables.scope_of(node) is self.function or variable.home is self.function
+            known = self._module if isinstance(variable.home, ast.Module) else self._own if is_running else {}
+            if node.id in known:
+                return known[node.id]
+            made = [self.of(value, depth + 1) for value in variable.values if depth < 4]
+            return made[0] if made and all(one is made[0] for one in made) else UNRESOLVED
+        if isinstance(node, ast.Attribute) and (owner := self.of(node.value, depth)) is not UNRESOLVED:
+            try:
+                return getattr(owner, node.attr, UNRESOLVED)
+            except Exception:  # a property of the user's
+                return UNRESOLVED
+        if isinstance(node, ast.Call):
+            return _class_made_by(self.of(node.func, depth), node)
+        if isinstance(node, (ast.Constant, ast.JoinedStr)):
+            return getattr(node, "value", "")
+        return {ast.List: list, ast.Dict: dict}.get(type(node), UNRESOLVED)
+
+
+def _class_made_by(callee: Any, call: ast.Call) -> Any:
+    if callee is open:
+        return (
+            UNRESOLVED if any("+" in ast.unparse(one) for one in (*call.args[1:], *call.keywords)) else io.TextIOWrapper
+        )
+    return logging.Logger if callee is logging.getLogger else callee if isinstance(callee, type) else UNRESOLVED
+
+
+def _is_vars_of(call: ast.Call) -> bool:
+    return called_name(call) == "vars" and bool(call.args)
+
+
+def _bound_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id if isinstance(node.ctx, ast.Store) else None
+    if isinstance(node, ast.alias):
+        return (node.asname or node.name).partition(".")[0]
+    return node.arg if isinstance(node, ast.arg) else getattr(node, "name", None)
+
+
+def _is_new(value: ast.expr | None) -> bool:
+    is_constructed = isinstance(value, ast.Call) and called_name(value) in _CONSTRUCTORS
+    return is_constructed or isinstance(value, (*_NEW_OBJECTS, *_COMPREHENSIONS))
+
+
+def _elements(value: ast.expr) -> list[ast.expr]:
+    if isinstance(value, ast.Call):
+        parts = [] if called_name(value) == "defaultdict" else [*value.args, *(one.value for one in value.keywords)]
+    else:
+        single = getattr(value, "value" if isinstance(value, ast.DictComp) else "elt", None)
+        parts = [*getattr(value, "elts", ()), *getattr(value, "values", ()), *([single] if single else [])]
+    return [*parts, *(inner for part in parts for inner in _elements(part))]
