@@ -17,7 +17,6 @@ PROGRAMS = [
     "fla_kernels.py attention 192 bf16",
     "fla_kernels.py attention 128 fp32",
     "fla_kernels.py attention 256 bf16",
-    "fla_kernels.py parallax 256 bf16",
     "liger_kernels.py neighborhood_attention 128 fp32",
     "mamba_kernels.py mamba2 256 fp32",
 ]

@@ -42,3 +42,14 @@ def test_the_command_and_the_pytest_plugin_load():
 def test_the_schema_module_prints_the_published_schema():
     printed = subprocess.check_output([sys.executable, "-m", "shmemdoctor.report.json_schema"])
     assert json.loads(printed) == json.loads((ROOT / "docs/report.schema.json").read_text())
+
+
+def test_installing_leaves_any_build_of_torch_and_triton_alone():
+    from packaging.requirements import Requirement
+    from support import ROOT
+
+    from shmemdoctor.files.reading import read_toml
+
+    needs = {one.name: one for one in map(Requirement, read_toml(ROOT / "pyproject.toml")["project"]["dependencies"])}
+    assert not [name for name in needs if "triton" in name]
+    assert all(needs["torch"].specifier.contains(one) for one in ("2.6.0a0+ecf3bae40a.nv25.1", "2.7.1+rocm6.3"))

@@ -103,3 +103,20 @@ def test_the_upgrade_that_broke_ring_attention():
         change["kernel"]: (change["change"], change["fix"], change["torch"]) for change in result.json["versions"]
     }
     assert changes["_fwd_kernel"] == ("stops_fitting", "3.2.0", "2.6")
+
+
+def test_before_3_4_one_config_with_too_many_threads_fails_the_launch(tmp_path):
+    body = """
+        configs = [triton.Config({"BLOCK": 2048}, num_warps=warps) for warps in (4, 32)]
+        triton.autotune(configs, key=[])(copy)[(1,)](*torch.ones(2, 2048, device="cuda"), 2048)
+    """
+    result = cli("check", "--triton", "3.3,3.6", "-d", "mi300x", "--format", "json", write_script(tmp_path, body))
+    assert [run["launches"][0]["resource"] for run in result.json["runs"]] == ["threads", None]
+
+
+@pytest.mark.parametrize("release", ["3.9"])
+def test_a_minimum_of_shared_memory_counts_without_a_binary(tmp_path, release):
+    script = write_script(tmp_path, "copy[(1,)](*torch.ones(2, 8, device='cuda'), 8, 8, min_shared_mem=131072)")
+    (run,) = cli("check", "--triton", release, "-d", "rtx4090", "--format", "json", script).json["runs"]
+    (launch,) = run["launches"]
+    assert (launch["required"], launch["buffers"][-1]["kind"], run["gaps"]) == (131072, "minimum", [])

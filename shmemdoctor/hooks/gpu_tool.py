@@ -8,7 +8,8 @@ import sys
 
 def answer(tool: str, known: dict[str, str], arguments: str) -> str | None:
     if tool != "nvidia-smi":
-        return None
+        agent = f"Name: {known['arch']}\nMarketing Name: {known['name']}\nWavefront Size: {known['wavefront']}"
+        return {"rocminfo": agent, "rocm_agent_enumerator": known["arch"]}.get(tool)
     if arguments in ("", "-L", "--list-gpus"):
         versions = f"Driver Version: {known['driver_version']}  CUDA Version: {known['cuda_version']}\n"
         return f"{'' if arguments else versions}GPU 0: {known['name']} (UUID: {known['uuid']})"

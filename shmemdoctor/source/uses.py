@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from shmemdoctor.source import sites, syntax
 from shmemdoctor.source.callees import LOGGERS, effect_of, is_plain_operand, is_pure_method
@@ -14,12 +14,11 @@ from shmemdoctor.source.running import running_nodes
 from shmemdoctor.source.syntax import UNRESOLVED, called_name
 from shmemdoctor.source.variables import Objects, Variable, variables_in
 
-Use = Literal["shown", "filed", "kept", "decides"]
+Use = Literal["shown", "filed", "kept", "kept_and_filed", "decides"]
 """A value is printed or logged, or written to a file, or is kept as a float that reports its later uses, or decides."""
 Form = Literal["traced", "held", "plain"]
 """A value is a float that reports its uses, or is in a container whose length does not depend on it, or is neither."""
 
-_ORDER: list[Use] = ["shown", "filed", "kept", "decides"]
 _DEEPEST_CALL = 4
 # What these do with a value depends on the call that leads to them.
 _FORWARDS = re.compile(
@@ -53,6 +52,8 @@ def _use_in(frame: FrameType, callee: str, form: Form, asserted: Use, *, is_retu
     function = variables.scope_of(nodes[0])
     flow = _Flow(Objects(variables, function, own, frame.f_globals), asserted)
     uses = [flow.result_of(node, callee, form, is_returned=is_returned) for node in nodes]
+    if _worst(uses).startswith("kept"):  # `%` takes a float unasked, so any in the file may be where this one ends
+        uses += [flow.use(node, "plain") for node in variables.float_formats]
     caller = frame.f_back if getattr(function, "name", "<lambda>") == frame.f_code.co_name else None
     for one in flow.returned:
         uses.append(_use_in(caller, frame.f_code.co_name, one, asserted, is_returned=True) if caller else _escape(one))
@@ -248,4 +249,5 @@ def _escape(form: Form) -> Use:
 
 
 def _worst(uses: Iterable[Use]) -> Use:
-    return max(uses, key=_ORDER.index, default="shown")
+    found: set[Use] = set(uses)
+    return max({*found, "kept_and_filed" if {"kept", "filed"} <= found else "shown"}, key=get_args(Use).index)

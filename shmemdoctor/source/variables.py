@@ -5,6 +5,7 @@ import builtins
 import functools
 import io
 import logging
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ class Variables:
                 self.named(name, node).values.append(self._value_given(node))
         self._reflecting: set[ast.AST] = set()
         self.attributes = defaultdict[str, list[ast.Attribute]](list)
+        self.float_formats = list(filter(_formats_a_float, nodes))
         for node in nodes:
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 self.named(node.id, node).loads.append(node)
@@ -134,6 +136,11 @@ def _class_made_by(callee: Any, call: ast.Call) -> Any:
             UNRESOLVED if any("+" in ast.unparse(one) for one in (*call.args[1:], *call.keywords)) else io.TextIOWrapper
         )
     return logging.Logger if callee is logging.getLogger else callee if isinstance(callee, type) else UNRESOLVED
+
+
+def _formats_a_float(node: ast.AST) -> bool:
+    is_format = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
+    return is_format and bool(re.search(r"%[^a-zA-Z%]*[efg]", str(getattr(getattr(node, "left", None), "value", ""))))
 
 
 def _is_vars_of(call: ast.Call) -> bool:

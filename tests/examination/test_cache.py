@@ -78,6 +78,17 @@ def test_a_damaged_entry_is_a_miss(tmp_path, damage):
     assert store.get("abcdef") is None
 
 
+def test_another_ptxas_at_the_same_path_has_another_key(tmp_path, monkeypatch):
+    from shmemdoctor.languages.triton.compat.compiler import caches
+
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas := tmp_path / "ptxas"))
+    keys = []
+    for release in ("12.4", "12.9.1", "12.4"):
+        ptxas.write_text(release)
+        keys.append(caches.compiler_environment())
+    assert keys[0] == keys[2] != keys[1]
+
+
 def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
     store = FootprintCache("/proc/no-such-cache", str(tmp_path))
     store.put("abcdef", Footprint(4096))

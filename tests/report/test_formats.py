@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -8,11 +9,14 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 from markdown_it import MarkdownIt
-from support import ROOT, cli, is_within
+from support import RELEASED, ROOT, cli, is_within
 
-from shmemdoctor.report import FORMATS
+from shmemdoctor.model import Notice
+from shmemdoctor.report import FORMATS, View
 from shmemdoctor.report.content.locations import Location, location_of
+from shmemdoctor.report.formats import sarif
 from shmemdoctor.report.json_schema import report_schema
+from shmemdoctor.report.reading import read_report
 
 pytestmark = pytest.mark.xdist_group("reports")
 DATA = Path(__file__).parent / "data"
@@ -41,6 +45,16 @@ def test_sarif_is_valid(rendered, saved):
     assert (unquote(place["artifactLocation"]["uri"]), place["region"]["startLine"]) == (script_of(saved), 5)
     assert (failure["level"], gap["level"], run["invocations"][0]["executionSuccessful"]) == ("error", "warning", False)
     assert "[link](" not in gap["message"]["text"]
+
+
+def test_sarif_places_every_result_and_leaves_out_what_is_excused(monkeypatch):
+    monkeypatch.chdir(RELEASED.parents[2])
+    report = read_report(RELEASED / "reports/baseline.json")
+    assert any(launch.ruling and not launch.is_failure for run in report.runs for launch in run.launches)
+    run = replace(report.runs[0], program="some.module", subject="some.module", gaps=(Notice("no-launch", "none"),))
+    (results,) = (one["results"] for one in json.loads(sarif.render(replace(report, runs=(run,)), View()))["runs"])
+    assert not any("suppressions" in one or one.get("baselineState") == "unchanged" for one in results)
+    assert results[-1]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "pyproject.toml"
 
 
 def test_junit_counts_failures_and_gaps(rendered):

@@ -181,8 +181,13 @@ class Trial:
         """A tile that the code shows to be pure is not tested here, so that a test cannot cover for the analysis."""
         if self.facts.kind != "doubtful":
             return self.facts.kind == "pure"
-        experiment = Experiment(self.seen, changed(self.seen, self.change, self.retiling), self.retiling)
-        return experiment.conclude(cache, self.description).outcome == "same"
+        changes = [self.change, *({name: self.change[name]} for name in self.facts.knobs)]
+        return all(self._passes(change, cache) for change in changes)
+
+    def _passes(self, change, cache):
+        retiling = Retiling.of(functools.partial(descend, self.seen, None), change)
+        experiment = Experiment(self.seen, changed(self.seen, change, retiling), retiling)
+        return experiment.conclude(cache, f"{self.description} {change}").outcome == "same"
 
     def agreements(self):
         for unseen in (self.launch(is_idle=False) for _ in range(3)):

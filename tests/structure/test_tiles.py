@@ -95,6 +95,23 @@ IMPURE = {
         """,
         "number of trips does not follow it",
     ),
+    "last_tile_left_out": (
+        """
+        for start in range(0, n - T, T):  # here
+            at = start + tl.arange(0, T)
+            tl.store(y + at, 1.0, at < n)
+        """,
+        "how much a loop leaves out",
+    ),
+    "only_the_last_tile_counts": (
+        """
+        total = 0.0
+        for start in range(0, n, T):
+            total = tl.sum(tl.load(x + start + tl.arange(0, T), start + tl.arange(0, T) < n, 0.0))
+        tl.store(y + p, total)  # here
+        """,
+        "by itself",
+    ),
     "mean_of_means": (
         """
         total = 0.0

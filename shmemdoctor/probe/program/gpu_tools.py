@@ -20,6 +20,7 @@ def install(folder: Path, device: Device) -> str:
     known |= {"compute_cap": ".".join(map(str, device.capability)), "memory.total": memory, "memory.free": memory}
     known |= {"driver_version": answers.DRIVER_VERSION, "cuda_version": f"{answers.CUDA_VERSION // 1000}.0"}
     known |= dict.fromkeys(("utilization.gpu", "utilization.memory", "temperature.gpu", "power.draw"), "0")
+    known |= {"arch": device.arch, "wavefront": f"{device.warp_size}({device.warp_size:#x})"}
     (tools := folder / "tools").mkdir()
     for name in _AMD if device.is_amd else _NVIDIA:
         command = shlex.join([sys.executable, "-I", gpu_tool.__file__, name, json.dumps(known)])

@@ -44,7 +44,7 @@ class Reads:
         traced = self._traced(value, origins, how)
         use = self._use(frame, how, is_traced=traced is not None)
         self._settle(use, origins)
-        return traced if use == "kept" else value
+        return traced if use.startswith("kept") else value
 
     def show(self, origins: Origins, how: str) -> None:
         """The value becomes a text or a hash. This tool and Triton make those of a launch's arguments, as keys."""
@@ -110,7 +110,7 @@ class Reads:
         if use == "decides":
             self.decide(origins)
         self.shown |= origins
-        self.filed |= origins if use == "filed" else EXACT
+        self.filed |= origins if use.endswith("filed") else EXACT
 
     def _traced(self, value: Any, origins: Origins, how: str) -> Any:
         if how not in _TRACEABLE:

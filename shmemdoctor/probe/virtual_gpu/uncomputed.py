@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import struct
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -69,7 +70,7 @@ def _bare(value: Any) -> Any:
 
 @functools.cache
 def _watch_compiled_code() -> None:
-    """`math` and `json` take the value of a float without asking it."""
+    """`math`, `struct` and `json` take the value of a float without asking it."""
 
     def watched(function: Any) -> Any:
         @functools.wraps(function)
@@ -87,6 +88,7 @@ def _watch_compiled_code() -> None:
     for name, function in list(vars(math).items()):
         if type(function) is type(len):
             setattr(math, name, watched(function))
+    struct.pack, struct.pack_into = watched(struct.pack), watched(struct.pack_into)
     json.JSONEncoder.iterencode = watched(json.JSONEncoder.iterencode)  # type: ignore[method-assign]
 
 

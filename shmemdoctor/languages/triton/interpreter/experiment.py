@@ -150,7 +150,7 @@ class Experiment:
     def _crosses(self, expected: _Run, actual: _Run, is_one_program: bool) -> bool:
         """Tells whether the data reached past the first of the smaller tiles, in the grid and in the loops."""
         if not is_one_program:
-            return sum(actual.accesses) > sum(expected.accesses) or len(actual.writers) > 1
+            return sum(actual.accesses) > sum(expected.accesses) or len(actual.writers) > len(expected.writers)
         in_grid = len(actual.writers) > 1 or not self.retiling.axes
         has_loops = any(step.loops for step in self.retiling.steps)
         return in_grid and (not has_loops or max(actual.accesses, default=0) > expected.accesses[0])

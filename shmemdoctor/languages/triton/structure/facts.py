@@ -42,7 +42,8 @@ def facts_of(retiling: Retiling, original: Call) -> TileFacts:
 
     def has_twin(step: Step) -> bool:
         others = (other for other in retiling.steps if other is not step)
-        return any((step.axes and other.axes) or (step.loops and other.loops) for other in others)
+        is_mixed = any(one.cover is None or one.cover.is_persistent for one in retiling.steps)
+        return any(is_mixed or (step.axes and other.axes) or (step.loops and other.loops) for other in others)
 
     doubted = [step for step in retiling.steps if step.doubts]
     alone = tuple(step.name for step in doubted if has_twin(step))

@@ -104,7 +104,9 @@ class LoopReader:
 
     def _after(self, last: Value, carried: Value) -> Value:
         counter = self._loop.counter
-        if TILE in (self._loop.end - self._loop.start).leaves and self._counts_trips(last, carried.poly.atoms[0]):
+        old, hows = carried.poly.atoms[0], {one.how for one in last.poly.partials if one.over is counter}
+        is_last_tiles = old not in last.poly.origins and (bool(hows - {"running"}) or counter in last.indexes)
+        if is_last_tiles or (TILE in (self._loop.end - self._loop.start).leaves and self._counts_trips(last, old)):
             return Value(self._reading.named("group", None, Poly.of(Atom("data")) * TILE_SIZE), last.axes)
         partials = {one for one in last.poly.partials | carried.poly.partials if one.over is not counter}
         if counter in last.indexes:
@@ -151,7 +153,9 @@ class _Merging:
         factor = new.poly.coefficient(old)
         added = new.poly - factor * Poly.of(old)
         is_lanewise, is_rescaled = self._counter in new.indexes, self._is_rescaling(factor)
-        if factor.terms and factor != ONE and not self._hows(*factor.atoms) and not is_lanewise:
+        is_scaled_too = not is_rescaled and any(self._is_rescaling(Poly.of(atom)) for atom in factor.atoms)
+        is_scaled_too = is_scaled_too and len([atom for atom in factor.atoms if self._hows(atom)]) == 1
+        if factor.terms and factor != ONE and (is_scaled_too or not self._hows(*factor.atoms)) and not is_lanewise:
             self._reading.object_to("decides how often the loop scales its result")
         position = self._reading.position(self._counter).atom
         for term in added.terms:

@@ -149,6 +149,13 @@ class Ranges:
         ends = [] if any(other is not loop and _meets(other, loop) for other in loops) else [loop.start]
         if not following and not self._is_whole_range(loop):
             ends.append(loop.end)
+        # A mask can hide what a loop does too much, but cannot make up for what it leaves out.
+        if any(
+            _leaves_out(end, 1 if end is loop.end else -1, loop.step == ONE)
+            for end in ends
+            if self._depends_on_tile(end)
+        ):
+            reading.object_to("decides how much a loop leaves out", place=loop.place)
         moving = [end for end in ends if self._depends_on_tile(end)]
         if moving or (following and self._depends_on_tile(following.start)):
             reading.doubt("a loop's bounds are derived from the tile", loop.place)
@@ -217,6 +224,18 @@ def _is_coordinate(atom: Atom) -> bool:
 def _is_in_positions(poly: Poly) -> bool:
     choices = (atom for atom in poly.atoms if atom.kind in ("min", "max", "either", "group"))
     return TILE in poly.atoms or any(_is_in_positions(operand) for atom in choices for operand in atom.operands)
+
+
+def _leaves_out(bound: Poly, outward: int, counts_tiles: bool) -> bool:
+    """Tells whether the bound is drawn in by some tiles. `outward` is 1 for a loop's end, and -1 for its start."""
+    if outward * (bound.offset if counts_tiles else bound.coefficient(TILE).offset) < 0:
+        return True
+    for atom in (atom for atom in bound.atoms if atom.kind in COMPOUNDS and atom.kind not in ("mod", "group")):
+        is_division = atom.kind in ("floordiv", "cdiv")
+        parts = atom.operands[:1] if is_division else atom.operands
+        if any(_leaves_out(part, outward, counts_tiles and not is_division) for part in parts if TILE in part.leaves):
+            return True
+    return False
 
 
 def _alternatives(poly: Poly) -> list[Poly]:
