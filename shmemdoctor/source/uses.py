@@ -93,6 +93,9 @@ class _Flow:
         if isinstance(parent, ast.Compare) and all(isinstance(one, (ast.Is, ast.IsNot)) for one in parent.ops):
             return "shown"
         if isinstance(parent, ast.BinOp):
+            is_divisor = isinstance(parent.op, (ast.Div, ast.FloorDiv)) and node is parent.right
+            if is_divisor and any(getattr(block, "handlers", ()) for block in self._variables.around(parent)):
+                return "decides"  # a made-up zero would lead into the handler
             is_for_effect = isinstance(self._variables.parents[parent], ast.Expr)
             if is_for_effect or not is_plain_operand(
                 parent.left if node is parent.right else parent.right, self._objects

@@ -28,6 +28,11 @@ def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, *, same_w
     return min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
 
 
+def differ_at_all(one: ShadowMemory, other: ShadowMemory) -> bool:
+    pairs = zip(one.shadows, other.shadows, strict=True)
+    return any(_differs(first.values(at := first.written()), second.values(at)).any() for first, second in pairs)
+
+
 def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: bool) -> Verdict | None:
     name, wanted, found = expected.name, expected.written(), actual.written()
     missing, extra = np.setdiff1d(wanted, found, assume_unique=True), np.setdiff1d(found, wanted, assume_unique=True)

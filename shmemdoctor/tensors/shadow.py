@@ -39,11 +39,13 @@ class Shadow:
         sample = self._source[:: len(self._source) // 509 + 1]
         self._is_constant = len(sample) > 1 and bool((sample == sample[0]).all()) and self._is_finite(sample[:1])
 
-    def touch(self, elements: Any, *, writes: bool) -> None:
-        """Fills these elements if they are touched for the first time."""
+    def touch(self, elements: Any, *, writes: bool, shaken: bool) -> None:
+        """Fills these elements if they are touched for the first time. `shaken` floats get other values than usual."""
         fresh = elements[self._state[elements] == _UNTOUCHED]
         if fresh.size:
             self._bits[fresh] = self._source[fresh] if writes else self._lively(fresh)
+            if shaken and not writes and self.dtype.is_floating_point:
+                self._bits[fresh] = self._shaken(self._bits[fresh], self._noise_at(fresh + 1))
             self._state[fresh] = _READ
         if writes:
             self._writes.append(elements[self._state[elements] != _WRITTEN])
@@ -64,15 +66,21 @@ class Shadow:
             if self._is_uncomputed:
                 raise UncomputedError(f"its integer input {self.name} comes from a kernel that did not run")
             return own
-        noise = _noise(self.dtype, self._data == "positive")[(elements + 7919 * self._number) % _NOISE_LENGTH]
+        noise = self._noise_at(elements)
         if self._is_uncomputed or self._is_constant:
             return noise
         if not self.dtype.is_floating_point:
             return own
         if self._data == "jittered":
-            shaken = self._as_numbers(own) * (1 + self._as_numbers(noise) / 4)
-            own = torch.from_numpy(shaken).to(self.dtype).view(_INTEGERS[self.width]).numpy()
+            own = self._shaken(own, noise)
         return np.where(own == 0, noise, own)
+
+    def _noise_at(self, elements: Any) -> Any:
+        return _noise(self.dtype, self._data == "positive")[(elements + 7919 * self._number) % _NOISE_LENGTH]
+
+    def _shaken(self, bits: Any, noise: Any) -> Any:
+        values = self._as_numbers(bits) * (1 + self._as_numbers(noise) / 4)
+        return torch.from_numpy(values).to(self.dtype).view(_INTEGERS[self.width]).numpy()
 
     def _elements(self, storage: Any) -> Any:
         data = bytes_of(storage)
@@ -103,7 +111,7 @@ class ShadowMemory:
         twin = torch.empty(0, dtype=tensor.dtype)
         return twin.set_(self._by_storage[key].storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def touch(self, addresses: Any, width: int, *, writes: bool) -> None:
+    def touch(self, addresses: Any, width: int, *, writes: bool, shaken: bool = False) -> None:
         low, high = int(addresses.min()), int(addresses.max())
         for shadow in self._by_storage.values():
             start, size = shadow.storage.data_ptr(), shadow.storage.nbytes()
@@ -113,7 +121,7 @@ class ShadowMemory:
                     offsets if start <= low and high < start + size else offsets[(offsets >= 0) & (offsets < size)]
                 )
                 for part in range(0, width, shadow.width):  # a pointer may have been cast to a wider type
-                    shadow.touch((offsets + part) // shadow.width, writes=writes)
+                    shadow.touch((offsets + part) // shadow.width, writes=writes, shaken=shaken)
 
 
 @functools.cache

@@ -27,6 +27,9 @@ HIDDEN = {
     "nvidia_smi": "if subprocess.getoutput('nvidia-smi --query-gpu=compute_cap --format=csv,noheader') == '8.9': overflow()",
     "winner": "tuned = triton.autotune([tile(16, 16, 512, 6), tile(64, 64, 128, 2)], key=[])(matmul)\n"
     "tuned[tiles](*operands())\nmatmul[tiles](*operands(), **tuned.best_config.kwargs, num_stages=5)",
+    "caught_division": "try: print(10 / int(n))\nexcept ZeroDivisionError: pass\nelse: overflow()",
+    "dlpack_view": "import numpy\nview = numpy.from_dlpack(host := torch.zeros(1, dtype=n.dtype))\nhost.copy_(n)\nif view[0]: overflow()",
+    "torchs_runtime": "if torch.cuda.cudart().cudaMemGetInfo(0)[1] > 1e9 and os.path.exists('/dev/nvidia0'): overflow()",
     "divided_by_made_up_zero": "print(10 / int(n))\noverflow()",
 }
 GAPS = {

@@ -12,6 +12,7 @@ from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.source import sites
 
+_OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/kfd")
 _CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "os.utime", "os.truncate"}
 
 
@@ -34,6 +35,8 @@ class Files:
         patches.wrap(torch, "save", save)
 
     def _noticed(self, event: str, path: str, arguments: tuple[Any, ...]) -> None:
+        if path.startswith(_OF_THE_DRIVER) and self._context.device.is_amd == ("kfd" in path):
+            self._context.unanswered(path)
         if path.startswith(self._not_the_scripts) or "__pycache__" in path:
             return
         if (

@@ -181,6 +181,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
 
     def _export(self, func: Any, tensor: Any, **kwargs: Any) -> Any:
         extensions.report_export(self._context, tensor)
+        marks.storage_of(tensor)._virtual_shared = True
         if origins := marks.origins_of([marks.storage_of(tensor)]):
             self._reads.decide(origins)
         return func(tensor, **kwargs)

@@ -20,7 +20,7 @@ from shmemdoctor.languages.triton.structure.grids import Grid
 from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
-from shmemdoctor.tensors.comparison import Verdict, compare
+from shmemdoctor.tensors.comparison import Verdict, compare, differ_at_all
 from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError
 
 # A load or a store counts as one step, and as one more for each so many elements.
@@ -43,8 +43,12 @@ class _Budget:
 class _Run:
     """Runs some programs of a call in a memory of their own, and counts what each one touches."""
 
-    def __init__(self, call: Call, programs: Sequence[Grid], data: Data, budget: _Budget) -> None:
-        self.memory, self._budget = ShadowMemory(data), budget
+    def __init__(
+        self, call: Call, programs: Sequence[Grid], data: Data, budget: _Budget, shaken_after: float = math.inf
+    ) -> None:
+        """What is loaded after `shaken_after` loads gets other values, which shows whether it matters."""
+        self.memory, self._budget, self._shaken_after = ShadowMemory(data), budget, shaken_after
+        self.loads = 0
         self.accesses: list[int] = []
         self.writers: set[int] = set()
         constexprs = {call.layer.arg_names[index] for index in call.layer.constexprs}
@@ -66,10 +70,11 @@ class _Run:
             raise _OutOfStepsError("even one program is too much work for the CPU interpreter")
         if addresses.size:
             try:
-                self.memory.touch(addresses, width, writes=writes)
+                self.memory.touch(addresses, width, writes=writes, shaken=self.loads >= self._shaken_after)
             except UncomputedError as error:
                 raise InterpreterError(str(error)) from None
             self.accesses[-1] += 1
+            self.loads += not writes
             self.writers.update([len(self.accesses)] * writes)
 
 
@@ -96,7 +101,7 @@ class Experiment:
         reason = "no tested program has data beyond its first tile, so they would agree anyway"
         for old, new, same_work in self._samples():
             try:
-                verdict, crosses = self._compared(old, new, same_work, budget)
+                verdict, crosses = self._compared(old, new, same_work, budget, has_crossed=crossed)
             except InterpreterError as error:
                 return (
                     TestResult("same")
@@ -129,7 +134,9 @@ class Experiment:
         everything = [list(itertools.islice(itertools.product(*map(range, grid)), _STEPS + 1)) for grid in (old, new)]
         return [(everything[0], everything[1], True)]
 
-    def _compared(self, old: list[Grid], new: list[Grid], same_work: bool, budget: _Budget) -> tuple[Verdict, bool]:
+    def _compared(
+        self, old: list[Grid], new: list[Grid], same_work: bool, budget: _Budget, *, has_crossed: bool
+    ) -> tuple[Verdict, bool]:
         """Tries other data where the first says nothing, or where an integer may only have broken a tie otherwise."""
 
         def attempt(data: Data) -> tuple[Verdict, bool]:
@@ -142,10 +149,27 @@ class Experiment:
             except OutOfBoundsError as error:
                 return Verdict("different", f"it {error}"), True
             verdict = compare(expected.memory, actual.memory, self.original.layer.src, same_work=same_work)
-            return verdict, self._crosses(expected, actual, len(old) == 1 and same_work)
+            is_one_program = len(old) == 1 and same_work
+            crosses = self._crosses(expected, actual, is_one_program)
+            if (
+                crosses
+                and is_one_program
+                and not has_crossed
+                and any(s.loops and s.doubts for s in self.retiling.steps)
+            ):
+                crosses = self._later_tiles_matter(new, data, budget, expected.loads)
+            return verdict, crosses
 
         first = attempt("signed")
         return attempt(_SECOND_TRIES[first[0].outcome]) if first[0].outcome in _SECOND_TRIES else first
+
+    def _later_tiles_matter(self, programs: list[Grid], data: Data, budget: _Budget, loads: int) -> bool:
+        """A mask may hide all that the added trips of a loop load. `loads` is how many the author's setting makes."""
+        for program in reversed(programs):
+            plain, shaken = (_Run(self.changed, [program], data, budget, after) for after in (math.inf, loads))
+            if differ_at_all(plain.memory, shaken.memory):
+                return True
+        return False
 
     def _crosses(self, expected: _Run, actual: _Run, is_one_program: bool) -> bool:
         """Tells whether the data reached past the first of the smaller tiles, in the grid and in the loops."""

@@ -19,6 +19,7 @@ _LIBRARY = re.compile(r"lib(cuda|cudart|nvidia-ml|amdhip64)(-\w+)?\.so")
 _FUNCTION = re.compile(r"(cu|cuda|nvml|hip)[A-Z]")
 _TEXTS = re.compile(r"Error(String|Name)")
 _MONITORS = re.compile(r"nvml.*(Temperature|Power|Fan|Utilization|Energy|Processes|Throughput|Throttle|GetIndex)")
+_NVIDIA_FILES, _AMD_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/proc/driver/nvidia/version"), ("/dev/kfd",)
 _NOT_SUPPORTED, _NVML_NOT_SUPPORTED = 801, 3
 # Arguments travel in registers, so one signature serves every function.
 _Callback = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 4)
@@ -72,6 +73,10 @@ def install(patches: Monkeypatches, context: Context) -> None:
     def find(original: Any, name: str) -> Any:
         return f"lib{name}.so.1" if name in ("cuda", "nvidia-ml", "amdhip64") and is_vendors(name) else original(name)
 
+    def exists(original: Any, path: Any) -> Any:
+        return str(path).startswith(_AMD_FILES if device.is_amd else _NVIDIA_FILES) or original(path)
+
+    patches.wrap(os.path, "exists", exists)
     patches.wrap(ctypes.CDLL, "__init__", load)
     patches.wrap(ctypes.CDLL, "__getitem__", look_up)
     patches.wrap(ctypes.util, "find_library", find)

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.model import Device
@@ -15,6 +17,7 @@ from shmemdoctor.probe.program import answers
 from shmemdoctor.source.syntax import UNRESOLVED, resolve
 
 _BINDINGS = ("cuda.bindings.driver", "cuda.bindings.runtime", "cuda.cuda", "cuda.cudart")
+_OF_TORCHS_RUNTIME = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")
 _NEEDS_A_GPU = re.compile(r"(cu|cuda)(?!GetError|RuntimeGetVersion)[A-Z]")
 # Each module, with what every use of the GPU goes through. If that has moved, importing the module is the touch.
 _ENTRIES = {
@@ -35,6 +38,11 @@ def install(patches: Monkeypatches, context: Context) -> None:
         patches.when_imported(name, functools.partial(_answer_bindings, patches, context))
     for name, (library, *entries) in _ENTRIES.items():
         patches.when_imported(name, functools.partial(_watch, patches, context, library, entries))
+    calls = dict.fromkeys(_OF_TORCHS_RUNTIME, lambda *_: 0) | {
+        "cudaMemGetInfo": lambda *_: (context.device.memory,) * 2
+    }
+    runtime = _Answered(_context=context, _name="cudart()", cudaError=types.SimpleNamespace(success=0), **calls)
+    patches.set(torch.cuda, "cudart", lambda: runtime)
     if context.device.is_amd:
         sys.modules["amdsmi"] = _amdsmi(context)
 
