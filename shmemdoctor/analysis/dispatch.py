@@ -30,7 +30,10 @@ def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refu
     if footprint.scratch and not dispatch.has_allocator:
         return Refused(
             Excess("global_scratch", footprint.scratch * max(blocks, 1), 0),
-            Cause("no-allocator", "the kernel needs global scratch memory, as a descriptor that it makes does"),
+            Cause(
+                "no-allocator",
+                "the kernel needs scratch memory in VRAM, usually for a tensor descriptor, and no allocator is set",
+            ),
             "call triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda')) "
             "before the launch, in the thread that makes it",
         )

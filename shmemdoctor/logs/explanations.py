@@ -19,7 +19,7 @@ MEANINGS = {
     "grid": "The driver refused the launch. Triton checks shared memory itself, so the usual cause is a grid with more than 65,535 blocks along its second or third axis.",
     "cooperative_grid": "CUDA error 720: all the blocks of a cooperative grid must run at once, and the GPU does not hold so many.",
     "cluster": "The launch asks for a cluster of more blocks than the GPU allows: 8, or 16 on some.",
-    "global_scratch": "The kernel needs scratch memory in VRAM, as a tensor descriptor that it makes does, and Triton gets that from the program.",
+    "global_scratch": "The kernel needs scratch memory in VRAM, usually for a tensor descriptor, and Triton gets that from the program.",
     "compiler_crash": "The compiler crashed. That is a bug in it, and one such config ends a whole autotune.",
     "invalid_argument": "Too much shared memory is one cause of this error; a grid or a block that is too large is another.",
     "illegal_access": "A kernel touched memory that is not its own. That is usually an indexing bug, and rarely a full device heap.",
