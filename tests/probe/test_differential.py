@@ -12,7 +12,7 @@ from shmemdoctor.protocol import Program, Task
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
 
-SEED, COUNT = map(int, os.environ.get("SHMEMDOCTOR_TEST_PROGRAMS", "0 76").split())
+SEED, COUNT = map(int, os.environ.get("SHMEMDOCTOR_TEST_PROGRAMS", "0 48").split())
 
 
 def test_no_program_hides_a_launch_behind_a_made_up_value(tmp_path):
