@@ -130,3 +130,8 @@ class Space:
             for subset in itertools.combinations(sorted(names), count):
                 for values in itertools.product(*(self.choices(base, name) for name in subset)):
                     yield Candidate(base, tuple(zip(subset, values, strict=True)))
+
+
+def bulk_of(sizes: Iterable[object]) -> int:
+    """Multiplies a setting's tiles and stages, as a rough order of how much memory it needs."""
+    return math.prod(size for size in sizes if type(size) is int and size)

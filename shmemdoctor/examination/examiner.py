@@ -1,6 +1,5 @@
 """Measures one launch and searches for its fix, in a fork that holds the kernel and its arguments as they were."""
 
-import math
 import signal
 import traceback
 from collections.abc import Mapping
@@ -9,16 +8,16 @@ from typing import Any
 
 from shmemdoctor.analysis.causes import causes_of
 from shmemdoctor.analysis.dispatch import grid_refusal
-from shmemdoctor.analysis.limits import excess, fits
+from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, excess, fits
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Candidate, Kind
+from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe, room_elsewhere
 from shmemdoctor.examination.prescriber import Prescriber
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Buffer, Cause, Footprint, Launch, Setting
+from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.source.excerpts import excerpts_for
 
@@ -67,13 +66,13 @@ class Examiner:
         dispatches, device = self._captured.dispatches(), self._context.device
         # Only a binary shows how many blocks run at once, and one config that the driver refuses ends an autotune.
         is_cooperative = any(one.is_cooperative for one in dispatches)
-        is_suspect = any(
-            not one.checks_threads or one.cluster > 1 or grid_refusal(one, device, 1024) for one in dispatches
-        )
         quick = self._context.plan.thoroughness == "quick"
-        footprints = self._first_fit() if quick and not is_cooperative else self._all_configs(whole=is_cooperative)
-        if quick and is_suspect and not is_cooperative:
+        if is_cooperative or not quick:
+            footprints = self._all_configs(whole=is_cooperative)
+        elif any(_may_be_refused(one, device) for one in dispatches):
             footprints = self._measurer.measure(self._captured.configs, "allocation")
+        else:
+            footprints = self._first_fit()
         if not quick and (inherited := self._captured.inherited()):
             outline = replace(self._launch, configs=tuple(config for config, _ in inherited))
             measured = self._measurer.measure([compilation for _, compilation in inherited], "allocation")
@@ -213,6 +212,11 @@ def _may_have_fix(launch: Launch) -> bool:
     return (launch.verdict == "fails" and not launch.is_refused) or (launch.verdict == "broken" and is_late)
 
 
+def _may_be_refused(dispatch: Dispatch, device: Device) -> bool:
+    is_oversized = grid_refusal(dispatch, device, MAX_THREADS_PER_BLOCK) is not None
+    return is_oversized or dispatch.cluster > 1 or not dispatch.checks_threads
+
+
 def _effort(footprint: Footprint) -> tuple[float, int]:
     """Compile time grows with the share of a tile that each thread handles."""
     threads = footprint.threads or 1
@@ -221,5 +225,4 @@ def _effort(footprint: Footprint) -> tuple[float, int]:
 
 def _bulk(setting: Setting, schedule: Mapping[str, Kind]) -> int:
     """Orders configs so that the one most likely to fit comes first. No verdict rests on it."""
-    sizes = (value for name, value in setting.items() if schedule.get(name) != "warps")
-    return math.prod(size for size in sizes if type(size) is int and size)
+    return bulk_of(value for name, value in setting.items() if schedule.get(name) != "warps")

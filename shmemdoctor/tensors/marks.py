@@ -111,5 +111,9 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
             yield from tensors_in(value)
 
 
+def distinct(storages: Iterable[Any]) -> list[Any]:
+    return list({id(storage): storage for storage in storages}.values())
+
+
 def storages_in(values: Iterable[Any]) -> list[Any]:
     return [storage_of(tensor) for tensor in tensors_in(values)]

@@ -1,10 +1,10 @@
 """Passes Triton's launches to the sink, and answers what a script asks of a kernel that was never compiled."""
 
 import contextlib
-import math
 from typing import Any
 
 from shmemdoctor.analysis.limits import fits
+from shmemdoctor.analysis.space import bulk_of
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
@@ -78,5 +78,4 @@ class TritonHost:
 
 
 def _bulk(bound: BoundConfig) -> int:
-    sizes = (*bound.config.kwargs.values(), bound.config.num_stages)
-    return math.prod(size for size in sizes if type(size) is int and size)
+    return bulk_of((*bound.config.kwargs.values(), bound.config.num_stages))

@@ -103,16 +103,17 @@ class Executor:
             raise examined.error
         with self._round.clock_stopped():
             launcher = self._card.loaders[captured.language].launcher(captured, Candidate(config), None)
+        if launcher is None:
+            return
         try:
-            (launcher or int)()
+            launcher()
         except RuntimeError as error:
             examined.error = error
             self.publish(index, replace(launch, observed=Observation(False, error=summary_of(error), agrees=True)))
             raise
-        if launcher:
-            self.publish(index, replace(launch, observed=Observation(True, agrees=False)))
-            message = f"THE PREDICTION WAS WRONG: the driver should have refused {launch.kernel}, and launched it"
-            self._context.gap("prediction-differs", message, launch.site, "please report this")
+        self.publish(index, replace(launch, observed=Observation(True, agrees=False)))
+        message = f"THE PREDICTION WAS WRONG: the driver should have refused {launch.kernel}, and launched it"
+        self._context.gap("prediction-differs", message, launch.site, "please report this")
 
 
 def _decisive_config(launch: Launch) -> int | None:

@@ -48,8 +48,8 @@ def reached_by(effects: Effects) -> list[Any]:
     if not exposed or effects.follows_addresses:
         return exposed
     tensors = list(tensors_of(effects.arguments.values()))
-    tables = {id(storage): storage for one in tensors if _is_table(one) for storage in marks.storages_in([one])}
-    parts = [bytes_of(table)[: table.nbytes() // 8 * 8].view(np.int64) for table in tables.values()]
+    tables = marks.distinct(marks.storages_in(filter(_is_table, tensors)))
+    parts = [bytes_of(table)[: table.nbytes() // 8 * 8].view(np.int64) for table in tables]
     numbers = np.concatenate([np.array(list(_integers(effects.arguments.values())), np.int64), *parts])
     reached = _holding(numbers, exposed)
     for tensor in tensors:
@@ -64,7 +64,7 @@ def reached_by(effects: Effects) -> list[Any]:
 
 def _is_table(tensor: Any) -> bool:
     is_wide = tensor.element_size() == 8 and not tensor.is_floating_point()
-    return bool(is_wide and getattr(marks.storage_of(tensor), "nbytes", int)().__le__(_LARGEST_TABLE))
+    return bool(is_wide and marks.storage_of(tensor).nbytes() <= _LARGEST_TABLE)
 
 
 def _integers(values: Iterable[Any]) -> Iterable[int]:

@@ -34,9 +34,7 @@ class Kernels:
         self._check_arguments(launch.name, effects)
         outputs = _storages(value for name, value in named.items() if name in effects.written)
         if addressed := addresses.reached_by(effects):
-            inputs, outputs = (
-                list({id(one): one for one in (*given, *addressed)}.values()) for given in (inputs, outputs)
-            )
+            inputs, outputs = marks.distinct(inputs + addressed), marks.distinct(outputs + addressed)
         origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
         origins = marks.origins_of(inputs) | origins_in(named.values())
         if self._reads.is_wanted(origin):
@@ -94,4 +92,4 @@ def _is_out_of_reach(tensor: Any) -> bool:
 
 
 def _storages(values: Iterable[Any]) -> list[Any]:
-    return list({id(storage): storage for storage in marks.storages_in(tensors_of(values))}.values())
+    return marks.distinct(marks.storages_in(tensors_of(values)))
