@@ -10,7 +10,7 @@ import time
 import timeit
 from pathlib import Path
 
-RUN = [sys.executable, "-m", "shmemdoctor", "run", "--"]
+RUN = [sys.executable, "-m", "shmemdoctor", "run"]
 TILES = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8}  # with six stages, more than any GPU has
 START = """
 import os, statistics, subprocess, sys, time
@@ -52,16 +52,17 @@ def first_launch() -> None:
     print(time.perf_counter() - started)
 
 
-def later_launches() -> None:
+def later_launches(prefer: str | None = None) -> None:
     import triton
 
     import shmemdoctor
 
     (healed, given), stock = prepared(), triton.runtime.jit.KernelInterface.__getitem__
     plain = triton.jit(healed.fn)
-    shmemdoctor.heal()
+    shmemdoctor.heal(prefer=prefer)
     watching = triton.runtime.jit.KernelInterface.__getitem__
-    stages = healed[(2, 1)](*given, **TILES, num_stages=6).metadata.num_stages
+    healed[(2, 1)](*given, **TILES, num_stages=6)
+    stages = 2  # which fits any GPU
     sides = [
         lambda: stock(plain, (2, 1))(*given, **TILES, num_stages=stages),
         lambda: watching(plain, (2, 1))(*given, **TILES, num_stages=stages),
@@ -86,14 +87,18 @@ def main() -> None:
     print(f"{'':36}{'without':>9}{'with':>9}")
     own = [sys.executable, __file__]
     with tempfile.TemporaryDirectory() as by_hand, tempfile.TemporaryDirectory() as healing:
-        row("interpreter start", *figures([*RUN, sys.executable, "-c", START], healing), "ms")
+        row("interpreter start", *figures([*RUN, "--", sys.executable, "-c", START], healing), "ms")
         for name in ("a heal by stages, cold", "the same at the next start"):
             first = [*own, "first_launch"]
-            row(name, *figures(first, by_hand), *figures([*RUN, *first], healing), "s")
-        stock, fitting, healed = figures([*own, "later_launches"], healing)
+            row(name, *figures(first, by_hand), *figures([*RUN, "--prefer", "closest", "--", *first], healing), "s")
+        stock, fitting, healed = figures([*own, "later_launches", "closest"], healing)
     row("a launch that fits", stock, fitting, "µs")
-    row("a healed launch", stock, healed, "µs")
+    row("a launch healed by stages", stock, healed, "µs")
+    with tempfile.TemporaryDirectory() as by_hand, tempfile.TemporaryDirectory() as healing:
+        row("a heal with the fastest, cold", *figures(first, by_hand), *figures([*RUN, "--", *first], healing), "s")
+        stock, _, healed = figures([*own, "later_launches"], healing)
+    row("a launch healed by a tile", stock, healed, "µs")
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1] if sys.argv[1:] else "main"]()
+    globals()[sys.argv[1] if sys.argv[1:] else "main"](*sys.argv[2:])

@@ -14,12 +14,12 @@ from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
 from shmemdoctor.files.fixes import start_fixes
 from shmemdoctor.gate.scripts import Script, Sweep, swept
-from shmemdoctor.gate.settings import Names, Settings, names_in
+from shmemdoctor.gate.settings import Names, Settings, choice_named, names_in
 from shmemdoctor.hooks.startup.sitecustomize import RUN
 from shmemdoctor.known_cases import as_reported as reporting
 from shmemdoctor.known_cases.registry import Case, find_case, load_cases
 from shmemdoctor.known_cases.smoke import expectations_of
-from shmemdoctor.model import Device, Report
+from shmemdoctor.model import Choice, Device, Report
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task
 from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
@@ -53,6 +53,7 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     until_quiet: float | None = None,
     gpus: int | None = None,
+    prefer: Choice | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Runs a program on each device's virtual GPU, and measures every launch.
@@ -69,7 +70,7 @@ def check(
     settings = Settings(scripts=scripts, timeout=timeout, until_quiet=until_quiet, gpus=gpus)
     settings = settings.with_flags(devices=devices, triton=triton, tune=tune)
     ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
-    settings = settings.with_flags("--", fixes=fixes, **ruling)
+    settings = settings.with_flags("--", fixes=fixes, prefer=prefer, **ruling)
     return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
 
 
@@ -79,20 +80,31 @@ def scan(
     triton: Names = (),
     cases: Folders = (),
     smoke: bool = False,
+    diagnose: bool = True,
     execute: bool | None = None,
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
 ) -> Report:
-    """Measures every case on `devices` and the common ones. `smoke` checks each against its manifest instead."""
+    """Measures every case on `devices` and the common ones. `smoke` checks each against its manifest instead.
+
+    Without `diagnose` it is much faster: a run that fails has no map, cause or fix, and may omit launches that fit.
+    """
     effort = effort_for("default", jobs, timeout, names_in(triton))
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
     asked = placement.asked or placement.local
     tasks: dict[str, list[Task]] = {"triton": [], "cuda": []}
-    for case in known:
+    if left_out := [case.name for case in known if case.lacks_library]:
+        progress.note(f"note: left out {', '.join(left_out)}, which needs TileLang: pip install tilelang")
+    for case in (case for case in known if not case.lacks_library):
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
-        tasks[case.kind] += [_case_task(case, device, placement) for device in _distinct([*asked, *usual])]
+        own = (_case_task(case, device, placement) for device in _distinct([*asked, *usual]))
+        measured = (task for task in own if not (case.kind == "tilelang" and task.device.is_amd))
+        # A manifest promises fixes, and an executed case needs them to get past its failure.
+        tasks["cuda" if case.kind == "cuda" else "triton"] += [
+            replace(one, diagnoses=diagnose or smoke or bool(one.host), finds_fastest=False) for one in measured
+        ]
     report = measure(tasks["triton"], effort, toolchains_for(names_in(triton), progress), progress, portable=False)
     report = replace(report, runs=(*report.runs, *run_cuda_tasks(tasks["cuda"], effort, progress)))
     expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
@@ -117,6 +129,8 @@ def reproduce(
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
     if not as_reported:
+        if found.lacks_library:
+            raise UnsupportedSystemError(f"{case} needs TileLang: pip install tilelang, or add --as-reported")
         chosen = placement.asked or _distinct([*placement.local, found.device])
         tasks = [_case_task(found, device, placement) for device in chosen]
         if found.kind == "cuda":
@@ -128,7 +142,7 @@ def reproduce(
     if execute:
         raise UsageError("--as-reported measures for the reporter's GPU, and cannot be combined with --execute")
     reported = reporting.report_of(found)
-    toolchains = toolchains_for(names_in(triton) or [reported.triton], progress)
+    toolchains = toolchains_for(names_in(triton) or names_in(reported.triton), progress)
     tasks = [reporting.task_for(found, device) for device in placement.asked or [reported.device]]
     report = measure(tasks, replace(effort, paths=reporting.library_paths(reported, progress)), toolchains, progress)
     note = replace(found.note, cause="", fix="")  # those are about the standalone script
@@ -150,18 +164,21 @@ def apply_fixes(path: str | Path) -> None:
     applying.apply_fixes(path)
 
 
-def heal(*, write_fixes: str | Path | None = None) -> None:
+def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None) -> None:
     """From now on, in this process, a launch that overflows goes on with a working setting."""
+    prefer = choice_named(prefer, "")
     if write_fixes:
         start_fixes(Path(write_fixes))
-    elif RUN in os.environ and json.loads(os.environ[RUN])["heals"]:
+    elif not prefer and RUN in os.environ and json.loads(os.environ[RUN])["heals"]:
         return  # `run` has seen to it, and may be keeping the heals
-    heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None)
+    heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer)
 
 
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     program, tolerance = Program("case", str(case.script)), (case.rtol, case.atol)
-    return Task(case.name, program, device, case.tune, host=placement.host(device), tolerance=tolerance)
+    host = None if case.kind == "tilelang" else placement.host(device)  # which is measured only on a virtual GPU
+    task = Task(case.name, program, device, case.tune, host=host, tolerance=tolerance)
+    return replace(task, uses_torch_compile=case.uses_torch_compile)
 
 
 def _distinct(devices: Sequence[Device]) -> list[Device]:

@@ -13,6 +13,7 @@ from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_b
 from shmemdoctor.files.fixes import read_fixes, stored_vetoes
 from shmemdoctor.files.writing import require_writable
 from shmemdoctor.gate.rulings import ruled
+from shmemdoctor.gate.scripts import Script
 from shmemdoctor.gate.settings import MOST_GPUS, Settings
 from shmemdoctor.model import Report
 from shmemdoctor.projects import project_path
@@ -22,6 +23,7 @@ from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.reruns.patches import write_patch
 from shmemdoctor.runner.session import Interrupted
 from shmemdoctor.runner.toolchains import toolchains_for
 
@@ -32,6 +34,7 @@ class _Subject:
     name_in_project: str
     arguments: tuple[str, ...]
     sweep: dict[str, str]
+    command: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Check:
     """What is found is written to this file, and then counts as known."""
     new_fixes: Path | None = None
     """The fixes will be added to this file, so the knobs that it vetoes are not turned."""
+    new_patch: Path | None = None
 
     def of_scripts(self, progress: Progress) -> Report:
         subjects = {}
@@ -58,7 +62,7 @@ class Check:
                 name = shlex.join((script.target, *arguments)) if is_whole else script.target
                 is_file = program.kind != "module" and (program.kind != "command" or os.sep in script.target)
                 own = project_path(Path(script.folder or "", script.target)) if is_file else script.target
-                subjects[name] = _Subject(program, own, arguments, sweep)
+                subjects[name] = _Subject(program, own, arguments, sweep, _command_of(script, program, arguments))
         return self._run(subjects, None, progress)
 
     def of_suite(self, arguments: Sequence[str], spread: Spread, progress: Progress) -> Report:
@@ -75,6 +79,8 @@ class Check:
         if settings.fixes:
             read_fixes(settings.fixes)
         vetoes = tuple(veto for path in (settings.fixes, self.new_fixes) if path for veto in stored_vetoes(path))
+        if self.new_patch:
+            require_writable(self.new_patch)
         if self.new_baseline:
             require_writable(self.new_baseline)
             existing_baseline(self.new_baseline)
@@ -94,6 +100,7 @@ class Check:
             task = replace(
                 task, vetoes=vetoes, roomier=tuple(one for one in larger if one.shared_memory > device.shared_memory)
             )
+            task = replace(task, prefer=settings.prefer)
             tasks.append(replace(task, headroom=settings.headroom.of(device.shared_memory), spread=spread or Spread()))
         toolchains = toolchains_for(settings.triton, progress)
         try:
@@ -104,11 +111,22 @@ class Check:
             written = write_baseline(report, self.new_baseline)
             progress.note(f"recorded {words.count(written, 'launch')} in {self.new_baseline}")
             baseline = read_baseline(self.new_baseline)
-        return ruled(report, settings, baseline)
+        report = ruled(report, settings, baseline)
+        try:
+            patch = (
+                write_patch(path, tasks, report.runs, effort, toolchains, progress)
+                if (path := self.new_patch)
+                else None
+            )
+        except KeyboardInterrupt:  # which holds the runs of the patched program
+            raise Interrupted(report) from None
+        return replace(report, patch=patch)
 
     def _thoroughness(self) -> Thoroughness:
         if self.quick and self.confirm:
             raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
+        if self.quick and self.new_patch:
+            raise UsageError("--write-patch needs the search, which --quick leaves out")
         if self.quick and self.execute:
             raise UsageError("--execute needs the binaries that --quick leaves out: choose one")
         if self.quick and (self.settings.baseline or self.new_baseline or self.settings.headroom.number):
@@ -117,9 +135,15 @@ class Check:
         return "quick" if self.quick else "confirm" if self.confirm else "default"
 
 
+def _command_of(script: Script, program: Program, arguments: tuple[str, ...]) -> tuple[str, ...]:
+    starts = {"script": ("python",), "module": ("python", "-m"), "command": ()}
+    is_here = script.folder is None or script.folder.resolve() == Path.cwd()
+    return (*starts[program.kind], script.target, *arguments) if is_here and program.kind in starts else ()
+
+
 def _described(report: Report, subjects: dict[str, _Subject]) -> Report:
     runs = (
-        replace(run, program=own.name_in_project, arguments=own.arguments, sweep=own.sweep)
+        replace(run, program=own.name_in_project, arguments=own.arguments, sweep=own.sweep, command=own.command)
         for run in report.runs
         for own in [subjects[run.subject]]
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Config, Device, Launch, Notice, Paste, Setting, SuiteItem, Veto
+from shmemdoctor.model import Choice, Config, Device, Launch, Notice, Paste, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
 
 DEFAULT_TIMEOUT = 600.0
@@ -77,6 +77,15 @@ class Task:
     """The virtual machine has this many. By default it has one for each of a launcher's local processes."""
     pastes: tuple[Paste, ...] = ()
     """The program is compiled as if these were written into it."""
+    prefer: Choice | None = None
+    """This setting is recommended. By default that is the fastest if it is clearly faster, or else the closest."""
+    diagnoses: bool = True
+    """Says whether a failure gets its memory map, causes and fixes. If not, it also ends the run's compiling."""
+    finds_fastest: bool = True
+    uses_torch_compile: bool = False
+    """If this is known beforehand, the runs share one import of it."""
+    overlay: str | None = None
+    """This folder holds patched files under their whole paths. The program runs those in place of its own."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The manual's commands, run as it shows them, in a small project that has the files which they name."""
 
 import importlib.metadata
+import itertools
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from shmemdoctor.cuda import nvrtc
 from shmemdoctor.gate.settings import find_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_A_GPU = re.compile(r"--execute|shmemdoctor run ")
+HAS_THE_MANUALS_TRITON = importlib.metadata.version("triton") == "3.8.0"
 DOWNLOADS = re.compile(r"--triton|--as-reported")
 CUDA = "__global__ void k(float* x) { __shared__ float t[64]; t[threadIdx.x] = *x; __syncthreads(); *x = t[1]; }"
 
@@ -28,26 +30,24 @@ def blocks_in(page, languages):
 
 
 def examples():
+    """Yields each block of commands, with the lines that the text block after it says that they print."""
     for page in PAGES:
-        for number, block in enumerate(blocks_in(page, "sh|yaml"), 1):
+        blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        for number, ((language, block), after) in enumerate(itertools.pairwise([*blocks, ("", "")]), 1):
             lines = (
-                re.sub(r"^\W*run: |^pip install \S+ && ", "", line) for line in block.replace("|\n", "| ").splitlines()
+                re.sub(r"^\W*run: |^pip install .*? && ", "", line) for line in block.replace("|\n", "| ").splitlines()
             )
-            # Liger's suite is not in this project.
-            commands = [
-                line
-                for line in lines
-                if re.match(r"shmemdoctor |pytest .*--shmem", line) and "test/transformers" not in line
-            ]
+            commands = [line for line in lines if re.match(r"shmemdoctor |pytest .*--shmem", line)]
             marks = [pytest.mark.download] if DOWNLOADS.search(block) else []
-            if commands:
-                yield pytest.param(commands, id=f"{page.stem}-{number}", marks=marks)
+            if commands and language in ("sh", "yaml"):
+                shown = after[1].splitlines() if after[0] == "text" else []
+                yield pytest.param(commands, shown, id=f"{page.stem}-{number}", marks=marks)
 
 
 @pytest.fixture
 def project(tmp_path):
     make_project(tmp_path)
-    (settings,) = blocks_in(ROOT / "docs/ci.md", "toml")
+    (settings,) = blocks_in(ROOT / "docs/shipping.md", "toml")
     with (tmp_path / "pyproject.toml").open("a") as file:
         file.write(settings)
     shutil.copytree(ROOT / "cases", tmp_path / "cases")
@@ -73,18 +73,33 @@ def shell(command, folder):
     )
 
 
-@pytest.mark.parametrize("commands", list(examples()))
-def test_the_commands_work(project, commands):
+@pytest.mark.parametrize(("commands", "shown"), list(examples()))
+def test_the_commands_work(project, commands, shown):
+    printed = []
     for command in commands:
         done = shell(command, project)
-        if NEEDS_A_GPU.search(command):
-            assert re.search(r"needs a GPU|No CUDA GPUs|NVIDIA driver|not compiled with CUDA", done.stderr), done.stderr
-            continue
-        shows_a_failure = "layer-norm-bwd/standalone.py" in command
+        shows_a_failure = "layer-norm-bwd/standalone.py" in command and " --fixes " not in command
         assert done.returncode == shows_a_failure, f"{command}\n{done.stdout}\n{done.stderr}"
-        if shows_a_failure and importlib.metadata.version("triton") == "3.8.0":
-            (shown,) = blocks_in(ROOT / "README.md", "text")
-            assert set(shown.splitlines()) <= set(done.stdout.splitlines())
+        printed += done.stdout.splitlines()
+    assert set(shown) <= set(printed) or not HAS_THE_MANUALS_TRITON
+
+
+def test_the_readme_leads_from_a_log_to_a_confirmed_fix(project):
+    shutil.copy(project / "cases/layer-norm-bwd/standalone.py", project / "train.py")
+    (project / "fixes.toml").unlink()
+    commands = "".join(blocks_in(ROOT / "README.md", "console")[:2]).splitlines()
+    results = [shell(command, project) for command in commands]
+    assert [done.returncode for done in results] == [0, 1, 1, 0, 1]
+    assert all(re.search(r"No CUDA GPUs|NVIDIA driver|not compiled with CUDA", results[n].stderr) for n in (1, 4))
+
+
+@pytest.mark.skipif(not HAS_THE_MANUALS_TRITON, reason="the figures are those of 3.8.0")
+def test_the_picture_shows_what_is_printed_today(monkeypatch):
+    def words_in(svg):
+        return "".join(re.findall(r"<text[^>]*>([^<]*)", svg))
+
+    monkeypatch.chdir(ROOT)
+    assert words_in(runpy.run_path("docs/picture.py")["picture"]()) == words_in((ROOT / "docs/check.svg").read_text())
 
 
 def test_the_python_example_runs(project):

@@ -161,3 +161,20 @@ def test_run_heals_before_a_capture_and_inside_one(tmp_path):
     for how in ("healed: ", "healed as remembered: "):
         result = cli("run", "--device", "a10", script, **caches)
         assert (result.code, result.out, result.err.count(how)) == (0, "NVIDIA A10\n", 2), result.err
+
+
+RIVALS = """
+    a, b, c, *sizes = operands(4096)
+    matmul[tiles](a, b, c, *sizes, BM=256, BN=128, BK=256, num_stages=2, num_warps=8)
+    torch.testing.assert_close(c, a @ b, atol=0.5, rtol=0.02)
+"""
+
+
+def test_the_shortlist_is_timed_by_execute_and_by_run(tmp_path):
+    script = write_script(tmp_path, RIVALS)
+    (run,) = cli("check", "--execute", "--format", "json", script).json["runs"]
+    (launch,) = run["launches"]
+    times = [fix["speed"]["milliseconds"] for fix in launch["shortlist"]]
+    assert (run["gaps"], len(times) >= 5, launch["fastest"]["speed"]["milliseconds"]) == ([], True, min(times))
+    result = cli("run", script, TRITON_CACHE_DIR=tmp_path / "triton", SHMEMDOCTOR_CACHE_DIR=tmp_path)
+    assert (result.code, "times as fast as the least change, timed on NVIDIA" in result.err) == (0, True), result.err

@@ -1,4 +1,4 @@
-"""The import rules of the layout, which docs/how-it-works.md draws. They have no exceptions."""
+"""The import rules of the layout, which docs/contributing.md outlines. They have no exceptions."""
 
 import ast
 import graphlib
@@ -31,7 +31,8 @@ MAY_IMPORT = {
     "known_cases": {"runner", "devices"} | BASE,
     "cuda": {"cuda.tools", "runner", "analysis"} | BASE,
     "cuda.tools": BASE,
-    "runner": {"devices", "analysis"} | BASE,
+    "runner": {"devices", "analysis", "patching"} | BASE,
+    "patching": {"analysis"} | BASE,
     "probe": PROBE | SCRIPT | BASE,
     "probe.suite": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
     "probe.real_gpu": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
@@ -41,7 +42,10 @@ MAY_IMPORT = {
     "examination": INNER | BASE,
     "languages": {"languages.interface", "hooks"},
     "languages.inductor": {"languages.triton"} | TRITON | BASE,
+    "languages.tilelang": TRITON | BASE,
+    "languages.helion": {"languages.triton"} | TRITON | BASE,
     "languages.triton": TRITON | BASE,
+    "languages.cute": TRITON | BASE,
     "languages.interface": {"analysis", "source", "isolation"} | BASE,
     **dict.fromkeys(("devices", "gate", "tensors", "source", "isolation"), BASE),
     "analysis": {"model"},
@@ -113,6 +117,9 @@ def test_only_what_runs_beside_a_script_imports_torch():
         "probe",
         "languages.triton",
         "languages.inductor",
+        "languages.tilelang",
+        "languages.helion",
+        "languages.cute",
         "tensors",
         "source",
         "runtime",

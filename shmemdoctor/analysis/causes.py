@@ -47,7 +47,7 @@ def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterato
         )
     if observed.narrow_need is not None:
         enough = observed.narrow_need <= device.shared_memory
-        config = " in the least config" if len(launch.configs) > 1 else ""
+        config = " in the smallest config" if len(launch.configs) > 1 else ""
         yield Cause(
             "half-precision-fits" if enough else "half-precision-does-not-fit",
             f"with {', '.join(observed.narrowed)} in 16 bits it needs {observed.narrow_need} B{config}, "
@@ -84,8 +84,8 @@ def _first_config(launch: Launch, required: int) -> Iterator[Cause]:
     if len(launch.configs) > 1:
         yield Cause(
             "first-config",
-            f"the error shows only the first config's need; all {len(launch.configs)} fail, "
-            f"and the least needs {least} B" + ("" if least < required else " too"),
+            f"none of the {len(launch.configs)} configs fits; the error is about the first"
+            + (f", and the smallest needs {least} B" if least < required else ", and no other needs less"),
         )
 
 
@@ -126,7 +126,11 @@ def _knobs(launch: Launch, steps: Sequence[Step], required: int) -> Iterator[Cau
         else:
             yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled: a smaller one gives another result")
     if free := [step for step in moving if step not in stuck]:
-        effects = (f"{step.knob} {step.written} → {step.value}: {step.shared - required:+} B" for step in free)
+        effects = (
+            f"{step.knob} {step.written} → {step.value} {'saves' if step.shared < required else 'adds'} "
+            f"{abs(step.shared - required)} B"
+            for step in free
+        )
         yield Cause("knob-effect", "; ".join(effects))
     if inert := [f"{step.knob} {step.written} → {step.value}" for step in steps if step.shared == required]:
-        yield Cause("knob-no-effect", f"no effect on the need: {'; '.join(inert)}")
+        yield Cause("knob-no-effect", f"no memory is saved by {' or by '.join(inert)}")

@@ -13,7 +13,8 @@ from typing import Literal, Protocol
 
 from shmemdoctor.analysis.dispatch import Refused
 from shmemdoctor.analysis.limits import blocks_per_sm, fits
-from shmemdoctor.analysis.space import Candidate, Knob, Space
+from shmemdoctor.analysis.space import Candidate, Space, steps_from
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
 from shmemdoctor.model import Basis, Device, Fix, Footprint, Refusal, Setting
 
 HEAVY_SPILL = 1024  # bytes of stack a thread
@@ -48,6 +49,8 @@ class Evaluator(Protocol):
     def measure(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
 
     def compile(self, candidates: Sequence[Candidate]) -> list[Footprint]: ...
+
+    def work(self, candidates: Sequence[Candidate]) -> list[Work | UnmodelledError]: ...
 
     def refusal(self, candidate: Candidate, *, as_written: bool = False) -> Refused | None:
         """Returns why the driver would refuse the compiled candidate, on its own grid or on the author's."""
@@ -90,6 +93,10 @@ class Search:
         self._footprints.clear()
         self.space = self.space.without(dropped)
 
+    def inherit(self, other: "Search") -> None:
+        """Takes over what a search of the same launch has confirmed and ruled out."""
+        self._fixes, self._safety, self._barred = dict(other._fixes), dict(other._safety), dict(other._barred)
+
     def closest(self) -> Fix | None:
         candidate, fix = self._closest()
         self._recommended = candidate and self.space.identity(candidate)
@@ -113,7 +120,7 @@ class Search:
     def _with_relief(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
             relieved = self.space.relieved(candidate)
-            if relieved and not fits(self._measure([relieved])[0], self.device):
+            if relieved and not fits(self.measure([relieved])[0], self.device):
                 relieved = None
             if relieved and not self._fixes:
                 self.evaluator.compile([candidate, relieved])  # side by side, since each takes seconds
@@ -201,7 +208,7 @@ class Search:
             for one in (*self.rejected, *self.unproven)
         ):
             return
-        (footprint,) = self._measure([candidate])
+        (footprint,) = self.measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
         refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
         (self.rejected if safety.outcome == "different" else self.unproven).append(refusal)
@@ -209,20 +216,20 @@ class Search:
     def _is_declared(self, candidate: Candidate) -> bool:
         return all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
 
-    def _is_open(self, candidate: Candidate) -> bool:
+    def is_open(self, candidate: Candidate) -> bool:
         if candidate in self._safety and not self._accepts(candidate):
             return False
         return all(value > self._barred.get(name, 0) for name, value in candidate.changes)
 
     def _safe_so_far(self) -> list[tuple[Candidate, Footprint]]:
-        return [pair for pair in self._footprints.values() if self._is_open(pair[0]) and not pair[1].problem]
+        return [pair for pair in self._footprints.values() if self.is_open(pair[0]) and not pair[1].problem]
 
     def _stopped(self) -> bool:
         is_stopped = self.evaluator.out_of_time() or self._crashes >= _MAX_CRASHES
         self.cut_short |= is_stopped
         return is_stopped
 
-    def _measure(self, candidates: Iterable[Candidate]) -> list[Footprint]:
+    def measure(self, candidates: Iterable[Candidate]) -> list[Footprint]:
         keyed = [(self.space.identity(candidate), candidate) for candidate in candidates]
         missing = {key: candidate for key, candidate in keyed if key not in self._footprints}
         measured = self.evaluator.measure(list(missing.values()))
@@ -232,29 +239,29 @@ class Search:
 
     def _fitting_by_rank(self) -> Iterator[Candidate]:
         listed = [Candidate(base) for base in self.space.usable]  # one fits where another crashes the compiler
-        yield from (one for one, found in zip(listed, self._measure(listed), strict=True) if fits(found, self.device))
+        yield from (one for one, found in zip(listed, self.measure(listed), strict=True) if fits(found, self.device))
         for group in self.space.by_rank():
             if self._stopped() or len(self._footprints) > _MAX_MEASUREMENTS:
                 self.cut_short = True
                 yield from self._fitting_found_by_descent()
                 return
-            hopeful = self._hopeful([candidate for candidate in group if self._is_open(candidate)])
-            pairs = [pair for pair in zip(hopeful, self._measure(hopeful), strict=True) if fits(pair[1], self.device)]
+            hopeful = self._hopeful([candidate for candidate in group if self.is_open(candidate)])
+            pairs = [pair for pair in zip(hopeful, self.measure(hopeful), strict=True) if fits(pair[1], self.device)]
             pairs.sort(key=lambda pair: (-(pair[1].shared or 0), self._work_per_thread(pair[0])))
-            yield from (candidate for candidate, _ in pairs if self._is_open(candidate))
+            yield from (candidate for candidate, _ in pairs if self.is_open(candidate))
 
     def _fitting_found_by_descent(self) -> Iterator[Candidate]:
         self._explore()
         pairs = [pair for pair in self._safe_so_far() if fits(pair[1], self.device)]
         pairs.sort(key=lambda pair: (self.space.rank(pair[0]), -(pair[1].shared or 0)))
-        yield from (candidate for candidate, _ in pairs if self._is_open(candidate))
+        yield from (candidate for candidate, _ in pairs if self.is_open(candidate))
 
     def _hopeful(self, group: list[Candidate]) -> list[Candidate]:
         """Drops the candidates whose knobs, all turned right down, still need several times the limit."""
         if self.space.size() <= _SMALL_SPACE or all(len(candidate.changes) == 1 for candidate in group):
             return group
         corners = [self._corner(candidate, dict(candidate.changes)) for candidate in group]
-        pairs, most = zip(group, self._measure(corners), strict=True), _HOPELESS * self.device.shared_memory
+        pairs, most = zip(group, self.measure(corners), strict=True), _HOPELESS * self.device.shared_memory
         return [candidate for candidate, corner in pairs if (corner.shared or 0) <= most]
 
     def _corner(self, candidate: Candidate, names: Iterable[str]) -> Candidate:
@@ -268,11 +275,11 @@ class Search:
     def _explore(self) -> None:
         """Measures enough settings to have met the smallest."""
         listed = [Candidate(base) for base in self.space.usable]
-        self._measure(listed)
+        self.measure(listed)
         if self.space.size() <= _SMALL_SPACE:
-            self._measure(filter(self._is_open, itertools.chain.from_iterable(self.space.by_rank())))
+            self.measure(filter(self.is_open, itertools.chain.from_iterable(self.space.by_rank())))
             return
-        self._measure(self._canonical(self.space.setting(self._corner(base, self.space.knobs)) for base in listed))
+        self.measure(self._canonical(self.space.setting(self._corner(base, self.space.knobs)) for base in listed))
         reached, warps = None, self.space.warps and self.space.warps.name
         while (pairs := self._safe_so_far()) and not self._stopped():
             best = min(pairs, key=self._by_size)
@@ -280,11 +287,11 @@ class Search:
                 return
             reached = self._by_size(best)[:3]
             near = self._canonical(self._neighbours(setting := self.space.setting(best[0])))
-            for candidate, footprint in zip(near, self._measure(near), strict=True):
+            for candidate, footprint in zip(near, self.measure(near), strict=True):
                 other = self.space.setting(candidate)
                 is_rival = 1 < (footprint.shared or 0) / (best[1].shared or 1) < _RIVAL
                 if is_rival and any(other[name] != setting[name] for name in other if name != warps):
-                    self._measure(self._canonical(self._other_warps(other)))
+                    self.measure(self._canonical(self._other_warps(other)))
 
     def _other_warps(self, setting: Setting) -> list[Setting]:
         warps = self.space.warps
@@ -296,12 +303,12 @@ class Search:
         yield from self._other_warps(setting)
         for knob in self.space.knobs.values():
             if knob is not warps:
-                for step in _steps(setting, knob):
+                for step in steps_from(setting, knob):
                     yield step
-                    yield from _steps(step, warps) if warps else ()
+                    yield from steps_from(step, warps) if warps else ()
 
     def _canonical(self, settings: Iterable[Setting]) -> list[Candidate]:
-        return [found for setting in settings if (found := self.space.nearest(setting)) and self._is_open(found)]
+        return [found for setting in settings if (found := self.space.nearest(setting)) and self.is_open(found)]
 
     def _by_size(self, pair: tuple[Candidate, Footprint]) -> tuple[object, ...]:
         candidate, footprint = pair
@@ -324,9 +331,3 @@ class Search:
         tiles = (setting.get(name) for name, knob in self.space.knobs.items() if knob.kind == "tile")
         warps = setting.get(self.space.warps.name) if self.space.warps else 1
         return math.prod(value for value in tiles if type(value) is int) / int(warps or 1)
-
-
-def _steps(setting: Setting, knob: Knob) -> Iterator[Setting]:
-    if setting.get(knob.name) in knob.values:
-        at = knob.values.index(setting[knob.name])
-        yield from ({**setting, knob.name: knob.values[i]} for i in (at - 1, at + 1) if 0 <= i < len(knob.values))

@@ -141,6 +141,13 @@ class Space:
                     yield Candidate(base, tuple(zip(subset, values, strict=True)))
 
 
+def steps_from(setting: Setting, knob: Knob) -> Iterator[Setting]:
+    """Yields the setting with the knob one value lower, and then with it one higher."""
+    if setting.get(knob.name) in knob.values:
+        at = knob.values.index(setting[knob.name])
+        yield from ({**setting, knob.name: knob.values[i]} for i in (at - 1, at + 1) if 0 <= i < len(knob.values))
+
+
 def bulk_of(sizes: Iterable[object]) -> int:
     """Multiplies a setting's tiles and stages, as a rough order of how much memory it needs."""
     return math.prod(size for size in sizes if type(size) is int and size)

@@ -7,6 +7,7 @@ from shmemdoctor.analysis.dispatch import is_undecided, refusal_of
 from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.model import Cause, Config, Device, Dispatch, Footprint, Launch, Notice, Problem, RunVerdict
 
+NO_BINARY = Problem("fault", "no config was compiled to a binary")
 _NOT_MEASURED = Problem("fault", "not every config was measured")
 _UNKNOWN_CAPACITY = Problem("fault", "how many blocks of this cooperative grid the GPU holds at once is not known")
 _ONE_CONFIG = Cause("one-config", "other configs would launch, but the autotuner does not catch this error")
@@ -55,10 +56,10 @@ def _judge_loading(launch: Launch, footprints: Sequence[Footprint], device: Devi
         return replace(launch, verdict="incomplete", problem=unanswered)
     if any(config.fits is None for config in configs):
         return replace(launch, verdict="incomplete", problem=_NOT_MEASURED)
-    if any(footprint.measured == "binary" for footprint in fitting):
+    if any(footprint.measured == "binary" or footprint.is_conclusive for footprint in fitting):
         return replace(launch, verdict="fits", required=_largest(fitting))
     if fitting:
-        return replace(launch, verdict="incomplete", problem=Problem("fault", "no config was compiled to a binary"))
+        return replace(launch, verdict="incomplete", problem=NO_BINARY)
     if excesses:
         first = excesses[0]
         return replace(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -21,6 +22,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
+# With no flags there is nothing to parse, and loading typer's parser takes longer than these do.
+_BARE: dict[tuple[str, ...], Callable[[], None]] = {("cases",): listing.cases, ("devices",): listing.devices}
 
 app.command()(measuring.scan)
 app.command()(measuring.reproduce)
@@ -51,7 +54,8 @@ def _root(
 def main() -> NoReturn:
     """This is the one place where exceptions become messages."""
     try:
-        code = app(prog_name="shmemdoctor", standalone_mode=False)
+        bare = _BARE.get(tuple(sys.argv[1:]))
+        code = bare() if bare else app(prog_name="shmemdoctor", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         code = Exit.INTERRUPTED

@@ -1,5 +1,6 @@
 """Implements `check`, which measures the user's own programs."""
 
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from shmemdoctor.cli.options import (
     Jobs,
     Module,
     Output,
+    Prefer,
     ScriptArguments,
     Timeout,
     Tritons,
@@ -57,6 +59,11 @@ def check(
     write_fixes: Annotated[
         Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add the working settings to this file.")
     ] = None,
+    write_patch: Annotated[
+        Path | None,
+        typer.Option("--write-patch", metavar="FILE", help="Write the fixes as a checked diff of the source."),
+    ] = None,
+    prefer: Prefer = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option("--ignore", metavar="KERNEL", help="A kernel, or a pattern, that does not count."),
@@ -104,7 +111,7 @@ def check(
     measuring = {"devices": device, "triton": triton, "tune": tune, "fixes": fixes, "timeout": timeout}
     measuring |= {"until_quiet": until_quiet, "gpus": gpus}
     ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
-    settings = chosen_settings(config, no_config, write_baseline, "--", **measuring, **ruling)
+    settings = chosen_settings(config, no_config, write_baseline, "--", prefer=prefer, **measuring, **ruling)
     if script is None and (module or not settings.scripts):
         where = settings.file or "pyproject.toml"
         no_script = f"name a SCRIPT or a command after --, or list 'scripts' under [tool.shmemdoctor] in {where}"
@@ -117,9 +124,13 @@ def check(
     settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep or ())))
     if write_fixes:
         _require_fixes_writable(write_fixes, quick=quick)
-    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline, write_fixes).of_scripts
+    if write_patch:
+        _require_own_file(write_patch, [*settings.files, write_baseline, write_fixes])
+    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline, write_fixes, write_patch).of_scripts
     destination = Destination(format_name, output, FORMATS, verbose=verbose)
-    report = destination.spare(*settings.files, write_baseline, write_fixes).deliver(work, is_useful_in_part=True)
+    report = destination.spare(*settings.files, write_baseline, write_fixes, write_patch).deliver(
+        work, is_useful_in_part=True
+    )
     if write_fixes:
         _write_fixes(report, write_fixes)
     return exit_of_check(report)
@@ -131,9 +142,18 @@ def _require_fixes_writable(path: Path, *, quick: bool) -> None:
     require_writable(path)
 
 
+def _require_own_file(patch: Path, others: list[Path | None]) -> None:
+    if patch.suffix == ".py" or patch.resolve() in (other.resolve() for other in others if other):
+        raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
+
+
 def _write_fixes(report: Report, path: Path) -> None:
     written = shmemdoctor.write_fixes(report, path)
     failures = (launch for launch, _ in words.findings(report.runs))
-    left = [launch.kernel for launch in failures if not (launch.closest and launch.closest.recipe)]
+    left = [launch.kernel for launch in failures if not (launch.fix and launch.fix.recipe)]
     without = f"; there is none to apply for {words.listed(left)}" if left else ""
     print(words.printable(f"wrote {words.count(written, 'fix')} to {path}{without}"), file=sys.stderr)
+    if written:
+        flag, command = f"--fixes {shlex.quote(str(path))}", words.command_text(report.runs[0])
+        steps = f"to confirm it, check again with {flag}. To use it:\n  shmemdoctor run {flag} -- {command}"
+        print(words.printable(steps), file=sys.stderr)

@@ -28,8 +28,9 @@ def scan(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Exit:
     """Measure every known failure on the common GPUs."""
-    work = functools.partial(shmemdoctor.scan, smoke=smoke, **_flags(device, triton, cases, execute, jobs, timeout))
-    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work)
+    flags = _flags(device, triton, cases, execute, jobs, timeout)
+    work = functools.partial(shmemdoctor.scan, smoke=smoke, diagnose=verbose or format_name != "text", **flags)
+    report = Destination(format_name, output, FORMATS, verbose=verbose).deliver(work, is_live=True)
     outcomes = {expectation.outcome for expectation in report.expectations}
     return exit_for(failed="violated" in outcomes, complete=report.is_complete and "unchecked" not in outcomes)
 

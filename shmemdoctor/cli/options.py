@@ -66,6 +66,15 @@ Timeout = Annotated[
         help="Time for the script on each device (default 600) and for one compile (120).",
     ),
 ]
+Prefer = Annotated[
+    str | None,
+    typer.Option(
+        "--prefer",
+        metavar="SETTING",
+        help="fastest, closest or smallest. Default: the fastest if it is clearly faster, or else the closest.",
+        autocompletion=lambda: ("fastest", "closest", "smallest"),
+    ),
+]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config and buffer.")
 ]

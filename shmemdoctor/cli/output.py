@@ -34,12 +34,12 @@ class Destination:
             raise UsageError(f"the report would overwrite {self._path}, which this command uses: write it elsewhere")
         return self
 
-    def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False) -> Report:
+    def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False, is_live: bool = False) -> Report:
         from shmemdoctor.cli.progress import terminal_progress
         from shmemdoctor.runner.session import Interrupted
 
         try:
-            with terminal_progress() as progress:
+            with terminal_progress(terminal_view(False) if is_live else None) as progress:
                 report = work(progress=progress)
         except Interrupted as interrupt:
             if is_useful_in_part:

@@ -2,7 +2,10 @@
 
 import re
 import sys
+from collections.abc import Iterator
 
+from shmemdoctor.model import Run
+from shmemdoctor.report import View
 from shmemdoctor.report.words import count, printable
 from shmemdoctor.runner.progress import Progress
 
@@ -18,6 +21,7 @@ class PlainProgress(Progress):
         self._runs, self._quiet_periods = 0, 0.0
         self._speaker: str | None = None
         self._unfinished: dict[str, str] = {}
+        self._noted: set[str] = set()
 
     def __enter__(self) -> Progress:
         return self
@@ -32,7 +36,7 @@ class PlainProgress(Progress):
 
     def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
         if (periods := quiet_seconds // _SECONDS_BETWEEN_NOTES) > self._quiet_periods:
-            self.note(f"{_found(device, kernels, quiet_seconds)}; --until-quiet stops a program that goes on")
+            self._show(f"{_found(device, kernels, quiet_seconds)}; --until-quiet stops a program that goes on")
         self._quiet_periods = periods
 
     def printed(self, run: str, text: str) -> None:
@@ -41,23 +45,34 @@ class PlainProgress(Progress):
         if not ended:
             return
         if self._runs > 1 and run != self._speaker:
-            self.note(f"--- {run}")
+            self._show(f"--- {run}")
         self._speaker = run
         # A line that redraws itself is shown as it ended.
-        self.note("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _COLORS.sub("", lines).split("\n")))
+        self._show("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _COLORS.sub("", lines).split("\n")))
 
     def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._show(text)
+
+    def _show(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
 class BarProgress(PlainProgress):
     def __init__(self) -> None:
         from rich import progress
-        from rich.console import Console
+        from rich.console import Console, RenderableType
         from rich.table import Column
 
         super().__init__()
-        self._bar = progress.Progress(
+        above = self._above = list[RenderableType]()
+
+        class Bar(progress.Progress):
+            def get_renderables(self) -> Iterator[RenderableType]:
+                yield from (*above, *super().get_renderables())
+
+        self._bar = Bar(
             progress.BarColumn(16),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
@@ -91,13 +106,47 @@ class BarProgress(PlainProgress):
     def finished(self) -> None:
         self._bar.advance(self._task)
 
-    def note(self, text: str) -> None:
+    def _show(self, text: str) -> None:
         self._bar.console.out(printable(text), highlight=False)
+
+
+class PlainScan(PlainProgress):
+    """Gives each result a line, since a log cannot be drawn again."""
+
+    def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
+        """A case ends by itself."""
+
+    def measured(self, run: Run) -> None:
+        if run.verdict != "not_applicable":
+            self._show(f"{run.subject} on {run.device.name}: {run.verdict}")
+
+
+class LiveScan(BarProgress):
+    """Fills the table above the bar, until the report takes its place."""
+
+    def __init__(self, view: View) -> None:
+        super().__init__()
+        self._view, self._measured = view, list[Run]()
+
+    def measured(self, run: Run) -> None:
+        from rich.text import Text
+
+        from shmemdoctor.report.content import matrix
+        from shmemdoctor.report.page import Page
+
+        self._measured.append(run)
+        page = Page(self._view)
+        matrix.draw(page, matrix.by_subject(self._measured), with_legend=False)
+        self._above[:] = [Text.from_ansi(page.finish())]
+        self._bar.refresh()
 
 
 def _found(device: str, kernels: int, quiet_seconds: float) -> str:
     return f"{device}: {count(kernels, 'kernel')}, nothing new for {quiet_seconds:.0f} s"
 
 
-def terminal_progress() -> PlainProgress:
+def terminal_progress(table: View | None = None) -> PlainProgress:
+    """With a view for `table`, results are shown as they come."""
+    if table:
+        return LiveScan(table) if sys.stderr.isatty() else PlainScan()
     return BarProgress() if sys.stderr.isatty() else PlainProgress()

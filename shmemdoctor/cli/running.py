@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from shmemdoctor.cli import completion
-from shmemdoctor.cli.options import Module, ScriptArguments, names_a_command
+from shmemdoctor.cli.options import Module, Prefer, ScriptArguments, names_a_command
 from shmemdoctor.errors import UsageError
 
 
@@ -26,6 +26,7 @@ def run(
     write_fixes: Annotated[
         Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add each heal to this file.")
     ] = None,
+    prefer: Prefer = None,
     device: Annotated[
         str | None,
         typer.Option(
@@ -39,6 +40,7 @@ def run(
 ) -> None:
     """Run your command on the real GPU, and heal each launch that overflows."""
     from shmemdoctor.files.fixes import read_fixes, start_fixes
+    from shmemdoctor.gate.settings import choice_named
     from shmemdoctor.hooks.programs import become
     from shmemdoctor.hooks.startup import sitecustomize as hook
     from shmemdoctor.runner.programs import program_for
@@ -50,7 +52,7 @@ def run(
     program = program_for(script, arguments or (), module=module, command=names_a_command(context))
     if program.kind == "notebook":
         raise UsageError(f"{script} is a notebook: call `shmemdoctor.heal()` in its first cell instead")
-    settings = {**_devices(device), "heals": heal or not fixes, "id": uuid.uuid4().hex}
+    settings = {**_devices(device), "heals": heal or not fixes, "prefer": choice_named(prefer), "id": uuid.uuid4().hex}
     if write_fixes:
         start_fixes(write_fixes)
     settings |= {name: path and str(path.absolute()) for name, path in (("fixes", fixes), ("write_fixes", write_fixes))}

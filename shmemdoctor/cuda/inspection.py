@@ -85,6 +85,7 @@ def _launch(code: Code, device: Device, site: str, threads: int | None, dynamic:
     shared, resource = code.static_shared + dynamic, excess.resource if excess else None
     setting: Setting = {name: value for name, value in (("threads", threads), ("dynamic_shared", dynamic)) if value}
     return Launch(
+        language="cuda",
         kernel=binaries.demangled(code.name),
         site=site,
         verdict="fails" if excess else "fits",

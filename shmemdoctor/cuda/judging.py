@@ -55,6 +55,7 @@ def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | N
         kernel.setting, shared, fits, "binary" if found.code else None, None, kernel.threads, resource, found.problem
     )
     launch = Launch(kernel.name, site, "fits", required=shared, available=device.shared_memory, configs=(config,))
+    launch = replace(launch, language="cuda")
     if found.problem or not found.code:
         return replace(
             launch, verdict="incomplete" if fits is None else "broken", required=None, problem=found.problem

@@ -13,13 +13,25 @@ _PLACE = re.compile(r"%\w+|(?<=\[)[A-Za-z_$][\w$]*")
 
 def heap_requests(ptx: str) -> list[int | None]:
     """Returns the bytes of each call of malloc in the code, or None where they are computed at run time."""
-    calls = re.findall(r"st\.param\.\w+\s+\[\w+(?:\+0)?\],\s*([^;]+);[^;]*;\s*call[\w.]*\s+\(\w+\),\s*malloc\b", ptx)
+    bodies = (body for *_, body in _FUNCTION.findall(re.sub(r"//.*", "", ptx)))
     sizes = [
-        call if call.isdigit() else "".join(re.findall(rf"mov\.\w+\s+{re.escape(call)},\s*(\d+);", ptx)[:1])
-        for call in calls
+        _constant(call[2].strip(), body, call.start())
+        for body in bodies
+        for call in _CALL.finditer(body)
+        if call[1] == "malloc"
     ]
     missed = len(re.findall(r"\),\s*malloc\b", ptx)) - len(sizes)
-    return [*(int(size) if size else None for size in sizes), *[None] * missed]
+    return [*sizes, *[None] * missed]
+
+
+def _constant(parameter: str, body: str, call: int) -> int | None:
+    """Compilers differ in what they put between the store of an argument and its call."""
+    stores = re.findall(rf"st\.param\.\w+\s+\[{re.escape(parameter)}(?:\+0)?\],\s*([^;]+);", body[:call])
+    value = stores[-1] if stores else ""
+    writes = re.findall(rf"([\w.]+)\s+{re.escape(value)},\s*([^;]+);", body) if value.startswith("%") else []
+    if len(writes) == 1 and writes[0][0].startswith("mov."):
+        value = writes[0][1]
+    return int(value) if value.isdigit() else None
 
 
 def has_atomic_on_local(ptx: str) -> bool:

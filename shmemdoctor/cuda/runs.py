@@ -37,9 +37,11 @@ def run_cuda_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) ->
     """A case that cannot be compiled here for want of NVRTC is left out, with a note."""
     subjects = list(dict.fromkeys(task.subject for task in tasks))
     with ThreadPoolExecutor(machine.usable_jobs(effort.jobs)) as threads:
-        results = list(
-            threads.map(lambda name: _case([t for t in tasks if t.subject == name], effort.timeout), subjects)
-        )
+        results = []
+        for runs in threads.map(lambda name: _case([t for t in tasks if t.subject == name], effort.timeout), subjects):
+            results.append(runs)
+            for run in runs:
+                progress.measured(run)
     if left_out := [name for name, runs in zip(subjects, results, strict=True) if not runs]:
         progress.note(f"note: left out {', '.join(left_out)}, which need NVRTC: {HOW_TO_GET}")
     return [run for runs in results for run in runs]

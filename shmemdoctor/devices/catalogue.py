@@ -23,6 +23,7 @@ def products() -> tuple[Device, ...]:
     devices = []
     for name, entry in entries.items():
         architecture = _data()["architectures"][entry["arch"]]
+        figures = architecture["limits"] | architecture.get("rates", {})
         nominal = entries[architecture["representative"]] | entry
         devices.append(
             Device(
@@ -31,7 +32,7 @@ def products() -> tuple[Device, ...]:
                 driver_name=entry["driver_name"],
                 multiprocessors=nominal["multiprocessors"],
                 memory=nominal["memory_gib"] * 2**30,
-                **{field: limit["value"] for field, limit in architecture["limits"].items() if field in known},
+                **{field: figure["value"] for field, figure in figures.items() if field in known},
             )
         )
     return tuple(devices)

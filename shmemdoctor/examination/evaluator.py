@@ -6,6 +6,7 @@ from dataclasses import replace
 from shmemdoctor.analysis.dispatch import Refused, refusal_of
 from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import SafetyCheck
@@ -31,6 +32,19 @@ class LaunchEvaluator:
 
     def compile(self, candidates: Sequence[Candidate]) -> list[Footprint]:
         return self.measure(candidates, "binary")
+
+    def work(self, candidates: Sequence[Candidate]) -> list[Work | UnmodelledError]:
+        return list(map(self._work, candidates, self.measure(candidates, "code")))
+
+    def _work(self, candidate: Candidate, footprint: Footprint) -> Work | UnmodelledError:
+        if not footprint.code:
+            return UnmodelledError(f"{self._captured.compiler} does not show its IR")
+        try:
+            return self._captured.work(candidate, footprint.code)
+        except UnmodelledError as error:
+            return error
+        except Exception as error:  # IR of a form that no rule foresaw must not cost the launch its fix
+            return UnmodelledError(f"its IR could not be read ({type(error).__name__})")
 
     def refusal(self, candidate: Candidate, *, as_written: bool = False) -> Refused | None:
         dispatch = self._captured.dispatch(Candidate(candidate.base) if as_written else candidate)

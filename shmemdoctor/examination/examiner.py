@@ -2,7 +2,7 @@
 
 import signal
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from shmemdoctor.analysis.dispatch import grid_refusal
 from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, excess, fits
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
+from shmemdoctor.analysis.speed.recommending import with_recommendation
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe, room_elsewhere
-from shmemdoctor.examination.prescriber import Prescriber
+from shmemdoctor.examination.prescriber import Prescriber, Shortlist
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
+from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Fix, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.source.excerpts import excerpts_for
 
@@ -26,12 +27,19 @@ _WATCHDOG_SECONDS = 120
 
 class Examiner:
     def __init__(
-        self, index: int, launch: Launch, captured: CapturedLaunch, context: Context, trial: Trial | None
+        self,
+        index: int,
+        launch: Launch,
+        captured: CapturedLaunch,
+        context: Context,
+        trial: Trial | None,
+        needs_binary: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.found, self._trial = Found(index, launch), trial
+        """`needs_binary` is asked once a config fits. If it says no, the launch stays incomplete."""
+        self.found, self._trial, self._needs_binary = Found(index, launch), trial, needs_binary
         self._captured, self._context = captured, context
         self.candidates: dict[str, Candidate] = {}
-        """These are the candidates behind `closest` and `smallest`."""
+        """These are the candidates behind the fixes, by `key_of`."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
         self._measurer = Measurer(context.plan, context.channel, heartbeat=feed_watchdog)
 
@@ -40,7 +48,7 @@ class Examiner:
         self._measurer.may_compile = False
         try:
             self._judge()
-            return not _may_have_fix(self._launch) and not self._context.plan.map_all
+            return not self._wants_diagnosis and not self._context.plan.map_all
         except NotCachedError:
             return False
         finally:
@@ -81,7 +89,7 @@ class Examiner:
 
     def _examine(self) -> None:
         footprints = self._judge()
-        if _may_have_fix(self._launch) and self._context.plan.thoroughness != "quick":
+        if self._wants_diagnosis:
             self._diagnose(footprints)
         elif self._context.plan.map_all and self._launch.resource in (None, "shared_memory") and self._launch.required:
             self._publish(buffers=self._map([found.shared for found in footprints].index(self._launch.required)))
@@ -90,10 +98,16 @@ class Examiner:
     def _launch(self) -> Launch:
         return self.found.launch
 
+    @property
+    def _wants_diagnosis(self) -> bool:
+        context = self._context
+        return context.task.diagnoses and context.plan.thoroughness != "quick" and _may_have_fix(self._launch)
+
     def _publish(self, **findings: Any) -> None:
         launch = replace(self._launch, **findings)
         if launch.verdict in ("fails", "broken"):
-            launch = replace(launch, excerpts=excerpts_for(launch, self._context.sites))
+            error = self._captured.error_line(launch) if launch.verdict == "fails" else None
+            launch = replace(launch, excerpts=excerpts_for(launch, self._context.sites), error=error)
         self.found = replace(self.found, launch=launch)
         self._context.channel.send(self.found)
 
@@ -115,6 +129,8 @@ class Examiner:
         if any(found.problem and found.problem.kind != "rejected" for found in footprints):
             return footprints
         fitting = [index for index, found in enumerate(footprints) if fits(found, device)]
+        if fitting and not whole and not self._needs_binary():
+            return footprints
         fitting.sort(key=lambda i: _effort(footprints[i]))
         if fitting and self._context.plan.thoroughness == "confirm":
             footprints = self._with_crashes_of_oversized(footprints)
@@ -154,25 +170,32 @@ class Examiner:
                     observed, roomier=room_elsewhere(self._captured, self._measurer, self._context, footprints)
                 )
             self._publish(causes=(*self._launch.causes, *causes_of(self._launch, observed, device)))
-        if (fix := self.candidates.get("closest")) and (refused := search.evaluator.refusal(fix)):
+        if (fix := self._launch.fix) and (refused := search.evaluator.refusal(self.candidates[key_of(fix)])):
             next_ = Cause("refused-next", f"once it fits, the driver refuses it: {refused.cause.message}")
             self._publish(causes=(*self._launch.causes, next_), remedy=refused.remedy)
 
     def _prescribe(self, usable: list[int]) -> Search:
-        prescriber = Prescriber(self._captured, self._launch, self._measurer, self._context)
-        while True:  # looking for the smallest setting may rule out a knob of the closest
+        prescriber, task = Prescriber(self._captured, self._launch, self._measurer, self._context), self._context.task
+        is_timed = task.host is not None
+        while True:  # looking for the smallest or the fastest setting may rule out a knob of another
             search, closest = prescriber.closest(usable)
-            self._publish(closest=closest)
+            self._publish(closest=closest, smallest=None)
             smallest = search.smallest() or closest
-            if not any([prescriber.is_vetoed(fix, search) for fix in (closest, smallest)]):  # noqa: C419
+            if prescriber.vetoes_any((closest, smallest), search):
+                continue
+            if not closest or (closest.spills_heavily and smallest and (smallest.spills or 0) < (closest.spills or 0)):
+                closest = smallest
+            self._publish(closest=closest, smallest=smallest)
+            shortlist = Shortlist(search, [])
+            if closest and task.finds_fastest:
+                shortlist = prescriber.shortlist(usable, search, closest, is_timed=is_timed)
+            if not prescriber.vetoes_any((closest, smallest, *shortlist.fixes), shortlist.search):
                 break
-        if closest is None or (closest.spills_heavily and smallest and (smallest.spills or 0) < (closest.spills or 0)):
-            closest = smallest
-        self.found = replace(self.found, launch=prescriber.with_findings(self._launch, search))
-        self._publish(closest=closest, smallest=smallest)
-        self.candidates = {
-            name: search.candidate_of(fix) for name, fix in (("closest", closest), ("smallest", smallest)) if fix
-        }
+        launch = shortlist.added_to(prescriber.with_findings(self._launch, search), is_timed=is_timed)
+        self.found = replace(self.found, launch=with_recommendation(launch, task.prefer))
+        self._publish()
+        found = [(search.candidate_of(fix), fix) for fix in (closest, smallest) if fix]
+        self.candidates = {key_of(fix): candidate for candidate, fix in (*found, *shortlist.entries)}
         if closest is None:
             self._publish(author_fix=prescriber.author_fix(usable, search))
         return search
@@ -195,6 +218,10 @@ class Examiner:
             search = Prescriber(self._captured, self._launch, self._measurer, self._context).search_in(space)
             if fits(search.evaluator.measure([candidate])[0], self._context.device):
                 self._publish(closest=search.confirm(candidate))
+
+
+def key_of(fix: Fix) -> str:
+    return repr((fix.setting, fix.changed_from))
 
 
 def start_watchdog() -> None:

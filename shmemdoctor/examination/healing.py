@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from shmemdoctor.analysis.limits import fits
+from shmemdoctor.analysis.speed.recommending import with_recommendation
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import feed_watchdog
 from shmemdoctor.examination.measuring import Measurer
-from shmemdoctor.examination.prescriber import Prescriber
+from shmemdoctor.examination.prescriber import Prescriber, Shortlist
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Depth, Excess, Footprint, Launch
@@ -21,8 +22,8 @@ T = TypeVar("T")
 class HealSearch:
     """This is the sink of a fork that makes the failed launch again. Without `excess`, the compiler has failed."""
 
-    def __init__(self, context: Context, excess: Excess | None, *, turns_tiles: bool) -> None:
-        self._context, self._excess, self._turns_tiles = context, excess, turns_tiles
+    def __init__(self, context: Context, excess: Excess | None, *, turns_tiles: bool, is_timed: bool) -> None:
+        self._context, self._excess, self._turns_tiles, self._is_timed = context, excess, turns_tiles, is_timed
         self._measurer = Measurer(context.plan, None, heartbeat=feed_watchdog)
         self._launched: tuple[CapturedLaunch, Launch] | None = None
 
@@ -45,10 +46,19 @@ class HealSearch:
             tiles = {name for name, knob in space.knobs.items() if knob.kind == "tile"}
             search = prescriber.search_in(space.without(tiles))
             return replace(launch, closest=search.closest())
-        search, fix = prescriber.closest(usable)
-        while prescriber.is_vetoed(fix, search):
-            search, fix = prescriber.closest(usable)
-        return prescriber.with_findings(replace(launch, closest=fix), search)
+        task = self._context.task
+        while True:
+            search, closest = prescriber.closest(usable)
+            smallest = search.smallest() if closest and task.prefer == "smallest" else None
+            if prescriber.vetoes_any((closest, smallest), search):
+                continue
+            shortlist = Shortlist(search, [])
+            if closest and task.finds_fastest:
+                shortlist = prescriber.shortlist(usable, search, closest, is_timed=self._is_timed)
+            if not prescriber.vetoes_any((closest, *shortlist.fixes), shortlist.search):
+                break
+        launch = prescriber.with_findings(replace(launch, closest=closest, smallest=smallest), search)
+        return with_recommendation(shortlist.added_to(launch, is_timed=self._is_timed), task.prefer)
 
     def launched(self, launch: CapturedLaunch, *, warmup: bool = False) -> None:
         self._launched = launch, launch.outline()  # the last, since a hook may launch other kernels before it

@@ -30,13 +30,14 @@ class Measurer:
         return self.measure([kernel], goal)[0]
 
     def measure(self, kernels: Sequence[Compilation], goal: Goal) -> list[Footprint]:
+        goal = next((kernel.only_goal for kernel in kernels if kernel.only_goal), goal)
         known = {kernel.key: found for kernel in kernels if (found := self._cache.get(_entry(kernel, goal)))}
         missing = list({kernel.key: kernel for kernel in kernels if kernel.key not in known}.values())
         if missing and not self.may_compile:
             raise NotCachedError
         if missing:
             timeout = self._plan.timeout
-            seconds = _COMPILE_SECONDS if timeout == DEFAULT_TIMEOUT else timeout
+            seconds = _COMPILE_SECONDS * missing[0].slowness if timeout == DEFAULT_TIMEOUT else timeout
             works = [functools.partial(Measurer._compile, self, kernel, goal) for kernel in missing]
             copied = [part for kernel in missing for part in kernel.pack()]
             outcomes = self.pool.map(works, seconds, lambda found: not found.problem, copied)
@@ -53,7 +54,7 @@ class Measurer:
             if self._channel:
                 self._channel.send(Compiled())
             footprint = kernel.measure(goal, self._plan.folder)
-            if footprint.shared is not None:
+            if footprint.shared is not None or footprint.code:
                 self._cache.put(entry, footprint)
             return footprint
 
@@ -67,7 +68,7 @@ class Measurer:
             footprint = replace(footprint, problem=problem)
             if problem.is_final:
                 self._cache.put(_entry(kernel, goal), footprint)
-        elif footprint.shared is None and goal == "allocation":
+        elif footprint.shared is None and goal == "allocation" and not kernel.only_goal:
             return self.measure_one(kernel, "binary")  # this compiler keeps the figure somewhere else
         return footprint
 

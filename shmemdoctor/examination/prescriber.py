@@ -2,15 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Space
+from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.speed.ranking import Ranking, with_more_stages
+from shmemdoctor.analysis.speed.work import UnmodelledError
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.evaluator import LaunchEvaluator
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import SafetyCheck
 from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Fix, Launch, Veto
+
+_TIMED = 5
+
+
+class Shortlist(NamedTuple):
+    search: Search
+    entries: list[tuple[Candidate, Fix]]
+    """The fastest comes first."""
+    unmodelled: str | None = None
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        return tuple(fix for _, fix in self.entries)
+
+    def added_to(self, launch: Launch, *, is_timed: bool) -> Launch:
+        fastest, rivals = next(iter(self.fixes), None), self.fixes if is_timed else ()
+        return replace(launch, fastest=fastest, shortlist=rivals, unmodelled=self.unmodelled)
 
 
 class Prescriber:
@@ -38,10 +58,30 @@ class Prescriber:
                     return search, closest
         return search, None
 
-    def is_vetoed(self, fix: Fix | None, search: Search) -> bool:
-        """Takes note of what the search has ruled out, and tells whether that includes a knob of this fix."""
+    def shortlist(self, usable: Sequence[int], done: Search, closest: Fix, *, is_timed: bool) -> Shortlist:
+        """Ranks the settings that are as safe as `closest` and leave as much headroom, which `done` has found."""
+        start, device = done.candidate_of(closest), self._context.device
+        if self._launch.generated:
+            return Shortlist(done, [], "its grid and arguments are in the hands of torch.compile")
+        if self._launch.language != "triton":
+            return Shortlist(done, [], "only the speed of Triton's own kernels is modelled")
+        if not start.changes or done.evaluator.refusal(start):  # the autotuner can choose, or the grid is wrong
+            return Shortlist(done, [])
+        space = with_more_stages(self._captured.space(usable, below_listed=True), self._captured.schedule, device)
+        search = self.search_in(space, device.shared_memory - done.device.shared_memory)
+        search.inherit(done)
+        search.screen()
+        if not search.space.knobs.keys() >= closest.changed_from.keys():
+            return Shortlist(search, [])
+        try:
+            return Shortlist(search, Ranking(search, start).shortlist(_TIMED if is_timed else 1))
+        except UnmodelledError as error:
+            return Shortlist(search, [], str(error))
+
+    def vetoes_any(self, fixes: Sequence[Fix | None], search: Search) -> bool:
+        """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
         self._vetoes |= {name: safety.reason for name, safety in search.vetoed.items()}
-        return fix is not None and not self._vetoes.keys().isdisjoint(fix.changed_from)
+        return any(name in self._vetoes for fix in fixes if fix for name in fix.changed_from)
 
     def with_findings(self, launch: Launch, search: Search) -> Launch:
         """Adds how far the search went, and what it has ruled out."""

@@ -33,10 +33,11 @@ class Entry:
     bytes: int | None
     origins: tuple[str, ...]
     """These scripts, with their arguments, or these tests make it. A launch that fits keeps only the first."""
+    language: str = "triton"
 
     @property
     def key(self) -> tuple[str, ...]:
-        return self.kernel, self.module, self.arch, self.triton, self.dtypes, self.launch
+        return self.kernel, self.module, self.arch, self.triton, self.dtypes, self.launch, self.language
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
         resource=launch.resource,
         bytes=launch.least_shared,
         origins=launch.tests or (script,),
+        language=launch.language,
     )
 
 
@@ -106,9 +108,14 @@ def write_baseline(report: Report, path: str | Path) -> int:
     fresh = [entry for run in report.runs for entry in entries_of(run) if entry.verdict != "incomplete"]
     with updating(path):
         entries = _merged(fresh, existing_baseline(path), report)
-        lines = ",\n".join(sorted(f"  {json.dumps(encode(entry))}" for entry in entries))
+        lines = ",\n".join(sorted(f"  {json.dumps(_stored(entry))}" for entry in entries))
         write_text(path, f'{{"{_MARK}": {FORMAT}, "launches": [\n{lines}\n]}}\n')
     return len({entry.key for entry in fresh})
+
+
+def _stored(entry: Entry) -> dict[str, object]:
+    """Triton goes unsaid, so that writing an older file again leaves its lines as they are."""
+    return {key: value for key, value in encode(entry).items() if (key, value) != ("language", "triton")}
 
 
 def _merged(fresh: Sequence[Entry], stored: Sequence[Entry], report: Report) -> list[Entry]:

@@ -10,12 +10,12 @@ import tomli_w
 from shmemdoctor.files.reading import read_toml
 from shmemdoctor.files.tables import Table
 from shmemdoctor.files.writing import require_writable, updating, write_text
-from shmemdoctor.model import Device, Launch, Paste, Recipe, Report, Setting, Veto
+from shmemdoctor.model import Device, Fix, Launch, Paste, Recipe, Report, Setting, Veto
 
 FORMAT = 2
 COMPILED = "torch.compile"  # the `file` of an entry that holds options for Inductor
 _HEADER = """\
-# Working settings for Triton kernels, written by shmemdoctor with `--write-fixes`.
+# Working settings for GPU kernels, written by shmemdoctor with `--write-fixes`.
 # Apply them with `shmemdoctor run --fixes FILE -- COMMAND`, or `shmemdoctor.apply_fixes(FILE)`.
 # Each holds for one kernel source, architecture and Triton, and for the launches that its `reach` names.
 # A changed setting no longer matches its digest and is not applied: write the file again instead.
@@ -25,7 +25,7 @@ _GROUNDS = {
     "code": "the code shows that the result is the same",
     "code_and_test": "the code and a test on the CPU show that the result is the same",
     "test": "a test on the CPU shows the same result at these sizes",
-    "option": "torch offers these options for the same result",
+    "option": "the kernel's generator offers these options for the same result",
     "vouched": "only your word says that the result is the same",
 }
 _TEXTS = ("kernel", "file", "source", "specialization", "original")
@@ -38,6 +38,7 @@ class Entry:
     recipe: Recipe
     arch: str
     triton: str
+    """This is the version of the recipe's language."""
     note: str = ""
     limit: int = 0
     """This is the device's shared memory, against which other launches of the kernel are measured."""
@@ -62,10 +63,12 @@ def read_fixes(path: Path) -> list[Entry]:
 
 
 def write_fixes(report: Report, path: str | Path) -> int:
-    """Adds each launch's `closest` to the file, and takes out what is vetoed. Returns how many were written."""
+    """Adds each launch's recommended fix to the file, and takes out what is vetoed. Returns how many were written."""
     launches = [(run, launch) for run in report.runs for launch in run.launches]
-    fixed = ((run, launch) for run, launch in launches if launch.closest and launch.closest.recipe)
-    entries = [entry_for(launch, run.device, run.triton) for run, launch in fixed if run.triton]
+    fixed = ((run, launch, launch.fix) for run, launch in launches if launch.fix and launch.fix.recipe)
+    entries = [
+        entry_for(launch, fix, run.device, launch.version or run.triton) for run, launch, fix in fixed if run.triton
+    ]
     return add_fixes(entries, [veto for _, launch in launches for veto in launch.vetoes], Path(path))
 
 
@@ -118,15 +121,13 @@ def _is_vetoed(entry: Entry, knobs: Container[tuple[str, str, str]]) -> bool:
     return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.change)
 
 
-def entry_for(launch: Launch, device: Device, triton: str) -> Entry:
-    """The launch's `closest` must have a recipe."""
-    fix = launch.closest
-    assert fix is not None and fix.recipe is not None
+def entry_for(launch: Launch, fix: Fix, device: Device, triton: str) -> Entry:
+    assert fix.recipe is not None
     before = "crashed the compiler" if fix.recipe.crashes else f"needed {launch.required} of {launch.available}"
     note = f"{before}; now {fix.shared} B, and {_GROUNDS.get(fix.basis or '', fix.evidence)}"
-    return Entry(
-        fix.recipe, device.arch, triton, f"{note} ({fix.reason})" if fix.reason else note, device.shared_memory
-    )
+    note += f" ({fix.reason})" if fix.reason else ""
+    note += f"; {fix.speed}" if fix.speed and fix.speed.gain > 1 else ""
+    return Entry(fix.recipe, device.arch, triton, note, device.shared_memory)
 
 
 def _entry(table: Table) -> Entry:
@@ -134,6 +135,7 @@ def _entry(table: Table) -> Entry:
     values: dict[str, Any] = {key: table.get(key, str) for key in _TEXTS}
     values |= {key: _setting(table, key) for key in _SETTINGS} | {key: table.strings(key) for key in _LISTS}
     values |= {"sizes": table.get("sizes", str, ""), "crashes": table.get("crashes", bool, False)}
+    values["language"] = table.get("language", str, "triton")
     values["reach"] = table.choice("reach", ("launch", "sizes", "kernel"), "launch")
     recipe = Recipe(layers=table.get("layers", int), **values)
     is_whole = recipe.change.keys() == recipe.was.keys() and all(type(one) is int for one in recipe.change.values())
@@ -153,4 +155,5 @@ def _setting(table: Table, key: str) -> Setting:
 def _table_of(entry: Entry) -> dict[str, object]:
     place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.triton}
     values = {**place, **vars(entry.recipe), "limit": entry.limit or "", "note": entry.note}
+    values["language"] = "" if entry.recipe.language == "triton" else entry.recipe.language
     return {key: value for key, value in values.items() if value not in ({}, (), "") and value is not False}

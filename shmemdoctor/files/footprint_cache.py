@@ -14,7 +14,7 @@ from shmemdoctor.files.writing import write_atomically
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
 
-_FORMAT = "footprints-3"  # an older entry may lack the scratch memory, or be the error of a killed compiler
+_FORMAT = "footprints-4"  # an older entry lacks some of the figures
 
 
 def cache_folder() -> Path:

@@ -1,15 +1,16 @@
-"""Remembers heals in the cache, as one fixes file for each kernel, GPU and Triton."""
+"""Remembers heals in the cache, as one fixes file for each kernel, GPU, Triton and preference."""
 
 import contextlib
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.fixes import Entry, add_fixes, read_fixes, stored_vetoes
 from shmemdoctor.files.footprint_cache import cache_folder
-from shmemdoctor.model import Device, Veto
+from shmemdoctor.model import Choice, Device, Veto
 
 FOLDER = "heals-1"
 
@@ -17,9 +18,11 @@ FOLDER = "heals-1"
 class Heals:
     """Where the cache cannot be written, heals last as long as the process."""
 
-    def __init__(self, kernel: str, source: str, device: Device, version: str) -> None:
+    def __init__(self, kernel: str, source: str, device: Device, version: str, prefer: Choice | None = None) -> None:
         name = re.sub(r"[^\w.+-]", "_", f"{kernel[:100]}-{source}-{device.arch}-{device.shared_memory}-{version}")
-        self._path = cache_folder() / FOLDER / f"{name}.toml"
+        endings = {None: "", **{choice: f"-{choice}" for choice in get_args(Choice)}}
+        self._path = cache_folder() / FOLDER / f"{name}{endings[prefer]}.toml"
+        self._relatives = [self._path.with_name(f"{name}{ending}.toml") for ending in endings.values()]
         self.entries: list[Entry] = []
         self.vetoes: tuple[Veto, ...] = ()
 
@@ -28,7 +31,8 @@ class Heals:
         """Waits while another process searches, and then knows what that has found."""
         with self._locked(".lock"):
             try:
-                self.vetoes = (*self.vetoes, *(one for one in stored_vetoes(self._path) if one not in self.vetoes))
+                stored = (one for path in self._relatives for one in stored_vetoes(path))
+                self.vetoes = tuple(dict.fromkeys((*self.vetoes, *stored)))
                 self._take(read_fixes(self._path) if self._path.exists() else ())
             except UsageError:  # it is damaged, and is found again
                 with contextlib.suppress(OSError):

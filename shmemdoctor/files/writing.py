@@ -35,9 +35,13 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """Writes a file that the user named, which may also be a pipe or /dev/stdout."""
     with _as_usage_error(path):
-        (Path.write_bytes if _is_stream(path) else write_atomically)(path, text.encode(errors="backslashreplace"))
+        (Path.write_bytes if _is_stream(path) else write_atomically)(path, data)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.reading import read_text, read_toml
 from shmemdoctor.files.tables import Table
 from shmemdoctor.gate.amounts import Amount
 from shmemdoctor.gate.scripts import Script, swept
+from shmemdoctor.model import Choice
 from shmemdoctor.protocol import DEFAULT_TIMEOUT
 
 FORMAT, MOST_GPUS = 1, 64
@@ -21,7 +22,7 @@ _NO_HEADROOM, _USUAL_GROWTH = Amount(0), Amount(10, is_percent=True)
 _NAME = "shmemdoctor"
 _ANY_SPELLING = re.compile(r"shmem[-_]?doctor", re.IGNORECASE)
 _LISTS = ("devices", "triton", "tune", "ignore")
-_KEYS = ("format", *_LISTS, "scripts", "commands", "headroom", "baseline", "max-growth", "fixes")
+_KEYS = ("format", *_LISTS, "scripts", "commands", "headroom", "baseline", "max-growth", "fixes", "prefer")
 _KEYS_OF_RUNS = ("timeout", "until-quiet", "gpus")
 
 
@@ -41,6 +42,7 @@ class Settings:
     """The settings were read from this file."""
     until_quiet: float | None = None
     gpus: int | None = None
+    prefer: Choice | None = None
 
     @property
     def files(self) -> list[Path | None]:
@@ -56,8 +58,16 @@ class Settings:
                 continue
             if name in ("headroom", "max_growth"):
                 value = Amount.parse(value, prefix + name.replace("_", "-"))
+            if name == "prefer":
+                choice_named(value, prefix)
             changes[name] = Path(value).absolute() if name in ("baseline", "fixes") else value
         return replace(self, **changes)
+
+
+def choice_named(name: object, prefix: str = "--") -> Choice | None:
+    if name is not None and name not in get_args(Choice):
+        raise UsageError(f"{prefix}prefer takes fastest, closest or smallest, not {name!r}")
+    return cast(Choice | None, name)
 
 
 def names_in(names: Names) -> tuple[str, ...]:
@@ -124,7 +134,7 @@ def _settings(table: Table, path: Path) -> Settings:
     settings = Settings(scripts=scripts, timeout=timeout, file=path, until_quiet=times.get("until-quiet"), gpus=gpus)
     with _blamed_on(table):
         amounts = {"headroom": table.data.get("headroom"), "max_growth": table.data.get("max-growth")}
-        return settings.with_flags("", **names, **files, **amounts)
+        return settings.with_flags("", **names, **files, **amounts, prefer=table.data.get("prefer"))
 
 
 def _as_list(value: object) -> list[Any]:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
+from shmemdoctor.isolation.patience import pause_after
 from shmemdoctor.isolation.slots import Slots
 from shmemdoctor.isolation.worker import Outcome, Parcel, Worker
 
 T = TypeVar("T")
 
-_POLL, _POLL_FOR_SLOT = 0.1, 0.005
+_POLL = 0.1
 _MAX_IDLE = 2
 _MAX_PIECES = 100
 _GIVEN_UP: Outcome[Any] = Outcome(end="fault", detail="was not run, after another config hit a limit")
@@ -53,6 +54,7 @@ class Pool:
         waiting = list(reversed(range(len(works))))
         suspect: set[int] = set()
         running: dict[Worker, tuple[int, int]] = {}
+        started = time.monotonic()
         with contextlib.closing(Slots(self.folder, self.jobs)) as slots:
             while waiting or running:
                 self._heartbeat()
@@ -62,7 +64,7 @@ class Pool:
                     worker = worker or Worker(self.folder, inherited)
                     worker.start(parcels[index], seconds)
                     running[worker] = index, slot
-                patience = _POLL_FOR_SLOT if waiting and len(running) < self.jobs else _POLL
+                patience = pause_after(started) if waiting and len(running) < self.jobs else _POLL
                 ready = wait([worker.connection for worker in running], patience)
                 for worker in list(running):
                     if not (outcome := worker.collect() if worker.connection in ready else worker.passed_limit()):

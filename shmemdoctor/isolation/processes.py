@@ -12,7 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection
 
-import psutil
+from shmemdoctor.isolation import descendants
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _OWN_FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
@@ -127,13 +127,13 @@ def kill_group(pid: int) -> None:
 
 def kill_descendants(sparing: Callable[[], Collection[int]] = tuple) -> None:
     """Kill and reap every child but those named. Orphans become children, so this repeats until none is left."""
-    while children := [child for child in psutil.Process().children() if child.pid not in sparing()]:
+    while children := [child for child in descendants.by_child() if child not in sparing()]:
         for child in children:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
         for child in children:
             with contextlib.suppress(ChildProcessError):
-                os.waitpid(child.pid, 0)
+                os.waitpid(child, 0)
 
 
 def was_killed_from_outside(code: int) -> bool:

@@ -5,6 +5,8 @@ import fcntl
 import os
 import time
 
+from shmemdoctor.isolation.patience import pause_after
+
 
 class Slots:
     """A slot is the right to use a core. It belongs to the process that took it, and not to its forks."""
@@ -32,6 +34,7 @@ class Slots:
 
 def wait_for_seat(folder: str, count: int) -> int:
     """Returns a descriptor that lets a fork be an examiner. The seat is free when all its copies are closed."""
+    started = time.monotonic()
     while True:
         for seat in range(count):
             descriptor = os.open(os.path.join(folder, f"seat-{seat}"), os.O_RDWR | os.O_CREAT, 0o600)
@@ -40,4 +43,9 @@ def wait_for_seat(folder: str, count: int) -> int:
                 return descriptor
             except OSError:
                 os.close(descriptor)
-        time.sleep(0.005)
+        time.sleep(pause_after(started))
+
+
+def leave_seat(descriptor: int) -> None:
+    """Frees it at once, whoever has a copy."""
+    fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -35,7 +35,7 @@ def task_for(case: Case, device: Device) -> Task:
 def comparisons(case: Case, runs: Sequence[Run]) -> Iterator[Comparison]:
     """Compares only on the reporter's architecture and Triton, since elsewhere another figure is no difference."""
     reported = report_of(case)
-    versions = SpecifierSet(specifier_of(reported.triton) or "")
+    versions = SpecifierSet((reported.triton and specifier_of(reported.triton)) or "")
     for run in runs:
         if run.device.arch != reported.device.arch or str(run.triton) not in versions:
             continue

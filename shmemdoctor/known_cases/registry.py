@@ -1,5 +1,6 @@
 """Loads and validates cases. A case is a folder with a manifest and an ordinary GPU script."""
 
+import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -38,6 +39,7 @@ class Reported:
 
     device: Device
     triton: str
+    """This is empty where the failure does not depend on Triton."""
     packages: tuple[str, ...]
     built: tuple[str, ...]
     """These packages have no wheel, and are built beside the user's torch."""
@@ -59,6 +61,8 @@ class Signs:
     libraries: tuple[str, ...]
     errors: tuple[str, ...]
     """These topics of the recognisers match a case that is about an error, in whatever kernel."""
+    words: tuple[str, ...]
+    """If there are any, one of them must also be in or near the error."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Case:
     device: Device
     """This device shows the failure."""
     tune: tuple[str, ...]
+    uses_torch_compile: bool
     rtol: float
     atol: float
     expected: tuple[Expected, ...]
@@ -82,6 +87,10 @@ class Case:
     @property
     def reported_script(self) -> Path:
         return self.folder / "reported.py"
+
+    @property
+    def lacks_library(self) -> bool:
+        return self.kind == "tilelang" and importlib.util.find_spec("tilelang") is None
 
     @property
     def script(self) -> Path:
@@ -134,19 +143,21 @@ def _load(folder: Path) -> Case:
     path = folder / _MANIFEST
     manifest = Table(read_toml(path, ManifestError), str(path), ManifestError)
     manifest.require_format(FORMAT)
-    manifest.allow_only("format", "kind", "device", "tune", *_TEXTS, "tolerance", "expect", "reported", "signs")
+    tables = ("tolerance", "expect", "reported", "signs")
+    manifest.allow_only("format", "kind", "device", "tune", "uses_torch_compile", *_TEXTS, *tables)
     tolerance = manifest.table("tolerance")
     tolerance.allow_only("rtol", "atol")
     case = Case(
         name=folder.resolve().name,
         folder=folder.resolve(),
-        kind=manifest.choice("kind", ["triton", "cuda"]),
+        kind=manifest.choice("kind", ["triton", "tilelang", "cuda"]),
         title=manifest.get("title", str),
         source=manifest.get("source", str, ""),
         cause=" ".join(manifest.get("cause", str, "").split()),
         fix=" ".join(manifest.get("fix", str, "").split()),
         device=_device(manifest),
         tune=manifest.strings("tune"),
+        uses_torch_compile=manifest.get("uses_torch_compile", bool, False),
         rtol=tolerance.get("rtol", float, 1e-2),
         atol=tolerance.get("atol", float, 1e-2),
         expected=tuple(map(_expected, manifest.tables("expect"))),
@@ -170,11 +181,10 @@ def _device(table: Table) -> Device:
 
 
 def _signs(table: Table) -> Signs:
-    table.allow_only("kinds", "kernels", "libraries", "errors")
-    libraries = tuple(map(str.lower, table.strings("libraries")))
-    return Signs(
-        table.strings("kinds") or ("shared_memory",), table.strings("kernels"), libraries, table.strings("errors")
-    )
+    table.allow_only("kinds", "kernels", "libraries", "errors", "words")
+    libraries, words = (tuple(map(str.lower, table.strings(key))) for key in ("libraries", "words"))
+    kinds = table.strings("kinds") or ("shared_memory",)
+    return Signs(kinds, table.strings("kernels"), libraries, table.strings("errors"), words)
 
 
 def _reported(table: Table) -> Reported:
@@ -183,12 +193,12 @@ def _reported(table: Table) -> Reported:
     for requirement in (text for texts in lists.values() for text in texts):
         if not re.fullmatch(rf"[A-Za-z0-9][\w.-]* *{_RANGE}( *, *{_RANGE})*", requirement):
             table.fail(f'{requirement!r} is not a package with a version, such as "einops==0.8.0"')
-    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", table.get("triton", str)):
+    if not re.fullmatch(r"(\d+\.\d+(\.\d+)?)?", table.get("triton", str, "")):
         table.fail("'triton' must be one version, such as \"3.4.0\"")
     error, variables = table.get("error", str, ""), table.table("build_environment")
     return Reported(
         device=_device(table),
-        triton=table.get("triton", str),
+        triton=table.get("triton", str, ""),
         packages=lists["packages"],
         built=lists["built"],
         built_with=lists["built_with"] or ("setuptools>=70", "wheel>=0.43"),

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Failure, Language
 
 # A language that generates another's kernels comes after it, so that it is the first to see a launch.
-NAMES = ("triton", "inductor")
+NAMES = ("triton", "inductor", "helion", "tilelang", "cute")
 SELF_TEST = Path(__file__).parent / "triton" / "self_test.py"
 
 
@@ -34,6 +34,11 @@ def watch_failures(rescue: "Callable[[Callable[[], Failure]], tuple[Any] | None]
             generation.rescue = functools.partial(rescue_as, "inductor.fixes.failures:InductorFailure")
             generation.start()
 
+    def watch_tilelang(_: object) -> None:
+        watch = pkgutil.resolve_name(f"{__name__}.tilelang.watching:watch")
+        watch(functools.partial(rescue_as, "tilelang.failures:TileLangFailure"))
+
+    Monkeypatches().when_imported("tilelang", watch_tilelang)
     watching = importlib.import_module(f"{__name__}.triton.compat.launcher.watching")
     watching.watch(functools.partial(rescue_as, "triton.fixes.failures:TritonFailure"))
     Monkeypatches().when_imported("torch._inductor.compile_fx", watch_inductor)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
 from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
@@ -30,7 +31,7 @@ from shmemdoctor.model import (
 from shmemdoctor.source.sites import Sites
 
 T = TypeVar("T")
-Goal = Literal["allocation", "map", "binary"]
+Goal = Literal["code", "allocation", "map", "binary"]
 
 
 class InterpreterError(Exception):
@@ -99,6 +100,10 @@ class Compilation(ABC):
     """Describes one kernel with one setting. Its `key` is a digest of all that its footprint depends on."""
 
     key: str
+    only_goal: ClassVar[Goal | None] = None
+    """One run of the compiler with this goal answers every other."""
+    slowness: ClassVar[int] = 1
+    """It may take this many times as long as the usual limit for a compile."""
 
     @abstractmethod
     def measure(self, goal: Goal, scratch: str) -> Footprint:
@@ -147,6 +152,10 @@ class CapturedLaunch(ABC):
     def overflow_error(self, excess: Excess) -> Exception:
         """Returns what a real launch would raise."""
 
+    def error_line(self, launch: Launch) -> str | None:
+        """Returns the last line of that error for a launch that fails, unless it is Triton's."""
+        return None
+
     def dispatch(self, candidate: Candidate) -> Dispatch:
         """Returns what this call asks of the driver with this setting. It is asked at every call."""
         return Dispatch()
@@ -182,6 +191,10 @@ class CapturedLaunch(ABC):
         """Runs the candidate and its base config on the CPU, and compares them. This is in a disposable process."""
         return TestResult("unknown", f"{self.compiler} has no CPU interpreter")
 
+    def work(self, candidate: Candidate, code: str) -> Work:
+        """Returns what the launch does with this setting, given the `code` of its footprint."""
+        raise UnmodelledError(f"the code of {self.compiler} is not read")
+
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         """Adds what only the language knows: the values that follow from the change, and how to make it."""
         return fix
@@ -194,8 +207,8 @@ class CapturedLaunch(ABC):
         """Returns what runs the launch on the CPU, in place, given the only storages that it may touch and seconds."""
         raise InterpreterError(f"{self.compiler} has no CPU interpreter for this kernel")
 
-    def on_host(self) -> "CapturedLaunch":
-        """Returns the launch with its tensors copied off the GPU, for a fork, which must not touch CUDA."""
+    def with_tensors(self, copy: Callable[[Any], Any]) -> "CapturedLaunch":
+        """Returns the launch with each of its tensors passed through `copy`."""
         return self
 
 
@@ -254,6 +267,17 @@ class Failure(ABC):
     """This is None if the compiler has failed."""
     site: str | None = None
     """This is given where the user's line may not be on the stack."""
+    version: str | None = None
+    """This is the version of its language, unless that is Triton."""
+    is_ranked: ClassVar[bool] = False
+    """Says whether its settings can be ranked by their speed."""
+
+    def effects(self) -> Effects | None:
+        return None
+
+    def launcher(self, fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], object] | None:
+        """Returns what makes the launch with this fix on the GPU, with each tensor passed through `copy`."""
+        return None
 
     @abstractmethod
     def device(self) -> Device:
@@ -273,8 +297,12 @@ class Failure(ABC):
 
 
 class Language(ABC):
+    """Its module must not import a library that is no dependency: it waits until the program does."""
+
     name: str
     version: str
+    writes: str | None = None
+    """Its kernels count as those of this other language."""
     asserts: Sequence[tuple[Any, str]] = ()
     """Tests compare tensors with these functions, each given as a module and a name."""
 
@@ -288,6 +316,12 @@ class Language(ABC):
 
     def prepare(self, scratch: str) -> None:
         """Does once, in the probe, the work that every fork should inherit."""
+
+    def preload(self) -> None:
+        """Imports, in the probe, what every launch or compile would import in a fork of its own."""
+
+    def preload_torch_compile(self) -> None:
+        """Imports what `torch.compile` would, once for the runs of several devices."""
 
     def pretend(self, patches: Monkeypatches, device: Device) -> None:
         """Makes the language believe in a GPU that is not there."""

@@ -19,11 +19,12 @@ _SPEAKER = (
     r"|[\w.-]{1,60} {1,40}\|(?= |$)|\d{1,5}:(?= )"
 )
 _DECORATION = (
-    rf"\[?(?:{_DATE}[ T])?{_TIME}(?: (?P<rank>(?:[A-Z]{{2,4}}\d{{1,4}} ?){{1,4}}))?\]?|\[?[EWIF]\d{{4}} {_TIME} \d{{1,9}} \S{{1,200}}:\d{{1,6}}\]"
+    rf"\[?(?:{_DATE}[ T])?{_TIME}(?: (?P<rank>(?:[A-Z]{{2,4}}\d{{1,4}} ?){{1,4}})(?=\]))?\]?|\[?[EWIF]\d{{4}} {_TIME} \d{{1,9}} \S{{1,200}}:\d{{1,6}}\]"
     r"|\[?(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\]?(?= |$)|\[?[\w./-]{1,80}\.py:\d{1,6}\]|\[\d{1,4}/\d{1,4}(?:_\d)?\]"
     r"|>|\||│|E(?=   )|-(?= )|`{3}\w{0,12}"
 )
 _PREFIX = re.compile(rf"[ \t]{{0,40}}(?:(?P<speaker>{_SPEAKER})|{_DECORATION})", re.IGNORECASE)
+_LEVEL = re.compile(r"(?<!NCCL )\b(?:WARN(?:ING)?|ERROR|CRITICAL|INFO|DEBUG)\b|\b[EWI]\d{4}(?= \d\d:)")
 _MAX_PREFIXES = 12
 _LONGEST_RECORD = 1 << 14
 
@@ -35,17 +36,27 @@ class Line:
     """This is equal for the lines of one process."""
     width: int
     """The line had this width before anything was taken off."""
+    prefix: str
+    """This was taken off its front."""
+
+    @property
+    def level(self) -> str:
+        """Returns the first letter of the level that a logger gave the line, or nothing."""
+        found = _LEVEL.search(f"{self.prefix} {self.text[:60]}")
+        return found[0][0] if found else ""
 
 
 def clean_lines(data: bytes) -> list[Line]:
     lines = []
-    for raw in data.decode(errors="replace").replace("\0", "").splitlines():
+    for raw in data.decode(errors="replace").replace("\0", "").replace("\xa0", " ").splitlines():
         speaker = ""
         for text in _unescaped(raw):
-            stripped, own = _without_prefixes(_COLOR.sub("", text) if "[" in text else text)
+            plain = _COLOR.sub("", text) if "[" in text else text
+            stripped, own = _without_prefixes(plain)
+            prefix = plain[: len(plain) - len(stripped)]
             speaker = own or speaker  # the lines within one record have its prefix only once
             stripped = html.unescape(stripped) if "&" in stripped and len(stripped) < _LONGEST_RECORD else stripped
-            lines.append(Line(stripped.rstrip(" │"), speaker, len(text)))
+            lines.append(Line(stripped.rstrip(" │"), speaker, len(text), prefix))
     return lines
 
 

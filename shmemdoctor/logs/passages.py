@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shmemdoctor.logs.recognisers import CLUES
 
 _BLOCK, _BEFORE, _AFTER = 1 << 15, 3 << 15, 1 << 13
-_READ_WHOLE = 1 << 18
+_READ_WHOLE, _MARGIN = 1 << 18, 512
 _LOWER = bytes(range(256)).lower()
 
 
@@ -31,12 +31,17 @@ def passages(chunks: Iterable[bytes]) -> Iterator[Passage]:
             continue
         while len(buffer) - start > (0 if chunk is None else _BLOCK + _AFTER):
             end = _boundary(buffer, start)
-            squeezed = buffer[start : end + 512].translate(_LOWER, b" \t\r\n_-")
-            if any(clue in squeezed for clue in CLUES):
+            if _has_clue(buffer[max(0, start - _MARGIN) : end + _MARGIN]):
                 yield Passage(buffer[max(0, start - _BEFORE) : start], buffer[start:end], buffer[end : end + _AFTER])
             start = end
         kept = max(0, start - _BEFORE)
         buffer, start = buffer[kept:], start - kept
+
+
+def _has_clue(block: bytes) -> bool:
+    squeezed = block.translate(_LOWER, b" \t\r\n_-")
+    # Without its spaces, "process memory" would pass for "smem".
+    return any(clue in squeezed for clue in CLUES) or (b"smem" in squeezed and b"smem" in block.lower())
 
 
 def _boundary(buffer: bytes, start: int) -> int:

@@ -1,4 +1,6 @@
-"""Holds the table of known errors. To add one, add a row; in a large log, one of CLUES must also be near it.
+"""Holds the errors that have a fixed wording. To add one, add a row; in a large log, one of CLUES must be near it.
+
+An overflow in a library's own words needs no row, since `shapes.py` reads it.
 
 A pattern is matched against text in lower case with no white space, so a wrapped line makes no difference, and its own
 spaces are only for the reader. NEED and LIMIT stand for the two figures. Every repeat is bounded, so that no input is slow.
@@ -17,10 +19,24 @@ CLUES = (
     *(b"passmanager", b"unreachable", b"fatalpython", b"llvmerror", b"invalidarg", b"cudaerror", b"illegal"),
     *(b"outofmemory", b"ncclwarn", b"ncclerror", b"manyresources", b"addressspace"),
     *(b"cooperativelaunch", b"misconfiguration", b"clustersize", b"noallocator", b"invalidconfiguration"),
+    *(b"compiler.py", b"assertion`", b"crashbacktrace", b"ldssize", b"ldsusage"),
 )
 _NUMBER = r"(?:0x[0-9a-f]{1,12}?(?=bytes|max|[^0-9a-f])|\d{1,3}(?:[,.'_]\d{3}){1,4}(?!\d)|\d{1,15})"
 _UNIT = r"(?:ki?b|bytes|b)?"
 _SHARED = r"shared[-_]?mem(?:ory)?"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """Describes what the lines from `first` to `last` say went wrong."""
+
+    kind: Kind
+    topic: str
+    first: int
+    last: int
+    required: int | None = None
+    available: int | None = None
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,42 +56,31 @@ class Recogniser:
         return re.compile(pattern)
 
 
-_FIGURES = r"[,.:;]? required [:=]? NEED [,.>;]? hardware limit [:=]? LIMIT"
+_PAUSE = r"[^\w]{0,4}"
+_FIGURES = rf"required {_PAUSE} NEED {_PAUSE} (?:but|vs\.?)? hardware limit (?:ation|s)? (?:is|of)? {_PAUSE} LIMIT"
 _RESOURCE = r"out of resources? [:(]? (?:out of resource:)?"
 _ROWS: list[tuple[Kind, str, str, str]] = [
-    ("tensor_memory", "tensor_memory", "tensormemory", rf"tensor memory {_FIGURES}"),
-    ("threads", "threads", "threads", rf"threads {_FIGURES}"),
-    ("shared_memory", "triton", "hardwarelimit", rf"SHARED {_FIGURES}"),
-    ("shared_memory", "inductor", "hardwarelimit", rf"out of resource: (?P<kernel>\w{{1,200}}?) {_FIGURES}"),
-    ("shared_memory", "triton", "hardwarelimit", _FIGURES.removeprefix("[,.:;]? ")),
-    ("shared_memory", "triton", "outofresource", rf"{_RESOURCE} SHARED (?:[,.]? required:? NEED)?"),
+    ("tensor_memory", "tensor_memory", "tensormemory", rf"tensor memory {_PAUSE} {_FIGURES}"),
+    ("threads", "threads", "threads", rf"threads {_PAUSE} {_FIGURES}"),
+    ("shared_memory", "triton", "hardwarelimit", rf"SHARED {_PAUSE} {_FIGURES}"),
+    ("shared_memory", "inductor", "hardwarelimit", rf"out of resource: (?P<kernel>\w{{1,400}}?) {_PAUSE} {_FIGURES}"),
+    ("shared_memory", "triton", "hardwarelimit", _FIGURES),
+    ("shared_memory", "triton", "outofresources(", r"outofresources \( NEED , LIMIT , ['\"] SHARED"),
+    ("shared_memory", "triton", "outofresource", rf"{_RESOURCE} SHARED (?:{_PAUSE} required:? NEED)?"),
     (
         "shared_memory",
         "static",
         "shareddata",
-        r"(?:function ['\"](?P<kernel>[^'\"]{1,600})['\"])? uses too much shared data \( NEED (?:\+ EXTRA system)? , LIMIT max",
+        r"(?:function ['\"](?P<kernel>[^'\"]{1,9000})['\"])? uses too much shared data \( NEED (?:\+ EXTRA system)? , LIMIT max",
     ),
     ("shared_memory", "static", "shareddata", r"uses too much shared data"),
     ("shared_memory", "lds", "localmemory", r"local memory \( NEED \) exceeds limit \( LIMIT \)"),
     ("shared_memory", "lds", "localmemory", r"local memory limit exceeded \( NEED \)"),
-    ("shared_memory", "other", "devicelimit", r"required total size: NEED \.? device limit size: LIMIT"),
     (
         "shared_memory",
-        "other",
-        "shared",
-        r"SHARED .{0,160}? (?:requested|required|requires|needs?|configure .{0,160}? for) [:=]? \(? NEED \)? .{0,40}? (?:available|limit|max(?:imum)?) (?:is|of)? [:=]? \(? LIMIT",
-    ),
-    (
-        "shared_memory",
-        "other",
-        "shared",
-        r"SHARED .{0,80}? (?<![\d,.]) NEED (?:required|requested) ,? LIMIT (?:available|allowed)",
-    ),
-    (
-        "shared_memory",
-        "other",
-        "shared",
-        r"(?:uses|requires|needs|requested) NEED (?:of)? (?:dynamic)? SHARED .{0,40}? (?:limit|maximum|only|available) (?:of|is|has|supports)? :? \(? LIMIT",
+        "opt_in",
+        "triedtoconfigure",
+        r"SHARED .{0,40}? tried to configure (?P<kernel>\w{1,200}?) kernel for NEED .{0,40}? available is LIMIT",
     ),
     ("shared_memory", "opt_in", "dynamicshared", r"failed to set the allowed dynamic SHARED size to NEED"),
     (
@@ -97,7 +102,7 @@ _ROWS: list[tuple[Kind, str, str, str]] = [
         "shared",
         r"(?:unable|failed) to (?:open|register|map|initialize) (?:cuda|system)? SHARED (?:region|key)",
     ),
-    ("unrelated", "nccl", "nccl", r"nccl (?:warn|error)"),
+    ("unrelated", "nccl", "nccl", r"nccl error | nccl warn .{0,120}? (?:shm|SHARED|no space left)"),
     (
         "unrelated",
         "host",
@@ -111,24 +116,24 @@ _ROWS: list[tuple[Kind, str, str, str]] = [
         r"leaked SHARED objects | workers are out of SHARED | unable to (?:allocate|open) SHARED (?:\(shm\)|object)",
     ),
     (
-        "shared_memory",
-        "other",
-        "shared",
-        r"(?:not (?:have)? enough|insufficient|exceed(?:s|ed)) (?:the)? (?:available|device|dynamic|maximum){0,3} SHARED",
-    ),
-    (
-        "shared_memory",
-        "other",
-        "shared",
-        r"SHARED (?:size|requested|requirement|usage|allocation){0,2} (?:limit exceeded|exceeds)",
-    ),
-    (
         "registers",
         "registers",
         "insufficientregisters",
         r"insufficient registers \( LIMIT \) (?:.{0,700}? register target of NEED)?",
     ),
-    ("registers", "registers", "registerallocation", r"register allocation failed"),
+    # No thread can have more than 255, so that count is no cap which a setting could lift.
+    (
+        "registers",
+        "register_ceiling",
+        "registerallocation",
+        r"register allocation failed with register count of \W? 255",
+    ),
+    (
+        "registers",
+        "registers",
+        "registerallocation",
+        r"register allocation failed (?:with register count of \W? LIMIT)?",
+    ),
     (
         "launch_resources",
         "launch_resources",
@@ -160,6 +165,19 @@ _ROWS: list[tuple[Kind, str, str, str]] = [
     ),
     ("compiler_crash", "compiler_crash", "passmanager", r"passmanager::run failed"),
     ("compiler_crash", "compiler_crash", "unreachable", r"unreachable executed"),
+    (
+        "compiler_crash",
+        "compiler_crash",
+        "assertion",
+        r"(?:mlir|llvm|triton) (?:::|/) (?:(?!thread:\[).){0,900}? : assertion .{1,600}? ' failed",
+    ),
+    ("compiler_crash", "compiler_crash", "crashbacktrace", r"include the crash backtrace"),
+    (
+        "compiler_crash",
+        "compiler_crash",
+        "passpipeline",
+        r"failures have been detected while processing an mlir pass pipeline",
+    ),
     ("compiler_crash", "compiler_crash", "llvmerror", r"llvm error:"),
     (
         "compiler_crash",
@@ -188,7 +206,8 @@ RECOGNISERS = tuple(Recogniser(*row) for row in _ROWS)
 
 def figure(found: re.Match[str], name: str) -> int | None:
     text = found.groupdict().get(name)
-    if text is None:
+    # Pytest's summary and many loggers cut a long line short, even within a number.
+    if text is None or found.string.startswith(("...", "…"), found.end(name)):
         return None
     value = int(text, 16) if text.startswith("0x") else int(re.sub(r"\D", "", text))
     return value * 1024 if found[f"{name}_unit"].startswith("k") else value

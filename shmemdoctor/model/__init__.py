@@ -5,6 +5,7 @@ from shmemdoctor.model.footprint import Buffer, Depth, Dispatch, Excess, Footpri
 from shmemdoctor.model.launch import (
     Basis,
     Cause,
+    Choice,
     Config,
     Edit,
     Evidence,
@@ -19,18 +20,23 @@ from shmemdoctor.model.launch import (
     Recipe,
     Refusal,
     Ruling,
+    Speed,
+    Turn,
     Usage,
     Veto,
+    Wiring,
 )
 from shmemdoctor.model.run import (
     CaseNote,
     Comparison,
     Expectation,
     Notice,
+    Patch,
     Portable,
     Report,
     Run,
     RunVerdict,
     SuiteItem,
+    Unpatched,
     VersionChange,
 )

@@ -25,6 +25,11 @@ class Device:
     multiprocessors: int = 1
     memory: int = 0
 
+    # One multiprocessor does this much in a cycle. Only estimates of speed use these, and 0 is "none" or "not known".
+    tensor_flops: int = 0
+    vector_flops: int = 0
+    memory_bytes_per_cycle: int = 0
+
     local_index: int | None = None
     """A GPU of this machine has this number among those that are visible."""
 

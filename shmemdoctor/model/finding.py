@@ -9,6 +9,13 @@ from shmemdoctor.model.run import CaseNote
 _Limit = Literal["shared_memory", "tensor_memory", "threads", "registers", "launch_resources", "address_space"]
 _Refusal = Literal["cooperative_grid", "cluster", "global_scratch"]
 Kind = Literal[_Limit, _Refusal, "compiler_crash", "unclear", "unrelated"]
+Origin = Literal["triton", "inductor", "helion", "tilelang", "cute", "jax", "cuda", "hip"]
+
+
+@dataclass(frozen=True)
+class Step:
+    text: str
+    commands: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Finding:
     available: int | None
     kernel: str | None
     fatal: bool
-    """This is false for a candidate that an autotuner skipped."""
+    """This is false where the log shows that the program went on."""
     architectures: tuple[str, ...]
     """These architectures have exactly this limit."""
     case: str | None
@@ -35,6 +42,13 @@ class Finding:
     meaning: str = ""
     advice: str | None = None
     command: str | None = None
+    """This examines the failure, and needs no GPU."""
+    device: str | None = None
+    """This is the GPU or the architecture, in the log's words."""
+    origin: Origin | None = None
+    """This made the kernel."""
+    steps: tuple[Step, ...] = ()
+    """The first is the one to take, and `advice` has its text. The others are alternatives."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Problem:
     """`rejected` is an error that the autotuner swallows; `fault` is the machine's or this tool's."""
     message: str
     stage: str | None = None
+    """This is the compiler's stage, if it is known."""
 
     @property
     def is_final(self) -> bool:
@@ -31,7 +32,9 @@ class Buffer:
 
     offset: int
     size: int
+    """This includes all copies."""
     kind: str
+    """docs/causes.md lists the kinds."""
     source: str | None = None
     """This is the line that causes it."""
     shape: tuple[int, ...] = ()
@@ -44,6 +47,8 @@ class Buffer:
     """Says whether it overlaps a buffer that is in use at another time."""
     code: str | None = None
     """This is the text of its source line."""
+    name: str | None = None
+    """This is what the source calls it, in a language that names its buffers."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,12 @@ class Footprint:
     buffers: tuple[Buffer, ...] = ()
     scratch: int | None = None
     """Each block needs this many bytes of global memory, from an allocator that the script provides."""
+    code: str | None = None
+    """This is its IR before it is fitted to the GPU, if that was asked for."""
+    uses_tensor_cores: bool | None = None
+    """Only a binary shows this."""
+    is_conclusive: bool = False
+    """Says whether the language is measured no further, although this is no binary."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from shmemdoctor.model.footprint import Buffer, Depth, Problem, Resource, Settin
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 Evidence = Literal["compiled", "interpreted", "executed"]
+Choice = Literal["fastest", "closest", "smallest"]
 Basis = Literal["schedule", "code", "code_and_test", "test", "vouched", "unchecked", "option"]
 
 
@@ -20,6 +21,7 @@ class Config:
     fits: bool | None = None
     """This is None where the config was not measured."""
     measured: Depth | None = None
+    """The compiler was stopped once it had allocated memory, or it ran on to a binary."""
     tensor_memory: int | None = None
     threads: int | None = None
     resource: Resource | None = None
@@ -39,6 +41,31 @@ class Edit:
 
     site: str
     text: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Describes where a knob that a fix changes gets its value."""
+
+    knob: str
+    origin: Literal["call", "config", "heuristic"]
+    axes: tuple[int, ...] = ()
+    """These axes of the grid count its tiles, and do not follow it by themselves."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Describes how a fix's knobs reach the kernel, which a patch must know."""
+
+    turns: tuple[Turn, ...]
+    grid: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """The launch has this grid with the setting."""
+    pre_hook: str | None = None
+    """This is the name of the hook of the autotune config that it starts from."""
+    absent: tuple[str, ...] = ()
+    """These arguments are None."""
+    is_in_place: bool = False
+    """Says whether the kernel may read what it writes, so that a second run gives another result."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +100,7 @@ class Recipe:
     """A test has shown the tiles to be pure at these lines, where the code alone does not."""
     crashes: bool = False
     """Says whether the launch as written crashes the compiler, instead of overflowing."""
+    language: str = "triton"
 
 
 @dataclass(frozen=True)
@@ -125,6 +153,30 @@ class Execution:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """Describes how fast a setting is, and how that is known."""
+
+    method: Literal["estimated", "timed"]
+    card: str
+    """An estimate is for this GPU, and a time was taken on it."""
+    gain: float
+    """It is this many times as fast as `closest`."""
+    milliseconds: float | None = None
+    is_small_launch: bool = False
+    """Says whether the launch leaves most of the GPU idle with `closest`."""
+
+    @property
+    def factor(self) -> str:
+        return f"{self.gain:.{2 if self.gain < 1.2 else 1}f}"
+
+    def __str__(self) -> str:
+        gain = f"{self.factor} times as fast as the least change, " * (self.gain != 1)
+        if self.milliseconds is not None:
+            return f"{self.milliseconds:.3g} ms, {gain}timed on {self.card}"
+        return f"{gain or 'none is clearly faster, as '}estimated for {self.card}"
+
+
+@dataclass(frozen=True)
 class Observation:
     """Describes what happened when one config was loaded on a GPU."""
 
@@ -135,6 +187,7 @@ class Observation:
     error: str | None = None
     predicted: int | None = None
     agrees: bool | None = None
+    """Says whether the outcome and both figures are as predicted."""
 
 
 @dataclass(frozen=True)
@@ -149,17 +202,23 @@ class Fix:
     listed: bool = False
     """Says whether the author listed this tile with these warps, so that only the stages differ."""
     registers: int | None = None
+    """Each thread has this many."""
     spills: int | None = None
+    """Each thread has this many bytes of stack. More than 1,024 count as heavy."""
     spills_heavily: bool = False
     blocks_per_sm: int | None = None
+    """One multiprocessor holds this many blocks at once. It is not known for AMD."""
     edits: tuple[Edit, ...] = ()
     recipe: Recipe | None = None
+    """Without one, the fix cannot be applied from outside the library."""
     execution: Execution | None = None
     basis: Basis | None = None
     """This is why the result stays the same. Reports of the first release do not say."""
     reason: str = ""
     pastes: tuple[Paste, ...] = ()
     """For a kernel of `torch.compile`, the script was compiled again with these, and then fitted."""
+    speed: Speed | None = None
+    wiring: Wiring | None = None
 
 
 @dataclass(frozen=True)
@@ -218,17 +277,23 @@ class Launch:
     required: int | None = None
     """This is what Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
     available: int | None = None
+    """It and `required` are bytes, or columns of tensor memory, threads, registers or blocks."""
     configs: tuple[Config, ...] = ()
+    """The author wrote these. There is one if there is no autotuner."""
     buffers: tuple[Buffer, ...] = ()
     """These belong to the config behind `required`."""
     causes: tuple[Cause, ...] = ()
     closest: Fix | None = None
+    """It differs least from what the author wrote."""
     smallest: Fix | None = None
+    """It needs the least shared memory."""
     least: int | None = None
     """On a launch that fails, this is the least shared memory that any safe setting was seen to need."""
     search: Literal["complete", "cut_short", "skipped"] = "skipped"
     rejected: tuple[Refusal, ...] = ()
+    """These would change the result."""
     unproven: tuple[Refusal, ...] = ()
+    """Whether these keep the result could not be judged."""
     problem: Problem | None = None
     """This is why the launch is broken or incomplete."""
     observed: Observation | None = None
@@ -238,6 +303,7 @@ class Launch:
     constants: Setting = field(default_factory=dict)
     """These are the constexprs that all configs share."""
     usage: Usage | None = None
+    """Only CUDA C++ has this."""
     module: str = ""
     """This is where the kernel is written, in a way that does not depend on where the project lies."""
     dtypes: tuple[str, ...] = ()
@@ -247,7 +313,9 @@ class Launch:
     caller: str | None = None
     """This is the nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
     tests: tuple[str, ...] = ()
+    """These tests make it."""
     excerpts: tuple[Excerpt, ...] = ()
+    """For a failure, these hold the source around its buffers and its site."""
     ruling: Ruling | None = None
     vetoes: tuple[Veto, ...] = ()
     author_fix: Fix | None = None
@@ -257,6 +325,30 @@ class Launch:
     ranks: tuple[int, ...] = ()
     """These ranks of a distributed program make it."""
     generated: Generated | None = None
+    fastest: Fix | None = None
+    """It is the fastest, by an estimate or by its time."""
+    unmodelled: str | None = None
+    """This is why there is no `fastest`."""
+    untimed: str | None = None
+    """This is why the speeds are estimates, although the launch was made on a GPU."""
+    shortlist: tuple[Fix, ...] = ()
+    """Where a GPU can time them, these are the settings that may be the fastest."""
+    grid: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """This is its first config's grid, the first time that it is made."""
+    recommended: Choice | None = None
+    """Reports of the first release do not say, and mean `closest`."""
+    language: str = "triton"
+    """It is triton, tilelang, helion, cute or cuda."""
+    version: str | None = None
+    """This is the version of its language, unless that is Triton."""
+    error: str | None = None
+    """This is the line that a real launch would end in, unless that is Triton's."""
+
+    @property
+    def fix(self) -> Fix | None:
+        """Returns the setting that is recommended."""
+        chosen: Fix | None = getattr(self, self.recommended or "closest")
+        return chosen or self.closest
 
     @property
     def outline(self) -> str:

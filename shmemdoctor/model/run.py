@@ -5,7 +5,7 @@ from typing import Literal
 
 from shmemdoctor.model.device import Device
 from shmemdoctor.model.footprint import Setting
-from shmemdoctor.model.launch import Evidence, Launch
+from shmemdoctor.model.launch import Edit, Evidence, Launch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
 
@@ -39,15 +39,19 @@ class SuiteItem:
 @dataclass(frozen=True)
 class Run:
     subject: str
+    """This is the script, module, command, case or file. In a sweep it has the arguments."""
     device: Device
     triton: str | None
+    """This version has measured it. CUDA C++ has none."""
     verdict: RunVerdict
     executed: bool = False
     exhaustive: bool = True
+    """This is false under --quick."""
     gaps: tuple[Notice, ...] = ()
     """These are reasons why kernels may have been missed. A run with a gap never fits."""
     warnings: tuple[Notice, ...] = ()
     launches: tuple[Launch, ...] = ()
+    """They are in the order in which they were first seen, each once."""
     executed_on: str | None = None
     """This is the local card. If it is not `device`, it ran that device's code, and timings are its own."""
     compilations: int = 0
@@ -56,9 +60,12 @@ class Run:
     """This is the script, module or command of a check, without its arguments."""
     arguments: tuple[str, ...] = ()
     sweep: dict[str, str] = field(default_factory=dict)
+    """These are the swept values, by name."""
     tests: tuple[SuiteItem, ...] = ()
     stopped_when_quiet: float | None = None
     """The program was stopped, after it had launched nothing new for so many seconds."""
+    command: tuple[str, ...] = ()
+    """These words start the program from the working folder, where that is known."""
 
     @property
     def has_failure(self) -> bool:
@@ -106,6 +113,8 @@ class Portable:
     shared: dict[str, int]
     """Each device's figure comes from a binary."""
     evidence: Evidence | None = None
+    number: int | None = None
+    """So many launches of this kernel at this line come before it. Older reports do not say."""
 
 
 @dataclass(frozen=True)
@@ -146,14 +155,37 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Unpatched:
+    """Describes a kernel that a patch leaves out, with the edits in words."""
+
+    kernel: str
+    reason: str
+    edits: tuple[Edit, ...] = ()
+
+
+@dataclass(frozen=True)
+class Patch:
+    file: str
+    root: str
+    """It is applied in this folder. An empty text stands for the working folder."""
+    kernels: tuple[str, ...]
+    """If it has none, the file was not written."""
+    left: tuple[Unpatched, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     runs: tuple[Run, ...]
     command: str = "check"
     cases: tuple[CaseNote, ...] = ()
     expectations: tuple[Expectation, ...] = ()
+    """These come from scan --smoke."""
     portable: tuple[Portable, ...] = ()
     versions: tuple[VersionChange, ...] = ()
+    """These come from a check with several Tritons."""
     reported: tuple[Comparison, ...] = ()
+    """These come from --as-reported."""
+    patch: Patch | None = None
 
     @property
     def has_failure(self) -> bool:

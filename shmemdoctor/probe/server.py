@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from shmemdoctor.isolation import processes
+from shmemdoctor.isolation.collecting import collect_rarely
 from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
@@ -38,7 +39,8 @@ def _serve(plan: Plan, lifeline: int) -> None:
     try:
         import torch
 
-        from shmemdoctor.probe.supervisor import supervise
+        from shmemdoctor.probe.preloading import preload
+        from shmemdoctor.probe.scheduling import run_plan
 
         languages = load_all()
     except Exception as error:
@@ -50,21 +52,12 @@ def _serve(plan: Plan, lifeline: int) -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     for language in languages.values():
         language.prepare(plan.folder)
+    preload(plan, languages)
     gc.freeze()  # the collector would otherwise copy every page in every fork
     gc.enable()
+    collect_rarely()  # until a program launches a kernel
     Channel(plan.folder).send(Ready(languages["triton"].version))
     # Until here there were no children, and the signal could simply end the process.
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
-    waiting = list(reversed(range(len(plan.tasks))))
-    running: set[int] = set()
-    # One more than there are jobs, so that a core has work while a run waits for its last compile.
-    width = plan.jobs + (plan.jobs > 1)
-    if any(task.program.kind == "suite" for task in plan.tasks):
-        width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
-    while waiting or running:
-        while waiting and len(running) < width:
-            running.add(processes.fork(functools.partial(supervise, plan, waiting.pop(), languages)))
-        if select.select([lifeline], [], [], 0.01)[0] or stopping:
-            return
-        running = {pid for pid in running if not processes.has_ended(pid)}
+    run_plan(plan, languages, lambda seconds: select.select([lifeline], [], [], seconds)[0] or stopping)

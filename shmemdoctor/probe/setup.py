@@ -4,8 +4,10 @@ import functools
 import os
 
 from shmemdoctor.examination.context import Context
+from shmemdoctor.hooks import overlay
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.hooks.programs import become
+from shmemdoctor.hooks.startup.sitecustomize import OVERLAY
 from shmemdoctor.probe.program import children, ports
 from shmemdoctor.probe.program.recorder import Recorder
 from shmemdoctor.probe.program.rounds import Round
@@ -82,6 +84,9 @@ def _prepare(context: Context, round_: Round) -> int:
     Trace(round_.folder, context.sites, pid).arm()
     if context.task.host:
         select_card(context)
+    if context.task.overlay:
+        (round_.folder / OVERLAY).symlink_to(context.task.overlay)
+        overlay.install(context.task.overlay)
     children.invite(context, round_)
     return pid
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation import processes
+from shmemdoctor.isolation.patience import pause_after
 from shmemdoctor.languages.interface import Language
 from shmemdoctor.probe.output import Output
 from shmemdoctor.probe.program.census import Census, report_children
@@ -19,7 +20,7 @@ from shmemdoctor.probe.program.trace import Trace
 from shmemdoctor.probe.setup import run_command, run_script, run_suite
 from shmemdoctor.probe.suite.attempts import Attempts
 from shmemdoctor.probe.suite.sharing import Share
-from shmemdoctor.probe.target_check import check_target
+from shmemdoctor.probe.target_check import start_target_check
 from shmemdoctor.protocol import Channel, Ending, Finished, Plan, Restarted, Stopped
 from shmemdoctor.source.sites import Sites
 
@@ -35,7 +36,7 @@ def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None
     root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
     context = Context(plan, task, Channel(plan.folder, index), Sites(root), languages)
     processes.adopt_orphans()
-    helpers = set() if context.plan.thoroughness == "capture" else {processes.fork(lambda: check_target(context))}
+    helpers = set() if context.plan.thoroughness == "capture" else start_target_check(context)
     (_supervise_suite if context.task.program.kind == "suite" else _supervise_script)(context, helpers)
     context.channel.send(Finished())
 
@@ -95,6 +96,7 @@ class _Watch:
         self._context, self._round, self._helpers = context, round_, helpers
         self._output, self._census = Output(context, round_), Census(context, round_, helpers)
         self._status: int | None = None
+        self._started = time.monotonic()
 
     def see_through(self, program: Callable[[], None]) -> Ending:
         def start() -> None:
@@ -110,7 +112,7 @@ class _Watch:
         self._context.channel.send(Stopped(ending))
         waiting = self._round.spared() | self._helpers
         while waiting := {pid for pid in waiting if not processes.has_ended(pid)}:
-            self._output.forward(0.01)
+            self._output.forward(pause_after(self._started))
         processes.kill_descendants()
         self._output.close()
         return ending
@@ -118,7 +120,7 @@ class _Watch:
     def _wait(self) -> Ending:
         plan, round_, census_due, grace = self._context.plan, self._round, time.monotonic() + _CENSUS_SECONDS, None
         while not plan.stop_file.exists():
-            self._output.forward(0.01)
+            self._output.forward(pause_after(self._started))
             round_.tick()
             if self._reap() or time.monotonic() > census_due:
                 self._context.scope.test, census_due = round_.running, time.monotonic() + _CENSUS_SECONDS

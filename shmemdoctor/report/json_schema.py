@@ -1,6 +1,9 @@
 """Makes the report's JSON Schema from the records. `python -m shmemdoctor.report.json_schema` prints it."""
 
+import ast
 import dataclasses
+import inspect
+import itertools
 import json
 import types
 import typing
@@ -63,10 +66,23 @@ def _record(kind: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     required = [
         one.name for one in dataclasses.fields(kind) if one.default is missing and one.default_factory is missing
     ]
+    described = {name: {"description": text} for name, text in _docstrings(kind).items()}
     return {
         "type": "object",
+        **described.get("", {}),
         "required": [*required, *_ALWAYS.get(kind.__name__, ())],
-        "properties": {name: _shape(hint, definitions) for name, hint in hints.items()},
+        "properties": {name: _shape(hint, definitions) | described.get(name, {}) for name, hint in hints.items()},
+    }
+
+
+def _docstrings(kind: Any) -> dict[str, str]:
+    """Returns the text below each field, and the record's own under an empty name. Python keeps only the last."""
+    (record,) = ast.parse(inspect.getsource(kind)).body
+    assert isinstance(record, ast.ClassDef)
+    return {
+        ast.unparse(above.target) if isinstance(above, ast.AnnAssign) else "": str(ast.literal_eval(below.value))
+        for above, below in itertools.pairwise([None, *record.body])
+        if isinstance(below, ast.Expr)
     }
 
 

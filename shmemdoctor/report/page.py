@@ -21,6 +21,8 @@ STYLES = {
 NOTE, HELP, ARROW = ("note: ", "bold cyan"), ("help: ", "bold green"), ("--> ", "bold blue")
 _ASCII = str.maketrans({"→": "->", "×": "x", "█": "#", "▓": "!", "│": "|", "✗": "x", "…": "...", "·": ".", "ᵀ": "^T"})
 _LONGEST_HANG = 14
+# A GPU's name, a change and an error's figures are each read, and searched for, as one word.
+_WORD = re.compile(r"\n|(?:RTX |\S+ \d+ (?:→|->) |Required: \d+, Hardware limit: )?[^ \n]+(?: (?:[KM]i)?B\b\S*)? *| +")
 
 
 def style_of(verdict: str, *, is_failure: bool) -> str:
@@ -41,7 +43,7 @@ class Page:
         width = sum(cell_len(text) for text, _ in current)
         hang, is_fresh = hang or (width if width <= _LONGEST_HANG else indent + 2), True
         for text, style in map(self._safe, parts):
-            for word in re.findall(r"\n|[^ \n]+(?: B\b\S*)? *| +", text):
+            for word in _WORD.findall(text):
                 if word == "\n" or (not is_fresh and width + cell_len(word.rstrip()) > self.view.width):
                     self._emit(current)
                     current, width, word = [(" " * hang, "")], hang, word.strip("\n")
@@ -57,7 +59,13 @@ class Page:
             self._lines.append("")
 
     def table(
-        self, header: Sequence[Part], rows: Sequence[Sequence[Part]], *, right: Sequence[int] = (), gap: int = 2
+        self,
+        header: Sequence[Part],
+        rows: Sequence[Sequence[Part]],
+        *,
+        right: Sequence[int] = (),
+        gap: int = 2,
+        indent: int = 0,
     ) -> None:
         from rich.console import Console
         from rich.table import Table
@@ -71,8 +79,8 @@ class Page:
             )
         for row in rows:
             table.add_row(*(Text(*self._safe(cell)) for cell in row))
-        for segments in Console(width=self.view.width, height=25).render_lines(table, pad=False):
-            self._emit([(segment.text, str(segment.style or "")) for segment in segments])
+        for segments in Console(width=self.view.width - indent, height=25).render_lines(table, pad=False):
+            self._emit([(" " * indent, ""), *((segment.text, str(segment.style or "")) for segment in segments)])
 
     def finish(self) -> str:
         return "\n".join(self._lines).rstrip() + "\n"

@@ -46,5 +46,5 @@ def _with_notices(run: Any) -> Any:
 
 
 def _is_whole(launch: Launch) -> bool:
-    changes = (launch.closest, launch.smallest, launch.author_fix, *launch.rejected, *launch.unproven)
+    changes = (launch.closest, launch.smallest, launch.fastest, launch.author_fix, *launch.rejected, *launch.unproven)
     return bool(launch.configs) and all(one.changed_from.keys() <= one.setting.keys() for one in changes if one)

@@ -1,10 +1,12 @@
 """Holds the phrases that every format shares."""
 
 import re
+import shlex
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar, get_args
 
-from shmemdoctor.model import Buffer, Device, Expectation, Notice, Portable, Resource, Run, Setting
+from shmemdoctor.model import Buffer, Choice, Device, Expectation, Notice, Portable, Resource, Run, Setting
 from shmemdoctor.model.launch import Config, Fix, Launch, Observation, Refusal
 
 T = TypeVar("T")
@@ -12,18 +14,8 @@ T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _INSTALLED = r"/\S*/(?:site|dist)-packages/"
 _MOST_OPERATORS, _MOST_LINES = 8, 4
-_EVIDENCE = {
-    "compiled": "compiled, not run",
-    "interpreted": "same output on the CPU interpreter",
-    "executed": "ran correctly on the GPU",
-}
-_BASES = {
-    "code": "same result, shown from the code",
-    "code_and_test": "same result, shown from the code and tested on the CPU",
-    "test": "same result at these sizes, only tested on the CPU",
-    "vouched": "NO EVIDENCE that the result is the same, beyond your word for the tile",
-    "unchecked": "CHANGES WHAT THIS KERNEL COMPUTES: right only if all that shares this size is changed with it",
-}
+_OF = {"tensor_memory": " of tensor memory", "device_heap": " of heap", "registers": " for a block"}
+_WHY_LESS = {"static-limit": " for arrays of a fixed size", "no-opt-in": " without opting in"}
 
 # What the figures count, and the error of a real launch.
 _REFUSALS = {
@@ -59,6 +51,15 @@ def amount(value: int | None, resource: Resource | None = None) -> str:
     return f"{value} {unit.get(resource or '', 'B')}"
 
 
+def figure(value: int | None, resource: Resource | None = None) -> str:
+    """Returns an amount in the unit of headlines and tables."""
+    if value is None:
+        return ""
+    if resource in ("device_heap", "global_scratch") and value >= 2**20:
+        return f"{kibibytes(-(-value // 1024))} MiB"
+    return f"{kibibytes(value)} KiB" if resource in (None, "shared_memory") else amount(value, resource)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun.endswith(('ch', 'x')) else 's'}"
 
@@ -74,6 +75,15 @@ def short_site(site: str) -> str:
 
 def setting_text(setting: Setting) -> str:
     return " ".join(f"{name}={value}" for name, value in setting.items())
+
+
+def varies(name: str, launch: Launch) -> bool:
+    """Tells whether the launch's configs differ in this knob."""
+    return len({repr(config.setting.get(name)) for config in launch.configs}) > 1
+
+
+def command_text(run: Run) -> str:
+    return shlex.join(run.command) or "YOUR_COMMAND"
 
 
 def change_text(change: Fix | Refusal) -> str:
@@ -122,45 +132,15 @@ def generated_text(launch: Launch) -> str:
     return " ".join(filter(None, [*parts, f"at {', '.join(lines[:_MOST_LINES])}" if lines else ""]))
 
 
-def named_fixes(launch: Launch) -> list[tuple[str, Fix]]:
-    closest, smallest = launch.closest, launch.smallest
-    if closest and closest.pastes and smallest is None:
-        return [("closest", closest)]
-    if closest and (smallest is None or smallest.setting == closest.setting):
-        return [("closest and smallest", closest)]
-    return [(name, fix) for name, fix in (("closest", closest), ("smallest", smallest)) if fix]
-
-
 def figures_text(launch: Launch) -> str:
     return f"required {amount(launch.required, launch.resource)}, available {amount(launch.available, launch.resource)}"
-
-
-def brief(launch: Launch, devices: Sequence[Device]) -> str:
-    """Returns what, where and what to do, in a few plain lines."""
-    lines = [headline(launch, devices), f"at {short_site(launch.site)}"]
-    if launch.required is not None:
-        lines[1] += f": {figures_text(launch)}"
-    lines += [origin] if (origin := origin_text(launch)) and not launch.tests else []
-    lines += [generated_text(launch)] if launch.generated else []
-    lines += [f"{launch.ruling.outcome}: {launch.ruling.message}"] if launch.ruling else []
-    lines += [launch.problem.message] if launch.problem else []
-    if fix := launch.closest:
-        lines.append(f"help: {change_text(fix) or setting_text(fix.setting)} fits ({fix.shared} B); {fix_facts(fix)}")
-        lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-    elif launch.verdict == "fails" and not launch.remedy:
-        lines.append(no_fix_text(launch))
-    lines += [f"help: {launch.remedy}"] if launch.remedy else []
-    if fix := launch.author_fix:
-        lines.append(f"help for the author: {change_text(fix)} fits ({fix.shared} B); {fix_facts(fix)}")
-        lines += [f"  {short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-    return "\n".join(lines)
 
 
 def expectation_text(found: Expectation) -> str:
     return f"{found.case}{f' on {found.device}' if found.device else ''} ({found.statement}): {found.detail}"
 
 
-def headline(launch: Launch, devices: Sequence[Device]) -> str:
+def headline(launch: Launch, devices: Sequence[Device], needs: str = "needs") -> str:
     where = listed(device.label for device in devices)
     if launch.verdict == "broken":
         return f"{launch.kernel} does not compile for {where}"
@@ -168,23 +148,30 @@ def headline(launch: Launch, devices: Sequence[Device]) -> str:
         return f"{launch.kernel} could not be measured for {where}"
     if launch.resource == "address_space":
         return f"{launch.kernel} has an atomic on local memory, which fails on {where}"
+    needed, limit = (figure(value, launch.resource) for value in (launch.required, launch.available))
     if what := _REFUSALS.get(launch.resource or ""):
-        needed = amount(launch.required, launch.resource)
-        return f"{launch.kernel} needs {needed} {what[0]}, and may have {launch.available} on {where}"
-    have = "has" if len({device.label for device in devices}) == 1 else "have"
+        return f"{launch.kernel} {needs} {needed} {what[0]}, but may have only {launch.available} on {where}"
+    needed += _OF.get(launch.resource or "", "")
     if launch.usage and launch.verdict == "fails":  # the limit is the launch's, not all that the GPU has
-        needed = amount(launch.required, launch.resource)
-        return f"{launch.kernel} needs {needed} and may have {launch.available} on {where}"
-    if launch.resource in (None, "shared_memory") and launch.required is not None and launch.available is not None:
-        return (
-            f"{launch.kernel} needs {kibibytes(launch.required)} KiB, {where} {have} {kibibytes(launch.available)} KiB"
-        )
-    of = " of tensor memory" if launch.resource == "tensor_memory" else ""
-    return f"{launch.kernel} needs {amount(launch.required, launch.resource)}{of}, {where} {have} {launch.available}"
+        return f"{launch.kernel} {needs} {needed}, but may have only {limit} on {where}"
+    have = "has" if len({device.label for device in devices}) == 1 else "have"
+    return f"{launch.kernel} {needs} {needed}, {'and' if launch.verdict == 'fits' else 'but'} {where} {have} {limit}"
 
 
-def triton_error(launch: Launch) -> str:
+def limit_text(launch: Launch) -> str:
+    """Returns what a launch fails against, with no names."""
+    if launch.resource == "address_space":
+        return "has an atomic on local memory, which this GPU cannot do"
+    needed, limit = (figure(value, launch.resource) for value in (launch.required, launch.available))
+    what = f" {_REFUSALS[launch.resource][0]}" if launch.resource in _REFUSALS else _OF.get(launch.resource or "", "")
+    why = next((_WHY_LESS[cause.code] for cause in launch.causes if cause.code in _WHY_LESS), "")
+    return f"needs {needed}{what}, and the limit{why} is {limit}"
+
+
+def error_line(launch: Launch) -> str:
     """Returns the line that the user would see."""
+    if launch.error:
+        return launch.error
     if what := _REFUSALS.get(launch.resource or ""):
         return f"RuntimeError: {what[1]}"
     return (
@@ -211,7 +198,7 @@ def buffer_text(buffer: Buffer) -> str:
     copies = f"{buffer.copies} × " if buffer.copies > 1 else ""
     content = f"{copies}{'×'.join(map(str, buffer.shape))} {buffer.dtype}" if buffer.shape else ""
     widened = f" (was {buffer.widened_from})" if buffer.widened_from else ""
-    return f"{buffer.kind.replace('_', ' ')} {content}{widened}".strip()
+    return f"{buffer.name or buffer.kind.replace('_', ' ')} {content}{widened}".strip()
 
 
 def refusal_text(refusal: Refusal, launch: Launch) -> str:
@@ -240,40 +227,7 @@ def portable_text(portable: Portable) -> str:
     return f"{portable.kernel} fits every device with {setting_text(portable.setting)} ({needs})"
 
 
-def fix_facts(fix: Fix) -> str:
-    facts = [_BASES[fix.basis]] if fix.basis in _BASES else []
-    facts += ["confirmed by compiling the script again with it"] if fix.pastes else []
-    facts += [_EVIDENCE[fix.evidence]] if fix.evidence == "executed" or not facts else []
-    if fix.execution and fix.execution.max_error is not None:
-        facts[-1] += f" (at most {fix.execution.max_error:.2g} from the reference)"
-    if fix.execution and fix.execution.milliseconds is not None:
-        facts.append(f"{fix.execution.milliseconds:.3g} ms")
-    if fix.registers is not None:
-        facts.append(f"{fix.registers} registers")
-    if fix.spills is not None:
-        spilled = f"{fix.spills} B spilled a thread" if fix.spills else "no spills"
-        facts.append(
-            f"SPILLS HEAVILY ({fix.spills} B a thread), expect it to be slow" if fix.spills_heavily else spilled
-        )
-    if fix.blocks_per_sm is not None:
-        facts.append(f"{count(fix.blocks_per_sm, 'block')} per SM")
-    if not fix.listed:
-        facts.append("a combination that the author never listed")
-    return "; ".join(facts)
-
-
-def no_fix_text(launch: Launch) -> str:
-    if launch.search == "skipped":
-        return "no setting was searched for" + ("" if launch.usage else "; run without --quick to get one")
-    least = f"; the least need is {launch.least} B" if launch.least is not None else ""
-    if launch.search == "cut_short":
-        return f"the search was cut short before it found a safe setting{least}"
-    if launch.generated and launch.generated.kind == "hand_written":
-        return f"no stages or warps fit{least}; to search its tiles, check a launch of it outside torch.compile"
-    return f"no {'option that was tried' if launch.generated else 'safe setting'} fits{least}"
-
-
-OTHER_TRITONS = "another Triton may need less, which was not measured: --triton VERSION compares them"
+LANGUAGES = {"tilelang": "TileLang", "helion": "Helion", "cute": "CuTe DSL"}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -287,8 +241,15 @@ def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[L
     """Returns the launches that do not fit, each once with all the runs in which it came out the same."""
     every = ((launch, run) for run in runs for launch in run.launches)
     pairs = [(launch, run) for launch, run in every if all_launches or launch.verdict != "fits" or launch.is_failure]
-    groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, repr(pair[0])))
+    groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, as_shown(pair[0])))
     return [(group[0][0], [run for _, run in group]) for group in groups]
+
+
+def as_shown(launch: Launch) -> str:
+    """GPUs with the same answer share a finding, which gives the speed for the first of them."""
+    fixes = {name: getattr(launch, name) for name in get_args(Choice)}
+    plain: dict[str, Any] = {name: fix and replace(fix, speed=None) for name, fix in fixes.items()}
+    return repr(replace(launch, shortlist=(), **plain))
 
 
 def notices(runs: Iterable[Run]) -> list[tuple[str, Notice, list[Run]]]:

@@ -7,13 +7,14 @@ from shmemdoctor import protocol
 from shmemdoctor.analysis.cached_winners import stale_winners
 from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.merging import merged_notices
-from shmemdoctor.analysis.verdicts import run_verdict
+from shmemdoctor.analysis.verdicts import NO_BINARY, run_verdict
 from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import Ending, Event, Found, LaunchInProcess, SharedWinner, Task, Thoroughness
 from shmemdoctor.runner.suite_assembly import SuiteAssembly
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
+_NO_LAUNCH = "no kernel of Triton, TileLang, Helion or CuTe DSL was launched"
 _INTERRUPTED = Problem("fault", "the check was interrupted before it was measured")
 
 
@@ -89,6 +90,8 @@ class Assembly:
             else:
                 launches.append(replace(launch, tests=self._suite.tests_of(index)))
         launches = _merged(self._earlier, launches)
+        if not self._task.diagnoses and any(launch.verdict == "fails" for launch in launches):
+            launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
         gaps += self._suite.gaps(gaps, self._found)
         for shared in self._shared_winners:
             if not {shared.earlier, shared.later} <= self._found.keys():
@@ -119,7 +122,7 @@ class Assembly:
                 "tests are selected, and call their" if self._task.program.kind == "suite" else f"the {noun} calls its"
             )
             advice = f"make sure that {what} kernels on device='cuda'"
-            gaps.append(Notice("no-launch", "no Triton kernel was launched", advice=advice))
+            gaps.append(Notice("no-launch", _NO_LAUNCH, advice=advice))
         executed = any(found.launch.observed for found in self._found.values())
         return Run(
             subject=self._task.subject,

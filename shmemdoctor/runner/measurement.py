@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shmemdoctor.analysis.speed.recommending import with_one_answer_for_each_kind
 from shmemdoctor.analysis.versions import version_changes
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Portable, Report, Run
@@ -50,6 +51,7 @@ def measure(
         try:
             found = run_tasks(runnable, own, progress)
             found = with_vetoes_shared(runnable, found, own, progress)
+            found = with_one_answer_for_each_kind(found)
             found = with_pastes_confirmed(runnable, found, own, progress)
             for subject in dict.fromkeys(task.subject for task in tasks) if portable else ():
                 its_tasks = [task for task in runnable if task.subject == subject]

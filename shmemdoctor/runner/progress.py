@@ -1,5 +1,7 @@
 """Defines how a caller follows the work."""
 
+from shmemdoctor.model import Run
+
 
 class Progress:
     """The methods do nothing. Override those that you want to hear from."""
@@ -15,6 +17,9 @@ class Progress:
 
     def finished(self) -> None:
         """One run is done."""
+
+    def measured(self, run: Run) -> None:
+        """A run has its verdict. The report may still add to its fixes."""
 
     def printed(self, run: str, text: str) -> None:
         """The script of this run printed something."""

@@ -27,6 +27,7 @@ from shmemdoctor.runner.progress import Progress
 
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", ROUND, RUN)
 _SECONDS_TO_FINISH = 5  # after Ctrl-C, for the launches that are being measured
+_MADE_UP = "note: with no GPU, the numbers that the program prints below are made up"
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ class _Listener:
         self._tasks, self._progress, self._inbox = plan.tasks, progress, Inbox(Channel(plan.folder))
         self.assemblies = [Assembly(task, plan.thoroughness, plan.until_quiet) for task in plan.tasks]
         self.triton: str | None = None
+        self._has_warned = False
         self._unread: deque[tuple[int, protocol.Event]] = deque()
 
     def follow(self, probe: "subprocess.Popen[bytes]", seconds: float = math.inf) -> None:
         deadline, has_ended = time.monotonic() + seconds, False
         while not has_ended and time.monotonic() < deadline:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                probe.wait(0.03)
-            has_ended = probe.returncode is not None
+            time.sleep(0.03)  # a wait with a timeout would wake up six times as often
+            has_ended = probe.poll() is not None
             self._unread += self._inbox.receive()  # so that Ctrl-C loses none
             while self._unread:
                 self._take(*self._unread.popleft())
@@ -101,7 +102,12 @@ class _Listener:
             self.triton = event.triton
         else:
             self.assemblies[index].take(event)
+            if isinstance(event, protocol.Printed) and not (self._has_warned or self._tasks[index].host):
+                self._has_warned = True
+                self._progress.note(_MADE_UP)
             _tell(self._progress, self._tasks[index], event, self.assemblies[index])
+            if isinstance(event, protocol.Finished) and self.triton:
+                self._progress.measured(self.assemblies[index].run(self.triton, ""))
 
     def _tell_of_running(self) -> None:
         pairs = zip(self._tasks, self.assemblies, strict=True)
@@ -115,7 +121,7 @@ def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> 
     if isinstance(event, protocol.Printed):
         progress.printed(name, event.text)
     elif isinstance(event, protocol.Restarted):
-        progress.note(f"{name} starts again: at {assembly.read_at} {event.reason}")
+        progress.note(f"note: the program starts again for {task.device.name}: at {assembly.read_at} {event.reason}")
     elif isinstance(event, protocol.ItemEnded):
         done, total = assembly.tests_done
         progress.working(f"{task.device.name}: {done} of {total} tests")
@@ -150,8 +156,12 @@ def _probe(plan: Plan, log: Path, paths: Sequence[str]) -> Iterator["subprocess.
 
 
 def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
+    # Each downloaded package has a folder of its own, where another's shared libraries do not look for it.
+    libraries = [str(folder) for path in paths for folder in Path(path).glob("*/lib") if any(folder.glob("*.so*"))]
+    linked = os.pathsep.join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")]))
     return {
         **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
+        **({"LD_LIBRARY_PATH": linked} if libraries else {}),
         "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
         "TRITON_HOME": plan.folder,
         "TRITON_CACHE_DIR": os.path.join(plan.folder, "triton"),

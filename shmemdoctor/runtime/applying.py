@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 def apply_fixes(path: str | Path, on_stale: Callable[[str], object] | None = None) -> None:
     entries = read_fixes(Path(path))
-    for language in languages.load_all().values():
-        language.apply(entries, measure_apart, on_stale)
+    for name, language in languages.load_all().items():
+        own = [entry for entry in entries if entry.recipe.language == (language.writes or name)]
+        language.apply(own, measure_apart, on_stale)
 
 
 def measure_apart(compilation: "Compilation", goal: "Goal") -> Footprint:

@@ -10,6 +10,7 @@ from shmemdoctor import languages
 
 if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Failure
+    from shmemdoctor.model import Choice
 
 
 def attach(text: str) -> None:
@@ -23,10 +24,10 @@ def attach(text: str) -> None:
 
         apply_fixes(settings["fixes"])
     if settings["heals"]:
-        heal_from_now_on(settings["write_fixes"], settings["id"])
+        heal_from_now_on(settings["write_fixes"], settings["prefer"], settings["id"])
 
 
-def heal_from_now_on(write_fixes: str | None, run_id: str | None = None) -> None:
+def heal_from_now_on(write_fixes: str | None, prefer: "Choice | None", run_id: str | None = None) -> None:
     """Nothing more is loaded until a launch fails. Processes with one `run_id` tell of each heal once between them."""
     healers: list[Any] = []
 
@@ -34,7 +35,7 @@ def heal_from_now_on(write_fixes: str | None, run_id: str | None = None) -> None
         try:
             from shmemdoctor.runtime.healing import Healer
 
-            healers[:] = healers or [Healer(write_fixes, run_id or uuid.uuid4().hex)]
+            healers[:] = healers or [Healer(write_fixes, run_id or uuid.uuid4().hex, prefer)]
             failure = describe()
         except Exception as error:
             advice = f"; install shmemdoctor for {sys.executable}" if isinstance(error, ImportError) else ""

@@ -14,8 +14,8 @@ from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.files.fixes import Entry, add_fixes, entry_for
 from shmemdoctor.files.heals import Heals
 from shmemdoctor.languages.interface import Failure
-from shmemdoctor.model import Device, Launch
-from shmemdoctor.report import words
+from shmemdoctor.model import Choice, Device, Launch
+from shmemdoctor.report import advice, words
 from shmemdoctor.runtime.applying import measure_apart
 from shmemdoctor.runtime.searching import search_for, with_limits
 from shmemdoctor.source.handlers import tries_another_setting
@@ -25,8 +25,8 @@ _MOST_REASONS = 3
 
 
 class Healer:
-    def __init__(self, write_fixes: str | None, run_id: str) -> None:
-        self._write_fixes, self._run_id = write_fixes, run_id
+    def __init__(self, write_fixes: str | None, run_id: str, prefer: Choice | None) -> None:
+        self._write_fixes, self._run_id, self._prefer = write_fixes, run_id, prefer
         self._lock, self._heals = threading.RLock(), functools.cache(Heals)
         self._hopeless: set[object] = set()
         self._used: set[tuple[str, ...]] = set()
@@ -51,21 +51,21 @@ class Healer:
             return None
 
     def _heal(self, failure: Failure) -> tuple[Any] | list[str]:
-        device = with_limits(failure.device())
-        heals = self._heals(failure.name, failure.source, device, self._version)
+        device, version = with_limits(failure.device()), failure.version or self._version
+        heals = self._heals(failure.name, failure.source, device, version, self._prefer)
         with heals.claimed():
             known = [one for one in heals.entries if one.launch in self._used or failure.is_current(one)]
             on_use = functools.partial(self._note_use, heals, _trouble(failure), known)
             if result := failure.retry(known, measure_apart, on_use):
                 return result
-            launch = search_for(failure, device, heals.vetoes)
-            heals.add(found := _entries_for(launch, device, self._version), launch.vetoes)
+            launch = search_for(failure, device, heals.vetoes, self._prefer)
+            heals.add(found := _entries_for(launch, device, version), launch.vetoes)
             entries = [one for one in heals.entries if one in known or one in found]
             if launch.vetoes and self._write_fixes:
                 self._write([], heals)
             if result := failure.retry(entries, measure_apart, on_use):
                 return result
-            for suggested in _suggestions_for(launch, device, self._version):
+            for suggested in _suggestions_for(launch, device, version):
                 if result := failure.retry([suggested], measure_apart, on_use):
                     heals.add([suggested], ())
                     return result
@@ -90,12 +90,12 @@ class Healer:
 
 
 def _entries_for(launch: Launch, device: Device, version: str) -> list[Entry]:
-    fix = launch.closest
+    fix = launch.fix
     if not (fix and fix.recipe and (fix.recipe.change or fix.recipe.config)):
         return []
     if not (fix.recipe.change or fix.recipe.crashes):  # a cached winner has overflowed, and only here
         fix = replace(fix, recipe=replace(fix.recipe, reach="launch"))
-    return [entry_for(replace(launch, closest=fix), device, version)]
+    return [entry_for(launch, fix, device, version)]
 
 
 def _suggestions_for(launch: Launch, device: Device, version: str) -> list[Entry]:
@@ -113,13 +113,13 @@ def _trouble(failure: Failure) -> str:
 
 
 def _diagnosis(launch: Launch) -> list[str]:
-    if fix := launch.closest:
+    if fix := launch.fix:
         change = words.change_text(fix) or words.setting_text(fix.setting)
         edits = (f"{words.short_site(edit.site)}: {edit.text}" for edit in fix.edits)
         return [f"{change} fits ({fix.shared} B), but cannot be applied to this launch from outside", *edits]
     refusals = [words.refusal_text(one, launch) for one in (*launch.rejected, *launch.unproven)]
     more = "`shmemdoctor check -- COMMAND` shows where the bytes go, and what else would work"
-    return [words.no_fix_text(launch), *refusals[:_MOST_REASONS], more]
+    return [advice.no_fix_text(launch), *refusals[:_MOST_REASONS], more]
 
 
 def _say(first: str, *more: str) -> None:

@@ -13,7 +13,11 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = _PACKAGE + "_cases" + os.sep
-_LIBRARIES = [spec.origin for spec in map(importlib.util.find_spec, ("torch", "triton")) if spec and spec.origin]
+_LIBRARIES = [
+    spec.origin
+    for spec in map(importlib.util.find_spec, ("torch", "triton", "tilelang", "tvm_ffi"))
+    if spec and spec.origin
+]
 _MACHINERY = (_PACKAGE, *(os.path.dirname(origin) + os.sep for origin in _LIBRARIES), "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = re.compile(r"/\w\w/c[a-z2-7]{51}\.py$")  # as Inductor names what it writes
@@ -22,7 +26,7 @@ _PIECE = re.compile(r"(:cell \d+)#\d+")
 
 @functools.lru_cache(maxsize=4096)
 def is_machinery(path: str) -> bool:
-    """Tells whether the file belongs to Python, torch, Triton, pytest, IPython or this tool."""
+    """Tells whether the file belongs to Python, torch, a kernel language, pytest, IPython or this tool."""
     if "/_pytest/" in path or "/pluggy/" in path or "/IPython/" in path:
         return True
     if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:

@@ -16,7 +16,7 @@ printf '%s\\n' "${COMPREPLY[@]}"
     ("line", "expected"),
     [
         ("rep", {"reproduce", "report"}),
-        ("check --write-", {"--write-baseline", "--write-fixes"}),
+        ("check --write-", {"--write-baseline", "--write-fixes", "--write-patch"}),
         ("check --device t4,mi300", {"t4,mi300x", "t4,mi300a"}),
         ("report --format s", {"sarif"}),
         ("explain --format j", {"json"}),

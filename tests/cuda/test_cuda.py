@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, cli
 
 import shmemdoctor
-from shmemdoctor.cuda import fatbins, nvrtc
+from shmemdoctor.cuda import fatbins, nvrtc, ptx
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
 from shmemdoctor.report.text.inspection import shortened
@@ -82,12 +82,12 @@ def test_without_nvrtc_the_way_to_get_it_is_named(tmp_path):
     ("line", "case"),
     [
         (
-            "ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)",
+            "ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)\nin Enzyme.autodiff",
             "autodiff-shared-doubling",
         ),
-        ("CUDA error: an illegal memory access was encountered", "device-heap"),
+        ("device heap is full\nCUDA error: an illegal memory access was encountered", "device-heap"),
         ("too many resources requested for launch", "launch-registers"),
-        ("CUDA error 717", "atomic-on-stack"),
+        ("GPU 0: Tesla P100\nCUDA error 717", "atomic-on-stack"),
     ],
 )
 def test_explain_links_the_errors(line, case):
@@ -217,3 +217,18 @@ def test_the_hardware_shows_those_boundaries(case, changes, error):
             kernel.launch()
     else:
         assert any(kernel.launch())
+
+
+@pytest.mark.parametrize(
+    ("statements", "size"),
+    [
+        (".param .b64 param0;\nst.param.b64 [param0+0], 64;\n.param .b64 retval0;", 64),
+        (".param .b64 param0;\n.param .b64 retval0;\nst.param.b64 [param0], 64;", 64),  # NVRTC 13.5, for Blackwell
+        ("mov.b64 %rd1, 64;\nst.param.b64 [param0], %rd1;", 64),
+        ("mov.b64 %rd1, 64;\n@%p1 mov.b64 %rd1, 4096;\nst.param.b64 [param0], %rd1;", None),
+        ("shl.b64 %rd1, %rd2, 2;\nst.param.b64 [param0], %rd1;", None),
+    ],
+)
+def test_a_request_to_the_heap_is_read_in_any_order_of_statements(statements, size):
+    code = f".visible .entry k()\n{{\n{statements}\ncall.uni (retval0), malloc, (param0);\nret;\n}}\n"
+    assert ptx.heap_requests(code) == [size]

@@ -61,6 +61,7 @@ def test_every_fact_names_a_listed_source():
     cited = [[product["source"]] for product in DATA["products"]]
     cited += [limit["sources"] for arch in DATA["architectures"].values() for limit in arch["limits"].values()]
     assert all(cited)
+    cited += [rate["sources"] for arch in DATA["architectures"].values() for rate in arch.get("rates", {}).values()]
     assert set().union(*cited) == set(DATA["sources"])
 
 

@@ -175,7 +175,7 @@ def test_a_pipelined_failure_explains_itself(batch):
     found = causes(launch)
     assert {"first-config", "pipeline-copies", "fp32", "half-precision-fits", "fails-next"} <= found.keys()
     assert "alignment" in causes(batch["pipelined"].launches[1])
-    assert "num_stages 4 → 3: -65536 B" in found["knob-effect"]
+    assert "num_stages 4 → 3 saves 65536 B" in found["knob-effect"]
     assert launch.closest.evidence == "compiled"
     assert launch.closest.edits[0].text == (
         'add triton.Config({"BM": 64, "BN": 64, "BK": 64}, num_warps=4, num_stages=4, pre_hook=clear)'

@@ -54,7 +54,7 @@ def test_a_refusal_has_its_figures_a_cause_a_remedy_and_an_error_that_explain_kn
     assert (launch.verdict, launch.resource, launch.closest) == ("fails", resource, None), batch.output[name]
     assert launch.required > launch.available
     assert launch.causes and launch.remedy
-    line = words.triton_error(launch)
+    line = words.error_line(launch)
     assert error in line
     (finding,) = explain_stream(io.BytesIO(line.encode()), "log", load_cases()).findings
     assert finding.kind == resource or "65,535 blocks" in finding.meaning  # "invalid argument" has other causes too

@@ -160,9 +160,10 @@ class TestFlexAttention:
 
     def test_whoever_cannot_edit_the_library_is_told_another_way(self, failure):
         folder, result = failure
-        other = flex_launches(result)[-1]["closest"]["edits"][-1]
-        assert "shmemdoctor run" in other["text"]
-        assert other["site"] == line_of(folder / "script.py", "library.attention")
+        assert flex_launches(result)[-1]["caller"].endswith(line_of(folder / "script.py", "library.attention"))
+        (saved := folder / "saved.json").write_text(result.out)
+        for name in ("text", "github"):
+            assert "shmemdoctor run -- " in cli("report", "--format", name, saved).out, name
 
     def test_a_fixes_file_reaches_into_the_library(self, failure):
         result = check(failure[0], "--fixes", "fixes.toml")

@@ -45,7 +45,7 @@ def test_the_map_and_the_causes_come_from_the_languages_footprints(launches):
     ]
     causes = {cause["code"]: cause["message"] for cause in launches["deep"]["causes"]}
     assert "keeps 4 copies" in causes["pipeline-copies"]
-    assert "depth 4 → 3: -65536 B" in causes["knob-effect"]
+    assert "depth 4 → 3 saves 65536 B" in causes["knob-effect"]
     assert "groups 4 → 2" in causes["knob-no-effect"]
 
 

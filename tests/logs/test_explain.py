@@ -65,7 +65,7 @@ def test_the_traceback_gives_the_rest():
         "/env/site-packages/mamba_ssm/ops/triton/ssd.py:944",
     )
     assert (found.architectures, found.room) == (("sm_86", "sm_89", "sm_120", "sm_121"), ("sm_107", "gfx1250"))
-    assert shlex.split(found.command)[-1] == "/home/my work/train.py"
+    assert shlex.split(found.command)[-3:] == ["--", "python", "/home/my work/train.py"]
 
 
 DUMP = """Fatal Python error: Aborted

@@ -165,7 +165,7 @@ def test_settings_choose_the_devices(tmp_path):
         (["--shmem-device=rtx409"], 4, "rtx409"),
         (["--shmem-device=t4", "--shmem-format=xml"], 4, "must be one of"),
         (["--shmem-device=t4", "--no-such-flag"], 4, "unrecognized arguments: --no-such-flag"),
-        (["--shmem-device=t4"], 5, "no Triton kernel was launched"),
+        (["--shmem-device=t4"], 5, "no kernel of Triton"),
     ],
 )
 def test_wrong_usage(tmp_path, arguments, code, message):

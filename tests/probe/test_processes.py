@@ -143,6 +143,7 @@ def test_an_interrupt_leaves_the_report_so_far_and_no_process(tmp_path, number, 
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as process:
+        assert b"made up" in process.stderr.readline()
         assert process.stderr.readline() == b"ready\n"
         assert len(processes_of(environment)) > 4
         process.send_signal(number)

@@ -6,7 +6,7 @@ from support import cli, write_script
 FOLDER = "a b,c:<i>%0A`|&é"
 BODY = """
 matmul[tiles](*operands(64), BM=64, BN=64, BK=128, num_stages=5)  # </td><script>alert(1)</script> ``` ]]>
-raise RuntimeError("\\x1b[31m\\x00\\n::error::forged <img src=x> [link](http://x) ```")
+raise RuntimeError("\\x1b[2J\\x00\\n::error::forged <img src=x> [link](http://x) ```")
 """
 KERNEL = "k<b>|`x`\n::error::forged"
 

@@ -72,7 +72,7 @@ def test_a_librarys_own_fallback_is_left_alone(healed):
 
 def test_with_no_safe_setting_the_error_is_raised_and_explained_once(healed):
     assert healed[0].json["hopeless"] == ["OutOfResources"] * 2
-    assert healed[0].err.count("and was not healed\n  no safe setting fits") == 1
+    assert healed[0].err.count("and was not healed\n  No safe setting fits") == 1
     assert "WIDTH must cover a whole row" in healed[0].err
 
 

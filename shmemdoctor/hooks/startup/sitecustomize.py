@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 ROUND, SITE, HIDDEN = "SHMEMDOCTOR_ROUND", "SHMEMDOCTOR_SITE", "SHMEMDOCTOR_HIDDEN_"
-RUN, _PATH = "SHMEMDOCTOR_RUN", "SHMEMDOCTOR_PATH"
+RUN, _PATH, OVERLAY = "SHMEMDOCTOR_RUN", "SHMEMDOCTOR_PATH", "overlay"
 _NEEDED = ("packaging", "platformdirs", "psutil", "tomli", "tomli_w", "webencodings")
 GPU_LISTS, NO_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"
 _KILLS, _STOPS = ("os.kill", "os.killpg"), (1, 2, 3, 9, 15)  # HUP, INT, QUIT, KILL and TERM
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _AWAITED = ("shmemdoctor.", "torch._inductor.compile_fx")
-_GPU_LIBRARIES = ("torch", "triton", "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
+_LANGUAGES = ("triton", "tilelang")
+_GPU_LIBRARIES = ("torch", *_LANGUAGES, "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
 
 
 def tell(folder: str, journal: str, *record: object) -> None:
@@ -143,14 +144,15 @@ def _watch_for_check(folder: str) -> _Watcher:
 
 def _watch_for_run(settings: str) -> _Watcher:
     def join() -> bool:
-        if "triton" not in sys.modules and '"device": null' in settings:  # torch alone must only describe another GPU
+        has_language = any(name in sys.modules for name in _LANGUAGES)
+        if not has_language and '"device": null' in settings:  # torch alone must only describe another GPU
             return False
         if problem := _attach("runtime", settings):
             text = f"it does nothing in this process ({problem}); install shmemdoctor for {sys.executable}"
             print(f"shmemdoctor: {text}", file=sys.stderr)
         return True
 
-    return _Watcher(("torch", "triton"), join)
+    return _Watcher(("torch", *_LANGUAGES), join)
 
 
 def _found(name: str, path: list[str]) -> Any:
@@ -162,6 +164,11 @@ def install() -> None:
     if any(hasattr(finder, "is_shmemdoctors") for finder in sys.meta_path):
         return
     if os.path.isdir(folder := os.environ.get(ROUND, "")):
+        if os.path.islink(link := os.path.join(folder, OVERLAY)):
+            overlay = _found("overlay", [os.path.dirname(FOLDER)])
+            overlay.__loader__.exec_module(overlay)
+            overlay.restart_if_patched(os.readlink(link))
+            overlay.install(os.readlink(link))
         watcher = _watch_for_check(folder)
     elif RUN in os.environ:
         watcher = _watch_for_run(os.environ[RUN])

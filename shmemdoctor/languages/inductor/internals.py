@@ -1,6 +1,8 @@
 """Lists the private parts of Inductor that are used, and probes for them."""
 
+import contextlib
 import functools
+import importlib
 import re
 from typing import Any
 
@@ -33,12 +35,30 @@ _HOOKS = (
     "torch._inductor.select_algorithm:TritonTemplateCaller",
     "torch._inductor.virtualized:V",
 )
+_IMPORTED_ON_THE_WAY = (
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch._inductor.choices",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "torch._inductor.fx_passes.pad_mm",
+    "torch.distributed.tensor.experimental",
+    "torch.export._trace",
+    "sympy.tensor.tensor",
+)
 
 
 @functools.cache
 def obstacle() -> str | None:
     """This imports Inductor."""
     return obstacle_to(_HOOKS)
+
+
+def import_ahead() -> None:
+    """Imports what the first compilation would, as far as this torch has it."""
+    for name in _IMPORTED_ON_THE_WAY:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(name)
+    obstacle()
 
 
 def known(settings: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,19 @@ from shmemdoctor.languages.inductor.capture import Capture
 from shmemdoctor.languages.inductor.generation import GENERATION
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
 
+_NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # or a pool of them starts with Inductor
+
 
 class Inductor(Language):
     name, version = "Inductor", str(torch.__version__)
+    writes = "triton"
 
     def obstacle(self) -> str | None:
         return internals.obstacle()
+
+    def preload_torch_compile(self) -> None:
+        os.environ.update(_NO_WORKERS)
+        internals.import_ahead()
 
     def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
         def follow(_: object) -> None:
@@ -26,7 +33,7 @@ class Inductor(Language):
             elif options.host:  # the virtual GPU says so when something is compiled
                 sink.gap("torch-compile", f"the kernels of torch.compile cannot be seen, since {obstacle}")
 
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or a pool of workers starts with Inductor
+        os.environ.update(_NO_WORKERS)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(options.folder, "inductor")
         GENERATION.places.sites, GENERATION.fixes.pastes = options.sites, options.pastes
         GENERATION.start()

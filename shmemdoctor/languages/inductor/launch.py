@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +116,7 @@ class GeneratedLaunch(TritonLaunch):
         found = super().effects()
         return found and found._replace(definition=f"{self.name} {self.source}")  # its file is new in each round
 
-    def on_host(self) -> "GeneratedLaunch":
+    def with_tensors(self, copy: Callable[[Any], Any]) -> "GeneratedLaunch":
         return self
 
     def _shown_configs(self, configs: Sequence[BoundConfig]) -> tuple[Config, ...]:

@@ -14,13 +14,17 @@ from shmemdoctor._version import __version__
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton.compat import triton2
-from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, early_stop
+from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, early_stop, ir_text
 from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.source.identity import Identity, describe_value, identity_of
 from shmemdoctor.model import Buffer, Footprint, Problem
 
 build_identity = functools.cache(caches.build_identity)
+
+
+class _CodeReady(BaseException):
+    """Carries the IR out of the compiler, which would catch an Exception."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
     def on_stage(stage: str, module: Any) -> None:
         diagnostics.mark_stage(stage)
+        if goal == "code" and stage == "ttgir":
+            raise _CodeReady(ir_text.without_locations(ir_text.text_of(module)))
         if goal == "map" and stage == "ttgir":
             multiplied.update(buffers.multiplied_types(module))
 
@@ -96,10 +102,12 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
     progress = early_stop.Progress(on_stage)
     early_stop.watch_stages(patches, request, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
-    if goal != "binary" and not request.options.get("instrumentation_mode"):
+    if goal in ("allocation", "map") and not request.options.get("instrumentation_mode"):
         early_stop.stop_before_lowering(patches, progress)
     try:
         return binaries.footprint_of(request.compile(), warp_size)
+    except _CodeReady as ready:
+        return Footprint(code=str(ready))
     except early_stop.Allocated:
         warps = early_stop.module_figure(progress.module, "total-num-warps") or request.options["num_warps"]
         shared = early_stop.module_figure(progress.module, "shared")
@@ -119,7 +127,7 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
 
 def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
-    if goal == "map":
+    if goal in ("code", "map"):
         return Footprint()
     shared, cubin = triton2.measure(patches, request.compile, diagnostics.mark_stage, whole=goal == "binary")
     registers, spills = binaries.nvidia_usage(cubin) if cubin else (None, None)

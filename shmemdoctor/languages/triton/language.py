@@ -1,5 +1,7 @@
 """Defines Triton's side of the language interface."""
 
+import contextlib
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +25,8 @@ from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.self_test import store_one
 from shmemdoctor.model import Device
 
+_IMPORTED_ON_FIRST_USE = ("compiler.code_generator", "experimental.gluon", "language.extra.cuda.libdevice")
+
 
 class Triton(Language):
     name, version = "Triton", triton.__version__
@@ -33,6 +37,11 @@ class Triton(Language):
         caches.skip_build_hash()
         amd_linker.do_without()
         build_identity()
+
+    def preload(self) -> None:
+        for name in _IMPORTED_ON_FIRST_USE:
+            with contextlib.suppress(ImportError):  # an older Triton lacks some
+                importlib.import_module(f"triton.{name}")
 
     def pretend(self, patches: Monkeypatches, device: Device) -> None:
         install_driver(patches, device)

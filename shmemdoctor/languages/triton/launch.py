@@ -11,6 +11,7 @@ import triton
 from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TestResult, TileFacts, Tuning
 from shmemdoctor.languages.triton import capture, interpreter
@@ -26,11 +27,12 @@ from shmemdoctor.languages.triton.knobs import knobs_for
 from shmemdoctor.languages.triton.source.identity import identity_of, plain
 from shmemdoctor.languages.triton.source.roles import Roles, roles_of
 from shmemdoctor.languages.triton.structure.facts import facts_of
+from shmemdoctor.languages.triton.structure.grids import GridError
 from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.languages.triton.workload.counting import work_of
 from shmemdoctor.model import Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
 from shmemdoctor.projects import project_path
 from shmemdoctor.tensors.arguments import tensors_of
-from shmemdoctor.tensors.host_copy import host_copier
 
 _REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
 
@@ -61,7 +63,7 @@ class TritonLaunch(CapturedLaunch):
         return Launch(
             kernel=self.name,
             site=sites.here(),
-            module=_module_of(self.function.fn) if self.function else "",
+            module=module_of(self.function.fn) if self.function else "",
             caller=sites.caller(),
             dtypes=request.dtypes,
             signature=hashlib.sha256(request.argument_types.encode()).hexdigest()[:8],
@@ -69,6 +71,7 @@ class TritonLaunch(CapturedLaunch):
             available=self._options.device.shared_memory,
             configs=configs,
             definition=code and sites.show(code.co_filename, code.co_firstlineno),
+            grid=self.intercepted.configs[0].grid,
             autotuned=self.intercepted.tuner is not None,
             constants={k: value for k, value in self._shared_constants().items() if k not in configs[0].setting},
         )
@@ -129,6 +132,16 @@ class TritonLaunch(CapturedLaunch):
         experiment = Experiment(original, self.changed_call(candidate), self._retiling(candidate))
         return experiment.conclude(cache, f"{self.configs[candidate.base].key} {self.kernel(candidate).key}")
 
+    def work(self, candidate: Candidate, code: str) -> Work:
+        call = self.intercepted.configs[candidate.base].call
+        if call is None or call.keywords.get("warmup") or self.intercepted.warmup:
+            raise UnmodelledError("it is compiled here without being launched, so its grid is not known")
+        try:
+            call = self.changed_call(candidate) if self.is_replayable else call
+        except GridError as error:
+            raise UnmodelledError(str(error)) from None
+        return work_of(code, bound_arguments(call), self.kernel(candidate).request.constants, grid_of(call))
+
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         """The setting gets the names that a config shows, and the values that heuristics derive."""
         call, config = self.intercepted.call, self.intercepted.configs[candidate.base].config
@@ -139,10 +152,13 @@ class TritonLaunch(CapturedLaunch):
         values = {**fix.setting, **{name: value for name, value in changed.constants.items() if type(value) is int}}
         fix = replace(fix, setting={name: values[name] for name in names})
         if not (call and self.is_replayable):
-            return replace(fix, edits=tuple(edits.edits(call, config, fix, launch, Retiling(()))))
+            fix = replace(fix, wiring=edits.wiring(call, config, fix, Retiling(()), ()))
+            return replace(fix, edits=tuple(edits.edits(config, fix, launch, Retiling(()))))
         retiling = self._retiling(candidate)
         recipe = edits.recipe(call, config, fix, launch, retiling, self.configs[0].request, changed)
-        return replace(fix, edits=tuple(edits.edits(call, config, fix, launch, retiling)), recipe=recipe)
+        wiring = edits.wiring(call, config, fix, retiling, self.dispatch(candidate).grid)
+        fix = replace(fix, wiring=wiring, recipe=recipe)
+        return replace(fix, edits=tuple(edits.edits(config, fix, launch, retiling)))
 
     def effects(self) -> Effects | None:
         if (call := self.intercepted.configs[0].call) is None:
@@ -164,8 +180,8 @@ class TritonLaunch(CapturedLaunch):
 
         return interpret
 
-    def on_host(self) -> "TritonLaunch":
-        copy, own = host_copier(), self.intercepted
+    def with_tensors(self, copy: Callable[[Any], Any]) -> "TritonLaunch":
+        own = self.intercepted
         configs = [replace(bound, call=bound.call and bound.call.with_tensors(copy)) for bound in own.configs]
         return TritonLaunch(replace(own, call=own.call and own.call.with_tensors(copy), configs=configs), self._options)
 
@@ -258,7 +274,7 @@ def overflow_error(excess: Excess) -> Exception:
     return error
 
 
-def _module_of(function: Any) -> str:
+def module_of(function: Any) -> str:
     name, file = str(function.__module__), function.__code__.co_filename.partition(":cell ")[0]
     return project_path(Path(file)) if name in ("__main__", "__mp_main__", "<run_path>") else name
 

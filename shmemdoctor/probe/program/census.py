@@ -9,6 +9,7 @@ import psutil
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.startup.sitecustomize import SITE
+from shmemdoctor.isolation import descendants
 from shmemdoctor.probe.program.children import report_elsewhere, report_unwatched
 from shmemdoctor.probe.program.native_code import holds_kernels
 from shmemdoctor.probe.program.rounds import Round
@@ -30,11 +31,11 @@ class Census:
         self._busy_at, self._work = 0.0, 0.0
 
     def take(self) -> None:
-        children = psutil.Process().children()
+        families = descendants.by_child()
         own, self._living = self._round.spared() | self._helpers, []
-        for child in (child for child in children if child.pid not in own):
+        for pid in (pid for child, family in families.items() if child not in own for pid in family):
             with contextlib.suppress(psutil.Error):
-                self._living += filter(_is_alive, [child, *child.children(recursive=True)])
+                self._living += filter(_is_alive, [psutil.Process(pid)])
         work = 0.0
         for process in self._living:
             with contextlib.suppress(psutil.Error, OSError):

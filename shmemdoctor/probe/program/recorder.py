@@ -12,7 +12,9 @@ from shmemdoctor.analysis.dispatch import grid_refusal
 from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, excess, fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.examination.outlook import Outlook
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.isolation.collecting import collect_as_usual
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Depth, Footprint, Launch
@@ -63,6 +65,7 @@ class Recorder:
             return
         error = None if warmup else self._expected_error(launch)
         self.launches += 1
+        collect_as_usual()
         index = self._record(launch, tentative=warmup or error is not None)
         if error:
             raise error
@@ -108,6 +111,8 @@ class Recorder:
             self._indices[identity] = index
             self._tentative.update([index] if tentative else [])
             self._context.channel.send(LaunchRelied(index, tentative))
+            if tentative and not self._context.task.diagnoses:
+                Outlook(self._round.folder).note_trial()
             if is_first:
                 self._round.note_news()
             if is_first or self._examines_alone:

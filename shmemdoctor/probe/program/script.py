@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing.util
 import os
+import re
 import runpy
 import sys
 import threading
@@ -21,6 +22,7 @@ from shmemdoctor.protocol import Program
 from shmemdoctor.source import sites
 
 ADVICE = "launches after this point were not seen"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _INSIDE = f"{ADVICE}; if this line works on a real GPU, the virtual one is at fault: please report it"
 
 
@@ -131,4 +133,5 @@ def _from_user_code(error: BaseException) -> types.TracebackType | None:
 
 
 def summary_of(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:500]
+    text = _COLOUR.sub("", f"{type(error).__name__}: {error}")
+    return " ".join(text.split()).removesuffix(":")[:500]

@@ -1,8 +1,9 @@
 """Loads kernels on the local GPU, and makes it pass for another device."""
 
+import contextlib
 import fcntl
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -54,7 +55,12 @@ class Card:
         return loader.load(compilation)
 
     def milliseconds(self, language: str, launcher: Callable[[], None]) -> float:
-        """Times a launch while no other run of this probe does so on the same GPU."""
+        with self.alone():
+            return self.loaders[language].milliseconds(launcher)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Waits until no other run of this probe is timing a launch on the same GPU."""
         with open(os.path.join(self._context.plan.folder, f"gpu-{self._host.local_index}"), "w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            return self.loaders[language].milliseconds(launcher)
+            yield

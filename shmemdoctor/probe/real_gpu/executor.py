@@ -2,33 +2,35 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any
 
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.analysis.observed import with_observation
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.examiner import Examiner
+from shmemdoctor.examination.examiner import Examiner, key_of
 from shmemdoctor.examination.live import Examined, examine_and_wait
 from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.examination.timing import timed
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Excess, Launch, Observation
+from shmemdoctor.model import Choice, Excess, Fix, Launch, Observation
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.program.script import summary_of
 from shmemdoctor.probe.real_gpu.card import Card
 from shmemdoctor.probe.virtual_gpu import answer_for_device
 from shmemdoctor.protocol import Found
-
-Choice = Literal["closest", "smallest"]
+from shmemdoctor.tensors.host_copy import host_copier
 
 
 class Executor:
     def __init__(self, context: Context, round_: Round, card: Card) -> None:
         self._context, self._round, self._card = context, round_, card
         self.examined: dict[int, Examined] = {}
-        self.choice: Choice = "closest"
+        self.choice: Choice | None = None
+        """A launch that overflows goes on with this setting, and by default with the recommended one."""
         self.timings: dict[int, float] | None = None
         """If this is set, each launch that uses a working setting is timed. That launches it many times."""
 
@@ -49,12 +51,24 @@ class Executor:
             with contextlib.closing(measurer.pool):
                 footprints = measurer.measure(captured.configs, "allocation")
             works = any(fits(one, context.device) for one in footprints) and not any(one.problem for one in footprints)
-            copy = captured if works else captured.on_host()
+            copy = captured if works else captured.with_tensors(host_copier())
             examiner = Examiner(index, outline, copy, context, None)
             hide_gpu = functools.partial(answer_for_device, Monkeypatches(), context)
             self.examined[index] = examine_and_wait(examiner, self._round.folder, hide_gpu)
             context.learnt.extend(self.examined[index].found.launch.vetoes)
             self._observe(index, captured)
+            if self.findings(index).shortlist:
+                self._time_shortlist(index, captured)
+
+    def _time_shortlist(self, index: int, captured: CapturedLaunch) -> None:
+        loader, candidates = self._card.loaders[captured.language], self.examined[index].candidates
+
+        def launcher_of(fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], None] | None:
+            return loader.launcher(captured.with_tensors(copy), candidates[key_of(fix)], fix)
+
+        with self._card.alone():
+            launch = timed(self.findings(index), captured.effects(), launcher_of, self._context.task.prefer)
+        self.publish(index, launch)
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
@@ -71,7 +85,8 @@ class Executor:
         if launch.is_refused:
             self._try_refused(index, captured)
             return
-        candidate, fix = examined.candidates.get(self.choice), getattr(launch, self.choice)
+        fix = (getattr(launch, self.choice) if self.choice else None) or launch.fix
+        candidate = examined.candidates.get(key_of(fix)) if fix else None
         if candidate is None and launch.verdict != "fails":
             usable = [number for number, config in enumerate(launch.configs) if config.fits]
             candidate = Candidate(max(usable, key=lambda n: launch.configs[n].measured == "binary")) if usable else None

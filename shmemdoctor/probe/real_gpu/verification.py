@@ -1,15 +1,18 @@
 """Runs a case with each working setting, compares the result with its torch reference, and times it."""
 
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.examiner import key_of
 from shmemdoctor.examination.live import Examined
-from shmemdoctor.model import Execution, Launch, Refusal
+from shmemdoctor.model import Choice, Execution, Launch, Refusal
 from shmemdoctor.probe.program.script import case_function
-from shmemdoctor.probe.real_gpu.executor import Choice, Executor
+from shmemdoctor.probe.real_gpu.executor import Executor
+
+_CHOICES: tuple[Choice, ...] = ("closest", "smallest", "fastest")
 
 
 def verify_case(context: Context, executor: Executor) -> None:
@@ -17,18 +20,19 @@ def verify_case(context: Context, executor: Executor) -> None:
         case_function(context.task.program, "run"),
         _tensors(case_function(context.task.program, "reference")()),
     )
-    choices: tuple[Choice, ...] = get_args(Choice)
-    for executor.choice in choices:
-        executor.timings = None
+    for choice in _CHOICES:
+        if choice == "fastest" and not any(one.found.launch.fastest for one in executor.examined.values()):
+            return
+        executor.choice, executor.timings = choice, None
         try:
             error, correct = _compare(_tensors(run()), expected, *context.task.tolerance)
         except RuntimeError as refusal:
             if any(one.error is refusal and one.found.launch.is_refused for one in executor.examined.values()):
                 return  # the case has failed as predicted, and no setting avoids that
             raise
-        fixed = [index for index, examined in executor.examined.items() if _was_run(examined, executor.choice)]
+        fixed = [index for index, examined in executor.examined.items() if _was_run(examined, choice)]
         if not correct:
-            setting = f"its {executor.choice} setting" if fixed else "its own setting"
+            setting = f"its {choice} setting" if fixed else "its own setting"
             context.gap("wrong-result", f"with {setting} the case differs from its reference by {error:.3g}")
         if not fixed:
             return
@@ -37,12 +41,14 @@ def verify_case(context: Context, executor: Executor) -> None:
         run()
         for index in fixed:
             execution = Execution(correct, error if error < float("inf") else None, timings.get(index))
-            executor.publish(index, _with_execution(executor.examined[index].found.launch, executor.choice, execution))
+            executor.publish(index, _with_execution(executor.examined[index].found.launch, choice, execution))
 
 
 def _was_run(examined: Examined, choice: Choice) -> bool:
     """A graph of `torch.compile` is compiled once, with its closest setting."""
-    return bool(examined.candidates.get(choice)) and (choice == "closest" or not examined.found.launch.generated)
+    fix = getattr(examined.found.launch, choice)
+    is_known = fix is not None and key_of(fix) in examined.candidates
+    return is_known and (choice == "closest" or not examined.found.launch.generated)
 
 
 def _with_execution(launch: Launch, choice: Choice, execution: Execution) -> Launch:
@@ -52,6 +58,7 @@ def _with_execution(launch: Launch, choice: Choice, execution: Execution) -> Lau
     else:
         refusal = Refusal(fix.setting, fix.changed_from, fix.shared, "gives a wrong result on the GPU")
         changes = {choice: None, "rejected": (*launch.rejected, refusal)}
+        changes |= {"recommended": "closest"} if launch.recommended == choice else {}
     return replace(launch, **changes)
 
 

@@ -43,7 +43,7 @@ class VirtualGpu:
         self._examiners = BackgroundExaminers(context, round_)
 
     def install(self, patches: Monkeypatches) -> None:
-        _hide_real_gpus(patches)
+        hide_real_gpus(patches)
         answer_for_device(patches, self._context)
         for api in (autocast, drivers, libraries, extensions):
             api.install(patches, self._context)
@@ -74,7 +74,7 @@ class VirtualGpu:
         self._kernels.pool.seconds_spent = 0
 
 
-def _hide_real_gpus(patches: Monkeypatches) -> None:
+def hide_real_gpus(patches: Monkeypatches) -> None:
     """Hides them from the driver only. The script and its children still have their own value in `os.environ`."""
     put = os.putenv
 

@@ -1,13 +1,16 @@
 """Lays out required against available, as a grid of cases or kernels by devices."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from shmemdoctor.analysis.versions import numbered
 from shmemdoctor.model import Device, Launch, Run
 from shmemdoctor.report import words
 from shmemdoctor.report.page import Page, Part, style_of
 
+TITLE = "shared memory, KiB"
 _MARKS = {"fails": "✗", "broken": "crash", "incomplete": "?", "not_applicable": "n/a"}
 _LEGEND = {
     "fails": "✗ cannot launch",
@@ -15,24 +18,23 @@ _LEGEND = {
     "incomplete": "? not fully checked",
     "not_applicable": "n/a: not for this device",
 }
-_UNITS = {
-    "tensor_memory": "tmem",
-    "threads": "thr",
-    "registers": "regs",
-    "device_heap": "heap",
-    "address_space": "addr",
-    "grid": "grid",
-    "cooperative_grid": "coop",
-    "cluster": "clus",
-    "global_scratch": "alloc",
-}
-_CELL, _MOST_ROWS = 7, 100
+_MOST_ROWS, _LEAST_NAME = 100, 18
 
 
 @dataclass(frozen=True)
 class Cell:
     verdict: str
     launch: Launch | None
+    device: Device
+
+    @property
+    def other_limit(self) -> str:
+        """Says what it fails against, unless that is the GPU's shared memory, which heads its column."""
+        launch = self.launch
+        if self.verdict != "fails" or launch is None:
+            return ""
+        is_usual = launch.resource == "shared_memory" and launch.available == self.device.shared_memory
+        return "" if is_usual else words.limit_text(launch)
 
     @property
     def is_failure(self) -> bool:
@@ -47,14 +49,19 @@ class Matrix:
     omitted: int = 0
     """These are rows that are left out; none of them is worse than one that is shown."""
 
+    @cached_property
+    def footnotes(self) -> dict[str, str]:
+        """Gives a letter to each other limit that a cell fails against."""
+        texts = dict.fromkeys(cell.other_limit for row in self.rows.values() for cell in row.values())
+        return {text: chr(ord("a") + n % 26) * (1 + n // 26) for n, text in enumerate(filter(None, texts))}
+
 
 def by_subject(runs: Sequence[Run], name_of: Callable[[Run], str] = lambda run: run.subject) -> Matrix:
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
         failing = [launch for launch in run.launches if launch.verdict == run.verdict != "fits"]
-        worst = max(run.launches, key=_badness, default=None)
-        shown = max(failing, key=lambda launch: launch.is_failure, default=worst)
-        rows.setdefault(name_of(run), {})[run.device.label] = Cell(run.verdict, shown)
+        shown = max(failing or run.launches, key=_badness, default=None)
+        rows.setdefault(name_of(run), {})[run.device.label] = Cell(run.verdict, shown, run.device)
     return Matrix(_devices(runs), rows)
 
 
@@ -72,7 +79,7 @@ def by_kernel(runs: Sequence[Run], *, verbose: bool = False) -> Matrix:
         kernels = words.grouped(run.launches, lambda launch: launch.kernel)
         launches = {same[0].kernel: max(same, key=_badness) for same in kernels} if is_pooled else numbered(run)
         for name, launch in launches.items():
-            rows.setdefault(name, {})[run.device.label] = Cell(launch.verdict, launch)
+            rows.setdefault(name, {})[run.device.label] = Cell(launch.verdict, launch, run.device)
     ranked = sorted(rows, key=lambda name: max(_badness(cell.launch) for cell in rows[name].values() if cell.launch))
     omitted = set() if verbose else set(ranked[:-_MOST_ROWS])
     return Matrix(_devices(runs), {name: cells for name, cells in rows.items() if name not in omitted}, len(omitted))
@@ -82,12 +89,18 @@ def _badness(launch: Launch) -> tuple[bool, bool, bool, int]:
     return launch.is_failure, launch.is_unmeasured, launch.verdict != "fits", launch.required or 0
 
 
-def cell_text(cell: Cell) -> str:
+def cell_text(cell: Cell, matrix: Matrix) -> str:
     launch = cell.launch
     if cell.verdict not in ("fits", "fails") or launch is None:
         return _MARKS.get(cell.verdict, "")
-    figure = _UNITS.get(launch.resource or "") or str(-(-(launch.required or 0) // 1024))
-    return f"{'!' if cell.verdict == 'fits' and cell.is_failure else _MARKS.get(cell.verdict, '')} {figure}".strip()
+    if cell.other_limit:
+        return f"{_MARKS['fails']} ({matrix.footnotes[cell.other_limit]})"
+    mark = "!" if cell.verdict == "fits" and cell.is_failure else _MARKS.get(cell.verdict, "")
+    return f"{mark} {words.kibibytes(launch.required or 0)}".strip()
+
+
+def footnotes(matrix: Matrix) -> list[str]:
+    return [f"({letter}) {text}" for text, letter in matrix.footnotes.items()]
 
 
 def legend(matrix: Matrix) -> list[str]:
@@ -102,29 +115,54 @@ def legend(matrix: Matrix) -> list[str]:
     return entries + ([f"{matrix.omitted} smaller kernels are listed by --verbose"] if matrix.omitted else [])
 
 
-def draw(page: Page, matrix: Matrix) -> None:
+def draw(page: Page, matrix: Matrix, *, with_legend: bool = True) -> None:
     if not matrix.rows:
         return
-    names = min(max(map(len, matrix.rows)), 24)
-    per_table = max(1, (page.view.width - names) // _CELL)
-    for start in range(0, len(matrix.devices), per_table):
-        devices = matrix.devices[start : start + per_table]
-        rows: list[list[Part]] = [
-            [("available", "bold"), *((words.kibibytes(d.shared_memory), "bold") for d in devices)]
+    gap, is_narrow = 1 if len(matrix.devices) > 5 else 2, len(matrix.devices) > 2
+    columns = {
+        device.label: [
+            (words.kibibytes(device.shared_memory), "bold"),
+            *(_styled(cells.get(device.label), matrix) for cells in matrix.rows.values()),
         ]
-        for name, cells in matrix.rows.items():
-            rows.append([name, *(_styled(cells.get(device.label)) for device in devices)])
-        titles = [device.name.replace(" ", "\n") if len(devices) > 2 else device.name for device in devices]
+        for device in matrix.devices
+    }
+    if gap == 1:  # a mark must be nearer to its own figure than to its neighbour's
+        columns = {label: [(text.replace(" ", ""), style) for text, style in one] for label, one in columns.items()}
+    titles = {one.label: one.name.replace(" ", "\n") if is_narrow else one.name for one in matrix.devices}
+    widths = {
+        label: gap + max(map(len, [*titles[label].split("\n"), *(text for text, _ in column)]))
+        for label, column in columns.items()
+    }
+    for labels in _packed(widths, page.view.width - _LEAST_NAME):
+        room = page.view.width - sum(widths[label] for label in labels)
+        names: list[Part] = [("available", "bold"), *(_folded(name, room) for name in matrix.rows)]
+        rows = list(zip(names, *(columns[label] for label in labels), strict=True))
         page.blank()
-        page.table(
-            ["shared memory, KiB", *titles], rows, right=range(1, len(devices) + 1), gap=1 if len(devices) > 5 else 2
-        )
+        page.table([TITLE, *map(titles.__getitem__, labels)], rows, right=range(1, len(labels) + 1), gap=gap)
+    if not with_legend:
+        return
     if entries := legend(matrix):
         page.line(("   ".join(entries), "dim"))
+    for footnote in footnotes(matrix):
+        page.line((footnote, "dim"), hang=4)
 
 
-def _styled(cell: Cell | None) -> Part:
-    return (cell_text(cell), style_of(cell.verdict, is_failure=cell.is_failure)) if cell else ("-", "dim")
+def _packed(widths: dict[str, int], room: int) -> list[list[str]]:
+    """Shares the columns out among as many tables as they need."""
+    tables: list[list[str]] = []
+    for label, width in widths.items():
+        if not tables or sum(widths[one] for one in tables[-1]) + width > room:
+            tables.append([])
+        tables[-1].append(label)
+    return tables
+
+
+def _folded(name: str, room: int) -> str:
+    return "\n".join(textwrap.wrap(name, max(room, 8), subsequent_indent=" "))
+
+
+def _styled(cell: Cell | None, matrix: Matrix) -> tuple[str, str]:
+    return (cell_text(cell, matrix), style_of(cell.verdict, is_failure=cell.is_failure)) if cell else ("-", "dim")
 
 
 def _devices(runs: Sequence[Run]) -> list[Device]:

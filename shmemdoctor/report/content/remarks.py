@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmemdoctor.model import Launch, Report, Run
-from shmemdoctor.report import words
+from shmemdoctor.report import advice, words
 from shmemdoctor.report.content.locations import Location, location_of
 
 Level = Literal["error", "warning", "note"]
@@ -28,7 +28,7 @@ def remarks_of(report: Report) -> Iterator[Remark]:
     for launch, runs in words.findings(report.runs):
         devices, run = [run.device for run in runs], runs[0]
         level: Level = "error" if launch.is_failure else "warning" if launch.is_unmeasured else "note"
-        lines = [words.brief(launch, devices)]
+        lines = [advice.brief(launch, devices)]
         lines += [f"in {run.subject}" + (f" with Triton {run.triton}" if run.triton else "")] if several else []
         lines += [f"in {words.tests_text(launch.tests)}"] if launch.tests else []
         location = location_of([launch.site, launch.caller, *_test_sites(launch.tests, run), _script_site(run)])

@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shmemdoctor.model import Launch, Report, Run
+from shmemdoctor.model import Report, Run
 from shmemdoctor.report import words
 from shmemdoctor.report.content import matrix, suites, summaries
+from shmemdoctor.report.content.findings import Finding, findings_of
 from shmemdoctor.report.content.matrix import Matrix
-
-
-@dataclass(frozen=True)
-class Finding:
-    launch: Launch
-    runs: list[Run]
-    """The launch came out the same in all of these runs."""
-    is_repeat: bool
-    """Says whether an earlier finding shows this kernel failing in this way there, with other constants."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +24,18 @@ class Section:
         return matrix.by_kernel(self.runs, verbose=self.verbose)
 
     @property
+    def overview(self) -> list[Finding]:
+        """Returns the failures, where there are enough for a list of them to help."""
+        failures = [one for one in self.findings if one.launch.verdict in ("fails", "broken")]
+        return failures if len(failures) > 1 else []
+
+    @property
     def subject(self) -> str:
         return self.runs[0].subject
 
     @property
     def compiler(self) -> str:
-        return f" with Triton {self.runs[0].triton}" if self.runs[0].triton else ""
+        return f" with {summaries.compilers(self.runs)}" if self.runs[0].triton else ""
 
     @property
     def verdicts(self) -> list[tuple[str, str]]:
@@ -48,8 +46,9 @@ class Section:
         ]
 
 
-def sections_of(report: Report, *, verbose: bool = False) -> list[Section]:
-    return [_section(runs, verbose) for runs in words.grouped(report.runs, lambda run: (run.subject, run.triton))]
+def sections_of(report: Report, *, verbose: bool = False, all_launches: bool = False) -> list[Section]:
+    groups = words.grouped(report.runs, lambda run: (run.subject, run.triton))
+    return [_section(runs, report, verbose, all_launches) for runs in groups]
 
 
 def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
@@ -68,15 +67,12 @@ def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
     return [(f"Sweep of {runs[0].program} with Triton {runs[0].triton}", matrix.by_sweep(runs)) for runs in groups]
 
 
-def _section(runs: list[Run], verbose: bool) -> Section:
-    findings, excused, seen = [], [], set()
-    for launch, where in words.findings(runs, all_launches=verbose):
-        if launch.ruling and not launch.is_failure and not verbose:
-            excused.append(Finding(launch, where, False))
-            continue
-        kind = launch.kernel, launch.site, words.code_of(launch), *(run.device.label for run in where)
-        findings.append(Finding(launch, where, bool(launch.tests) and kind in seen and not verbose))
-        seen.add(kind)
+def _section(runs: list[Run], report: Report, verbose: bool, all_launches: bool) -> Section:
+    portable = [one for one in report.portable if (one.subject, one.triton) == (runs[0].subject, runs[0].triton)]
+    findings, excused = list[Finding](), list[Finding]()
+    for finding in findings_of(runs, portable, all_launches=verbose or all_launches):
+        is_excused = finding.launch.ruling and not finding.launch.is_failure and not verbose
+        (excused if is_excused else findings).append(finding)
     return Section(runs, findings, excused, verbose)
 
 

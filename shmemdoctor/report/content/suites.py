@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmemdoctor.model import Launch, Notice, Run, SuiteItem
-from shmemdoctor.report import words
+from shmemdoctor.report import advice, words
 
 Status = Literal["fails", "incomplete", "excused", "fits", "no_launch", "skipped"]
 _PHRASES: dict[Status, str] = {
@@ -38,7 +38,7 @@ def outcomes_of(run: Run) -> Iterator[Outcome]:
     expecting = {test for warning in run.warnings if warning.code == "handled-overflow" for test in warning.tests}
     for item in run.tests:
         own = launches[item.id]
-        reasons = [words.brief(launch, [run.device]) for launch in own if launch.is_failure or launch.is_unmeasured]
+        reasons = [advice.brief(launch, [run.device]) for launch in own if launch.is_failure or launch.is_unmeasured]
         reasons += [f"gap[{gap.code}] on {run.device.name}: {words.short_site(str(gap))}" for gap in gaps[item.id]]
         reasons += [item.detail] if item.end == "stopped" and item.detail else []
         status = _status(item, own, gaps[item.id])

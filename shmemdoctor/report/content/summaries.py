@@ -1,9 +1,10 @@
 """Works out what a run or a whole report came to, and what that does not cover."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from shmemdoctor.model import Launch, Report, Run
-from shmemdoctor.report.words import count, grouped, listed
+from shmemdoctor.report.words import LANGUAGES, count, grouped, listed
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -70,6 +71,14 @@ def tally(run: Run) -> str:
     return "; ".join(parts)
 
 
+def compilers(runs: Sequence[Run]) -> str:
+    """Names Triton too, unless every launch is in a language that does without it."""
+    launches = [launch for run in runs for launch in run.launches]
+    names = [f"{LANGUAGES.get(one.language, one.language)} {one.version}" for one in launches if one.version]
+    has_triton = not names or any(launch.language in ("triton", "helion") for launch in launches)
+    return listed([f"Triton {listed(run.triton for run in runs if run.triton)}"] * has_triton + names)
+
+
 def caveats(report: Report) -> list[str]:
     versions = [run.triton for run in report.runs if run.triton]
     notes = []
@@ -77,7 +86,7 @@ def caveats(report: Report) -> list[str]:
     if versions:
         ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
         ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
-        notes.append(f"Measured with the compiler of Triton {listed(versions)}; {ran}.")
+        notes.append(f"Measured with the compiler of {compilers(report.runs)}; {ran}.")
     for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
         card, names = runs[0].executed_on, listed(run.device.name for run in runs)
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")

@@ -1,4 +1,4 @@
-"""Renders one self-contained page with no script: the heat map, and each failure's memory map beside its source."""
+"""Renders one self-contained page with no script: the fixes, the memory maps beside their source, and a heat map."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import jinja2
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Buffer, Device, Launch, Report
-from shmemdoctor.report import View, words
-from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report import View, advice, words
+from shmemdoctor.report.content import matrix, prescriptions, summaries
 from shmemdoctor.report.content.sections import Section, overviews_of, sections_of
 from shmemdoctor.report.page import Page
 from shmemdoctor.report.text import memory_map, passages
 
-_COLORS, _MOST_FINDINGS = 6, 200
+_COLORS, _MOST_FINDINGS, _MOST_VARIANTS = 6, 200, 8
 _HEAT = (0.25, 0.5, 0.75, 0.9)
 
 
@@ -39,23 +39,26 @@ def render(report: Report, view: View) -> str:
     )
     sections = sections_of(report, verbose=view.verbose)
     limit = None if view.verbose else _MOST_FINDINGS
-    anchors = {
-        id(launch): f"f{number}-{index}"
-        for number, section in enumerate(sections)
-        for index, finding in enumerate(section.findings[:limit])
-        for run in finding.runs
-        for launch in run.launches
-        if launch == finding.launch
-    }
+    anchors: dict[int, str] = {}
+    for number, section in enumerate(sections):
+        named = [(finding, f"f{number}-{index}") for index, finding in enumerate(section.findings[:limit])]
+        by_launch = {words.as_shown(one.launch): name for finding, name in named for one in finding.variants}
+        sites = {finding.launch.site for finding, _ in named}
+        launches = (one for run in section.runs for one in run.launches if one.site in sites)
+        anchors |= {id(finding): name for finding, name in named}
+        anchors |= {id(one): name for one in launches if (name := by_launch.get(words.as_shown(one)))}
     helpers: dict[str, Any] = {
         "words": words,
         "summaries": summaries,
         "matrix": matrix,
-        "anchor": lambda launch: anchors.get(id(launch)),
+        "anchor": lambda shown: anchors.get(id(shown)),
         "heat": _heat,
         "shown_buffers": functools.partial(memory_map.largest, verbose=view.verbose, most=2 * _COLORS),
         "listing": _listing,
         "after": lambda section: _after(section, report, view),
+        "advice": advice,
+        "prescriptions": prescriptions,
+        "most_variants": None if view.verbose else _MOST_VARIANTS,
         "colors": _COLORS,
     }
     environment.globals.update(helpers)

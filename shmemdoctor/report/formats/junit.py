@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from shmemdoctor.analysis.versions import numbered
 from shmemdoctor.model import Launch, Report, Run
-from shmemdoctor.report import View, words
+from shmemdoctor.report import View, advice, words
 from shmemdoctor.report.content import summaries
 from shmemdoctor.report.content.suites import outcomes_of
 
@@ -49,7 +49,7 @@ def _cases(run: Run) -> Iterator[_Case]:
         yield _Case(outcome.item.id, outcome.status, text)
     for name, launch in numbered(run).items():
         if not launch.tests:
-            yield _Case(name, _status(launch), words.brief(launch, [run.device]))
+            yield _Case(name, _status(launch), advice.brief(launch, [run.device]))
     for gap in run.gaps:
         if not gap.tests:
             yield _Case(f"gap: {gap.code}", "incomplete", str(gap))

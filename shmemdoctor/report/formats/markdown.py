@@ -1,18 +1,18 @@
 """Renders Markdown, for a bug report or a job summary. All that comes from the user is inside code spans and fences."""
 
-import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Report
 from shmemdoctor.report import View, words
 from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report.content.findings import Finding
 from shmemdoctor.report.content.matrix import Matrix
 from shmemdoctor.report.content.sections import Section, overviews_of, sections_of
 from shmemdoctor.report.page import Page
-from shmemdoctor.report.text import passages
+from shmemdoctor.report.text import diagnosis, passages
 
 _MOST_FINDINGS = 30  # GitHub takes 1 MiB as a job summary
 
@@ -32,34 +32,50 @@ def render(report: Report, view: View) -> str:
 def _section(section: Section, report: Report, view: View) -> Iterator[str]:
     yield f"### {_code(section.subject)}{_plain(section.compiler)}"
     yield "\n".join(f"- **{verdict.replace('_', ' ')}**: {_plain(tally)}" for verdict, tally in section.verdicts)
-    if report.command != "scan":
-        yield from _table(section.matrix)
+    yield from _fenced(view, lambda page: passages.draw_overview(page, section, with_command=not report.cases))
     shown = section.findings if view.verbose else section.findings[:_MOST_FINDINGS]
     for finding in shown:
-        yield from _fenced(view, functools.partial(passages.draw_finding, finding=finding))
+        yield from _finding(finding, view, with_command=not (section.overview or report.cases))
     if len(shown) < len(section.findings):
         yield f"And {len(section.findings) - len(shown)} more; `--verbose` lists them."
     yield from _fenced(view, lambda page: passages.draw_after_findings(page, section, report))
+    if report.command != "scan":
+        yield from _table(section.matrix)
+
+
+def _finding(finding: Finding, view: View, *, with_command: bool) -> Iterator[str]:
+    if table := finding.table:
+        rule = ["--:" if index in table.figures else "---" for index in range(len(table.header))]
+        yield f"**{_plain(finding.headline)}**"
+        yield _rows([table.header, rule, *(list(map(_plain, row)) for row in table.rows)])
+        yield from [f"And {table.omitted} more; `--verbose` shows them."] if table.omitted else []
+    yield from _fenced(view, lambda page: diagnosis.draw(page, finding, with_command=with_command, with_table=False))
 
 
 def _table(grid: Matrix) -> Iterator[str]:
     if not grid.rows:
         return
     rows = [
-        ["shared memory, KiB", *(_plain(device.name) for device in grid.devices)],
+        [matrix.TITLE, *(_plain(device.name) for device in grid.devices)],
         ["---", *("--:" for _ in grid.devices)],
         ["available", *(words.kibibytes(device.shared_memory) for device in grid.devices)],
     ]
     for name, cells in grid.rows.items():
         found = (cells.get(device.label) for device in grid.devices)
-        texts = (
-            "-" if not cell else f"**{matrix.cell_text(cell)}**" if cell.is_failure else matrix.cell_text(cell)
-            for cell in found
-        )
+        texts = (_cell(cell, grid) if cell else "-" for cell in found)
         rows.append([_code(name).replace("|", "\\|"), *texts])
-    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    if legend := matrix.legend(grid):
+    yield _rows(rows)
+    if legend := [*matrix.legend(grid), *matrix.footnotes(grid)]:
         yield _plain("; ".join(legend))
+
+
+def _cell(cell: matrix.Cell, grid: Matrix) -> str:
+    text = matrix.cell_text(cell, grid)
+    return f"**{text}**" if cell.is_failure else text
+
+
+def _rows(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _fenced(view: View, draw: Callable[[Page], None]) -> Iterator[str]:

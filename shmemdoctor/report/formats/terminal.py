@@ -6,13 +6,14 @@ from dataclasses import replace
 from shmemdoctor.model import CaseNote, Launch, Report, Run
 from shmemdoctor.report import View, words
 from shmemdoctor.report.content import matrix, summaries
+from shmemdoctor.report.content.findings import Variant, answer_of, findings_of
 from shmemdoctor.report.content.sections import Section, by_triton, overviews_of, sections_of
 from shmemdoctor.report.page import STYLES, Page
 from shmemdoctor.report.text import diagnosis, inspection, passages
 
 
 def render(report: Report, view: View) -> str:
-    page = Page(replace(view, verbose=True) if report.command == "reproduce" else view)
+    page = Page(view)
     {"scan": _scan, "reproduce": _reproduce, "inspect": _inspect}.get(report.command, _check)(page, report)
     passages.draw_closing(page, report)
     page.blank()
@@ -31,8 +32,9 @@ def _check(page: Page, report: Report) -> None:
     for section in sections_of(report, verbose=page.view.verbose):
         page.blank()
         page.line((section.subject, "bold"), section.compiler)
+        passages.draw_overview(page, section)
         for finding in section.findings:
-            passages.draw_finding(page, finding)
+            diagnosis.draw(page, finding, with_command=not section.overview)
         passages.draw_after_findings(page, section, report)
         matrix.draw(page, section.matrix)
         _verdicts(page, section)
@@ -61,9 +63,9 @@ def _reproduce(page: Page, report: Report) -> None:
         page.line((case.source, "dim"))
         own = replace(report, runs=tuple(run for run in report.runs if run.subject == case.name), cases=())
         for runs in _by_triton(page, own):
-            for section in sections_of(replace(own, runs=tuple(runs)), verbose=True):
+            for section in sections_of(replace(own, runs=tuple(runs)), verbose=page.view.verbose, all_launches=True):
                 for finding in section.findings:
-                    passages.draw_finding(page, finding)
+                    diagnosis.draw(page, finding, with_command=False, is_case=True)
                 passages.draw_after_findings(page, section, own)
                 _verdicts(page, section)
         passages.draw_case_note(page, case)
@@ -80,33 +82,38 @@ def _by_triton(page: Page, report: Report) -> Iterator[list[Run]]:
 def _scan(page: Page, report: Report) -> None:
     for runs in _by_triton(page, report):
         matrix.draw(page, matrix.by_subject(runs))
-        _failing_cases(page, report.cases, runs)
+        for case in report.cases:
+            _case(page, case, [run for run in runs if run.subject == case.name])
+    page.blank()
+    if not page.view.verbose and any(_is_unsearched(one) for run in report.runs for one in run.launches):
+        page.line("A usual fix is the case's own advice, and was not compiled in this scan.")
+    page.line("To measure a case's fix for a GPU, and see where its memory goes:")
+    page.verbatim("  ", ("shmemdoctor reproduce CASE --device GPU", "cyan"))
 
 
-def _failing_cases(page: Page, cases: Sequence[CaseNote], all_runs: Sequence[Run]) -> None:
-    for case in cases:
-        runs = [run for run in all_runs if run.subject == case.name]
-        if all(run.verdict in ("fits", "not_applicable") for run in runs):
+def _is_unsearched(launch: Launch) -> bool:
+    return launch.verdict == "fails" and launch.search == "skipped"
+
+
+def _case(page: Page, case: CaseNote, runs: Sequence[Run]) -> None:
+    if all(run.verdict in ("fits", "not_applicable") for run in runs):
+        return
+    _title(page, case)
+    findings = findings_of(runs)
+    unsearched = [one for one in findings if _is_unsearched(one.launch)]
+    if unsearched and not page.view.verbose:
+        findings = [one for one in findings if all(one is not other for other in unsearched)]
+        page.line(case.fix or "The case does not describe one.", indent=2, label=("usual fix: ", "bold green"))
+    for finding in findings:
+        if finding.launch.verdict != "fails" or page.view.verbose:
+            diagnosis.draw(page, finding, with_command=False)
             continue
-        _title(page, case)
-        for group in words.grouped(words.findings(runs), lambda found: _brief(page, found[0])):
-            launch, where = group[0][0], [run for _, alike in group for run in alike]
-            if launch.verdict != "fails":
-                diagnosis.draw(page, launch, where)
-                continue
-            need = f"{launch.kernel} needs {words.amount(launch.required, launch.resource)} of {launch.available}"
-            need = words.headline(launch, [where[0].device]) if launch.required is None else need
-            page.line((f"{words.listed(run.device.name for run in where)}: ", "bold red"), need, indent=2)
-            diagnosis.draw_observation(page, launch, where, indent=4)
-            diagnosis.draw_fixes(page, launch, brief=True)
-        passages.draw_notices(page, runs)
-
-
-def _brief(page: Page, launch: Launch) -> str:
-    """Returns a text that is equal for launches whose short entries read the same."""
-    entry = Page(page.view)
-    diagnosis.draw_fixes(entry, launch, brief=True)
-    return f"{launch.kernel} {launch.required} {launch.available} {launch.problem} {launch.observed} {entry.finish()}"
+        for alike in words.grouped(finding.deciding, lambda one: answer_of(one.launch)):
+            where = Variant(alike[0].launch, [run for one in alike for run in one.runs])
+            page.line((f"{where.names}: ", STYLES["fails"]), answer_of(where.launch), indent=2, hang=4)
+        for variant in finding.variants:
+            diagnosis.draw_observation(page, *variant, indent=4)
+    passages.draw_notices(page, runs if page.view.verbose else [replace(run, warnings=()) for run in runs])
 
 
 def _title(page: Page, case: CaseNote) -> None:

@@ -1,90 +1,134 @@
-"""Draws one launch in the terminal, as a compiler would put it: what, where, why, and what to do."""
+"""Draws one finding in the terminal, as a compiler would put it: what fails, what to do, and then why."""
 
 from collections.abc import Sequence
 
-from shmemdoctor.model import Fix, Launch, Run
-from shmemdoctor.report import words
-from shmemdoctor.report.page import ARROW, HELP, NOTE, Page, style_of
+from shmemdoctor.model import Launch, Run
+from shmemdoctor.report import advice, words
+from shmemdoctor.report.content import prescriptions
+from shmemdoctor.report.content.findings import Finding, Table, Variant
+from shmemdoctor.report.content.prescriptions import Passage
+from shmemdoctor.report.page import ARROW, NOTE, Page, style_of
 from shmemdoctor.report.text import memory_map
 
-_MAX_CONFIGS = 12
+_FIX, _OR = ("fix: ", "bold green"), (" or: ", "bold green")
+_STYLES = {"answer": "bold", "warning": "yellow"}
+_MOST_CONFIGS = 3
 
 
-def draw(page: Page, launch: Launch, runs: Sequence[Run], *, brief: bool = False) -> None:
+def draw(
+    page: Page, finding: Finding, *, with_command: bool = True, with_table: bool = True, is_case: bool = False
+) -> None:
+    """A case is there to be studied, so it has its exact error, all its configs and every working setting."""
+    launch, verbose = finding.launch, page.view.verbose
     page.blank()
     style = style_of(launch.verdict, is_failure=launch.is_failure)
-    page.line(
-        (words.headline(launch, [run.device for run in runs]), "bold"), label=(f"{words.label_of(launch)}: ", style)
-    )
+    page.line((finding.headline, "bold"), label=(f"{words.label_of(launch)}: ", style))
     page.line(words.short_site(launch.site), indent=2, label=ARROW)
     for origin in filter(None, (words.origin_text(launch), words.generated_text(launch))):
-        page.line(origin, indent=2, hang=5)
-    if launch.ruling:
-        page.line(launch.ruling.message, indent=2, label=(f"{launch.ruling.outcome}: ", "bold"))
-    if not brief:
-        _draw_details(page, launch, runs)
-    if launch.verdict == "fails" or launch.closest:
-        draw_fixes(page, launch, brief=brief)
+        page.line(origin, indent=6)
+    for ruling in finding.rulings:
+        page.line(ruling.message, indent=2, label=(f"{ruling.outcome}: ", "bold"))
+    passages = prescriptions.prescription_of(finding, with_command=with_command)
+    draw_passages(page, passages, finding.table if with_table else None)
+    if not (verbose and len(finding.variants) > 1):
+        _draw_variant(page, finding, finding.deciding[0], in_full=is_case or verbose)
+        for variant in finding.variants:
+            if variant.launch is not finding.deciding[0].launch and _was_mispredicted(variant.launch):
+                draw_observation(page, *variant)
+    else:
+        for variant in finding.variants:
+            _draw_variant(page, finding, variant, in_full=True)
+    for portable in finding.portable if verbose else ():
+        page.line(words.portable_text(portable), indent=2, label=NOTE)
+    if not verbose and (others := prescriptions.others_text(finding, with_alternatives=not is_case)):
+        page.line((others, "dim"), indent=2)
 
 
-def _draw_details(page: Page, launch: Launch, runs: Sequence[Run]) -> None:
-    # The words of other drivers' refusals are not known.
-    is_unknown = launch.is_refused and (runs[0].device.is_amd or launch.resource == "threads")
-    if launch.verdict == "fails" and runs[0].triton and not is_unknown:
-        page.verbatim("  ", (words.triton_error(launch), "dim"))
-    if launch.required is not None and launch.available is not None:
-        _draw_bars(page, launch, launch.required, launch.available)
-    draw_observation(page, launch, runs)
-    _draw_configs(page, launch)
-    memory_map.draw(page, launch, runs[0].device.shared_memory)
-    for cause in launch.causes:
-        page.line(cause.message, indent=2, label=(f"note[{cause.code}]: ", NOTE[1]))
-    if launch.problem:
-        stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
-        first, _, rest = launch.problem.message.partition("\n")
-        page.line(f"{first}{stage}\n{rest}".strip(), indent=2, label=NOTE)
-    if launch.verdict == "broken" and not launch.closest and any(config.fits for config in launch.configs):
-        page.line("one such config ends the whole autotune, though others fit: remove it", indent=2, label=HELP)
+def draw_passages(
+    page: Page, passages: Sequence[Passage], table: Table | None = None, label: tuple[str, str] = _FIX
+) -> None:
+    margin = 2 + len(label[0])
+    for number, (kind, text) in enumerate(passages):
+        if kind == "code":
+            page.verbatim(" " * (margin + 2), (text, "cyan"))
+        elif kind == "table" and table and not text:
+            rows = [[_stacked(cell) for cell in row] for row in table.rows]
+            page.table(table.header, rows, right=table.figures, indent=margin)
+            if table.omitted:
+                page.line((f"and {table.omitted} more, which --verbose shows below", "dim"), indent=margin)
+        elif text:
+            page.line((text, _STYLES.get(kind, "")), indent=2, label=" " * len(label[0]) if number else label)
 
 
 def draw_observation(page: Page, launch: Launch, runs: Sequence[Run], indent: int = 2) -> None:
     if launch.observed:
-        label = ("observed: ", "bold red" if launch.observed.agrees is False else "bold")
+        label = ("observed: ", "bold red" if _was_mispredicted(launch) else "bold")
         page.line(words.observation_text(launch.observed, runs[0].executed_on), indent=indent, label=label)
 
 
-def draw_fixes(page: Page, launch: Launch, *, brief: bool = False) -> None:
-    for kind, refusals in () if brief else (("rejected", launch.rejected), ("unproven", launch.unproven)):
+def _stacked(cell: str) -> str:
+    """Several changes read best one below the other."""
+    return cell.replace(", ", ",\n") if cell.count("→") > 1 else cell
+
+
+def _was_mispredicted(launch: Launch) -> bool:
+    return launch.observed is not None and launch.observed.agrees is False
+
+
+def _draw_variant(page: Page, finding: Finding, variant: Variant, *, in_full: bool) -> None:
+    launch, verbose, is_one_of_several = variant.launch, page.view.verbose, len(finding.variants) > 1
+    if in_full and not is_one_of_several:
+        _draw_alternatives(page, launch)
+    if launch.verdict == "fails" or launch.fix:
+        page.blank()
+    if len(finding.deciding) > 1 or (verbose and is_one_of_several):
+        page.blank()
+        page.line((f"{finding.caption(variant)}:", "bold"), indent=2)
+    if verbose and is_one_of_several:
+        draw_passages(page, prescriptions.prescription_of(variant.alone, with_command=False))
+    if in_full and is_one_of_several:
+        _draw_alternatives(page, launch)
+    _draw_evidence(page, launch, variant.runs, in_full=in_full)
+    said = () if launch.fix or launch.remedy or launch.verdict != "fails" else prescriptions.WAYS_OUT
+    for cause in launch.causes:
+        if cause.code not in said and (verbose or cause.code != "fails-next" or launch.resource != "shared_memory"):
+            page.line(cause.message, indent=2, label=(f"note[{cause.code}]: ", NOTE[1]))
+    if launch.problem:
+        stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
+        first, _, rest = launch.problem.message.partition("\n")
+        page.line(f"{first}{stage}\n{rest}".strip(), indent=2, label=NOTE)
+    for names, fix in advice.choices_of(launch) if in_full else ():
+        page.line(advice.details_of(fix), indent=2, label=(f"{words.listed(names)}: ", "bold"))
+    if verbose:
+        _draw_search(page, launch)
+
+
+def _draw_evidence(page: Page, launch: Launch, runs: Sequence[Run], *, in_full: bool) -> None:
+    # The words of other drivers' refusals are not known.
+    is_unknown = launch.is_refused and (runs[0].device.is_amd or launch.resource == "threads")
+    if launch.verdict == "fails" and runs[0].triton and not is_unknown:
+        if in_full:
+            page.verbatim("  ", (words.error_line(launch), "dim"))
+        else:
+            page.line((words.error_line(launch), "dim"), indent=2)
+    if launch.required is not None and launch.available is not None:
+        _draw_bars(page, launch, launch.required, launch.available)
+    draw_observation(page, launch, runs)
+    _draw_configs(page, launch, in_full=in_full)
+    memory_map.draw(page, launch, runs[0].device.shared_memory)
+
+
+def _draw_alternatives(page: Page, launch: Launch) -> None:
+    for purpose, fix in advice.alternatives_of(launch):
+        draw_passages(page, prescriptions.fix_of(fix, launch, f"for {purpose}, "), label=_OR)
+
+
+def _draw_search(page: Page, launch: Launch) -> None:
+    if launch.unmodelled and launch.closest:
+        page.line(f"no faster setting was looked for, because {launch.unmodelled}", indent=2, label=NOTE)
+    for kind, refusals in (("rejected", launch.rejected), ("unproven", launch.unproven)):
         for refusal in refusals:
             page.line(words.refusal_text(refusal, launch), indent=2, label=(f"{kind}: ", "yellow"))
-    for name, fix in words.named_fixes(launch):
-        _draw_fix(page, name, fix, brief=brief)
-    if launch.remedy:
-        page.line(launch.remedy, indent=4 if brief else 2, label=HELP)
-    elif not words.named_fixes(launch):
-        page.line(words.no_fix_text(launch), indent=2, label=NOTE)
-    if launch.author_fix and not brief:
-        _draw_fix(page, "for the author", launch.author_fix, brief=False)
-    if launch.search == "complete" and not (launch.closest or launch.usage or brief):
-        page.line(words.OTHER_TRITONS, indent=2, label=NOTE)
-
-
-def _draw_fix(page: Page, name: str, fix: Fix, *, brief: bool) -> None:
-    if brief:
-        timing = f", {fix.execution.milliseconds:.3g} ms" if fix.execution and fix.execution.milliseconds else ""
-        flags = f"{fix.shared} B, {fix.evidence}{timing}{', spills heavily' if fix.spills_heavily else ''}"
-        label = (f"{name + ':':9} ", "green")
-        page.line(words.setting_text(fix.setting), (f" ({flags})", "dim"), indent=4, label=label)
-        return
-    fits = f" fits ({fix.shared} B)" if fix.shared else " fits"
-    page.line(f"{name}: ", (words.change_text(fix) or "a listed config", "bold"), fits, indent=2, label=HELP)
-    page.line(words.setting_text(fix.setting), indent=8)
-    page.line((words.fix_facts(fix), "yellow" if fix.spills_heavily else "dim"), indent=8)
-    if fix.reason and name != "smallest":
-        page.line((fix.reason.removeprefix("is unproven: "), "dim"), indent=8)
-    for edit in fix.edits if name != "smallest" else ():
-        page.line(words.short_site(edit.site), indent=8, label=ARROW)
-        page.verbatim(" " * 12, edit.text)
 
 
 def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> None:
@@ -101,26 +145,19 @@ def _draw_bars(page: Page, launch: Launch, required: int, available: int) -> Non
         page.verbatim(f"  {name:11}", *bar, f"  {figure:>{max(map(len, figures))}}")
 
 
-def _draw_configs(page: Page, launch: Launch) -> None:
-    configs = list(launch.configs)
-    if len(configs) > _MAX_CONFIGS and not page.view.verbose:
-        first, *others = configs
-        others.sort(key=lambda config: (config.problem is None, config.shared or 0))
-        configs = [first, *others[: _MAX_CONFIGS - 1]]
-    varying = [name for name in configs[0].setting if len({repr(c.setting.get(name)) for c in launch.configs}) > 1]
+def _draw_configs(page: Page, launch: Launch, *, in_full: bool) -> None:
+    configs = launch.configs
+    varying = [name for name in configs[0].setting if words.varies(name, launch)]
     fixed = {name: value for name, value in configs[0].setting.items() if name not in varying}
     if len(configs) == 1:
         page.line(words.setting_text(fixed), indent=2, label=("setting: ", "bold"))
         return
-    sizes = [config.shared for config in launch.configs if config.shared is not None]
-    summary = [f"{len(launch.configs)} autotuned", *([f"the least needs {min(sizes)} B"] if sizes else [])]
-    summary += [f"all with {words.setting_text(fixed)}"] if fixed else []
-    page.line("; ".join(summary), indent=2, label=("configs: ", "bold"))
-    for config in configs:
+    summary = [f"{len(configs)} to autotune", *([f"all with {words.setting_text(fixed)}"] if fixed else [])]
+    page.line(", ".join(summary), indent=2, label=("configs: ", "bold"))
+    odd = [one for one in configs if one.problem or one.resource not in (None, "shared_memory")][:_MOST_CONFIGS]
+    for config in configs if in_full else [configs[0], *(one for one in odd if one is not configs[0])]:
         figure = "-" if config.shared is None else f"{config.shared} B"
         state = (f"{figure:>10} {words.config_state(config):10} ", "green" if config.fits else "red")
         page.line(
             words.setting_text({name: config.setting.get(name) for name in varying}), indent=2, label=state, hang=24
         )
-    if len(configs) < len(launch.configs):
-        page.line((f"and {len(launch.configs) - len(configs)} more; --verbose lists them", "dim"), indent=4)

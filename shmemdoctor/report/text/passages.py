@@ -1,24 +1,35 @@
 """Draws the parts of the text report that the Markdown and the HTML quote."""
 
+import shlex
 from collections.abc import Sequence
 
-from shmemdoctor.model import CaseNote, Expectation, Portable, Report, Run
+from shmemdoctor.model import CaseNote, Expectation, Patch, Report, Run
 from shmemdoctor.report import words
-from shmemdoctor.report.content.sections import Finding, Section
+from shmemdoctor.report.content.findings import Finding
+from shmemdoctor.report.content.prescriptions import how_to_apply
+from shmemdoctor.report.content.sections import Section
 from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page
 from shmemdoctor.report.text import diagnosis, versions
 
-_MOST_NOTICES = 30
+_MOST_NOTICES, _MOST_LISTED = 30, 20
 
 
-def draw_finding(page: Page, finding: Finding) -> None:
-    diagnosis.draw(page, finding.launch, finding.runs, brief=finding.is_repeat)
+def draw_overview(page: Page, section: Section, *, with_command: bool = True) -> None:
+    """Lists several failures with their fixes, so that no answer stands below another's memory map."""
+    if not section.overview:
+        return
+    page.blank()
+    page.line((f"There are {len(section.overview)} failures. Each is explained below.", STYLES["fails"]))
+    shown = section.overview if page.view.verbose else section.overview[:_MOST_LISTED]
+    for finding in shown:
+        page.line((finding.title, "bold"), f": {finding.answer}", indent=2, hang=4)
+    if len(shown) < len(section.overview):
+        page.line((f"and {len(section.overview) - len(shown)} more", "dim"), indent=2)
+    diagnosis.draw_passages(page, how_to_apply(section.overview) if with_command else (), label=("", ""))
 
 
 def draw_after_findings(page: Page, section: Section, report: Report) -> None:
     _draw_excused(page, section.excused)
-    own = section.subject, section.runs[0].triton
-    draw_portable(page, [one for one in report.portable if (one.subject, one.triton) == own])
     draw_notices(page, section.runs)
     for case in report.cases if report.command != "scan" else ():
         if case.name == section.subject:
@@ -30,6 +41,8 @@ def draw_closing(page: Page, report: Report) -> None:
     versions.draw(page, report)
     for comparison in report.reported:
         versions.draw_comparison(page, comparison)
+    if report.patch:
+        _draw_patch(page, report.patch)
 
 
 def draw_case_note(page: Page, case: CaseNote) -> None:
@@ -37,12 +50,6 @@ def draw_case_note(page: Page, case: CaseNote) -> None:
     for label, text in (("cause: ", case.cause), ("fix:   ", case.fix)):
         if text:
             page.line(text, label=(label, "bold"))
-
-
-def draw_portable(page: Page, settings: Sequence[Portable]) -> None:
-    for portable in settings:
-        page.blank()
-        page.line(words.portable_text(portable), label=HELP if portable.setting else NOTE)
 
 
 def draw_notices(page: Page, runs: Sequence[Run]) -> None:
@@ -69,10 +76,26 @@ def _draw_excused(page: Page, excused: Sequence[Finding]) -> None:
     for group in words.grouped(
         excused, lambda one: (one.launch.kernel, one.launch.ruling and one.launch.ruling.outcome)
     ):
-        launch, devices = group[0].launch, [run.device for one in group for run in one.runs]
+        launch, devices = group[0].launch, [device for one in group for device in one.devices]
         several = f"{launch.kernel} on {words.listed(one.name for one in devices)}"
-        text = words.headline(launch, devices) if len(group) == 1 else several
+        text = group[0].headline if len(group) == 1 else several
         page.line(text, label=(f"{launch.ruling and launch.ruling.outcome}: ", STYLES["incomplete"]))
+
+
+def _draw_patch(page: Page, patch: Patch) -> None:
+    page.blank()
+    if patch.kernels:
+        fixed = f"{patch.file} fixes {words.listed(patch.kernels)}, and was checked on every device. Apply it with:"
+        page.line(fixed, label=("patch: ", HELP[1]))
+        page.verbatim(" " * 7, shlex.join(["git", *(["-C", patch.root] if patch.root else []), "apply", patch.file]))
+    else:
+        why = "" if patch.left else ", because nothing needs a change"
+        page.line(f"{patch.file} was not written{why}", label=("patch: ", NOTE[1]))
+    for left in patch.left:
+        page.line(f"{left.kernel}, because {left.reason}", label=("not patched: ", "bold yellow"))
+        for edit in left.edits:
+            page.line(words.short_site(edit.site), indent=2, label=ARROW)
+            page.verbatim(" " * 6, edit.text)
 
 
 def _draw_expectations(page: Page, expectations: Sequence[Expectation]) -> None:

@@ -13,13 +13,12 @@ from shmemdoctor.runner.session import Effort, run_tasks
 _MAX_TRIES = 4
 _Call = tuple[Literal["kernel_options", "options"], str]
 _CUTS_SHORT = ("torch-compile", "script-died", "timeout", "tool-fault")
-_FROM_OUTSIDE = "or, if that file is not yours to change, start the program with `shmemdoctor run -- COMMAND`"
 
 
 def with_pastes_confirmed(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
     trials = [_Trial(task, run) for task, run in zip(tasks, runs, strict=True)]
     for _ in range(_MAX_TRIES if effort.thoroughness in ("default", "confirm") else 0):
-        if not (asked := [trial for trial in trials if trial.has_news()]):
+        if not (asked := [trial for trial in trials if trial.task.diagnoses and trial.has_news()]):
             break
         again = [replace(trial.task, pastes=trial.pastes(), host=None) for trial in asked]
         for trial, run in zip(asked, run_tasks(again, effort, Quiet(progress, "the script with its fix")), strict=True):
@@ -85,7 +84,6 @@ class _Trial:
         own = launch.generated.options if launch.generated else {}
         pastes = tuple(Paste(*call, {**own, **self._chosen[call]}) for call in calls)
         edits = tuple(Edit(paste.site, _edit_text(paste, has_own=bool(own))) for paste in pastes)
-        edits += (Edit(launch.caller, _FROM_OUTSIDE),) if launch.caller else ()
         fix = replace(fix, pastes=pastes, edits=edits, recipe=fix.recipe and replace(fix.recipe, config=values))
         smallest = launch.smallest and replace(launch.smallest, recipe=None)
         return replace(_without_suggestions(launch), closest=fix, smallest=smallest)
@@ -122,7 +120,7 @@ def _withdrawn(launch: Launch, reason: str) -> Launch:
     if fix is None or fix.pastes or not _calls_of(launch):
         return launch
     refusal = Refusal(fix.setting, fix.changed_from, fix.shared, reason)
-    return replace(launch, closest=None, smallest=None, unproven=(*launch.unproven, refusal))
+    return replace(launch, closest=None, smallest=None, recommended=None, unproven=(*launch.unproven, refusal))
 
 
 def _edit_text(paste: Paste, *, has_own: bool) -> str:

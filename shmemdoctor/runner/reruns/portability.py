@@ -23,7 +23,8 @@ def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort
         place: _options([launches[i][place] for i in indices]) for place, indices in hosts.items() if len(indices) > 1
     }
     options = {place: settings for place, settings in options.items() if settings}
-    found = {place: Portable(runs[0].subject, runs[0].triton, *place[:2], None, {}) for place in options}
+    subject = runs[0].subject, runs[0].triton
+    found = {place: Portable(*subject, *place[:2], None, {}, number=place[2]) for place in options}
     for attempt in range(_MAX_TRIES):
         trials = {
             place: own[attempt] for place, own in options.items() if attempt < len(own) and not found[place].setting
@@ -67,7 +68,8 @@ def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
 
 def _options(launches: Sequence[Launch]) -> list[Setting]:
     """Returns the recommendations, that of the tightest device first, and last the smallest setting."""
-    tightest = sorted(launches, key=lambda launch: (launch.available, launch.closest.shared if launch.closest else 0))
-    closest = distinct([launch.closest.setting for launch in tightest if launch.closest])
+    tightest = sorted(launches, key=lambda launch: (launch.available, launch.fix.shared if launch.fix else 0))
+    fixes = [*[launch.fix for launch in tightest if launch.fix][:1], *(launch.closest for launch in tightest)]
+    recommended = distinct([fix.setting for fix in fixes if fix])
     smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
-    return list(distinct([*closest[: _MAX_TRIES - 1], *smallest]))
+    return list(distinct([*recommended[: _MAX_TRIES - 1], *smallest]))

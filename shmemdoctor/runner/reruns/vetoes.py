@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shmemdoctor.analysis.merging import distinct
+from shmemdoctor.analysis.speed.recommending import with_recommendation
 from shmemdoctor.model import Fix, Launch, Refusal, Run, Veto
 from shmemdoctor.protocol import Task
 from shmemdoctor.runner.progress import Progress, Quiet
@@ -46,9 +48,15 @@ def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
             return None
         return Refusal(fix.setting, fix.changed_from, fix.shared, f"{veto.reason}, at another launch")
 
-    refusals = [refusal(launch.closest), refusal(launch.smallest)]
-    kept = [fix for fix, refused in zip((launch.closest, launch.smallest), refusals, strict=True) if not refused]
+    refusals = [refusal(fix) for fix in (launch.closest, launch.smallest, launch.fastest)]
     if not any(refusals):
         return launch
-    fix = next(iter(kept), None)
-    return replace(launch, closest=fix, smallest=fix, rejected=(*launch.rejected, *filter(None, refusals)))
+    fastest = None if refusals[2] else launch.fastest
+    kept = [fix for fix in (launch.closest, launch.smallest, fastest) if fix and not refusal(fix)]
+    closest = next(iter(kept), None)
+    if closest is not launch.closest:  # with which the fastest was compared
+        fastest = None
+    rejected = (*launch.rejected, *distinct([one for one in refusals if one]))
+    launch = replace(launch, closest=closest, smallest=closest if refusals[1] else launch.smallest, rejected=rejected)
+    launch = replace(launch, fastest=fastest, shortlist=())
+    return with_recommendation(launch, launch.recommended)

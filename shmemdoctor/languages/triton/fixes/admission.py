@@ -58,6 +58,8 @@ class Admission:
         self.function.shmemdoctor_admitted, self._undecided.shmemdoctor_admitted = {}, {}
         self.complaints: list[str] = []
         """These are said only if no other entry takes the launch."""
+        self.taken: tuple[str, ...] = ()
+        """Other entries were found for the launches with these digests, and suit them better."""
 
     def decide(self, call: Call, base: Any, configs: Sequence[Any]) -> Retiling | None:
         """Returns what the change means for this call, or None if it is refused. The call may use `configs`."""
@@ -67,7 +69,11 @@ class Admission:
         changed = self._request(descend(call, base, changes))
         is_own = specialization_of(changed).startswith(recipe.specialization)
         is_admitted = is_own and arch_of(changed.target) == self._entry.arch
-        if not is_own and recipe.reach == "kernel" and not self._fails(call, configs):
+        if (
+            not is_own
+            and recipe.reach == "kernel"
+            and (self._is_taken(call, configs) or not self._fails(call, configs))
+        ):
             self.function.shmemdoctor_admitted[specialization_of(changed)] = False
             return None
         if not is_own and recipe.reach == "kernel" and arch_of(changed.target) == self._entry.arch:
@@ -89,6 +95,10 @@ class Admission:
             if caught.request:
                 return caught.request
         raise OtherLaunchError
+
+    def _is_taken(self, call: Call, configs: Sequence[Any]) -> bool:
+        written = (self._request(descend(call, config, {})) for config in configs)
+        return bool(self.taken) and any(specialization_of(request).startswith(self.taken) for request in written)
 
     def _fails(self, call: Call, configs: Sequence[Any]) -> bool:
         """Tells whether the launch as written would fail: with every config, or by crashing the compiler with one."""

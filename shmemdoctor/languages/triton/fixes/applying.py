@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -92,7 +93,7 @@ def _divert(
     def run(*arguments: Any, **keywords: Any) -> Any:
         nonlocal overrides
         if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
-            overrides = [Override(layer, entry, measure, on_use) for entry in _current(layer, entries, on_stale)]
+            overrides = _overrides(layer, _current(layer, entries, on_stale), measure, on_use)
         # An entry that was found for these very constexprs goes before one that only reaches them.
         for is_exact in (True, False):
             for override in overrides:
@@ -107,6 +108,21 @@ def _divert(
         return original(*arguments, **keywords)
 
     layer.run = run
+
+
+def _overrides(layer: Any, entries: list[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> list[Override]:
+    """A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other."""
+    overrides = []
+    for entry in sorted(entries, key=_share_of_tiles, reverse=True):
+        overrides.append(Override(layer, entry, measure, on_use))
+        others = (one.recipe for one in entries if one.recipe.original != entry.recipe.original)
+        overrides[-1].admission.taken = tuple(one.original for one in others if one.reach == "kernel")
+    return overrides
+
+
+def _share_of_tiles(entry: Entry) -> float:
+    tiles = entry.recipe.change.keys() - {"num_stages", "num_warps"}
+    return math.prod(int(entry.recipe.change[name] or 0) / int(entry.recipe.was[name] or 1) for name in tiles)
 
 
 def _current(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> list[Entry]:

@@ -17,16 +17,39 @@ from shmemdoctor.languages.triton.compat.launcher.layers import (
 )
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.source.identity import describe_value, identity_of, plain, specialization_of
+from shmemdoctor.languages.triton.source.roles import Roles, roles_of
 from shmemdoctor.languages.triton.structure.retiling import Retiling
-from shmemdoctor.model import Edit, Fix, Launch, Recipe
-from shmemdoctor.tensors.arguments import map_tensors
+from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
+from shmemdoctor.tensors.arguments import map_tensors, tensors_of
+from shmemdoctor.tensors.marks import storage_of
 
 DIGEST_LENGTH = 24
 
 
-def edits(call: Call | None, config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator[Edit]:
+def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: tuple[int, ...]) -> Wiring:
+    axes = {}
+    for step in retiling.steps if call else ():
+        assert call is not None
+        counting, original = () if step.cover and step.cover.is_persistent else step.axes, descend(call, config, {})
+        axes[step.name] = tuple(one for one in counting if not grid_follows(original, step.name, slice(one, one + 1)))
+    origins = {name: origin_of(call, config, name) if call else "call" for name in fix.changed_from}
+    roles, tensors = (roles_of(layers_of(call.layer)[-1]), call.named) if call else (Roles(), {})
+    written, read = (
+        {id(storage_of(one)) for one in tensors_of(map(tensors.get, names))} for names in (roles.written, roles.read)
+    )
+    return Wiring(
+        is_in_place=bool(written & read) or roles.follows_addresses,
+        turns=tuple(Turn(name, origin, axes.get(name, ())) for name, origin in origins.items()),
+        grid=grid,
+        pre_hook=getattr(config.pre_hook, "__name__", "") if config and config.pre_hook else None,
+        absent=tuple(name for name, value in (call.named if call else {}).items() if value is None),
+    )
+
+
+def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator[Edit]:
     changes, was = {name: fix.setting[name] for name in fix.changed_from}, fix.changed_from
-    origins = {name: origin_of(call, config, name) if call else "call" for name in changes}
+    assert fix.wiring is not None
+    origins = {turn.knob: turn.origin for turn in fix.wiring.turns}
     definition = launch.definition or launch.site
     if launch.verdict == "broken" and config is not None:
         crashing = next((one.setting for one in launch.configs if one.problem and one.problem == launch.problem), {})
@@ -36,20 +59,15 @@ def edits(call: Call | None, config: Any, fix: Fix, launch: Launch, retiling: Re
         tiles = ", ".join(f'"{name}": {changes.get(name, value)!r}' for name, value in config.kwargs.items())
         options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
         shown = [f"{k}={v!r}" for k, v in options.items() if k not in config.kwargs and (k, v) != ("num_ctas", 1)]
-        if config.pre_hook:
-            name = getattr(config.pre_hook, "__name__", "")
+        if (name := fix.wiring.pre_hook) is not None:
             shown.append(f"pre_hook={name if name.isidentifier() else 'the_same_pre_hook'}")
         yield Edit(definition, f"add triton.Config({{{tiles}}}, {', '.join(shown)})")
     for name in (name for name, origin in origins.items() if origin == "heuristic"):
         yield Edit(definition, f"make the heuristic for {name} give {changes[name]} here, not {was[name]}")
     if passed := [f"{name}={changes[name]}" for name, origin in origins.items() if origin == "call"]:
         yield Edit(launch.site, f"pass {', '.join(passed)}")
-    original = descend(call, config, {}) if call and retiling.steps else None
-    for step in retiling.steps if original else ():
-        counting = () if step.cover and step.cover.is_persistent else step.axes
-        for axis in (
-            axis for axis in counting if original and not grid_follows(original, step.name, slice(axis, axis + 1))
-        ):
+    for step in retiling.steps:
+        for axis in (axis for turn in fix.wiring.turns if turn.knob == step.name for axis in turn.axes):
             yield Edit(
                 launch.site, f"compute axis {axis} of the grid for tiles of {changes[step.name]}, not {was[step.name]}"
             )

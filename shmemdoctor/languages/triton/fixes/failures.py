@@ -8,21 +8,22 @@ import triton
 from triton.runtime.autotuner import Autotuner, OutOfResources
 
 from shmemdoctor.files.fixes import Entry
-from shmemdoctor.languages.interface import Failure, Measure
+from shmemdoctor.languages.interface import Effects, Failure, Measure
 from shmemdoctor.languages.triton.compat.compiler import caches
 from shmemdoctor.languages.triton.compat.launcher import functions
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, layers_of
+from shmemdoctor.languages.triton.compat.launcher.layers import Call, Route, layers_of
 from shmemdoctor.languages.triton.compat.launcher.watching import may_be_avoided
 from shmemdoctor.languages.triton.compat.target import current_arch
 from shmemdoctor.languages.triton.fixes import applying
 from shmemdoctor.languages.triton.fixes.edits import DIGEST_LENGTH
 from shmemdoctor.languages.triton.fixes.override import listed_config
 from shmemdoctor.languages.triton.source.identity import identity_of
-from shmemdoctor.model import Device, Excess
+from shmemdoctor.languages.triton.source.roles import roles_of
+from shmemdoctor.model import Device, Excess, Fix
 
 
 class TritonFailure(Failure):
-    language, overflow_name = "triton", "OutOfResources"
+    language, overflow_name, is_ranked = "triton", "OutOfResources", True
 
     def __init__(self, kernel: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], error: Exception) -> None:
         self._call, self._layers, self.error = Call(kernel, arguments, keywords), layers_of(kernel), error
@@ -33,6 +34,23 @@ class TritonFailure(Failure):
 
     def device(self) -> Device:
         return current_device()
+
+    def effects(self) -> Effects:
+        roles = roles_of(self._layers[-1])
+        return Effects(self.name, self._call.named, roles.written, (), roles.follows_addresses)
+
+    def launcher(self, fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], object] | None:
+        tuner = next((layer for layer in self._layers if isinstance(layer, Autotuner)), None)
+        if fix.recipe is None or fix.wiring is None or (tuner and not listed_config(tuner, fix.recipe.config)):
+            return None
+        route = Route(self._call.layer, tuner and listed_config(tuner, fix.recipe.config), fix.recipe.change)
+        call, grid = self._call.with_tensors(copy), fix.wiring.grid
+
+        def launch() -> None:
+            arguments, keywords = route.follow(call.arguments, call.keywords)  # which runs the config's hook
+            type(route.function).run(route.function, *arguments, **{**keywords, "grid": grid})
+
+        return launch
 
     def replay(self, copy: Callable[[Any], Any]) -> Callable[[], object]:
         return functools.partial(self._replay, self._call.with_tensors(copy))

@@ -57,6 +57,10 @@ class Override:
         self._was, self._when = (_Expected(values, defaults, self._names) for values in (recipe.was, recipe.when))
         tiles = set(self._constexprs) - roles_of(function).depths
         self._regrids = recipe.reach != "launch" and not tiles.isdisjoint(recipe.change)
+        # More stages are safe only in code that was read for them, and other constexprs may select other code.
+        self._deepens = any(
+            int(new or 0) > int(recipe.was[k] or 0) for k, new in recipe.change.items() if k != "num_warps"
+        )
         self._retilings: dict[object, Retiling | None] = {}
         self._grids: dict[object, bool] = {}
         self._surviving: dict[str, list[Any]] = {}
@@ -64,7 +68,7 @@ class Override:
 
     def matches(self, arguments: tuple[Any, ...], keywords: dict[str, Any], is_exact: bool) -> bool:
         """Tells whether the call has the author's values, and with `is_exact` the fixed launch's other constexprs."""
-        if not is_exact and self._recipe.reach != "kernel":
+        if not is_exact and (self._recipe.reach != "kernel" or self._deepens):
             return False
         return self._was.holds(arguments, keywords) and self._when.holds(arguments, keywords) == is_exact
 

@@ -31,6 +31,7 @@ _SHAPE_ARGUMENTS = {
 @dataclass
 class Roles:
     written: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
     """The kernel stores through these pointers."""
     shapes: set[str] = field(default_factory=set)
     """These parameters size a tensor."""
@@ -140,9 +141,11 @@ class _Reader:
     def _read_call(self, call: ast.Call) -> None:
         (name, callee), roles = self._callee(call), self._roles
         receiver = self._of(call.func)
+        if _READS.search(name) or name.startswith("atomic_"):
+            roles.read |= receiver | self._argument(call, 0, "pointer")
         if is_kernel(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
-            for role in ("written", "shapes"):
+            for role in ("written", "read", "shapes"):
                 getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
             roles.follows_addresses |= inner.follows_addresses
         elif name in _SHAPE_ARGUMENTS:

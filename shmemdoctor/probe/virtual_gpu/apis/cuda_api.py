@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import types
 import uuid
 from collections.abc import Callable
@@ -23,6 +24,8 @@ _ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_rese
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _INSTINCT = ":sramecc+:xnack-"
 _Generator = torch.Generator
+machine = types.SimpleNamespace()
+"""Its `facts` are all that differs between devices."""
 
 
 class Properties(types.SimpleNamespace):
@@ -32,9 +35,21 @@ class Properties(types.SimpleNamespace):
 
 
 def install(patches: Monkeypatches, device: Device, count: int) -> None:
-    shared = {**_constant_answers(device), **_stream_answers(), "device_count": _answer(count)}
-    cuda = {**shared, **_device_answers(device), **{f"{name}Tensor": _tensor_type(name) for name in _TENSOR_TYPES}}
-    cuda["default_generators"] = (_AnyGenerator("cuda"),) * max(8, count)
+    patches.set(machine, "facts", _facts_of(device, count))
+    for home, name, stand_in in _stand_ins():
+        patches.set(home, name, stand_in)
+    patches.set(torch.cuda, "default_generators", (_AnyGenerator("cuda"),) * max(8, count))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    patches.set(torch.version, "hip", (torch.version.hip or "7.0.0") if device.is_amd else None)
+    patches.set(torch.version, "cuda", None if device.is_amd else torch.version.cuda or "12.8")
+
+
+@functools.cache
+def _stand_ins() -> list[tuple[Any, str, Any]]:
+    """Every device has the same ones, since Dynamo keeps those that it finds when it is imported."""
+    shared = {**_constant_answers(), **_stream_answers()}
+    shared |= {"device_count": _fact("count"), "mem_get_info": _fact("memory")}
+    cuda = {**shared, **_device_answers(), **{f"{name}Tensor": _tensor_type(name) for name in _TENSOR_TYPES}}
     accelerator = {
         **shared,
         "current_accelerator": _answer(torch.device("cuda")),
@@ -44,25 +59,25 @@ def install(patches: Monkeypatches, device: Device, count: int) -> None:
         **dict.fromkeys(("set_device_index", "set_device_idx"), _set_device),
     }
     homes = [(torch.cuda, cuda), (torch.cuda.memory, shared), (torch.cuda.random, shared), (torch.cuda.streams, shared)]
-    for home, answers in (*homes, (getattr(torch, "accelerator", None), accelerator)):
-        for name, answer in answers.items():
-            if hasattr(home, name):
-                patches.set(home, name, _twin(answer) if answers is accelerator else answer)
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        patches.set(torch.cuda.nvtx, name, _answer(0))
-    patches.set(torch._C, "_cuda_getCurrentRawStream", _answer(0))
-    patches.set(torch._C, "_cuda_getDevice", lambda: _current_device())
-    patches.set(torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda")))
-    patches.set(torch._C, "_get_accelerator", _answer(torch.device("cuda")))
-    patches.set(torch.backends.cuda, "is_built", _answer(True))
-    patches.set(torch.backends.cudnn, "is_acceptable", _answer(False))
-    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
-    for name in ("Stream", "Event"):
-        if hasattr(torch, name):
-            patches.set(torch, name, streams.for_any_device(getattr(torch, name), shared[name]))
-    patches.set(torch, "Generator", _AnyGenerator)
-    patches.set(torch.version, "hip", (torch.version.hip or "7.0.0") if device.is_amd else None)
-    patches.set(torch.version, "cuda", None if device.is_amd else torch.version.cuda or "12.8")
+    homes.append((getattr(torch, "accelerator", None), {name: _twin(one) for name, one in accelerator.items()}))
+    marking = ("range_push", "range_pop", "range_start", "range_end", "mark")
+    queues = (name for name in ("Stream", "Event") if hasattr(torch, name))
+    return [
+        *((home, name, answer) for home, answers in homes for name, answer in answers.items() if hasattr(home, name)),
+        *((torch.cuda.nvtx, name, _answer(0)) for name in marking),
+        *((torch, name, streams.for_any_device(getattr(torch, name), shared[name])) for name in queues),
+        (torch._C, "_cuda_getCurrentRawStream", _answer(0)),
+        (torch._C, "_cuda_getDevice", lambda: _current_device()),
+        (torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda"))),
+        (torch._C, "_get_accelerator", _answer(torch.device("cuda"))),
+        (torch.backends.cuda, "is_built", _answer(True)),
+        (torch.backends.cudnn, "is_acceptable", _answer(False)),
+        (torch, "Generator", _AnyGenerator),
+    ]
+
+
+def _fact(name: str) -> Callable[..., Any]:
+    return lambda *_, **__: getattr(machine.facts, name)
 
 
 def _answer(value: Any) -> Callable[..., Any]:
@@ -74,13 +89,12 @@ def _twin(answer: Any) -> Any:
     return (lambda *args, **kwargs: answer(*args, **kwargs)) if isinstance(answer, types.FunctionType) else answer
 
 
-def _constant_answers(device: Device) -> dict[str, Any]:
+def _constant_answers() -> dict[str, Any]:
     return {
         **{name: _answer(None) for name in _WITHOUT_EFFECT.split()},
         **{name: _answer(0) for name in _ZERO.split()},
         "is_available": _answer(True),
         "is_initialized": _answer(True),
-        "mem_get_info": _answer((device.memory, device.memory)),
         "memory_stats": lambda *_, **__: collections.defaultdict(int),
         "memory_summary": _answer(""),
         "initial_seed": lambda: torch.initial_seed(),
@@ -105,7 +119,7 @@ def _stream_answers() -> dict[str, Any]:
     }
 
 
-def _device_answers(device: Device) -> dict[str, Any]:
+def _facts_of(device: Device, count: int) -> types.SimpleNamespace:
     major, minor = device.capability
     properties = Properties(
         name=device.driver_name,
@@ -137,13 +151,26 @@ def _device_answers(device: Device) -> dict[str, Any]:
     for name in _absent_properties(device):
         delattr(properties, name)
     modern = device.is_amd or major >= 8
+    return types.SimpleNamespace(
+        count=count,
+        memory=(device.memory, device.memory),
+        properties=properties,
+        name=device.driver_name,
+        capability=device.capability,
+        architectures=[device.arch],
+        has_bf16=modern,
+        has_tf32=device.arch.startswith("gfx94") if device.is_amd else modern,
+    )
+
+
+def _device_answers() -> dict[str, Any]:
     return {
-        "get_device_properties": _answer(properties),
-        "get_device_name": _answer(device.driver_name),
-        "get_device_capability": _answer(device.capability),
-        "get_arch_list": _answer([device.arch]),
-        "is_bf16_supported": lambda including_emulation=True: modern or including_emulation,
-        "is_tf32_supported": _answer(device.arch.startswith("gfx94") if device.is_amd else modern),
+        "get_device_properties": _fact("properties"),
+        "get_device_name": _fact("name"),
+        "get_device_capability": _fact("capability"),
+        "get_arch_list": _fact("architectures"),
+        "is_bf16_supported": lambda including_emulation=True: machine.facts.has_bf16 or including_emulation,
+        "is_tf32_supported": _fact("has_tf32"),
         "can_device_access_peer": _answer(True),
         "current_device": _current_device,
         "set_device": _set_device,

@@ -14,6 +14,7 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.model import Device
 from shmemdoctor.probe.program import answers
+from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import UNRESOLVED, resolve
 
 _BINDINGS = ("cuda.bindings.driver", "cuda.bindings.runtime", "cuda.cuda", "cuda.cudart")
@@ -21,16 +22,21 @@ _OF_TORCHS_RUNTIME = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister
 _NEEDS_A_GPU = re.compile(r"(cu|cuda)(?!GetError|RuntimeGetVersion)[A-Z]")
 # Each module, with what every use of the GPU goes through. If that has moved, importing the module is the touch.
 _ENTRIES = {
-    "tilelang.jit": ("TileLang", "JITImpl.__call__", "JITKernel.__init__"),
-    "tilelang.autotuner.tuner": ("TileLang", "AutoTuner.run"),
     "cupy_backends.cuda.api.runtime": ("CuPy", "CUDARuntimeError.__init__"),
     "cupy_backends.cuda.api.driver": ("CuPy", "CUDADriverError.__init__"),
     "numba.cuda.cudadrv.driver": ("Numba", "Driver.ensure_initialized"),
-    "cutlass.base_dsl.dsl": ("CuTe DSL", "BaseDSL._func"),
+    "numba.cuda.dispatcher": ("Numba", "CUDADispatcher.call"),
+    "jax._src.pallas.pallas_call": ("Pallas", "pallas_call"),
+    "jax._src.pallas.core": ("Pallas", "core_map"),
     "pycuda.driver": ("PyCUDA",),
     "jax_plugins.xla_cuda12": ("JAX",),
     "jax_plugins.xla_cuda13": ("JAX",),
 }
+_OWN_PACKAGES = ("cupy", "cupyx", "cupy_backends", "numba", "jax", "jax_plugins", "pycuda")
+_SWITCH_OFF = "switch it off for this check"
+_INSPECT = f"{_SWITCH_OFF}, and give its CUDA C++ source to `shmemdoctor inspect`"
+_COMPILE_KERNEL = "torch.cuda._compile_kernel"
+_ADVICE = dict.fromkeys(("CuPy", "PyCUDA", _COMPILE_KERNEL), _INSPECT)
 
 
 def install(patches: Monkeypatches, context: Context) -> None:
@@ -38,6 +44,8 @@ def install(patches: Monkeypatches, context: Context) -> None:
         patches.when_imported(name, functools.partial(_answer_bindings, patches, context))
     for name, (library, *entries) in _ENTRIES.items():
         patches.when_imported(name, functools.partial(_watch, patches, context, library, entries))
+    if hasattr(torch.cuda, "_compile_kernel"):
+        _watch(patches, context, _COMPILE_KERNEL, ["_compile_kernel"], torch.cuda)
     calls = dict.fromkeys(_OF_TORCHS_RUNTIME, lambda *_: 0) | {
         "cudaMemGetInfo": lambda *_: (context.device.memory,) * 2
     }
@@ -50,15 +58,20 @@ def install(patches: Monkeypatches, context: Context) -> None:
 def _watch(patches: Monkeypatches, context: Context, library: str, entries: list[str], module: Any) -> None:
     def touched(original: Any = None, /, *arguments: Any, **options: Any) -> Any:
         message = f"the script uses {library}, whose kernels were not checked"
-        context.gap("cuda-extension", message, context.sites.here(), "switch it off for this check")
+        context.gap("cuda-extension", message, context.sites.of(_user_frame()), _ADVICE.get(library, _SWITCH_OFF))
         return original and original(*arguments, **options)
 
     paths = [tuple(entry.split(".")) for entry in entries]
     if not paths or any(resolve(path, vars(module)) is UNRESOLVED for path in paths):
         touched()
         return
-    for kind, method in paths:
-        patches.wrap(getattr(module, kind), method, touched)
+    for *owners, function in paths:
+        patches.wrap(functools.reduce(getattr, owners, module), function, touched)
+
+
+def _user_frame() -> types.FrameType | None:
+    own = (frame for frame in sites.frames() if not sites.is_machinery(frame.f_code.co_filename))
+    return next((f for f in own if str(f.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES), None)
 
 
 class _Answered(types.SimpleNamespace):

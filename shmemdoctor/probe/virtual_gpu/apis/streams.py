@@ -1,6 +1,7 @@
 """Stands in for streams, events and graphs. Everything runs at once and in order, so they have little to do."""
 
 import contextlib
+import ctypes
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,7 @@ class Event(getattr(torch, "Event", object)):  # type: ignore[misc]
 
 class Stream(torch.Stream):  # type: ignore[misc]
     cuda_stream = priority = 0
+    _as_parameter_ = ctypes.c_void_p(cuda_stream)  # ctypes passes this in a stream's place
     synchronize = wait_stream = wait_event = __exit__ = _nothing
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
@@ -42,6 +44,9 @@ class Stream(torch.Stream):  # type: ignore[misc]
 
     def __enter__(self) -> "Stream":
         return self
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream  # the protocol's version comes first
 
     @property
     def device(self) -> Any:

@@ -21,3 +21,4 @@ def install(patches: Monkeypatches, context: Context, entered: Callable[[], Any]
     patches.when_imported("torch._inductor.compile_fx", lambda module: frames().watch_inductor(module))
     patches.when_imported("torch._inductor.cudagraph_trees", lambda module: frames().watch_graph_trees(module))
     patches.when_imported("torch.export._trace", lambda module: frames().watch_export(module))
+    patches.when_imported("helion.runtime.kernel", lambda _: frames().allow_fake_cuda())

@@ -104,6 +104,10 @@ class Frames:
         """They need CUDA's allocator. The `cudagraphs` backend launches the same kernels without them."""
         self._patches.set(module, "cudagraphify_impl", lambda model, *_, **__: functools.partial(model))
 
+    def allow_fake_cuda(self) -> None:
+        """A library may trace with fake CUDA tensors itself, without Dynamo."""
+        self._obstacle  # noqa: B018  it installs the hooks
+
     def watch_export(self, module: Any) -> None:
         for name in (name for name in ("_export", "_export_for_training") if hasattr(module, name)):
             self._patches.wrap(module, name, self._lower)

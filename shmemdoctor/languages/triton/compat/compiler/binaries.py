@@ -9,12 +9,13 @@ from shmemdoctor.cuda.tools import tools
 from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.model import Footprint
 
+_TENSOR_INSTRUCTION = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_|v_wmma_)")
+
 
 def footprint_of(kernel: Any, warp_size: int) -> Footprint:
     metadata = kernel.metadata
-    registers, spills = (
-        _amd_usage(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else nvidia_usage(kernel.asm["cubin"])
-    )
+    assembly = kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
+    registers, spills = _amd_usage(assembly) if "amdgcn" in kernel.asm else nvidia_usage(kernel.asm["cubin"])
     return Footprint(
         shared=metadata.shared,
         tensor_memory=getattr(metadata, "tmem_size", None),
@@ -23,6 +24,7 @@ def footprint_of(kernel: Any, warp_size: int) -> Footprint:
         registers=registers,
         spills=spills,
         scratch=getattr(metadata, "global_scratch_size", None),
+        uses_tensor_cores=bool(_TENSOR_INSTRUCTION.search(assembly)),
     )
 
 

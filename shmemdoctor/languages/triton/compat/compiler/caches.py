@@ -52,7 +52,9 @@ def skip_saving_ir(patches: Monkeypatches) -> None:
     put = triton.runtime.cache.FileCacheManager.put
 
     def put_text_only(self: Any, data: Any, *arguments: Any, **options: Any) -> Any:
-        return put(self, data if isinstance(data, (str, bytes)) else "", *arguments, **options)
+        if isinstance(data, (str, bytes)):
+            return put(self, data, *arguments, **options)
+        return put(self, "", *arguments, **options) if "USE_IR_LOC" in os.environ else os.devnull  # that needs a file
 
     patches.set(triton.runtime.cache.FileCacheManager, "put", put_text_only)
 

@@ -37,7 +37,7 @@ class Operation:
 
 class Listing:
     def __init__(self, module: Any) -> None:
-        lines = (module.str() if hasattr(module, "str") else str(module)).splitlines()
+        lines = text_of(module).splitlines()
         self._locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", "\n".join(lines), re.MULTILINE))
         aliases = [line for line in lines if line.startswith("#") and not line.startswith("#loc")]
         self.preamble = "\n".join([*aliases, next(line for line in lines if line.startswith("module"))])
@@ -55,6 +55,10 @@ class Listing:
                 yield from self._places(inner)
             else:
                 yield _unescaped(path), int(line)
+
+
+def text_of(module: Any) -> str:
+    return str(module.str() if hasattr(module, "str") else module)
 
 
 def without_locations(text: str) -> str:

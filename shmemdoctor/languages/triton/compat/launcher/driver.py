@@ -36,11 +36,17 @@ class _Driver:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.utils = self
-        answers = {"get_current_target": target_of(device), "get_device_capability": device.capability}
-        answers |= {"get_current_device": 0, "get_current_stream": 0, "set_current_device": None, "clear_cache": None}
+        answers: dict[str, Any] = {"get_current_device": 0, "get_current_stream": 0}
+        answers |= {"set_current_device": None, "clear_cache": None}
         answers |= {"get_device_interface": torch.cuda, "get_benchmarker": _run_once, "is_active": True}
         answers |= dict.fromkeys(("fill_1d_tma_descriptor", "fill_2d_tma_descriptor"))  # 3.2 and 3.3
         vars(self).update({name: lambda *_, _answer=answer: _answer for name, answer in answers.items()})
+
+    def get_current_target(self, *_: Any) -> Any:
+        return target_of(self._device)
+
+    def get_device_capability(self, *_: Any) -> tuple[int, int]:
+        return self._device.capability
 
     def get_device_properties(self, _index: int = 0) -> dict[str, Any]:
         device = self._device

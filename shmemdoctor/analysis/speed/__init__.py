@@ -1,0 +1,1 @@
+"""Estimates how fast a setting is, and finds the fastest that fits."""

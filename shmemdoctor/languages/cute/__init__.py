@@ -1,0 +1,1 @@
+"""Measures the kernels of NVIDIA's CuTe DSL. It searches for no settings."""

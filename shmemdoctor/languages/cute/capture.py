@@ -1,0 +1,199 @@
+"""Lets the DSL trace and compile as it would, and keeps what it has compiled from running."""
+
+import functools
+import inspect
+import threading
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.cute import internals, lowered
+from shmemdoctor.languages.cute.arguments import import_tensor
+from shmemdoctor.languages.cute.compilation import Built, Unbuilt
+from shmemdoctor.languages.cute.compiled import CompiledFunction
+from shmemdoctor.languages.cute.kernel import Kernel, traced
+from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch
+from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
+from shmemdoctor.model import Footprint, Problem
+
+_GAP = "cuda-extension"
+_OTHER_VERSION = f"check it with nvidia-cutlass-dsl {' or '.join(internals.KNOWN_TO_WORK)}, which is known to work"
+
+
+@dataclass
+class _Trace:
+    """Holds what is known of one call of a `@cute.jit` function, or of `cute.compile` for it."""
+
+    name: str
+    arguments: dict[str, Any] | None
+    """This is None if it is only compiled."""
+    kernels: list[Kernel] = field(default_factory=list)
+    is_compiled: bool = False
+    is_reported: bool = False
+    """Says whether its launches have reached the sink, which raises the error that a script expects."""
+
+
+class _Result(NamedTuple):
+    function: Any
+    module: lowered.Lowered | None
+    error: Exception | None = None
+
+
+class _Thread(threading.local):
+    trace: _Trace | None = None
+
+
+class Capture:
+    def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
+        self._options, self._sink, self._thread = options, sink, _Thread()
+        self._results: dict[str, _Result] = {}
+
+    def install(self, patches: Monkeypatches) -> None:
+        if hook := internals.moved_hook():
+            message = f"the kernels of CuTe DSL {internals.version()} were not checked, since its {hook} has changed"
+            self._leave_gap_on_use(patches, message, _OTHER_VERSION)
+            return
+        patches.wrap(internals.find(internals.PREBUILT), "__init__", self._load_prebuilt)
+        if self._options.host:
+            message = "the script uses CuTe DSL, whose kernels run as they are under --execute, and were not checked"
+            self._leave_gap_on_use(patches, message, "check them with --no-execute")
+            return
+        patches.wrap(internals.find(internals.TENSOR), "__init__", import_tensor)
+        patches.wrap(internals.find(internals.LAUNCHER), "launch", self._trace_launch)
+        patches.wrap(internals.find(internals.DSL), "generate_mlir", self._trace_function)
+
+    def _gap(self, message: str, advice: str, site: str | None = None) -> None:
+        self._sink.gap(_GAP, message, site or self._options.sites.of(internals.user_frame()), advice)
+
+    def _leave_gap_on_use(self, patches: Monkeypatches, message: str, advice: str) -> None:
+        def used(original: Any, *arguments: Any, **keywords: Any) -> Any:
+            self._gap(message, advice)
+            return original(*arguments, **keywords)
+
+        if internals.find(f"{internals.DSL}._func"):
+            patches.wrap(internals.find(internals.DSL), "_func", used)
+        else:
+            self._gap(message, advice)
+
+    def _load_prebuilt(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        message = "the script loads CuTe DSL kernels that were compiled earlier, which were not checked"
+        self._gap(message, "have it compile them for this check: switch off the library's cache of kernels")
+        return original(*arguments, **keywords)
+
+    def _trace_launch(self, original: Any, launcher: Any, *arguments: Any, **config: Any) -> Any:
+        result = original(launcher, *arguments, **config)
+        if trace := self._thread.trace:
+            with self._sink.blame():
+                trace.kernels.append(traced(launcher, config, self._options.sites))
+        return result
+
+    def _trace_function(self, original: Any, dsl: Any, *arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(original).bind(dsl, *arguments, **keywords).arguments
+        values = {f"argument {number}": value for number, value in enumerate(given["args"], 1)} | given["kwonlyargs"]
+        trace = _Trace(given["funcBody"].__name__, None if given["compile_only"] else values)
+        with Monkeypatches() as patches:
+            patches.set(self._thread, "trace", trace)
+            # On the instance, this comes before the overrides of every subclass.
+            patches.wrap(dsl, "compile_and_cache", functools.partial(self._compile, dsl, trace))
+            try:
+                result = original(dsl, *arguments, **keywords)
+            except Exception as error:  # the script may catch it, and a real GPU may not have led to it
+                if not trace.is_reported:
+                    message = f"the kernels of {trace.name} were not checked, since CuTe DSL raised"
+                    self._gap(f"{message} {lowered.summary_of(error)}", "mend that error, or leave the call out")
+                raise
+        if trace.kernels and not trace.is_compiled:
+            message = f"CuTe DSL did not compile {trace.name} in the usual way, so its kernels were not checked"
+            self._gap(message, "call it or use cute.compile, without CUTE_DSL_DRYRUN")
+        return result
+
+    def _compile(self, dsl: Any, trace: _Trace, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not (dsl.num_kernels or trace.kernels):
+            return original(*arguments, **keywords)  # it is all host code, which can run
+        trace.is_compiled = True
+        result = self._result_of(original, inspect.signature(original).bind(*arguments, **keywords))
+        with self._sink.blame():
+            launches = self._launches(dsl, trace, result)
+        trace.is_reported = True
+        for launch in sorted(launches, key=lambda one: not isinstance(one, RefusedLaunch)):
+            if isinstance(launch, RefusedLaunch):
+                self._sink.loaded(launch)
+            elif trace.arguments is None:
+                self._sink.launched(launch, warmup=True)
+
+        def on_escape(attribute: str) -> None:
+            message = f"the script uses {attribute} of the compiled {trace.name}, so launches of it may be missed"
+            self._gap(message, "call the compiled function itself for this check")
+
+        return CompiledFunction(result.function, launches, self._sink, on_escape, trace.arguments)
+
+    def _result_of(self, compile_: Any, call: inspect.BoundArguments) -> _Result:
+        digest = call.arguments["module_hash"]
+        if digest in self._results:
+            return self._results[digest]
+        # A function from the DSL's own caches would be called without coming here. Only running needs the engine.
+        call.arguments.update(no_cache=True, no_jit_engine=True)
+        try:
+            function = compile_(*call.args, **call.kwargs)
+        except Exception as error:
+            if not lowered.overflows_in(error):
+                raise
+            result = _Result(None, None, error)
+        else:
+            with self._sink.blame():
+                result = _Result(function, lowered.read_module(str(function.ir_module)))
+        if digest:
+            self._results[digest] = result
+        return result
+
+    def _launches(self, dsl: Any, trace: _Trace, result: _Result) -> list[CuteLaunch]:
+        if reason := self._wrong_target(dsl):
+            return [self._unmeasured(kernel, *reason) for kernel in trace.kernels]
+        overflows = lowered.overflows_in(result.error) if result.error else {}
+        compiled = result.module.dynamic if result.module else overflows
+        if dsl.num_kernels != len(trace.kernels) or not compiled.keys() <= {one.symbol for one in trace.kernels}:
+            self._gap(f"{trace.name} launches CuTe DSL kernels in a way that was not followed", _OTHER_VERSION)
+        if result.module:
+            return [self._built(kernel, result.module) for kernel in trace.kernels]
+        assert result.error is not None
+        reason = f"another kernel of {trace.name} does not compile", "mend that one first"
+        return [
+            self._refused(kernel, overflows[kernel.symbol], result.error)
+            if kernel.symbol in overflows
+            else self._unmeasured(kernel, *reason, is_gap=False)
+            for kernel in trace.kernels
+        ]
+
+    def _wrong_target(self, dsl: Any) -> tuple[str, str] | None:
+        device, target = self._options.device, dsl.compile_options.gpu_arch or dsl.envar.arch
+        if device.is_amd:
+            return "CuTe DSL compiles only for NVIDIA GPUs", f"give the script another path for {device.name}"
+        if target.rstrip("af") == device.arch or dsl._runtime_can_run_compiled(device.arch, target):
+            return None
+        return f"CuTe DSL compiles it for {target}, not {device.arch}", "leave out CUTE_DSL_ARCH and --gpu-arch"
+
+    def _built(self, kernel: Kernel, module: lowered.Lowered) -> CuteLaunch:
+        if kernel.symbol not in module.dynamic:
+            return self._unmeasured(kernel, "its launch was not found in what CuTe DSL compiled", _OTHER_VERSION)
+        if (dynamic := module.dynamic[kernel.symbol]) is None:
+            advice = "make the smem= of its launch a cutlass.Constexpr, or leave it out"
+            return self._unmeasured(kernel, "its shared memory is only known at run time", advice)
+        if kernel.symbol in module.undersized:
+            reason = f"it allocates more than the {dynamic} B that its launch asks for"
+            return self._unmeasured(kernel, reason, "leave out smem=, so that the DSL works it out")
+        built = Built(kernel.symbol, module.binary, dynamic, kernel.threads, self._options.device)
+        return CuteLaunch(kernel, built, self._options, self._sink)
+
+    def _refused(self, kernel: Kernel, overflow: lowered.Overflow, error: Exception) -> CuteLaunch:
+        # The compiler's limit can be below the GPU's, as it is for static shared memory.
+        problem = None if overflow.size > self._options.device.shared_memory else Problem("error", overflow.message)
+        footprint = Footprint(overflow.size, threads=kernel.threads, measured="allocation", problem=problem)
+        launch = RefusedLaunch(kernel, Unbuilt(kernel.symbol, kernel.site, footprint), self._options, self._sink)
+        launch.error, launch.message = error, overflow.message
+        return launch
+
+    def _unmeasured(self, kernel: Kernel, reason: str, advice: str, *, is_gap: bool = True) -> CuteLaunch:
+        if is_gap:
+            self._gap(f"the CuTe DSL kernel {kernel.name} was not checked, since {reason}", advice, kernel.site)
+        unbuilt = Unbuilt(kernel.symbol, kernel.site, Footprint(problem=Problem("fault", reason)))
+        return CuteLaunch(kernel, unbuilt, self._options, self._sink)

@@ -1,0 +1,42 @@
+"""Translates between a `helion.Config`, which holds lists, and a setting, which holds scalars."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shmemdoctor.languages.helion import internals
+from shmemdoctor.model import Setting
+
+BLOCKS, LOOP_STAGES = "block_sizes", "range_num_stages"
+WRITTEN_AT = "shmemdoctor_site"  # each config is given this attribute as it is made
+
+
+def setting_of(bound: Any, config: Any) -> Setting:
+    """Returns the values that Helion uses, with its defaults filled in."""
+    full = bound._normalized_config_copy(config)
+    blocks = {element(BLOCKS, at): size for at, size in enumerate(full.block_sizes)}
+    # A loop whose own number is 0 follows `num_stages`.
+    loops = {element(LOOP_STAGES, at): stages for at, stages in enumerate(full.range_num_stages) if stages}
+    return {**blocks, **loops, "num_warps": full.num_warps, "num_stages": full.num_stages}
+
+
+def element(key: str, index: int) -> str:
+    return f"{key}[{index}]"
+
+
+def changed(bound: Any, config: Any, changes: Mapping[str, Any]) -> Any:
+    full = bound._normalized_config_copy(config)
+    values: dict[str, Any] = {}
+    for name, value in changes.items():
+        key, _, index = name.removesuffix("]").partition("[")
+        if index:
+            values.setdefault(key, list(full[key]))[int(index)] = value
+        else:
+            values[key] = value
+    result = internals.config_class().from_dict({**config, **values})
+    setattr(result, WRITTEN_AT, getattr(config, WRITTEN_AT, None))
+    return result
+
+
+def spelled(config: Any, names: Iterable[str]) -> str:
+    """Returns the arguments of `helion.Config` that hold these knobs."""
+    return ", ".join(f"{key}={config[key]!r}" for key in dict.fromkeys(name.partition("[")[0] for name in names))

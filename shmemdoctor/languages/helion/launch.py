@@ -1,0 +1,150 @@
+"""Describes the call of a Helion kernel, and the kernel that Helion generates for any change of its config."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
+from shmemdoctor.languages.helion import configs, fixes, internals, tiles
+from shmemdoctor.languages.helion.compilation import HelionCompilation
+from shmemdoctor.languages.helion.hosts import Variant
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts
+from shmemdoctor.languages.triton.capture import InterceptedCall
+from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
+from shmemdoctor.languages.triton.compat.launcher.layers import bound_arguments
+from shmemdoctor.languages.triton.knobs import knobs_for
+from shmemdoctor.languages.triton.launch import TritonLaunch, module_of, overflow_error
+from shmemdoctor.languages.triton.workload.counting import work_of
+from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem
+
+_REFUSED = Problem("error", "Helion refuses this config")
+
+
+class HelionLaunch(CapturedLaunch):
+    language, compiler, overflow_name = "helion", TritonLaunch.compiler, TritonLaunch.overflow_name
+    schedule = TritonLaunch.schedule
+    configs: list[HelionCompilation]
+
+    def __init__(self, variants: Sequence[Variant], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
+        """The first variant is the one that the script's own tensors were given to."""
+        self._variants, self._arguments, self._options = variants, arguments, options
+        self._bound, self.configs = variants[0].host.bound, [variant.compilation for variant in variants]
+        self.name = self._bound.kernel.name
+        self._as_triton = TritonLaunch(InterceptedCall(None, [variants[0].launch]), options)
+        self._changed: dict[Candidate, Variant | None] = {}
+
+    @functools.cached_property
+    def source(self) -> str:  # type: ignore[override]
+        return fixes.source_of(self._bound.kernel)
+
+    def outline(self) -> Launch:
+        request = self.configs[0].request
+        # With static shapes, the sizes are part of the code, and so tell one launch from another.
+        types = f"{request.argument_types} {fixes.layout_of(self._bound)}"
+        return Launch(
+            kernel=self.name,
+            site=self._written_at(0) or self._definition,
+            module=module_of(self._bound.kernel.fn),
+            caller=internals.users_line(self._options.sites),
+            dtypes=request.dtypes,
+            signature=hashlib.sha256(types.encode()).hexdigest()[:8],
+            verdict="incomplete",
+            available=self._options.device.shared_memory,
+            configs=tuple(Config(variant.host.setting) for variant in self._variants),
+            definition=self._definition,
+            grid=self._variants[0].launch.grid,
+            autotuned=len(self._variants) > 1,
+            language=self.language,
+            version=internals.version(),
+        )
+
+    def space(self, usable: Sequence[int], *, below_listed: bool = False) -> Space:
+        bases = [variant.host.setting for variant in self._variants]
+        blocks = [name for name in bases[0] if name.startswith(configs.BLOCKS)]
+        named = [name for name in blocks if name in self._options.tune]
+        depths = {name for base in bases for name in base if name.startswith(configs.LOOP_STAGES)}
+        return Space(bases, knobs_for(bases, autotuned=(), named=named, found=blocks, depths=depths), usable)
+
+    def compilation(self, candidate: Candidate) -> HelionCompilation | Problem:
+        variant = self._variant(candidate)
+        return variant.compilation if variant else _REFUSED
+
+    def dispatch(self, candidate: Candidate) -> Dispatch:
+        variant = self._variant(candidate) or self._variants[candidate.base]
+        return dispatch_of(variant.compilation.request.options, variant.launch.grid)
+
+    def overflow_error(self, excess: Excess) -> Exception:
+        return overflow_error(excess)
+
+    def unaligned(self, config: int) -> HelionCompilation:
+        base = self.configs[config]
+        return HelionCompilation.of_code(base.request.unaligned(), base.code, self._bound.kernel.fn, self._options)
+
+    def structure(self, candidate: Candidate) -> TileFacts:
+        if doubted := tuple(name for name, _ in candidate.changes if name in self._doubts):
+            return TileFacts("unknown", self._doubts[doubted[0]], doubted)
+        return TileFacts("schedule_only")  # Helion derives the grid and the masks from the config itself
+
+    def work(self, candidate: Candidate, code: str) -> Work:
+        if not (variant := self._variant(candidate)) or not (call := variant.launch.call):
+            raise UnmodelledError(_REFUSED.message)
+        return work_of(code, bound_arguments(call), variant.compilation.request.constants, variant.launch.grid)
+
+    def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
+        base, variant = self._variants[candidate.base].host, self._variant(candidate)
+        if not (candidate.changes and variant):
+            return fix
+        if site := self._written_at(candidate.base):
+            edit = Edit(site, f"write {configs.spelled(variant.host.config, fix.changed_from)} in this config")
+        else:
+            edit = Edit(self._definition, f"pass config={variant.host.config!r} to helion.kernel")
+        is_retiled = any(name.startswith(configs.BLOCKS) for name in fix.changed_from)
+        return replace(
+            fix,
+            basis="option" if is_retiled and fix.basis == "schedule" else fix.basis,
+            edits=(edit,),
+            recipe=fixes.recipe_for(self._bound, base.code, variant.host.code, fix),
+        )
+
+    def effects(self) -> Effects | None:
+        found = self._as_triton.effects()
+        return found and found._replace(definition=f"{self._definition} {self.name}")  # its file is new in each round
+
+    def interpreter(self) -> Callable[[Sequence[Any], float], None]:
+        return self._as_triton.interpreter()
+
+    @functools.cached_property
+    def _doubts(self) -> dict[str, str]:
+        return tiles.doubts_about(self._bound)
+
+    @property
+    def _definition(self) -> str:
+        return self._options.sites.show(*self.configs[0].definition)
+
+    def _written_at(self, base: int) -> str | None:
+        return getattr(self._variants[base].host.config, configs.WRITTEN_AT, None)
+
+    def _variant(self, candidate: Candidate) -> Variant | None:
+        if not candidate.changes:
+            return self._variants[candidate.base]
+        if candidate not in self._changed:
+            self._changed[candidate] = self._regenerate(candidate)
+        return self._changed[candidate]
+
+    def _regenerate(self, candidate: Candidate) -> Variant | None:
+        base, changes = self._variants[candidate.base].host, dict(candidate.changes)
+        try:
+            host = base.changed(changes)
+            # Helion silently raises a block size that is below its least.
+            return host.rehearse(self._arguments) if host.setting == {**base.setting, **changes} else None
+        except Exception:  # Helion's checks, or the user's host code, which never expected this config
+            return None
+
+
+class TunedLaunch(HelionLaunch):
+    """Helion's autotuner swallows an overflow and later fails in its own way, so no handler is taken to expect one."""
+
+    overflow_name = "an error of Helion's autotuner"

@@ -1,0 +1,55 @@
+"""Holds what is known of TileLang's insides, which differ between its releases."""
+
+import sys
+from typing import Any
+
+from shmemdoctor.source.syntax import UNRESOLVED, resolve
+
+KNOWN_VERSIONS = "0.1.8 and 0.1.16"
+OVERFLOW = "Failed to set the allowed dynamic shared memory size to"
+_HOOKS = (
+    "JITKernel._compile_and_create_adapter",
+    "autotuner.AutoTuner.run",
+    "transform.MergeSharedMemoryAllocations",
+    "env.is_cache_enabled",
+    "contrib.nvcc.find_cuda_path",
+    "lower",
+)
+
+
+def package() -> Any:
+    return sys.modules["tilelang"]
+
+
+def version() -> str:
+    return str(getattr(package(), "__version__", "of an unknown version"))
+
+
+def jit_class() -> Any:
+    """`tilelang.jit` is the decorator, which hides the module of that name."""
+    return getattr(sys.modules.get("tilelang.jit"), "JITImpl", None)
+
+
+def tir() -> Any:
+    tvm = package().tvm
+    return getattr(tvm, "tirx", None) or tvm.tir  # as it is called in 0.1.8
+
+
+def has_hooks() -> bool:
+    paths = (tuple(hook.split(".")) for hook in _HOOKS)
+    is_whole = all(resolve(path, vars(package())) is not UNRESOLVED for path in paths)
+    return is_whole and all(hasattr(jit_class(), name) for name in ("compile", "get_tir"))
+
+
+def nodes_of(statement: Any) -> list[Any]:
+    found: list[Any] = []
+    tir().stmt_functor.post_order_visit(statement, found.append)
+    return found
+
+
+def kind_of(node: Any) -> str:
+    return type(node).__name__
+
+
+def operator_of(node: Any) -> str:
+    return str(getattr(node.op, "name", "")) if kind_of(node) == "Call" else ""

@@ -1,0 +1,35 @@
+"""Defines TileLang's side of the language interface. The rest is loaded only when the program imports TileLang."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
+
+
+class TileLang(Language):
+    name, version = "TileLang", ""
+
+    def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
+        capture = functools.cache(lambda: _part("capture").Capture(patches, options, sink))
+        patches.when_imported("tilelang.jit", lambda module: capture().watch(module))
+        patches.when_imported("tilelang", lambda module: capture().install(module))
+
+    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
+        def install(_: object) -> None:
+            applying = _part("applying")
+            warn = on_stale or (lambda text: applying.say(f"warning: {text}"))
+            applying.Fixes(fixes, measure, applying.tell_of, warn).install()
+
+        if fixes:
+            Monkeypatches().when_imported("tilelang", install)
+
+
+def _part(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+LANGUAGE = TileLang()

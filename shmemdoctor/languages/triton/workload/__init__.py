@@ -1,0 +1,1 @@
+"""Reads from a kernel's IR how much work a launch does."""

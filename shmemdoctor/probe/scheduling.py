@@ -1,0 +1,68 @@
+"""Starts a supervisor for each run, a few at a time."""
+
+import functools
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from shmemdoctor.isolation import processes
+from shmemdoctor.isolation.patience import pause_after
+from shmemdoctor.languages.interface import Language
+from shmemdoctor.probe.preloading import preload_torch_compile
+from shmemdoctor.probe.supervisor import supervise
+from shmemdoctor.protocol import Plan
+
+_DECLINED = 3
+Pause = Callable[[float], object]
+"""Waits for some seconds, and returns something true to end all the work."""
+
+
+def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> None:
+    """The runs that compile take the longest, so they come first."""
+    groups = [group for is_amd in (False, True) if (group := _compiling(plan, is_amd=is_amd))]
+    grouped = {index for group in groups for index in group}
+    works = [functools.partial(_run_group, plan, group, languages) for group in groups]
+    others = [index for index in range(len(plan.tasks)) if index not in grouped]
+    _run_side_by_side(plan, [*works, *_supervisors(plan, others, languages)], pause)
+
+
+def _compiling(plan: Plan, *, is_amd: bool) -> list[int]:
+    """Inductor reads the vendor as it is imported."""
+    tasks = enumerate(plan.tasks)
+    return [
+        index for index, task in tasks if task.uses_torch_compile and not task.host and task.device.is_amd == is_amd
+    ]
+
+
+def _run_group(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> None:
+    def after_preloading() -> None:
+        if not preload_torch_compile(plan.tasks[indices[0]].device, languages):
+            os._exit(_DECLINED)
+        run()
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    run = functools.partial(_run_side_by_side, plan, _supervisors(plan, indices, languages), time.sleep)
+    if os.waitstatus_to_exitcode(os.waitpid(processes.fork(after_preloading), 0)[1]) == _DECLINED:
+        run()
+
+
+def _supervisors(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> list[Callable[[], None]]:
+    return [functools.partial(supervise, plan, index, languages) for index in indices]
+
+
+def _run_side_by_side(plan: Plan, works: Sequence[Callable[[], None]], pause: Pause) -> None:
+    waiting = list(reversed(works))
+    running: set[int] = set()
+    # One more than there are jobs, so that a core has work while a run waits for its last compile.
+    width = plan.jobs + (plan.jobs > 1)
+    if any(task.program.kind == "suite" for task in plan.tasks):
+        width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
+    started = time.monotonic()
+    while waiting or running:
+        while waiting and len(running) < width:
+            running.add(processes.fork(waiting.pop()))
+            started = time.monotonic()
+        if pause(pause_after(started)):
+            return
+        running = {pid for pid in running if not processes.has_ended(pid)}

@@ -1,0 +1,138 @@
+"""TileLang's kernels, with the real TileLang. Most of these download it: `pytest -m download -k tilelang`."""
+
+import ast
+import os
+
+import pytest
+from support import Batch, cli, line_of, write_script
+
+from shmemdoctor.known_cases.registry import find_case, load_cases
+from shmemdoctor.languages.tilelang.knobs import schedule_of
+from shmemdoctor.runner import packages
+from shmemdoctor.runner.progress import Progress
+
+pytestmark = pytest.mark.xdist_group("tilelang")
+RELEASES = {"0.1.8": "apache-tvm-ffi==0.1.9", "0.1.16": "apache-tvm-ffi==0.1.12"}
+TUNED = """
+    configs = [dict(depth=256, stages=2), dict(depth=128, stages=4), dict(depth=100, stages=1), {extra}]
+    tuned = tilelang.autotune(configs=configs)(product)
+    tuned(1024)(*halves())
+"""
+BODIES = {
+    "deep": """
+        a, b = halves()
+        kernel = product(1024)
+        assert kernel(a, b).shape == (100, 1024)
+        print(float(a.sum()))
+    """,
+    "hopper": "product(1024, stages=4)(*halves())",
+    "tuned": TUNED.format(extra="").replace("dict(depth=100, stages=1), ", ""),
+    "one_fits": TUNED.format(extra="dict(depth=64, stages=2)"),
+    "eager": "assert reversed_rows(torch.ones(512, 128, device='cuda')).shape == (512, 128)",
+    "vouched": "reversed_rows(torch.ones(512, 128, device='cuda'))",
+    "compiled": "tilelang.compile(product.get_tir(1024), out_idx=[-1])(*halves())",
+    "decides": "if product(1024, stages=1)(*halves()).sum() > 0:\n    overflow()",
+    "amd": "try: product(1024)\nexcept Exception: copied(torch.ones(8, device='cuda'))",
+}
+
+
+def library_of(release):
+    others = find_case("mamba3-mimo-bwd", load_cases()).reported.packages
+    wanted = [f"tilelang=={release}", RELEASES[release], *(one for one in others[2:] if "einops" not in one)]
+    with pytest.MonkeyPatch.context() as patch:
+        if folder := os.environ.get("SHMEMDOCTOR_TEST_DOWNLOADS"):
+            patch.setenv("SHMEMDOCTOR_CACHE_DIR", folder)
+        return tuple(str(packages.provide(one, Progress())) for one in wanted)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def batch(request, tmp_path_factory):
+    bodies = {name: f"if True:\n{body}" if body.startswith("\n") else body for name, body in BODIES.items()}
+    bodies = {name: f"import tilelang\nfrom tiled import *\n{body}" for name, body in bodies.items()}
+    devices, tune = {"hopper": "h100", "amd": "mi300x"}, {"vouched": ("tile",)}
+    return Batch(
+        tmp_path_factory.mktemp("tilelang"), bodies, devices=devices, tune=tune, paths=library_of(request.param)
+    )
+
+
+@pytest.mark.download
+def test_a_kernel_fails_at_the_users_line_with_its_named_buffers_and_a_fix(batch):
+    (launch,), gaps = batch["deep"].launches, batch["deep"].gaps
+    assert (launch.language, launch.verdict, launch.required, gaps) == ("tilelang", "fails", 131072, ())
+    assert launch.site.endswith(batch.line("deep", "kernel(a, b)"))
+    assert {(one.name, one.copies, one.size) for one in launch.buffers} == {("left", 2, 65536), ("right", 2, 65536)}
+    assert sorted(one.offset for one in launch.buffers) == [0, 65536]
+    assert (launch.fix.setting["stages"], launch.fix.shared, launch.fix.basis) == (1, 65536, "schedule")
+    assert launch.fix.edits[0].site.endswith(batch.line("deep", "product(1024)"))
+
+
+@pytest.mark.download
+def test_static_barriers_count_against_the_limit_and_not_in_the_error(batch):
+    (launch,) = batch["hopper"].launches
+    assert (launch.required, launch.error.split()[-1]) == (262144 + 1024, "262144")
+
+
+@pytest.mark.download
+def test_an_autotuners_configs_are_one_launch(batch):
+    (failing,), (fitting,) = batch["tuned"].launches, batch["one_fits"].launches
+    assert [config.shared for config in failing.configs] == [131072, 131072]
+    assert failing.fix.edits[0].text == "add the config dict(depth=128, stages=3)"
+    assert (fitting.verdict, fitting.required) == ("fits", 32768)
+
+
+@pytest.mark.download
+def test_a_tile_is_turned_only_when_it_is_named_and_is_then_called_untested(batch):
+    (plain,), (vouched,) = batch["eager"].launches, batch["vouched"].launches
+    assert (plain.required, plain.fix, batch["eager"].gaps) == (131072, None, ())
+    assert (vouched.fix.setting["tile"], vouched.fix.basis) == (128, "vouched")
+    assert "untested" in vouched.fix.reason
+
+
+@pytest.mark.download
+def test_what_cannot_be_known_is_no_pass(batch):
+    assert [(launch.required, launch.fix) for launch in batch["compiled"].launches] == [(131072, None)]
+    assert batch["decides"].verdict != "fits"
+    assert any("not measured for AMD" in gap.message for gap in batch["amd"].gaps)
+
+
+@pytest.mark.download
+def test_fixes_and_baselines_serve_it(tmp_path):
+    path = os.pathsep.join(library_of("0.1.16"))
+    script = write_script(tmp_path, "from tiled import *\nn = int(sys.argv[1])\nproduct(n)(*halves(n=n))")
+
+    def check(*words):
+        return cli("check", "-d", "rtx4090", *words, cwd=tmp_path, PYTHONPATH=path)
+
+    assert check("--write-fixes", "f.toml", "--write-baseline", "b.json", script, 1024).code == 0
+    assert 'language = "tilelang"' in (tmp_path / "f.toml").read_text()
+    assert '"language": "tilelang"' in (tmp_path / "b.json").read_text()
+    fixed = check("--fixes", "f.toml", "--sweep", "N=1024,2048", script, "{N}")
+    assert (fixed.code, "product is built with stages 2 -> 1" in fixed.err) == (0, True), fixed.out
+
+
+@pytest.mark.download
+def test_mamba3_with_its_own_library():
+    """This takes several minutes."""
+    result = cli("reproduce", "mamba3-mimo-bwd", "--as-reported", "--format", "json")
+    assert [(one["matches"], one["required"]) for one in result.json["reported"]] == [(True, 140960)], result.err
+
+
+def test_a_release_whose_hooks_have_moved_names_the_versions_that_work(tmp_path):
+    (tmp_path / "tilelang.py").write_text("__version__ = '9.0'\n__path__ = []")
+    script = write_script(tmp_path, "import tilelang\ncopied(torch.ones(8, device='cuda'))")
+    result = cli("check", "-d", "rtx4090", script)
+    assert result.code == 3
+    assert all(part in result.out for part in ("TileLang 9.0", "0.1.8 and 0.1.16", line_of(script, "import tilelang")))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("T.Kernel(1, threads=t); T.Pipelined(4, num_stages=s)", {"t": "warps", "s": "stages"}),
+        ("T.Kernel(1, threads=t); assert t % 32 == 0; plain = t == 256", {"t": "warps"}),
+        ("T.Kernel(1, threads=t); rows = t // 32; T.Pipelined(4, num_stages=s); T.alloc_shared((s, 8))", {}),
+        ("T.Kernel(1, threads=t); lane = T.get_thread_binding()", {}),
+    ],
+)
+def test_only_an_argument_that_does_nothing_else_is_stages_or_threads(body, expected):
+    assert schedule_of(ast.parse(f"def factory(t, s):\n    {body}").body[0]) == expected

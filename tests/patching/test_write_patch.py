@@ -1,0 +1,152 @@
+"""`check --write-patch` gives a diff that git applies, after which the same check passes."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SCRIPTS, cli, write_script
+
+from shmemdoctor.report.words import kibibytes
+
+pytestmark = pytest.mark.xdist_group("patches")
+LIBRARY = '''\
+"""Größen are counted in tiles."""
+import triton
+import triton.language as tl
+from kernels import matmul
+
+
+def cleared(name):
+    return lambda arguments: arguments[name].zero_()
+
+
+@triton.autotune(
+    configs=[
+        triton.Config({"BK": 256}, num_stages=4, pre_hook=cleared("c")),
+        triton.Config({"BK": 256}, num_stages=5, pre_hook=cleared("c")),  # the deepest
+    ],
+    key=[],
+)
+@triton.jit
+def tuned(a, b, c, M, N, K, BK: tl.constexpr):
+    matmul(a, b, c, M, N, K, 64, 64, BK)
+
+
+@triton.heuristics({"BK": lambda arguments: 512})
+@triton.jit
+def derived(a, b, c, M, N, K, BK: tl.constexpr):
+    matmul(a, b, c, M, N, K, 64, 64, BK)
+
+
+def product(a, b, c, M, N, K):
+    tile = 64  # größer
+    rows = triton.cdiv(M, tile)
+    grid = (rows, triton.cdiv(N, 64))
+    matmul[grid](a, b, c, M, N, K, BM=tile, BN=64, BK=256)'''
+PROGRAM = """
+    import library
+    given = operands(512)
+    library.tuned[(8, 8)](*given)
+    library.product(*given)
+    if sys.argv[1:]:
+        library.derived[(8, 8)](*given, num_stages=1)
+"""
+CHECK = ("check", "-d", "rtx4090,h100")
+
+
+def apply(folder, patch="fix.patch"):
+    subprocess.run(["git", "apply", patch], cwd=folder, check=True)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my project")
+    shutil.copy(SCRIPTS / "kernels.py", folder)
+    (folder / "library.py").write_bytes(LIBRARY.replace("\n", "\r\n").encode("utf-8-sig"))
+    (script := write_script(folder, PROGRAM)).write_text(script.read_text().replace(str(SCRIPTS), str(folder)))
+    before = (folder / "library.py").read_bytes()
+    result = cli(*CHECK, "--prefer", "smallest", "--write-patch", "fix.patch", "script.py", "derived", cwd=folder)
+    assert (result.code, (folder / "library.py").read_bytes()) == (1, before), result.err
+    apply(folder)
+    return folder, " ".join(result.out.split())
+
+
+def test_the_patched_code_passes_with_the_settings_of_the_report(project):
+    folder, text = project
+    result = cli(*CHECK, "--format", "json", "script.py", cwd=folder)
+    small, large = (run["launches"][1] for run in result.json["runs"])
+    assert result.code == 0
+    assert (large["configs"][0]["setting"]["BM"], large["grid"]) == (64, [8, 8, 1])
+    setting = small["configs"][0]["setting"]
+    assert (setting["BM"], small["grid"]) == (16, [32, 512 // setting["BN"], 1])
+    answer = text.partition("--> library.py:33")[2].partition("error[")[0]
+    assert "fix: BK 256 → 16, BM 64 → 16" in answer
+    assert f"It then needs {kibibytes(small['required'])} KiB" in answer
+    assert "It was seen to fit as written on H100" in answer
+
+
+def test_a_new_config_has_the_real_hook_and_the_file_keeps_its_form(project):
+    data = (project[0] / "library.py").read_bytes()
+    assert data.count(b'pre_hook=cleared("c")') == 3
+    assert data.count(b"\n") == data.count(b"\r\n")
+    assert data.startswith('"""Größen'.encode("utf-8-sig"))
+    assert data.endswith(b")")
+
+
+def test_what_cannot_be_edited_is_told_in_words(project):
+    assert "not patched: derived, because a heuristic computes BK" in project[1]
+    assert "make the heuristic for BK give 16 here, not 512" in project[1].partition("not patched")[2]
+
+
+@pytest.mark.parametrize("name", ["markdown", "html"])
+def test_the_table_is_in_every_report_that_people_read(tmp_path, name):
+    text = cli("check", "-d", "rtx3090,rtx4090,h100", "--format", name, write_script(tmp_path, "overflow()")).out
+    assert all(part in text for part in ("RTX 3090, RTX 4090", "as written"))
+
+
+def test_a_script_that_a_command_starts_is_checked_as_patched(tmp_path):
+    write_script(
+        tmp_path,
+        "assert os.path.isfile(os.path.dirname(os.path.abspath(__file__)) + '/data')\nmatmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)",
+    )
+    (tmp_path / "data").touch()
+    result = cli(
+        "check", "-d", "rtx4090", "--write-patch", "fix.patch", "--", sys.executable, "-u", "script.py", cwd=tmp_path
+    )
+    assert "git apply fix.patch" in result.out, result.out
+
+
+def test_a_patch_that_does_not_pass_is_not_written(tmp_path):
+    body = """
+        import inspect
+        def launch():
+            matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)
+        assert len(inspect.getsource(launch).splitlines()) == 2
+        launch()
+    """
+    result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", write_script(tmp_path, body), cwd=tmp_path)
+    assert "the patched program could not be checked on RTX 4090" in " ".join(result.out.split())
+    assert not (tmp_path / "fix.patch").exists()
+
+
+def test_a_file_outside_the_working_folder_is_patched_in_its_own(tmp_path):
+    case = shutil.copytree(ROOT / "cases/layer-norm-bwd", tmp_path / "case")
+    (work := tmp_path / "work").mkdir()
+    result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", case / "standalone.py", cwd=work)
+    assert f"git -C {case} apply {work}/fix.patch" in result.out
+    apply(case, work / "fix.patch")
+    assert cli("check", "-d", "rtx4090", case / "standalone.py").code == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
+        (["--quick", "--write-patch", "a.patch"], "needs the search"),
+        (["--write-patch", "script.py"], "would overwrite"),
+    ],
+)
+def test_wrong_usage_loses_nothing(tmp_path, words, error):
+    before = (script := write_script(tmp_path, "overflow()")).read_text()
+    result = cli("check", *words, "script.py", cwd=tmp_path)
+    assert (result.code, error in result.err, script.read_text()) == (2, True, before)

@@ -1,0 +1,49 @@
+"""CuTe DSL kernels that stage `floats` values through shared memory."""
+
+import cutlass
+import torch
+from cutlass import cute
+from cutlass.memory import SmemAllocator
+
+
+@cute.kernel
+def allocating(values: cute.Tensor, floats: cutlass.Constexpr):
+    lane, _, _ = cute.arch.thread_idx()
+    tile = SmemAllocator().allocate_tensor(cutlass.Float32, cute.make_layout(floats), 16)
+    tile[lane] = values[lane]
+    cute.arch.sync_threads()
+    values[lane] = tile[63 - lane]
+
+
+@cute.kernel
+def declaring(values: cute.Tensor, floats: cutlass.Constexpr):
+    lane, _, _ = cute.arch.thread_idx()
+    tile = cute.make_tensor(cute.arch.alloc_smem(cutlass.Float32, floats), cute.make_layout(floats))
+    tile[lane] = values[lane]
+    cute.arch.sync_threads()
+    values[lane] = tile[63 - lane]
+
+
+@cute.jit
+def flip(values: cute.Tensor, floats: cutlass.Constexpr, smem: cutlass.Constexpr = None):
+    allocating(values, floats).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=smem)
+
+
+@cute.jit
+def flip_static(values: cute.Tensor, floats: cutlass.Constexpr, smem: cutlass.Constexpr = None):
+    declaring(values, floats).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=smem)
+
+
+@cute.jit
+def flip_twice(values: cute.Tensor, floats: cutlass.Constexpr, smem: cutlass.Constexpr = None):
+    allocating(values, 64).launch(grid=(1, 1, 1), block=(64, 1, 1))  # first
+    allocating(values, floats).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=smem)  # second
+
+
+@cute.jit
+def flip_with(values: cute.Tensor, smem: cutlass.Int32):
+    allocating(values, 64).launch(grid=(1, 1, 1), block=(64, 1, 1), smem=smem)
+
+
+def ones():
+    return torch.ones(64, device="cuda")

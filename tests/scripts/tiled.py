@@ -1,0 +1,42 @@
+"""Kernels in TileLang, for the tests' scripts."""
+
+import tilelang
+import tilelang.language as T
+import torch
+
+
+@tilelang.jit(out_idx=[-1])
+def product(n, tile=64, depth=256, stages=2, threads=128):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def gemm(A: T.Tensor((rows, n), "float16"), B: T.Tensor((n, n), "float16"), C: T.Tensor((rows, n), "float16")):
+        with T.Kernel(T.ceildiv(rows, tile), T.ceildiv(n, tile), threads=threads) as (i, j):
+            left = T.alloc_shared((tile, depth), "float16")
+            right = T.alloc_shared((depth, tile), "float16")
+            total = T.alloc_fragment((tile, tile), "float32")
+            T.clear(total)
+            for k in T.Pipelined(n // depth, num_stages=stages):
+                T.copy(A[i * tile, k * depth], left)
+                T.copy(B[k * depth, j * tile], right)
+                T.gemm(left, right, total)
+            T.copy(total, C[i * tile, j * tile])
+
+    return gemm
+
+
+@tilelang.jit
+def reversed_rows(X, tile: int = 256):
+    rows, columns = T.const("rows, columns")
+    X: T.Tensor[[rows, columns], T.float32]
+    Y = T.empty([rows, columns], T.float32)
+    with T.Kernel(rows // tile, threads=128) as i:
+        block = T.alloc_shared((tile, columns), T.float32)
+        T.copy(X[i * tile, 0], block)
+        for row, column in T.Parallel(tile, columns):
+            Y[i * tile + row, column] = block[row, columns - 1 - column]
+    return Y
+
+
+def halves(rows=100, n=1024):
+    return [torch.randn(size, n, device="cuda", dtype=torch.half) for size in (rows, n)]
