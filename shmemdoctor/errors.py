@@ -1,6 +1,7 @@
 """Holds the exceptions that a user may meet. The command line prints each as one line and exits 2."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -35,3 +36,7 @@ class UnsupportedSystemError(ShmemdoctorError):
 def suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", text)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 
 def project_root(path: Path, marks: tuple[str, ...] = (".git", "pyproject.toml")) -> Path | None:
@@ -21,3 +22,8 @@ def without_checkout(text: str) -> str:
     """Takes the checkout's folder out of an argument, which may hold a path."""
     root = str(project_root(Path.cwd()) or Path.cwd()).rstrip(os.sep)
     return text.replace(root + os.sep, "") if root else text
+
+
+def module_of(function: Any) -> str:
+    name, file = str(function.__module__), function.__code__.co_filename.partition(":cell ")[0]
+    return project_path(Path(file)) if name in ("__main__", "__mp_main__", "<run_path>") else name

@@ -11,10 +11,11 @@ from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda import binaries, nvrtc
 from shmemdoctor.cuda.binaries import CodeError
 from shmemdoctor.cuda.prebuilt import Prebuilt
-from shmemdoctor.cuda.usage import WITHOUT_OPT_IN, Code, excess_of, from_assembler, usage_on
+from shmemdoctor.cuda.usage import Code, excess_of, from_assembler, usage_on
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.reading import read_text
 from shmemdoctor.model import Config, Device, Excess, Launch, Notice, Problem, Run, Setting
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 
 _OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
 _UNREADABLE = Problem("fault", "its metadata cannot be read")

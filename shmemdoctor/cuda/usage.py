@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from shmemdoctor.analysis.limits import MAX_THREADS_PER_BLOCK, max_threads, registers_of_block
 from shmemdoctor.model import Device, Excess, Usage
-
-WITHOUT_OPT_IN = 49152
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
 
+import hashlib
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,6 +14,7 @@ from shmemdoctor.files.writing import require_writable, updating, write_text
 from shmemdoctor.model import Device, Fix, Launch, Paste, Recipe, Report, Setting, Veto
 
 FORMAT = 2
+DIGEST_LENGTH = 24
 COMPILED = "torch.compile"  # the `file` of an entry that holds options for Inductor
 _HEADER = """\
 # Working settings for GPU kernels, written by shmemdoctor with `--write-fixes`.
@@ -56,6 +58,10 @@ class Entry:
             return str(Paste("options" if recipe.kernel == "options" else "kernel_options", "", recipe.config))
         changes = ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in recipe.change.items())
         return changes or f"the config {' '.join(f'{name}={value}' for name, value in recipe.config.items())}"
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]
 
 
 def read_fixes(path: Path) -> list[Entry]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shmemdoctor.logs.evidence import gpus, jobs, symbols
 from shmemdoctor.logs.evidence.background import Background
 from shmemdoctor.logs.sightings import Sighting
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 from shmemdoctor.model.finding import Origin
 
 _DYNAMIC_SIZE = re.compile(r"\bshared_?mem ?= ?(\d{5,6})\b")
@@ -57,11 +58,11 @@ def _lacks_opt_in(seen: Sighting, culprits: list[gpus.Gpu]) -> bool:
     said = seen.said
     if seen.origin not in ("cuda", None):
         return False
-    if said.topic == "other" and said.available == gpus.WITHOUT_OPT_IN and "static" not in seen.scene.message.lower():
+    if said.topic == "other" and said.available == WITHOUT_OPT_IN and "static" not in seen.scene.message.lower():
         need = said.required
     elif said.topic == "invalid_argument" and (asked := _DYNAMIC_SIZE.search(seen.scene.nearby)):
         need = None if "max_dynamic" in seen.scene.nearby else int(asked[1])
     else:
         return False
     limits = [gpu.device.shared_memory if gpu.device else 0 for gpu in culprits]
-    return bool(need and limits and gpus.WITHOUT_OPT_IN < need <= min(limits))
+    return bool(need and limits and WITHOUT_OPT_IN < need <= min(limits))

@@ -7,7 +7,6 @@ from shmemdoctor.devices import architectures
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.logs.evidence.background import Background
 from shmemdoctor.logs.evidence.cases import case_of
-from shmemdoctor.logs.evidence.gpus import WITHOUT_OPT_IN
 from shmemdoctor.logs.evidence.symbols import Demangler
 from shmemdoctor.logs.explanations import MEANINGS
 from shmemdoctor.logs.failures import Failure, failure_of
@@ -15,6 +14,7 @@ from shmemdoctor.logs.passages import passages
 from shmemdoctor.logs.reading import chunks
 from shmemdoctor.logs.remedies import Remedy
 from shmemdoctor.logs.sightings import Sighting, sightings
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 from shmemdoctor.model.finding import Explanation, Finding
 
 _MAX_FINDINGS = 200

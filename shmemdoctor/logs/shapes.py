@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from shmemdoctor.logs.frames import EXCEPTION, frames_in
 from shmemdoctor.logs.lines import Line
 from shmemdoctor.logs.recognisers import Statement
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 
 _MEMORY = re.compile(r"shared[-_ ]?(?:mem|$)|(?<![a-z])(?:smem|shmem(?!doctor)|lds(?![a-z]))", re.IGNORECASE)
 _HOSTS = re.compile(
@@ -56,7 +57,7 @@ _OTHER_QUANTITY = re.compile(
     r"(?:block|tile|batch|chunk|hidden|vocab|head)_?(?:size|dim) ?[=:]?|(?:len|threads|tokens)\w* ?[=:]?) ?$",
     re.IGNORECASE,
 )
-_SMALLEST, _LARGEST_LIMIT, _WITHOUT_OPT_IN = 8192, 1 << 19, 49152
+_SMALLEST, _LARGEST_LIMIT = 8192, 1 << 19
 # The lines that may hold the rest of a message, relative to the one that names the memory.
 _WINDOWS = ((0, 0), (0, 1), (-1, 0), (0, 2), (-1, 1), (0, 3), (0, 4))
 _TERMINAL_WIDTHS = (80, 100, 120)
@@ -118,7 +119,7 @@ def _overflow_at(lines: Sequence[Line], number: int, start: int) -> Statement | 
         is_one_sentence = first == last or (first == number and ahead == 1 and lines[first].text[-1:] not in ".!)")
         if is_one_sentence and (vague is None or (need and not vague.required)):
             need = need or max((size.value for size in sizes if size.role is None), default=0)
-            if (overflowed and (first == last or sizes)) or (failed and max(limit, _WITHOUT_OPT_IN) < need):
+            if (overflowed and (first == last or sizes)) or (failed and max(limit, WITHOUT_OPT_IN) < need):
                 is_refusal = re.search(r"\b(?:set|attribute|configure)\b", text, re.IGNORECASE) and not overflowed
                 topic = "opt_in" if is_refusal else "other"
                 vague = Statement("shared_memory", topic, first, last, need or None, limit or None)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+WITHOUT_OPT_IN = 49152
+"""Every NVIDIA GPU gives a block this much, so it is the limit of no particular one."""
+
 
 @dataclass(frozen=True)
 class Device:

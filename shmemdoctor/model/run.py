@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.model.device import Device
+from shmemdoctor.model.fix import Edit, Evidence
 from shmemdoctor.model.footprint import Setting
-from shmemdoctor.model.launch import Edit, Evidence, Launch
+from shmemdoctor.model.launch import Launch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
 

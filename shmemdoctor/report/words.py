@@ -6,8 +6,22 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
-from shmemdoctor.model import Buffer, Choice, Device, Expectation, Notice, Portable, Resource, Run, Setting
-from shmemdoctor.model.launch import Config, Fix, Launch, Observation, Refusal
+from shmemdoctor.model import (
+    Buffer,
+    Choice,
+    Config,
+    Device,
+    Expectation,
+    Fix,
+    Launch,
+    Notice,
+    Observation,
+    Portable,
+    Refusal,
+    Resource,
+    Run,
+    Setting,
+)
 
 T = TypeVar("T")
 

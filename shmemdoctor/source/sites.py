@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
@@ -68,6 +68,11 @@ def frames() -> Iterator[FrameType]:
 
 def user_frame() -> FrameType | None:
     return _first_outside_machinery(sys._getframe(1))
+
+
+def user_frame_outside(is_library: Callable[[FrameType], bool]) -> FrameType | None:
+    """Also passes over the frames of a library that does not always count as machinery."""
+    return next((one for one in frames() if not (is_machinery(one.f_code.co_filename) or is_library(one))), None)
 
 
 def _first_outside_machinery(frame: FrameType | None) -> FrameType | None:

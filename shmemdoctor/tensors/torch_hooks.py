@@ -1,9 +1,10 @@
 """Probes for the private parts of torch that following `torch.compile` needs. Each is named as `module:attribute`."""
 
-import pkgutil
 from collections.abc import Iterable
 
 import torch
+
+from shmemdoctor.hooks.probing import lack_in
 
 _OLDEST = "2.8.0a0"
 
@@ -14,10 +15,4 @@ def obstacle_to(hooks: Iterable[str]) -> str | None:
 
 
 def lack_of(hooks: Iterable[str]) -> str | None:
-    """Imports each, and names the first that is not there."""
-    for name in hooks:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            return f"torch {torch.__version__} lacks {name.replace(':', '.')}"
-    return None
+    return lack_in(f"torch {torch.__version__}", hooks)

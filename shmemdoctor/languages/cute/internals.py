@@ -47,5 +47,4 @@ def moved_hook() -> str | None:
 def user_frame() -> FrameType | None:
     """Returns the innermost frame that is neither the DSL's nor machinery."""
     own = os.path.dirname(sys.modules["cutlass"].__file__ or "") + os.sep
-    paths = ((frame, frame.f_code.co_filename) for frame in sites.frames())
-    return next((frame for frame, path in paths if not (path.startswith(own) or sites.is_machinery(path))), None)
+    return sites.user_frame_outside(lambda frame: frame.f_code.co_filename.startswith(own))

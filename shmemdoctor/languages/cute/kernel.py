@@ -4,12 +4,11 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from shmemdoctor.languages.cute import internals
 from shmemdoctor.model import Setting
-from shmemdoctor.projects import project_path
+from shmemdoctor.projects import module_of
 from shmemdoctor.source.sites import Sites
 
 
@@ -30,10 +29,7 @@ class Kernel:
 
 def traced(launcher: Any, config: Mapping[str, Any], sites: Sites) -> Kernel:
     """`launcher` has just been launched with `config`, and that line is still on the stack."""
-    function = launcher.funcBody
-    code, module = function.__code__, str(function.__module__)
-    if module in ("__main__", "__mp_main__", "<run_path>"):
-        module = project_path(Path(code.co_filename.partition(":cell ")[0]))
+    function, code = launcher.funcBody, launcher.funcBody.__code__
     arguments = inspect.signature(function).bind(*launcher.func_args, **launcher.func_kwargs).arguments
     constants = {name: value for name, value in arguments.items() if type(value) in (int, bool, str)}
     types = (getattr(value, "element_type", None) for value in arguments.values())
@@ -43,7 +39,7 @@ def traced(launcher: Any, config: Mapping[str, Any], sites: Sites) -> Kernel:
         symbol=launcher._launch_name,
         site=sites.of(internals.user_frame()),
         definition=sites.show(code.co_filename, code.co_firstlineno),
-        module=module,
+        module=module_of(function),
         setting={**constants, "block": "x".join(str(size or "?") for size in block)},
         dtypes=tuple(dict.fromkeys(kind.__name__ for kind in types if isinstance(kind, type))),
         grid=tuple(size or 1 for size in _axes(config.get("grid"))),

@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+from shmemdoctor.errors import without_colours
+
 _BINARY = re.compile(r'@kernels_binary\("([^"]*)"')
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 # A launch fills in a cudaLaunchConfig_t, whose field 2 is dynamicSmemBytes, and then names its kernel.
@@ -71,12 +72,12 @@ def _launches_in(function: str) -> list[tuple[str, int | None]]:
 
 def overflows_in(error: Exception) -> dict[str, Overflow]:
     """Returns the kernels that the compiler has refused for their shared memory."""
-    text = _COLOUR.sub("", f"{getattr(error, 'raw_error', '')}\n{getattr(error, 'ptxas_error', '')}")
+    text = without_colours(f"{getattr(error, 'raw_error', '')}\n{getattr(error, 'ptxas_error', '')}")
     found = (*_ALLOCATOR_OVERFLOW.finditer(text), *_STATIC_OVERFLOW.finditer(text))
     return {one["symbol"]: Overflow(int(one["size"], 0), one["message"]) for one in found}
 
 
 def summary_of(error: Exception) -> str:
-    lines = [line.strip() for line in _COLOUR.sub("", str(error)).splitlines() if line.strip()]
+    lines = [line.strip() for line in without_colours(str(error)).splitlines() if line.strip()]
     telling = [line for line in lines if line.lower().startswith("error")] or lines[:1] or [""]
     return f"{type(error).__name__}: {telling[-1]:.300}"

@@ -1,17 +1,15 @@
 """Writes a changed config down as a recipe, and puts it in the place of the author's when Helion compiles that."""
 
-import hashlib
 import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.fixes import Entry, digest_of
+from shmemdoctor.files.staleness import current_entries, say, stale_text, warn
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.helion import configs, internals
 from shmemdoctor.languages.triton.compat.target import current_arch
-from shmemdoctor.languages.triton.fixes.applying import say
-from shmemdoctor.languages.triton.fixes.edits import DIGEST_LENGTH
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Fix, Recipe
 from shmemdoctor.tensors.arguments import tensors_of
@@ -20,7 +18,7 @@ _active = Monkeypatches()  # never closed: fixes last as long as the process
 
 
 def source_of(kernel: Any) -> str:
-    return _digest(inspect.getsource(kernel.fn))
+    return digest_of(inspect.getsource(kernel.fn))
 
 
 def layout_of(bound: Any) -> str:
@@ -47,7 +45,7 @@ def recipe_for(bound: Any, code: str, changed_code: str, fix: Fix) -> Recipe:
 
 
 def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) -> None:
-    complain = on_stale or (lambda text: say(f"warning: {text}"))
+    complain = on_stale or warn
 
     def compile_config(compile_: Any, bound: Any, config: Any = None, **keywords: Any) -> Any:
         own = [one for one in entries if (one.recipe.kernel, one.recipe.file) == (bound.kernel.name, _file_of(bound))]
@@ -66,16 +64,7 @@ def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) 
 
 def _current(bound: Any, entries: list[Entry], complain: Callable[[str], object]) -> list[Entry]:
     arch, source = current_arch(), source_of(bound.kernel)
-    conditions: list[tuple[Callable[[Entry], bool], str]] = [
-        (lambda entry: entry.arch == arch, f"is for {entries[0].arch}, and this GPU is {arch}"),
-        (lambda entry: entry.triton == internals.version(), f"is for another Helion than {internals.version()}"),
-        (lambda entry: entry.recipe.source == source, "is for another version of its source"),
-    ]
-    for holds, reason in conditions:
-        if not (entries := list(filter(holds, entries))):
-            complain(_stale(bound, reason))
-            break
-    return entries
+    return current_entries(entries, arch, "Helion", internals.version(), lambda stored: stored == source, complain)
 
 
 def _fixed(bound: Any, config: Any, entries: list[Entry], complain: Callable[[str], object]) -> Any:
@@ -87,26 +76,16 @@ def _fixed(bound: Any, config: Any, entries: list[Entry], complain: Callable[[st
             if _specialization(bound, bound.to_triton_code(changed)) == entry.recipe.specialization:
                 say(f"{bound.kernel.name} is launched with {entry.change}")
                 return changed
-            complain(_stale(bound, "no longer gives the kernel that was measured"))
+            complain(stale_text(bound.kernel.name, "no longer gives the kernel that was measured"))
     return config
-
-
-def _stale(bound: Any, reason: str) -> str:
-    return (
-        f"the fix for {bound.kernel.name} is stale and is not applied: it {reason}; write it again with --write-fixes"
-    )
 
 
 def _specialization(bound: Any, code: str) -> str:
     """The comments quote line numbers, and what follows the host function is only printed on request."""
     lines = code.partition("\ndef call():")[0].splitlines()
     kept = (line for line in lines if line.strip() and not line.lstrip().startswith("#"))
-    return _digest("\n".join((TritonLaunch.compiler, layout_of(bound), *kept)))
+    return digest_of("\n".join((TritonLaunch.compiler, layout_of(bound), *kept)))
 
 
 def _file_of(bound: Any) -> str:
     return str(os.path.basename(bound.kernel.fn.__code__.co_filename))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]

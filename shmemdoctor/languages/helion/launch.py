@@ -7,18 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.analysis.speed.work import UnmodelledError, Work
 from shmemdoctor.languages.helion import configs, fixes, internals, tiles
 from shmemdoctor.languages.helion.compilation import HelionCompilation
 from shmemdoctor.languages.helion.hosts import Variant
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts
 from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
-from shmemdoctor.languages.triton.compat.launcher.layers import bound_arguments
 from shmemdoctor.languages.triton.knobs import knobs_for
-from shmemdoctor.languages.triton.launch import TritonLaunch, module_of, overflow_error
-from shmemdoctor.languages.triton.workload.counting import work_of
+from shmemdoctor.languages.triton.launch import TritonLaunch, overflow_error
 from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem
+from shmemdoctor.projects import module_of
 
 _REFUSED = Problem("error", "Helion refuses this config")
 
@@ -87,11 +85,6 @@ class HelionLaunch(CapturedLaunch):
         if doubted := tuple(name for name, _ in candidate.changes if name in self._doubts):
             return TileFacts("unknown", self._doubts[doubted[0]], doubted)
         return TileFacts("schedule_only")  # Helion derives the grid and the masks from the config itself
-
-    def work(self, candidate: Candidate, code: str) -> Work:
-        if not (variant := self._variant(candidate)) or not (call := variant.launch.call):
-            raise UnmodelledError(_REFUSED.message)
-        return work_of(code, bound_arguments(call), variant.compilation.request.constants, variant.launch.grid)
 
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         base, variant = self._variants[candidate.base].host, self._variant(candidate)

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shmemdoctor.files.fixes import DIGEST_LENGTH
 from shmemdoctor.languages.inductor import flex, internals
 from shmemdoctor.languages.interface import Goal
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.compilation import TritonCompilation
-from shmemdoctor.languages.triton.fixes.edits import DIGEST_LENGTH
 from shmemdoctor.languages.triton.source.identity import Identity
 from shmemdoctor.model import Buffer, Device, Footprint, Problem
 

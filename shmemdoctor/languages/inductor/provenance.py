@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from shmemdoctor.files.fixes import DIGEST_LENGTH
 from shmemdoctor.languages.inductor import internals
 from shmemdoctor.languages.inductor.flex import FlexCall
-from shmemdoctor.languages.triton.fixes.edits import DIGEST_LENGTH
 from shmemdoctor.model import Setting
 from shmemdoctor.source import sites
 

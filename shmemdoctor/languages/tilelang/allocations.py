@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shmemdoctor.languages.tilelang.internals import kind_of, nodes_of, operator_of, package, tir
+from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
 from shmemdoctor.model import Buffer, Footprint
 
 _DYNAMIC = "shared.dyn"
@@ -113,7 +113,7 @@ def _described(buffer: Buffer, tiles: Mapping[str, Any]) -> Buffer:
         return buffer
     copies, rest = divmod(buffer.size, _bytes(tile.shape, tile.dtype))
     kind = "pipelined_load" if copies > 1 and not rest and buffer.kind == "allocation" else buffer.kind
-    dtype = re.sub("^float", "fp", str(tile.dtype)).replace("bfloat", "bf")
+    dtype = dtype_name(tile.dtype)
     return replace(buffer, kind=kind, shape=tuple(map(int, tile.shape)), dtype=dtype, copies=1 if rest else copies)
 
 

@@ -1,16 +1,15 @@
 """Makes the factories that a fixes file names build their kernels with working arguments."""
 
-import functools
-import sys
 from collections.abc import Callable, Sequence
 
 import torch
 
-from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.fixes import Entry, digest_of
+from shmemdoctor.files.staleness import say
 from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.factories import FactoryCall, digest_of
+from shmemdoctor.languages.tilelang.factories import FactoryCall
 
 
 class Fixes:
@@ -55,9 +54,7 @@ class Fixes:
 
     def _need(self, call: FactoryCall) -> int:
         """Returns -1 if it is not known."""
-        tilelang = internals.package()
-        arch = tilelang.contrib.nvcc.get_target_arch(torch.cuda.get_device_capability())
-        target = tilelang.tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"})
+        target = internals.target_for(torch.cuda.get_device_capability())
         try:
             compilation = TileLangCompilation(call.function(), target, dict(call.jit.pass_configs or {}))
         except Exception:  # raised by the user's own code
@@ -68,11 +65,6 @@ class Fixes:
 
 def current_arch() -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability())
-
-
-@functools.cache
-def say(text: str) -> None:
-    print(f"shmemdoctor: {text}", file=sys.stderr)
 
 
 def tell_of(entry: Entry) -> None:

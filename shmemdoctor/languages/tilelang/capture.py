@@ -97,8 +97,7 @@ class Capture:
             return original(kernel, function, outputs)
         with self._sink.blame():
             if str(kernel.target.attrs.get("arch", "sm_50")) == "sm_50":  # which TVM assumes when it finds no GPU
-                arch = internals.package().contrib.nvcc.get_target_arch(self._options.device.capability)
-                kernel.target = internals.package().tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"})
+                kernel.target = internals.target_for(self._options.device.capability)
             return StandIn(kernel, outputs, self._options, self._sink)
 
     def _tune(self, _: Any, tuner: Any, /, *__: Any, **___: Any) -> Any:

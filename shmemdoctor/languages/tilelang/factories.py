@@ -2,20 +2,19 @@
 
 import ast
 import functools
-import hashlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shmemdoctor.files.fixes import digest_of
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.model import Setting
 from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import parse_file
 
-_DIGEST_LENGTH = 24
 rewriters: list[Callable[["FactoryCall"], "FactoryCall"]] = []
 """Each call of a factory passes through these before it is compiled."""
 
@@ -75,10 +74,6 @@ class FactoryCall:
 def call_of(kernel: Any) -> FactoryCall | None:
     call: FactoryCall | None = vars(kernel).get("_shmemdoctor_call")
     return call
-
-
-def digest_of(value: object) -> str:
-    return hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:_DIGEST_LENGTH]
 
 
 @functools.cache

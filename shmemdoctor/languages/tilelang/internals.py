@@ -1,5 +1,6 @@
 """Holds what is known of TileLang's insides, which differ between its releases."""
 
+import re
 import sys
 from typing import Any
 
@@ -53,3 +54,13 @@ def kind_of(node: Any) -> str:
 
 def operator_of(node: Any) -> str:
     return str(getattr(node.op, "name", "")) if kind_of(node) == "Call" else ""
+
+
+def target_for(capability: tuple[int, int]) -> Any:
+    arch = package().contrib.nvcc.get_target_arch(capability)
+    return package().tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"})
+
+
+def dtype_name(dtype: Any) -> str:
+    """Spells it as reports do."""
+    return re.sub("^float", "fp", str(dtype)).replace("bfloat", "bf")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.staleness import warn
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
 
@@ -21,8 +22,7 @@ class TileLang(Language):
     def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
         def install(_: object) -> None:
             applying = _part("applying")
-            warn = on_stale or (lambda text: applying.say(f"warning: {text}"))
-            applying.Fixes(fixes, measure, applying.tell_of, warn).install()
+            applying.Fixes(fixes, measure, applying.tell_of, on_stale or warn).install()
 
         if fixes:
             Monkeypatches().when_imported("tilelang", install)

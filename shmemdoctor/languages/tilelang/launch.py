@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.files.fixes import digest_of
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts
 from shmemdoctor.languages.tilelang import internals, parameters
 from shmemdoctor.languages.tilelang.allocations import dynamic_part
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.factories import FactoryCall, digest_of
+from shmemdoctor.languages.tilelang.factories import FactoryCall
 from shmemdoctor.languages.tilelang.knobs import knobs_for, schedule_of
 from shmemdoctor.model import Config, Edit, Excess, Fix, Launch, Problem, Recipe, Setting
 from shmemdoctor.projects import project_path

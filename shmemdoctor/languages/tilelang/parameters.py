@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.languages.tilelang.internals import kind_of, nodes_of, operator_of, package, tir
+from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
 
 _TAKES_ADDRESS = re.compile(r"address_of|access_ptr|atomic|copy|fill|region|extern|store|stg")
 _READ_ONLY = 1
@@ -46,8 +46,8 @@ def written_by(function: Any) -> set[str]:
 
 
 def dtypes_of(function: Any) -> tuple[str, ...]:
-    names = (str(function.buffer_map[one].dtype) for one in function.params if one in function.buffer_map)
-    return tuple(dict.fromkeys(re.sub("^float", "fp", name).replace("bfloat", "bf") for name in names))
+    names = (dtype_name(function.buffer_map[one].dtype) for one in function.params if one in function.buffer_map)
+    return tuple(dict.fromkeys(names))
 
 
 def _allocated(buffer: Any, sizes: dict[Any, Any]) -> Any:

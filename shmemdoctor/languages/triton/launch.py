@@ -4,7 +4,6 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import triton
@@ -12,6 +11,7 @@ from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.analysis.speed.work import UnmodelledError, Work
+from shmemdoctor.files.fixes import DIGEST_LENGTH
 from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TestResult, TileFacts, Tuning
 from shmemdoctor.languages.triton import capture, interpreter
@@ -31,7 +31,7 @@ from shmemdoctor.languages.triton.structure.grids import GridError
 from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.languages.triton.workload.counting import work_of
 from shmemdoctor.model import Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
-from shmemdoctor.projects import project_path
+from shmemdoctor.projects import module_of
 from shmemdoctor.tensors.arguments import tensors_of
 
 _REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
@@ -55,7 +55,7 @@ class TritonLaunch(CapturedLaunch):
 
     @functools.cached_property
     def source(self) -> str:  # type: ignore[override]
-        return identity_of(self.function).digest[: edits.DIGEST_LENGTH]
+        return identity_of(self.function).digest[:DIGEST_LENGTH]
 
     def outline(self) -> Launch:
         code, sites = self.function.fn.__code__ if self.function else None, self._options.sites
@@ -272,11 +272,6 @@ class TritonLaunch(CapturedLaunch):
 def overflow_error(excess: Excess) -> Exception:
     error: Exception = OutOfResources(excess.required, excess.available, excess.resource.replace("_", " "))
     return error
-
-
-def module_of(function: Any) -> str:
-    name, file = str(function.__module__), function.__code__.co_filename.partition(":cell ")[0]
-    return project_path(Path(file)) if name in ("__main__", "__mp_main__", "<run_path>") else name
 
 
 def _setting(bound: BoundConfig, names: Sequence[str]) -> Setting:

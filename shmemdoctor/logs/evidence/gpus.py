@@ -10,9 +10,7 @@ from typing import Literal
 from shmemdoctor.devices import architectures, find_device
 from shmemdoctor.errors import UnknownDeviceError
 from shmemdoctor.model import Device
-
-WITHOUT_OPT_IN = 49152
-"""Every NVIDIA GPU gives a block this much, so it is the limit of no particular one."""
+from shmemdoctor.model.device import WITHOUT_OPT_IN
 
 _REST = r"(?:[ _](?!On\b|Off\b|WDDM|TCC|CUDA|VRAM|\d\d?G\b)(?:[A-Z\d][A-Za-z\d+-]{0,20}|ti\b)){0,6}"
 _BRANDED = re.compile(rf"(?<![A-Za-z])(?:NVIDIA|Tesla|Quadro|GeForce|(?:AMD[ _])?(?:Instinct|Radeon)){_REST}")

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import multiprocessing.util
 import os
-import re
 import runpy
 import sys
 import threading
@@ -15,6 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from shmemdoctor.errors import without_colours
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.programs import run_as_main
 from shmemdoctor.probe.program.rounds import Round
@@ -22,7 +22,6 @@ from shmemdoctor.protocol import Program
 from shmemdoctor.source import sites
 
 ADVICE = "launches after this point were not seen"
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _INSIDE = f"{ADVICE}; if this line works on a real GPU, the virtual one is at fault: please report it"
 
 
@@ -133,5 +132,5 @@ def _from_user_code(error: BaseException) -> types.TracebackType | None:
 
 
 def summary_of(error: BaseException) -> str:
-    text = _COLOUR.sub("", f"{type(error).__name__}: {error}")
+    text = without_colours(f"{type(error).__name__}: {error}")
     return " ".join(text.split()).removesuffix(":")[:500]

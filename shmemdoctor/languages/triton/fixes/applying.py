@@ -5,7 +5,6 @@ import functools
 import gc
 import math
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
 from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.staleness import current_entries, say, warn
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.triton.compat import requests
@@ -26,12 +26,6 @@ from shmemdoctor.languages.triton.source.identity import identity_of
 _KINDS = (JITFunction, Heuristics, Autotuner)
 _active = Monkeypatches()  # never closed: fixes last as long as the process
 _installed: set[tuple[str, ...]] = set()
-
-
-@functools.cache
-def say(text: str) -> None:
-    """Prints each distinct text once, on standard error."""
-    print(f"shmemdoctor: {text}", file=sys.stderr)
 
 
 def install_fixes(entries: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
@@ -48,7 +42,7 @@ def install_fixes(entries: Sequence[Entry], measure: Measure, on_stale: Callable
             file = os.path.basename(function.fn.__code__.co_filename)
             place = function.__name__, file, len(wrappers)
             if own := [e for e in entries if (e.recipe.kernel, e.recipe.file, e.recipe.layers) == place]:
-                _divert(layer, own, measure, on_stale or (lambda text: say(f"warning: {text}")), _tell_of)
+                _divert(layer, own, measure, on_stale or warn, _tell_of)
 
     def created(initialise: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> None:
         initialise(layer, *arguments, **keywords)
@@ -127,16 +121,4 @@ def _share_of_tiles(entry: Entry) -> float:
 
 def _current(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> list[Entry]:
     arch, source = current_arch(), identity_of(layers_of(layer)[-1]).digest
-    conditions: list[tuple[Callable[[Entry], bool], str]] = [
-        (lambda entry: entry.arch == arch, f"is for {entries[0].arch}, and this GPU is {arch}"),
-        (lambda entry: entry.triton == triton.__version__, f"is for another Triton than {triton.__version__}"),
-        (lambda entry: source.startswith(entry.recipe.source), "is for another version of its source"),
-    ]
-    for holds, complaint in conditions:
-        kernel, entries = entries[0].recipe.kernel, list(filter(holds, entries))
-        if not entries:
-            on_stale(
-                f"the fix for {kernel} is stale and is not applied: it {complaint}; write it again with --write-fixes"
-            )
-            break
-    return entries
+    return current_entries(entries, arch, "Triton", triton.__version__, source.startswith, on_stale)

@@ -1,10 +1,10 @@
 """Writes a fix down, as an edit for the kernel's author and as a recipe for those who only use the library."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
+from shmemdoctor.files.fixes import DIGEST_LENGTH, digest_of
 from shmemdoctor.languages.triton.compat.launcher.layers import (
     Call,
     bound_arguments,
@@ -22,8 +22,6 @@ from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
 from shmemdoctor.tensors.arguments import map_tensors, tensors_of
 from shmemdoctor.tensors.marks import storage_of
-
-DIGEST_LENGTH = 24
 
 
 def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: tuple[int, ...]) -> Wiring:
@@ -108,4 +106,4 @@ def sizes_of(call: Call) -> str:
         tuple(bound_arguments(call).values()), lambda tensor: f"{tuple(tensor.shape)}{tensor.stride()}"
     )
     grid = None if call.keywords.get("warmup") else grid_of(call)
-    return hashlib.sha256(f"{describe_value(outline)} {grid}".encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]
+    return digest_of(f"{describe_value(outline)} {grid}")

@@ -7,7 +7,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner, OutOfResources
 
-from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.fixes import DIGEST_LENGTH, Entry
 from shmemdoctor.languages.interface import Effects, Failure, Measure
 from shmemdoctor.languages.triton.compat.compiler import caches
 from shmemdoctor.languages.triton.compat.launcher import functions
@@ -15,7 +15,6 @@ from shmemdoctor.languages.triton.compat.launcher.layers import Call, Route, lay
 from shmemdoctor.languages.triton.compat.launcher.watching import may_be_avoided
 from shmemdoctor.languages.triton.compat.target import current_arch
 from shmemdoctor.languages.triton.fixes import applying
-from shmemdoctor.languages.triton.fixes.edits import DIGEST_LENGTH
 from shmemdoctor.languages.triton.fixes.override import listed_config
 from shmemdoctor.languages.triton.source.identity import identity_of
 from shmemdoctor.languages.triton.source.roles import roles_of

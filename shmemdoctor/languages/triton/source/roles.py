@@ -31,8 +31,8 @@ _SHAPE_ARGUMENTS = {
 @dataclass
 class Roles:
     written: set[str] = field(default_factory=set)
-    read: set[str] = field(default_factory=set)
     """The kernel stores through these pointers."""
+    read: set[str] = field(default_factory=set)
     shapes: set[str] = field(default_factory=set)
     """These parameters size a tensor."""
     depths: set[str] = field(default_factory=set)

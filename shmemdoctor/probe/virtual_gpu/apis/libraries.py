@@ -70,8 +70,7 @@ def _watch(patches: Monkeypatches, context: Context, library: str, entries: list
 
 
 def _user_frame() -> types.FrameType | None:
-    own = (frame for frame in sites.frames() if not sites.is_machinery(frame.f_code.co_filename))
-    return next((f for f in own if str(f.f_globals.get("__name__")).partition(".")[0] not in _OWN_PACKAGES), None)
+    return sites.user_frame_outside(lambda one: str(one.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES)
 
 
 class _Answered(types.SimpleNamespace):

@@ -1,0 +1,180 @@
+"""Describes a setting that would make a launch work, how it is applied, and those that were ruled out."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shmemdoctor.model.footprint import Setting
+
+Evidence = Literal["compiled", "interpreted", "executed"]
+Choice = Literal["fastest", "closest", "smallest"]
+Basis = Literal["schedule", "code", "code_and_test", "test", "vouched", "unchecked", "option"]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Describes what the kernel's author would change."""
+
+    site: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Describes where a knob that a fix changes gets its value."""
+
+    knob: str
+    origin: Literal["call", "config", "heuristic"]
+    axes: tuple[int, ...] = ()
+    """These axes of the grid count its tiles, and do not follow it by themselves."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Describes how a fix's knobs reach the kernel, which a patch must know."""
+
+    turns: tuple[Turn, ...]
+    grid: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """The launch has this grid with the setting."""
+    pre_hook: str | None = None
+    """This is the name of the hook of the autotune config that it starts from."""
+    absent: tuple[str, ...] = ()
+    """These arguments are None."""
+    is_in_place: bool = False
+    """Says whether the kernel may read what it writes, so that a second run gives another result."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Describes how to apply a fix from outside the library, and to which launches."""
+
+    kernel: str
+    file: str
+    """The file is named without its folder."""
+    source: str
+    """This is a digest of the kernel and all that it calls."""
+    specialization: str
+    """This is a digest of the argument types, alignments, constexprs and options of the changed launch."""
+    original: str
+    """This is the same digest for the launch as its author wrote it."""
+    layers: int
+    """How many heuristics and autotuners wrap the kernel where it is called."""
+    change: Setting
+    was: Setting
+    when: Setting = field(default_factory=dict)
+    """These are the constexprs that the caller gives."""
+    config: Setting = field(default_factory=dict)
+    """This is the autotune config that is changed."""
+    grid_follows: tuple[str, ...] = ()
+    """In a recipe that reaches one launch, the grid must be a function of these changed tiles."""
+    reach: Literal["launch", "sizes", "kernel"] = "launch"
+    """It serves the one specialization, or only these `sizes` of it, or any launch of the kernel that would fail."""
+    sizes: str = ""
+    """This is a digest of the launch's scalars, shapes and grid."""
+    dtypes: tuple[str, ...] = ()
+    tested: tuple[str, ...] = ()
+    """A test has shown the tiles to be pure at these lines, where the code alone does not."""
+    crashes: bool = False
+    """Says whether the launch as written crashes the compiler, instead of overflowing."""
+    language: str = "triton"
+
+
+@dataclass(frozen=True)
+class Paste:
+    """Describes a dictionary that the user adds to a call: of `flex_attention`, or of `torch.compile`."""
+
+    keyword: Literal["kernel_options", "options"]
+    site: str
+    values: Setting
+
+    def __str__(self) -> str:
+        items = (f'"{name}": {json.dumps(one) if isinstance(one, str) else one}' for name, one in self.values.items())
+        return f"{self.keyword}={{{', '.join(items)}}}"
+
+
+@dataclass(frozen=True)
+class Veto:
+    """This knob changes a kernel's results at some launch, so it is turned at none."""
+
+    kernel: str
+    source: str
+    knob: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Describes a case as it ran on a GPU with one working setting."""
+
+    correct: bool
+    max_error: float | None
+    """This is the largest absolute difference from the torch reference."""
+    milliseconds: float | None
+    """This launch alone took so long on the local card."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Describes how fast a setting is, and how that is known."""
+
+    method: Literal["estimated", "timed"]
+    card: str
+    """An estimate is for this GPU, and a time was taken on it."""
+    gain: float
+    """It is this many times as fast as `closest`."""
+    milliseconds: float | None = None
+    is_small_launch: bool = False
+    """Says whether the launch leaves most of the GPU idle with `closest`."""
+
+    @property
+    def factor(self) -> str:
+        return f"{self.gain:.{2 if self.gain < 1.2 else 1}f}"
+
+    def __str__(self) -> str:
+        gain = f"{self.factor} times as fast as the least change, " * (self.gain != 1)
+        if self.milliseconds is not None:
+            return f"{self.milliseconds:.3g} ms, {gain}timed on {self.card}"
+        return f"{gain or 'none is clearly faster, as '}estimated for {self.card}"
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Describes a setting that was compiled to a binary and fits."""
+
+    setting: Setting
+    shared: int
+    evidence: Evidence
+    changed_from: Setting = field(default_factory=dict)
+    """This is what the author wrote for each knob that is changed."""
+    listed: bool = False
+    """Says whether the author listed this tile with these warps, so that only the stages differ."""
+    registers: int | None = None
+    """Each thread has this many."""
+    spills: int | None = None
+    """Each thread has this many bytes of stack. More than 1,024 count as heavy."""
+    spills_heavily: bool = False
+    blocks_per_sm: int | None = None
+    """One multiprocessor holds this many blocks at once. It is not known for AMD."""
+    edits: tuple[Edit, ...] = ()
+    recipe: Recipe | None = None
+    """Without one, the fix cannot be applied from outside the library."""
+    execution: Execution | None = None
+    basis: Basis | None = None
+    """This is why the result stays the same. Reports of the first release do not say."""
+    reason: str = ""
+    pastes: tuple[Paste, ...] = ()
+    """For a kernel of `torch.compile`, the script was compiled again with these, and then fitted."""
+    speed: Speed | None = None
+    wiring: Wiring | None = None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Describes a setting that fits but is not recommended."""
+
+    setting: Setting
+    changed_from: Setting
+    shared: int | None
+    reason: str
+    fixed_grid: bool = False
+    """Says whether the grid counts this tile, so that the author would have to change both."""
