@@ -152,6 +152,7 @@ class Remedy:
             )
         elif self._origin == "inductor" and ("flex" in kernel or re.match(r"triton_tem_(?!.*(?:mm|conv))", kernel)):
             flex = _FLEX_BACKWARD if self._failure.seen.caller.direction == "backward" else _FLEX
+            flex += " These values are an example, and were not compiled."
             yield flex if "flex" in kernel else f"{flex} A kernel with this name is usually flex attention's."
         elif self._origin == "inductor" and kernel.startswith("triton_per_"):
             yield (

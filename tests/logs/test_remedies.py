@@ -33,6 +33,7 @@ def commands(finding):
         ("server", "shmemdoctor run -- python /srv/app/server.py", "kernel_options"),
         ("flex-attention-default-config", "kernel_options", "--execute"),
         ("flex-attention-a10g", "--device a10g", "usually"),
+        ("flex-attention-a10g", "were not compiled", "--execute"),
         ("inductor-fused-reduction", "graph_break", "kernel_options"),
         ("inductor-autotune-warning", "Nothing is needed", "shmemdoctor"),
         ("comfyui-sage-fallback", "run --fixes", "shmemdoctor run -- "),

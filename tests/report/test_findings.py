@@ -10,7 +10,22 @@ import pytest
 from support import COMMAND, ROOT, cli, write_script
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.model import CaseNote, Cause, Config, Edit, Fix, Launch, Portable, Recipe, Refusal, Report, Run, Usage
+from shmemdoctor.model import (
+    CaseNote,
+    Cause,
+    Config,
+    Edit,
+    Fix,
+    Launch,
+    Notice,
+    Patch,
+    Portable,
+    Recipe,
+    Refusal,
+    Report,
+    Run,
+    Usage,
+)
 from shmemdoctor.report import View, render
 
 WRITTEN = {"BM": 128, "num_stages": 7}
@@ -213,6 +228,19 @@ def test_a_scan_that_did_not_search_gives_the_cases_own_advice():
     text = shown(run("l4", launch(search="skipped")), command="scan", cases=(case,))
     assert ("usual fix: Use fewer stages." in text, "--quick" in text) == (True, False)
     assert "was not compiled in this scan" in text
+
+
+def test_a_patch_names_the_gpus_on_which_its_kernel_still_fails():
+    fixed, patch = run("l4", launch(closest=fix(num_stages=4))), Patch("a.patch", "", ("product",))
+    assert "still fails: product on T4, where" in flat(shown(fixed, run("t4", launch()), patch=patch))
+    assert "still fails" not in shown(fixed, run("h100", launch(verdict="fits")), patch=patch)
+
+
+def test_only_a_whole_check_says_that_no_patch_is_needed():
+    whole, patch = run("l4", launch(verdict="fits")), Patch("a.patch", "", ())
+    cut_short = replace(whole, verdict="incomplete", gaps=(Notice("script-died", "the script died"),))
+    assert "because nothing needs a change" in flat(shown(whole, patch=patch))
+    assert "no failure was seen, but not everything was checked" in flat(shown(cut_short, patch=patch))
 
 
 def test_eight_gpus_share_one_table_at_80_columns():

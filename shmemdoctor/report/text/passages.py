@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from shmemdoctor.analysis.answers import needs_change
 from shmemdoctor.model import CaseNote, Expectation, Patch, Report, Run
 from shmemdoctor.report import words
 from shmemdoctor.report.content.findings import Finding
@@ -42,7 +43,7 @@ def draw_closing(page: Page, report: Report) -> None:
     for comparison in report.reported:
         versions.draw_comparison(page, comparison)
     if report.patch:
-        _draw_patch(page, report.patch)
+        _draw_patch(page, report.patch, report)
 
 
 def draw_case_note(page: Page, case: CaseNote) -> None:
@@ -82,15 +83,24 @@ def _draw_excused(page: Page, excused: Sequence[Finding]) -> None:
         page.line(text, label=(f"{launch.ruling and launch.ruling.outcome}: ", STYLES["incomplete"]))
 
 
-def _draw_patch(page: Page, patch: Patch) -> None:
+def _draw_patch(page: Page, patch: Patch, report: Report) -> None:
     page.blank()
     if patch.kernels:
         fixed = f"{patch.file} fixes {words.listed(patch.kernels)}, and was checked on every device. Apply it with:"
         page.line(fixed, label=("patch: ", HELP[1]))
         page.verbatim(" " * 7, shlex.join(["git", *(["-C", patch.root] if patch.root else []), "apply", patch.file]))
     else:
-        why = "" if patch.left else ", because nothing needs a change"
-        page.line(f"{patch.file} was not written{why}", label=("patch: ", NOTE[1]))
+        why = "nothing needs a change" if report.is_complete else "no failure was seen, but not everything was checked"
+        page.line(f"{patch.file} was not written", "" if patch.left else f", because {why}", label=("patch: ", NOTE[1]))
+    for kernel in patch.kernels:
+        stuck = [
+            run.device.name
+            for run in report.runs
+            if any(one.kernel == kernel and needs_change(one) and not one.fix for one in run.launches)
+        ]
+        if stuck:
+            text = f"{kernel} on {words.listed(stuck)}, where a launch has no fix"
+            page.line(text, label=("still fails: ", STYLES["fails"]))
     for left in patch.left:
         page.line(f"{left.kernel}, because {left.reason}", label=("not patched: ", "bold yellow"))
         for edit in left.edits:
