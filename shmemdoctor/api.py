@@ -176,7 +176,7 @@ def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None)
 
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     program, tolerance = Program("case", str(case.script)), (case.rtol, case.atol)
-    host = None if case.kind == "tilelang" else placement.host(device)  # which is measured only on a virtual GPU
+    host = None if case.kind == "tilelang" else placement.host(device)  # executing it would need nvcc
     task = Task(case.name, program, device, case.tune, host=host, tolerance=tolerance)
     return replace(task, uses_torch_compile=case.uses_torch_compile)
 

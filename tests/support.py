@@ -18,6 +18,7 @@ from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
 
 ROOT = Path(__file__).parent.parent
+HELION_RELEASE = os.environ.get("SHMEMDOCTOR_TEST_HELION", "1.5.1")
 SCRIPTS = Path(__file__).parent / "scripts"
 RELEASED = Path(__file__).parent / "released" / "first"
 COMMAND = [sys.executable, "-m", "shmemdoctor"]
@@ -61,6 +62,12 @@ def write_script(folder, body, name="script.py"):
     path = Path(folder, name)
     path.write_text(PRELUDE + textwrap.dedent(body))
     return path
+
+
+def install_helion(folder):
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*install, f"helion=={HELION_RELEASE}", "filecheck==1.0.6"], check=True)
+    return folder
 
 
 def line_of(path, text):

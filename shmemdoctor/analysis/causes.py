@@ -30,6 +30,9 @@ class Observations:
     """This is the least config's need with those fp32 arguments in 16 bits."""
     roomier: tuple[tuple[str, int], ...] = ()
     """The least config fits on these devices, with this need."""
+    untried: tuple[str, ...] = ()
+    """These look like tiles, and were not searched."""
+    unsearched: str = ""
 
 
 def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterator[Cause]:
@@ -52,6 +55,15 @@ def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterato
             "half-precision-fits" if enough else "half-precision-does-not-fit",
             f"with {', '.join(observed.narrowed)} in 16 bits it needs {observed.narrow_need} B{config}, "
             f"which {'fits' if enough else 'is still too much'}",
+        )
+    if observed.unsearched:
+        yield Cause("unsearched", observed.unsearched)
+    if observed.untried:
+        options = " ".join(f"--tune {name}" for name in observed.untried)
+        yield Cause(
+            "untried-tiles",
+            f"its buffers shrink with {', '.join(observed.untried)}, which was not searched. "
+            f"If the result does not depend on that, check again with {options}",
         )
     if observed.roomier:
         needs = ", ".join(f"{name} ({shared} B)" for name, shared in observed.roomier)

@@ -166,9 +166,9 @@ class Examiner:
         if overflows:
             observed = observe(self._captured, self._captured.space(usable), search, self._measurer, footprints, first)
             if not self._launch.closest:
-                observed = replace(
-                    observed, roomier=room_elsewhere(self._captured, self._measurer, self._context, footprints)
-                )
+                roomier = room_elsewhere(self._captured, self._measurer, self._context, footprints)
+                untried, unsearched = tuple(self._captured.untried_tiles(first)), self._captured.why_unsearched(first)
+                observed = replace(observed, roomier=roomier, untried=untried, unsearched=unsearched)
             self._publish(causes=(*self._launch.causes, *causes_of(self._launch, observed, device)))
         if (fix := self._launch.fix) and (refused := search.evaluator.refusal(self.candidates[key_of(fix)])):
             next_ = Cause("refused-next", f"once it fits, the driver refuses it: {refused.cause.message}")

@@ -13,17 +13,17 @@ from shmemdoctor.examination.examiner import feed_watchdog
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.prescriber import Prescriber, Shortlist
 from shmemdoctor.isolation.worker import Outcome
-from shmemdoctor.languages.interface import CapturedLaunch, Compilation
-from shmemdoctor.model import Depth, Excess, Footprint, Launch
+from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Failure
+from shmemdoctor.model import Depth, Footprint, Launch
 
 T = TypeVar("T")
 
 
 class HealSearch:
-    """This is the sink of a fork that makes the failed launch again. Without `excess`, the compiler has failed."""
+    """This is the sink of a fork that makes the failed launch again."""
 
-    def __init__(self, context: Context, excess: Excess | None, *, turns_tiles: bool, is_timed: bool) -> None:
-        self._context, self._excess, self._turns_tiles, self._is_timed = context, excess, turns_tiles, is_timed
+    def __init__(self, context: Context, failure: Failure, *, turns_tiles: bool, is_timed: bool) -> None:
+        self._context, self._failure, self._turns_tiles, self._is_timed = context, failure, turns_tiles, is_timed
         self._measurer = Measurer(context.plan, None, heartbeat=feed_watchdog)
         self._launched: tuple[CapturedLaunch, Launch] | None = None
 
@@ -33,13 +33,16 @@ class HealSearch:
             return self._examine(*self._launched)
 
     def _examine(self, captured: CapturedLaunch, outline: Launch) -> Launch:
-        device = self._context.device
-        footprints = self._measurer.measure(captured.configs, "allocation" if self._excess else "binary")
+        device, excess = self._context.device, self._failure.excess
+        compiles = excess is not None or self._failure.is_from_autotuner
+        footprints = self._measurer.measure(captured.configs, "allocation" if compiles else "binary")
         launch = judge(outline, footprints, device, captured.dispatches())
-        usable = [number for number, found in enumerate(footprints) if not (self._excess and found.problem)]
+        if self._failure.is_from_autotuner and launch.verdict != "fails":
+            return launch
+        usable = [number for number, found in enumerate(footprints) if not (compiles and found.problem)]
         usable.sort(key=lambda number: -(footprints[number].shared or 0) * fits(footprints[number], device))
-        if self._excess:
-            launch = replace(launch, verdict="fails", **vars(self._excess))
+        if excess:
+            launch = replace(launch, verdict="fails", **vars(excess))
         prescriber = Prescriber(captured, launch, self._measurer, self._context)
         if not self._turns_tiles:
             space = captured.space(usable)
@@ -64,7 +67,7 @@ class HealSearch:
         self._launched = launch, launch.outline()  # the last, since a hook may launch other kernels before it
 
     def loaded(self, launch: CapturedLaunch) -> None:
-        pass
+        self._launched = self._launched or (launch, launch.outline())
 
     def generated(self, launch: CapturedLaunch, *, is_optional: bool = False) -> None:
         self.launched(launch)

@@ -63,8 +63,8 @@ class Prescriber:
         start, device = done.candidate_of(closest), self._context.device
         if self._launch.generated:
             return Shortlist(done, [], "its grid and arguments are in the hands of torch.compile")
-        if self._launch.language != "triton":
-            return Shortlist(done, [], "only the speed of Triton's own kernels is modelled")
+        if not self._captured.is_ranked:
+            return Shortlist(done, [], "only the speed of kernels in Triton and Helion is modelled")
         if not start.changes or done.evaluator.refusal(start):  # the autotuner can choose, or the grid is wrong
             return Shortlist(done, [])
         space = with_more_stages(self._captured.space(usable, below_listed=True), self._captured.schedule, device)

@@ -34,11 +34,12 @@ def watch_failures(rescue: "Callable[[Callable[[], Failure]], tuple[Any] | None]
             generation.rescue = functools.partial(rescue_as, "inductor.fixes.failures:InductorFailure")
             generation.start()
 
-    def watch_tilelang(_: object) -> None:
-        watch = pkgutil.resolve_name(f"{__name__}.tilelang.watching:watch")
-        watch(functools.partial(rescue_as, "tilelang.failures:TileLangFailure"))
+    def watch_language(name: str, _: object) -> None:
+        kinds = (f"{name}.failures:{kind}" for kind in ("LaunchFailure", "TunerFailure"))
+        pkgutil.resolve_name(f"{__name__}.{name}.watching:watch")(*(functools.partial(rescue_as, one) for one in kinds))
 
-    Monkeypatches().when_imported("tilelang", watch_tilelang)
+    Monkeypatches().when_imported("tilelang", functools.partial(watch_language, "tilelang"))
+    Monkeypatches().when_imported("helion.runtime", functools.partial(watch_language, "helion"))
     watching = importlib.import_module(f"{__name__}.triton.compat.launcher.watching")
     watching.watch(functools.partial(rescue_as, "triton.fixes.failures:TritonFailure"))
     Monkeypatches().when_imported("torch._inductor.compile_fx", watch_inductor)

@@ -55,6 +55,12 @@ class CaptureOptions:
     """This is the local GPU that executes the script, if one does."""
     pastes: tuple[Paste, ...] = ()
 
+    @property
+    def is_impersonated(self) -> bool:
+        """Tells whether the script is executed on a GPU with another architecture or limit than the device's."""
+        host, device = self.host, self.device
+        return host is not None and (host.arch, host.shared_memory) != (device.arch, device.shared_memory)
+
 
 class Tuning(NamedTuple):
     """Launches with the same `key`, which is made of the arguments in `names`, share one autotune winner."""
@@ -130,6 +136,8 @@ class CapturedLaunch(ABC):
     """A script names this exception to catch an overflow."""
     schedule: ClassVar[Mapping[str, Kind]]
     """These options of the compiler may take any value without changing the result."""
+    is_ranked: ClassVar[bool] = False
+    """Says whether its settings can be ranked by their speed, which takes `work`."""
     name: str
     configs: Sequence[Compilation]
     tuning: Tuning | None = None
@@ -175,6 +183,14 @@ class CapturedLaunch(ABC):
         """Yields sets of fp32 arguments, the likeliest first, each with the config that has them in 16 bits."""
         return ()
 
+    def untried_tiles(self, config: int) -> Sequence[str]:
+        """Returns the values that look like tiles, and that are searched only if `--tune` names them."""
+        return ()
+
+    def why_unsearched(self, config: int) -> str:
+        """Says what the search could not turn, where a user would expect it to."""
+        return ""
+
     def for_device(self, config: int, device: Device) -> Compilation | None:
         """Returns the config as it would be compiled for another device of the same vendor."""
         return None
@@ -206,6 +222,14 @@ class CapturedLaunch(ABC):
     def interpreter(self) -> Callable[[Sequence[Any], float], None]:
         """Returns what runs the launch on the CPU, in place, given the only storages that it may touch and seconds."""
         raise InterpreterError(f"{self.compiler} has no CPU interpreter for this kernel")
+
+    def launcher(self, candidate: Candidate) -> Callable[[], None] | None:
+        """Returns what makes the launch on the local GPU. This is asked only of a language that has no `Loader`."""
+        return None
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Tells whether a launcher's error is the driver's refusal."""
+        return isinstance(error, RuntimeError)
 
     def with_tensors(self, copy: Callable[[Any], Any]) -> "CapturedLaunch":
         """Returns the launch with each of its tensors passed through `copy`."""
@@ -264,7 +288,11 @@ class Failure(ABC):
     """This is equal for launches that fail alike."""
     error: Exception
     excess: Excess | None = None
-    """This is None if the compiler has failed."""
+    """This is None if the compiler has failed, or an autotuner."""
+    is_from_autotuner: ClassVar[bool] = False
+    """No config has worked, and the autotuner does not say why. Only the search shows whether they overflow."""
+    built_on: ClassVar[tuple[str, ...]] = ()
+    """These languages must be captured too, to make the launch again."""
     site: str | None = None
     """This is given where the user's line may not be on the stack."""
     version: str | None = None
@@ -287,9 +315,9 @@ class Failure(ABC):
     def replay(self, copy: Callable[[Any], Any]) -> Callable[[], object]:
         """Returns what makes the launch again in a fork that captures it, with each tensor passed through `copy`."""
 
-    @abstractmethod
     def is_current(self, entry: Entry) -> bool:
-        """Tells whether the author still lists the config that a remembered heal starts from."""
+        """Tells whether the author still lists the config that a remembered heal starts from, unless `retry` does."""
+        return True
 
     @abstractmethod
     def retry(self, entries: Sequence[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> tuple[Any] | None:
@@ -327,7 +355,7 @@ class Language(ABC):
         """Makes the language believe in a GPU that is not there."""
 
     def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader | None:
-        """Aims the language at the local GPU."""
+        """Aims the language at the local GPU. There is none where only a launch shows whether a kernel fits."""
         return None
 
     def execute_as(self, patches: Monkeypatches, device: Device, host: Device) -> None:

@@ -112,7 +112,7 @@ class Remedy:
         text = "Try another Triton, newer or older, or other data types such as fp32. This downloads the newest"
         yield self._check_step(f"{text} and tells whether it compiles the kernel", "--confirm", "--triton", "latest")
         # A compiler that aborts takes the process with it, and leaves nothing to heal.
-        if EXCEPTION.match(self._scene.message) and self._origin != "helion" and not self._failure.healing_failed:
+        if EXCEPTION.match(self._scene.message) and not self._failure.healing_failed:
             yield self._healing_step()
         else:
             yield self._fixes_step("To stay on this Triton, look for a setting that avoids the crash")
@@ -122,9 +122,9 @@ class Remedy:
         if self._origin == "cute":
             yield from by_hand
             yield self._check_step("To measure each kernel after a change, with no GPU needed")
-        elif self._origin == "helion" or (self._origin == "tilelang" and "/autotuner/" in self._paths()):
-            yield self._fixes_step("Find a config that fits")
+        elif self._origin == "helion" and "/autotuner/" in self._paths():  # its reference config is not healed
             yield from by_hand
+            yield self._check_step("To see which configs fit, with no GPU needed")
         elif self._failure.healing_failed:
             text = "Healing has found no safe setting, for the reasons in the log. See whether the newest Triton fits"
             options = () if self._origin == "tilelang" else ("--triton", "latest")
@@ -185,6 +185,7 @@ class Remedy:
         change = {
             "inductor": "compiles the graph again with options that fit",
             "tilelang": "tries fewer stages and threads",
+            "helion": "looks for a config that fits",
         }
         how = change.get(self._origin or "", "looks for a setting that fits")
         what = f'When the launch fails, it {how}, prints "healed" with the change, and goes on'

@@ -139,7 +139,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Fix:
-    """Describes a setting that was compiled to a binary and fits."""
+    """Describes a setting that fits. It was compiled to a binary, except in TileLang."""
 
     setting: Setting
     shared: int

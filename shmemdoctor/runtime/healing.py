@@ -47,10 +47,12 @@ class Healer:
             if isinstance(result, tuple):
                 return result
             self._hopeless.add(failure.identity)
-            _say(f"{_trouble(failure)}, and was not healed", *result)
+            if result:
+                _say(f"{_trouble(failure)}, and was not healed", *result)
             return None
 
     def _heal(self, failure: Failure) -> tuple[Any] | list[str]:
+        """Returns the result, or else the reasons. There are none where an autotuner's configs do not overflow."""
         device, version = with_limits(failure.device()), failure.version or self._version
         heals = self._heals(failure.name, failure.source, device, version, self._prefer)
         with heals.claimed():
@@ -59,6 +61,8 @@ class Healer:
             if result := failure.retry(known, measure_apart, on_use):
                 return result
             launch = search_for(failure, device, heals.vetoes, self._prefer)
+            if failure.is_from_autotuner and launch.verdict != "fails":
+                return []
             heals.add(found := _entries_for(launch, device, version), launch.vetoes)
             entries = [one for one in heals.entries if one in known or one in found]
             if launch.vetoes and self._write_fixes:
@@ -106,6 +110,8 @@ def _suggestions_for(launch: Launch, device: Device, version: str) -> list[Entry
 
 def _trouble(failure: Failure) -> str:
     kernel = f"{failure.name} at {words.short_site(failure.site or Sites(os.getcwd()).here())}"
+    if failure.is_from_autotuner:
+        return f"{kernel} has no config that works within the GPU's {failure.device().shared_memory} B of shared memory"
     if not (passed := failure.excess):
         return f"{kernel} does not compile ({' '.join(str(failure.error).split())[:200]})"
     of = f" of {passed.resource.replace('_', ' ')}" if "memory" in passed.resource else ""

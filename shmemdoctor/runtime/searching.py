@@ -74,12 +74,13 @@ def _in_fork(failure: Failure, task: Task, copy: Callable[[Any], Any], *, turns_
             processes.end_with_parent()
             start_watchdog()
             patches = Monkeypatches()
-            sink = HealSearch(context, failure.excess, turns_tiles=turns_tiles, is_timed=is_timed)
+            sink = HealSearch(context, failure, turns_tiles=turns_tiles, is_timed=is_timed)
             for name, value in {"get_device_properties": properties, "current_device": 0}.items():
                 patches.set(torch.cuda, name, lambda *_, _value=value, **__: _value)  # a fork must not ask CUDA
             for language in known.values():
                 language.pretend(patches, device)
-            known[failure.language].capture(patches, context.capture_options(folder), sink)
+            for name in (*failure.built_on, failure.language):
+                known[name].capture(patches, context.capture_options(folder), sink)
             replay()
             answer.write_bytes(pickle.dumps(sink.conclude()))
 

@@ -70,6 +70,10 @@ def user_frame() -> FrameType | None:
     return _first_outside_machinery(sys._getframe(1))
 
 
+def user_frame_above(frame: FrameType) -> FrameType | None:
+    return _first_outside_machinery(frame.f_back)
+
+
 def user_frame_outside(is_library: Callable[[FrameType], bool]) -> FrameType | None:
     """Also passes over the frames of a library that does not always count as machinery."""
     return next((one for one in frames() if not (is_machinery(one.f_code.co_filename) or is_library(one))), None)
@@ -95,7 +99,7 @@ class Sites:
     def of(self, frame: FrameType | None) -> str:
         """Generated code is in a temporary file, so the line that led to it stands for it."""
         if frame and _GENERATED.search(frame.f_code.co_filename):
-            return self.of(_first_outside_machinery(frame.f_back))
+            return self.of(user_frame_above(frame))
         return self.show(frame.f_code.co_filename, frame.f_lineno) if frame else "unknown:0"
 
     def here(self) -> str:

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support import cli
 
-from shmemdoctor.analysis.observed import with_observation
+from shmemdoctor.analysis.observed import with_observation, with_outcome
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import detect
 from shmemdoctor.model import Config, Launch, Observation
@@ -138,3 +138,10 @@ def test_the_hardware_overrules_a_prediction_loudly():
     launch, notice = with_observation(predicted, 0, Observation(False, 512, 256, "out of resource: threads"))
     assert (launch.verdict, launch.resource, launch.observed.agrees) == ("fails", "threads", False)
     assert notice.code == "prediction-differs"
+
+
+def test_a_launch_that_the_driver_refuses_with_no_figures_does_not_fit():
+    predicted = Launch("k", "a.py:1", "fits", required=10, available=64, configs=(Config({}, 10, True),))
+    assert [one.verdict for one in with_outcome(predicted, None) if one] == ["fits"]
+    launch, notice = with_outcome(predicted, "InternalError: CUDALaunch Error")
+    assert (launch.verdict, launch.observed.agrees, notice.code) == ("incomplete", False, "prediction-differs")

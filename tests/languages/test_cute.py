@@ -1,4 +1,7 @@
-"""CuTe DSL, with its real compiler. These download: `pytest -m download`."""
+"""CuTe DSL, with its real compiler. These download: `pytest -m download`.
+
+SHMEMDOCTOR_TEST_CUTE names another release than the first that is known to work.
+"""
 
 import os
 import subprocess
@@ -14,7 +17,10 @@ from shmemdoctor.report import View, render
 
 pytestmark = [pytest.mark.download, pytest.mark.xdist_group("cute")]
 
-VERSION = KNOWN_TO_WORK[-1]
+VERSION = os.environ.get("SHMEMDOCTOR_TEST_CUTE") or KNOWN_TO_WORK[0]
+# Before 4.9, a kernel that allocates too much compiles, and the driver refuses it.
+COMPILER_REFUSES = tuple(map(int, VERSION.split(".")[:2])) >= (4, 9)
+REFUSAL = "CompilerDiagnosticError" if COMPILER_REFUSES else "DSLCudaRuntimeError"
 REQUIREMENTS = [
     *(f"nvidia-cutlass-dsl{part}=={VERSION}" for part in ("", "-libs-base", "-libs-core", "-libs-cu12")),
     *("cuda-bindings==12.9.11", "cuda-pathfinder==1.10.2", "apache-tvm-ffi==0.1.12"),
@@ -23,6 +29,7 @@ IMPORTS = """
 import contextlib
 from cute_kernels import *
 from cutlass.cute.runtime import *
+from cutlass.base_dsl.common import DSLCudaRuntimeError
 from cutlass.base_dsl.compiler import CompilerDiagnosticError
 t = from_dlpack(x := ones())
 fake = make_fake_compact_tensor(cutlass.Float32, (cute.sym_int(),))
@@ -45,15 +52,23 @@ FAILING = {
     "flip_static(t, 2048, 100000)": [("fails", 108192)],
     "flip_static(t, 20000)": [("broken", None)],
     "flip_twice(t, 128, 110000)": [("fits", 256), ("fails", 110000)],
-    "flip_twice(t, 30001)": [("fails", 120004), ("incomplete", None)],
+    "flip_twice(t, 30001)": [("fails", 120004), ("incomplete", None)]
+    if COMPILER_REFUSES
+    else [("fits", 256), ("fails", 120004)],
     "cute.compile(flip, t, 64, 110001)(t)": [("fails", 110001)],
     "cute.compile(flip, t, 30002)": [("fails", 120008)],
     "cute.compile(flip, t, 64, 110002)": [("fails", 110002)],
     "cute.compile(flip, fake, 64, 110003, options='--enable-tvm-ffi')(x)": [("fails", 110003)],
     "with contextlib.suppress(Exception): flip(t, 30003)": [("fails", 120012)],
-    "with contextlib.suppress(CompilerDiagnosticError): flip(t, 30004); flip(t, 64, 110004)": [],
 }
-ON_H100 = {"flip(t, 30000)": [("fits", 120000)], "flip_static(t, 2048, 100000)": [("fits", 108192)]}
+if COMPILER_REFUSES:
+    FAILING["with contextlib.suppress(CompilerDiagnosticError): flip(t, 30004); flip(t, 64, 110004)"] = []
+ON_H100 = {
+    "flip(t, 30000)": [("fits", 120000)],
+    "flip_static(t, 2048, 100000)": [("fits", 108192)],
+    "flip(t, cutlass.utils.HardwareInfo().get_device_multiprocessor_count())": [("fits", 528)],
+    "flip(t, cutlass.utils.HardwareInfo().get_max_active_clusters(2))": [("fits", 264)],
+}
 MEASURED = {"fitting": FITTING, "failing": FAILING, "h100": ON_H100}
 # Each line, with words of its gap.
 GAPS = {
@@ -75,6 +90,17 @@ compiled.to(None).run_compiled_program(compiled.generate_execution_args(packed)[
 print("marked:", [bool(marks.origins_of([marks.storage_of(one)])) for one in (a, b, c, unused)])
 if a[0] > 1: overflow()
 """
+CACHES = """
+import os
+print("caches:", os.environ["QUACK_CACHE_ENABLED"], os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"])
+print("winners:", os.path.exists(os.environ["QUACK_CACHE_DIR"]))
+"""
+FALLBACK = "with contextlib.suppress(DSLCudaRuntimeError): flip(t, 64, 110005); flip(t, 64, 110006)"
+MOVED_HOOK = """
+from shmemdoctor.languages.cute import internals
+internals._HOOKS["cutlass:gone"] = set()
+"""
+ON_MOVED_HOOK = "flip(t, 64)\ncute.compile(flip, t, 65)(t)\nprint('the end')"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -87,14 +113,17 @@ def installed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
         patch.setenv("CUTE_DSL_CACHE_DIR", str(tmp_path_factory.mktemp("dsl_cache")))
+        patch.setenv("QUACK_CACHE_DIR", str(folder))
+        patch.setenv("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         yield
 
 
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
     bodies = {name: "\n".join(lines) + "\n" for name, lines in {**MEASURED, "gaps": GAPS}.items()}
-    bodies |= {"outputs": OUTPUTS, "amd": "flip(t, 64)"}
+    bodies |= {"outputs": CACHES + FALLBACK + OUTPUTS, "amd": "flip(t, 64)"}
     scripts = {name: IMPORTS + body for name, body in bodies.items()}
+    scripts["moved"] = MOVED_HOOK + IMPORTS + ON_MOVED_HOOK
     return Batch(tmp_path_factory.mktemp("cute"), scripts, devices={"h100": "h100", "amd": "mi300x"})
 
 
@@ -126,6 +155,22 @@ def test_an_amd_gpu_is_a_gap(batch):
     assert (batch["amd"].verdict, "only for NVIDIA GPUs" in gap.message) == ("incomplete", True)
 
 
+def test_a_release_whose_hook_has_moved_is_one_gap_that_names_those_that_work(batch):
+    (gap,) = batch["moved"].gaps
+    assert (batch["moved"].verdict, " or ".join(KNOWN_TO_WORK) in gap.advice) == ("incomplete", True)
+    assert "the end" in batch.output["moved"]
+
+
+def test_a_library_finds_nothing_that_an_earlier_run_has_left(batch):
+    assert "caches: 0 0\nwinners: False" in batch.output["outputs"]
+
+
+def test_a_script_that_catches_the_drivers_error_gets_it(batch):
+    (warning,) = batch["outputs"].warnings
+    assert (warning.code, "110005" in warning.message) == ("handled-overflow", True)
+    assert launches_from(batch, "outputs", FALLBACK) == []
+
+
 def test_what_a_kernel_may_write_is_not_computed(batch):
     assert "marked: [True, True, True, False]" in batch.output["outputs"]
     assert [gap.code for gap in batch["outputs"].gaps] == ["uncomputed-value"]
@@ -141,12 +186,52 @@ def test_a_launch_points_at_its_own_line(batch):
 @pytest.mark.parametrize("form", ["text", "markdown", "html", "sarif", "junit", "github"])
 def test_a_report_claims_no_search_and_gives_no_advice_for_triton(batch, form):
     text = " ".join(render(Report((batch["failing"],)), form, View()).split())
-    assert "allocates by 18624 B" in text
+    assert f"{'allocates' if COMPILER_REFUSES else 'its launch,'} by 18624 B" in text
     assert [word for word in ("num_stages", "OutOfResources", "--triton", "safe setting", "\x1b") if word in text] == []
 
 
 def test_the_error_is_the_dsls_own(batch):
-    assert batch["failing"].launches[0].error.endswith("in bytes 120000 exceeds the accessible capacity 101376")
+    error = batch["failing"].launches[0].error
+    ending = "120000 exceeds the accessible capacity 101376" if COMPILER_REFUSES else "cudaErrorInvalidValue (1)"
+    assert (error.partition(":")[0], error.endswith(ending)) == (REFUSAL, True)
+
+
+def test_a_sweep_measures_each_value(tmp_path):
+    script = write_script(tmp_path, IMPORTS + "import sys\nflip(t, int(sys.argv[1]))")
+    flags = "-d", "rtx4090", "--sweep", "N=70,30070", "--format", "json"
+    result = cli("check", *flags, script, "{N}", cwd=tmp_path)
+    found = [(one["verdict"], one["required"]) for run in result.json["runs"] for one in run["launches"]]
+    assert (result.code, found) == (1, [("fits", 280), ("fails", 120280)])
+
+
+def test_a_second_check_compiles_only_what_has_changed(tmp_path):
+    lines = (
+        "import pathlib",
+        "from cutlass._mlir.passmanager import PassManager",
+        "def run(manager, module, run=PassManager.run):",
+        "    if 'cute' in str(manager): print(end='.', file=open('passes', 'a'))",
+        "    run(manager, module)",
+        "PassManager.run = run",
+        "same = cute.compile(flip, fake, 71, options='--enable-tvm-ffi')",
+        "pathlib.Path('lowered').write_text(str(same.ir_module))",
+        "cute.compile(flip_static, t, 1000)(t)",
+        "cute.compile(flip, t, 72, options='--opt-level 3')(t)",
+        "assert cute.compile(flip, t, 73, options='--keep-ptx --dump-dir .').__ptx__",
+    )
+    script = write_script(tmp_path, IMPORTS + "\n".join(lines))
+
+    def check():
+        (run,) = cli("check", "-d", "rtx4090", "--format", "json", script, cwd=tmp_path).json["runs"]
+        passes, lowered = ((tmp_path / name).read_text() for name in ("passes", "lowered"))
+        for path in (tmp_path / "passes", *tmp_path.glob("*.ptx")):
+            path.unlink()
+        return run["verdict"], [launch["required"] for launch in run["launches"]], len(passes), lowered
+
+    *first, lowered = check()
+    assert first == ["fits", [284, 4000, 288, 292], 4]
+    edit(script, "t, 1000", "t, 2000")
+    edit(script, "level 3", "level 2")
+    assert check() == ("fits", [284, 8000, 288, 292], 3, lowered)  # those two, and the one that writes a file
 
 
 def test_a_baseline_knows_a_failure_until_it_grows(tmp_path):

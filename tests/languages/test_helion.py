@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
-from support import cli, line_of, write_script
+from support import HELION_RELEASE, SCRIPTS, cli, install_helion, line_of, pytest_in, write_script
 
+pytestmark = pytest.mark.xdist_group("helion")
 KERNELS = "import helion, helion_kernels as k; from helion import Config\n"
 OVERSIZED = """
 a = k.halves(256, 256)
@@ -21,9 +20,24 @@ try:
 except Exception:
     pass
 """
+CHOSEN = """
+from helion.autotuner import FiniteSearch
+from helion.autotuner.base_search import BaseAutotuner
+
+a, deep = k.halves(256, 256), [Config(block_sizes=[16, 256, 64], num_stages=stages) for stages in (5, 6, 7)]
+
+class Preset(BaseAutotuner):
+    def autotune(self, *, skip_cache=False):
+        return deep[0]
+
+helion.kernel(k.matmul, autotuner_fn=lambda *_, **__: Preset())(a, a)
+helion.kernel(k.matmul, autotuner_fn=lambda bound, given, **_: FiniteSearch(bound, given, deep[1:]))(a, a)
+os.environ["HELION_AUTOTUNER"] = "PatternSearch"  # the usual one needs scikit-learn
+helion.kernel(k.softmax, autotune_cache="AOTAutotuneCache")(a)
+"""
 FITTING = """
 from triton.runtime.errors import OutOfResources
-from shmemdoctor.languages.helion.tiles import doubts_about
+from shmemdoctor.languages.helion.tiles.doubts import doubts_about
 
 ones = torch.ones(64, device="cuda")
 result = helion.kernel(k.doubled_in_place, configs=[Config(block_sizes=[16]), Config(block_sizes=[32])])(ones)
@@ -63,10 +77,7 @@ def check(script, library, *options):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("helion")
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-    subprocess.run([*install, "helion==1.5.1", "filecheck==1.0.6"], check=True)
-    return folder
+    return install_helion(tmp_path_factory.mktemp("helion"))
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +97,7 @@ def fitting(library, tmp_path_factory):
 def test_a_launch_counts_once_and_points_at_the_users_lines(oversized):
     script, launches = oversized
     names = [(one["kernel"], one["language"], one["version"], one["verdict"]) for one in launches]
-    assert names == [(name, "helion", "1.5.1", "fails") for name in ("matmul", "matmul", "product_by_blocks")]
+    assert names == [(name, "helion", HELION_RELEASE, "fails") for name in ("matmul", "matmul", "product_by_blocks")]
     first = launches[0]
     assert first["required"] == 4 * (16 * 64 + 64 * 256) * 2
     assert (first["site"], first["caller"]) == (line_of(script, "deep = "), line_of(script, "config=deep"))
@@ -141,11 +152,86 @@ def test_listed_configs_dynamic_shapes_and_fallbacks_are_followed(fitting):
 
 
 @pytest.mark.download
+def test_an_open_search_is_autotuned_though_one_config_is_measured(fitting):
+    (searched,) = [one for one in fitting["launches"] if one["kernel"] == "softmax"]
+    assert (searched["autotuned"], len(searched["configs"])) == (True, 1)
+
+
+@pytest.mark.download
 def test_what_is_not_measured_is_said(fitting):
     assert any("for softmax, so only its default one is measured" in text for text in fitting["warnings"])
     # The script's own assertions have held, or it would have died before its last call.
     (gap,) = fitting["gaps"]
     assert "softmax was not measured, since Helion failed with InvalidConfig" in gap
+
+
+@pytest.mark.download
+def test_the_config_that_the_programs_own_autotuner_picks_is_the_one_measured(library, tmp_path):
+    """vLLM's kernels take theirs from a table in this way."""
+    _, run = check(write_script(tmp_path, KERNELS + CHOSEN), library, "--quick")
+    launches = [
+        (one["verdict"], [config["setting"]["num_stages"] for config in one["configs"]]) for one in run["launches"]
+    ]
+    assert (launches[:2], launches[2][0]) == ([("fails", [5]), ("fails", [6, 7])], "fits")
+    assert (run["gaps"], run["warnings"]) == ([], [])
+
+
+@pytest.mark.download
+def test_a_search_of_the_programs_own_is_no_pass(library, tmp_path):
+    body = "from helion.autotuner.base_search import BaseSearch\nclass Own(BaseSearch): pass\n"
+    body += "helion.kernel(k.softmax, autotuner_fn=lambda bound, given, **_: Own(bound, given))(k.halves(64, 64))"
+    code, run = check(write_script(tmp_path, KERNELS + body), library, "--quick")
+    assert (code, ["a search of the program's own" in gap for gap in run["gaps"]]) == (3, [True])
+
+
+@pytest.mark.download
+def test_a_sweep_finds_the_size_that_fails(library, tmp_path):
+    body = "x = k.halves(n := int(sys.argv[1]), n)\n"
+    body += "helion.kernel(k.matmul, config=Config(block_sizes=[16, 256, 64], num_stages=5))(x, x)"
+    script = write_script(tmp_path, KERNELS + body)
+    words = ("check", "-d", "rtx4090", "--quick", "--format", "json", "--sweep", "N=255,256", script, "{N}")
+    result = cli(*words, PYTHONPATH=library)
+    assert (result.code, [run["verdict"] for run in result.json["runs"]]) == (1, ["fits", "fails"])
+
+
+@pytest.mark.download
+def test_the_pytest_plugin_fails_the_test_that_overflows(library, tmp_path):
+    call = "helion.kernel(k.matmul, config=Config(block_sizes=[16, 256, 64], num_stages={}))(*[k.halves(256, 256)] * 2)"
+    tests = "".join(f"def test_with_{stages}(): {call.format(stages)}\n" for stages in (3, 5))
+    write_script(tmp_path, KERNELS + tests, "test_products.py")
+    result = pytest_in(tmp_path, "--shmem-device", "rtx4090", PYTHONPATH=library)
+    assert (result.code, "1 failed, 1 fit" in result.out) == (1, True), result.out + result.err
+
+
+@pytest.fixture(scope="module")
+def heal(library, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healing")
+    caches = {name: folder / name for name in ("SHMEMDOCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    # Only this process has the stand-in for the driver.
+    quiet = {"HELION_AUTOTUNE_BENCHMARK_SUBPROCESS": 0, "HELION_AUTOTUNE_PROGRESS_BAR": 0}
+
+    def run(*kinds):
+        words = ("run", "--prefer", "closest", SCRIPTS / "helion_healed.py", "stand-in", *kinds)
+        result = cli(*words, PYTHONPATH=library, **caches, **quiet)
+        assert result.code == 0, result.err
+        return result
+
+    return run
+
+
+@pytest.mark.download
+def test_run_heals_a_launch_without_repeating_its_host_code(heal):
+    """The script asserts that its argument was doubled once."""
+    result = heal("changes_its_argument", "wide", "own_fallback", "no_config_fits")
+    stages = {kind: [one["stages"] for one in launches][-2:] for kind, launches in result.json.items()}
+    assert stages == {"changes_its_argument": [3, 3], "wide": [1, 1], "own_fallback": [2, 2], "no_config_fits": [3, 3]}
+    changes = [line.split(";")[0].strip() for line in result.err.splitlines() if line.startswith("  healed")]
+    assert changes == [
+        f"healed: {one}" for one in ("num_stages 5 -> 3", "block_sizes[0] 32 -> 16", "num_stages 5 -> 3")
+    ]
+    again = heal("changes_its_argument", "own_launcher")
+    assert [one.count("healed as remembered") for one in again.err.split("shmemdoctor: ")[1:]] == [1, 0]
+    assert [one["stages"] for one in again.json["own_launcher"]] == [3, 3]
 
 
 def test_a_release_whose_hook_has_moved_is_a_gap(tmp_path):
@@ -155,4 +241,4 @@ def test_a_release_whose_hook_has_moved_is_a_gap(tmp_path):
     code, run = check(script, tmp_path / "library")
     (gap,) = run["gaps"]
     assert (code, [one["verdict"] for one in run["launches"]]) == (3, ["fits"])
-    assert "Helion 1.5.1 is known to work" in gap
+    assert "Helion 1.0.0, 1.4.0, 1.5.1 and 1.6.1 are known to work" in gap

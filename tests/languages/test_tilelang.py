@@ -1,23 +1,31 @@
 """TileLang's kernels, with the real TileLang. Most of these download it: `pytest -m download -k tilelang`."""
 
 import ast
+import functools
 import os
+import sys
 
 import pytest
-from support import Batch, cli, line_of, write_script
+from support import Batch, cli, line_of, pytest_in, write_script
 
+from shmemdoctor.devices import find_device
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.known_cases.registry import find_case, load_cases
+from shmemdoctor.languages.tilelang.compilation import reason_of
+from shmemdoctor.languages.tilelang.factories.undecorated import tied_arguments
 from shmemdoctor.languages.tilelang.knobs import schedule_of
+from shmemdoctor.languages.tilelang.language import LANGUAGE
 from shmemdoctor.runner import packages
 from shmemdoctor.runner.progress import Progress
 
 pytestmark = pytest.mark.xdist_group("tilelang")
-RELEASES = {"0.1.8": "apache-tvm-ffi==0.1.9", "0.1.16": "apache-tvm-ffi==0.1.12"}
+RELEASES = {"0.1.8": "apache-tvm-ffi==0.1.9", "0.1.12": "apache-tvm-ffi==0.1.11", "0.1.16": "apache-tvm-ffi==0.1.12"}
 TUNED = """
     configs = [dict(depth=256, stages=2), dict(depth=128, stages=4), dict(depth=100, stages=1), {extra}]
     tuned = tilelang.autotune(configs=configs)(product)
     tuned(1024)(*halves())
 """
+FROM_KERNEL = "tilelang.autotuner.AutoTuner.from_kernel({}, [dict({})]).set_compile_args(out_idx=[-1]).run()"
 BODIES = {
     "deep": """
         a, b = halves()
@@ -30,7 +38,27 @@ BODIES = {
     "one_fits": TUNED.format(extra="dict(depth=64, stages=2)"),
     "eager": "assert reversed_rows(torch.ones(512, 128, device='cuda')).shape == (512, 128)",
     "vouched": "reversed_rows(torch.ones(512, 128, device='cuda'))",
-    "compiled": "tilelang.compile(product.get_tir(1024), out_idx=[-1])(*halves())",
+    "nameless": "staged_copy(1024, 128)(torch.ones(1024, 128, device='cuda'))",
+    "compiled": """
+        function = undecorated(1024)
+        tilelang.compile(function, out_idx=[-1])(*halves(128))
+    """,
+    "from_kernel": FROM_KERNEL.format("undecorated", "n=1024, stages=2"),
+    "wrapped": FROM_KERNEL.format("lambda tile: undecorated(1024, tile)", "tile=64"),
+    "with_object": "tilelang.autotune(configs=[dict(stages=2, threads=(128,))])(product)(1024)",
+    "reworked": "tilelang.compile(undecorated(1024).with_attr('note', 1), out_idx=[-1])(*halves(128))",
+    "literal": """
+        @tilelang.jit(out_idx=[-1])
+        def fixed_stages(n):
+            return undecorated(n)
+        fixed_stages(1024)(*halves(128))
+    """,
+    "tied": "tilelang.compile(undecorated(1024, tile=128, stages=1), out_idx=[-1])(*halves(128))",
+    "changeable": """
+        function = undecorated(1024)
+        T.clear = lambda buffer: T.fill(buffer, 1)
+        tilelang.compile(function, out_idx=[-1])(*halves(128))
+    """,
     "decides": "if product(1024, stages=1)(*halves()).sum() > 0:\n    overflow()",
     "amd": "try: product(1024)\nexcept Exception: copied(torch.ones(8, device='cuda'))",
 }
@@ -49,7 +77,7 @@ def library_of(release):
 def batch(request, tmp_path_factory):
     bodies = {name: f"if True:\n{body}" if body.startswith("\n") else body for name, body in BODIES.items()}
     bodies = {name: f"import tilelang\nfrom tiled import *\n{body}" for name, body in bodies.items()}
-    devices, tune = {"hopper": "h100", "amd": "mi300x"}, {"vouched": ("tile",)}
+    devices, tune = {"hopper": "h100", "amd": "mi300x"}, {"vouched": ("tile",), "tied": ("tile", "columns")}
     return Batch(
         tmp_path_factory.mktemp("tilelang"), bodies, devices=devices, tune=tune, paths=library_of(request.param)
     )
@@ -86,11 +114,54 @@ def test_a_tile_is_turned_only_when_it_is_named_and_is_then_called_untested(batc
     assert (plain.required, plain.fix, batch["eager"].gaps) == (131072, None, ())
     assert (vouched.fix.setting["tile"], vouched.fix.basis) == (128, "vouched")
     assert "untested" in vouched.fix.reason
+    (hint,) = [cause.message for cause in plain.causes if cause.code == "untried-tiles"]
+    assert hint.endswith("check again with --tune tile")
+
+
+@pytest.mark.download
+def test_a_function_called_main_is_reported_by_its_factory_and_a_size_is_no_tile(batch):
+    (launch,) = batch["nameless"].launches
+    (hint,) = [cause.message for cause in launch.causes if cause.code == "untried-tiles"]
+    assert (launch.kernel, hint.partition("again with ")[2]) == ("staged_copy", "--tune rows")
+
+
+@pytest.mark.download
+def test_a_factory_with_no_decorator_is_called_again_too(batch):
+    (launch,), (tuned,) = batch["compiled"].launches, batch["from_kernel"].launches
+    (edit,) = launch.fix.edits
+    assert (launch.kernel, launch.fix.shared, edit.text) == ("undecorated", 65536, "pass stages=1 to undecorated")
+    assert edit.site.endswith(batch.line("compiled", "function = "))
+    assert tuned.fix.edits[0].text == "add the config dict(n=1024, stages=1)"
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["wrapped", "reworked", "changeable"])
+def test_no_fix_is_given_where_another_argument_would_not_give_the_measured_kernel(batch, name):
+    (launch,) = batch[name].launches
+    assert (launch.required, launch.fix) == (131072, None)
+    assert [one.message.split()[-1] for one in launch.causes if one.code == "unsearched"] == ["tilelang.jit"]
+
+
+@pytest.mark.download
+def test_stages_that_are_no_argument_are_said_to_be_unsearched(batch):
+    (launch,) = batch["literal"].launches
+    assert [one.message.split()[-1] for one in launch.causes if one.code == "unsearched"] == ["T.Pipelined"]
+
+
+@pytest.mark.download
+def test_a_tile_from_which_the_factory_works_out_another_argument_is_not_turned(batch):
+    (launch,) = batch["tied"].launches
+    assert (launch.required, launch.fix) == (131072, None)
+
+
+@pytest.mark.download
+def test_a_config_that_holds_an_object_is_not_printed_without_it(batch):
+    (launch,) = batch["with_object"].launches
+    assert launch.fix.edits[0].text == "add a copy of the config dict(stages=2, ...) with stages=1"
 
 
 @pytest.mark.download
 def test_what_cannot_be_known_is_no_pass(batch):
-    assert [(launch.required, launch.fix) for launch in batch["compiled"].launches] == [(131072, None)]
     assert batch["decides"].verdict != "fits"
     assert any("not measured for AMD" in gap.message for gap in batch["amd"].gaps)
 
@@ -108,6 +179,26 @@ def test_fixes_and_baselines_serve_it(tmp_path):
     assert '"language": "tilelang"' in (tmp_path / "b.json").read_text()
     fixed = check("--fixes", "f.toml", "--sweep", "N=1024,2048", script, "{N}")
     assert (fixed.code, "product is built with stages 2 -> 1" in fixed.err) == (0, True), fixed.out
+    stale = cli("check", "-d", "a10", "--quick", "--fixes", "f.toml", script, 1024, cwd=tmp_path, PYTHONPATH=path)
+    assert (stale.code, "is for sm_89, and this GPU is sm_86" in " ".join(stale.out.split())) == (1, True), stale.out
+
+
+@pytest.mark.download
+def test_a_stored_tile_serves_only_the_sizes_that_it_was_checked_with(tmp_path):
+    body = "for n in map(int, sys.argv[1:]): copier(n)(256)(torch.ones(n, 128, device='cuda'))"
+    script, path = write_script(tmp_path, f"from tiled import *\n{body}"), os.pathsep.join(library_of("0.1.16"))
+    check = functools.partial(cli, "check", "-d", "rtx4090", "--format", "json", cwd=tmp_path, PYTHONPATH=path)
+    check("--tune", "rows", "--write-fixes", "f.toml", script, 1024)
+    (run,) = check("--fixes", "f.toml", "--quick", script, 1024, 2048).json["runs"]
+    assert [(one["required"], one["verdict"]) for one in run["launches"]] == [(65536, "fits"), (131072, "fails")]
+
+
+@pytest.mark.download
+def test_the_pytest_plugin_fails_the_test_that_overflows(tmp_path):
+    tests = "".join(f"def test_with_{n}(): product(1024, stages={n})(*halves())\n" for n in (1, 2))
+    write_script(tmp_path, f"from tiled import *\n{tests}", "test_products.py")
+    result = pytest_in(tmp_path, "--shmem-device", "rtx4090", PYTHONPATH=os.pathsep.join(library_of("0.1.16")))
+    assert (result.code, "1 failed, 1 fit" in result.out) == (1, True), result.out + result.err
 
 
 @pytest.mark.download
@@ -122,7 +213,16 @@ def test_a_release_whose_hooks_have_moved_names_the_versions_that_work(tmp_path)
     script = write_script(tmp_path, "import tilelang\ncopied(torch.ones(8, device='cuda'))")
     result = cli("check", "-d", "rtx4090", script)
     assert result.code == 3
-    assert all(part in result.out for part in ("TileLang 9.0", "0.1.8 and 0.1.16", line_of(script, "import tilelang")))
+    assert all(
+        part in result.out for part in ("TileLang 9.0", "0.1.8, 0.1.12 and 0.1.16", line_of(script, "import tilelang"))
+    )
+
+
+@pytest.mark.parametrize(("device", "is_told"), [("rtx4090", True), ("h100", False)])
+def test_running_it_as_another_architecture_is_warned_of(monkeypatch, capsys, device, is_told):
+    monkeypatch.setitem(sys.modules, "tilelang", object())
+    LANGUAGE.execute_as(Monkeypatches(), find_device(device), find_device("h200"))
+    assert ("leave out --device" in capsys.readouterr().err) == is_told
 
 
 @pytest.mark.parametrize(
@@ -136,3 +236,21 @@ def test_a_release_whose_hooks_have_moved_names_the_versions_that_work(tmp_path)
 )
 def test_only_an_argument_that_does_nothing_else_is_stages_or_threads(body, expected):
     assert schedule_of(ast.parse(f"def factory(t, s):\n    {body}").body[0]) == expected
+
+
+@pytest.mark.parametrize("text", ["Traceback:\n  0: Lower\n{}\n", "{}\n  --> k.py:18:1\n     |\n 18 | A = B\n     | ^"])
+def test_a_compilers_error_is_given_by_its_reason(text):
+    assert reason_of(ValueError(text.format("TMA is not available"))) == "ValueError: TMA is not available"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("rows = a // 2", set()),
+        ("if b is None: b = 0.5", {"b"}),
+        ("half = a // 2; other = c; b = b or half", {"a", "b"}),
+        ("def main(): b = a", set()),
+    ],
+)
+def test_arguments_are_tied_by_the_factorys_own_assignments(body, expected):
+    assert tied_arguments(ast.parse(f"def factory(a, b, c):\n    {body}").body[0]) == expected

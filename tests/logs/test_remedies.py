@@ -41,7 +41,7 @@ def commands(finding):
         ("tilelang-mamba3-backward", "T.alloc_shared", "FuncSetAttribute"),
         ("tilelang-hip-limit", "T.Pipelined", "shmemdoctor"),
         ("cute-dsl-launch", "--device sm_89", "shmemdoctor run"),
-        ("helion-launch", "helion.Config", "shmemdoctor run -- "),
+        ("helion-launch", "helion.Config", "--write-fixes"),
         ("gsplat-tile-size", "lowering tile_size", "shmemdoctor"),
         ("ptxas-deepgemm-jit", "to 12288 or less", "shmemdoctor run"),
         ("ptxas-registers", "--device sm_90 ", "num_stages"),
@@ -112,3 +112,8 @@ def test_the_text_gives_what_failed_then_the_fix_then_why():
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(text)
     assert text == golden.read_text()
+
+
+def test_an_overflow_inside_helions_autotuner_is_not_sent_to_run():
+    log = LOGS["helion-launch"].read_text().replace("helion/runtime/kernel.py", "helion/autotuner/base_search.py")
+    assert [command.split()[1] for command in commands(first(log))] == ["check"]

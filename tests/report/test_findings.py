@@ -78,16 +78,19 @@ def test_the_command_can_be_pasted():
 
 
 @pytest.mark.parametrize(
-    ("fields", "program", "way"),
-    [
-        ({"language": "helion"}, "a.py", "run --fixes fixes.toml -- python"),
-        ({"language": "tilelang", "autotuned": True}, "a.py", "run --fixes fixes.toml -- python"),
-        ({}, "a.ipynb", "shmemdoctor.heal()"),
-    ],
+    ("basis", "program", "way"),
+    [("vouched", "a.py", "run --fixes fixes.toml -- python"), ("schedule", "a.ipynb", "shmemdoctor.heal()")],
 )
-def test_run_is_advised_only_where_it_heals(fields, program, way):
-    text = shown(run("l4", launch(closest=fix(num_stages=4), **fields), program=program))
+def test_run_is_advised_only_where_it_heals(basis, program, way):
+    text = shown(run("l4", launch(closest=replace(fix(num_stages=4), basis=basis)), program=program))
     assert (way in text, "run -- " in text) == (True, False)
+
+
+@pytest.mark.parametrize(("configs", "is_healed"), [(1, False), (2, True)])
+def test_run_is_advised_for_helions_listed_configs_and_not_for_its_open_search(configs, is_healed):
+    tuned = launch(closest=fix(num_stages=4), language="helion", autotuned=True)
+    text = shown(run("l4", replace(tuned, configs=tuned.configs[:1] * configs)))
+    assert ("run -- " in text, "run --fixes" in text) == (is_healed, not is_healed)
 
 
 def test_a_fix_that_only_an_edit_can_make_names_no_command():

@@ -3,7 +3,11 @@
 import cutlass
 import torch
 from cutlass import cute
-from cutlass.memory import SmemAllocator
+
+try:
+    from cutlass.memory import SmemAllocator
+except ImportError:  # before 4.8
+    from cutlass.utils import SmemAllocator
 
 
 @cute.kernel

@@ -3,6 +3,8 @@
 import helion.language as hl
 import torch
 
+CALLS = torch.zeros(1)
+
 
 def halves(*shape):
     return torch.ones(*shape, device="cuda", dtype=torch.float16)
@@ -15,6 +17,26 @@ def matmul(a, b):
         for depth in hl.tile(a.size(1)):
             total = hl.dot(a[rows, depth], b[depth, cols], acc=total)  # the product
         out[rows, cols] = total.to(out.dtype)
+    return out
+
+
+def doubled_product(a, b):
+    """Its host code changes an argument and a global before the launch, and so must not run twice."""
+    a.mul_(2)
+    CALLS.add_(1)
+    out = torch.empty(a.size(0), b.size(1), dtype=a.dtype, device=a.device)
+    for rows, cols in hl.tile(out.size()):
+        total = hl.zeros([rows, cols], dtype=torch.float32)
+        for depth in hl.tile(a.size(1)):
+            total = hl.dot(a[rows, depth], b[depth, cols], acc=total)
+        out[rows, cols] = total.to(out.dtype)
+    return out
+
+
+def scaled(x, scale):
+    out = torch.empty_like(x)
+    for rows, cols in hl.tile(x.size()):
+        out[rows, cols] = x[rows, cols] * scale
     return out
 
 

@@ -38,5 +38,51 @@ def reversed_rows(X, tile: int = 256):
     return Y
 
 
+@tilelang.jit(out_idx=[-1])
+def staged_copy(length, width, rows=256):
+    @T.prim_func
+    def main(X: T.Tensor((length, width), "float32"), Y: T.Tensor((length, width), "float32")):
+        with T.Kernel(length // rows, threads=128) as i:
+            block = T.alloc_shared((rows, width), "float32")
+            T.copy(X[i * rows, 0], block)
+            T.copy(block, Y[i * rows, 0])
+
+    return main
+
+
+def undecorated(n, tile=64, stages=2, columns=None):
+    columns = columns or tile
+
+    @T.prim_func
+    def main(A: T.Tensor((128, n), "float16"), B: T.Tensor((n, n), "float16"), C: T.Tensor((128, n), "float16")):
+        with T.Kernel(128 // tile, n // columns, threads=128) as (i, j):
+            left, right = T.alloc_shared((tile, 256), "float16"), T.alloc_shared((256, columns), "float16")
+            total = T.alloc_fragment((tile, columns), "float32")
+            T.clear(total)
+            for k in T.Pipelined(n // 256, num_stages=stages):
+                T.copy(A[i * tile, k * 256], left)
+                T.copy(B[k * 256, j * columns], right)
+                T.gemm(left, right, total)
+            T.copy(total, C[i * tile, j * columns])
+
+    return main
+
+
+def copier(length):
+    """Its factory takes a size from the function around it, and compiles what it defines."""
+
+    def build(rows):
+        @T.prim_func
+        def main(X: T.Tensor((length, 128), "float32"), Y: T.Tensor((length, 128), "float32")):
+            with T.Kernel(length // rows, threads=128) as i:
+                block = T.alloc_shared((rows, 128), "float32")
+                T.copy(X[i * rows, 0], block)
+                T.copy(block, Y[i * rows, 0])
+
+        return tilelang.compile(main, out_idx=[-1])
+
+    return build
+
+
 def halves(rows=100, n=1024):
     return [torch.randn(size, n, device="cuda", dtype=torch.half) for size in (rows, n)]

@@ -2,22 +2,25 @@
 
 import functools
 import inspect
+import re
 import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.cute import internals, lowered
+from shmemdoctor.languages.cute import internals, libraries, lowered
 from shmemdoctor.languages.cute.arguments import import_tensor
 from shmemdoctor.languages.cute.compilation import Built, Unbuilt
 from shmemdoctor.languages.cute.compiled import CompiledFunction
-from shmemdoctor.languages.cute.kernel import Kernel, traced
+from shmemdoctor.languages.cute.kernel import Kernel, name_of, traced
 from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch
+from shmemdoctor.languages.cute.pipeline import run_passes
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.model import Footprint, Problem
 
 _GAP = "cuda-extension"
-_OTHER_VERSION = f"check it with nvidia-cutlass-dsl {' or '.join(internals.KNOWN_TO_WORK)}, which is known to work"
+_NO_DRIVER = re.compile(r"cudaError(InsufficientDriver|NoDevice)")
+_OTHER_VERSION = f"check it with nvidia-cutlass-dsl {' or '.join(internals.KNOWN_TO_WORK)}, which are known to work"
 
 
 @dataclass
@@ -49,7 +52,12 @@ class Capture:
         self._results: dict[str, _Result] = {}
 
     def install(self, patches: Monkeypatches) -> None:
-        if hook := internals.moved_hook():
+        hook = internals.moved_hook()  # before any is wrapped, which hides its parameters
+        if not self._options.host:
+            libraries.install(patches, self._options)
+            if internals.has(internals.TENSOR_HOOK):
+                patches.wrap(internals.find(internals.TENSOR), "__init__", import_tensor)
+        if hook:
             message = f"the kernels of CuTe DSL {internals.version()} were not checked, since its {hook} has changed"
             self._leave_gap_on_use(patches, message, _OTHER_VERSION)
             return
@@ -58,7 +66,6 @@ class Capture:
             message = "the script uses CuTe DSL, whose kernels run as they are under --execute, and were not checked"
             self._leave_gap_on_use(patches, message, "check them with --no-execute")
             return
-        patches.wrap(internals.find(internals.TENSOR), "__init__", import_tensor)
         patches.wrap(internals.find(internals.LAUNCHER), "launch", self._trace_launch)
         patches.wrap(internals.find(internals.DSL), "generate_mlir", self._trace_function)
 
@@ -66,9 +73,21 @@ class Capture:
         self._sink.gap(_GAP, message, site or self._options.sites.of(internals.user_frame()), advice)
 
     def _leave_gap_on_use(self, patches: Monkeypatches, message: str, advice: str) -> None:
+        first_site = functools.cache(lambda: self._options.sites.of(internals.user_frame()))
+
         def used(original: Any, *arguments: Any, **keywords: Any) -> Any:
-            self._gap(message, advice)
-            return original(*arguments, **keywords)
+            if self._options.host:
+                self._gap(message, advice)
+                return original(*arguments, **keywords)
+            self._gap(message, advice, first_site())  # every line of a library that it traces comes here
+            result = None
+            try:
+                result = original(*arguments, **keywords)
+            except Exception as error:  # the lack of a driver would end the script, and hide its other kernels
+                if not _NO_DRIVER.search(str(error)):
+                    raise
+            is_function = keywords.get("compile_only")
+            return CompiledFunction(result, (), self._sink, lambda _: None, None) if is_function else result
 
         if internals.find(f"{internals.DSL}._func"):
             patches.wrap(internals.find(internals.DSL), "_func", used)
@@ -90,7 +109,7 @@ class Capture:
     def _trace_function(self, original: Any, dsl: Any, *arguments: Any, **keywords: Any) -> Any:
         given = inspect.signature(original).bind(dsl, *arguments, **keywords).arguments
         values = {f"argument {number}": value for number, value in enumerate(given["args"], 1)} | given["kwonlyargs"]
-        trace = _Trace(given["funcBody"].__name__, None if given["compile_only"] else values)
+        trace = _Trace(name_of(given["funcBody"]), None if given["compile_only"] else values)
         with Monkeypatches() as patches:
             patches.set(self._thread, "trace", trace)
             # On the instance, this comes before the overrides of every subclass.
@@ -111,7 +130,7 @@ class Capture:
         if not (dsl.num_kernels or trace.kernels):
             return original(*arguments, **keywords)  # it is all host code, which can run
         trace.is_compiled = True
-        result = self._result_of(original, inspect.signature(original).bind(*arguments, **keywords))
+        result = self._result_of(dsl, original, inspect.signature(original).bind(*arguments, **keywords))
         with self._sink.blame():
             launches = self._launches(dsl, trace, result)
         trace.is_reported = True
@@ -127,14 +146,16 @@ class Capture:
 
         return CompiledFunction(result.function, launches, self._sink, on_escape, trace.arguments)
 
-    def _result_of(self, compile_: Any, call: inspect.BoundArguments) -> _Result:
+    def _result_of(self, dsl: Any, compile_: Any, call: inspect.BoundArguments) -> _Result:
         digest = call.arguments["module_hash"]
         if digest in self._results:
             return self._results[digest]
         # A function from the DSL's own caches would be called without coming here. Only running needs the engine.
         call.arguments.update(no_cache=True, no_jit_engine=True)
         try:
-            function = compile_(*call.args, **call.kwargs)
+            with Monkeypatches() as patches:
+                patches.wrap(dsl.compiler_provider, "compile", functools.partial(run_passes, self._sink, dsl))
+                function = compile_(*call.args, **call.kwargs)
         except Exception as error:
             if not lowered.overflows_in(error):
                 raise

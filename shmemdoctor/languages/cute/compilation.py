@@ -15,7 +15,7 @@ from shmemdoctor.model import Depth, Device, Footprint, Problem
 _RESERVED = 1024  # from sm_90 on, a binary counts what the driver reserves, which no block's limit includes
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(("cute", *parts)).encode()).hexdigest()
 
 
@@ -32,7 +32,7 @@ class Built(Compilation):
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
         binary = hashlib.sha256(self.binary).hexdigest()
-        return _digest(self.symbol, binary, self.dynamic, self.threads, self.device.arch)
+        return digest(self.symbol, binary, self.dynamic, self.threads, self.device.arch)
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         pattern = rf"Function {re.escape(self.symbol)}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
@@ -65,7 +65,7 @@ class Unbuilt(Compilation):
 
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
-        return _digest(self.symbol, self.site, self.footprint)
+        return digest(self.symbol, self.site, self.footprint)
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         return self.footprint

@@ -9,18 +9,21 @@ from typing import Any
 
 from shmemdoctor.source import sites
 
-KNOWN_TO_WORK = ("4.9.0",)
+KNOWN_TO_WORK = ("4.9.0", "4.9.1", "4.8.1", "4.7.1")  # CI tests the first
 DSL = "cutlass.base_dsl.dsl:BaseDSL"
 LAUNCHER = "cutlass.cutlass_dsl.cutlass:KernelLauncher"
 TENSOR = "cutlass.cute.runtime:_Tensor"
+TENSOR_HOOK = f"{TENSOR}.__init__"
 PREBUILT = "cutlass.runtime:ExternalBinaryModule"
 # Each hook, with the parameters that are read or changed.
 _HOOKS = {
     f"{DSL}.generate_mlir": {"funcBody", "args", "kwonlyargs", "compile_only"},
     f"{DSL}.compile_and_cache": {"module_hash", "no_cache", "no_jit_engine"},
     f"{DSL}._runtime_can_run_compiled": {"runtime_arch", "compiled_arch"},
+    f"{DSL}.get_module_hash": {"module", "function_name"},
+    "cutlass.base_dsl.compiler:Compiler.compile": {"module", "pipeline"},
     f"{LAUNCHER}.launch": set(),
-    f"{TENSOR}.__init__": {"tensor"},
+    TENSOR_HOOK: {"tensor"},
     PREBUILT: set(),
 }
 
@@ -37,11 +40,12 @@ def find(name: str) -> Any:
         return None
 
 
+def has(name: str) -> bool:
+    return (hook := find(name)) is not None and _HOOKS[name] <= inspect.signature(hook).parameters.keys()
+
+
 def moved_hook() -> str | None:
-    for name, parameters in _HOOKS.items():
-        if (hook := find(name)) is None or not parameters <= inspect.signature(hook).parameters.keys():
-            return name.partition(":")[2]
-    return None
+    return next((name.partition(":")[2] for name in _HOOKS if not has(name)), None)
 
 
 def user_frame() -> FrameType | None:

@@ -27,6 +27,11 @@ class Kernel:
     threads: int | None
 
 
+def name_of(function: Any) -> str:
+    """Libraries have many methods that are named `kernel` or `__call__`."""
+    return str(function.__qualname__.rpartition("<locals>.")[2])
+
+
 def traced(launcher: Any, config: Mapping[str, Any], sites: Sites) -> Kernel:
     """`launcher` has just been launched with `config`, and that line is still on the stack."""
     function, code = launcher.funcBody, launcher.funcBody.__code__
@@ -35,7 +40,7 @@ def traced(launcher: Any, config: Mapping[str, Any], sites: Sites) -> Kernel:
     types = (getattr(value, "element_type", None) for value in arguments.values())
     block = _axes(config.get("block"))
     return Kernel(
-        name=function.__qualname__.rpartition("<locals>.")[2],  # libraries have many methods that are named `kernel`
+        name=name_of(function),
         symbol=launcher._launch_name,
         site=sites.of(internals.user_frame()),
         definition=sites.show(code.co_filename, code.co_firstlineno),

@@ -8,10 +8,14 @@ from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.languages.cute import internals
 from shmemdoctor.languages.cute.arguments import effects_of
 from shmemdoctor.languages.cute.kernel import Kernel
+from shmemdoctor.languages.cute.lowered import summary_of
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Compilation, Effects, LaunchSink
 from shmemdoctor.model import Config, Dispatch, Excess, Launch
 
-_INVALID_VALUE = 1, "cudaErrorInvalidValue"
+
+def _driver_error() -> Exception:
+    error: Exception = internals.find("cutlass.base_dsl.common:DSLCudaRuntimeError")(1, "cudaErrorInvalidValue")
+    return error
 
 
 class CuteLaunch(CapturedLaunch):
@@ -63,11 +67,10 @@ class CuteLaunch(CapturedLaunch):
         return Dispatch(self._kernel.grid)
 
     def overflow_error(self, excess: Excess) -> Exception:
-        error: Exception = internals.find(f"cutlass.base_dsl.common:{self.overflow_name}")(*_INVALID_VALUE)
-        return error
+        return _driver_error()
 
     def error_line(self, launch: Launch) -> str:
-        return f"{self.overflow_name}: error[CUDA_LAUNCH_INVALID_CONFIG]: CUDA launch failed: cudaErrorInvalidValue (1)"
+        return summary_of(_driver_error())
 
     def effects(self) -> Effects:
         return effects_of(self._kernel.definition, self.arguments)

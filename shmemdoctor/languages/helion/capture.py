@@ -1,4 +1,4 @@
-"""Reports each call of a Helion kernel on the virtual GPU, with every config that its autotuner would time."""
+"""Reports each call of a Helion kernel with every config that its autotuner would time."""
 
 import functools
 from collections.abc import Sequence
@@ -7,14 +7,12 @@ from typing import Any
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.helion import configs, hosts, internals
+from shmemdoctor.languages.helion.fakes import traced
 from shmemdoctor.languages.helion.hosts import Host, Variant
 from shmemdoctor.languages.helion.launch import HelionLaunch, TunedLaunch
-from shmemdoctor.languages.helion.tracing import traced
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton.compat.launcher import functions
 from shmemdoctor.tensors.arguments import tensors_of
-
-_ADVICE = "check it on a GPU with --execute"
 
 
 class Runner:
@@ -29,6 +27,17 @@ class Runner:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.hosts[0].run(arguments, keywords, functools.partial(self._report, arguments))
+
+    def beside(self, others: Sequence["Runner"], *, is_timed: bool) -> "Runner":
+        """Returns the runner of all their configs as one launch."""
+        candidates = [runner.hosts[0] for runner in (self, *others)]
+        return Runner(candidates, TunedLaunch if is_timed else HelionLaunch, self._options, self._sink)
+
+    def announce(self, arguments: tuple[Any, ...]) -> None:
+        """Reports the launch that these arguments would give, and does not make it."""
+        with self._sink.blame():
+            launch = self._kind([host.rehearse(arguments) for host in self.hosts], arguments, self._options)
+        self._sink.loaded(launch)
 
     def _report(self, arguments: tuple[Any, ...], first: Variant) -> None:
         with self._sink.blame():
@@ -59,7 +68,7 @@ class Capture:
 
     def _bind(self, initialise: Any, bound: Any, kernel: Any, *arguments: Any, **keywords: Any) -> None:
         if (backend := kernel.settings.backend) != "triton":
-            self._gap(kernel, f"it uses Helion's {backend} backend")
+            self._gap(kernel, f"it uses Helion's {backend} backend", "give it the backend triton for this check")
         try:
             with traced():
                 initialise(bound, kernel, *arguments, **keywords)
@@ -75,45 +84,63 @@ class Capture:
         if bound.settings.backend != "triton":
             return compile_(bound, config, **keywords)
         try:
-            config = bound._require_implicit_config() if config is None else bound._normalize_config(config)
+            config = bound._require_implicit_config() if config is None else configs.as_config(config)
             host = Host(bound, config, functools.partial(compile_, **keywords), self._options)
         except Exception as error:
             self._failed(bound.kernel, error)
             raise
         return Runner([host], HelionLaunch, self._options, self._sink)
 
-    def _autotune(self, _: Any, bound: Any, arguments: Any, *, force: bool = True, **__: Any) -> Any:
+    def _autotune(self, _: Any, bound: Any, arguments: Any, *, force: bool = True, **options: Any) -> Any:
         """Nothing is timed. The first config stands for the winner."""
-        is_triton = bound.settings.backend == "triton"
-        is_searched = force or bound.settings.force_autotune or not bound.kernel.configs
-        listed = [bound.config_spec.default_config()] if is_searched else bound.kernel.configs
         arguments = bound.kernel.normalize_args(*arguments)
-        is_timed = bound.settings.autotune_effort != "none" if is_searched else len(listed) > 1
-        if is_triton and is_timed:
-            listed = self._searched(bound, listed[0], arguments) if is_searched else self._listed(bound, arguments)
+        if bound.settings.backend != "triton":
+            bound.set_config(config := next(iter(bound.kernel.configs), None) or bound.config_spec.default_config())
+            return config
+        listed, is_timed = self._rivals(bound, arguments, force or bound.settings.force_autotune, options)
         bound.set_config(listed[0])
-        if is_triton:
-            candidates = [bound.compile_config(config).hosts[0] for config in listed]
-            bound._run = Runner(candidates, TunedLaunch if is_timed else HelionLaunch, self._options, self._sink)
-            # Where the script asks for autotuning itself, it may never call the kernel.
-            if not internals.is_running("ensure_config_exists"):
-                bound._run(*hosts.blanks(arguments))
+        first, *others = map(bound.compile_config, listed)
+        bound._run = first.beside(others, is_timed=is_timed)
+        # Where the script asks for autotuning itself, it may never call the kernel.
+        if not internals.is_running("ensure_config_exists"):
+            bound._run.announce(arguments)
         return listed[0]
 
-    def _searched(self, bound: Any, default: Any, arguments: tuple[Any, ...]) -> list[Any]:
+    def _rivals(
+        self, bound: Any, arguments: tuple[Any, ...], is_forced: bool, options: dict[str, Any]
+    ) -> tuple[list[Any], bool]:
+        """Returns the configs that are measured, and whether Helion would time them."""
+        listed = bound.kernel.configs
+        if is_forced or not listed:
+            if bound.settings.autotune_effort == "none":
+                return [bound.config_spec.default_config()], False
+            bound.settings.check_autotuning_disabled()
+            try:
+                listed = internals.own_choices(bound, arguments, options)
+            except Exception as error:
+                self._failed(bound.kernel, error)
+                raise
+            if listed is None:
+                return self._searched(bound, arguments), True
+            if not listed:
+                reason = "a search of the program's own chooses its config, and any figure here is for the default one"
+                self._gap(bound.kernel, reason, "give the kernel the config that the search chooses")
+                return [bound.config_spec.default_config()], True
+        return (self._listed(bound, listed, arguments), True) if len(listed) > 1 else (listed, False)
+
+    def _searched(self, bound: Any, arguments: tuple[Any, ...]) -> list[Any]:
         """The autotuner skips a config that overflows, so one that fits shows that it has something to choose."""
-        bound.settings.check_autotuning_disabled()
         message = f"Helion would time many configs for {bound.kernel.name}, so only its default one is measured"
         advice = "the winner is not known; give the kernel a config to have that one checked"
         self._sink.warn("decided-by-timing", message, internals.users_line(self._options.sites), advice)
+        default = bound.config_spec.default_config()
         if self._fits(bound, default, arguments):
             self._require_reference(bound, arguments)
             return [default]
         return list(filter(None, (self._reference(bound, arguments), default)))
 
-    def _listed(self, bound: Any, arguments: tuple[Any, ...]) -> list[Any]:
+    def _listed(self, bound: Any, listed: list[Any], arguments: tuple[Any, ...]) -> list[Any]:
         """One that fits comes first, since the script or `torch.compile` may go on to use the winner by itself."""
-        listed = bound.kernel.configs
         winner = next((config for config in listed if self._fits(bound, config, arguments)), None)
         if winner is None:
             return list(listed)
@@ -139,8 +166,9 @@ class Capture:
     def _failed(self, kernel: Any, error: Exception) -> None:
         """This is said at once, since the script may catch the error and go on by another path."""
         summary = next(iter(str(error).strip().splitlines()), "")
-        self._gap(kernel, f"Helion failed with {type(error).__name__}: {summary:.300}")
+        advice = "mend that error" if self._options.host else "if it works on a GPU, check it there with --execute"
+        self._gap(kernel, f"Helion failed with {type(error).__name__}: {summary:.300}", advice)
 
-    def _gap(self, kernel: Any, reason: str) -> None:
+    def _gap(self, kernel: Any, reason: str, advice: str) -> None:
         site = internals.users_line(self._options.sites)
-        self._sink.gap("helion", f"{kernel.name} was not measured, since {reason}", site, _ADVICE)
+        self._sink.gap("helion", f"{kernel.name} was not measured, since {reason}", site, advice)

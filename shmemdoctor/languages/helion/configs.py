@@ -1,5 +1,6 @@
 """Translates between a `helion.Config`, which holds lists, and a setting, which holds scalars."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,9 +11,20 @@ BLOCKS, LOOP_STAGES = "block_sizes", "range_num_stages"
 WRITTEN_AT = "shmemdoctor_site"  # each config is given this attribute as it is made
 
 
+def as_config(config: Any) -> Any:
+    """Helion also takes a plain dict."""
+    return internals.config_class().from_dict(config) if isinstance(config, dict) else config
+
+
+def completed(bound: Any, config: Any) -> Any:
+    """Returns a copy with the values that Helion uses, its defaults included."""
+    full = internals.config_class().from_dict(copy.deepcopy(dict(config)))
+    bound.config_spec.normalize(full)
+    return full
+
+
 def setting_of(bound: Any, config: Any) -> Setting:
-    """Returns the values that Helion uses, with its defaults filled in."""
-    full = bound._normalized_config_copy(config)
+    full = completed(bound, config)
     blocks = {element(BLOCKS, at): size for at, size in enumerate(full.block_sizes)}
     # A loop whose own number is 0 follows `num_stages`.
     loops = {element(LOOP_STAGES, at): stages for at, stages in enumerate(full.range_num_stages) if stages}
@@ -24,7 +36,7 @@ def element(key: str, index: int) -> str:
 
 
 def changed(bound: Any, config: Any, changes: Mapping[str, Any]) -> Any:
-    full = bound._normalized_config_copy(config)
+    full = completed(bound, config)
     values: dict[str, Any] = {}
     for name, value in changes.items():
         key, _, index = name.removesuffix("]").partition("[")

@@ -49,8 +49,9 @@ def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) 
 
     def compile_config(compile_: Any, bound: Any, config: Any = None, **keywords: Any) -> Any:
         own = [one for one in entries if (one.recipe.kernel, one.recipe.file) == (bound.kernel.name, _file_of(bound))]
-        if own and config is not None:
-            config = _fixed(bound, config, _current(bound, own, complain), complain)
+        if own and config is not None and (found := fixed(bound, config, _current(bound, own, complain), complain)):
+            entry, config = found
+            say(f"{bound.kernel.name} is launched with {entry.change}")
         return compile_(bound, config, **keywords)
 
     def follow(_: object) -> None:
@@ -67,17 +68,19 @@ def _current(bound: Any, entries: list[Entry], complain: Callable[[str], object]
     return current_entries(entries, arch, "Helion", internals.version(), lambda stored: stored == source, complain)
 
 
-def _fixed(bound: Any, config: Any, entries: list[Entry], complain: Callable[[str], object]) -> Any:
+def fixed(
+    bound: Any, config: Any, entries: Sequence[Entry], complain: Callable[[str], object]
+) -> tuple[Entry, Any] | None:
+    """Returns the entry that was measured for this config, and the config that it makes of it."""
     setting = configs.setting_of(bound, config)
     if entries := [entry for entry in entries if entry.recipe.was.items() <= setting.items()]:
         original = _specialization(bound, bound.to_triton_code(config))
         for entry in (entry for entry in entries if entry.recipe.original == original):
             changed = configs.changed(bound, config, entry.recipe.change)
             if _specialization(bound, bound.to_triton_code(changed)) == entry.recipe.specialization:
-                say(f"{bound.kernel.name} is launched with {entry.change}")
-                return changed
+                return entry, changed
             complain(stale_text(bound.kernel.name, "no longer gives the kernel that was measured"))
-    return config
+    return None
 
 
 def _specialization(bound: Any, code: str) -> str:

@@ -2,24 +2,21 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from shmemdoctor.languages.helion import configs
+from shmemdoctor.languages.helion import configs, fakes
 from shmemdoctor.languages.helion.compilation import HelionCompilation
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, grid_of
 from shmemdoctor.model import Setting
-from shmemdoctor.tensors.arguments import map_tensors
-
-_ALIGNMENT = 16
+from shmemdoctor.tensors.arguments import tensors_of
 
 
 class _Thread(threading.local):
@@ -27,8 +24,7 @@ class _Thread(threading.local):
 
 
 class _Reached(BaseException):
-    def __init__(self, launch: BoundConfig) -> None:
-        self.launch = launch
+    """Ends a rehearsal at its launch, which it carries."""
 
 
 _thread = _Thread()
@@ -46,7 +42,7 @@ class Variant:
 class Host:
     def __init__(self, bound: Any, config: Any, generate: Callable[[Any, Any], Any], options: CaptureOptions) -> None:
         self.bound, self.config, self._generate, self._options = bound, config, generate, options
-        self.function = generate(bound, config)
+        self.function = inspect.unwrap(generate(bound, config))  # under `run` it is watched
         self.code = Path(self.function.__code__.co_filename).read_text(encoding="utf-8")
         self._compilations: dict[str, HelionCompilation] = {}
 
@@ -68,13 +64,11 @@ class Host:
         """Stops at the launch. The host's own code may write to its arguments, so it is given blank ones."""
 
         def stop(variant: Variant) -> None:
-            raise _Reached(variant.launch)
+            raise _Reached(variant)
 
-        try:
-            self.run(blanks(arguments), {}, stop)
-        except _Reached as reached:
-            return self._variant(reached.launch)
-        raise RuntimeError(f"{self.bound.kernel.name} launches nothing with {self.config}")
+        run = functools.partial(self.run, keywords={}, report=stop)
+        variant: Variant = _rehearsed(run, arguments, self.bound.env.device)[0]
+        return variant
 
     def _variant(self, launch: BoundConfig) -> Variant:
         if (key := launch.kernel.hash) not in self._compilations:
@@ -95,13 +89,39 @@ def divert(run: Callable[..., Any], function: Any, /, *arguments: Any, **keyword
     return kernel
 
 
-def blanks(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Returns arguments that compile alike, and share no memory with these."""
+def launch_of(host: Any, arguments: tuple[Any, ...], device: Any) -> tuple[Any, Call]:
+    """Returns the grid and the call that a host function would give Helion's launcher, with blank tensors."""
 
-    def blank(tensor: Any) -> Any:
-        offset = tensor.storage_offset() % _ALIGNMENT
-        span = 1 + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        memory = torch.empty(offset + span, dtype=tensor.dtype, device=tensor.device)
-        return memory.as_strided(tensor.shape, tensor.stride(), offset)
+    def stop(kernel: Any, grid: Any, /, *given: Any, **options: Any) -> None:
+        raise _Reached(grid, Call(kernel, given, options))
 
-    return tuple(map_tensors(arguments, blank))
+    grid, call = _rehearsed(lambda blanks: host(*blanks, _launcher=stop), arguments, device)
+    return grid, call
+
+
+def with_tensors_of(real: Call, rehearsed: Call) -> Call | None:
+    """Gives one config's launch the tensors of another's. Returns None unless their other arguments agree."""
+
+    def layouts(value: Any) -> list[object]:
+        return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors_of([value])]
+
+    known, wanted = real.named, {name: value for name, value in rehearsed.named.items() if layouts(value)}
+    if any(layouts(value) != layouts(known.get(name)) for name, value in wanted.items()):
+        return None
+    variables = {one.name for one in rehearsed.layer.params if not one.is_constexpr} - wanted.keys()
+    if any(rehearsed.named.get(name) != known[name] for name in variables & known.keys()):
+        return None
+    values = {**rehearsed.named, **{name: known[name] for name in wanted}}
+    positional = rehearsed.layer.arg_names[: len(rehearsed.arguments)]
+    return Call(
+        rehearsed.layer, tuple(map(values.get, positional)), {name: values[name] for name in rehearsed.keywords}
+    )
+
+
+def _rehearsed(run: Callable[[tuple[Any, ...]], object], arguments: tuple[Any, ...], device: Any) -> tuple[Any, ...]:
+    try:
+        with fakes.blanks(arguments, device) as blanks:
+            run(blanks)
+    except _Reached as reached:
+        return reached.args
+    raise RuntimeError("the kernel launches nothing with this config")

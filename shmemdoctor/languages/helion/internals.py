@@ -12,22 +12,12 @@ from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.hooks.probing import lack_in
 from shmemdoctor.source import sites
 
-KNOWN_TO_WORK = "1.5.1"
+KNOWN_TO_WORK = "1.0.0, 1.4.0, 1.5.1 and 1.6.1"
 _BOUND = "helion.runtime.kernel:BoundKernel"
 _CONFIG = "helion.runtime.config:Config"
-_METHODS: tuple[str, ...] = (
-    "compile_config",
-    "to_triton_code",
-    "autotune",
-    "set_config",
-    "ensure_config_exists",
-    "config_spec",
-)
-_METHODS += ("_normalize_config", "_normalized_config_copy", "_require_implicit_config")
-_SPEC = "helion.autotuner.config_spec:ConfigSpec"
+_METHODS = ("compile_config", "to_triton_code", "autotune", "set_config", "ensure_config_exists", "config_spec")
+_HOOKS = (f"{_CONFIG}.from_dict", *(f"{_BOUND}.{name}" for name in (*_METHODS, "_require_implicit_config")))
 _ATTEMPTS = "helion.autotuner.benchmark_provider:_MAX_REFERENCE_BASELINE_ATTEMPTS"
-_TUNING = (_ATTEMPTS, f"{_SPEC}.autotune_reference_config", f"{_SPEC}.shrink_block_sizes_once")
-_HOOKS = (f"{_CONFIG}.from_dict", *(f"{_BOUND}.{name}" for name in _METHODS), *_TUNING)
 
 
 @functools.cache
@@ -53,6 +43,11 @@ def config_class() -> Any:
     return pkgutil.resolve_name(_CONFIG)
 
 
+def launcher_of(host: Any) -> Any:
+    """Returns the function to which a generated host function passes its launch."""
+    return (getattr(host, "__kwdefaults__", None) or {}).get("_launcher")
+
+
 def when_loaded(patches: Monkeypatches, action: Callable[[object], None]) -> None:
     """A process joins this tool as it imports torch or Triton, which may be in the middle of importing Helion."""
     is_loading = getattr(getattr(sys.modules.get("helion"), "__spec__", None), "_initializing", False)
@@ -75,8 +70,31 @@ def is_running(*functions: str) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("helion.") for frame in frames)
 
 
+def own_choices(bound: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any] | None:
+    """Returns what the program's own autotuner or its stored heuristic chooses from.
+
+    That is None for an open search of Helion's, and empty for a search of the program's, which may choose anything.
+    """
+    settings, find = bound.settings, pkgutil.resolve_name
+    is_usual = settings.autotuner_fn is find("helion.runtime.settings:default_autotuner_fn")
+    if is_usual and settings.autotune_cache != "AOTAutotuneCache":
+        return None
+    tuner = settings.autotuner_fn(bound, arguments, **options)
+    if type(tuner).__name__ == "AOTAutotuneCache" and tuner.mode not in ("collect", "measure"):
+        return [tuner.get()]
+    search = getattr(tuner, "autotuner", tuner)  # which a cache wraps
+    if not isinstance(search, find("helion.autotuner.base_search:BaseSearch")):
+        return [tuner.autotune()]
+    if not type(search).__module__.startswith("helion."):
+        return []
+    return list(search.configs) if isinstance(search, find("helion.autotuner:FiniteSearch")) else None
+
+
 def reference_configs(bound: Any) -> Iterator[Any]:
     """Yields the ever smaller configs that the autotuner tries for its expected result, before it gives up."""
+    if not hasattr(bound.config_spec, "autotune_reference_config"):  # before 1.5 there is one attempt
+        yield bound.config_spec.default_config()
+        return
     config = bound.config_spec.autotune_reference_config()
     for _ in range(pkgutil.resolve_name(_ATTEMPTS)):
         yield config

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from shmemdoctor.files.fixes import Entry
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.helion import internals
-from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
+from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Loader, Measure
 
 
 class Helion(Language):
@@ -20,13 +20,17 @@ class Helion(Language):
             from shmemdoctor.languages.helion import capture
 
             if obstacle := internals.obstacle():
-                advice = f"Helion {internals.KNOWN_TO_WORK} is known to work; or check it on a GPU with --execute"
+                advice = f"Helion {internals.KNOWN_TO_WORK} are known to work"
                 sink.gap("helion", f"the kernels of Helion cannot be followed, since {obstacle}", None, advice)
             else:
                 capture.Capture(options, sink).install(patches)
 
-        if options.host is None:  # on a real GPU Helion needs no help, and its launches are Triton's
-            internals.when_loaded(patches, follow)
+        internals.when_loaded(patches, follow)
+
+    def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
+        from shmemdoctor.languages.helion.loader import HelionLoader
+
+        return HelionLoader(options)
 
     def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
         if fixes:

@@ -7,12 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.languages.helion import configs, fixes, internals, tiles
+from shmemdoctor.analysis.speed.work import UnmodelledError, Work
+from shmemdoctor.languages.helion import configs, fixes, hosts, internals
 from shmemdoctor.languages.helion.compilation import HelionCompilation
 from shmemdoctor.languages.helion.hosts import Variant
+from shmemdoctor.languages.helion.tiles.doubts import REGISTERED, doubts_about
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts
 from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
+from shmemdoctor.languages.triton.compat.launcher.layers import Call
 from shmemdoctor.languages.triton.knobs import knobs_for
 from shmemdoctor.languages.triton.launch import TritonLaunch, overflow_error
 from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem
@@ -23,7 +26,7 @@ _REFUSED = Problem("error", "Helion refuses this config")
 
 class HelionLaunch(CapturedLaunch):
     language, compiler, overflow_name = "helion", TritonLaunch.compiler, TritonLaunch.overflow_name
-    schedule = TritonLaunch.schedule
+    schedule, is_ranked = TritonLaunch.schedule, True
     configs: list[HelionCompilation]
 
     def __init__(self, variants: Sequence[Variant], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
@@ -31,7 +34,7 @@ class HelionLaunch(CapturedLaunch):
         self._variants, self._arguments, self._options = variants, arguments, options
         self._bound, self.configs = variants[0].host.bound, [variant.compilation for variant in variants]
         self.name = self._bound.kernel.name
-        self._as_triton = TritonLaunch(InterceptedCall(None, [variants[0].launch]), options)
+        self._as_triton = self._triton_launch(variants[0])
         self._changed: dict[Candidate, Variant | None] = {}
 
     @functools.cached_property
@@ -54,7 +57,7 @@ class HelionLaunch(CapturedLaunch):
             configs=tuple(Config(variant.host.setting) for variant in self._variants),
             definition=self._definition,
             grid=self._variants[0].launch.grid,
-            autotuned=len(self._variants) > 1,
+            autotuned=isinstance(self, TunedLaunch),
             language=self.language,
             version=internals.version(),
         )
@@ -86,6 +89,11 @@ class HelionLaunch(CapturedLaunch):
             return TileFacts("unknown", self._doubts[doubted[0]], doubted)
         return TileFacts("schedule_only")  # Helion derives the grid and the masks from the config itself
 
+    def work(self, candidate: Candidate, code: str) -> Work:
+        if (variant := self._variant(candidate)) is None:
+            raise UnmodelledError(_REFUSED.message)
+        return self._triton_launch(variant).work(Candidate(0), code)
+
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         base, variant = self._variants[candidate.base].host, self._variant(candidate)
         if not (candidate.changes and variant):
@@ -109,9 +117,30 @@ class HelionLaunch(CapturedLaunch):
     def interpreter(self) -> Callable[[Sequence[Any], float], None]:
         return self._as_triton.interpreter()
 
+    def with_tensors(self, copy: Callable[[Any], Any]) -> "HelionLaunch":
+        first = replace(self._variants[0], launch=self._as_triton.with_tensors(copy).intercepted.configs[0])
+        return type(self)([first, *self._variants[1:]], self._arguments, self._options)
+
+    def real_call(self, candidate: Candidate) -> Call | None:
+        """Returns the candidate's launch on the script's own tensors, unless the host code would make other ones."""
+        real, variant = self._variants[0].launch.call, self._variant(candidate)
+        if variant is self._variants[0]:
+            return real
+        is_other_host = candidate.base and self._bound.config_spec.user_defined_tunables
+        if is_other_host or not (real and variant and variant.launch.call):
+            return None
+        turned = (
+            name for name, value in variant.host.setting.items() if value != self._variants[0].host.setting.get(name)
+        )
+        is_known_to_host = any(self._doubts.get(name) == REGISTERED for name in turned)
+        return None if is_known_to_host else hosts.with_tensors_of(real, variant.launch.call)
+
+    def _triton_launch(self, variant: Variant) -> TritonLaunch:
+        return TritonLaunch(InterceptedCall(None, [variant.launch]), self._options)
+
     @functools.cached_property
     def _doubts(self) -> dict[str, str]:
-        return tiles.doubts_about(self._bound)
+        return doubts_about(self._bound)
 
     @property
     def _definition(self) -> str:

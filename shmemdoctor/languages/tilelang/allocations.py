@@ -44,6 +44,11 @@ def dynamic_part(buffers: tuple[Buffer, ...], total: int) -> int:
     return total - min((one.offset for one in buffers if one.kind not in ("static", "barrier")), default=total)
 
 
+def written_bytes(function: Any) -> int:
+    """Adds up the shared buffers as the author has declared them, before any pass."""
+    return sum(_bytes(one.shape, one.dtype) for one in _tiles(function).values() if one.scope().startswith("shared"))
+
+
 def _allocations(function: Any) -> dict[str, _Allocation]:
     found: dict[str, _Allocation] = {}
     for node in nodes_of(function.body):

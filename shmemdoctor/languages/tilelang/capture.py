@@ -1,44 +1,59 @@
 """Puts a stand-in where TileLang would compile, so that each call of a kernel is a launch that can be measured."""
 
+import copy
+import functools
 import importlib.util
-import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
-from shmemdoctor.languages.tilelang import factories, internals, parameters
+from shmemdoctor.languages.tilelang import internals, parameters, tuning
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.launch import NO_CONFIG, TileLangLaunch, Variant
-from shmemdoctor.model import Setting
+from shmemdoctor.languages.tilelang.factories import following
+from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, Variant
 
 
 class StandIn:
     """Takes the place of a kernel's adapter, which would hold its binary."""
 
-    def __init__(self, kernel: Any, outputs: Any, options: CaptureOptions, sink: LaunchSink) -> None:
-        self._kernel, self._options, self._sink = kernel, options, sink
+    def __init__(
+        self, kernel: Any, outputs: Any, make_adapter: Callable[..., Any], options: CaptureOptions, sink: LaunchSink
+    ) -> None:
+        self._kernel, self._outputs, self._make_adapter = kernel, outputs, make_adapter
+        self._options, self._sink, self._build = options, sink, functools.cache(self._real_adapter)
         self.prim_func, self.func = kernel.prim_func, self.__call__
         self.params = importlib.import_module("tilelang.engine.lower").extrac_params(kernel.prim_func)
         listed = [outputs] if isinstance(outputs, int) else outputs or []
         self.result_idx = [int(index) % len(self.params) for index in listed]
         self.compilation = TileLangCompilation(kernel.prim_func, kernel.target, dict(kernel.pass_configs or {}))
-        self.rivals: list[Variant] = []
+        self._rivals: list[Variant] = []
         """An autotuner has chosen it from among these."""
 
-    def __call__(self, *given: Any, **_: Any) -> Any:
+    def __call__(self, *given: Any, **keywords: Any) -> Any:
         named = parameters.with_outputs(self.prim_func, self.result_idx, given)
-        self._sink.launched(self.launch(named))
-        results = [list(named.values())[index] for index in self.result_idx]
-        return results[0] if len(results) == 1 else results
+        blanks = [list(named.values())[index] for index in self.result_idx]
+        invocation = Invocation(given, keywords, named, blanks[0] if len(blanks) == 1 else blanks)
+        self._sink.launched(self._launch(invocation))
+        return invocation.result
 
-    def launch(self, arguments: dict[str, Any] | None = None) -> TileLangLaunch:
-        variants = self.rivals or [Variant(self.compilation, factories.call_of(self._kernel), {})]
-        return TileLangLaunch(variants, self._options, arguments)
+    def announce(self, made: Sequence[tuple[dict[str, Any], Any]] = ()) -> None:
+        """Tells of the kernel with no tensors. `made` has each config of its autotuner, with that config's kernel."""
+        self._rivals = [kernel.adapter.as_rival(config) for config, kernel in made]
+        self._sink.loaded(self._launch(None))
 
-    def announce(self) -> None:
-        """Tells of the kernel with no tensors, as a fork must."""
-        self._sink.launched(self.launch(), warmup=True)
+    def as_rival(self, config: dict[str, Any]) -> Variant:
+        return Variant(replace(self.compilation, is_tuned=True), following.call_of(self._kernel), config, self._build)
+
+    def _launch(self, invocation: Invocation | None) -> TileLangLaunch:
+        variants = self._rivals or [Variant(self.compilation, following.call_of(self._kernel), {}, self._build)]
+        return TileLangLaunch(variants, self._options, invocation)
+
+    def _real_adapter(self, changes: tuple[tuple[str, int], ...]) -> Any:
+        call = following.call_of(self._kernel)
+        function = call.changed(dict(changes)).function() if call and changes else self.prim_func
+        return self._make_adapter(copy.copy(self._kernel), function, self._outputs)
 
     def get_kernel_source(self, *_: Any, **__: Any) -> str:
         return "// No code is generated on a virtual GPU.\n"
@@ -65,11 +80,12 @@ class Capture:
     def install(self, tilelang: Any) -> None:
         if importlib.util.find_spec("tilelang.jit") is None:
             self._unmeasured()
-        elif internals.has_hooks() and not (self._options.host or self._options.device.is_amd):
+        elif internals.has_hooks() and not (self._options.is_impersonated or self._options.device.is_amd):
             patches, self._is_measuring = self._patches, True
-            factories.follow()
+            following.follow()
             patches.set(type(tilelang.env), "is_cache_enabled", lambda _: False)  # a stored kernel passes no hook
-            patches.set(tilelang.contrib.nvcc, "find_cuda_path", lambda: self._options.folder)  # or no GPU is assumed
+            if not self._options.host:  # with no toolkit, TileLang assumes that there is no GPU
+                patches.set(tilelang.contrib.nvcc, "find_cuda_path", lambda: self._options.folder)
             patches.wrap(tilelang.JITKernel, "_compile_and_create_adapter", self._stand_in)
             patches.wrap(tilelang.autotuner.AutoTuner, "run", self._tune)
 
@@ -79,8 +95,10 @@ class Capture:
         return original(*arguments, **keywords)
 
     def _unmeasured(self) -> None:
-        if self._options.host:
-            self._gap("TileLang's kernels run here without being measured", "leave out --execute to measure them")
+        if self._options.is_impersonated:
+            self._gap(
+                "TileLang's kernels cannot be executed as those of another GPU", "leave out --execute to measure them"
+            )
         elif self._options.device.is_amd:
             self._gap("TileLang's kernels are not measured for AMD GPUs", "switch TileLang off for this check")
         else:
@@ -98,43 +116,16 @@ class Capture:
         with self._sink.blame():
             if str(kernel.target.attrs.get("arch", "sm_50")) == "sm_50":  # which TVM assumes when it finds no GPU
                 kernel.target = internals.target_for(self._options.device.capability)
-            return StandIn(kernel, outputs, self._options, self._sink)
+            return StandIn(kernel, outputs, original, self._options, self._sink)
 
     def _tune(self, _: Any, tuner: Any, /, *__: Any, **___: Any) -> Any:
         """Nothing is timed: all configs are one launch, and the script goes on with the first that compiles."""
-        make = tuner.jit_compile or (lambda **config: tuner.compile_args.compile_program(tuner.fn(**config)))
-        configs, made = configs_of(tuner), []
-        for config in configs:
-            try:
-                made.append((config, make(**config)))
-            except Exception:  # the autotuner skips it too
-                continue
-        config, kernel = (made or [({}, None)])[0]
-        if configs and kernel is None:
-            raise RuntimeError(NO_CONFIG)
-        kernel = kernel or make()
+        configs = tuning.configs_of(tuner)
+        made = tuning.kernels_of(tuner, configs)
+        if configs and not made:
+            raise RuntimeError(internals.NO_CONFIG)
+        config, kernel = made[0] if made else ({}, tuning.kernel_of(tuner, {}))
         if made and isinstance(kernel.adapter, StandIn):
-            kernel.adapter.rivals = [_variant(*pair) for pair in made]
-            self._sink.loaded(kernel.adapter.launch())  # tuning alone launches every config
+            kernel.adapter.announce(made)  # tuning alone launches every config
         result = importlib.import_module("tilelang.autotuner.param").AutotuneResult
         return result(latency=1.0, config=config or None, libcode="", func=kernel.prim_func, kernel=kernel)
-
-
-def configs_of(tuner: Any) -> list[dict[str, Any]]:
-    """Returns none where the caller has given a tuned argument, since the autotuner then stands aside."""
-    arguments, keywords = tuner._kernel_parameters or ((), ())
-    configs = tuner.configs
-    if callable(configs):
-        is_older = not hasattr(tuner, "jit_elaborate")  # 0.1.8 passes both as they are
-        configs = configs(arguments, keywords) if is_older else configs(*arguments, **dict(keywords))
-    configs = list(configs)
-    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(arguments)]}
-    if given & {name for config in configs[:1] for name in config}:
-        return []
-    reserved = getattr(inspect.getmodule(tuner), "_PASS_CONFIGS_KEY", "pass_configs")
-    return [{reserved if name == "pass_configs" else name: value for name, value in one.items()} for one in configs]
-
-
-def _variant(config: dict[str, Any], kernel: Any) -> Variant:
-    plain: Setting = {name: value for name, value in config.items() if type(value) in (int, float, bool, str)}
-    return Variant(replace(kernel.adapter.compilation, is_tuned=True), factories.call_of(kernel), plain)

@@ -49,8 +49,7 @@ class TileLangCompilation(Compilation):
         except MemoryError:
             raise
         except Exception as error:
-            message = f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[-1:])[:400]}"
-            return Footprint(problem=Problem("rejected" if self.is_tuned else "error", message))
+            return Footprint(problem=Problem("rejected" if self.is_tuned else "error", reason_of(error)))
         try:
             kernels = [footprint_of(self.function, before[name], one) for name, one in after.functions.items()]
         except TypeError:
@@ -92,3 +91,9 @@ class TileLangCompilation(Compilation):
         if (site := self._sites.get(buffer.name or "")) is None:
             return buffer
         return replace(buffer, source="{}:{}".format(*site), code=linecache.getline(*site).strip())
+
+
+def reason_of(error: Exception) -> str:
+    """A stack of TVM's may come before the reason, and an excerpt of the source after it."""
+    text = str(error).partition("\n  --> ")[0].strip()
+    return f"{type(error).__name__}: {' '.join(text.splitlines()[-1:])[:400]}"

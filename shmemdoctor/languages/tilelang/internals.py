@@ -6,8 +6,10 @@ from typing import Any
 
 from shmemdoctor.source.syntax import UNRESOLVED, resolve
 
-KNOWN_VERSIONS = "0.1.8 and 0.1.16"
+KNOWN_VERSIONS = "0.1.8, 0.1.12 and 0.1.16"
 OVERFLOW = "Failed to set the allowed dynamic shared memory size to"
+NO_CONFIG = "Auto-tuning failed: No configuration successfully compiled and passed benchmarking/validation."
+BUILDER = "tilelang.language.eager.builder"
 _HOOKS = (
     "JITKernel._compile_and_create_adapter",
     "autotuner.AutoTuner.run",
@@ -39,7 +41,8 @@ def tir() -> Any:
 def has_hooks() -> bool:
     paths = (tuple(hook.split(".")) for hook in _HOOKS)
     is_whole = all(resolve(path, vars(package())) is not UNRESOLVED for path in paths)
-    return is_whole and all(hasattr(jit_class(), name) for name in ("compile", "get_tir"))
+    hidden = (jit_class(), "compile"), (jit_class(), "get_tir"), (sys.modules.get("tilelang.jit"), "cached")
+    return is_whole and all(hasattr(*one) for one in hidden) and hasattr(sys.modules.get(BUILDER), "mutate")
 
 
 def nodes_of(statement: Any) -> list[Any]:

@@ -11,7 +11,7 @@ _ROLES: dict[tuple[str, str], Kind] = {("Pipelined", "num_stages"): "stages", ("
 _COUNTS_THREADS = re.compile(
     r"get_(thread|warp|lane)|thread_binding|\.ws\(|alloc_(local|barrier)|shfl|warp_reduce|Fragment\("
 )
-_LEAST_THREADS, _LEAST_TILE = 128, 16
+_LEAST_THREADS, LEAST_TILE = 128, 16
 
 
 def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
@@ -41,7 +41,7 @@ def knobs_for(bases: Sequence[Setting], schedule: dict[str, Kind], named: Collec
         if schedule.get(name) == "stages":
             listed |= set(range(1, max(listed, default=0)))
         elif name in schedule or name in named:
-            least = _LEAST_THREADS if name in schedule else _LEAST_TILE if min(listed, default=0) >= _LEAST_TILE else 1
+            least = _LEAST_THREADS if name in schedule else LEAST_TILE if min(listed, default=0) >= LEAST_TILE else 1
             halves = (value >> steps for value in listed for steps in range(1, (value & -value).bit_length()))
             listed |= {value for value in halves if value >= least}
         knobs.append(Knob(name, schedule.get(name, "tile"), tuple(sorted(listed))))

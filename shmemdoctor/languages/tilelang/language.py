@@ -9,6 +9,7 @@ from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.staleness import warn
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
+from shmemdoctor.model import Device
 
 
 class TileLang(Language):
@@ -19,10 +20,14 @@ class TileLang(Language):
         patches.when_imported("tilelang.jit", lambda module: capture().watch(module))
         patches.when_imported("tilelang", lambda module: capture().install(module))
 
+    def execute_as(self, patches: Monkeypatches, device: Device, host: Device) -> None:
+        if device.arch != host.arch:
+            text = f"TileLang's kernels for {device.name} cannot run on the local {host.name}; leave out --device"
+            patches.when_imported("tilelang", lambda _: warn(text))
+
     def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
         def install(_: object) -> None:
-            applying = _part("applying")
-            applying.Fixes(fixes, measure, applying.tell_of, on_stale or warn).install()
+            _part("applying").install(fixes, measure, on_stale or warn)
 
         if fixes:
             Monkeypatches().when_imported("tilelang", install)

@@ -2,43 +2,63 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.files.fixes import digest_of
-from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, TileFacts
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects
 from shmemdoctor.languages.tilelang import internals, parameters
-from shmemdoctor.languages.tilelang.allocations import dynamic_part
+from shmemdoctor.languages.tilelang.allocations import dynamic_part, written_bytes
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.factories import FactoryCall
-from shmemdoctor.languages.tilelang.knobs import knobs_for, schedule_of
+from shmemdoctor.languages.tilelang.factories.calls import FactoryCall, definition_of
+from shmemdoctor.languages.tilelang.knobs import LEAST_TILE, knobs_for, schedule_of
 from shmemdoctor.model import Config, Edit, Excess, Fix, Launch, Problem, Recipe, Setting
 from shmemdoctor.projects import project_path
 
-NO_CONFIG = "Auto-tuning failed: No configuration successfully compiled and passed benchmarking/validation."
+_NAMELESS = ("main", "kernel", "func")  # as a whole library may call the functions that its factories return
 _REFUSED = Problem("error", "its factory refuses this setting")
 
 
 @dataclass(frozen=True)
 class Variant:
-    """Describes the kernel of one config. One that is given to `tilelang.compile` has no call."""
+    """Describes the kernel of one config. One whose factory is not known has no call."""
 
     compilation: TileLangCompilation
     call: FactoryCall | None
-    config: Setting
+    written_config: dict[str, Any]
+    build: Callable[[tuple[tuple[str, int], ...]], Any]
+    """Compiles it to the end with these changes, and returns what launches that on a real GPU."""
+
+    @property
+    def config(self) -> Setting:
+        return {name: value for name, value in self.written_config.items() if type(value) in (int, float, bool, str)}
+
+
+@dataclass
+class Invocation:
+    """Describes one call of a kernel."""
+
+    given: tuple[Any, ...]
+    keywords: dict[str, Any]
+    named: dict[str, Any]
+    """These are all arguments, the outputs included."""
+    result: Any
+    """These are blank outputs, until a real GPU has given others."""
 
 
 class TileLangLaunch(CapturedLaunch):
     language, overflow_name = "tilelang", "InternalError"
 
-    def __init__(self, variants: Sequence[Variant], options: CaptureOptions, arguments: dict[str, Any] | None) -> None:
-        self._variants, self._options, self._arguments = variants, options, arguments
+    def __init__(self, variants: Sequence[Variant], options: CaptureOptions, invocation: Invocation | None) -> None:
+        self._variants, self._options, self._invocation = variants, options, invocation
         self.configs: list[TileLangCompilation] = [variant.compilation for variant in variants]
         self._call, self._function = variants[0].call, variants[0].compilation.function
         self.name, self._is_tuned = str(self._function.attrs["global_symbol"]), self.configs[0].is_tuned
+        if self._call and self.name in _NAMELESS:
+            self.name = self._call.code.co_name
         self.source = self._call.source if self._call else ""
 
     @property
@@ -47,7 +67,7 @@ class TileLangLaunch(CapturedLaunch):
 
     @functools.cached_property
     def schedule(self) -> dict[str, Any]:  # type: ignore[override]
-        return schedule_of(self._call.definition) if self._call else {}
+        return schedule_of(definition_of(self._call.code)) if self._call else {}
 
     def outline(self) -> Launch:
         sites, settings = self._options.sites, self._settings
@@ -65,7 +85,7 @@ class TileLangLaunch(CapturedLaunch):
             autotuned=self._is_tuned,
             constants={name: value for name, value in given.items() if name not in settings[0]},
             dtypes=parameters.dtypes_of(self._function),
-            signature=digest_of([str(one.shape) for one in self._function.buffer_map.values()])[:8],
+            signature=digest_of(_shapes(self._function))[:8],
             language=self.language,
             version=internals.version(),
         )
@@ -83,9 +103,26 @@ class TileLangLaunch(CapturedLaunch):
         except Exception:  # raised by the user's own code, which never expected this setting
             return _REFUSED
 
-    def structure(self, candidate: Candidate) -> TileFacts:
-        tiles = tuple(name for name, _ in candidate.changes if name not in self.schedule)
-        return TileFacts("unknown", "TileLang's code is not read", tiles) if tiles else TileFacts("schedule_only")
+    def untried_tiles(self, config: int) -> list[str]:
+        """Half of such an argument gives smaller buffers for the same tensors."""
+        call, written = self._variants[config].call, self.configs[config].function
+        knobs, found = {*self.space([config]).knobs, *self.schedule, *self._options.tune}, []
+        for name, value in call.values.items() if call else ():
+            if name not in knobs and type(value) is int and value % (2 * LEAST_TILE) == 0 and value > 0:
+                halved = self.compilation(Candidate(config, ((name, value // 2),)))
+                if not isinstance(halved, Problem) and _is_retiled(halved.function, written):
+                    found.append(name)
+        return found
+
+    def why_unsearched(self, config: int) -> str:
+        call = self._variants[config].call
+        if not (call and call.identity):
+            return "no setting was searched, since its factory cannot be called again. Put it under tilelang.jit"
+        if "stages" in self.schedule.values() or not _is_pipelined(self.configs[config].function):
+            return ""
+        return (
+            "its stages were not searched, since they are no plain argument of its factory. Lower them in T.Pipelined"
+        )
 
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         variant, changes = self._variants[candidate.base], dict(candidate.changes)
@@ -95,29 +132,41 @@ class TileLangLaunch(CapturedLaunch):
             who = "--tune names" if set(tiles) & set(self._options.tune) else "the author's configs list"
             fix = replace(fix, reason=f"the result with another {' and '.join(tiles)} is untested: {who} it")
         if self._is_tuned:
-            words = ", ".join(f"{name}={value!r}" for name, value in {**variant.config, **changes}.items())
-            edit = Edit(launch.definition or launch.site, f"add the config dict({words})")
+            edit = Edit(launch.definition or launch.site, _config_to_add(variant, changes))
         else:
-            words = ", ".join(f"{name}={value}" for name, value in changes.items())
-            edit = Edit(self._options.sites.shorten(variant.call.site), f"pass {words} to {variant.call.code.co_name}")
+            text = f"pass {_keywords(changes)} to {variant.call.code.co_name}"
+            edit = Edit(self._options.sites.shorten(variant.call.site), text)
         return replace(fix, edits=(edit,), recipe=recipe_for(variant.call, fix, variant.config))
 
     def overflow_error(self, excess: Excess) -> Exception:
         kind: type[Exception] = RuntimeError if self._is_tuned else internals.package().tvm.error.InternalError
-        return kind(NO_CONFIG if self._is_tuned else f"{internals.OVERFLOW} {excess.required}")
+        return kind(internals.NO_CONFIG if self._is_tuned else f"{internals.OVERFLOW} {excess.required}")
+
+    def is_refusal(self, error: Exception) -> bool:
+        return internals.OVERFLOW in str(error) or "CUDALaunch Error" in str(error)
 
     def error_line(self, launch: Launch) -> str | None:
         if self._is_tuned:
-            return f"RuntimeError: {NO_CONFIG}"
+            return f"RuntimeError: {internals.NO_CONFIG}"
         if launch.resource != "shared_memory":
             return "InternalError: CUDALaunch Error: CUDA_ERROR_INVALID_VALUE"
         size = dynamic_part(launch.buffers, launch.required or 0) if launch.buffers else launch.required
         return f"InternalError: {internals.OVERFLOW} {size}"
 
     def effects(self) -> Effects | None:
-        if self._arguments is None:
+        if self._invocation is None:
             return None
-        return Effects(f"{self.name} {self.source}", self._arguments, _written_by(self.configs[0]), (), False)
+        return Effects(f"{self.name} {self.source}", self._invocation.named, _written_by(self.configs[0]), (), False)
+
+    def launcher(self, candidate: Candidate) -> Callable[[], None] | None:
+        if (invocation := self._invocation) is None:
+            return None
+        adapter = self._variants[candidate.base].build(candidate.changes)
+
+        def launch() -> None:
+            invocation.result = adapter.func(*invocation.given, **invocation.keywords)
+
+        return launch
 
     @functools.cached_property
     def _settings(self) -> list[Setting]:
@@ -132,8 +181,8 @@ def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
         kernel=call.code.co_name,
         file=call.file,
         source=call.source,
-        specialization=digest_of(call.changed(change).values),
-        original=digest_of(call.values),
+        specialization=call.changed(change).identity,
+        original=call.identity,
         layers=int(bool(config)),
         change=change,
         was=fix.changed_from,
@@ -141,6 +190,30 @@ def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
         reach="kernel" if fix.basis == "schedule" else "launch",
         language="tilelang",
     )
+
+
+def _config_to_add(variant: Variant, changes: Mapping[str, int]) -> str:
+    """An object among a config's values cannot be printed as source, and the fix was measured with it."""
+    if len(variant.config) < len(variant.written_config):
+        return f"add a copy of the config dict({_keywords(variant.config)}, ...) with {_keywords(changes)}"
+    return f"add the config dict({_keywords({**variant.config, **changes})})"
+
+
+def _keywords(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _shapes(function: Any) -> list[str]:
+    return [str(one.shape) for one in function.buffer_map.values()]
+
+
+def _is_pipelined(function: Any) -> bool:
+    loops = (node for node in internals.nodes_of(function.body) if internals.kind_of(node) == "For")
+    return any(int(loop.annotations.get("num_stages", 0)) > 1 for loop in loops)
+
+
+def _is_retiled(function: Any, written: Any) -> bool:
+    return _shapes(function) == _shapes(written) and written_bytes(function) < written_bytes(written)
 
 
 @functools.cache

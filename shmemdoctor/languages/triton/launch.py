@@ -40,6 +40,7 @@ _REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
 class TritonLaunch(CapturedLaunch):
     language, compiler, overflow_name = "triton", f"Triton {triton.__version__}", "OutOfResources"
     schedule: ClassVar[dict[str, Kind]] = {"num_warps": "warps", "num_stages": "stages"}
+    is_ranked = True
     configs: list[TritonCompilation]
 
     def __init__(self, intercepted: InterceptedCall, options: CaptureOptions) -> None:

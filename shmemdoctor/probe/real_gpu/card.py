@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.pool import Pool
 from shmemdoctor.languages.interface import CapturedLaunch, Loader
-from shmemdoctor.model import Observation
+from shmemdoctor.model import Fix, Observation
 from shmemdoctor.runtime.impersonation import describe_as
 
 _OVERSIZED_SECONDS = 120
@@ -54,9 +55,13 @@ class Card:
                 return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
         return loader.load(compilation)
 
-    def milliseconds(self, language: str, launcher: Callable[[], None]) -> float:
+    def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
+        loader = self.loaders.get(launch.language)
+        return loader.launcher(launch, candidate, fix) if loader else launch.launcher(candidate)
+
+    def milliseconds(self, launcher: Callable[[], None]) -> float:
         with self.alone():
-            return self.loaders[language].milliseconds(launcher)
+            return self.loaders["triton"].milliseconds(launcher)  # its timer serves any language
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.limits import fits
-from shmemdoctor.analysis.observed import with_observation
+from shmemdoctor.analysis.observed import with_observation, with_outcome
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examiner, key_of
@@ -16,7 +16,7 @@ from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.timing import timed
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Choice, Excess, Fix, Launch, Observation
+from shmemdoctor.model import Choice, Excess, Fix, Launch, Notice
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.program.script import summary_of
 from shmemdoctor.probe.real_gpu.card import Card
@@ -61,10 +61,10 @@ class Executor:
                 self._time_shortlist(index, captured)
 
     def _time_shortlist(self, index: int, captured: CapturedLaunch) -> None:
-        loader, candidates = self._card.loaders[captured.language], self.examined[index].candidates
+        candidates = self.examined[index].candidates
 
         def launcher_of(fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], None] | None:
-            return loader.launcher(captured.with_tensors(copy), candidates[key_of(fix)], fix)
+            return self._card.launcher(captured.with_tensors(copy), candidates[key_of(fix)], fix)
 
         with self._card.alone():
             launch = timed(self.findings(index), captured.effects(), launcher_of, self._context.task.prefer)
@@ -72,52 +72,67 @@ class Executor:
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
-        if launch.is_refused or (config := _decisive_config(launch)) is None:
+        if self._shows_at_launch(launch) or (config := _decisive_config(launch)) is None:
             return
         observation, examined.error = self._card.observe(captured, config, is_oversized=launch.verdict == "fails")
-        launch, notice = with_observation(launch, config, observation)
-        self.publish(index, launch)
-        if notice:
-            self._context.gap(notice.code, notice.message, notice.site, notice.advice)
+        self._note(index, *with_observation(launch, config, observation))
 
     def execute(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
-        if launch.is_refused:
-            self._try_refused(index, captured)
-            return
+        is_unseen = launch.observed is None and launch.verdict in ("fits", "fails")
+        if launch.is_refused or (is_unseen and self._shows_at_launch(launch)):
+            try:
+                self._try_as_written(index, captured)
+                return
+            except Exception as error:
+                if error is not examined.error or not launch.fix:
+                    raise
         fix = (getattr(launch, self.choice) if self.choice else None) or launch.fix
         candidate = examined.candidates.get(key_of(fix)) if fix else None
         if candidate is None and launch.verdict != "fails":
-            usable = [number for number, config in enumerate(launch.configs) if config.fits]
-            candidate = Candidate(max(usable, key=lambda n: launch.configs[n].measured == "binary")) if usable else None
+            candidate = _fitting_config(launch)
         with self._round.clock_stopped():
-            launcher = self._card.loaders[captured.language].launcher(captured, candidate, fix) if candidate else None
+            launcher = self._card.launcher(captured, candidate, fix) if candidate else None
         if launcher is None:
             raise examined.error or _error_of(launch, captured)
         launcher()
         if fix and self.timings is not None and index not in self.timings:
-            self.timings[index] = self._card.milliseconds(captured.language, launcher)
+            self.timings[index] = self._card.milliseconds(launcher)
 
-    def _try_refused(self, index: int, captured: CapturedLaunch) -> None:
-        """The driver refuses such a launch at once, so making it shows whether the prediction holds."""
+    def _shows_at_launch(self, launch: Launch) -> bool:
+        """Tells whether loading the kernel says nothing of this outcome."""
+        return launch.is_refused or launch.language not in self._card.loaders
+
+    def _try_as_written(self, index: int, captured: CapturedLaunch) -> None:
+        """The driver refuses a launch at once, so making it shows whether the prediction holds."""
         examined, launch = self.examined[index], self.examined[index].found.launch
-        config = next(number for number, one in enumerate(launch.configs) if one.resource == launch.resource)
         if launch.resource == "cooperative_grid" and self._context.device != self._context.task.host:
             examined.error = RuntimeError(launch.causes[0].message)  # this card has other multiprocessors
             raise examined.error
+        failing = (Candidate(n) for n, one in enumerate(launch.configs) if one.resource == launch.resource)
+        candidate = next(failing) if launch.verdict == "fails" else _fitting_config(launch)
         with self._round.clock_stopped():
-            launcher = self._card.loaders[captured.language].launcher(captured, Candidate(config), None)
+            launcher = self._card.launcher(captured, candidate, None) if candidate else None
         if launcher is None:
             return
         try:
             launcher()
-        except RuntimeError as error:
-            examined.error = error
-            self.publish(index, replace(launch, observed=Observation(False, error=summary_of(error), agrees=True)))
+        except Exception as error:
+            if captured.is_refusal(error):
+                examined.error = error
+                self._note(index, *with_outcome(launch, summary_of(error)))
             raise
-        self.publish(index, replace(launch, observed=Observation(True, agrees=False)))
-        message = f"THE PREDICTION WAS WRONG: the driver should have refused {launch.kernel}, and launched it"
-        self._context.gap("prediction-differs", message, launch.site, "please report this")
+        self._note(index, *with_outcome(launch, None))
+
+    def _note(self, index: int, launch: Launch, notice: Notice | None) -> None:
+        self.publish(index, launch)
+        if notice:
+            self._context.gap(notice.code, notice.message, notice.site, notice.advice)
+
+
+def _fitting_config(launch: Launch) -> Candidate | None:
+    usable = [number for number, config in enumerate(launch.configs) if config.fits]
+    return Candidate(max(usable, key=lambda n: launch.configs[n].measured == "binary")) if usable else None
 
 
 def _decisive_config(launch: Launch) -> int | None:

@@ -7,7 +7,7 @@ from shmemdoctor.model import Evidence, Fix, Launch
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.content.findings import Finding, Variant
 
-WAYS_OUT = ("half-precision-fits", "fits-elsewhere")
+WAYS_OUT = ("half-precision-fits", "unsearched", "untried-tiles", "fits-elsewhere")
 _MOST_SHOWN = 3
 
 
@@ -193,10 +193,10 @@ def _has_recipe(launch: Launch) -> bool:
 
 
 def _can_be_healed(launch: Launch) -> bool:
-    """`run` has no `--tune`, follows no other autotuner than Triton's, and ends with a compiler that aborts."""
-    is_followed = launch.language == "triton" or (launch.language == "tilelang" and not launch.autotuned)
+    """`run` has no `--tune`, does not follow Helion's open search, and ends with a compiler that aborts."""
+    is_open_search = launch.language == "helion" and launch.autotuned and len(launch.configs) == 1  # its default
     is_tuned = launch.fix is not None and launch.fix.basis in ("test", "vouched")
-    return launch.verdict == "fails" and is_followed and not is_tuned
+    return launch.verdict == "fails" and not (is_tuned or is_open_search)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -150,7 +150,8 @@ def _draw_configs(page: Page, launch: Launch, *, in_full: bool) -> None:
     varying = [name for name in configs[0].setting if words.varies(name, launch)]
     fixed = {name: value for name, value in configs[0].setting.items() if name not in varying}
     if len(configs) == 1:
-        page.line(words.setting_text(fixed), indent=2, label=("setting: ", "bold"))
+        if fixed:
+            page.line(words.setting_text(fixed), indent=2, label=("setting: ", "bold"))
         return
     summary = [f"{len(configs)} to autotune", *([f"all with {words.setting_text(fixed)}"] if fixed else [])]
     page.line(", ".join(summary), indent=2, label=("configs: ", "bold"))

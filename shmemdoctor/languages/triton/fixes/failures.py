@@ -27,16 +27,13 @@ class TritonFailure(Failure):
     def __init__(self, kernel: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], error: Exception) -> None:
         self._call, self._layers, self.error = Call(kernel, arguments, keywords), layers_of(kernel), error
         self.name, self.source = self._layers[-1].__name__, identity_of(self._layers[-1]).digest[:DIGEST_LENGTH]
-        self.identity = kernel, str(error)
-        if isinstance(error, OutOfResources):
-            self.excess = Excess(error.name.replace(" ", "_"), error.required, error.limit)
+        self.identity, self.excess = (kernel, str(error)), excess_in(error)
 
     def device(self) -> Device:
         return current_device()
 
     def effects(self) -> Effects:
-        roles = roles_of(self._layers[-1])
-        return Effects(self.name, self._call.named, roles.written, (), roles.follows_addresses)
+        return effects_of(self._call)
 
     def launcher(self, fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], object] | None:
         tuner = next((layer for layer in self._layers if isinstance(layer, Autotuner)), None)
@@ -77,6 +74,18 @@ class TritonFailure(Failure):
             if may_be_avoided(error):
                 return None
             raise
+
+
+def excess_in(error: Exception) -> Excess | None:
+    if not isinstance(error, OutOfResources):
+        return None
+    return Excess(error.name.replace(" ", "_"), error.required, error.limit)
+
+
+def effects_of(call: Call) -> Effects:
+    function = layers_of(call.layer)[-1]
+    roles = roles_of(function)
+    return Effects(function.__name__, call.named, roles.written, (), roles.follows_addresses)
 
 
 def current_device() -> Device:

@@ -1,0 +1,1 @@
+"""Finds the block sizes on which a kernel's result may depend."""
