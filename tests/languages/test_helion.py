@@ -234,6 +234,13 @@ def test_run_heals_a_launch_without_repeating_its_host_code(heal):
     assert [one["stages"] for one in again.json["own_launcher"]] == [3, 3]
 
 
+@pytest.mark.download
+def test_run_heals_a_finite_search_that_the_program_has_made_itself(heal):
+    result = heal("own_list")
+    assert [one["stages"] for one in result.json["own_list"]][-2:] == [3, 3]
+    assert result.err.count("  healed: num_stages 5 -> 3") == 1
+
+
 def test_a_release_whose_hook_has_moved_is_a_gap(tmp_path):
     (tmp_path / "library/helion").mkdir(parents=True)
     (tmp_path / "library/helion/__init__.py").write_text("class Config: pass\n")

@@ -112,7 +112,7 @@ def test_run_heals_helion_and_leaves_an_autotuner_that_has_a_config(tmp_path, is
 
 
 @with_helion
-@pytest.mark.parametrize("kind", ["deep", "wide", "own_launcher", "no_config_fits"])
+@pytest.mark.parametrize("kind", ["deep", "wide", "own_launcher", "no_config_fits", "own_list"])
 def test_run_heals_helion_as_another_gpu(isolated, kind):
     result = isolated("run", "--device", "rtx4090", SCRIPTS / "helion_healed.py", kind)
     assert (result.code, result.err.count("  healed: ")) == (0, 1), result.err

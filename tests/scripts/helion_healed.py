@@ -4,6 +4,7 @@ import json
 import sys
 
 import helion
+import helion.autotuner
 import helion_kernels
 import torch
 
@@ -53,6 +54,16 @@ def own_launcher():
 
 def no_config_fits():
     check(helion_kernels.matmul, *({"block_sizes": [16, 256, 64], "num_stages": n} for n in (5, 6)), depth=512)
+
+
+def own_list():
+    """The program gives the configs to a search of Helion's, and none to the kernel."""
+    configs = [helion.Config(block_sizes=[16, 256, 64], num_stages=stages) for stages in (5, 6)]
+
+    def search(bound, arguments, **_):
+        return helion.autotuner.FiniteSearch(bound, arguments, configs)
+
+    check(helion_kernels.matmul, depth=768, autotuner_fn=search)
 
 
 def own_fallback():

@@ -98,9 +98,6 @@ class LaunchFailure(_HelionFailure):
 class TunerFailure(_HelionFailure):
     overflow_name, is_from_autotuner = "an error of Helion's autotuner", True
 
-    def __init__(self, bound: Any, arguments: tuple[Any, ...], error: Exception) -> None:
-        super().__init__(bound, arguments, error, bound.kernel.configs)
-
     def retry(self, entries: Sequence[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> tuple[Any] | None:
         """The working config becomes the winner."""
         entry, config = self._healed(entries)

@@ -4,6 +4,7 @@ import functools
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ from shmemdoctor.source import sites
 KNOWN_TO_WORK = "1.0.0, 1.4.0, 1.5.1 and 1.6.1"
 _BOUND = "helion.runtime.kernel:BoundKernel"
 _CONFIG = "helion.runtime.config:Config"
+_FINITE_SEARCH = "helion.autotuner:FiniteSearch"
 _METHODS = ("compile_config", "to_triton_code", "autotune", "set_config", "ensure_config_exists", "config_spec")
 _HOOKS = (f"{_CONFIG}.from_dict", *(f"{_BOUND}.{name}" for name in (*_METHODS, "_require_implicit_config")))
 _ATTEMPTS = "helion.autotuner.benchmark_provider:_MAX_REFERENCE_BASELINE_ATTEMPTS"
@@ -87,7 +89,14 @@ def own_choices(bound: Any, arguments: tuple[Any, ...], options: dict[str, Any])
         return [tuner.autotune()]
     if not type(search).__module__.startswith("helion."):
         return []
-    return list(search.configs) if isinstance(search, find("helion.autotuner:FiniteSearch")) else None
+    return list(search.configs) if isinstance(search, find(_FINITE_SEARCH)) else None
+
+
+def failed_choices(error: Exception) -> list[Any]:
+    """Returns the configs of the finite search that has raised this error, if one has."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    search = next((one for one in owners if isinstance(one, pkgutil.resolve_name(_FINITE_SEARCH))), None)
+    return list(getattr(search, "configs", ()))
 
 
 def reference_configs(bound: Any) -> Iterator[Any]:

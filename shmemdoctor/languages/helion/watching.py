@@ -40,8 +40,10 @@ def watch(rescue_launch: Rescue, rescue_tuner: Rescue) -> None:
         try:
             return original(bound, arguments, force=force, **options)
         except Exception as error:
-            is_listed = bound.settings.backend == "triton" and bound.kernel.configs and not force
-            if not (is_listed and (rescued := rescue_tuner(bound, bound.kernel.normalize_args(*arguments), error))):
+            listed = internals.failed_choices(error) or ([] if force else bound.kernel.configs)
+            if bound.settings.backend != "triton" or not listed:
+                raise
+            if not (rescued := rescue_tuner(bound, bound.kernel.normalize_args(*arguments), error, listed)):
                 raise
         return rescued[0]
 
