@@ -119,6 +119,17 @@ def test_a_fix_is_an_edit_of_the_config(oversized):
 
 
 @pytest.mark.download
+def test_a_kernel_with_no_config_is_given_a_short_one_that_needs_what_was_measured(library, tmp_path):
+    call = KERNELS + "helion.kernel(k.product_at_once, {})(*[k.halves(1024, 1024)] * 2)"
+    _, run = check(write_script(tmp_path, call.format('autotune_effort="none"')), library, "--prefer", "closest")
+    fix = run["launches"][0]["closest"]
+    argument = fix["edits"][0]["text"].removeprefix("pass ").removesuffix(" to helion.kernel")
+    assert "indexing" not in argument
+    code, run = check(write_script(tmp_path, call.format(argument)), library, "--quick")
+    assert (code, run["launches"][0]["required"], run["compilations"]) == (0, fix["shared"], 0)
+
+
+@pytest.mark.download
 def test_a_block_size_that_shapes_the_result_is_not_turned(oversized):
     by_blocks = oversized[1][2]
     assert by_blocks["closest"]["edits"][0]["text"] == "write block_sizes=[32, 32, 512] in this config"

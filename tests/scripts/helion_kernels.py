@@ -20,6 +20,13 @@ def matmul(a, b):
     return out
 
 
+def product_at_once(a, b):
+    out = a.new_empty(a.size(0), b.size(1))
+    for rows, cols in hl.tile(out.size()):
+        out[rows, cols] = a[rows, :] @ b[:, cols]
+    return out
+
+
 def doubled_product(a, b):
     """Its host code changes an argument and a global before the launch, and so must not run twice."""
     a.mul_(2)

@@ -1,5 +1,6 @@
 """Translates between a `helion.Config`, which holds lists, and a setting, which holds scalars."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,6 +22,17 @@ def completed(bound: Any, config: Any) -> Any:
     full = internals.config_class().from_dict(copy.deepcopy(dict(config)))
     bound.config_spec.normalize(full)
     return full
+
+
+def shortened(bound: Any, config: Any) -> Any:
+    """Leaves out what Helion would fill in alike. Its own `minimize` compares with other defaults than those."""
+    full = completed(bound, config)
+    kept = dict(full)
+    for key in sorted(kept.keys() - {BLOCKS, "num_warps", "num_stages"}):
+        rest = {name: value for name, value in kept.items() if name != key}
+        with contextlib.suppress(Exception):  # Helion refuses the others without it
+            kept = rest if dict(completed(bound, rest)) == dict(full) else kept
+    return as_config(kept)
 
 
 def setting_of(bound: Any, config: Any) -> Setting:

@@ -101,7 +101,8 @@ class HelionLaunch(CapturedLaunch):
         if site := self._written_at(candidate.base):
             edit = Edit(site, f"write {configs.spelled(variant.host.config, fix.changed_from)} in this config")
         else:
-            edit = Edit(self._definition, f"pass config={variant.host.config!r} to helion.kernel")
+            config = configs.shortened(self._bound, variant.host.config)
+            edit = Edit(self._definition, f"pass config={config!r} to helion.kernel")
         is_retiled = any(name.startswith(configs.BLOCKS) for name in fix.changed_from)
         return replace(
             fix,
