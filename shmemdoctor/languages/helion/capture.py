@@ -1,7 +1,8 @@
 """Reports each call of a Helion kernel with every config that its autotuner would time."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shmemdoctor.analysis.limits import fits
@@ -69,12 +70,8 @@ class Capture:
     def _bind(self, initialise: Any, bound: Any, kernel: Any, *arguments: Any, **keywords: Any) -> None:
         if (backend := kernel.settings.backend) != "triton":
             self._gap(kernel, f"it uses Helion's {backend} backend", "give it the backend triton for this check")
-        try:
-            with traced():
-                initialise(bound, kernel, *arguments, **keywords)
-        except Exception as error:
-            self._failed(kernel, error)
-            raise
+        with self._gap_on_error(kernel), traced():
+            initialise(bound, kernel, *arguments, **keywords)
 
     def _generate(self, generate: Any, *arguments: Any, **keywords: Any) -> Any:
         with traced():
@@ -83,12 +80,9 @@ class Capture:
     def _compile(self, compile_: Any, bound: Any, config: Any = None, **keywords: Any) -> Any:
         if bound.settings.backend != "triton":
             return compile_(bound, config, **keywords)
-        try:
+        with self._gap_on_error(bound.kernel):
             config = bound._require_implicit_config() if config is None else configs.as_config(config)
             host = Host(bound, config, functools.partial(compile_, **keywords), self._options)
-        except Exception as error:
-            self._failed(bound.kernel, error)
-            raise
         return Runner([host], HelionLaunch, self._options, self._sink)
 
     def _autotune(self, _: Any, bound: Any, arguments: Any, *, force: bool = True, **options: Any) -> Any:
@@ -115,11 +109,8 @@ class Capture:
             if bound.settings.autotune_effort == "none":
                 return [bound.config_spec.default_config()], False
             bound.settings.check_autotuning_disabled()
-            try:
+            with self._gap_on_error(bound.kernel):
                 listed = internals.own_choices(bound, arguments, options)
-            except Exception as error:
-                self._failed(bound.kernel, error)
-                raise
             if listed is None:
                 return self._searched(bound, arguments), True
             if not listed:
@@ -163,11 +154,16 @@ class Capture:
         with self._sink.blame():
             return fits(self._sink.footprint(host.rehearse(arguments).compilation, "allocation"), self._options.device)
 
-    def _failed(self, kernel: Any, error: Exception) -> None:
-        """This is said at once, since the script may catch the error and go on by another path."""
-        summary = next(iter(str(error).strip().splitlines()), "")
-        advice = "mend that error" if self._options.host else "if it works on a GPU, check it there with --execute"
-        self._gap(kernel, f"Helion failed with {type(error).__name__}: {summary:.300}", advice)
+    @contextlib.contextmanager
+    def _gap_on_error(self, kernel: Any) -> Iterator[None]:
+        """The gap is left at once, since the script may catch the error and go on by another path."""
+        try:
+            yield
+        except Exception as error:
+            summary = next(iter(str(error).strip().splitlines()), "")
+            advice = "mend that error" if self._options.host else "if it works on a GPU, check it there with --execute"
+            self._gap(kernel, f"Helion failed with {type(error).__name__}: {summary:.300}", advice)
+            raise
 
     def _gap(self, kernel: Any, reason: str, advice: str) -> None:
         site = internals.users_line(self._options.sites)

@@ -66,10 +66,13 @@ def users_line(shown: sites.Sites) -> str:
     return shown.of(sites.user_frame_outside(is_helions))
 
 
+def is_in_helion(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__", "")).startswith("helion.")
+
+
 def is_running(*functions: str) -> bool:
     """Tells whether one of Helion's functions with these names is on the stack."""
-    frames = (frame for frame in sites.frames() if frame.f_code.co_name in functions)
-    return any(frame.f_globals.get("__name__", "").startswith("helion.") for frame in frames)
+    return any(is_in_helion(frame) for frame in sites.frames() if frame.f_code.co_name in functions)
 
 
 def own_choices(bound: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any] | None:

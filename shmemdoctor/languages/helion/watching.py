@@ -28,9 +28,7 @@ def watch(rescue_launch: Rescue, rescue_tuner: Rescue) -> None:
     def compile_config(original: Any, bound: Any, config: Any = None, **options: Any) -> Any:
         host, caller = original(bound, config, **options), next(sites.frames())
         # The autotuner must see its configs fail, so only the one that Helion or the program settles on is watched.
-        is_helions = (
-            caller.f_globals.get("__name__", "").startswith("helion.") and caller.f_code.co_name != "set_config"
-        )
+        is_helions = internals.is_in_helion(caller) and caller.f_code.co_name != "set_config"
         if is_helions or bound.settings.backend != "triton" or not internals.launcher_of(host):
             return host
         config = bound._require_implicit_config() if config is None else config

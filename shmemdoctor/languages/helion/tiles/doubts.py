@@ -14,11 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from shmemdoctor.languages.helion.configs import BLOCKS, element
 from shmemdoctor.languages.helion.tiles.model import PICKS, Model, agree
-from shmemdoctor.languages.helion.tiles.nodes import (
-    LOOPS,
-    DoubtError,
-    name_of,
-)
+from shmemdoctor.languages.helion.tiles.nodes import LOOPS, DoubtError, name_of
 
 REGISTERED = "it comes from hl.register_block_size, so the kernel may size its buffers by it"
 _WHOLE, _CUT = [(0, 1, 2)], [(0,), (1, 2)]
