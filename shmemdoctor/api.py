@@ -14,21 +14,19 @@ from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
 from shmemdoctor.files.fixes import start_fixes
 from shmemdoctor.gate.scripts import Script, Sweep, swept
-from shmemdoctor.gate.settings import Names, Settings, choice_named, names_in
+from shmemdoctor.gate.settings import Names, Paths, Settings, choice_named, names_in
 from shmemdoctor.hooks.startup.sitecustomize import RUN
 from shmemdoctor.known_cases import as_reported as reporting
 from shmemdoctor.known_cases.registry import Case, find_case, load_cases
 from shmemdoctor.known_cases.smoke import expectations_of
 from shmemdoctor.model import Choice, Device, Report
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Program, Task
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Allowances, Program, Task
 from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import toolchains_for
 from shmemdoctor.runtime import applying
 from shmemdoctor.runtime.attach import heal_from_now_on
-
-Folders = str | Path | Sequence[str | Path]
 
 
 def check(
@@ -54,6 +52,9 @@ def check(
     until_quiet: float | None = None,
     gpus: int | None = None,
     prefer: Choice | None = None,
+    allow_write: Paths = (),
+    allow_network: bool = False,
+    sandbox: bool = True,
     progress: Progress | None = None,
 ) -> Report:
     """Runs a program on each device's virtual GPU, and measures every launch.
@@ -69,6 +70,7 @@ def check(
     )
     settings = Settings(scripts=scripts, timeout=timeout, until_quiet=until_quiet, gpus=gpus)
     settings = settings.with_flags(devices=devices, triton=triton, tune=tune)
+    settings = settings.with_flags(allow_write=allow_write, allow_network=allow_network, has_sandbox=sandbox)
     ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
     settings = settings.with_flags("--", fixes=fixes, prefer=prefer, **ruling)
     return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
@@ -78,19 +80,22 @@ def scan(
     *,
     devices: Names = (),
     triton: Names = (),
-    cases: Folders = (),
+    cases: Paths = (),
     smoke: bool = False,
     diagnose: bool = True,
     execute: bool | None = None,
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    allow_write: Paths = (),
+    allow_network: bool = False,
+    sandbox: bool = True,
     progress: Progress | None = None,
 ) -> Report:
     """Measures every case on `devices` and the common ones. `smoke` checks each against its manifest instead.
 
     Without `diagnose` it is much faster: a run that fails has no map, cause or fix, and may omit launches that fit.
     """
-    effort = effort_for("default", jobs, timeout, names_in(triton))
+    effort = effort_for("default", jobs, timeout, names_in(triton), _allowances(allow_write, allow_network, sandbox))
     known, progress = load_cases(_folders(cases)), progress or Progress()
     placement = Placement(devices, execute, progress)
     asked = placement.asked or placement.local
@@ -118,13 +123,16 @@ def reproduce(
     execute: bool | None = None,
     devices: Names = (),
     triton: Names = (),
-    cases: Folders = (),
+    cases: Paths = (),
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    allow_write: Paths = (),
+    allow_network: bool = False,
+    sandbox: bool = True,
     progress: Progress | None = None,
 ) -> Report:
     """Measures one case, by default on the device that shows its failure and on the local GPUs."""
-    effort = effort_for("default", jobs, timeout, names_in(triton))
+    effort = effort_for("default", jobs, timeout, names_in(triton), _allowances(allow_write, allow_network, sandbox))
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
@@ -174,6 +182,10 @@ def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None)
     heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer)
 
 
+def _allowances(allow_write: Paths, allow_network: bool, sandbox: bool) -> Allowances:
+    return Settings(allow_network=allow_network, has_sandbox=sandbox).with_flags(allow_write=allow_write).allowances
+
+
 def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     program, tolerance = Program("case", str(case.script)), (case.rtol, case.atol)
     host = None if case.kind == "tilelang" else placement.host(device)  # executing it would need nvcc
@@ -188,5 +200,5 @@ def _distinct(devices: Sequence[Device]) -> list[Device]:
     return list(by_label.values())
 
 
-def _folders(folders: Folders) -> Sequence[str | Path]:
+def _folders(folders: Paths) -> Sequence[str | Path]:
     return [folders] if isinstance(folders, (str, Path)) else folders

@@ -1,8 +1,6 @@
 """Checks a project's scripts, or its test suite, under its settings."""
 
 import itertools
-import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,28 +11,17 @@ from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_b
 from shmemdoctor.files.fixes import read_fixes, stored_vetoes
 from shmemdoctor.files.writing import require_writable
 from shmemdoctor.gate.rulings import ruled
-from shmemdoctor.gate.scripts import Script
 from shmemdoctor.gate.settings import MOST_GPUS, Settings
 from shmemdoctor.model import Report
-from shmemdoctor.projects import project_path
-from shmemdoctor.protocol import Program, Spread, Task, Thoroughness
+from shmemdoctor.protocol import Spread, Task, Thoroughness
 from shmemdoctor.report import words
 from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
-from shmemdoctor.runner.programs import program_for
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.reruns.patches import write_patch
 from shmemdoctor.runner.session import Interrupted
 from shmemdoctor.runner.toolchains import toolchains_for
-
-
-@dataclass(frozen=True)
-class _Subject:
-    program: Program
-    name_in_project: str
-    arguments: tuple[str, ...]
-    sweep: dict[str, str]
-    command: tuple[str, ...] = ()
+from shmemdoctor.subjects import Subject, described, subjects_of, suite_subject
 
 
 @dataclass(frozen=True)
@@ -52,27 +39,17 @@ class Check:
     new_patch: Path | None = None
 
     def of_scripts(self, progress: Progress) -> Report:
-        subjects = {}
-        for script in self.settings.scripts:
-            for sweep, arguments in script.variants():
-                program = program_for(
-                    script.target, arguments, module=script.is_module, command=script.is_command, folder=script.folder
-                )
-                is_whole = script.folder or sweep or program.kind == "command"
-                name = shlex.join((script.target, *arguments)) if is_whole else script.target
-                is_file = program.kind != "module" and (program.kind != "command" or os.sep in script.target)
-                own = project_path(Path(script.folder or "", script.target)) if is_file else script.target
-                subjects[name] = _Subject(program, own, arguments, sweep, _command_of(script, program, arguments))
-        return self._run(subjects, None, progress)
+        return self._run(subjects_of(self.settings.scripts), None, progress)
 
     def of_suite(self, arguments: Sequence[str], spread: Spread, progress: Progress) -> Report:
-        subjects = {"pytest": _Subject(Program("suite", "pytest", tuple(arguments)), "pytest", tuple(arguments), {})}
-        return replace(self._run(subjects, spread, progress), command="pytest")
+        return self._run(suite_subject(arguments), spread, progress)
 
-    def _run(self, subjects: dict[str, _Subject], spread: Spread | None, progress: Progress) -> Report:
+    def _run(self, subjects: dict[str, Subject], spread: Spread | None, progress: Progress) -> Report:
         settings = self.settings
         until_quiet = None if spread else settings.until_quiet
-        effort = effort_for(self._thoroughness(), self.jobs, settings.timeout, settings.triton, until_quiet)
+        effort = effort_for(
+            self._thoroughness(), self.jobs, settings.timeout, settings.triton, settings.allowances, until_quiet
+        )
         effort = replace(effort, map_all=self.map_all)
         if settings.gpus is not None and not 1 <= settings.gpus <= MOST_GPUS:
             raise UsageError(f"--gpus must be between 1 and {MOST_GPUS}, not {settings.gpus}")
@@ -104,9 +81,9 @@ class Check:
             tasks.append(replace(task, headroom=settings.headroom.of(device.shared_memory), spread=spread or Spread()))
         toolchains = toolchains_for(settings.triton, progress)
         try:
-            report = _described(measure(tasks, effort, toolchains, progress, portable=spread is None), subjects)
+            report = described(measure(tasks, effort, toolchains, progress, portable=spread is None), subjects)
         except Interrupted as interrupt:
-            raise Interrupted(ruled(_described(interrupt.report, subjects), settings, baseline)) from None
+            raise Interrupted(ruled(described(interrupt.report, subjects), settings, baseline)) from None
         if self.new_baseline:
             written = write_baseline(report, self.new_baseline)
             progress.note(f"recorded {words.count(written, 'launch')} in {self.new_baseline}")
@@ -133,18 +110,3 @@ class Check:
             where = f"; --no-config sets {self.settings.file} aside" if self.settings.file else ""
             raise UsageError(f"a baseline or a headroom needs every config measured, which --quick leaves out{where}")
         return "quick" if self.quick else "confirm" if self.confirm else "default"
-
-
-def _command_of(script: Script, program: Program, arguments: tuple[str, ...]) -> tuple[str, ...]:
-    starts = {"script": ("python",), "module": ("python", "-m"), "command": ()}
-    is_here = script.folder is None or script.folder.resolve() == Path.cwd()
-    return (*starts[program.kind], script.target, *arguments) if is_here and program.kind in starts else ()
-
-
-def _described(report: Report, subjects: dict[str, _Subject]) -> Report:
-    runs = (
-        replace(run, program=own.name_in_project, arguments=own.arguments, sweep=own.sweep, command=own.command)
-        for run in report.runs
-        for own in [subjects[run.subject]]
-    )
-    return replace(report, runs=tuple(runs))

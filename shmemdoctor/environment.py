@@ -17,7 +17,7 @@ from shmemdoctor.devices.detection import Detection, detect, torch_build
 from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.languages import SELF_TEST
 from shmemdoctor.model import Device
-from shmemdoctor.protocol import Program, Task
+from shmemdoctor.protocol import Allowances, Program, Task
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort, run_tasks
@@ -54,6 +54,7 @@ def survey() -> Environment:
     tests: dict[str, Callable[[], str]] = {
         "measure for NVIDIA GPUs": lambda: _self_test(find_device("a100"), None),
         "measure for AMD GPUs": lambda: _self_test(find_device("mi300x"), None),
+        "check in a sandbox": _sandbox_test,
         "execute": lambda: _execution_test(detection),
     }
     with ThreadPoolExecutor() as threads:
@@ -85,11 +86,18 @@ def _ability(name: str, test: Callable[[], str]) -> Ability:
 
 def _self_test(device: Device, host: Device | None) -> str:
     task = Task("self-test", Program("script", str(SELF_TEST)), device, host=host)
-    (run,) = run_tasks([task], Effort(timeout=120), Progress())
+    (run,) = run_tasks([task], Effort(timeout=120, allowances=Allowances(has_sandbox=False)), Progress())
     if run.verdict != "fits":
         problems = [launch.problem.message for launch in run.launches if launch.problem]
         raise RuntimeError([*problems, *(gap.message for gap in run.gaps), run.verdict][0])
     return f"a test kernel {'ran on' if host else 'compiled for'} {device.label}"
+
+
+def _sandbox_test() -> str:
+    task = Task("self-test", Program("command", "true"), find_device("a100"))
+    (run,) = run_tasks([task], Effort("capture", timeout=120), Progress())
+    has_wall = run.sandbox and run.sandbox.protection == "full"
+    return f"writes are redirected, {'with' if has_wall else 'without'} Landlock as a wall"
 
 
 def _execution_test(detection: Detection) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Choice, Config, Device, Launch, Notice, Paste, Setting, SuiteItem, Veto
+from shmemdoctor.model import Choice, Config, Device, Launch, Notice, Paste, Protection, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
 
 DEFAULT_TIMEOUT = 600.0
@@ -63,8 +63,6 @@ class Task:
     """If there are any, nothing else is examined."""
     host: Device | None = None
     """This is the local GPU that executes it."""
-    private_home: bool = False
-    """Says whether the script gets a home folder that is thrown away."""
     tolerance: tuple[float, ...] = ()
     """A case that is executed may differ from its reference by these, relative and absolute."""
     headroom: int = 0
@@ -89,6 +87,16 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Allowances:
+    """Holds what the user lets a checked program do for real."""
+
+    paths: tuple[str, ...] = ()
+    """Changes at and below these are real. They have no links."""
+    network: bool = False
+    has_sandbox: bool = True
+
+
+@dataclass(frozen=True)
 class Plan:
     tasks: tuple[Task, ...]
     folder: str
@@ -101,6 +109,7 @@ class Plan:
     """Says whether launches that fit get a memory map too."""
     until_quiet: float | None = None
     """A program is stopped when it has launched nothing new for so many seconds."""
+    allowances: Allowances = Allowances()
 
     @property
     def stop_file(self) -> Path:
@@ -192,6 +201,14 @@ class Stopped:
 
 
 @dataclass(frozen=True)
+class Contained:
+    """Says how a start of the program was kept from harm, and the paths whose changes were thrown away."""
+
+    protection: Protection
+    discarded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Restarted:
     """The script starts again."""
 
@@ -223,7 +240,7 @@ class Finished:
 
 
 SuiteEvent = Collected | LaunchInTest | ItemEnded
-RoundEvent = Abandoned | Stopped | Restarted
+RoundEvent = Abandoned | Stopped | Contained | Restarted
 LaunchEvent = Found | LaunchRelied | LaunchInProcess | SharedWinner
 Event = Ready | Unusable | Noticed | Printed | Compiled | Finished | RoundEvent | LaunchEvent | SuiteEvent
 _EVENTS = {event.__name__: event for event in get_args(Event)}

@@ -137,3 +137,49 @@ def is_within(old, new):
     if isinstance(old, list):
         return len(old) == len(new) and all(map(is_within, old, new))
     return old == new
+
+
+def restricted(kinds):
+    """The words that run a command as in Docker, as a plain user, or on a kernel that lacks something."""
+    return [sys.executable, str(SCRIPTS / "restricted.py"), kinds] if kinds else []
+
+
+def give_to_plain_user(folder):
+    if os.geteuid() == 0:
+        subprocess.run(["chown", "-hR", "65534:65534", folder], check=True)
+
+
+def state_of(folder):
+    """All that could differ in a tree. The time of change shows even a write that was undone."""
+    states = {}
+    for path in (Path(folder), *Path(folder).rglob("*")):
+        status = path.lstat()
+        content = os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+        states[str(path.relative_to(folder))] = content, status.st_mode, status.st_mtime_ns, status.st_ctime_ns
+    return states
+
+
+@dataclass
+class Enclosed:
+    code: int
+    out: str
+    err: str
+    gaps: list
+    discarded: list
+    protection: str
+
+
+def enclosed(*command, cwd, where="", allow=(), network=False, **environment):
+    """Runs a command in the sandbox alone, which takes no import of torch."""
+    allowances = json.dumps({"paths": list(map(str, allow)), "network": network})
+    words = [*restricted(where), sys.executable, SCRIPTS / "enclosed.py", allowances, *command]
+    done = subprocess.run(
+        words, cwd=cwd, env=marked_environment(**environment), capture_output=True, text=True, timeout=200
+    )
+    out, _, lines = done.stdout.rpartition("\nevents:")
+    events = [json.loads(line)[1:] for line in lines.splitlines() if line]
+    gaps = [(data["notice"]["code"], data["notice"]["message"]) for kind, data in events if kind == "Noticed"]
+    end = next((data for kind, data in events if kind == "Contained"), None)
+    assert end, done.stderr
+    discarded = [os.path.relpath(path, cwd) for path in end["discarded"]]
+    return Enclosed(done.returncode, out, done.stderr, gaps, discarded, end["protection"])

@@ -9,8 +9,8 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "shmemdoctor"
-BASE = {"_version", "errors", "files", "hooks", "model", "projects", "protocol"}
-API = {"__init__", "api", "checking", "environment", "explaining"}
+BASE = {"_version", "errors", "files", "hooks", "model", "projects", "protocol", "redaction"}
+API = {"__init__", "api", "checking", "environment", "explaining", "subjects"}
 OUTER = {"report", "logs", "known_cases", "cuda", "runner", "devices", "gate", "analysis"}
 INNER = {"languages", "languages.interface", "tensors", "source", "isolation", "analysis"}
 SCRIPT = {"runtime", "examination", *INNER}
@@ -29,15 +29,15 @@ MAY_IMPORT = {
     "report": {"analysis"} | BASE,
     "logs": {"known_cases", "devices"} | BASE,
     "known_cases": {"runner", "devices"} | BASE,
-    "cuda": {"cuda.tools", "runner", "analysis"} | BASE,
+    "cuda": {"cuda.tools", "runner", "analysis", "sandbox", "isolation"} | BASE,
     "cuda.tools": BASE,
-    "runner": {"devices", "analysis", "patching"} | BASE,
+    "runner": {"sandbox", "devices", "analysis", "patching"} | BASE,
     "patching": {"analysis"} | BASE,
-    "probe": PROBE | SCRIPT | BASE,
+    "probe": {"sandbox"} | PROBE | SCRIPT | BASE,
     "probe.suite": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
     "probe.real_gpu": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
     "probe.virtual_gpu": {"probe.program"} | SCRIPT | BASE,
-    "probe.program": SCRIPT | BASE,
+    "probe.program": {"sandbox"} | SCRIPT | BASE,
     "runtime": {"devices", "report"} | SCRIPT | BASE,
     "examination": INNER | BASE,
     "languages": {"languages.interface", "hooks"},
@@ -48,8 +48,10 @@ MAY_IMPORT = {
     "languages.cute": TRITON | BASE,
     "languages.interface": {"analysis", "source", "isolation"} | BASE,
     **dict.fromkeys(("devices", "gate", "tensors", "source", "isolation"), BASE),
+    "sandbox": {"isolation"} | BASE,
     "analysis": {"model"},
-    "files": {"model", "errors", "projects"},
+    "redaction": {"projects"},
+    "files": {"model", "errors", "projects", "redaction"},
     "protocol": {"model"},
     **dict.fromkeys(("model", "errors", "projects", "hooks", "_version"), frozenset()),
 }

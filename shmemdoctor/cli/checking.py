@@ -11,10 +11,13 @@ import typer
 import shmemdoctor
 from shmemdoctor.cli.exits import Exit, exit_of_check
 from shmemdoctor.cli.options import (
+    AllowNetwork,
+    AllowWrite,
     Devices,
     Format,
     Jobs,
     Module,
+    NoSandbox,
     Output,
     Prefer,
     ScriptArguments,
@@ -26,6 +29,7 @@ from shmemdoctor.cli.options import (
 from shmemdoctor.cli.output import Destination
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.writing import require_writable
+from shmemdoctor.gate.outputs import require_spared
 from shmemdoctor.model import Report
 from shmemdoctor.report import FORMATS, words
 
@@ -102,6 +106,9 @@ def check(
         int | None,
         typer.Option("--gpus", metavar="N", help="How many GPUs it sees. Default: a launcher's local processes, or 1."),
     ] = None,
+    allow_write: AllowWrite = None,
+    allow_network: AllowNetwork = False,
+    no_sandbox: NoSandbox = False,
 ) -> Exit:
     """Check every Triton launch of your script, notebook or command on any GPU."""
     from shmemdoctor.checking import Check
@@ -110,6 +117,7 @@ def check(
 
     measuring = {"devices": device, "triton": triton, "tune": tune, "fixes": fixes, "timeout": timeout}
     measuring |= {"until_quiet": until_quiet, "gpus": gpus}
+    measuring |= {"allow_write": allow_write, "allow_network": allow_network or None, "has_sandbox": not no_sandbox}
     ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
     settings = chosen_settings(config, no_config, write_baseline, "--", prefer=prefer, **measuring, **ruling)
     if script is None and (module or not settings.scripts):
@@ -122,6 +130,8 @@ def check(
         else (Script(script, tuple(arguments or ()), module, is_command=names_a_command(context)),)
     )
     settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep or ())))
+    require_spared("--write-baseline", write_baseline, settings.files_of_scripts)
+    require_spared("--write-fixes", write_fixes, [*settings.files_of_scripts, write_baseline])
     if write_fixes:
         _require_fixes_writable(write_fixes, quick=quick)
     if write_patch:

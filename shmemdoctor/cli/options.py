@@ -75,6 +75,16 @@ Prefer = Annotated[
         autocompletion=lambda: ("fastest", "closest", "smallest"),
     ),
 ]
+AllowWrite = Annotated[
+    list[str] | None,
+    typer.Option("--allow-write", metavar="PATH", help="Let the program really change this file or folder. Repeat it."),
+]
+AllowNetwork = Annotated[
+    bool, typer.Option("--allow-network", help="Let the program upload, and reach trackers and other services.")
+]
+NoSandbox = Annotated[
+    bool, typer.Option("--no-sandbox", help="Let the program change anything, with values that are made up.")
+]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show the launches that fit too, and every config and buffer.")
 ]

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from shmemdoctor.cli.interrupts import Interrupts
 from shmemdoctor.errors import UsageError, suggestion
 from shmemdoctor.files.writing import require_writable, write_text
+from shmemdoctor.gate.outputs import require_spared
 from shmemdoctor.model import Report
 from shmemdoctor.report import View, render
 
@@ -30,21 +32,21 @@ class Destination:
 
     def spare(self, *paths: str | Path | None) -> "Destination":
         """Refuses to write over any of these."""
-        if self._path and any(path and os.path.realpath(path) == os.path.realpath(self._path) for path in paths):
-            raise UsageError(f"the report would overwrite {self._path}, which this command uses: write it elsewhere")
+        require_spared("the report", self._path, paths)
         return self
 
     def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False, is_live: bool = False) -> Report:
         from shmemdoctor.cli.progress import terminal_progress
         from shmemdoctor.runner.session import Interrupted
 
+        interrupts = Interrupts()
         try:
-            with terminal_progress(terminal_view(False) if is_live else None) as progress:
+            with interrupts, terminal_progress(terminal_view(False) if is_live else None) as progress:
                 report = work(progress=progress)
-        except Interrupted as interrupt:
-            if is_useful_in_part:
+        except KeyboardInterrupt as interrupt:
+            if is_useful_in_part and isinstance(interrupt, Interrupted):
                 self.write(render(interrupt.report, self.format, self.view))
-            raise
+            raise SystemExit(interrupts.code) from None
         self.write(render(report, self.format, self.view))
         return report
 

@@ -40,6 +40,7 @@ def run(
 ) -> None:
     """Run your command on the real GPU, and heal each launch that overflows."""
     from shmemdoctor.files.fixes import read_fixes, start_fixes
+    from shmemdoctor.gate.outputs import files_named, require_spared
     from shmemdoctor.gate.settings import choice_named
     from shmemdoctor.hooks.programs import become
     from shmemdoctor.hooks.startup import sitecustomize as hook
@@ -52,6 +53,7 @@ def run(
     program = program_for(script, arguments or (), module=module, command=names_a_command(context))
     if program.kind == "notebook":
         raise UsageError(f"{script} is a notebook: call `shmemdoctor.heal()` in its first cell instead")
+    require_spared("--write-fixes", write_fixes, files_named((script, *program.arguments)))
     settings = {**_devices(device), "heals": heal or not fixes, "prefer": choice_named(prefer), "id": uuid.uuid4().hex}
     if write_fixes:
         start_fixes(write_fixes)

@@ -1,22 +1,17 @@
 """Measures and executes the CUDA C++ cases, and gives the same records as for the others."""
 
-import json
-import os
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda.nvrtc import HOW_TO_GET
-from shmemdoctor.hooks.programs import python_calling
-from shmemdoctor.model import Device, Execution, Launch, Notice, Observation, Refusal, Run
+from shmemdoctor.model import Execution, Launch, Notice, Observation, Refusal, Run
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.protocol import Task
 from shmemdoctor.runner import machine
+from shmemdoctor.runner.asking import Asker, WorkerError
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.session import Effort
 
@@ -29,16 +24,12 @@ _ERRORS = {
 }
 
 
-class _WorkerError(Exception):
-    pass
-
-
 def run_cuda_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
     """A case that cannot be compiled here for want of NVRTC is left out, with a note."""
     subjects = list(dict.fromkeys(task.subject for task in tasks))
     with ThreadPoolExecutor(machine.usable_jobs(effort.jobs)) as threads:
         results = []
-        for runs in threads.map(lambda name: _case([t for t in tasks if t.subject == name], effort.timeout), subjects):
+        for runs in threads.map(lambda name: _case([t for t in tasks if t.subject == name], effort), subjects):
             results.append(runs)
             for run in runs:
                 progress.measured(run)
@@ -47,28 +38,29 @@ def run_cuda_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) ->
     return [run for runs in results for run in runs]
 
 
-def _case(tasks: Sequence[Task], timeout: float) -> list[Run]:
+def _case(tasks: Sequence[Task], effort: Effort) -> list[Run]:
     nvidia = [task for task in tasks if not task.device.is_amd]
+    asker = Asker(effort)
     runs = {task.device: Run(task.subject, task.device, None, "not_applicable") for task in tasks}
     try:
-        answer = _ask(tasks[0], {"devices": encode([task.device for task in nvidia])}, timeout)
+        answer = asker.ask(tasks[0], {"devices": encode([task.device for task in nvidia])})
         if "unavailable" in answer:
             return []
         for task, (launch, fixed) in zip(nvidia, answer["launches"], strict=True):
-            runs[task.device] = _run(task, decode(Launch, launch), fixed, timeout)
-    except _WorkerError as error:
+            runs[task.device] = _run(task, decode(Launch, launch), fixed, asker)
+    except WorkerError as error:
         gaps = (Notice("script-died", str(error)),)
         runs.update({task.device: Run(task.subject, task.device, None, "incomplete", gaps=gaps) for task in nvidia})
-    return list(runs.values())
+    return [asker.with_findings(run) if run.verdict != "not_applicable" else run for run in runs.values()]
 
 
-def _run(task: Task, launch: Launch, fixed: Any, timeout: float) -> Run:
+def _run(task: Task, launch: Launch, fixed: Any, asker: Asker) -> Run:
     gaps, warnings = [], []
     executes = task.host == task.device and launch.verdict in ("fits", "fails")
     if task.host and task.host != task.device:
         warnings.append(Notice("not-executed", "a CUDA C++ case is executed only on a local GPU as itself"))
     if executes:
-        own = _ask(task, {"kernel": None, "tolerance": task.tolerance}, timeout, task.host)
+        own = asker.ask(task, {"kernel": None, "tolerance": task.tolerance}, task.host)
         error = own.get("error")
         agrees = any(sign in (error or "") for sign in _ERRORS[launch.resource]) if launch.resource else not error
         launch = replace(launch, observed=Observation(not error, error=error, agrees=agrees))
@@ -76,7 +68,7 @@ def _run(task: Task, launch: Launch, fixed: Any, timeout: float) -> Run:
             gaps.append(
                 Notice("prediction-differs", f"THE PREDICTION WAS WRONG: on the GPU, {error or 'it ran'}", launch.site)
             )
-        repaired = _ask(task, {"kernel": fixed, "tolerance": task.tolerance}, timeout, task.host) if fixed else own
+        repaired = asker.ask(task, {"kernel": fixed, "tolerance": task.tolerance}, task.host) if fixed else own
         if (fixed or not error) and not repaired.get("correct"):
             reason = repaired.get("error") or "the result differs from the reference"
             gaps.append(Notice("wrong-result", f"on the GPU, {reason}"))
@@ -94,21 +86,3 @@ def _with_result(launch: Launch, result: dict[str, Any]) -> Launch:
         return replace(launch, closest=None, smallest=None, rejected=(refusal,))
     fix = replace(fix, evidence="executed", execution=Execution(True, result["max_error"], None))
     return replace(launch, closest=fix, smallest=fix)
-
-
-def _ask(task: Task, question: dict[str, Any], timeout: float, gpu: Device | None = None) -> dict[str, Any]:
-    chosen = gpu.entry_in(os.environ.get("CUDA_VISIBLE_DEVICES")) if gpu else "-1"
-    with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as folder:
-        answer = Path(folder, "answer.json")
-        command = [*python_calling("shmemdoctor.cuda.worker"), str(answer), task.program.target, json.dumps(question)]
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": chosen, "CUDA_CACHE_DISABLE": "1"}
-        try:
-            done = subprocess.run(
-                command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
-            )
-        except subprocess.TimeoutExpired:
-            raise _WorkerError(f"the case did not finish in {timeout:g} s") from None
-        if not answer.exists():
-            reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:] or [f"status {done.returncode}"]
-            raise _WorkerError(f"the case died with {reason[0][:300]}")
-        return dict(json.loads(answer.read_text()))

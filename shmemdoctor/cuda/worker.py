@@ -1,10 +1,12 @@
 """Runs a CUDA C++ case in a process of its own, which the compiler, the script or the GPU may ruin.
 
-Arguments: a file for the answer, the case's script, and a question as JSON.
+Arguments: a scratch folder for the answer, the case's script, and as JSON a question and what is allowed.
 """
 
+import functools
 import json
 import math
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -15,12 +17,29 @@ from shmemdoctor.cuda.driver import LaunchError
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.cuda.kernel import Kernel
 from shmemdoctor.errors import UnsupportedSystemError
+from shmemdoctor.isolation import processes
 from shmemdoctor.model import Device
 from shmemdoctor.model.codec import decode, encode
+from shmemdoctor.protocol import Allowances, Channel
+from shmemdoctor.sandbox.enclosure import start
+from shmemdoctor.sandbox.policy import Policy, Witness
 
 
 def main() -> None:
-    answer, script, question = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
+    folder, script, question, allowed = sys.argv[1], Path(sys.argv[2]), *map(json.loads, sys.argv[3:5])
+    processes.end_with_parent()
+    processes.adopt_orphans()
+    work = functools.partial(_answer, Path(folder, "answer.json"), script, question)
+    pid, sandbox = start(work, Policy(folder, decode(Allowances, allowed)), Path(folder), Witness(Channel(folder)))
+    status = os.waitpid(pid, 0)[1]
+    processes.kill_descendants(sparing=lambda: sandbox)
+    for tracer in sandbox:
+        os.waitpid(tracer, 0)
+    code = os.waitstatus_to_exitcode(status)
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _answer(answer: Path, script: Path, question: dict[str, Any]) -> None:
     try:
         nvrtc.targets()
     except UnsupportedSystemError:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,6 +28,8 @@ class Scope:
     test: str | None = None
     said: set[Noticed] = field(default_factory=set)
     faults: list[BaseException] = field(default_factory=list)
+    is_muted: Callable[[], bool] = bool
+    """Tells whether the program has been asked to stop, so that what goes wrong in it now is no finding."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Context:
     def _say(
         self, kind: Literal["gap", "warning"], code: str, message: str, site: str | None, advice: str | None
     ) -> None:
+        if self.in_script and self.scope.is_muted():
+            return
         tests = (self.scope.test,) if self.scope.test else ()
         if (event := Noticed(Notice(code, message, site, advice, tests), kind)) not in self.scope.said:
             self.scope.said.add(event)

@@ -14,6 +14,7 @@ from shmemdoctor.files.writing import updating, write_text
 from shmemdoctor.model import Launch, LaunchVerdict, Report, Resource, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.projects import without_checkout
+from shmemdoctor.redaction import Redaction
 
 FORMAT = 1
 _MARK = "shmemdoctor_baseline"
@@ -79,7 +80,8 @@ def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
 
 
 def _script_of(run: Run) -> str:
-    return run.subject if run.tests else " ".join((run.program or run.subject, *map(without_checkout, run.arguments)))
+    words = (run.program or run.subject, *map(without_checkout, run.arguments))
+    return run.subject if run.tests else _without_secrets(" ".join(words))
 
 
 def read_baseline(path: Path) -> tuple[Entry, ...]:
@@ -92,9 +94,15 @@ def read_baseline(path: Path) -> tuple[Entry, ...]:
     if version != FORMAT:
         raise UsageError(f"{path} has format {version!r}, and this shmemdoctor reads baselines up to format {FORMAT}")
     try:
-        return decode(_Document, document, "the baseline").launches
+        entries = decode(_Document, document, "the baseline").launches
     except DecodeError as error:
         raise UsageError(f"{path} is damaged: {error}") from None
+    return tuple(replace(entry, origins=tuple(map(_without_secrets, entry.origins))) for entry in entries)
+
+
+def _without_secrets(origin: str) -> str:
+    """Version 0.1 wrote commands as they were given. A test's name stays as it is."""
+    return origin if "::" in origin.partition(" ")[0] else Redaction().line(origin)
 
 
 def existing_baseline(path: Path) -> tuple[Entry, ...]:

@@ -22,6 +22,10 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+def footprints_in(cache: str) -> str:
+    return os.path.realpath(os.path.join(cache, _FORMAT))
+
+
 class FootprintCache:
     def __init__(self, cache: str, scratch: str) -> None:
         # Where the cache cannot be written, the scratch folder still lets one command's devices share their results.

@@ -1,6 +1,7 @@
 """Reads `[tool.shmemdoctor]` in pyproject.toml, and the flags that beat it."""
 
 import contextlib
+import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -12,18 +13,20 @@ from shmemdoctor.errors import UsageError
 from shmemdoctor.files.reading import read_text, read_toml
 from shmemdoctor.files.tables import Table
 from shmemdoctor.gate.amounts import Amount
+from shmemdoctor.gate.outputs import files_named
 from shmemdoctor.gate.scripts import Script, swept
 from shmemdoctor.model import Choice
-from shmemdoctor.protocol import DEFAULT_TIMEOUT
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Allowances
 
 FORMAT, MOST_GPUS = 1, 64
 Names = str | Sequence[str]
+Paths = str | Path | Sequence[str | Path]
 _NO_HEADROOM, _USUAL_GROWTH = Amount(0), Amount(10, is_percent=True)
 _NAME = "shmemdoctor"
 _ANY_SPELLING = re.compile(r"shmem[-_]?doctor", re.IGNORECASE)
 _LISTS = ("devices", "triton", "tune", "ignore")
 _KEYS = ("format", *_LISTS, "scripts", "commands", "headroom", "baseline", "max-growth", "fixes", "prefer")
-_KEYS_OF_RUNS = ("timeout", "until-quiet", "gpus")
+_KEYS_OF_RUNS = ("timeout", "until-quiet", "gpus", "allow-write", "allow-network")
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,33 @@ class Settings:
     until_quiet: float | None = None
     gpus: int | None = None
     prefer: Choice | None = None
+    allow_write: tuple[Path, ...] = ()
+    allow_network: bool = False
+    has_sandbox: bool = True
+
+    @property
+    def allowances(self) -> Allowances:
+        return Allowances(tuple(map(os.path.realpath, self.allow_write)), self.allow_network, self.has_sandbox)
 
     @property
     def files(self) -> list[Path | None]:
         """Returns all that a check under these settings reads."""
-        scripts = (Path(script.folder or "", script.target) for script in self.scripts if not script.is_module)
-        return [self.file, self.baseline, self.fixes, *scripts]
+        return [self.file, self.baseline, self.fixes, *self.files_of_scripts]
+
+    @property
+    def files_of_scripts(self) -> list[Path]:
+        commands = ((script, arguments) for script in self.scripts for _, arguments in script.variants())
+        return [
+            path for script, arguments in commands for path in files_named((script.target, *arguments), script.folder)
+        ]
 
     def with_flags(self, prefix: str = "--", **flags: Any) -> "Settings":
         """A flag that is None or empty was not given."""
         changes: dict[str, Any] = {}
         for name, value in flags.items():
             if value is None or (name in _LISTS and not (value := names_in(value))):
+                continue
+            if name == "allow_write" and not (value := paths_in(value, f"{prefix}allow-write")):
                 continue
             if name in ("headroom", "max_growth"):
                 value = Amount.parse(value, prefix + name.replace("_", "-"))
@@ -73,6 +91,14 @@ def choice_named(name: object, prefix: str = "--") -> Choice | None:
 def names_in(names: Names) -> tuple[str, ...]:
     listed = [names] if isinstance(names, str) else names
     return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
+
+
+def paths_in(given: Paths, flag: str) -> tuple[Path, ...]:
+    paths = [given] if isinstance(given, (str, os.PathLike)) else given
+    # An empty one, as from a variable that is not set, must not stand for the working folder.
+    if not all(str(path) and "\0" not in str(path) for path in paths):
+        raise UsageError(f"{flag} needs a path, such as outputs or .")
+    return tuple(Path(os.path.expanduser(path)).absolute() for path in paths)
 
 
 def chosen_settings(
@@ -118,7 +144,7 @@ def _settings(table: Table, path: Path) -> Settings:
     table.allow_only(*_KEYS, *_KEYS_OF_RUNS)
     if any(type(version) is float for version in _as_list(table.data.get("triton", []))):
         table.fail("'triton' takes versions in quotes, such as \"3.4\": as numbers, 3.1 and 3.10 are the same")
-    lists = Table({key: _as_list(table.data.get(key, [])) for key in _LISTS}, table.where)
+    lists = Table({key: _as_list(table.data.get(key, [])) for key in (*_LISTS, "allow-write")}, table.where)
     names = {key: lists.strings(key) for key in _LISTS}
     files = {key: path.parent / table.get(key, str) for key in ("baseline", "fixes") if key in table.data}
     scripts = tuple(_script(entry, table, path.parent) for entry in table.get("scripts", list, []))
@@ -132,7 +158,10 @@ def _settings(table: Table, path: Path) -> Settings:
         table.fail(f"'gpus' must be between 1 and {MOST_GPUS}")
     timeout = times.get("timeout", DEFAULT_TIMEOUT)
     settings = Settings(scripts=scripts, timeout=timeout, file=path, until_quiet=times.get("until-quiet"), gpus=gpus)
+    allowed = [text and os.path.join(path.parent, os.path.expanduser(text)) for text in lists.strings("allow-write")]
+    settings = replace(settings, allow_network=table.get("allow-network", bool, False))
     with _blamed_on(table):
+        settings = settings.with_flags("", allow_write=allowed)
         amounts = {"headroom": table.data.get("headroom"), "max_growth": table.data.get("max-growth")}
         return settings.with_flags("", **names, **files, **amounts, prefer=table.data.get("prefer"))
 

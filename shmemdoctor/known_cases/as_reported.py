@@ -29,7 +29,7 @@ def library_paths(reported: Reported, progress: Progress) -> tuple[str, ...]:
 
 def task_for(case: Case, device: Device) -> Task:
     program = Program("script", str(case.reported_script))
-    return Task(case.name, program, device, report_of(case).tune, private_home=True)
+    return Task(case.name, program, device, report_of(case).tune)
 
 
 def comparisons(case: Case, runs: Sequence[Run]) -> Iterator[Comparison]:

@@ -9,6 +9,7 @@ from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.launch import Launch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
+Protection = Literal["full", "no_wall", "off"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class SuiteItem:
     site: str | None = None
     detail: str = ""
     """This is why it was skipped, or the traceback with which it stopped."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """Describes what kept the program from changing the user's files."""
+
+    protection: Protection
+    """With `no_wall` the kernel has no Landlock, so writes were only redirected. `off` comes from --no-sandbox."""
+    discarded: tuple[str, ...] = ()
+    """The changes to these paths were thrown away. A folder stands for all in it, and at most 100 are listed."""
+    discarded_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,8 @@ class Run:
     """The program was stopped, after it had launched nothing new for so many seconds."""
     command: tuple[str, ...] = ()
     """These words start the program from the working folder, where that is known."""
+    sandbox: Sandbox | None = None
+    """This is None where no program was run, and in older reports."""
 
     @property
     def has_failure(self) -> bool:

@@ -1,6 +1,5 @@
 """The start-up hook calls this, in a new Python process below a checked program that has just imported torch."""
 
-import atexit
 import json
 from pathlib import Path
 
@@ -32,9 +31,8 @@ def attach(folder: str) -> None:
         round_: Round = Attempts(plan.folder, firsts, folder)
     else:
         round_ = Round(plan.folder, ticket.wanted, is_last=ticket.is_last, firsts=firsts, folder=folder)
-    context.scope.test = round_.running
+    context.scope.test, context.scope.is_muted = round_.running, round_.is_stopping
     children.join(context, round_).record_status_at_exit()
     deaths = Deaths(context, round_)
     setup.install_in_child(context, round_, deaths)
     deaths.watch_child()
-    atexit.register(round_.before_change)  # whatever comes after this process would go on from wrong values

@@ -37,11 +37,13 @@ def _compiling(plan: Plan, *, is_amd: bool) -> list[int]:
 
 def _run_group(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> None:
     def after_preloading() -> None:
+        processes.end_with_parent()
         if not preload_torch_compile(plan.tasks[indices[0]].device, languages):
             os._exit(_DECLINED)
         run()
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    processes.end_with_parent()
     run = functools.partial(_run_side_by_side, plan, _supervisors(plan, indices, languages), time.sleep)
     if os.waitstatus_to_exitcode(os.waitpid(processes.fork(after_preloading), 0)[1]) == _DECLINED:
         run()

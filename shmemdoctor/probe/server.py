@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import select
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from shmemdoctor.isolation.collecting import collect_rarely
 from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
+from shmemdoctor.sandbox.scratch import remove_scratch
 
 _NO_TRITON = "Triton is not installed, since this build of torch brings none: run `pip install triton`"
 
@@ -30,7 +30,7 @@ def main() -> None:
     finally:
         processes.kill_descendants()
         if select.select([lifeline], [], [], 0)[0]:
-            shutil.rmtree(plan.folder, ignore_errors=True)
+            remove_scratch(plan.folder)
     os._exit(0)  # tearing torch down takes a second and serves nothing
 
 

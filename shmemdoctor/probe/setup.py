@@ -16,12 +16,13 @@ from shmemdoctor.probe.program.trace import Trace
 from shmemdoctor.probe.real_gpu.card import Card, select_card
 from shmemdoctor.probe.real_gpu.executor import Executor
 from shmemdoctor.probe.real_gpu.verification import verify_case
-from shmemdoctor.probe.suite.attempts import Attempts
+from shmemdoctor.probe.suite.attempts import Attempts, Repeat
 from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.reads import Reads
 from shmemdoctor.runtime.applying import apply_fixes
+from shmemdoctor.sandbox.trackers import switches_for
 
 # Never closed: the process ends with the script, and threads that it leaves running still need the patches.
 _patches = Monkeypatches()
@@ -42,9 +43,6 @@ def run_command(context: Context, round_: Round) -> None:
 
 def run_script(context: Context, round_: Round) -> None:
     pid, deaths = _prepare(context, round_), Deaths(context, round_)
-    if context.task.private_home:
-        os.environ["HOME"] = str(round_.folder)
-        os.environ.pop("XDG_CACHE_HOME", None)
     if context.task.host is None:
         _on_virtual_gpu(context, round_, deaths, Reads(context, round_))
         run_program(context, round_, deaths)
@@ -57,14 +55,14 @@ def run_script(context: Context, round_: Round) -> None:
         os._exit(0)  # a fork that has run to the end of the script
 
 
-def run_suite(context: Context, attempts: Attempts, share: Share, worker: int) -> None:
+def run_suite(context: Context, attempts: Attempts, share: Share, worker: int, repeat: Repeat | None) -> None:
     # pytest is there only where a suite is.
     from shmemdoctor.probe.suite.observer import Observer
     from shmemdoctor.probe.suite.session import Session
 
     pid, reads = _prepare(context, attempts), SuiteReads(context, attempts)
     gpu, recorder = _on_virtual_gpu(context, attempts, Deaths(context, attempts), reads)
-    Session(context, attempts, share, worker).run(Observer(context, attempts, reads, gpu, recorder))
+    Session(context, attempts, share, worker, repeat).run(Observer(context, attempts, reads, gpu, recorder))
     if os.getpid() == pid:
         attempts.mark_ended()
 
@@ -81,6 +79,7 @@ def install_in_child(context: Context, round_: Round, deaths: Deaths) -> None:
 def _prepare(context: Context, round_: Round) -> int:
     """Makes this process the first of the program, and returns its id."""
     context.scope.pid = pid = os.getpid()
+    context.scope.is_muted = round_.is_stopping
     Trace(round_.folder, context.sites, pid).arm()
     if context.task.host:
         select_card(context)
@@ -115,6 +114,7 @@ def _on_real_gpu(context: Context, round_: Round) -> Executor | None:
 
 
 def _follow(context: Context, round_: Round) -> None:
+    os.environ.update(switches_for(context.plan.allowances))  # again, since the command may have set its own
     children.Children(context, round_).install(_patches)
     ports.install(_patches, round_)
     if context.task.fixes:

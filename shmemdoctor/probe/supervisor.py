@@ -12,7 +12,9 @@ from pathlib import Path
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation import processes
 from shmemdoctor.isolation.patience import pause_after
+from shmemdoctor.isolation.stopping import ask_to_stop
 from shmemdoctor.languages.interface import Language
+from shmemdoctor.probe.containing import start_contained
 from shmemdoctor.probe.output import Output
 from shmemdoctor.probe.program.census import Census, report_children
 from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
@@ -25,11 +27,13 @@ from shmemdoctor.protocol import Channel, Ending, Finished, Plan, Restarted, Sto
 from shmemdoctor.source.sites import Sites
 
 _LEAST_GRACE, _CENSUS_SECONDS = 3.0, 0.25
+_SECONDS_TO_CLEAN_UP = 3.0
 _MOST_NAMES = 3
 
 
 def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    processes.end_with_parent()
     task = plan.tasks[index]
     if task.program.folder:
         os.chdir(task.program.folder)
@@ -50,9 +54,6 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
         ending = _Watch(context, round_, helpers).see_through(functools.partial(run, context, round_))
         if ending != "abandoned":
             break
-        for (path,) in round_.journal("spoiled").read():  # the round made it, and the next would take it for right
-            with contextlib.suppress(OSError):
-                os.unlink(path)
         wanted, owed = round_.wanted_next(), owed | round_.owed()
         names = list(dict.fromkeys(name for origin, name in wanted.items() if origin not in round_.wanted))
         shown = ", ".join(names[:_MOST_NAMES]) + (
@@ -62,9 +63,7 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
     skipped = ", ".join(name for key, name in owed.items() if key not in round_.launched())
     if skipped and (round_.has_ended or ending == "quiet"):
         message = f"the script depends on a value from {skipped}, but did not launch that when it was started again"
-        context.gap(
-            "uncomputed-value", message, advice="delete what its first start left behind, and switch that cache off"
-        )
+        context.gap("uncomputed-value", message, advice="keep it from reusing what an earlier start has left for real")
 
 
 def _supervise_suite(context: Context, helpers: set[int]) -> None:
@@ -79,13 +78,19 @@ def _supervise_suite(context: Context, helpers: set[int]) -> None:
 
 
 def _supervise_worker(context: Context, share: Share, number: int) -> None:
-    """After a test that crashes or hangs, a new process goes on with the rest."""
+    """After a test that crashes or hangs, a new process goes on with the rest.
+
+    A new one also repeats a test that has changed files while it went on wrong values, since it has a fresh layer.
+    """
+    processes.end_with_parent()
     processes.adopt_orphans()
+    repeat = None
     while True:
         attempts = Attempts(context.plan.folder, share)
-        run = functools.partial(run_suite, context, attempts, share, number)
+        run = functools.partial(run_suite, context, attempts, share, number, repeat)
         ending = _Watch(context, attempts, set()).see_through(run)
-        if attempts.has_ended or attempts.running is None or ending == "interrupted":
+        repeat = attempts.take_repeat()
+        if ending == "interrupted" or not (repeat or (attempts.running and not attempts.has_ended)):
             return
 
 
@@ -94,7 +99,7 @@ class _Watch:
 
     def __init__(self, context: Context, round_: Round, helpers: set[int]) -> None:
         self._context, self._round, self._helpers = context, round_, helpers
-        self._output, self._census = Output(context, round_), Census(context, round_, helpers)
+        self._output = Output(context, round_)
         self._status: int | None = None
         self._started = time.monotonic()
 
@@ -103,19 +108,33 @@ class _Watch:
             self._output.become_writer()
             program()
 
-        self._pid = processes.fork(start)
+        self._pid, sandbox = start_contained(self._context, self._round, start)
+        self._census = Census(self._context, self._round, self._helpers | sandbox)
         self._report(ending := self._wait())
-        # An abandoned round's examiners finish too, since the next round may not make the same launches.
-        processes.kill_descendants(sparing=lambda: self._round.spared() | self._helpers)
         ending = "abandoned" if self._round.is_abandoned and ending != "interrupted" else ending
+        self._let_clean_up()
+        # An abandoned round's examiners finish too, since the next round may not make the same launches.
+        processes.kill_descendants(sparing=lambda: self._round.spared() | self._helpers | sandbox)
         self._round.end_turn()
         self._context.channel.send(Stopped(ending))
-        waiting = self._round.spared() | self._helpers
-        while waiting := {pid for pid in waiting if not processes.has_ended(pid)}:
-            self._output.forward(pause_after(self._started))
-        processes.kill_descendants()
+        self._wait_for(self._round.spared() | self._helpers)
+        processes.kill_descendants(sparing=lambda: sandbox)
+        self._wait_for(sandbox)
         self._output.close()
         return ending
+
+    def _let_clean_up(self) -> None:
+        self._round.begin_stop()
+        asked = time.monotonic()
+        for process in self._census.living():
+            ask_to_stop(process.pid)
+        while self._census.living() and time.monotonic() < asked + _SECONDS_TO_CLEAN_UP:
+            self._output.forward(pause_after(asked))
+
+    def _wait_for(self, pids: set[int]) -> None:
+        started = time.monotonic()
+        while pids := {pid for pid in pids if not processes.has_ended(pid)}:
+            self._output.forward(pause_after(started))
 
     def _wait(self) -> Ending:
         plan, round_, census_due, grace = self._context.plan, self._round, time.monotonic() + _CENSUS_SECONDS, None
@@ -128,7 +147,7 @@ class _Watch:
             if round_.is_abandoned:
                 # It may go on for a while on wrong values, to show what else it reads.
                 grace = grace or min(plan.timeout, round_.seconds + max(_LEAST_GRACE, round_.seconds))
-                if round_.is_halted or self._status is not None or round_.seconds > grace:
+                if self._status is not None or round_.seconds > grace:
                     return "abandoned"
             elif self._status is not None and (self._status or round_.has_death or self._census.is_idle):
                 return "ended"

@@ -24,6 +24,7 @@ def start_target_check(context: Context) -> set[int]:
 
 def _check(context: Context, passed: Path) -> None:
     """This runs in a fork of its own, so its patches are never undone."""
+    processes.end_with_parent()
     answer_for_device(Monkeypatches(), context)
     is_supported = True
     for language in context.languages.values():

@@ -14,8 +14,10 @@ import pytest
 
 from shmemdoctor.checking import Check
 from shmemdoctor.cli.exits import exit_of_check
+from shmemdoctor.cli.interrupts import Interrupts
 from shmemdoctor.cli.output import Destination, terminal_view
 from shmemdoctor.errors import ShmemdoctorError, UsageError
+from shmemdoctor.gate.outputs import files_named, require_spared
 from shmemdoctor.gate.settings import chosen_settings
 from shmemdoctor.hooks.pytest_options import run_in_one_process
 from shmemdoctor.model import Report
@@ -24,9 +26,11 @@ from shmemdoctor.pytest_plugin.outcomes import STATUSES, reports_of
 from shmemdoctor.report import FORMATS, render, words
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.session import Interrupted
 
 _SETTINGS = ("triton", "tune", "ignore", "headroom", "baseline", "max_growth", "fixes", "timeout")
-_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|jobs|timeout|format|write-baseline|no-config)\b)"
+_ALLOWANCES = ("allow_write", "allow_network")
+_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|jobs|timeout|format|write-baseline|no-config|no-sandbox)\b)"
 _SECONDS_BETWEEN_NEWS = 15
 _OUTPUT_KEPT = 1 << 13
 
@@ -60,7 +64,8 @@ class Controller(Progress):
             if getattr(option, "usepdb", False) or getattr(option, "trace", False):
                 raise UsageError("the tests run in other processes, so --pdb and --trace cannot reach them")
             machine.require_linux()
-            flags = {"devices": option.shmem_device, **{name: getattr(option, f"shmem_{name}") for name in _SETTINGS}}
+            flags = {name: getattr(option, f"shmem_{name}") for name in (*_SETTINGS, *_ALLOWANCES)}
+            flags |= {"devices": option.shmem_device, "has_sandbox": not option.shmem_no_sandbox}
             new_baseline = Path(option.shmem_write_baseline) if option.shmem_write_baseline else None
             settings = chosen_settings(option.shmem_config, option.shmem_no_config, new_baseline, "--shmem-", **flags)
             effort = {"quick": option.shmem_quick, "confirm": option.shmem_confirm, "jobs": option.shmem_jobs}
@@ -69,7 +74,21 @@ class Controller(Progress):
             self._destination = Destination(
                 option.shmem_format or "text", output, FORMATS, verbose=option.shmem_verbose
             )
-            self._destination.spare(*settings.files, new_baseline)
+            named = [self._config.inipath, *files_named(self._words_for_pytest())]
+            require_spared("--shmem-write-baseline", new_baseline, named)
+            self._destination.spare(*settings.files, new_baseline, *named)
+        if hasattr(self._config, "cache"):  # or --lf would take these outcomes for real ones
+            vars(self._config.cache)["set"] = lambda *_: None
+
+    def _words_for_pytest(self) -> list[str]:
+        """Returns the words of the command that are not this plugin's flags, nor their values."""
+        words = [os.fspath(word) for word in self._config.invocation_params.args]
+        own = ("--shmem-output", "--shmem-write-baseline")
+        return [
+            word
+            for before, word in zip(["", *words], words, strict=False)
+            if before not in own and not word.startswith(own)
+        ]
 
     def pytest_report_header(self) -> str:
         return "shmemdoctor: the tests run on a virtual GPU, to see whether their kernels can launch"
@@ -83,10 +102,12 @@ class Controller(Progress):
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = self._config
         spread = Spread(self._workers(), self._dist, tuple(os.path.abspath(entry) for entry in sys.path))
-        with _as_usage_error():
-            self._report = self._check.of_suite(
-                [os.fspath(word) for word in config.invocation_params.args], spread, self
-            )
+        with _as_usage_error(), Interrupts():
+            try:
+                self._report = self._check.of_suite(list(map(os.fspath, config.invocation_params.args)), spread, self)
+            except Interrupted as interrupt:
+                self._report = interrupt.report
+                raise
         tests = list(reports_of(self._report, config.rootpath))
         session.testscollected = len(tests)
         for reports in tests:
@@ -120,7 +141,7 @@ class Controller(Progress):
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
-        if report := self._report:
+        if (report := self._report) and session.exitstatus != pytest.ExitCode.INTERRUPTED:
             session.exitstatus = _status_of(report)
         yield
         option = self._config.option

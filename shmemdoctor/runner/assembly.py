@@ -11,6 +11,7 @@ from shmemdoctor.analysis.verdicts import NO_BINARY, run_verdict
 from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run
 from shmemdoctor.protocol import Ending, Event, Found, LaunchInProcess, SharedWinner, Task, Thoroughness
+from shmemdoctor.runner.discards import sandbox_of
 from shmemdoctor.runner.suite_assembly import SuiteAssembly
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
@@ -30,6 +31,7 @@ class Assembly:
         self._suite = SuiteAssembly()
         self._gaps: list[Notice] = []
         self._warnings: list[Notice] = []
+        self._contained: list[protocol.Contained] = []
         self._earlier: list[Launch] = []
         """Abandoned rounds found these launches while their values were still right."""
         self._start_round()
@@ -60,6 +62,8 @@ class Assembly:
             self._makers.setdefault(event.index, []).append(event)
         elif isinstance(event, protocol.Stopped):
             self.ending = event.ending
+        elif isinstance(event, protocol.Contained):
+            self._contained.append(event)
         elif isinstance(event, protocol.SharedWinner):
             self._shared_winners.append(event)
         elif isinstance(event, protocol.Noticed) and event.kind == "no_target":
@@ -140,6 +144,7 @@ class Assembly:
             tests=self._suite.items(),
             compilations=self._compilations,
             stopped_when_quiet=self._until_quiet if self.ending == "quiet" else None,
+            sandbox=sandbox_of(self._contained),
         )
 
     def _in_order(self) -> list[int]:

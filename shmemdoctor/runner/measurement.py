@@ -7,7 +7,7 @@ from shmemdoctor.analysis.speed.recommending import with_one_answer_for_each_kin
 from shmemdoctor.analysis.versions import version_changes
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Portable, Report, Run
-from shmemdoctor.protocol import Task, Thoroughness
+from shmemdoctor.protocol import Allowances, Task, Thoroughness
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.reruns.pasting import with_pastes_confirmed, without_unconfirmed
 from shmemdoctor.runner.reruns.portability import portable_settings
@@ -21,6 +21,7 @@ def effort_for(
     jobs: int | None,
     timeout: float,
     triton: Sequence[str],
+    allowances: Allowances,
     until_quiet: float | None = None,
 ) -> Effort:
     """Wrong usage is refused before anything is detected, downloaded or said."""
@@ -31,7 +32,7 @@ def effort_for(
     for flag, seconds in (("--timeout", timeout), ("--until-quiet", until_quiet)):
         if seconds is not None and not 0 < seconds < float("inf"):
             raise UsageError(f"{flag} must be a positive number of seconds, not {seconds:g}")
-    return Effort(thoroughness, jobs, timeout, until_quiet=until_quiet)
+    return Effort(thoroughness, jobs, timeout, until_quiet=until_quiet, allowances=allowances)
 
 
 def measure(

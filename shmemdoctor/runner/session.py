@@ -6,12 +6,13 @@ import math
 import os
 import signal
 import subprocess
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from shmemdoctor import protocol
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
@@ -20,13 +21,15 @@ from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.hooks.startup.sitecustomize import ROUND, RUN
 from shmemdoctor.model import Report, Run
 from shmemdoctor.model.codec import encode
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Channel, Inbox, Plan, Task, Thoroughness
+from shmemdoctor.protocol import DEFAULT_TIMEOUT, Allowances, Channel, Inbox, Plan, Task, Thoroughness
 from shmemdoctor.runner import machine
 from shmemdoctor.runner.assembly import Assembly
 from shmemdoctor.runner.progress import Progress
+from shmemdoctor.sandbox.scratch import scratch_folder
+from shmemdoctor.sandbox.trackers import switches_for
 
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", ROUND, RUN)
-_SECONDS_TO_FINISH = 5  # after Ctrl-C, for the launches that are being measured
+_SECONDS_TO_FINISH = 8  # after Ctrl-C, for the program to clean up, and for the launches that are being measured
 _MADE_UP = "note: with no GPU, the numbers that the program prints below are made up"
 
 
@@ -39,6 +42,7 @@ class Effort:
     paths: tuple[str, ...] = ()
     """These folders are put first on the probe's path."""
     until_quiet: float | None = None
+    allowances: Allowances = field(default_factory=Allowances)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -52,9 +56,11 @@ class Interrupted(KeyboardInterrupt):
 def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
     machine.require_linux()
     progress.planned(len(tasks))
-    with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         limits = str(cache_folder()), machine.usable_jobs(effort.jobs), effort.timeout
-        plan = Plan(tuple(tasks), folder, *limits, effort.thoroughness, effort.map_all, effort.until_quiet)
+        plan = Plan(
+            tuple(tasks), folder, *limits, effort.thoroughness, effort.map_all, effort.until_quiet, effort.allowances
+        )
         listener, log, is_interrupted = _Listener(plan, progress), Path(folder, "log"), False
         with _probe(plan, log, effort.paths) as probe:
             try:
@@ -153,6 +159,18 @@ def _probe(plan: Plan, log: Path, paths: Sequence[str]) -> Iterator["subprocess.
             probe.wait(5)
         probe.kill()
         probe.communicate()
+        if probe.returncode:
+            _kill_strays(plan)
+
+
+def _kill_strays(plan: Plan) -> None:
+    """Ends what a probe that was killed has left running. All of it has the probe's variables."""
+    running = psutil.process_iter(["environ"])
+    strays = [one for one in running if (one.info["environ"] or {}).get("TRITON_HOME") == plan.folder]
+    for stray in strays:
+        with contextlib.suppress(psutil.Error):
+            stray.kill()
+    psutil.wait_procs(strays, timeout=2)
 
 
 def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
@@ -161,6 +179,7 @@ def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
     linked = os.pathsep.join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")]))
     return {
         **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
+        **switches_for(plan.allowances),
         **({"LD_LIBRARY_PATH": linked} if libraries else {}),
         "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
         "TRITON_HOME": plan.folder,

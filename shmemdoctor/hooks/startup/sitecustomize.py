@@ -160,13 +160,20 @@ def _found(name: str, path: list[str]) -> Any:
     return spec and spec.loader and importlib.util.module_from_spec(spec)
 
 
+def _hook(name: str) -> Any:
+    module = _found(name, [os.path.dirname(FOLDER)])
+    module.__loader__.exec_module(module)
+    return module
+
+
 def install() -> None:
     if any(hasattr(finder, "is_shmemdoctors") for finder in sys.meta_path):
         return
     if os.path.isdir(folder := os.environ.get(ROUND, "")):
+        if os.path.exists(os.path.join(folder, "shortcut")):
+            _hook("shortcut").install(folder)
         if os.path.islink(link := os.path.join(folder, OVERLAY)):
-            overlay = _found("overlay", [os.path.dirname(FOLDER)])
-            overlay.__loader__.exec_module(overlay)
+            overlay = _hook("overlay")
             overlay.restart_if_patched(os.readlink(link))
             overlay.install(os.readlink(link))
         watcher = _watch_for_check(folder)

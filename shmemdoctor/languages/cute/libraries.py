@@ -9,19 +9,13 @@ from shmemdoctor.languages.interface import CaptureOptions
 
 def install(patches: Monkeypatches, options: CaptureOptions) -> None:
     """The libraries import the DSL before they read their variables."""
-    # A kernel or an autotune winner from an earlier run would hide launches, and this run's timings are made up.
+    # A kernel or an autotune winner from an earlier run would hide launches.
     variables = {
         "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
         "QUACK_CACHE_ENABLED": "0",
         "QUACK_FORCE_CACHE_UPDATE": "1",
-        "QUACK_CACHE_DIR": os.path.join(options.folder, "quack"),
     }
-    for name, value in variables.items():
-        if name in os.environ:
-            patches.callback(os.environ.update, {name: os.environ[name]})
-        else:
-            patches.callback(os.environ.pop, name, None)
-        os.environ[name] = value
+    os.environ.update(variables)
     if not options.device.is_amd:
         patches.when_imported("cutlass.utils.hardware_info", lambda module: _answer_hardware(patches, options, module))
 

@@ -15,6 +15,7 @@ from shmemdoctor.probe.program.native_code import holds_kernels
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.program.script import ADVICE
 from shmemdoctor.probe.program.trace import Trace
+from shmemdoctor.redaction import hidden
 
 _GPU_LIBRARY = re.compile(rb"/lib(torch_cpu|cublas|cudnn|rocblas)[.-]")
 _COMPILERS = re.compile(r"cuobjdump|ptxas|nvdisasm|nvcc|fatbinary|nvlink|cicc")
@@ -30,13 +31,17 @@ class Census:
         self._doubted: set[int] = set()
         self._busy_at, self._work = 0.0, 0.0
 
-    def take(self) -> None:
+    def living(self) -> list[psutil.Process]:
+        """Returns the program's processes, each parent before its children."""
         families = descendants.by_child()
-        own, self._living = self._round.spared() | self._helpers, []
+        own, living = self._round.spared() | self._helpers, list[psutil.Process]()
         for pid in (pid for child, family in families.items() if child not in own for pid in family):
             with contextlib.suppress(psutil.Error):
-                self._living += filter(_is_alive, [psutil.Process(pid)])
-        work = 0.0
+                living += filter(_is_alive, [psutil.Process(pid)])
+        return living
+
+    def take(self) -> None:
+        self._living, work = self.living(), 0.0
         for process in self._living:
             with contextlib.suppress(psutil.Error, OSError):
                 work += sum(process.cpu_times()[:2])
@@ -126,4 +131,4 @@ def _is_tracker(process: psutil.Process) -> bool:
 
 def _name_of(process: psutil.Process) -> str:
     first, *rest = process.cmdline() or [process.name()]
-    return f"`{' '.join(' '.join([os.path.basename(first), *rest]).split())[:80]}`"
+    return f"`{' '.join(' '.join([os.path.basename(first), *hidden(rest)]).split())[:80]}`"

@@ -21,8 +21,7 @@ from shmemdoctor.probe.program import gpu_tools
 from shmemdoctor.probe.program.native_code import holds_kernels
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.program.trace import Trace
-
-_ELSEWHERE = ("ssh", "srun", "sbatch", "docker", "podman", "kubectl")
+from shmemdoctor.sandbox.process_calls import ELSEWHERE
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def look_at_command(context: Context, round_: Round, words: list[str], site: str
     names = [os.path.basename(word) for word in words]
     if program := next((word for word in words[:8] if (path := shutil.which(word)) and holds_kernels(path)), None):
         report_unwatched(context, f"{os.path.basename(program)} is a CUDA program", site)
-    elif names and names[0] in _ELSEWHERE:
+    elif names and names[0] in ELSEWHERE:
         report_elsewhere(context, names[0], site)
     elif tool := next((word for word, name in zip(words, names, strict=True) if name in gpu_tools.NAMES), None):
         name, tools = os.path.basename(tool), gpu_tools.folder_in(round_.folder)
@@ -79,7 +78,9 @@ def report_unwatched(context: Context, what: str, site: str | None, advice: str 
 
 
 def report_elsewhere(context: Context, name: str, site: str | None) -> None:
-    if name in _ELSEWHERE:
+    """The sandbox names those that it does not start."""
+    allowed = context.plan.allowances
+    if name in ELSEWHERE and (allowed.network or not allowed.has_sandbox or not shutil.which(name)):
         report_unwatched(context, f"{name} starts a process elsewhere", site, "run shmemdoctor there")
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from shmemdoctor.probe.program.journal import Firsts, Journal
 
 MAX_ROUNDS = 5
-_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _HALTED, _ENDED, _HAS_DEATH = range(7)
+_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _STOPPING, _ENDED, _HAS_DEATH, _CHANGES = range(8)
 
 
 class Round:
@@ -84,6 +84,10 @@ class Round:
         self._shared[_LAST_NEWS] = self._shared[_TICKS] or 1e-9
 
     @property
+    def has_launched(self) -> bool:
+        return bool(self._shared[_LAST_NEWS])
+
+    @property
     def quiet_seconds(self) -> float:
         """Returns the time since the last new launch, which is none until there has been one."""
         return self._shared[_TICKS] - self._shared[_LAST_NEWS] if self._shared[_LAST_NEWS] else 0
@@ -112,15 +116,20 @@ class Round:
             self.journal("wanted").append(*((key, origins[key]) for key in sorted(new)))
         self._shared[_ABANDONED] = 1
 
-    def before_change(self) -> None:
-        """Ends an abandoned round before the program changes a file, which the next round would find."""
-        while self._shared[_ABANDONED]:
-            self._shared[_HALTED] = 1  # if this process only exited, a shell above it would go on
-            time.sleep(1)
+    def begin_stop(self) -> None:
+        self._shared[_STOPPING] = 1
+
+    def is_stopping(self) -> bool:
+        """Tells whether the program has been asked to stop, and is only cleaning up."""
+        return bool(self._shared[_STOPPING])
+
+    def note_change(self) -> None:
+        self._shared[_CHANGES] += 1
 
     @property
-    def is_halted(self) -> bool:
-        return bool(self._shared[_HALTED])
+    def changes(self) -> int:
+        """Returns how many paths the program has changed in its layer."""
+        return int(self._shared[_CHANGES])
 
     def owe(self, kernels: dict[str, str]) -> None:
         """The program launched these before anything went wrong, so the next round must launch them too."""
@@ -149,7 +158,8 @@ class Round:
 
     def mark_ended(self) -> None:
         """The program has ended in a way that is accounted for."""
-        self._shared[_ENDED] = 1
+        if not self.is_stopping():
+            self._shared[_ENDED] = 1
 
     @property
     def has_ended(self) -> bool:

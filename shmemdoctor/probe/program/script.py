@@ -38,14 +38,15 @@ class Deaths:
 
     def watch_child(self) -> None:
         def died(kind: Any, error: BaseException, frames: Any) -> None:
-            show(kind, error, frames)
-            self._of_child(error)
+            if not self._round.is_stopping():
+                show(kind, error, frames)
+                self._of_child(error)
 
         show, sys.excepthook = sys.excepthook, died
         self.watch_threads()
 
     def of_script(self, error: BaseException | None, who: str = "the script") -> None:
-        if error is not None and not _is_success(error):
+        if error is not None and not _is_success(error) and not self._round.is_stopping():
             self.doubt(error)
             self._round.note_death()
             if not isinstance(error, SystemExit):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from shmemdoctor.isolation import stopping
 from shmemdoctor.source.sites import Sites, is_machinery
 
 _ASK = signal.SIGRTMAX - 1
@@ -28,6 +29,7 @@ class Trace:
         faulthandler.register(_ASK, descriptor, all_threads=False)
         faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=faulthandler.disable)
+        stopping.listen()
 
         def trace_and_leave(status: int) -> NoReturn:
             if os.getpid() == self._pid:

@@ -18,6 +18,8 @@ class Repeat(NamedTuple):
     """The key names the test."""
     wanted: dict[str, str]
     number: int
+    needs_fresh_layer: bool
+    """The test has changed files, which the repeat must not find."""
 
 
 class Attempts(Round):
@@ -25,7 +27,7 @@ class Attempts(Round):
         # Neither collection nor the work of a test's child can be repeated.
         super().__init__(scratch, {}, is_last=True, firsts=firsts, folder=folder)
         self._missing: dict[str, str] = {}
-        self._number, self._deadline = 0, 0.0
+        self._number, self._deadline, self._changes_before = 0, 0.0, 0
 
     @property
     def running(self) -> str | None:
@@ -43,17 +45,20 @@ class Attempts(Round):
         self.journal("tests").append(test)
         self.wanted, self._number = (repeat.wanted, repeat.number) if repeat else ({}, 1)
         self.is_last = test is None or self._number == MAX_ROUNDS
+        self._changes_before = self.changes
         self.start_clock()
 
     def ask_for_repeat(self, key: str) -> None:
-        (self.folder / "repeat").write_text(json.dumps([key, {**self.wanted, **self._missing}, self._number + 1]))
+        repeat = Repeat(key, {**self.wanted, **self._missing}, self._number + 1, self.changes > self._changes_before)
+        (self.folder / "repeat").write_text(json.dumps(repeat))
 
     def take_repeat(self) -> Repeat | None:
-        """Returns what the last process asked for."""
+        """Returns what the last process asked for. One that needs a fresh layer stays for the supervisor too."""
         if not (path := self.folder / "repeat").exists():
             return None
         repeat = Repeat(*json.loads(path.read_text()))
-        path.unlink()
+        if not repeat.needs_fresh_layer:
+            path.unlink()
         self.journal("repeats").append()
         return repeat
 

@@ -23,9 +23,10 @@ _ENDED_WELL = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode
 class Session:
     """This pytest plugin sets the worker's options and takes over its loop."""
 
-    def __init__(self, context: Context, attempts: Attempts, share: Share, worker: int) -> None:
+    def __init__(self, context: Context, attempts: Attempts, share: Share, worker: int, repeat: Repeat | None) -> None:
         self.__name__ = WORKER  # under which pytest registers it
         self._context, self._attempts, self._share, self._worker = context, attempts, share, worker
+        self._first_repeat = repeat
 
     def run(self, observer: object) -> None:
         task = self._context.task
@@ -64,7 +65,7 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         """The tests run in a fork. A repeat gets a fresh one, where no fixture or cache holds a made-up value."""
-        context, repeat = self._context, None
+        context, repeat = self._context, self._first_repeat
         context.channel.send(Collected(tuple(item.nodeid for item in session.items)))
         while True:
             self._attempts.begin(None)
@@ -73,7 +74,7 @@ class Session:
             if not repeat and (status or context.scope.test):
                 who = "the test" if context.scope.test else "pytest"
                 context.gap("script-died", f"{who} {processes.describe_end(status)} before its end", advice=ADVICE)
-            if context.scope.test is None:
+            if context.scope.test is None or (repeat and repeat.needs_fresh_layer):
                 return True
 
     def _run_tests(self, session: pytest.Session, repeat: Repeat | None) -> None:
@@ -89,9 +90,14 @@ class Session:
             self._context.scope.test = item.nodeid
             self._context.scope.said.clear()
             self._attempts.begin(item.nodeid, repeat if is_repeated else None)
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
-            if self._attempts.is_abandoned:
+            try:
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
+            except KeyboardInterrupt:
+                if not self._attempts.is_stopping():
+                    raise
+            if self._attempts.is_abandoned and not self._attempts.is_stopping():
                 self._attempts.ask_for_repeat(key)
+            if self._attempts.is_abandoned or self._attempts.is_stopping():
                 session._setupstate.teardown_exact(None)
                 return
         self._attempts.begin(None)

@@ -37,7 +37,7 @@ def answer_for_device(patches: Monkeypatches, context: Context) -> None:
 class VirtualGpu:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         self._context, self._reads = context, reads
-        self._files = Files(context, round_, reads)
+        self._files = Files(context, reads)
         self._illusion = Illusion(context, reads)
         self._kernels = Kernels(context, round_, reads)
         self._examiners = BackgroundExaminers(context, round_)
@@ -47,9 +47,8 @@ class VirtualGpu:
         answer_for_device(patches, self._context)
         for api in (autocast, drivers, libraries, extensions):
             api.install(patches, self._context)
-        for user in (addresses, distributed):
+        for user in (addresses, distributed, serialization):
             user.install(patches, self._reads)
-        serialization.install(patches, self._context, self._reads)
         for part in (torchscript, subclasses, self._files, self._illusion):
             part.install(patches)
         compiling.install(patches, self._context, self._illusion.entered)

@@ -1,10 +1,12 @@
 """Works out what a run or a whole report came to, and what that does not cover."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from shmemdoctor.model import Launch, Report, Run
+from shmemdoctor.model import Launch, Report, Run, Sandbox
 from shmemdoctor.report.words import LANGUAGES, count, grouped, listed
+
+_MOST_PATHS = 4
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -90,6 +92,7 @@ def caveats(report: Report) -> list[str]:
     for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
         card, names = runs[0].executed_on, listed(run.device.name for run in runs)
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
+    notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox])
     if any(run.tests for run in report.runs):
         notes.append("Only resources were checked: this says nothing of whether the tests' results are right.")
     if not all(run.exhaustive for run in report.runs):
@@ -98,3 +101,16 @@ def caveats(report: Report) -> list[str]:
             "crashes the compiler, a kernel that fails late in compilation, or a cached winner that overflows."
         )
     return notes
+
+
+def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
+    paths = list(dict.fromkeys(path for sandbox in sandboxes for path in sandbox.discarded))
+    if paths:
+        others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - _MOST_PATHS
+        names = [*paths[:_MOST_PATHS], *([count(others, "other path")] if others > 0 else [])]
+        yield f"The sandbox discarded the changes to {listed(names)}."
+    protections = {sandbox.protection for sandbox in sandboxes}
+    if "no_wall" in protections:
+        yield "This kernel has no Landlock, so the sandbox redirected writes with no wall behind it."
+    if "off" in protections:
+        yield "There was no sandbox: what the program wrote or sent is real, though its values may be made up."

@@ -5,21 +5,15 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.virtual_gpu.reads import Reads
-from shmemdoctor.probe.virtual_gpu.uncomputed import is_for_another_process
 from shmemdoctor.tensors import marks
 
 
-def install(patches: Monkeypatches, context: Context, reads: Reads) -> None:
+def install(patches: Monkeypatches, reads: Reads) -> None:
     # The file has no room for the marks, so they go to whatever is loaded with the same size.
     def tag(storage: Any) -> str | None:
-        origins = marks.origins_of([storage])
-        reads.ledger.add(f"saved {storage.nbytes()}", origins)
-        if origins and not is_for_another_process():
-            message = "the script saves tensors whose values were not computed"
-            context.warn("uncomputed-save", message, context.sites.here(), "do not use what it wrote")
+        reads.ledger.add(f"saved {storage.nbytes()}", marks.origins_of([storage]))
         place = marks.first_place([storage])
         return None if place is None else f"cuda:{place}"
 

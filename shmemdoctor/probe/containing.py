@@ -1,0 +1,43 @@
+"""Starts one round of a program in its sandbox, and tells the runner what the sandbox has seen."""
+
+import os
+import site
+import sysconfig
+from collections.abc import Callable
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.files.footprint_cache import footprints_in
+from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.sandbox.enclosure import start
+from shmemdoctor.sandbox.policy import Policy, Witness
+
+
+def start_contained(context: Context, round_: Round, program: Callable[[], None]) -> tuple[int, set[int]]:
+    """Returns the program's process, and those of the sandbox."""
+    plan, words = context.plan, context.task.program.arguments
+    policy = Policy(plan.folder, plan.allowances, (footprints_in(plan.cache),), _libraries(plan.cache), words)
+    return start(program, policy, round_.folder, _Reporter(context, round_))
+
+
+def _libraries(cache: str) -> tuple[str, ...]:
+    """Returns the folders of what is installed, also under their real paths."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), package]
+    folders.append(os.path.join(cache, "packages"))
+    return tuple(dict.fromkeys([*folders, *map(os.path.realpath, folders)]))
+
+
+class _Reporter(Witness):
+    def __init__(self, context: Context, round_: Round) -> None:
+        super().__init__(context.channel)
+        self._context, self._round = context, round_
+
+    def gap(self, code: str, message: str, advice: str) -> None:
+        self._context.scope.test = self._round.running
+        self._context.gap(code, message, advice=advice)
+
+    def has_made_up_values(self) -> bool:
+        return self._round.has_launched
+
+    def note_change(self) -> None:
+        self._round.note_change()

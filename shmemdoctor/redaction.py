@@ -1,0 +1,103 @@
+"""Keeps the secrets on a command line out of reports and baselines, which people share and commit.
+
+    env WANDB_API_KEY=abc DATA=/mnt/x RANK=0 python train.py --hub-token hf_abc --max-tokens 64
+    env WANDB_API_KEY=*** DATA=***5f0c RANK=0 python train.py --hub-token *** --max-tokens 64
+
+Any variable may hold a secret. Unless its name says so, four digits of a digest still tell two commands apart.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+
+from shmemdoctor.projects import without_checkout
+
+MASK = "***"
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|credential|webhook|cookie|(?:token|api.?key|access.?key|private.?key)(?:.?id)?$"
+    r"|(?:^|[-_.])(?:key|auth|pass|pwd|pat|pin|dsn)$",
+    re.IGNORECASE,
+)
+_NAMED = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+_PLAIN = re.compile(r"\d{1,5}(?:[.,]\d{1,5})*|true|false|", re.IGNORECASE)
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s;])+""")
+_TAKES_SHELL_TEXT = re.compile(r"-[a-z]*c")
+# These are secrets wherever they stand. The last group of each is the secret.
+_SHAPES = tuple(
+    re.compile(shape, re.IGNORECASE)
+    for shape in (
+        r"(://[^\s/:@]*:)([^\s/]+)(?=@)",
+        r"(://)([\w-]{20,})(?=@)",
+        r"([?&,][\w-]*(?:token|key|secret|password|sig|signature)=)([^\s&,'\"]+)",
+        r"(\b(?:bearer|authorization: (?:basic|token)) )([^\s'\"]+)",
+        r"""((?:token|api.?key|secret|password)['"]?: *['"]?)([^\s'",}]+)""",
+        r"(\b)((?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[bp]-)(?=[a-z_-]*(?-i:[A-Z0-9]))[\w-]{20,})",
+    )
+)
+_SHORTEST_IN_TEXT = 6  # a shorter value could be any word of a message
+
+
+class Redaction:
+    """Hides the secrets in commands, and remembers them, since a message may quote one."""
+
+    def __init__(self) -> None:
+        self._found: set[str] = set()
+
+    def words(self, words: Iterable[str]) -> tuple[str, ...]:
+        shown: list[str] = []
+        before, is_variable = "", False
+        for word in words:
+            is_variable = before in ("env", "export") or (is_variable and ("=" in before or before.startswith("-")))
+            if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and word[:2] != "--":
+                shown.append(self._value(before, word))
+            elif _TAKES_SHELL_TEXT.fullmatch(before):
+                shown.append(self.line(word))
+            else:
+                shown.append(self._word(word, is_variable=is_variable))
+            before = word
+        return tuple(shown)
+
+    def line(self, text: str) -> str:
+        """Does the same for words that are joined, as in a shell's command."""
+        shown = iter(self.words(_SHELL_WORD.findall(text)))
+        return self._without_shapes(_SHELL_WORD.sub(lambda _: next(shown), text))
+
+    def message(self, text: str) -> str:
+        for secret in sorted(self._found, key=len, reverse=True):
+            text = text.replace(secret, MASK)
+        return text
+
+    def _word(self, word: str, *, is_variable: bool) -> str:
+        named = _NAMED.fullmatch(word)
+        if named is None:
+            return self.line(word) if _SHELL_WORD.findall(word)[1:] else self._without_shapes(word)
+        name, value = named.groups()
+        if _SECRET_NAME.search(name) or (not name.startswith("-") and (is_variable or name.isupper())):
+            return f"{name}={self._value(name, value)}"
+        return f"{name}={self._word(value, is_variable=False)}"
+
+    def _value(self, name: str, value: str) -> str:
+        is_secret = _SECRET_NAME.search(name)
+        may_be_a_count = not is_secret or name.endswith("token")
+        if value.startswith(MASK) or not value or (may_be_a_count and _PLAIN.fullmatch(value)):
+            return value
+        self._without_shapes(value)
+        if is_secret or not value.startswith(("/", ".", "~")):  # a path is of more use in a message than hidden
+            self._remember(value.strip("'\""))
+        digest = hashlib.sha256(without_checkout(value).encode(errors="backslashreplace")).hexdigest()
+        return MASK if is_secret else MASK + digest[:4]
+
+    def _without_shapes(self, text: str) -> str:
+        for shape in _SHAPES:
+            for _, secret in shape.findall(text):
+                self._remember(secret)
+            text = shape.sub(rf"\1{MASK}", text)
+        return text
+
+    def _remember(self, secret: str) -> None:
+        if len(secret) >= _SHORTEST_IN_TEXT:
+            self._found.add(secret)
+
+
+def hidden(words: Sequence[str]) -> tuple[str, ...]:
+    return Redaction().words(words)

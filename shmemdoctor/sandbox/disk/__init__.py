@@ -1,0 +1,1 @@
+"""Gives the program a throw-away layer over the real files."""

@@ -1,0 +1,208 @@
+"""Handles the system calls that name a file."""
+
+import errno
+import os
+import stat
+import struct
+from collections.abc import Callable
+from functools import partial
+
+from shmemdoctor.sandbox.disk.layer import Layer
+from shmemdoctor.sandbox.disk.listings import Listings
+from shmemdoctor.sandbox.disk.paths import AT, LINK, PATH, PathArgument, at
+from shmemdoctor.sandbox.disk.view import DELETED, Place
+from shmemdoctor.sandbox.linux.syscalls import AT_FDCWD, AT_REMOVEDIR, IS_ARM
+from shmemdoctor.sandbox.linux.tracee import Argument, Call, Handler, Instead
+from shmemdoctor.sandbox.network.certificates import Certificates, may_name_certificates
+from shmemdoctor.sandbox.policy import os_error
+
+_SECOND, _SECOND_AT = PathArgument(1), PathArgument(3, folder=2)
+_LOOKING = {
+    **dict.fromkeys(("access", "chdir", "statfs", "getxattr", "listxattr"), PATH),
+    **dict.fromkeys(("lgetxattr", "llistxattr"), LINK),
+    "faccessat": AT,
+    "faccessat2": at(3),
+    "inotify_add_watch": _SECOND,
+}
+_CHANGING = {
+    **dict.fromkeys(("chmod", "chown", "utime", "utimes", "setxattr", "removexattr"), PATH),
+    **dict.fromkeys(("lchown", "lsetxattr", "lremovexattr"), LINK),
+    **dict.fromkeys(("fchmodat", "futimesat"), AT),
+    "fchownat": at(4),
+    "utimensat": at(3),
+}
+_MAKING = {"mkdir": PATH, "mknod": PATH, "symlink": _SECOND, "mkdirat": AT, "mknodat": AT}
+_MAKING["symlinkat"] = PathArgument(2, folder=1)
+# A change through a descriptor of a real file is made by path, to the copy. Each has that call, and its arguments.
+_BY_PATH: dict[str, Callable[[str, list[int]], tuple[str, list[Argument]]]] = {
+    "fchmod": lambda host, own: ("fchmodat", [AT_FDCWD, host, own[1]]),
+    "fchown": lambda host, own: ("fchownat", [AT_FDCWD, host, own[1], own[2], 0]),
+    "fsetxattr": lambda host, _: ("setxattr", [host]),
+    "fremovexattr": lambda host, _: ("removexattr", [host]),
+}
+# The offsets of the mode, the time of modification and the time of change, in `struct stat` and `struct statx`.
+_IN_STAT, _IN_STATX = (16 if IS_ARM else 24, 88, 104), (28, 112, 96)
+_CREAT = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+
+class FileCalls:
+    def __init__(self, layer: Layer, certificates: Certificates | None) -> None:
+        self._layer, self._view, self._certificates = layer, layer.view, certificates
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            **{name: partial(self._look, path) for name, path in _LOOKING.items()},
+            **{name: partial(self._change, path) for name, path in _CHANGING.items()},
+            **{name: partial(self._make, path) for name, path in _MAKING.items()},
+            **dict.fromkeys(_BY_PATH, self._change_open_file),
+            "stat": partial(self._describe, PATH, 1, _IN_STAT),
+            "lstat": partial(self._describe, LINK, 1, _IN_STAT),
+            "newfstatat": partial(self._describe, at(3), 2, _IN_STAT),
+            "statx": partial(self._describe, at(2), 4, _IN_STATX),
+            "readlink": partial(self._read_link, LINK),
+            "readlinkat": partial(self._read_link, PathArgument(1, folder=0, follows=False)),
+            "getcwd": self._working_folder,
+            "getdents64": Listings(self._view).handle,
+            "open": lambda call: self._open(PATH, call, call.integer(1)),
+            "openat": lambda call: self._open(AT, call, call.integer(2)),
+            "creat": lambda call: self._open(PATH, call, _CREAT),
+            "truncate": self._truncate,
+            "unlink": lambda call: self._remove(PATH, call, is_folder=False),
+            "rmdir": lambda call: self._remove(PATH, call, is_folder=True),
+            "unlinkat": lambda call: self._remove(AT, call, is_folder=bool(call.integer(2) & AT_REMOVEDIR)),
+            "rename": lambda call: self._rename(PATH, _SECOND, call, 0),
+            "renameat": lambda call: self._rename(AT, _SECOND_AT, call, 0),
+            "renameat2": lambda call: self._rename(AT, _SECOND_AT, call, call.integer(4)),
+            "link": partial(self._link, LINK, _SECOND),
+            "linkat": partial(self._link, at(4, follows=False), _SECOND_AT),
+        }
+
+    def _look(self, path: PathArgument, call: Call) -> Instead | None:
+        if path.is_descriptor(call) or self._layer.is_as_on_disk(call.text(path.index)):
+            return None
+        place = path.place(call, self._view)
+        return _pointed_at(path, place, place.host)
+
+    def _describe(self, path: PathArgument, output: int, offsets: tuple[int, ...], call: Call) -> Instead | None:
+        """A merged folder keeps the identity of the real one, and has the mode and the times of the layer's."""
+        if path.is_descriptor(call) or self._layer.is_as_on_disk(call.text(path.index)):
+            return None
+        place = path.place(call, self._view)
+        instead = _pointed_at(path, place, place.host)
+        if place.path not in self._view.merged:
+            return instead
+        own = os.stat(self._view.in_layer(place.path))
+        fields = [struct.pack("H", own.st_mode)]
+        fields += [struct.pack("qI", *divmod(time, 10**9)) for time in (own.st_mtime_ns, own.st_ctime_ns)]
+
+        def amend(result: int) -> int:
+            for offset, data in zip(offsets, fields, strict=True) if result == 0 else ():
+                call.process.write(call.arguments[output] + offset, data)
+            return result
+
+        return Instead(instead.arguments if instead else {}, then=amend)
+
+    def _read_link(self, path: PathArgument, call: Call) -> Instead | int | None:
+        if not self._layer.changed or not call.text(path.index):
+            return None
+        place = path.place(call, self._view)
+        if place.kind == stat.S_IFLNK:
+            written = os.readlink(place.host)
+            if (target := self._view.target_of(place, written)) != written:
+                text = os.fsencode(target)[: call.integer(path.index + 2)]
+                call.process.write(call.arguments[path.index + 1], text)
+                return len(text)
+        return _pointed_at(path, place, place.host)
+
+    def _working_folder(self, call: Call) -> int | None:
+        if not self._layer.changed:
+            return None
+        host = os.readlink(f"/proc/{call.thread}/cwd")
+        path = self._view.path_of(host)
+        if path.endswith(DELETED):
+            raise os_error(errno.ENOENT)
+        if path == host:
+            return None
+        text = os.fsencode(path) + b"\0"
+        if len(text) > call.arguments[1]:
+            raise os_error(errno.ERANGE)
+        call.process.write(call.arguments[0], text)
+        return len(text)
+
+    def _open(self, path: PathArgument, call: Call, flags: int) -> Instead | None:
+        if flags & os.O_PATH:
+            flags &= os.O_NOFOLLOW
+        text, creates = call.text(path.index), flags & os.O_CREAT
+        must_be_new = creates and flags & os.O_EXCL
+        writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
+        certificates = self._certificates if may_name_certificates(text) else None
+        if not (writes or creates or certificates) and self._layer.is_as_on_disk(text):
+            return None
+        follow = not creates if text.endswith("/") else not (flags & os.O_NOFOLLOW or must_be_new)
+        place = path.place(call, self._view, follow=follow)
+        if creates and place.ending == "/":
+            raise os_error(errno.EISDIR)
+        if must_be_new or (creates and place.status is None):
+            host = self._layer.for_new(place, is_file=True)
+        elif certificates and not writes and (bundle := certificates.substitute(text, place)):
+            host = bundle
+        elif place.status is None:
+            raise os_error(errno.ENOENT)
+        elif flags & os.O_TMPFILE == os.O_TMPFILE:
+            host = self._layer.for_nameless(place)
+        elif writes and not (place.ending or flags & os.O_DIRECTORY):  # with those, only a folder could be opened
+            host = self._layer.for_writing(place, with_data=not flags & os.O_TRUNC)
+        else:
+            host = place.host
+        return _pointed_at(path, place, host)
+
+    def _truncate(self, call: Call) -> Instead | None:
+        place = PATH.place(call, self._view)
+        place.require()
+        return _pointed_at(PATH, place, self._layer.for_writing(place, with_data=call.arguments[1] != 0))
+
+    def _change(self, path: PathArgument, call: Call) -> Instead | int | None:
+        if not path.is_descriptor(call):
+            place = path.place(call, self._view)
+            return _pointed_at(path, place, self._layer.for_attributes(place))
+        return self._change_open_file(call)
+
+    def _change_open_file(self, call: Call) -> Instead | int | None:
+        link = f"/proc/{call.thread}/cwd" if call.integer(0) == AT_FDCWD else call.descriptor(0)
+        if not os.path.lexists(link):
+            raise os_error(errno.EBADF)
+        try:
+            host = self._layer.for_open_file(link)
+        except FileNotFoundError:  # the program has removed it, so it cannot see the change
+            return 0
+        if host is None:
+            return None
+        if call.name not in _BY_PATH:  # it takes a folder and a path itself
+            return Instead({0: AT_FDCWD, 1: host})
+        name, arguments = _BY_PATH[call.name](host, call.arguments)
+        return Instead(dict(enumerate(arguments)), name)
+
+    def _make(self, path: PathArgument, call: Call) -> Instead | None:
+        place = path.place(call, self._view, follow=False)
+        return _pointed_at(path, place, self._layer.for_new(place, is_file="mknod" in call.name))
+
+    def _remove(self, path: PathArgument, call: Call, *, is_folder: bool) -> int:
+        self._layer.remove(path.place(call, self._view, follow=False), is_folder=is_folder)
+        return 0
+
+    def _rename(self, old: PathArgument, new: PathArgument, call: Call, flags: int) -> int:
+        source, target = (path.place(call, self._view, follow=False) for path in (old, new))
+        self._layer.rename(source, target, flags)
+        return 0
+
+    def _link(self, old: PathArgument, new: PathArgument, call: Call) -> int:
+        source = old.place(call, self._view)
+        source.require()
+        self._layer.link(source, new.place(call, self._view, follow=False))
+        return 0
+
+
+def _pointed_at(path: PathArgument, place: Place, host: str) -> Instead | None:
+    if host == place.path and not place.is_diverted:
+        return None
+    return Instead({path.index: host + place.ending})

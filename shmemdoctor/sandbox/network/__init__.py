@@ -1,0 +1,1 @@
+"""Lets the program download and talk to itself, and nothing more."""

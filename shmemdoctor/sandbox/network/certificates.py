@@ -1,0 +1,86 @@
+"""Lets the gateway read inside TLS, which is the only way to tell a download from an upload.
+
+An authority is made for one start of the program, and its key stays in the tracer. Each bundle of certificates that the
+program opens has that authority added. The gateway in turn trusts what those bundles do.
+"""
+
+import contextlib
+import functools
+import os
+import ssl
+import stat
+import tempfile
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shmemdoctor.sandbox.disk.view import Place
+
+if TYPE_CHECKING:
+    import trustme
+
+_BUNDLES = (".pem", ".crt", ".cer")
+_LARGEST_BUNDLE = 1 << 23
+_TRUSTED, _UNTRUSTED = "sandbox", "a server that could not be verified"
+HASHED_NAME = "d2a10c6a.0"
+"""OpenSSL looks for the authority under this name in a folder of certificates. It follows from the subject."""
+
+
+def may_name_certificates(path: str) -> bool:
+    return path.endswith((*_BUNDLES, HASHED_NAME))
+
+
+class Certificates:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._lock = threading.RLock()
+        self._authorities: dict[str, trustme.CA] = {}
+        self._bundles: dict[bytes, str] = {}
+
+    def substitute(self, given: str, place: Place) -> str | None:
+        """Returns the file to open in place of one that holds certificates."""
+        if os.path.basename(given) == HASHED_NAME:
+            return self._with_authority(b"")
+        if not (place.status and place.kind == stat.S_IFREG):
+            return None
+        text = Path(place.host).read_bytes() if place.status.st_size < _LARGEST_BUNDLE else b""
+        return self._with_authority(text) if b" CERTIFICATE-----" in text and b"PRIVATE KEY" not in text else None
+
+    def for_servers(self, *, verifies: bool) -> ssl.SSLContext:
+        """Returns the context with which the gateway connects."""
+        with self._lock:
+            return _client_context(tuple(self._bundles.values()), verifies)
+
+    def for_program(self, name: str, *, is_verified: bool) -> ssl.SSLContext:
+        """The program can verify the gateway just where it could have verified the server."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._authority(_TRUSTED if is_verified else _UNTRUSTED).issue_cert(name).configure_cert(context)
+        return context
+
+    def _with_authority(self, text: bytes) -> str:
+        with self._lock:
+            if text not in self._bundles:
+                with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                    file.write(text + b"\n" + self._authority(_TRUSTED).cert_pem.bytes())
+                self._bundles[text] = file.name
+            return self._bundles[text]
+
+    def _authority(self, unit: str) -> "trustme.CA":
+        import trustme  # it takes a while to load, and most programs need none
+
+        with self._lock:
+            if unit not in self._authorities:
+                self._authorities[unit] = trustme.CA(organization_name="shmemdoctor", organization_unit_name=unit)
+            return self._authorities[unit]
+
+
+@functools.lru_cache(maxsize=2)
+def _client_context(bundles: tuple[str, ...], verifies: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_default_certs()
+    for bundle in bundles:
+        with contextlib.suppress(ssl.SSLError):  # the program may not be able to use it either
+            context.load_verify_locations(bundle)
+    if not verifies:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

@@ -1,0 +1,209 @@
+"""Stands between the program and every service that is not its own. It passes downloads on, and refuses the rest."""
+
+import contextlib
+import http.client
+import io
+import re
+import socket
+import ssl
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from shmemdoctor.sandbox.network.certificates import Certificates
+from shmemdoctor.sandbox.policy import Witness, refused_network
+
+_TLS = b"\x16"
+_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
+# git and the Hub ask for some downloads with a POST.
+_READING_POST = re.compile(r"/git-upload-pack$|/info/lfs/objects/batch$|/api/\w+/.+/paths-info/")
+_MEASUREMENT = re.compile(r"(?<![\w.-])-?(?:\d+\.\d+(?:e-?\d+)?|nan|inf)(?![\w-]|\.\w)")
+_LOCATION = re.compile(rb"\nlocation:[ \t]*(\S+)", re.IGNORECASE)
+_KEEP_ALIVE = re.compile(rb"^(?:proxy-)?(?:connection|keep-alive):.*\n", re.IGNORECASE | re.MULTILINE)
+_FORBIDDEN = b"HTTP/1.1 403 Refused by shmemdoctor\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_SECONDS_TO_SPEAK = 5  # in some protocols the server speaks first
+_LONGEST_HEAD, _CHUNK = 1 << 17, 1 << 18
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass
+class _Exchange:
+    """Holds one connection of the program's. The server is only called once there is something to ask it."""
+
+    program: socket.socket
+    address: Address
+    server: socket.socket | None = None
+
+    def connected(self) -> socket.socket:
+        self.server = self.server or socket.create_connection(self.address)
+        return self.server
+
+
+class Gateway:
+    def __init__(self, certificates: Certificates, witness: Witness) -> None:
+        self._certificates, self._witness = certificates, witness
+        self._doors: dict[tuple[str, Address, int], int] = {}
+        self._redirects: set[str] = set()
+        """Servers have given these queries, so the program has put nothing in them."""
+        self._busy: list[threading.Thread] = []
+
+    def port_for(self, address: Address, own_host: str, kind: socket.SocketKind) -> int:
+        """Returns the port at `own_host` that stands in for the address."""
+        if (own_host, address, kind) not in self._doors:
+            door = socket.socket(socket.AF_INET6 if ":" in own_host else socket.AF_INET, kind)
+            door.bind((own_host, 0))
+            if kind == socket.SOCK_STREAM:
+                door.listen(socket.SOMAXCONN)
+            serve = self._accept if kind == socket.SOCK_STREAM else self._swallow
+            threading.Thread(target=serve, args=(door, address), daemon=True).start()
+            self._doors[own_host, address, kind] = door.getsockname()[1]
+        return self._doors[own_host, address, kind]
+
+    def finish(self) -> None:
+        """Waits a moment, so that what the program sent just before its end is named too."""
+        for thread in self._busy:
+            thread.join(0.2)
+
+    def _refuse(self, what: str) -> None:
+        self._witness.gap(*refused_network(what).gap)
+
+    def _swallow(self, door: socket.socket, address: Address) -> None:
+        door.recv(1)
+        self._refuse(f"a datagram to {address}")
+
+    def _accept(self, door: socket.socket, address: Address) -> None:
+        while True:
+            thread = threading.Thread(target=self._serve, args=(_Exchange(door.accept()[0], address),), daemon=True)
+            thread.start()
+            self._busy = [*filter(threading.Thread.is_alive, self._busy), thread]
+
+    def _serve(self, exchange: _Exchange) -> None:
+        with contextlib.suppress(OSError, ValueError, http.client.HTTPException):  # either side may break off
+            while self._pass_request(exchange):
+                pass
+        for side in filter(None, (exchange.program, exchange.server)):
+            side.close()
+
+    def _pass_request(self, exchange: _Exchange) -> bool:
+        """Returns whether it has opened a tunnel through a proxy, in which the real request follows."""
+        head = self._head_of_request(exchange)
+        if head is None:
+            return False
+        line = _REQUEST.match(head)
+        if line is None or not head.endswith(b"\r\n\r\n"):
+            self._refuse(f"a connection to {exchange.address}")
+            return False
+        method, target = (word.decode("latin-1") for word in line.groups())
+        headers = http.client.parse_headers(io.BytesIO(head[line.end() :]))
+        if method == "CONNECT":
+            exchange.connected().sendall(head)
+            exchange.program.sendall(_read_head(exchange.connected()))
+            exchange.address = Address(urlsplit(f"//{target}").hostname or "", urlsplit(f"//{target}").port or 443)
+            return True
+        if objection := self._objection(method, target, headers):
+            self._refuse(f"{objection} to {headers.get('Host') or exchange.address}")  # a path may hold a secret
+            _turn_away(exchange.program)
+        else:
+            self._download(exchange, head, headers)
+        return False
+
+    def _head_of_request(self, exchange: _Exchange) -> bytes | None:
+        """Returns None if the program closes the connection unused, and what it has sent if that is not HTTP."""
+        exchange.program.settimeout(_SECONDS_TO_SPEAK)
+        try:
+            if exchange.program.recv(1, socket.MSG_PEEK) == _TLS:
+                self._open_tls(exchange)
+            head = _read_head(exchange.program)
+        except TimeoutError:
+            return b""
+        exchange.program.settimeout(None)
+        return head or None
+
+    def _objection(self, method: str, target: str, headers: http.client.HTTPMessage) -> str | None:
+        url = urlsplit(target)
+        if method == "POST" and _READING_POST.search(url.path):
+            return None
+        if method not in ("GET", "HEAD"):
+            return f"a {method} request"
+        if "Upgrade" in headers and "websocket" in headers["Upgrade"].lower():
+            return "a WebSocket"
+        if "Transfer-Encoding" in headers or headers.get("Content-Length", "0") != "0":
+            return f"a {method} request with a body"
+        query = unquote(url.query.replace("+", " "))
+        if _MEASUREMENT.search(query) and url.query not in self._redirects and self._witness.has_made_up_values():
+            return f"a {method} request with a number that may be made up"
+        return None
+
+    def _open_tls(self, exchange: _Exchange) -> None:
+        def answer_as_server(connection: ssl.SSLObject | ssl.SSLSocket, asked: str | None, _: object) -> int | None:
+            name = asked or exchange.address.host
+            try:
+                is_verified = self._secure(exchange, name, verifies=True)
+            except OSError:
+                return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
+            connection.context = self._certificates.for_program(name, is_verified=is_verified)
+            return None
+
+        try:
+            exchange.connected()  # if the server cannot be reached, that must not look like a fault of TLS
+        except TimeoutError:
+            raise ConnectionError from None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.sni_callback = answer_as_server
+        exchange.program = context.wrap_socket(exchange.program, server_side=True)
+
+    def _secure(self, exchange: _Exchange, name: str, *, verifies: bool) -> bool:
+        """Starts TLS with the server, and returns whether it is verified."""
+        plain, exchange.server = exchange.connected(), None
+        try:
+            exchange.server = self._certificates.for_servers(verifies=verifies).wrap_socket(plain, server_hostname=name)
+        except ssl.SSLCertVerificationError:
+            return self._secure(exchange, name, verifies=False)
+        return verifies
+
+    def _download(self, exchange: _Exchange, head: bytes, headers: http.client.HTTPMessage) -> None:
+        """A connection serves one request, so that each is seen."""
+        server = exchange.connected()
+        server.sendall(_closing(head))
+        with exchange.program.makefile("rb") as body:
+            if "Transfer-Encoding" not in headers:
+                server.sendall(body.read(int(headers.get("Content-Length", 0))))
+            while "Transfer-Encoding" in headers and (size := int(line := body.readline(), 16)) >= 0:
+                server.sendall(line + body.read(size + 2))
+                if size == 0:
+                    break
+        answer = _read_head(server)
+        self._redirects.update(urlsplit(place.decode("latin-1")).query for place in _LOCATION.findall(answer))
+        exchange.program.sendall(_closing(answer) if answer else b"")
+        while data := server.recv(_CHUNK):
+            exchange.program.sendall(data)
+
+
+def _read_head(connection: socket.socket) -> bytes:
+    """Reads up to the blank line and no further. It stops early at what cannot be HTTP."""
+    head = bytearray()
+    while not head.endswith(b"\r\n\r\n") and len(head) < _LONGEST_HEAD and (byte := connection.recv(1)):
+        head += byte
+        if not head[:3].isalpha() or (byte == b"\n" and b"HTTP/1." not in head):
+            break
+    return bytes(head)
+
+
+def _closing(head: bytes) -> bytes:
+    return _KEEP_ALIVE.sub(b"", head)[:-2] + b"Connection: close\r\n\r\n"
+
+
+def _turn_away(program: socket.socket) -> None:
+    """The program only reads the answer once it has sent all of its request."""
+    program.sendall(_FORBIDDEN)
+    program.settimeout(1)
+    while program.recv(_CHUNK):
+        pass

@@ -1,0 +1,171 @@
+"""Handles the system calls that name an address. The program's own sockets pass, and others lead to the gateway."""
+
+import errno
+import ipaddress
+import os
+import re
+import socket
+import stat
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shmemdoctor.sandbox.disk.layer import Layer
+from shmemdoctor.sandbox.disk.view import STAND_IN, Place
+from shmemdoctor.sandbox.linux.tracee import Call, Handler, Instead
+from shmemdoctor.sandbox.network.gateway import Address, Gateway
+from shmemdoctor.sandbox.policy import os_error, refused_network
+
+_DNS = 53
+_LISTENING = "0A"
+# These only answer questions: names and users, the GPU's driver, and the display that a plotting library looks for.
+_PART_OF_THE_SYSTEM = re.compile(
+    r"/nscd/|/systemd/(?:resolve|userdb)/|/sss/pipes/|/nslcd/|/winbindd?/|/avahi-daemon/|/nvidia-|/\.X11-unix/|/wayland-"
+)
+_MESSAGE = struct.Struct("PI52x")  # the address and its size, at the start of `struct mmsghdr`
+
+
+class SocketCalls:
+    def __init__(self, layer: Layer, gateway: Gateway | None, short_folder: str) -> None:
+        """With no gateway every connection is allowed. A socket's path is short, so those lie in `short_folder`."""
+        self._layer, self._gateway, self._short_folder = layer, gateway, short_folder
+        self._kinds: dict[int, int] = {}
+        """This has the kind of each socket that the program has made, by its inode."""
+        self._bound: set[str] = set()
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "socket": self._make,
+            "bind": self._bind,
+            "connect": lambda call: self._reach(call, 1),
+            "sendto": lambda call: self._reach(call, 4),
+            "sendmsg": lambda call: self._send_messages(call, 1),
+            "sendmmsg": lambda call: self._send_messages(call, call.integer(2)),
+        }
+
+    def _make(self, call: Call) -> Instead:
+        def note(descriptor: int) -> int:
+            if descriptor >= 0:
+                self._kinds[os.stat(f"/proc/{call.thread}/fd/{descriptor}").st_ino] = call.integer(1) & 0xF
+            return descriptor
+
+        return Instead(then=note)
+
+    def _bind(self, call: Call) -> Instead | None:
+        raw = call.process.read(call.arguments[1], call.integer(2))
+        if _family(raw) != socket.AF_UNIX or raw[2:3] in (b"", b"\0"):
+            return None
+        place = self._place(call, raw, follow=False)
+        if place.status:
+            raise os_error(errno.EADDRINUSE)
+        entry = self._layer.for_new(place, is_file=True)
+        host = entry if place.is_real else f"{tempfile.mkdtemp(dir=self._short_folder)}/s"
+
+        def note(result: int) -> int:
+            if result == 0:
+                self._bound.add(host)
+                if host != entry:
+                    os.symlink(STAND_IN + host, entry)
+            return result
+
+        return Instead({} if place.is_real and not place.is_diverted else _with_address(1, _unix(host)), then=note)
+
+    def _reach(self, call: Call, index: int) -> Instead | None:
+        other = self._address_instead(call, call.process.read(call.arguments[index], call.integer(index + 1)))
+        return Instead(_with_address(index, other)) if other else None
+
+    def _send_messages(self, call: Call, count: int) -> None:
+        for start in range(call.arguments[1], call.arguments[1] + count * _MESSAGE.size, _MESSAGE.size):
+            address, size = struct.unpack_from("PI", call.process.read(start, _MESSAGE.size))
+            if address and size:
+                self._address_instead(call, call.process.read(address, size))
+
+    def _address_instead(self, call: Call, raw: bytes) -> bytes | None:
+        """Returns the address to use in place of this one, or None if it may be used as it is."""
+        family = _family(raw)
+        if family == socket.AF_UNIX:
+            return self._local_instead(call, raw)
+        if self._gateway is None or family in (socket.AF_UNSPEC, socket.AF_NETLINK):
+            return None
+        if family not in (socket.AF_INET, socket.AF_INET6):
+            raise refused_network(f"a socket of family {family}")
+        return self._internet_instead(call, raw, self._gateway)
+
+    def _local_instead(self, call: Call, raw: bytes) -> bytes | None:
+        if raw[2:3] == b"\0":  # an abstract name, which is no file
+            name = os.fsdecode(raw[2:].replace(b"\0", b"@"))
+            is_foreign = any(row[7:] == [name] and int(row[6]) not in self._kinds for row in _table("unix"))
+            other = None
+        else:
+            place = self._place(call, raw, follow=True)
+            name, other = place.path, _unix(place.host) if place.is_diverted else None
+            is_foreign = place.kind == stat.S_IFSOCK and place.host not in self._bound
+        if is_foreign and self._gateway and not _PART_OF_THE_SYSTEM.search(name):
+            raise refused_network(f"a connection to {name}")
+        return other
+
+    def _internet_instead(self, call: Call, raw: bytes, gateway: Gateway) -> bytes | None:
+        family, port = _family(raw), int.from_bytes(raw[2:4], "big")
+        if port == _DNS:
+            return None
+        host = ipaddress.ip_address(raw[4:8] if family == socket.AF_INET else raw[8:24])
+        is_mapped = isinstance(host, ipaddress.IPv6Address) and host.ipv4_mapped is not None
+        address = Address(str(getattr(host, "ipv4_mapped", None) or host), port)
+        is_stream = self._kinds.get(os.stat(call.descriptor(0)).st_ino) == socket.SOCK_STREAM
+        own_host = _source_towards(address)  # this fails as the call would, where there is no route
+        if own_host == address.host or ipaddress.ip_address(own_host).is_loopback:
+            owners = set(_bound_to(port, is_stream=is_stream))
+            if is_stream and not owners:
+                raise os_error(errno.ECONNREFUSED)
+            if owners <= self._kinds.keys():
+                return None
+        if call.name != "connect":
+            raise refused_network(f"a datagram to {address}")
+        if is_stream:
+            own_host = "::1" if ":" in address.host else "127.0.0.1"
+        # A datagram socket is often connected only to learn the machine's own address, so it keeps that.
+        door = gateway.port_for(address, own_host, socket.SOCK_STREAM if is_stream else socket.SOCK_DGRAM)
+        packed = socket.inet_pton(family, f"::ffff:{own_host}" if is_mapped else own_host)
+        return (
+            raw[:2]
+            + door.to_bytes(2, "big")
+            + (packed + bytes(8) if len(packed) == 4 else bytes(4) + packed + raw[24:])
+        )
+
+    def _place(self, call: Call, raw: bytes, *, follow: bool) -> Place:
+        path = os.path.join(f"/proc/{call.thread}/cwd", os.fsdecode(raw[2:].partition(b"\0")[0]))
+        return self._layer.view.find(path, follow=follow, pid=call.process.pid, thread=call.thread)
+
+
+def _family(raw: bytes) -> int:
+    return int.from_bytes(raw[:2], "little")
+
+
+def _unix(path: str) -> bytes:
+    return struct.pack("H", socket.AF_UNIX) + os.fsencode(path) + b"\0"
+
+
+def _with_address(index: int, raw: bytes) -> dict[int, bytes | int]:
+    return {index: raw, index + 1: len(raw)}
+
+
+def _source_towards(address: Address) -> str:
+    """Returns this machine's address on the route there. Nothing is sent."""
+    with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address.host, address.port or 1))
+        return str(probe.getsockname()[0])
+
+
+def _bound_to(port: int, *, is_stream: bool) -> Iterator[int]:
+    """Yields the inode of each socket of this machine that waits at the port."""
+    for name in ("tcp", "tcp6") if is_stream else ("udp", "udp6"):
+        for row in _table(name):
+            if row[1].endswith(f":{port:04X}") and (row[3] == _LISTENING or not is_stream):
+                yield int(row[9])
+
+
+def _table(name: str) -> list[list[str]]:
+    path = Path("/proc/net", name)
+    lines = os.fsdecode(path.read_bytes()).splitlines() if path.exists() else []
+    return [line.split(maxsplit=7 if name == "unix" else -1) for line in lines[1:]]

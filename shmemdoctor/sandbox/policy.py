@@ -1,0 +1,62 @@
+"""Describes what a sandbox lets through, whom it tells, and how it says no."""
+
+import errno
+import os
+from dataclasses import dataclass
+
+from shmemdoctor.model import Notice
+from shmemdoctor.protocol import Allowances, Channel, Noticed
+
+ALLOW_NETWORK = "leave that out of the check, or pass --allow-network"
+
+
+@dataclass(frozen=True)
+class Policy:
+    scratch: str
+    """This folder is the tool's own. It holds the layer, and is left out when the program lists its parent."""
+    allowances: Allowances
+    caches: tuple[str, ...] = ()
+    """The tool keeps its results in these folders."""
+    libraries: tuple[str, ...] = ()
+    """Python may read these folders without asking the tracer, for as long as they are unchanged."""
+    command: tuple[str, ...] = ()
+    """These words start the program. They may say where models are kept."""
+
+
+class Witness:
+    """Passes on what happens in a sandbox. A subclass knows more of the program."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+
+    def gap(self, code: str, message: str, advice: str) -> None:
+        self.channel.send(Noticed(Notice(code, message, advice=advice)))
+
+    def has_made_up_values(self) -> bool:
+        return False
+
+    def note_change(self) -> None:
+        """The program is about to change one more path in the layer."""
+
+
+class RefusedError(PermissionError):
+    """The program gets an error, and the report gets a gap."""
+
+    def __init__(self, code: str, message: str, advice: str, number: int = errno.EACCES) -> None:
+        super().__init__(number, message)
+        self.gap = code, message, advice
+
+
+def refused_write(path: str, why: str) -> RefusedError:
+    return RefusedError(
+        "refused-write", f"a change to {path} was refused, since {why}", "--allow-write lets it through"
+    )
+
+
+def refused_network(what: str) -> RefusedError:
+    return RefusedError("refused-network", f"{what} was refused", ALLOW_NETWORK)
+
+
+def os_error(number: int) -> OSError:
+    """Returns the error that the kernel would have given."""
+    return OSError(number, os.strerror(number))
