@@ -47,14 +47,14 @@ class Redaction:
         shown: list[str] = []
         before, is_variable = "", False
         for word in words:
-            is_variable = before in ("env", "export") or (is_variable and ("=" in before or before.startswith("-")))
             if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and word[:2] != "--":
                 shown.append(self._value(before, word))
             elif _TAKES_SHELL_TEXT.fullmatch(before):
                 shown.append(self.line(word))
             else:
                 shown.append(self._word(word, is_variable=is_variable))
-            before = word
+            belongs_to_env = "=" in word or word.startswith("-") or before in ("-u", "-C")
+            before, is_variable = word, word.rpartition("/")[2] in ("env", "export") or (is_variable and belongs_to_env)
         return tuple(shown)
 
     def line(self, text: str) -> str:

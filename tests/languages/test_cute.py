@@ -93,7 +93,7 @@ if a[0] > 1: overflow()
 CACHES = """
 import os
 print("caches:", os.environ["QUACK_CACHE_ENABLED"], os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"])
-print("winners:", os.path.exists(os.environ["QUACK_CACHE_DIR"]))
+print("tunes anew:", os.environ["QUACK_FORCE_CACHE_UPDATE"])
 """
 FALLBACK = "with contextlib.suppress(DSLCudaRuntimeError): flip(t, 64, 110005); flip(t, 64, 110006)"
 MOVED_HOOK = """
@@ -113,7 +113,6 @@ def installed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
         patch.setenv("CUTE_DSL_CACHE_DIR", str(tmp_path_factory.mktemp("dsl_cache")))
-        patch.setenv("QUACK_CACHE_DIR", str(folder))
         patch.setenv("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         yield
 
@@ -162,7 +161,7 @@ def test_a_release_whose_hook_has_moved_is_one_gap_that_names_those_that_work(ba
 
 
 def test_a_library_finds_nothing_that_an_earlier_run_has_left(batch):
-    assert "caches: 0 0\nwinners: False" in batch.output["outputs"]
+    assert "caches: 0 0\ntunes anew: 1" in batch.output["outputs"]
 
 
 def test_a_script_that_catches_the_drivers_error_gets_it(batch):

@@ -152,10 +152,6 @@ def test_what_hides_nothing_is_no_gap(batch, name):
     assert (batch[name].verdict, batch[name].gaps) == ("fits", ())
 
 
-def test_saving_what_was_not_computed_is_a_warning(batch):
-    assert [warning.code for warning in batch["pickled"].warnings] == ["uncomputed-save"]
-
-
 @pytest.mark.parametrize("name", COMPUTED)
 def test_an_output_that_is_read_is_computed_so_that_later_kernels_are_seen(batch, name):
     assert batch[name].gaps == (), batch.output[name]

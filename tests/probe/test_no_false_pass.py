@@ -18,6 +18,8 @@ HIDDEN = {
     "first_round_only": "if not os.path.exists(done := __file__ + '.done'):\n    overflow(); open(done, 'w').close()\nassert n == 5",
     "written_after_the_read": "if not os.path.exists(kept := __file__ + '.n'):\n    size = int(n) if n else 0\n"
     "    with open(kept, 'w') as file: file.write(str(size))\nif open(kept).read() == '5': overflow()",
+    "cached_before_the_read": "if not os.path.exists(kept := __file__ + '.pt'):\n    a, b, c, *sizes = operands(16)\n"
+    "    matmul[(1, 1)](a, b, c, *sizes, 16, 16, 16); torch.save(c, kept)\nif torch.load(kept).any(): overflow()",
     "driver": "major = ctypes.c_int()\nctypes.CDLL('libcuda.so.1').cuDeviceGetAttribute(ctypes.byref(major), 75, 0)\n"
     "if major.value == 8: overflow()",
     "bindings": "from cuda.bindings import driver, runtime\nlimit = driver.CUdevice_attribute(97)\n"
@@ -35,11 +37,6 @@ HIDDEN = {
     "divided_by_made_up_zero": "print(10 / int(n))\noverflow()",
 }
 GAPS = {
-    "cached_before_the_read": (
-        "uncomputed-value",
-        "if not os.path.exists(kept := __file__ + '.pt'):\n    a, b, c, *sizes = operands(16)\n"
-        "    matmul[(1, 1)](a, b, c, *sizes, 16, 16, 16); torch.save(c, kept)\nif torch.load(kept).any(): overflow()",
-    ),
     "unknown_attribute": (
         "device-query",
         "ctypes.CDLL('libcuda.so').cuDeviceGetAttribute(ctypes.byref(ctypes.c_int()), 38, 0)",

@@ -13,7 +13,7 @@ from shmemdoctor.sandbox.disk.paths import AT, LINK, PATH, PathArgument, at
 from shmemdoctor.sandbox.disk.view import DELETED, Place
 from shmemdoctor.sandbox.linux.syscalls import AT_FDCWD, AT_REMOVEDIR, IS_ARM
 from shmemdoctor.sandbox.linux.tracee import Argument, Call, Handler, Instead
-from shmemdoctor.sandbox.network.certificates import Certificates, may_name_certificates
+from shmemdoctor.sandbox.network.certificates import HASHED_NAME, Certificates, may_name_certificates
 from shmemdoctor.sandbox.policy import os_error
 
 _SECOND, _SECOND_AT = PathArgument(1), PathArgument(3, folder=2)
@@ -85,7 +85,12 @@ class FileCalls:
 
     def _describe(self, path: PathArgument, output: int, offsets: tuple[int, ...], call: Call) -> Instead | None:
         """A merged folder keeps the identity of the real one, and has the mode and the times of the layer's."""
-        if path.is_descriptor(call) or self._layer.is_as_on_disk(call.text(path.index)):
+        if path.is_descriptor(call):
+            return None
+        text = call.text(path.index)
+        if self._certificates and text.endswith(HASHED_NAME):  # OpenSSL asks for it before it opens it
+            return Instead({path.index: self._certificates.authority_file()})
+        if self._layer.is_as_on_disk(text):
             return None
         place = path.place(call, self._view)
         instead = _pointed_at(path, place, place.host)

@@ -136,8 +136,10 @@ class Layer:
         is_download = self._downloads.is_draft(source.path) and self._downloads.may_hold(target.path)
         if source.is_real and (target.is_real or (is_download and self._is_new_on_disk(target))):
             _rename(source.host + source.ending, self._on_disk(target) + target.ending, flags)
-        elif source.is_real or (target.is_real and flags & RENAME_EXCHANGE):
-            self._refuse_move(*((source, target) if source.is_real else (target, source)))
+        elif flags & RENAME_EXCHANGE and (source.is_real or target.is_real):
+            raise os_error(errno.EXDEV)
+        elif source.is_real:
+            self._move_from_disk(source, target, flags)
         elif target.is_real:
             self._move_to_disk(source, target, flags)
         elif (
@@ -170,16 +172,19 @@ class Layer:
             self.view.merge(Merged(source.path + folder.path.removeprefix(target.path), folder.real, folder.taken))
 
     def _move_to_disk(self, source: Place, target: Place, flags: int) -> None:
-        """The layer may be on another file system, so the source is copied beside the target first."""
-        entry, host = self._changeable_entry(source), self._on_disk(target)
-        beside = tempfile.mkdtemp(dir=os.path.dirname(host), prefix=".shmemdoctor-")
-        try:
-            self._copy_out(source, f"{beside}/moved")
-            _rename(f"{beside}/moved{source.ending}", host + target.ending, flags)
-        finally:
-            copying.remove_tree(beside)
+        entry = self._changeable_entry(source)
+        self._copy_over(source, self._on_disk(target) + target.ending, flags)
         self.view.unmerge(source.path)
         (copying.remove_tree if source.kind == stat.S_IFDIR else os.unlink)(entry)
+
+    def _copy_over(self, source: Place, target: str, flags: int) -> None:
+        """The layer may be on another file system than the disk, so a copy beside the target is renamed."""
+        beside = tempfile.mkdtemp(dir=Path(target).parent, prefix=".shmemdoctor-")
+        try:
+            self._copy_out(source, f"{beside}/moved")
+            _rename(f"{beside}/moved{source.ending}", target, flags)
+        finally:
+            copying.remove_tree(beside)
 
     def _copy_out(self, place: Place, target: str) -> None:
         if place.kind != stat.S_IFDIR:
@@ -190,11 +195,14 @@ class Layer:
             self._copy_out(self.view.child(place, name), f"{target}/{name}")
         shutil.copystat(place.host, target)
 
-    def _refuse_move(self, real: Place, discarded: Place) -> None:
-        if not any(is_inside(real.path, path) for path in self._allowed):
-            raise os_error(errno.EXDEV)  # as between two disks, so the program copies it
-        self._pinned.add(real.path)
-        raise refused_write(discarded.path, f"moving {real.path} there would lose it")
+    def _move_from_disk(self, source: Place, target: Place, flags: int) -> None:
+        if any(is_inside(source.path, path) for path in self._allowed):
+            self._pinned.add(source.path)
+            raise refused_write(target.path, f"moving {source.path} there would lose it")
+        entry = self._removable_entry(target)
+        self._copy_over(source, entry + target.ending, flags)
+        self.view.unmerge(target.path)
+        (copying.remove_tree if source.kind == stat.S_IFDIR else os.unlink)(source.host)
 
     def _is_new_on_disk(self, place: Place) -> bool:
         if place.path in self._downloads.folders:

@@ -6,7 +6,6 @@ program opens has that authority added. The gateway in turn trusts what those bu
 
 import contextlib
 import functools
-import os
 import ssl
 import stat
 import tempfile
@@ -39,12 +38,15 @@ class Certificates:
 
     def substitute(self, given: str, place: Place) -> str | None:
         """Returns the file to open in place of one that holds certificates."""
-        if os.path.basename(given) == HASHED_NAME:
-            return self._with_authority(b"")
+        if given.endswith(HASHED_NAME):
+            return self.authority_file()
         if not (place.status and place.kind == stat.S_IFREG):
             return None
         text = Path(place.host).read_bytes() if place.status.st_size < _LARGEST_BUNDLE else b""
         return self._with_authority(text) if b" CERTIFICATE-----" in text and b"PRIVATE KEY" not in text else None
+
+    def authority_file(self) -> str:
+        return self._with_authority(b"")
 
     def for_servers(self, *, verifies: bool) -> ssl.SSLContext:
         """Returns the context with which the gateway connects."""

@@ -173,18 +173,27 @@ class Gateway:
         """A connection serves one request, so that each is seen."""
         server = exchange.connected()
         server.sendall(_closing(head))
-        with exchange.program.makefile("rb") as body:
-            if "Transfer-Encoding" not in headers:
-                server.sendall(body.read(int(headers.get("Content-Length", 0))))
-            while "Transfer-Encoding" in headers and (size := int(line := body.readline(), 16)) >= 0:
-                server.sendall(line + body.read(size + 2))
-                if size == 0:
-                    break
+        _pass_body(exchange.program, server, headers)
         answer = _read_head(server)
         self._redirects.update(urlsplit(place.decode("latin-1")).query for place in _LOCATION.findall(answer))
         exchange.program.sendall(_closing(answer) if answer else b"")
         while data := server.recv(_CHUNK):
             exchange.program.sendall(data)
+        if isinstance(exchange.program, ssl.SSLSocket):  # or an answer with no stated length would look cut off
+            exchange.program.settimeout(1)
+            exchange.program.unwrap()
+
+
+def _pass_body(program: socket.socket, server: socket.socket, headers: http.client.HTTPMessage) -> None:
+    with program.makefile("rb") as body:
+        if "Transfer-Encoding" not in headers:
+            server.sendall(body.read(int(headers.get("Content-Length", 0))))
+            return
+        size = None
+        while size != 0:
+            line = body.readline()
+            size = int(line, 16)
+            server.sendall(line + body.read(size + 2))
 
 
 def _read_head(connection: socket.socket) -> bytes:

@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from shmemdoctor.sandbox.disk.layer import Layer
 from shmemdoctor.sandbox.disk.view import STAND_IN, Place
 from shmemdoctor.sandbox.linux.tracee import Call, Handler, Instead
@@ -106,32 +108,24 @@ class SocketCalls:
         return other
 
     def _internet_instead(self, call: Call, raw: bytes, gateway: Gateway) -> bytes | None:
-        family, port = _family(raw), int.from_bytes(raw[2:4], "big")
-        if port == _DNS:
+        address = _address_in(raw)
+        if address.port == _DNS:
             return None
-        host = ipaddress.ip_address(raw[4:8] if family == socket.AF_INET else raw[8:24])
-        is_mapped = isinstance(host, ipaddress.IPv6Address) and host.ipv4_mapped is not None
-        address = Address(str(getattr(host, "ipv4_mapped", None) or host), port)
         is_stream = self._kinds.get(os.stat(call.descriptor(0)).st_ino) == socket.SOCK_STREAM
-        own_host = _source_towards(address)  # this fails as the call would, where there is no route
-        if own_host == address.host or ipaddress.ip_address(own_host).is_loopback:
-            owners = set(_bound_to(port, is_stream=is_stream))
+        if _is_this_machine(address.host):
+            owners = set(_bound_to(address.port, is_stream=is_stream))
             if is_stream and not owners:
                 raise os_error(errno.ECONNREFUSED)
             if owners <= self._kinds.keys():
                 return None
         if call.name != "connect":
             raise refused_network(f"a datagram to {address}")
+        # A datagram socket is often connected only to learn the machine's own address, so it keeps that.
+        own_host = _source_towards(address)  # this fails as the call would, where there is no route
         if is_stream:
             own_host = "::1" if ":" in address.host else "127.0.0.1"
-        # A datagram socket is often connected only to learn the machine's own address, so it keeps that.
-        door = gateway.port_for(address, own_host, socket.SOCK_STREAM if is_stream else socket.SOCK_DGRAM)
-        packed = socket.inet_pton(family, f"::ffff:{own_host}" if is_mapped else own_host)
-        return (
-            raw[:2]
-            + door.to_bytes(2, "big")
-            + (packed + bytes(8) if len(packed) == 4 else bytes(4) + packed + raw[24:])
-        )
+        port = gateway.port_for(address, own_host, socket.SOCK_STREAM if is_stream else socket.SOCK_DGRAM)
+        return _internet(_family(raw), Address(own_host, port))
 
     def _place(self, call: Call, raw: bytes, *, follow: bool) -> Place:
         path = os.path.join(f"/proc/{call.thread}/cwd", os.fsdecode(raw[2:].partition(b"\0")[0]))
@@ -142,12 +136,32 @@ def _family(raw: bytes) -> int:
     return int.from_bytes(raw[:2], "little")
 
 
+def _address_in(raw: bytes) -> Address:
+    host = ipaddress.ip_address(raw[4:8] if _family(raw) == socket.AF_INET else raw[8:24])
+    return Address(str(getattr(host, "ipv4_mapped", None) or host), int.from_bytes(raw[2:4], "big"))
+
+
+def _internet(family: int, address: Address) -> bytes:
+    start = struct.pack("H", family) + address.port.to_bytes(2, "big")
+    if family == socket.AF_INET:
+        return start + socket.inet_pton(family, address.host) + bytes(8)
+    host = address.host if ":" in address.host else f"::ffff:{address.host}"
+    return start + bytes(4) + socket.inet_pton(family, host) + bytes(4)
+
+
 def _unix(path: str) -> bytes:
     return struct.pack("H", socket.AF_UNIX) + os.fsencode(path) + b"\0"
 
 
 def _with_address(index: int, raw: bytes) -> dict[int, bytes | int]:
     return {index: raw, index + 1: len(raw)}
+
+
+def _is_this_machine(host: str) -> bool:
+    parsed = ipaddress.ip_address(host)
+    if parsed.is_loopback or parsed.is_unspecified:
+        return True
+    return any(one.address.partition("%")[0] == host for own in psutil.net_if_addrs().values() for one in own)
 
 
 def _source_towards(address: Address) -> str:
