@@ -120,7 +120,6 @@ SAVED = [
     lambda text: b"caf\xe9 \xff\n" + text.encode(),
     lambda text: json.dumps({"level": "error", "message": text}).encode(),
     lambda text: "\n".join(json.dumps({"log": f"{line}\n", "stream": "stderr"}) for line in text.splitlines()).encode(),
-    lambda text: text.replace("254208", "254,208").replace("101376", "101,376").lower().encode(),
     lambda text: json.dumps(
         {"cells": [{"cell_type": "code", "outputs": [{"output_type": "error", "traceback": text.splitlines()}]}]}
     ).encode(),
@@ -128,12 +127,13 @@ SAVED = [
 
 
 @SEEDED
-@given(st.sampled_from(PREFIXES), st.sampled_from(SAVED), st.integers(40, 200), st.booleans())
-def test_a_wrapped_prefixed_and_reencoded_error_gives_the_same_finding(prefix, save, width, at_words):
+@given(st.sampled_from(PREFIXES), st.sampled_from(SAVED), st.integers(40, 200), st.booleans(), st.booleans())
+def test_a_wrapped_prefixed_and_reencoded_error_gives_the_same_finding(prefix, save, width, at_words, is_retyped):
     def wrapped(line):
         return textwrap.wrap(line, width) if at_words else [line[at : at + width] for at in range(0, len(line), width)]
 
-    lines = [prefix.format(3) + piece for line in traceback().splitlines() for piece in wrapped(line)]
+    text = traceback().replace("254208", "254,208").replace("101376", "101,376").lower() if is_retyped else traceback()
+    lines = [prefix.format(3) + piece for line in text.splitlines() for piece in wrapped(line)]
     assert essence(save("\n".join(lines))) == MAMBA
 
 
