@@ -14,13 +14,14 @@ from shmemdoctor.projects import without_checkout
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|webhook|cookie|(?:token|api.?key|access.?key|private.?key)(?:.?id)?$"
-    r"|(?:^|[-_.])(?:key|auth|pass|pwd|pat|pin|dsn)$",
+    r"secret|passw|passphrase|credential|authorization|bearer|webhook|cookie|token(?!s|i[sz])"
+    r"|(?<!mon)key(?:.?id)?$|api.?keys|(?:^|[-_.])(?:auth|creds|jwt|pass|pwd|pat|pin|dsn)$",
     re.IGNORECASE,
 )
 _NAMED = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 _PLAIN = re.compile(r"\d{1,5}(?:[.,]\d{1,5})*|true|false|", re.IGNORECASE)
-_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s;])+""")
+_SEPARATORS = frozenset(";&|()\n")
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|(?!\\\n)[^\s;&|()])+|(?<!\\)[;&|()\n]""")
 _TAKES_SHELL_TEXT = re.compile(r"-[a-z]*c")
 # These are secrets wherever they stand. The last group of each is the secret.
 _SHAPES = tuple(
@@ -28,9 +29,10 @@ _SHAPES = tuple(
     for shape in (
         r"(://[^\s/:@]*:)([^\s/]+)(?=@)",
         r"(://)([\w-]{20,})(?=@)",
-        r"([?&,][\w-]*(?:token|key|secret|password|sig|signature)=)([^\s&,'\"]+)",
+        r"([?&,;][\w-]*(?:token|key|secret|password|sig|signature)=)([^\s&,'\"]+)",
+        r"(\blogin )([\w-]{20,})",
         r"(\b(?:bearer|authorization: (?:basic|token)) )([^\s'\"]+)",
-        r"""((?:token|api.?key|secret|password)['"]?: *['"]?)([^\s'",}]+)""",
+        r"""((?:token|api.?key|[_-]key|secret|password)['"]?: *['"]?)([^\s'",}]+)""",
         r"(\b)((?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[bp]-)(?=[a-z_-]*(?-i:[A-Z0-9]))[\w-]{20,})",
     )
 )
@@ -43,23 +45,33 @@ class Redaction:
     def __init__(self) -> None:
         self._found: set[str] = set()
 
-    def words(self, words: Iterable[str]) -> tuple[str, ...]:
+    def words(self, words: Iterable[str], *, is_variable: bool = False) -> tuple[str, ...]:
+        """With `is_variable`, a first word with `=` sets a variable, as it does in a shell."""
         shown: list[str] = []
-        before, is_variable = "", False
+        before = ""
         for word in words:
-            if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and word[:2] != "--":
+            if word in _SEPARATORS:
+                shown.append(word)
+            elif before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and word[:2] != "--":
                 shown.append(self._value(before, word))
             elif _TAKES_SHELL_TEXT.fullmatch(before):
-                shown.append(self.line(word))
+                shown.append(self.line(word, is_variable=True))
             else:
                 shown.append(self._word(word, is_variable=is_variable))
             belongs_to_env = "=" in word or word.startswith("-") or before in ("-u", "-C")
-            before, is_variable = word, word.rpartition("/")[2] in ("env", "export") or (is_variable and belongs_to_env)
+            opens_variables = word in _SEPARATORS or word.rpartition("/")[2] in ("env", "export")
+            before, is_variable = word, opens_variables or (is_variable and belongs_to_env)
         return tuple(shown)
 
-    def line(self, text: str) -> str:
+    def line(self, text: str, *, is_variable: bool = False) -> str:
         """Does the same for words that are joined, as in a shell's command."""
-        shown = iter(self.words(_SHELL_WORD.findall(text)))
+        quotes, words = [], []
+        for word in _SHELL_WORD.findall(text):
+            quote = word[0] if word[0] in "'\"" and word[1:].endswith(word[0]) else ""
+            quotes.append(quote)
+            words.append(word.removeprefix(quote).removesuffix(quote))
+        hidden_words = self.words(words, is_variable=is_variable)
+        shown = (quote + word + quote for quote, word in zip(quotes, hidden_words, strict=True))
         return self._without_shapes(_SHELL_WORD.sub(lambda _: next(shown), text))
 
     def message(self, text: str) -> str:
@@ -78,7 +90,7 @@ class Redaction:
 
     def _value(self, name: str, value: str) -> str:
         is_secret = _SECRET_NAME.search(name)
-        may_be_a_count = not is_secret or name.endswith("token")
+        may_be_a_count = not is_secret or "token" in name
         if value.startswith(MASK) or not value or (may_be_a_count and _PLAIN.fullmatch(value)):
             return value
         self._without_shapes(value)

@@ -24,11 +24,18 @@ WITH_A_SECRET = [
     """python a.py --config '{{"api_key": "{}"}}'""",
     "env 'PASSWORD=two {}' python a.py",
     "sh -c 'A={} python a.py'",
+    "sh -c 'cd a&&(hub={} python a.py)'",
+    """sh -c 'env "HF_TOKEN={}" python a.py "--token={}"'""",
+    "sh -c 'python a.py --hub-token \\\n  {}'",
+    "sh -c 'wandb login {}; python a.py'",
+    "python a.py --api-keys {} --wandbkey {}",
+    "python a.py --hf_token_write {} --jwt {}",
+    "python a.py --store 'AccountName=a;AccountKey={}'",
     """bash -lc 'export b="x {}"; python a.py --token {}'""",
 ]
 INNOCENT = [
     "env CUDA_VISIBLE_DEVICES=0,1 MASTER_PORT=29500 torchrun --nproc-per-node 2 a.py",
-    "python a.py --max-tokens 512 --tokenizer gpt2 --max_new_token 8 --use-auth-token --fast",
+    "python a.py --max-tokens 512 --tokenizer gpt2 --max_new_token 8 --token-budget 4096 --use-auth-token --fast",
     "python a.py model=llama lr=0.001 --out=runs/a --author me --monkey 3 HEAD=64",
     "sh -c 'cd a && python b.py --size 3'",
 ]
