@@ -206,35 +206,42 @@ class TestAllowedPaths:
 
 
 class TestModelCaches:
-    DOWNLOAD = """
+    SNAPSHOT = f"snapshots/{'1' * 40}"
+    DOWNLOAD = f"""
         repo = Path(os.environ["HF_HOME"], "hub/models--a--b")
-        for folder in ("blobs", "refs", "snapshots/1"): os.makedirs(repo / folder, exist_ok=True)
+        for folder in ("blobs", "refs", "{SNAPSHOT}"): os.makedirs(repo / folder, exist_ok=True)
         (repo / "blobs/e.incomplete").write_text("weights"); shutil.move(repo / "blobs/e.incomplete", repo / "blobs/e")
-        (repo / "refs/main").write_text("1"); os.symlink("../../blobs/e", repo / "snapshots/1/model")
+        (repo / "refs/main").write_text("1"); os.symlink("../../blobs/e", repo / "{SNAPSHOT}/model")
         """
-    DAMAGE = """
+    DAMAGE = f"""
         repo = Path(os.environ["HF_HOME"], "hub/models--a--b")
-        (repo / "snapshots/1/model").write_text("zeros"); (repo / "snapshots/1/new").touch()
+        (repo / "{SNAPSHOT}/model").write_text("zeros"); (repo / "{SNAPSHOT}/new").touch()
         (repo / "refs/main.1.tmp").write_text("2"); os.replace(repo / "refs/main.1.tmp", repo / "refs/main")
         assert (repo / "refs/main").read_text() == "2"
-        os.makedirs(repo / "../../datasets/mapped"); shutil.rmtree(repo)
+        os.makedirs(repo / "snapshots/mine"); os.makedirs(repo / "../../datasets/mapped"); shutil.rmtree(repo)
         """
 
     def test_a_download_is_kept_and_nothing_else_changes_it(self, tmp_path):
         home = tmp_path / "new/home"
+        repo = home / "hub/models--a--b"
         result = python(textwrap.dedent(self.DOWNLOAD) + textwrap.dedent(self.DAMAGE), tmp_path, HF_HOME=home)
         assert result.code == 0, result.err
-        files = {
-            str(path.relative_to(home / "hub/models--a--b")): path.read_text()
-            for path in home.rglob("*")
-            if path.is_file()
-        }
-        assert files == {"blobs/e": "weights", "refs/main": "1", "snapshots/1/model": "weights"}
-        before = state_of(home)
+        files = {str(path.relative_to(repo)): path.read_text() for path in home.rglob("*") if path.is_file()}
+        assert files == {"blobs/e": "weights", "refs/main": "1", f"{self.SNAPSHOT}/model": "weights"}
+        (repo / "blobs/f.incomplete").write_text("half of another download")
+        before = state_of(repo)
         assert python(self.DAMAGE, tmp_path, HF_HOME=home).code == 0
-        assert {name for name, state in state_of(home).items() if state != before[name]} == {
-            "hub/models--a--b/refs"
-        }  # its time
+        assert {name for name, state in state_of(repo).items() if state != before.pop(name)} == {"refs"}  # its time
+        assert before == {}
+
+    def test_torch_keeps_a_download_and_no_model_that_is_saved_beside_it(self, tmp_path):
+        code = """
+            os.makedirs("hub/checkpoints"); os.chdir("hub/checkpoints"); os.mkdir("run")
+            for draft in (f"resnet.{'a' * 32}.partial", "mine.tmp", "mine.partial"):
+                Path(draft).touch(); os.replace(draft, draft.partition(".")[0])
+            """
+        assert python(code, tmp_path, TORCH_HOME=tmp_path).code == 0
+        assert os.listdir(tmp_path / "hub/checkpoints") == ["resnet"]
 
     def test_no_cache_is_made_for_a_program_that_downloads_nothing(self, tmp_path):
         python("os.makedirs('home/datasets')", tmp_path, HF_HOME=tmp_path / "home")

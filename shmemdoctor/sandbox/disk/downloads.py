@@ -1,18 +1,24 @@
 """Tells a download of a model, which is kept, from any other change to the caches of Hugging Face and torch.
 
-A download is written under a draft's name, and then renamed. So only drafts and new names are real: a program that
-saves over a cached model, or empties the cache, does that in the layer.
+A download is written under a draft's name, and then renamed. So only the program's own drafts and new names are real:
+one that saves into the cache, or empties it, does that in the layer.
 """
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 
+from shmemdoctor.sandbox.disk.view import is_inside
+
 _REPOSITORY = r"(?:models|datasets|spaces|kernels)--[^/]+"
-_IN_HUB = re.compile(rf"(?:\.locks|blobs|{_REPOSITORY})(?:/.*)?")
-_IN_TORCH_HUB = re.compile(r"checkpoints(?:/.*)?")
-_DRAFT = re.compile(r"tmp[_a-z0-9-]{8,37}|.*\.(?:lock|incomplete|partial|tmp)")
-_NOTE = re.compile(rf"/{_REPOSITORY}/(?:refs|\.no_exist|trees)/")
+_IN_REPOSITORY = r"snapshots|(?:blobs|refs|trees|\.no_exist|snapshots/[0-9a-f]{40})(?:/.*)?"
+# Each of these is matched against a path within a cache. The one for torch has `checkpoints`.
+_FOLDER_OR_LINK = re.compile(rf"|checkpoints|(?:\.locks|blobs)(?:/.*)?|{_REPOSITORY}(?:/(?:{_IN_REPOSITORY}))?")
+_NOTE = re.compile(rf"{_REPOSITORY}/(?:refs|\.no_exist|trees)/.*")
+_DRAFT = re.compile(
+    rf"checkpoints/[^/]+\.[0-9a-f]{{32}}\.partial|\.locks/.*\.lock|{_REPOSITORY}/(?:blobs/[^/]+\.incomplete"
+    r"|(?:refs|trees)/.*\.tmp|tmp[_a-z0-9]{8}|(?:blobs/)?tmp_[0-9a-f-]{36})"  # the last two try links and modes
+)
 
 
 class Downloads:
@@ -22,22 +28,20 @@ class Downloads:
         hugging_face = variables.get("HF_HOME") or f"{caches}/huggingface"
         hub = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE") or f"{hugging_face}/hub"
         torch = variables.get("TORCH_HOME") or f"{caches}/torch"
-        self._layouts = {_resolved(hub): _IN_HUB, _resolved(f"{torch}/hub"): _IN_TORCH_HUB}
-        self.folders = tuple(self._layouts)
+        self.folders = _resolved(hub), _resolved(f"{torch}/hub")
 
-    def may_hold(self, path: str) -> bool:
-        """Tells whether a download may make this folder or link, or end up in this file."""
-        if not path.startswith(self.folders):
-            return False
-        layouts = self._layouts.items()
-        return any(path == top or layout.fullmatch(path.removeprefix(f"{top}/")) for top, layout in layouts)
+    def holds(self, path: str) -> bool:
+        return any(is_inside(path, folder) for folder in self.folders)
 
     def is_draft(self, path: str) -> bool:
-        return self.may_hold(path) and bool(_DRAFT.fullmatch(os.path.basename(path))) and "/snapshots/" not in path
+        return self._matches(_DRAFT, path)
 
-    def is_note(self, path: str) -> bool:
-        """Tells whether the Hub's client writes this small file in place, as it does the commit of a branch."""
-        return self.may_hold(path) and bool(_NOTE.search(path))
+    def is_made_in_place(self, path: str, *, is_file: bool) -> bool:
+        """Tells whether a download makes this with no draft: a folder, a link, or a note such as a branch's commit."""
+        return self._matches(_NOTE if is_file else _FOLDER_OR_LINK, path)
+
+    def _matches(self, pattern: re.Pattern[str], path: str) -> bool:
+        return any(is_inside(path, folder) and pattern.fullmatch(path[len(folder) + 1 :]) for folder in self.folders)
 
 
 def _resolved(path: str) -> str:

@@ -40,7 +40,7 @@ class Layer:
         self._allowed, self._downloads, self._on_change = policy.allowances.paths, downloads, on_change
         hidden = [policy.scratch, *(os.path.dirname(folder) for folder in tops.values())]
         self._real = {*hidden, *policy.caches, *policy.allowances.paths}
-        self.view = View(tops, lambda path: path in self._real or downloads.is_draft(path))
+        self.view = View(tops, self._real)
         self.changed: set[str] = set()
         self.unchanged_libraries = tuple(f"{folder}/" for folder in policy.libraries)
         self._moved: set[tuple[int, int]] = set()
@@ -64,6 +64,9 @@ class Layer:
         if place.is_real or self.view.is_own(place.host) or place.kind in (stat.S_IFDIR, stat.S_IFLNK):
             return place.host  # the kernel refuses to write to the last two
         if _KEEPS_NOTHING.fullmatch(place.path):
+            return place.host
+        if place.host == place.path and self._downloads.is_draft(place.path):  # a lock, or a download that goes on
+            self._real.add(place.path)
             return place.host
         self._require_access(place, os.W_OK)
         return self._copy(place, with_data=with_data)
@@ -99,7 +102,10 @@ class Layer:
         """Returns where to make something that is not there yet."""
         if place.status:
             raise os_error(errno.EEXIST)
-        is_download = (self._downloads.is_note if is_file else self._downloads.may_hold)(place.path)
+        if self._downloads.is_draft(place.path) and self._is_new_on_disk(place):
+            self._real.add(place.path)
+            return self._on_disk(place)
+        is_download = self._downloads.is_made_in_place(place.path, is_file=is_file)
         if place.is_real or (is_download and self._is_new_on_disk(place)):
             return self._on_disk(place)
         return self._changeable_entry(place)
@@ -133,7 +139,7 @@ class Layer:
     def rename(self, source: Place, target: Place, flags: int) -> None:
         if source.status is None:
             raise os_error(errno.ENOENT)
-        is_download = self._downloads.is_draft(source.path) and self._downloads.may_hold(target.path)
+        is_download = self._downloads.is_draft(source.path) and self._downloads.holds(target.path)
         if source.is_real and (target.is_real or (is_download and self._is_new_on_disk(target))):
             _rename(source.host + source.ending, self._on_disk(target) + target.ending, flags)
         elif flags & RENAME_EXCHANGE and (source.is_real or target.is_real):

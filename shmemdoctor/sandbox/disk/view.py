@@ -11,7 +11,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from shmemdoctor.sandbox.policy import os_error
@@ -62,9 +62,12 @@ class Merged:
 
 
 class View:
-    def __init__(self, tops: Mapping[str, str], is_real: Callable[[str], bool]) -> None:
-        """`tops` has the layer's own folder for each of a few real ones, the deepest first."""
-        self.tops, self._is_real = tops, is_real
+    def __init__(self, tops: Mapping[str, str], real: Container[str]) -> None:
+        """`tops` has the layer's own folder for each of a few real ones, the deepest first.
+
+        Changes at and below the paths in `real` go to the real disk.
+        """
+        self.tops, self._real = tops, real
         self._own = tuple(f"{os.path.dirname(folder)}/" for folder in tops.values())
         self.merged: dict[str, Merged] = {}
         self.merged_by_real: dict[str, Merged] = {}
@@ -72,7 +75,7 @@ class View:
         """The program has removed these real folders, and may still have them open."""
         self.twins: dict[tuple[int, int], str] = {}
         """A real file with several names, or with none that is known, has its copy here, by its device and inode."""
-        self._root = Place("/", "/", os.stat("/"), is_real=is_real("/"))
+        self._root = Place("/", "/", os.stat("/"), is_real="/" in real)
         for top in tops:
             self.merge(Merged(top, top))
 
@@ -155,7 +158,7 @@ class View:
 
     def child(self, folder: Place, name: str) -> Place:
         path = f"{folder.path.rstrip('/')}/{name}"
-        if folder.is_real or self._is_real(path):
+        if folder.is_real or path in self._real:
             return Place(path, path, _status(path), folder, is_real=True)
         merged = self.merged.get(folder.path)
         if path in self.merged:
