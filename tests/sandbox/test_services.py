@@ -1,6 +1,7 @@
 """Downloads and the program's own sockets work, and nothing else goes out. Every server here is the test's own."""
 
 import contextlib
+import hashlib
 import http.server
 import os
 import socket
@@ -95,13 +96,14 @@ def test_downloads_pass_and_uploads_are_refused_and_named(tmp_path, serve, schem
         print(len(ask(url + "/large")), ask(url + "/moved"), ask(url + "/r.git/git-upload-pack", b"want"))
         print(ask(url + "/hook/SECRET", b"0.5"), ask(url, b"x" * 3_000_000, "PUT"), ask(url, None, "DELETE"))
         print(ask(url, b"0.5", "GET"), ask(url + "/say?text=loss+0.53"), ask(url, Upgrade="websocket"))
+        print(*(ask(url + "/say?text=" + text) for text in ("1.00e%2B00", "53%25", "best-0.53.pt", "loss_nan", "all+done")))
         print(ask(url + "/model?version=1.2.3&name=qwen2.5-7b"))
         """
     result = python(code, tmp_path, where=where, SSL_CERT_FILE=tmp_path / "authority.pem")
-    assert result.out.split() == ["3000000", "b'weights'", "b'weights'", *["403"] * 6, "b'weights'"]
+    assert result.out.split() == ["3000000", "b'weights'", "b'weights'", *["403"] * 11, "b'weights'"]
     assert [(method, body) for method, _, body in site.seen if method != "GET" or body] == [("POST", b"want")]
     assert len(site.seen) == 5
-    assert len(result.gaps) == 6
+    assert len(result.gaps) == 11
     assert result.gaps[0] == ("refused-network", f"a POST request to localhost:{site.server_address[1]} was refused")
 
 
@@ -113,6 +115,25 @@ def test_the_program_trusts_a_server_just_where_it_would_have(tmp_path, serve):
         print(ask({site.url!r}, context=own), ask({site.url.replace("localhost", "127.0.0.1")!r}, context=own))
         """
     assert python(code, tmp_path).out.split() == ["SSLCertVerificationError", *["b'weights'"] * 3]
+
+
+def test_a_client_that_cannot_trust_the_gateway_leaves_a_gap(tmp_path, serve):
+    site, roots = serve("https"), (tmp_path / "authority.pem").read_text()
+    result = python(f"print(ask({site.url!r}, context=ssl.create_default_context(cadata={roots!r})))", tmp_path)
+    ((code, message),) = result.gaps
+    assert (result.out, code, "localhost" in message) == ("SSLCertVerificationError\n", "refused-network", True)
+
+
+def test_certificates_are_copied_and_hashed_as_they_are(tmp_path):
+    (tmp_path / "real").mkdir()
+    trustme.CA().cert_pem.write_to_path(tmp_path / "real/a.pem")
+    code = """
+        import shutil
+        shutil.copy("real/a.pem", "real/b.pem")
+        subprocess.run("cp real/a.pem real/c.pem && cp -r real other && sha256sum */*.pem", shell=True, check=True)
+        """
+    digests = python(code, tmp_path, allow=[tmp_path / "real"]).out.split()[::2]
+    assert digests == [hashlib.sha256((tmp_path / "real/a.pem").read_bytes()).hexdigest()] * 6
 
 
 def test_a_folder_of_certificates_serves_too(tmp_path, serve):
@@ -184,11 +205,14 @@ def test_the_programs_own_sockets_work(tmp_path):
             print(server.accept()[0].recv(1))
         own = socket.socket(type=socket.SOCK_DGRAM); own.bind(("127.0.0.1", 0))
         socket.socket(type=socket.SOCK_DGRAM).sendto(b"1", own.getsockname()); print(own.recv(1))
+        own = socket.socket(1, socket.SOCK_DGRAM); own.bind("datagrams")
+        socket.socket(1, socket.SOCK_DGRAM).sendmsg([b"1"], [], 0, "datagrams"); print(own.recv(1))
+        print(socket.socket(1).connect_ex("x" * 60 + "/not-up-yet"))
         not_up_yet = socket.socket(); not_up_yet.bind(("127.0.0.1", 0))
         print(socket.socket().connect_ex(not_up_yet.getsockname()))
         """
     result = python(code, tmp_path)
-    assert (result.out.split(), result.gaps, os.listdir(tmp_path)) == ([*["b'1'"] * 5, "111"], [], [])
+    assert (result.out.split(), result.gaps, os.listdir(tmp_path)) == ([*["b'1'"] * 6, "2", "111"], [], [])
 
 
 @pytest.mark.parametrize("name", ["sbatch", "ssh", "docker"])

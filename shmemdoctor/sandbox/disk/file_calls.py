@@ -13,7 +13,7 @@ from shmemdoctor.sandbox.disk.paths import AT, LINK, PATH, PathArgument, at
 from shmemdoctor.sandbox.disk.view import DELETED, Place
 from shmemdoctor.sandbox.linux.syscalls import AT_FDCWD, AT_REMOVEDIR, IS_ARM
 from shmemdoctor.sandbox.linux.tracee import Argument, Call, Handler, Instead
-from shmemdoctor.sandbox.network.certificates import HASHED_NAME, Certificates, may_name_certificates
+from shmemdoctor.sandbox.network.certificates import HASHED_NAME, Certificates, may_load_certificates
 from shmemdoctor.sandbox.policy import os_error
 
 _SECOND, _SECOND_AT = PathArgument(1), PathArgument(3, folder=2)
@@ -140,7 +140,7 @@ class FileCalls:
         text, creates = call.text(path.index), flags & os.O_CREAT
         must_be_new = creates and flags & os.O_EXCL
         writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
-        certificates = self._certificates if may_name_certificates(text) else None
+        certificates = self._certificates if may_load_certificates(text, flags, call.process.pid) else None
         if not (writes or creates or certificates) and self._layer.is_as_on_disk(text):
             return None
         follow = not creates if text.endswith("/") else not (flags & os.O_NOFOLLOW or must_be_new)

@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return f"/proc/{self.thread}/fd/{self.integer(index)}"
 
 
-Argument = int | str | bytes | list[int | str]
+Argument = int | str | bytes | list[int | str | bytes]
 """A number is passed as it is, and the others by their address. A list becomes an array that ends with NULL."""
 
 

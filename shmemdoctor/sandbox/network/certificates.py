@@ -1,11 +1,13 @@
 """Lets the gateway read inside TLS, which is the only way to tell a download from an upload.
 
 An authority is made for one start of the program, and its key stays in the tracer. Each bundle of certificates that the
-program opens has that authority added. The gateway in turn trusts what those bundles do.
+program loads has that authority added. The gateway in turn trusts what those bundles do.
 """
 
 import contextlib
 import functools
+import os
+import re
 import ssl
 import stat
 import tempfile
@@ -19,14 +21,23 @@ if TYPE_CHECKING:
     import trustme
 
 _BUNDLES = (".pem", ".crt", ".cer")
+_SYSTEMS_OWN = re.compile(r"/(?:ssl|pki)/")
+_COPIER = re.compile(rb"cp|mv|install|cat|cmp|diff|git|tar|zip|\w+sum")
 _LARGEST_BUNDLE = 1 << 23
 _TRUSTED, _UNTRUSTED = "sandbox", "a server that could not be verified"
 HASHED_NAME = "d2a10c6a.0"
 """OpenSSL looks for the authority under this name in a folder of certificates. It follows from the subject."""
 
 
-def may_name_certificates(path: str) -> bool:
-    return path.endswith((*_BUNDLES, HASHED_NAME))
+def may_load_certificates(path: str, flags: int, pid: int) -> bool:
+    """Tells whether a library of TLS may be opening this. A program that copies or hashes it must get the real file."""
+    if not path.endswith((*_BUNDLES, HASHED_NAME)) or flags & os.O_NOFOLLOW:
+        return False
+    if _COPIER.fullmatch(Path(f"/proc/{pid}/comm").read_bytes().strip()):
+        return False
+    if not flags & os.O_CLOEXEC:  # as OpenSSL opens it, and not Python
+        return True
+    return bool(_SYSTEMS_OWN.search(path)) or b"=%s\0" % os.fsencode(path) in Path(f"/proc/{pid}/environ").read_bytes()
 
 
 class Certificates:

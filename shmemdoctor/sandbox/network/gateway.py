@@ -12,17 +12,19 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from shmemdoctor.sandbox.network.certificates import Certificates
-from shmemdoctor.sandbox.policy import Witness, refused_network
+from shmemdoctor.sandbox.policy import ALLOW_NETWORK, Witness, refused_network
 
 _TLS = b"\x16"
 _REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
 # git and the Hub ask for some downloads with a POST.
 _READING_POST = re.compile(r"/git-upload-pack$|/info/lfs/objects/batch$|/api/\w+/.+/paths-info/")
-_MEASUREMENT = re.compile(r"(?<![\w.-])-?(?:\d+\.\d+(?:e-?\d+)?|nan|inf)(?![\w-]|\.\w)")
+# This finds a sentence, a percentage or a decimal number, but not a version as in `1.2.3` or `qwen2.5`.
+_MESSAGE = re.compile(r"\s|\d%|(?<![A-Za-z\d.])(?:\d+\.\d+(?!\.?\d)|(?:nan|inf)\b)")
 _LOCATION = re.compile(rb"\nlocation:[ \t]*(\S+)", re.IGNORECASE)
 _KEEP_ALIVE = re.compile(rb"^(?:proxy-)?(?:connection|keep-alive):.*\n", re.IGNORECASE | re.MULTILINE)
 _FORBIDDEN = b"HTTP/1.1 403 Refused by shmemdoctor\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 _SECONDS_TO_SPEAK = 5  # in some protocols the server speaks first
+_WEB_PORTS = (80, 443)
 _LONGEST_HEAD, _CHUNK = 1 << 17, 1 << 18
 
 
@@ -117,7 +119,7 @@ class Gateway:
 
     def _head_of_request(self, exchange: _Exchange) -> bytes | None:
         """Returns None if the program closes the connection unused, and what it has sent if that is not HTTP."""
-        exchange.program.settimeout(_SECONDS_TO_SPEAK)
+        exchange.program.settimeout(None if exchange.address.port in _WEB_PORTS else _SECONDS_TO_SPEAK)
         try:
             if exchange.program.recv(1, socket.MSG_PEEK) == _TLS:
                 self._open_tls(exchange)
@@ -138,8 +140,8 @@ class Gateway:
         if "Transfer-Encoding" in headers or headers.get("Content-Length", "0") != "0":
             return f"a {method} request with a body"
         query = unquote(url.query.replace("+", " "))
-        if _MEASUREMENT.search(query) and url.query not in self._redirects and self._witness.has_made_up_values():
-            return f"a {method} request with a number that may be made up"
+        if _MESSAGE.search(query) and url.query not in self._redirects and self._witness.has_made_up_values():
+            return f"a {method} request with a value that may be made up"
         return None
 
     def _open_tls(self, exchange: _Exchange) -> None:
@@ -150,6 +152,7 @@ class Gateway:
             except OSError:
                 return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
             connection.context = self._certificates.for_program(name, is_verified=is_verified)
+            answered.append(name)
             return None
 
         try:
@@ -158,7 +161,16 @@ class Gateway:
             raise ConnectionError from None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.sni_callback = answer_as_server
-        exchange.program = context.wrap_socket(exchange.program, server_side=True)
+        answered: list[str] = []
+        try:
+            exchange.program = context.wrap_socket(exchange.program, server_side=True)
+        except OSError:
+            if answered:  # without the gateway it might have worked
+                message = (
+                    f"a connection to {answered[0]} failed, since the program does not trust the sandbox's gateway"
+                )
+                self._witness.gap("refused-network", message, ALLOW_NETWORK)
+            raise
 
     def _secure(self, exchange: _Exchange, name: str, *, verifies: bool) -> bool:
         """Starts TLS with the server, and returns whether it is verified."""

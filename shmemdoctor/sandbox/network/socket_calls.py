@@ -25,7 +25,8 @@ _LISTENING = "0A"
 _PART_OF_THE_SYSTEM = re.compile(
     r"/nscd/|/systemd/(?:resolve|userdb)/|/sss/pipes/|/nslcd/|/winbindd?/|/avahi-daemon/|/nvidia-|/\.X11-unix/|/wayland-"
 )
-_MESSAGE = struct.Struct("PI52x")  # the address and its size, at the start of `struct mmsghdr`
+_HEADER = struct.Struct("PI5Q")  # `struct msghdr`, which starts with the address and its size
+_BYTES_PER_MESSAGE = 64
 
 
 class SocketCalls:
@@ -42,8 +43,8 @@ class SocketCalls:
             "bind": self._bind,
             "connect": lambda call: self._reach(call, 1),
             "sendto": lambda call: self._reach(call, 4),
-            "sendmsg": lambda call: self._send_messages(call, 1),
-            "sendmmsg": lambda call: self._send_messages(call, call.integer(2)),
+            "sendmsg": self._send_message,
+            "sendmmsg": self._send_messages,
         }
 
     def _make(self, call: Call) -> Instead:
@@ -77,11 +78,18 @@ class SocketCalls:
         other = self._address_instead(call, call.process.read(call.arguments[index], call.integer(index + 1)))
         return Instead(_with_address(index, other)) if other else None
 
-    def _send_messages(self, call: Call, count: int) -> None:
-        for start in range(call.arguments[1], call.arguments[1] + count * _MESSAGE.size, _MESSAGE.size):
-            address, size = struct.unpack_from("PI", call.process.read(start, _MESSAGE.size))
-            if address and size:
-                self._address_instead(call, call.process.read(address, size))
+    def _send_message(self, call: Call) -> Instead | None:
+        header = self._header_instead(call, call.arguments[1])
+        return Instead({1: header}) if header else None
+
+    def _send_messages(self, call: Call) -> None:
+        for number in range(call.integer(2)):
+            self._header_instead(call, call.arguments[1] + number * _BYTES_PER_MESSAGE)
+
+    def _header_instead(self, call: Call, start: int) -> list[int | str | bytes] | None:
+        address, size, *rest = _HEADER.unpack(call.process.read(start, _HEADER.size))
+        other = self._address_instead(call, call.process.read(address, size)) if address and size else None
+        return [other, len(other), *rest] if other else None
 
     def _address_instead(self, call: Call, raw: bytes) -> bytes | None:
         """Returns the address to use in place of this one, or None if it may be used as it is."""
@@ -101,8 +109,10 @@ class SocketCalls:
             other = None
         else:
             place = self._place(call, raw, follow=True)
+            if place.kind != stat.S_IFSOCK:  # its path in the layer may be too long for the kernel to say so
+                raise os_error(errno.ECONNREFUSED if place.status else errno.ENOENT)
             name, other = place.path, _unix(place.host) if place.is_diverted else None
-            is_foreign = place.kind == stat.S_IFSOCK and place.host not in self._bound
+            is_foreign = place.host not in self._bound
         if is_foreign and self._gateway and not _PART_OF_THE_SYSTEM.search(name):
             raise refused_network(f"a connection to {name}")
         return other
