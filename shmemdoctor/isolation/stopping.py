@@ -16,11 +16,13 @@ def listen() -> None:
     def stop(*_: object) -> None:
         if os.getpid() != pid:  # one of this tool's forks, whose end must not pass for a crash of the compiler
             signal.raise_signal(signal.SIGKILL)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if callable(signal.getsignal(number)):
-                signal.raise_signal(number)
-                return
-        raise KeyboardInterrupt  # a background job starts with SIGINT ignored
+        handled = [number for number in (signal.SIGTERM, signal.SIGINT) if callable(signal.getsignal(number))]
+        try:
+            if not handled:  # a background job starts with SIGINT ignored
+                raise KeyboardInterrupt
+            signal.raise_signal(handled[0])
+        finally:  # a launcher such as torchrun passes its own signal on, which would cut the clean-up short
+            signal.signal(signal.SIGTERM, lambda *_: None)
 
     with contextlib.suppress(ValueError):  # only the main thread can
         signal.signal(_STOP, stop)

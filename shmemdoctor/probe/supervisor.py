@@ -126,7 +126,7 @@ class _Watch:
     def _let_clean_up(self) -> None:
         self._round.begin_stop()
         asked = time.monotonic()
-        for process in self._census.living():
+        for process in reversed(self._census.living()):  # a worker must hear before its launcher ends it
             ask_to_stop(process.pid)
         while self._census.living() and time.monotonic() < asked + _SECONDS_TO_CLEAN_UP:
             self._output.forward(pause_after(asked))

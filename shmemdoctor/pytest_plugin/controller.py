@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -40,7 +41,16 @@ def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> 
     unknown = parser.parse_known_and_unknown_args(args)[1]
     args[:] = ["--noconftest", *(argument for argument in args if argument not in unknown)]
     config.known_args_namespace.noconftest = True
+    for plugin in filter(_is_the_projects, config.pluginmanager.get_plugins()):
+        config.pluginmanager.unregister(plugin)
     config.pluginmanager.register(Controller(), "shmemdoctor-controller")
+
+
+def _is_the_projects(plugin: object) -> bool:
+    """Such a plugin, as from `-p`, is like a conftest.py. Its hooks must only run in the sandbox."""
+    if not isinstance(plugin, ModuleType) or plugin.__name__.partition(".")[0] in ("_pytest", "shmemdoctor"):
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(plugin.__file__ or "").parts)
 
 
 class Controller(Progress):
@@ -55,6 +65,7 @@ class Controller(Progress):
         self._asked_workers = getattr(config.option, "numprocesses", None)
         self._dist = str(getattr(config.option, "dist", "load"))
         run_in_one_process(config)
+        vars(config.option).update(cacheclear=False, log_file=os.devnull)  # this process is outside the sandbox
         config._warn_or_fail_if_strict = lambda _: None  # type: ignore[assignment]  # keys that a conftest.py adds
         yield
 

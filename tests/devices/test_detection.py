@@ -111,7 +111,7 @@ def test_the_tool_carries_on_with_the_virtual_gpu_but_refuses_to_execute(machine
 def test_env_goes_on_when_a_probe_fails(machine):
     machine(error="crash")
     found = cli("env", "--format", "json").json
-    assert [ability["available"] for ability in found["abilities"]][:3] == [True, True, False]
+    assert [ability["available"] for ability in found["abilities"]][:4] == [True, True, True, False]
     assert found["torch"]
     assert found["triton"]
 

@@ -148,7 +148,8 @@ def test_groups_stay_with_one_worker(tmp_path):
         "def test_it(group, n, worker_id):\n"
         "    time.sleep(0.3); open('seen', 'a', buffering=1).write(f'{group}{worker_id} ')\n"
     )
-    assert pytest_in(tmp_path, "--shmem-device=t4", "-n2", "--dist=loadgroup").code == 3  # nothing is launched
+    flags = ["--shmem-device=t4", "--shmem-allow-write=seen", "-n2", "--dist=loadgroup"]
+    assert pytest_in(tmp_path, *flags).code == 3  # nothing is launched
     seen = (tmp_path / "seen").read_text().split()
     assert (len(seen), len(set(seen)), {one[1:3] for one in seen}) == (8, 2, {"gw"})
 

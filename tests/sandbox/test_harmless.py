@@ -194,6 +194,8 @@ def test_a_secret_reaches_no_baseline_and_no_report(user):
         ["-o", "job.py", "--", "sh", "-c", "cd .; python ./job.py>log"],
         ["-o", "job.py", "--", "python", "-m", "job"],
         ["-o", "job.py", "-m", "job"],
+        ["-o", "src/app.py", "--", "sh", "-c", "cd src && python app.py"],
+        ["-o", "src/app.py", "--", "env", "PYTHONPATH=src", "python", "-m", "app"],
         ["-o", "empty.json", "job.py", "--config=empty.json"],
         ["--write-baseline", "empty.json", "job.py", "empty.json"],
         ["--write-fixes", "empty.json", "job.py", "--config", "empty.json"],
@@ -202,7 +204,8 @@ def test_a_secret_reaches_no_baseline_and_no_report(user):
     ids=" ".join,
 )
 def test_an_output_never_overwrites_a_file_that_the_command_names(user, words):
-    user.has("", empty_json=b"")
+    (user.folder / "src").mkdir()
+    user.has("", empty_json=b"", **{"src/app_py": b""})
     result = user.check("-d", "l4", *words)
     assert (result.code, "would overwrite" in result.err, user.is_unharmed) == (2, True, True), result.err
 
@@ -222,6 +225,12 @@ class TestStopping:
         )
         ends = {name: (run.verdict, run.gaps, batch.output[name].split()[-1]) for name, run in batch.runs.items()}
         assert ends == dict.fromkeys(self.CLEANS, ("fits", (), "cleaned"))
+
+    def test_so_do_the_workers_of_torchrun(self, tmp_path):
+        script = write_script(tmp_path, f"{LOSS}try: {SERVES}\nfinally: time.sleep(1); print('cleaned')")
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+        result = cli("check", "-d", "l4", "--quick", "--until-quiet", 4, "--", *torchrun, script, cwd=tmp_path)
+        assert (result.code, result.err.count("cleaned")) == (0, 2), result.out
 
     def test_so_does_one_that_runs_out_of_time(self, tmp_path):
         batch = Batch(tmp_path, {"slow": LOSS + self.CLEANS["finally"]}, thoroughness="quick", timeout=4)
@@ -294,9 +303,12 @@ def test_cached():
     if open("size").read() == "64": overflow()
 def test_after(): os.remove("kept"); loss()
 """)
-    (tmp_path / "kept").touch()
+    (tmp_path / "pytest.ini").write_text("[pytest]\nlog_file = kept\naddopts = -p own -p no:benchmark --cache-clear")
+    (tmp_path / "own.py").write_text("def pytest_sessionstart(): open('started', 'w').close()")
+    (tmp_path / ".pytest_cache/v").mkdir(parents=True)
+    (tmp_path / "kept").write_text("yesterday's log")
     before = state_of(tmp_path)
-    result = pytest_in(tmp_path, "--shmem-device=l4", "--shmem-quick")
+    result = pytest_in(tmp_path, "--shmem-device=l4", "--shmem-quick", PYTHONDONTWRITEBYTECODE=1)
     assert (result.code, "1 failed, 1 fit" in result.out, state_of(tmp_path)) == (1, True, before), result.out
     refused = pytest_in(tmp_path, "--shmem-device=l4", "--shmem-output=test_it.py", "test_it.py::test_after")
     assert (refused.code, "would overwrite" in refused.err) == (4, True)
