@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from shmemdoctor.model import Launch, Report, Run, Sandbox
 from shmemdoctor.report.words import LANGUAGES, count, grouped, listed
 
-_MOST_PATHS = 4
+_MOST_PATHS, _LONGEST_PATH = 4, 48
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -106,11 +106,19 @@ def caveats(report: Report) -> list[str]:
 def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
     paths = list(dict.fromkeys(path for sandbox in sandboxes for path in sandbox.discarded))
     if paths:
-        others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - _MOST_PATHS
-        names = [*paths[:_MOST_PATHS], *([count(others, "other path")] if others > 0 else [])]
+        shown = sorted(paths, key=lambda path: len(path) > _LONGEST_PATH)[:_MOST_PATHS]  # long ones are of caches
+        others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - len(shown)
+        names = [*dict.fromkeys(map(_shortened, shown)), *([count(others, "other path")] if others else [])]
         yield f"The sandbox discarded the changes to {listed(names)}."
     protections = {sandbox.protection for sandbox in sandboxes}
     if "no_wall" in protections:
         yield "This kernel has no Landlock, so the sandbox redirected writes with no wall behind it."
     if "off" in protections:
         yield "There was no sandbox: what the program wrote or sent is real, though its values may be made up."
+
+
+def _shortened(path: str) -> str:
+    if len(path) <= _LONGEST_PATH:
+        return path
+    folder = path[:_LONGEST_PATH].rpartition("/")[0]
+    return f"{folder}/…" if folder else f"{path[:_LONGEST_PATH]}…"
