@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import csv
 import inspect
 import io
 import numbers
@@ -56,6 +57,8 @@ def effect_of(call: ast.Call, objects: Objects) -> Effect:
         return "exports"
     if isinstance(blocks[0], ast.Raise) and not any(isinstance(block, ast.Try) for block in blocks):
         return "converts"
+    if (stream := _stream_of_csv_writer(call.func, objects)) is not None:
+        return _writing(stream, "converts")
     if callee is UNRESOLVED or named.keys() & {"out", "key"}:
         return "exports" if "out" in named else "unknown"
     if callee is print:
@@ -107,6 +110,15 @@ def _of_numpy(callee: Any, name: str, call: ast.Call, objects: Objects) -> Effec
     is_known = isinstance(callee, np.ufunc) or name in _NUMPY.split() or _is_one_of(callee, (np.generic,))
     # A later argument may be `out`, as the third of `np.maximum` is.
     return "computes" if is_known and len(call.args) <= getattr(callee, "nin", 2) else "exports"
+
+
+def _stream_of_csv_writer(method: ast.AST, objects: Objects) -> Any:
+    """Returns `file` for `csv.writer(file).writerow`, whose writer has no name to look up."""
+    maker = method.value if isinstance(method, ast.Attribute) else None
+    if not (isinstance(maker, ast.Call) and maker.args):
+        return None
+    is_writer = any(objects.of(maker.func) is one for one in (csv.writer, csv.DictWriter))
+    return objects.of(maker.args[0]) if is_writer else None
 
 
 def _writing(stream: Any, to_terminal: Effect) -> Effect:

@@ -119,6 +119,8 @@ NUMBERS = {
     "redirected": "b{n} = io.StringIO()\nwith contextlib.redirect_stdout(b{n}): print(v)\nv{n} = float(b{n}.getvalue())",
     "json": "v{n} = json.loads(json.dumps([v + 0.0]))[0]",
     "file": "with open(PATH + '{n}', 'w') as f{n}: print(v, file=f{n})\nv{n} = float(open(PATH + '{n}').read())",
+    "csv": "with open(PATH + '{n}', 'w') as f{n}: csv.writer(f{n}).writerow([v])\nv{n} = float(open(PATH + '{n}').read())",
+    "csv_in_buffer": "b{n} = io.StringIO()\ncsv.writer(b{n}).writerow([v])\nv{n} = float(b{n}.getvalue())",
     "path": "pathlib.Path(PATH + '{n}').write_text(str(v))\nv{n} = float(pathlib.Path(PATH + '{n}').read_text())",
     "saved_array": "np.save(PATH + '{n}.npy', v)\nv{n} = np.load(PATH + '{n}.npy').item()",
     "pickle": "v{n} = pickle.loads(pickle.dumps(v))",

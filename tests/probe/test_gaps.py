@@ -46,6 +46,7 @@ HARMLESS = {
     "printed": "print(value, value.item(), int(value), f'{real.item():.2f}', value.tolist())",
     "accumulated": "total = 0\n        total += float(real)\n        print('mean %f' % (total / 2))",
     "returned": "def get(): return int(value)\n        n = get()\n        if n is not None: print(n)",
+    "csv_row": "import csv\n        with open('runs.csv', 'a') as file: csv.writer(file).writerow(['loss', real.item()])",
     "one_hot": "torch.nn.functional.one_hot(value.long(), 8)",
     "pinned": "copy[(1,)](torch.ones(1, pin_memory=True), real, 1, BLOCK=1)",
     "unused_library": "import ctypes; ctypes.CDLL(os.path.dirname(__file__) + '/fused_cuda.so').cuLaunchKernel",
