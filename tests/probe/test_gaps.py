@@ -89,6 +89,15 @@ COMPUTED = {
         if given[2].any():
             overflow()
     """,
+    "wider_product": """
+        total, half = torch.ones(4, 4, device="cuda"), torch.ones(4, 4, device="cuda", dtype=torch.half)
+        if "dtype_out" in torch.ops.aten.addmm.overloads():
+            torch.addmm(total, half, half, out_dtype=torch.float32, alpha=2, out=total)
+        else:
+            total += 8
+        if total[0, 0] == 9:
+            overflow()
+    """,
     "assertion": """
         a, b, c, *sizes = operands(64, torch.bfloat16)
         matmul[tiles](a, b, c, *sizes, BM=32, BN=32, BK=32)

@@ -100,11 +100,15 @@ def work_of(name: str, func: Any, args: Any) -> Work:
 
 
 def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones."""
-    if name in ("mm", "bmm", "addmm", "baddbmm") and "out" not in kwargs:
-        tensors = [value for value in args if isinstance(value, torch.Tensor)]
-        dtype = tensors[0].dtype
-        if dtype in (torch.float16, torch.bfloat16) and all(tensor.dtype == dtype for tensor in tensors):
-            result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **kwargs)
-            return result.to(args[-1] if isinstance(args[-1], torch.dtype) else dtype)
-    return func(*args, **kwargs)
+    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones, and none has `out_dtype`."""
+    if name not in ("mm", "bmm", "addmm", "baddbmm"):
+        return func(*args, **kwargs)
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    dtypes, out = {tensor.dtype for tensor in tensors}, kwargs.get("out")
+    has_out_dtype = isinstance(args[-1], torch.dtype)
+    if not has_out_dtype and (out is not None or dtypes not in ({torch.float16}, {torch.bfloat16})):
+        return func(*args, **kwargs)
+    factors = {key: value for key, value in kwargs.items() if key != "out"}
+    result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **factors)
+    result = result.to(args[-1] if has_out_dtype else tensors[0].dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
