@@ -5,7 +5,12 @@ from shmemdoctor.protocol import Allowances
 SWITCHES = {
     "Weights & Biases": {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"},
     # With no address, MLflow writes to the working folder, which is in the layer.
-    "MLflow": {"MLFLOW_TRACKING_URI": "", "MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"},
+    "MLflow": {
+        "MLFLOW_TRACKING_URI": "",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    },
     "Comet": {"COMET_AUTO_LOG_DISABLE": "1", "COMET_START_ONLINE": "0", "COMET_ERROR_TRACKING_ENABLE": "false"},
     "ClearML": {"CLEARML_OFFLINE_MODE": "1"},
     "Neptune": {"NEPTUNE_MODE": "offline"},
