@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import trustme
 
 _BUNDLES = (".pem", ".crt", ".cer")
-_SYSTEMS_OWN = re.compile(r"/(?:ssl|pki)/")
+_SYSTEMS_OWN = re.compile(r"/(?:ssl|pki)/.*(?:ca-certificates|bundle|cert)\.\w+$")
 _COPIER = re.compile(rb"cp|mv|install|cat|cmp|diff|git|tar|zip|\w+sum")
 _LARGEST_BUNDLE = 1 << 23
 _TRUSTED, _UNTRUSTED = "sandbox", "a server that could not be verified"
