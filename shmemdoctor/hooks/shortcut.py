@@ -10,6 +10,7 @@ Any Python may load this file, before it has the package.
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import os
 import sys
@@ -35,20 +36,21 @@ def close(folder: str) -> None:
 
 
 class _Look:
-    """Wraps a function of `os`. It is no Python function, since a class that holds the original does not bind it."""
+    """Adds options to a built-in function. It is no Python function, since a class must not bind it as a method."""
 
-    __module__ = "os"  # where pickle finds it
-
-    def __init__(self, original: Callable[..., Any], may_pass: Callable[[str], bool]) -> None:
-        self.__wrapped__, self.__name__, self._may_pass = original, original.__name__, may_pass
+    def __init__(self, home: Any, name: str, may_pass: Callable[[str], bool], **passing: object) -> None:
+        original = self.__wrapped__ = getattr(home, name)
+        self.__module__, self.__name__ = home.__name__, name  # where pickle finds it
+        self._may_pass, self._passing = may_pass, passing
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             able.update([self] if original in able else [])
 
-    def __call__(self, path: Any, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        path = arguments[0] if arguments else None
         text = path if type(path) is str else os.fspath(path) if isinstance(path, os.PathLike) else None
         if isinstance(text, str) and self._may_pass(text):
-            options["dir_fd"] = PASS
-        return self.__wrapped__(path, *arguments, **options)
+            options = {**self._passing, **options}
+        return self.__wrapped__(*arguments, **options)
 
     def __reduce__(self) -> str:
         return str(self.__name__)
@@ -70,7 +72,7 @@ def install(folder: str) -> None:
     def read(loader: object, path: str) -> Any:
         if not is_inside(str(path)):
             return read_as_usual(loader, path)
-        with open(os.open(path, os.O_RDONLY, dir_fd=PASS), "rb") as file:
+        with open(_open(path, os.O_RDONLY), "rb") as file:
             return file.read()
 
     def list_modules(finder: Any) -> None:
@@ -83,14 +85,20 @@ def install(folder: str) -> None:
     importing: Any = sys.modules["_frozen_importlib_external"]
     read_as_usual, importing.FileLoader.get_data = importing.FileLoader.get_data, read
     list_as_usual, importing.FileFinder._fill_cache = importing.FileFinder._fill_cache, list_modules
-    importing._path_stat = _Look(os.stat, is_inside)
-    vars(os).update(stat=importing._path_stat, access=_Look(os.access, is_inside), lstat=_Look(os.lstat, is_on_the_way))
+    for name, may_pass in (("stat", is_inside), ("access", is_inside), ("lstat", is_on_the_way)):
+        setattr(os, name, _Look(os, name, may_pass, dir_fd=PASS))
+    importing._path_stat = os.stat
+    vars(io)["open"] = _Look(io, "open", is_inside, opener=_open)  # which pathlib calls
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o666, dir_fd=PASS)
 
 
 def _names_in(folder: str) -> Iterator[str]:
     ctypes = sys.modules["ctypes"]
     fill, buffer = ctypes.pythonapi["getdents64"], ctypes.create_string_buffer(LISTING_BYTES)
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=PASS)
+    descriptor = _open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         while size := fill(descriptor, buffer, LISTING_BYTES):
             if size < 0:

@@ -346,7 +346,7 @@ class Language(ABC):
         """Does once, in the probe, the work that every fork should inherit."""
 
     def preload(self) -> None:
-        """Imports, in the probe, what every launch or compile would import in a fork of its own."""
+        """Loads, in the probe, what every launch or compile would load in a fork of its own."""
 
     def preload_torch_compile(self) -> None:
         """Imports what `torch.compile` would, once for the runs of several devices."""

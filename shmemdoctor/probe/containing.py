@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ def _libraries(cache: str) -> tuple[str, ...]:
     """Returns the folders of what is installed, also under their real paths."""
     package = os.path.dirname(os.path.dirname(__file__))
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), package]
-    folders.append(os.path.join(cache, "packages"))
+    folders += [os.path.join(cache, "packages"), os.path.join(sys.base_prefix, "lib"), "/lib", "/usr/lib"]
     return tuple(dict.fromkeys([*folders, *map(os.path.realpath, folders)]))
 
 

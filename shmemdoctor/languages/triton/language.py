@@ -36,9 +36,9 @@ class Triton(Language):
         caches.use_folder(os.path.join(scratch, "triton"))
         caches.skip_build_hash()
         amd_linker.do_without()
-        build_identity()
 
     def preload(self) -> None:
+        build_identity()  # any other process reads Triton's files at its first launch, if it has one
         for name in _IMPORTED_ON_FIRST_USE:
             with contextlib.suppress(ImportError):  # an older Triton lacks some
                 importlib.import_module(f"triton.{name}")

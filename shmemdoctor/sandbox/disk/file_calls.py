@@ -1,5 +1,6 @@
 """Handles the system calls that name a file."""
 
+import ctypes
 import errno
 import os
 import stat
@@ -11,7 +12,7 @@ from shmemdoctor.sandbox.disk.layer import Layer
 from shmemdoctor.sandbox.disk.listings import Listings
 from shmemdoctor.sandbox.disk.paths import AT, LINK, PATH, PathArgument, at
 from shmemdoctor.sandbox.disk.view import DELETED, Place
-from shmemdoctor.sandbox.linux.syscalls import AT_FDCWD, AT_REMOVEDIR, IS_ARM
+from shmemdoctor.sandbox.linux.syscalls import AT_FDCWD, AT_REMOVEDIR, IS_ARM, system_call
 from shmemdoctor.sandbox.linux.tracee import Argument, Call, Handler, Instead
 from shmemdoctor.sandbox.network.certificates import HASHED_NAME, Certificates, may_load_certificates
 from shmemdoctor.sandbox.policy import os_error
@@ -40,8 +41,9 @@ _BY_PATH: dict[str, Callable[[str, list[int]], tuple[str, list[Argument]]]] = {
     "fsetxattr": lambda host, _: ("setxattr", [host]),
     "fremovexattr": lambda host, _: ("removexattr", [host]),
 }
-# The offsets of the mode, the time of modification and the time of change, in `struct stat` and `struct statx`.
-_IN_STAT, _IN_STATX = (16 if IS_ARM else 24, 88, 104), (28, 112, 96)
+# The size of `struct stat` and `struct statx`, and the offsets of the mode and the times of modification and change.
+_IN_STAT = (128, 16, 88, 104) if IS_ARM else (144, 24, 88, 104)
+_IN_STATX = (256, 28, 112, 96)
 _CREAT = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
@@ -55,10 +57,10 @@ class FileCalls:
             **{name: partial(self._change, path) for name, path in _CHANGING.items()},
             **{name: partial(self._make, path) for name, path in _MAKING.items()},
             **dict.fromkeys(_BY_PATH, self._change_open_file),
-            "stat": partial(self._describe, PATH, 1, _IN_STAT),
-            "lstat": partial(self._describe, LINK, 1, _IN_STAT),
-            "newfstatat": partial(self._describe, at(3), 2, _IN_STAT),
-            "statx": partial(self._describe, at(2), 4, _IN_STATX),
+            "stat": partial(self._describe, PATH, 1),
+            "lstat": partial(self._describe, LINK, 1),
+            "newfstatat": partial(self._describe, at(3), 2),
+            "statx": partial(self._describe, at(2), 4),
             "readlink": partial(self._read_link, LINK),
             "readlinkat": partial(self._read_link, PathArgument(1, folder=0, follows=False)),
             "getcwd": self._working_folder,
@@ -83,8 +85,7 @@ class FileCalls:
         place = path.place(call, self._view)
         return _pointed_at(path, place, place.host)
 
-    def _describe(self, path: PathArgument, output: int, offsets: tuple[int, ...], call: Call) -> Instead | None:
-        """A merged folder keeps the identity of the real one, and has the mode and the times of the layer's."""
+    def _describe(self, path: PathArgument, output: int, call: Call) -> Instead | int | None:
         if path.is_descriptor(call):
             return None
         text = call.text(path.index)
@@ -93,19 +94,24 @@ class FileCalls:
         if self._layer.is_as_on_disk(text):
             return None
         place = path.place(call, self._view)
-        instead = _pointed_at(path, place, place.host)
         if place.path not in self._view.merged:
-            return instead
-        own = os.stat(self._view.in_layer(place.path))
-        fields = [struct.pack("H", own.st_mode)]
-        fields += [struct.pack("qI", *divmod(time, 10**9)) for time in (own.st_mtime_ns, own.st_ctime_ns)]
+            return _pointed_at(path, place, place.host)
+        call.process.write(call.arguments[output], self._status_of_merged(place, call))
+        return 0
 
-        def amend(result: int) -> int:
-            for offset, data in zip(offsets, fields, strict=True) if result == 0 else ():
-                call.process.write(call.arguments[output] + offset, data)
-            return result
-
-        return Instead(instead.arguments if instead else {}, then=amend)
+    def _status_of_merged(self, folder: Place, call: Call) -> bytes:
+        """It keeps the identity of the real folder, and has the mode and the times of the layer's."""
+        size, mode_at, modified_at, changed_at = _IN_STATX if call.name == "statx" else _IN_STAT
+        record = ctypes.create_string_buffer(size)
+        if call.name == "statx":
+            system_call("statx", AT_FDCWD, folder.host, 0, call.integer(3), ctypes.addressof(record))
+        else:
+            system_call("newfstatat", AT_FDCWD, folder.host, ctypes.addressof(record), 0)
+        own = os.stat(self._view.in_layer(folder.path))
+        struct.pack_into("H", record, mode_at, own.st_mode)
+        struct.pack_into("qI", record, modified_at, *divmod(own.st_mtime_ns, 10**9))
+        struct.pack_into("qI", record, changed_at, *divmod(own.st_ctime_ns, 10**9))
+        return record.raw
 
     def _read_link(self, path: PathArgument, call: Call) -> Instead | int | None:
         if not self._layer.changed or not call.text(path.index):

@@ -57,7 +57,9 @@ class Layer:
 
     def is_as_on_disk(self, path: str) -> bool:
         """Tells at little cost whether the program may surely look at this path itself."""
-        return not self.changed or (path.startswith(self.unchanged_libraries) and "/.." not in path)
+        plain = os.path.normpath(path) if "/.." in path else path  # the dynamic loader climbs from library to library
+        libraries = self.unchanged_libraries
+        return not self.changed or (path.startswith(libraries) and plain.startswith(libraries))
 
     def for_writing(self, place: Place, *, with_data: bool = True) -> str:
         """Returns the file whose content may be changed in place of one that exists."""
