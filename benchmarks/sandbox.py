@@ -13,15 +13,15 @@ from pathlib import Path
 
 import shmemdoctor
 
-# Each program writes first, since a layer with no change costs less.
 TIMED = """
 import os, time
-open("log", "w").close()
+{before}
 started = time.perf_counter()
 {work}
 print("took", time.perf_counter() - started, flush=True)
 os._exit(0)
 """
+WRITE = "open('log', 'w').close()"  # a layer with a change costs more
 LOOKS = "for _ in range(10_000): os.stat('log')"
 PRODUCT = [str(Path(__file__).parent / "timed" / "matmul.py"), "float16", "BM=64", "BN=64", "BK=32"]
 
@@ -33,9 +33,9 @@ class Clock(shmemdoctor.Progress):
         self.text += text
 
 
-def inside(work: str) -> Callable[[bool], float]:
+def inside(work: str, before: str = "") -> Callable[[bool], float]:
     def seconds(sandbox: bool) -> float:
-        command, clock = [sys.executable, "-c", TIMED.format(work=work)], Clock()
+        command, clock = [sys.executable, "-c", TIMED.format(before=before, work=work)], Clock()
         shmemdoctor.check(command, devices="a100", sandbox=sandbox, progress=clock)
         return float(clock.text.rpartition("took")[2])
 
@@ -71,10 +71,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         compare("import torch", inside("import torch"), rounds)
+        compare("import torch after a write", inside("import torch", WRITE), rounds)
         compare("check a script, cached", whole(PRODUCT[0], PRODUCT[1:], is_cached=True), rounds)
         compare("check a script, not cached", whole(PRODUCT[0], PRODUCT[1:], is_cached=False), rounds)
         compare("check a command, cached", whole(sys.executable, PRODUCT, is_cached=True), rounds)
-        compare("10,000 looks at a file", inside(LOOKS), min(rounds, 3))
+        compare("10,000 looks at a file", inside(LOOKS, WRITE), min(rounds, 3))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Keeps the secrets on a command line out of reports and baselines, which people share and commit.
 
     env WANDB_API_KEY=abc DATA=/mnt/x RANK=0 python train.py --hub-token hf_abc --max-tokens 64
-    env WANDB_API_KEY=*** DATA=***5f0c RANK=0 python train.py --hub-token *** --max-tokens 64
+    env WANDB_API_KEY=*** DATA=***c108 RANK=0 python train.py --hub-token *** --max-tokens 64
 
 Any variable may hold a secret. Unless its name says so, four digits of a digest still tell two commands apart.
 """

@@ -40,7 +40,7 @@ class _Look:
 
     def __init__(self, home: Any, name: str, may_pass: Callable[[str], bool], **passing: object) -> None:
         original = self.__wrapped__ = getattr(home, name)
-        self.__module__, self.__name__ = home.__name__, name  # where pickle finds it
+        self.__module__, self.__name__, self.__qualname__ = home.__name__, name, name  # where pickle finds it
         self._may_pass, self._passing = may_pass, passing
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             able.update([self] if original in able else [])
