@@ -220,7 +220,7 @@ def test_a_second_check_compiles_only_what_has_changed(tmp_path):
     script = write_script(tmp_path, IMPORTS + "\n".join(lines))
 
     def check():
-        (run,) = cli("check", "-d", "rtx4090", "--format", "json", script, cwd=tmp_path).json["runs"]
+        (run,) = cli("check", "-d", "rtx4090", "--allow-write=.", "--format=json", script, cwd=tmp_path).json["runs"]
         passes, lowered = ((tmp_path / name).read_text() for name in ("passes", "lowered"))
         for path in (tmp_path / "passes", *tmp_path.glob("*.ptx")):
             path.unlink()
