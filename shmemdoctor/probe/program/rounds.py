@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import functools
 import mmap
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -105,7 +104,10 @@ class Round:
             self._turn.unlink(missing_ok=True)
 
     def _has_turn(self) -> bool:
-        return os.path.realpath(self._turn) == os.path.realpath(self.firsts.folder)
+        try:  # in one call, since another run may end its turn at any moment
+            return self._turn.readlink() == self.firsts.folder
+        except FileNotFoundError:
+            return False
 
     @property
     def is_abandoned(self) -> bool:
