@@ -12,7 +12,6 @@ from pathlib import Path
 from shmemdoctor.examination.context import Context
 from shmemdoctor.isolation import processes
 from shmemdoctor.isolation.patience import pause_after
-from shmemdoctor.isolation.stopping import ask_to_stop
 from shmemdoctor.languages.interface import Language
 from shmemdoctor.probe.containing import start_contained
 from shmemdoctor.probe.output import Output
@@ -24,6 +23,7 @@ from shmemdoctor.probe.suite.attempts import Attempts
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.target_check import start_target_check
 from shmemdoctor.protocol import Channel, Ending, Finished, Plan, Restarted, Stopped
+from shmemdoctor.sandbox.stopping import ask_to_stop
 from shmemdoctor.source.sites import Sites
 
 _LEAST_GRACE, _CENSUS_SECONDS = 3.0, 0.25
@@ -106,7 +106,11 @@ class _Watch:
     def see_through(self, program: Callable[[], None]) -> Ending:
         def start() -> None:
             self._output.become_writer()
-            program()
+            try:
+                program()
+            except BaseException:
+                if not self._round.is_stopping():  # the signal to stop may arrive in this tool's own code
+                    raise
 
         self._pid, sandbox = start_contained(self._context, self._round, start)
         self._census = Census(self._context, self._round, self._helpers | sandbox)
@@ -125,9 +129,8 @@ class _Watch:
 
     def _let_clean_up(self) -> None:
         self._round.begin_stop()
+        ask_to_stop(self._census.living)
         asked = time.monotonic()
-        for process in reversed(self._census.living()):  # a worker must hear before its launcher ends it
-            ask_to_stop(process.pid)
         while self._census.living() and time.monotonic() < asked + _SECONDS_TO_CLEAN_UP:
             self._output.forward(pause_after(asked))
 

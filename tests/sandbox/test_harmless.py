@@ -216,15 +216,55 @@ class TestStopping:
         "at_exit": f"import atexit; atexit.register(print, 'cleaned'); {SERVES}",
         "handler": f"import signal; signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('cleaned'))); {SERVES}",
         "shell": "loss(); os.system('trap \"echo cleaned; exit\" TERM; sleep 200 & wait')",
+        "shell_with_a_next_step": """
+step = 'trap "echo cleaned; exit 0" TERM; sleep 200 & wait'
+loss(); os.execlp('bash', 'bash', '-c', 'sh -c "$0"; echo went on', step)
+""",
         "stubborn": "loss()\nwhile True:\n    try: time.sleep(200)\n    except BaseException: print('cleaned')",
+        "only_a_thread_is_left": """
+import atexit, threading
+loss(); atexit.register(print, 'cleaned')
+threading.Thread(target=time.sleep, args=[200]).start()
+""",
+        "has_threads": """
+import threading
+for _ in range(20): threading.Thread(target=time.sleep, args=[200], daemon=True).start()
+try: loss(); time.sleep(200)
+finally: print('cleaned')
+""",
+        "already_cleans_up": """
+import atexit
+loss(); atexit.register(lambda: time.sleep(2) or print('cleaned'))
+""",
+        # The many children stretch the time between the first process's signal and the last one's.
+        "waits_for_a_child": """
+import subprocess
+children = [subprocess.Popen(['sleep', '200']) for _ in range(100)]
+try: loss(); children[-1].wait(); print('went on')
+finally: print('cleaned')
+""",
+        # Python cannot run a handler before the sum is done.
+        "busy_worker_of_a_launcher": """
+import signal
+loss()
+if worker := os.fork():
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(worker, signal.SIGTERM))
+    os.waitpid(worker, 0)
+else:
+    try:
+        while True: sum(range(5_000_000))
+    finally: print('cleaned')
+""",
+        "suspended": "import signal\ntry: loss(); signal.raise_signal(signal.SIGSTOP)\nfinally: print('cleaned')",
     }
 
     def test_each_program_gets_the_signal_at_which_it_cleans_up(self, tmp_path):
         batch = Batch(
             tmp_path, {name: LOSS + body for name, body in self.CLEANS.items()}, thoroughness="quick", until_quiet=1
         )
-        ends = {name: (run.verdict, run.gaps, batch.output[name].split()[-1]) for name, run in batch.runs.items()}
-        assert ends == dict.fromkeys(self.CLEANS, ("fits", (), "cleaned"))
+        printed = {name: text.removeprefix("ready\n") for name, text in batch.output.items()}
+        ends = {name: (run.verdict, run.gaps, printed[name]) for name, run in batch.runs.items()}
+        assert ends == dict.fromkeys(self.CLEANS, ("fits", (), "cleaned\n"))
 
     def test_so_do_the_workers_of_torchrun(self, tmp_path):
         script = write_script(tmp_path, f"{LOSS}try: {SERVES}\nfinally: time.sleep(1); print('cleaned')")

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import multiprocessing.util
 import os
@@ -79,12 +80,15 @@ def run_program(context: Context, round_: Round, deaths: Deaths, instead: Callab
     vars(weakref.finalize)["_registry"].clear()
     setattr(weakref.finalize, "_registered_with_atexit", False)  # noqa: B010
     deaths.watch_threads()
-    try:
-        _start(context.task.program, round_, instead)
-    except BaseException as error:
-        deaths.of_script(error)
-    for finish in (getattr(threading, "_shutdown"), atexit._run_exitfuncs, _finalize):  # noqa: B009
-        finish()
+    start = functools.partial(_start, context.task.program, round_, instead)
+    join_threads = getattr(threading, "_shutdown")  # noqa: B009
+    for step in (start, join_threads):
+        try:
+            step()
+        except BaseException as error:
+            deaths.of_script(error)
+    atexit._run_exitfuncs()
+    _finalize()
 
 
 def _start(program: Program, round_: Round, instead: Callable[[], None] | None) -> None:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from shmemdoctor.isolation import stopping
+from shmemdoctor.sandbox import stopping
 from shmemdoctor.source.sites import Sites, is_machinery
 
 _ASK = signal.SIGRTMAX - 1

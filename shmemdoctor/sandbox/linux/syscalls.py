@@ -87,6 +87,7 @@ BY_MACHINE: dict[str, tuple[int, int | None]] = {
     "swapon": (167, 224),
     "symlink": (88, None),
     "symlinkat": (266, 36),
+    "tgkill": (234, 131),
     "truncate": (76, 45),
     "umount2": (166, 39),
     "unlink": (87, None),
