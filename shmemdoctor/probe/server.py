@@ -37,7 +37,7 @@ def main() -> None:
 def _serve(plan: Plan, lifeline: int) -> None:
     gc.disable()
     try:
-        import torch
+        import torch  # noqa: F401
 
         from shmemdoctor.probe.preloading import preload
         from shmemdoctor.probe.scheduling import run_plan
@@ -47,7 +47,6 @@ def _serve(plan: Plan, lifeline: int) -> None:
         reason = f"torch and Triton cannot be loaded: {type(error).__name__}: {error}"
         Channel(plan.folder).send(Unusable(_NO_TRITON if getattr(error, "name", None) == "triton" else reason))
         return
-    torch.set_num_threads(1)  # a pool of threads does not survive a fork
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     for language in languages.values():

@@ -185,5 +185,6 @@ def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
         "TRITON_HOME": plan.folder,
         "TRITON_CACHE_DIR": os.path.join(plan.folder, "triton"),
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(plan.folder, "inductor"),
+        # A pool of threads does not survive a fork. After `torch.set_num_threads`, a fork's threads race to renew one.
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     }

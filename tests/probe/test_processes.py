@@ -169,3 +169,17 @@ def test_an_interrupt_leaves_the_report_so_far_and_no_process(tmp_path, number, 
 def test_a_wrong_command_is_refused(tmp_path, words, message):
     result = cli("check", "-d", "l4", *words, cwd=tmp_path)
     assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_threads_may_all_begin_to_use_torch_at_once(tmp_path):
+    """Transformers loads weights so. With a thread pool from before the fork, about every other start would die."""
+    body = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        weights, gate = torch.empty(3000, 576, dtype=torch.bfloat16), threading.Barrier(8)
+        def load(_): gate.wait(); weights.to(torch.float32); return torch.get_num_threads()
+        with ThreadPoolExecutor(8) as pool: assert set(pool.map(load, range(8))) == {1}
+        copied(torch.ones(64, device="cuda"))
+        """
+    runs = Batch(tmp_path, {f"start{number}": body for number in range(20)}, thoroughness="quick").runs
+    assert {(run.verdict, run.gaps) for run in runs.values()} == {("fits", ())}
