@@ -11,6 +11,11 @@ def project_root(path: Path, marks: tuple[str, ...] = (".git", "pyproject.toml")
     )
 
 
+def installed_root(file: Path) -> Path | None:
+    """Returns the folder of installed libraries that holds a file, if one does."""
+    return next((folder for folder in file.parents if folder.name in ("site-packages", "dist-packages")), None)
+
+
 def project_path(path: Path) -> str:
     """Makes a path relative to its project, or else to the working folder. Any other file keeps only its name."""
     path = Path(os.path.abspath(path))

@@ -37,8 +37,6 @@ def main() -> None:
 def _serve(plan: Plan, lifeline: int) -> None:
     gc.disable()
     try:
-        import torch  # noqa: F401
-
         from shmemdoctor.probe.preloading import preload
         from shmemdoctor.probe.scheduling import run_plan
 

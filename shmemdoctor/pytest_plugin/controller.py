@@ -22,6 +22,7 @@ from shmemdoctor.gate.outputs import files_named, require_spared
 from shmemdoctor.gate.settings import chosen_settings
 from shmemdoctor.hooks.pytest_options import run_in_one_process
 from shmemdoctor.model import Report
+from shmemdoctor.projects import installed_root
 from shmemdoctor.protocol import Spread
 from shmemdoctor.pytest_plugin.outcomes import STATUSES, reports_of
 from shmemdoctor.report import FORMATS, render, words
@@ -50,7 +51,7 @@ def _is_the_projects(plugin: object) -> bool:
     """Such a plugin, as from `-p`, is like a conftest.py. Its hooks must only run in the sandbox."""
     if not isinstance(plugin, ModuleType) or plugin.__name__.partition(".")[0] in ("_pytest", "shmemdoctor"):
         return False
-    return {"site-packages", "dist-packages"}.isdisjoint(Path(plugin.__file__ or "").parts)
+    return installed_root(Path(plugin.__file__ or "")) is None
 
 
 class Controller(Progress):

@@ -8,12 +8,12 @@ import stat
 import struct
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import psutil
 
 from shmemdoctor.sandbox.disk.paths import PATH, PathArgument, at
 from shmemdoctor.sandbox.disk.view import Place, View
+from shmemdoctor.sandbox.linux.status import status_of
 from shmemdoctor.sandbox.linux.tracee import Call, Handler, Instead
 from shmemdoctor.sandbox.policy import ALLOW_NETWORK, RefusedError
 
@@ -86,5 +86,5 @@ def _signal(call: Call) -> None:
 
 def _is_foreign(pid: int) -> bool:
     """A process that has ended is no longer traced, and a signal does nothing to it."""
-    status = Path(f"/proc/{pid}/status").read_bytes()
-    return not re.search(rb"\nTracerPid:\s*%d\n|\nState:\s*[ZX]" % os.getpid(), status)
+    status = status_of(pid)
+    return status.get("TracerPid") != str(os.getpid()) and status["State"] not in ("Z", "X")

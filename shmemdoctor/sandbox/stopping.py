@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import re
 import signal
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 
 from shmemdoctor.isolation.patience import pause_after
+from shmemdoctor.sandbox.linux.status import status_of
 from shmemdoctor.sandbox.linux.syscalls import system_call
 
 _STOP = signal.SIGRTMAX - 2
@@ -104,12 +103,11 @@ def _wait_until_heard(pids: list[int]) -> None:
 def _signals(pid: int, field: str) -> set[int]:
     """Returns the signals that a process catches, or that its main thread blocks. One that has ended has none."""
     try:
-        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        status = status_of(pid)
     except OSError:
         return set()
-    if "\nState:\tZ" in status:
+    if status["State"] == "Z":
         return set()
-    mask = re.search(rf"\n{field}:\s*(\w+)", status)
-    if mask is None:  # gVisor does not say
+    if field not in status:  # gVisor does not say
         return {signal.SIGINT}
-    return {number for number in range(1, signal.NSIG) if int(mask[1], 16) >> (number - 1) & 1}
+    return {number for number in range(1, signal.NSIG) if int(status[field], 16) >> (number - 1) & 1}

@@ -4,15 +4,14 @@ import contextlib
 import errno
 import mmap
 import os
-import re
 import signal
 import struct
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from shmemdoctor.sandbox.linux.registers import Registers
+from shmemdoctor.sandbox.linux.status import status_of
 from shmemdoctor.sandbox.linux.syscalls import NUMBERS, system_call
 from shmemdoctor.sandbox.linux.tracee import Argument, Call, Handler, Instead, Process
 from shmemdoctor.sandbox.policy import RefusedError, Witness
@@ -138,7 +137,7 @@ class Tracer:
 
     def _process(self, thread: int) -> Process:
         if thread not in self._process_of:
-            pid = int(re.findall(rb"\nTgid:\s*(\d+)", Path(f"/proc/{thread}/status").read_bytes())[0])
+            pid = int(status_of(thread)["Tgid"])
             if pid not in self._processes:
                 self._processes[pid] = Process(pid, thread)
             self._process_of[thread] = self._processes[pid]
