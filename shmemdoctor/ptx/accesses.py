@@ -1,0 +1,166 @@
+"""The closed list of ways in which a kernel may use shared memory, and the bytes that each use can touch."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+from . import descriptors
+from .flow import Flow, results
+from .syntax import NAME, Function, Instruction, Module, UnswappableError, integer
+
+_ARRAY = re.compile(r"\.extern\s+\.shared\s+(?:\.align\s+\d+\s+)?\.b8\s+([\w$]+)\s*\[\s*\]\s*;")
+_ADDRESS = re.compile(r"\[([\w$%]+)(?:\+?([-+]\w+))?\]")
+_CLUSTER = re.compile(r"^(mapa|getctarank|barrier\.cluster|clusterlaunchcontrol)|multicast|cta_group::2")
+_SUSPECT = re.compile(
+    r"shared|^(wgmma|tcgen05|mbarrier|ldmatrix|stmatrix|cp\.|tensormap|st\.async|st\.bulk|red\.async)"
+)
+_HARMLESS = re.compile(
+    r"(cp\.async(\.bulk)?|wgmma)\.(commit_group|wait_group|wait_all|fence)|fence\.|cp\.async\.bulk\.prefetch"
+    r"|tcgen05\.(ld|st|wait|fence|dealloc|relinquish_alloc_permit)\b"
+)
+_MOVABLE = re.compile(r"(ld|st|atom|red|ldmatrix|stmatrix|cp\.async\.c[ag])(\.[\w:]+)*?\.shared(::cta)?(\.[\w:]+)*")
+_MATRICES = re.compile(r"wgmma\.mma_async\.|tcgen05\.(mma|cp)\.")
+_ENDLESS = 1 << 32
+# The instructions that need real shared memory: their name for a user, and the bytes at each address in turn.
+# The size of a tensor copy is in a map that only exists at run time. None marks an address in global memory.
+_PINNED: list[tuple[str, str, list[int | None]]] = [
+    (r"(mbarrier|cp\.async\.mbarrier|tcgen05\.commit)\..*shared", "mbarriers", [8]),
+    (r"tcgen05\.alloc\..*shared", "tcgen05", [4]),
+    (r"tensormap\.replace\..*shared", "tensor maps", [128]),
+    (r"tensormap\.cp_fenceproxy\.global\.shared", "tensor maps", [None, 128]),
+    (r"cp\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.shared::\w+\.global", "bulk copies", [_ENDLESS, None, 8]),
+    (r"cp(\.reduce)?\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.global\.shared", "bulk copies", [None, _ENDLESS]),
+    # In global memory, these would flush subnormal numbers to zero.
+    (r"(atom|red)\.(?=.*\.shared(::cta)?\.|shared(::cta)?\.).*\.f32", "atomic sums", [4]),
+]
+_CARRIERS = frozenset(
+    {"mov", "cvt", "add", "sub", "neg", "mul", "mad", "div", "rem", "min", "max", "selp", "shfl"}
+    | {"not", "and", "or", "xor", "lop3", "shl", "shr", "shf", "bfe", "bfi", "prmt"}
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """One operand that points into shared memory."""
+
+    instruction: Instruction
+    operand: int  # its position
+    register: str  # "0" for the array itself
+    offset: int
+    span: range  # the bytes that it can touch; an aligned access of a few bytes is represented by its first
+    pinned_by: str = ""  # what needs these bytes to be real shared memory
+    is_descriptor: bool = False
+
+
+def shared_array(module: Module) -> str:
+    """The name of the kernel's dynamic shared memory, after refusing a module that has any other."""
+    arrays = [_ARRAY.fullmatch(line) for line in module.directives if re.match(r"[^\"]*\.shared\b", line)]
+    if len(arrays) != 1 or not arrays[0]:
+        raise UnswappableError("it declares shared memory in another way than as one dynamic array")
+    name = arrays[0][1]
+    if sum(name in NAME.findall(line) for line in module.directives if name in line) > 1:
+        raise UnswappableError("it keeps the address of its shared memory in a variable")
+    if re.search(r"%(dynamic|total|aggr)_smem_size|%reserved_smem_offset", module.text):
+        raise UnswappableError("it asks for the size of its shared memory")
+    if re.search(r"\.(reqnctapercluster|maxclusterrank)\s[1,\s]*([02-9]|1\d)", module.kernel.header):
+        raise UnswappableError("it runs in clusters of blocks")
+    _check_calls(module, name)
+    return name
+
+
+def find_accesses(kernel: Function, base: str, flow: Flow, shared: int) -> list[Access]:
+    """Every access of a kernel to shared memory, in order."""
+    opcodes = dict.fromkeys(instruction.opcode for instruction in kernel.instructions)
+    if any(_CLUSTER.search(opcode) for opcode in opcodes):
+        raise UnswappableError("it runs in clusters of blocks")
+    users = {opcode for opcode in opcodes if _uses_shared(opcode)}
+    accesses = []
+    for instruction in kernel.instructions:
+        if instruction.opcode in users:
+            accesses += _accesses_of(instruction, base, flow)
+    pointers = _follow_base(kernel, base, users)
+    for access in accesses:
+        if access.is_descriptor and shared > descriptors.REACH:
+            descriptors.check_reach(access.register, access.instruction, flow, pointers)
+    return accesses
+
+
+def _uses_shared(opcode: str) -> bool:
+    """Whether an instruction may touch shared memory."""
+    return bool(_SUSPECT.search(opcode)) and not _HARMLESS.match(opcode)
+
+
+def _check_calls(module: Module, base: str) -> None:
+    """Refuse device functions that could touch shared memory, or end a thread that still has a share in a slot."""
+    known = {"vprintf", "__assertfail", "malloc", "free"} | {helper.name for helper in module.helpers}
+    for function in (module.kernel, *module.helpers):
+        for call in (instruction for instruction in function.instructions if instruction.opcode.startswith("call")):
+            if next(operand for operand in call.operands if not operand.startswith("(")) not in known:
+                raise UnswappableError("it calls a function whose code is not in its PTX")
+    for helper in module.helpers:
+        if any(_uses_shared(one.opcode) or base in NAME.findall(one.arguments) for one in helper.instructions):
+            raise UnswappableError("it calls a function that uses shared memory and is not inlined")
+        for before, instruction in pairwise([None, *helper.instructions]):
+            if instruction and instruction.family == "exit" and not _never_reached(instruction, before):
+                raise UnswappableError("it calls a function that can end the thread")
+
+
+def _never_reached(instruction: Instruction, before: Instruction | None) -> bool:
+    """Whether an instruction comes straight after one that ends the whole launch."""
+    if not before or before.guard or before.block != instruction.block:
+        return False
+    return before.opcode == "trap" or (before.family == "call" and "__assertfail" in before.operands)
+
+
+def _accesses_of(instruction: Instruction, base: str, flow: Flow) -> list[Access]:
+    """The accesses of an instruction that uses shared memory."""
+    opcode, operands = instruction.opcode, instruction.operands
+    if _MATRICES.match(opcode):
+        spans = descriptors.spans(instruction, flow)
+        return [Access(instruction, at, operands[at], 0, span, instruction.family, True) for at, span in spans.items()]
+    addresses = [at for at, operand in enumerate(operands) if operand.startswith("[")]
+    if _MOVABLE.fullmatch(opcode) and not re.search(r"\.(async|bulk)\b(?!\.c[ag])|^(atom|red)\..*\.f32", opcode):
+        return [_access(instruction, addresses[0], base, flow, 1, "")]
+    for pattern, reason, sizes in _PINNED:
+        if re.match(pattern, opcode) and len(sizes) == len(addresses):
+            sized = zip(addresses, sizes, strict=True)
+            return [_access(instruction, at, base, flow, size, reason) for at, size in sized if size]
+    raise UnswappableError(f"it uses shared memory through {opcode}, which cannot be followed")
+
+
+def _access(instruction: Instruction, operand: int, base: str, flow: Flow, size: int, pinned_by: str) -> Access:
+    """The access of an operand such as `[%r1+4]`."""
+    found = _ADDRESS.fullmatch(instruction.operands[operand])
+    offset = integer((found[2] or "0").removeprefix("+")) if found else None
+    if not found or not NAME.fullmatch(found[1]) or offset is None or abs(offset) >= 1 << 30:
+        raise UnswappableError(f"its address {instruction.operands[operand]} in shared memory cannot be followed")
+    value = flow.value(found[1], instruction, 32)
+    # A sum that wraps around is far outside shared memory either way.
+    span = range(value.low + offset, value.high + offset + size)
+    return Access(instruction, operand, "0" if found[1] == base else found[1], offset, span, pinned_by)
+
+
+def _follow_base(kernel: Function, base: str, users: set[str]) -> set[str]:
+    """The registers that are computed from the array's address, after refusing a kernel that lets one escape."""
+    readers = defaultdict(list)
+    for instruction in kernel.instructions:
+        for name in NAME.findall(instruction.arguments):
+            readers[name].append(instruction)
+    pointers = {base}
+    unvisited = [base]
+    while unvisited:
+        pointer = unvisited.pop()
+        for reader in readers[pointer]:
+            written = results(reader)
+            if reader.family in _CARRIERS:
+                unvisited += set(written) - pointers
+                pointers.update(written)
+            elif NAME.findall(reader.arguments).count(pointer) > written.count(pointer) and _escapes(reader, users):
+                raise UnswappableError(f"it passes an address in shared memory to {reader.opcode}")
+    return pointers
+
+
+def _escapes(reader: Instruction, users: set[str]) -> bool:
+    """Whether an address is lost from sight. No callee uses it, and one that comes back is placed at run time."""
+    return reader.opcode not in users and not reader.opcode.startswith(("setp.", "st.param.", "st.local."))

@@ -1,0 +1,60 @@
+"""The bytes that `wgmma` and `tcgen05` read through a matrix descriptor.
+
+A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a leading offset at bit 16 and a stride at bit
+32. The layouts are those of "Shared Memory Matrix Layout" in the PTX ISA.
+"""
+
+import re
+
+from .flow import Flow
+from .syntax import NAME, Instruction, UnswappableError, integer
+
+UNIT = 16
+REACH = UNIT << 14  # the address has 14 bits
+_EVERYTHING = range(1 << 32)
+_DENSE = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.")
+_SWIZZLE_BYTES = (16, 128, 64, 32)
+
+
+def spans(instruction: Instruction, flow: Flow) -> dict[int, range]:
+    """The position of each descriptor among an instruction's operands, with the bytes that its matrix can cover."""
+    operands = instruction.operands
+    # Both instructions have the operands d, a and b. Matrix a may be in registers or tensor memory instead.
+    positions = [at for at in (1, 2) if at < len(operands) and operands[at][0] not in "{["]
+    return {at: _span(instruction, at, flow) for at in positions}
+
+
+def check_reach(descriptor: str, at: Instruction, flow: Flow, pointers: set[str]) -> None:
+    """Refuse a descriptor that may be made from an address too large for it, since its top bits are then lost."""
+    for step in flow.history(descriptor, at):
+        if step.family not in ("mov", "add", "or", "selp"):
+            addresses = pointers.intersection(NAME.findall(step.arguments.partition(",")[2]))
+            if any(flow.value(address, step, 32).bounds(signed=False)[1] >= REACH for address in addresses):
+                raise UnswappableError(f"its buffers for {at.family} lie beyond the reach of that instruction")
+
+
+def _span(instruction: Instruction, position: int, flow: Flow) -> range:
+    """The bytes that the matrix of one descriptor can cover."""
+    low, high = flow.value(instruction.operands[position], instruction, 64).bounds(signed=False)
+    if low >> 16 != high >> 16 or (high & 0xFFFF) * UNIT >= REACH:
+        return _EVERYTHING
+    first, last = (low & 0xFFFF) * UNIT, (high & 0xFFFF) * UNIT
+    shape = _DENSE.match(instruction.opcode)
+    if not shape:  # a sparse matrix, or one of tcgen05: only its start is known
+        return range(first, _EVERYTHING.stop)
+    rows = 64 if position == 1 else int(shape[1])
+    # Only elements of 16 bits can be transposed. The last operands say so, for a and then for b.
+    transposed = shape[2] == "16" and integer(instruction.operands[position - 3]) != 0
+    return range(first, last + _extent(low, rows, transposed))
+
+
+def _extent(descriptor: int, rows: int, transposed: bool) -> int:
+    """The distance from the address of a `wgmma` matrix to its end, apart from the swizzle within 128 bytes."""
+    leading = (descriptor >> 16 & 0x3FFF) * UNIT
+    stride = (descriptor >> 32 & 0x3FFF) * UNIT
+    line = _SWIZZLE_BYTES[descriptor >> 62]
+    if line == UNIT:  # no swizzle: cores of 128 bytes, two along K
+        return (rows // 8 - 1) * stride + leading + 128
+    if transposed:  # 16 lines along K in two groups, each with as many rows as fit
+        return (2 * rows - 1) // line * leading + stride + 7 * line + min(line, 2 * rows)
+    return (rows // 8 - 1) * stride + 7 * line + 32  # a line for each row, of which K takes 32 bytes

@@ -1,0 +1,154 @@
+"""Read PTX into functions and instructions, each with its place in the text."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+NAME = re.compile(r"(?<![\w$.])[A-Za-z_$%][\w$]*")
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?\*/")
+_STATEMENT = re.compile(
+    rf"""\s*(?:
+        (?P<ignored>\.(?:loc|file|version|target|address_size)\b[^\n]* | \.section\b[^{{]*\{{[^}}]*\}} | ; | \Z)
+      | (?P<label>[\w$%]+)\s*:(?!:)
+      | (?P<instruction>(?:@\s*(?P<guard>!?\s*[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*);)
+      | (?P<brace>[{{}}])
+      | (?P<header>(?:\.(?:visible|extern|weak)\s+)*\.(?:entry|func)\b[^;{{]*)
+      | (?P<directive>\.[^;"]*(?:{_STRING}[^;"]*)*;)
+    )""",
+    re.VERBOSE,
+)
+_OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,])+")
+_INTEGER = re.compile(r"(-?(?:0[xX][\da-fA-F]+|[1-9]\d*|0))U?")
+_FUNCTION_NAME = re.compile(r"\.(?:entry|func)\s*(?:\([^)]*\))?\s*([\w$]+)")
+
+
+class UnswappableError(Exception):
+    """The kernel cannot be swapped. The message is a clause that can follow "because"."""
+
+
+@dataclass(slots=True, eq=False)
+class Instruction:
+    """One instruction, such as `@!%p1 ld.shared.b32 %r2, [%r1+4];`."""
+
+    guard: str  # "!%p1", or empty
+    opcode: str
+    arguments: str
+    start: int
+    end: int
+    block: int  # how many labels come before it: control can enter a block only at its top
+
+    @property
+    def operands(self) -> list[str]:
+        """The operands, without any white space."""
+        return _OPERAND.findall("".join(self.arguments.split()))
+
+    @property
+    def family(self) -> str:
+        """The opcode without its modifiers."""
+        return self.opcode.partition(".")[0]
+
+    def written(self, operands: list[str], opcode: str = "") -> str:
+        """This instruction's text under the same guard, with other operands and perhaps another opcode."""
+        guard = f"@{self.guard} " if self.guard else ""
+        return f"{guard}{opcode or self.opcode} {', '.join(operands)};"
+
+
+@dataclass
+class Function:
+    """A kernel or a device function that has a body."""
+
+    header: str
+    start: int
+    opening: int = 0  # where the braces of the body are
+    closing: int = 0
+    instructions: list[Instruction] = field(default_factory=list)
+    loops: list[range] = field(default_factory=list)  # the text from a label to a branch back to it
+    predicates: set[str] = field(default_factory=set)
+    scoped: set[str] = field(default_factory=set)  # registers of inner scopes, whose names need not be unique
+
+    @property
+    def name(self) -> str:
+        """The name by which the function is called."""
+        found = _FUNCTION_NAME.search(self.header)
+        return found[1] if found else ""
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a block of this kernel can have."""
+        found = re.search(r"\.(?:reqntid|maxntid)\s+(\d+(?:\s*,\s*\d+)*)", self.header)
+        if not found:
+            raise UnswappableError("its PTX does not say how many threads a block has")
+        return math.prod(int(side) for side in found[1].split(","))
+
+
+@dataclass
+class Module:
+    """A PTX file with one kernel. All positions refer to `text`, which has no comments."""
+
+    text: str
+    kernel: Function
+    helpers: list[Function]
+    directives: list[str]  # of every scope
+
+
+def integer(operand: str) -> int | None:
+    """The value of a decimal or hexadecimal literal, and None for anything else."""
+    found = _INTEGER.fullmatch(operand)
+    return int(found[1], 0) if found else None
+
+
+def parse(ptx: str) -> Module:
+    """Split PTX into statements, and refuse any text that is not one."""
+    text = _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", ptx)
+    functions: list[Function] = []
+    directives: list[str] = []
+    labels: dict[str, int] = {}
+    function = Function("", 0)
+    position = depth = block = 0
+    while position < len(text):
+        found = _STATEMENT.match(text, position)
+        if not found or not found.lastgroup:
+            raise UnswappableError("its PTX could not be read")
+        kind = found.lastgroup
+        start, position = found.span(kind)
+        if kind == "instruction":
+            guard = "".join((found["guard"] or "").split())
+            instruction = Instruction(guard, found["opcode"], found["operands"], start, position, block)
+            function.instructions.append(instruction)
+            if instruction.opcode.startswith("bra") and instruction.arguments.strip() in labels:
+                function.loops.append(range(labels[instruction.arguments.strip()], position))
+        elif kind == "label":
+            labels[found[kind]] = start
+            block += 1
+            position = found.end()
+        elif kind == "header":
+            function = Function(found[kind], start)
+        elif kind == "directive":
+            directives.append(found[kind])
+            _declare(function, found[kind], depth)
+        elif found["brace"] == "{":
+            depth += 1
+            if depth == 1:
+                function.opening = start
+                functions.append(function)
+        elif found["brace"] == "}":
+            depth -= 1
+            function.closing = start
+    kernels = [function for function in functions if ".entry" in function.header]
+    if depth or len(kernels) != 1:
+        raise UnswappableError("its PTX does not hold exactly one whole kernel")
+    return Module(text, kernels[0], [function for function in functions if function is not kernels[0]], directives)
+
+
+def _declare(function: Function, directive: str, depth: int) -> None:
+    """Note the registers of a `.reg` directive, if they are predicates or belong to an inner scope."""
+    is_predicate = ".pred" in directive
+    if not directive.startswith(".reg") or not (is_predicate or depth > 1):
+        return
+    for name, count in re.findall(rf"({NAME.pattern})\s*(?:<\s*(\d+)\s*>)?", directive):
+        names = [f"{name}{number}" for number in range(int(count))] if count else [name]
+        if is_predicate:
+            function.predicates.update(names)
+        if depth > 1:
+            function.scoped.update(names)
