@@ -19,20 +19,25 @@ _HARMLESS = re.compile(
     r"(cp\.async(\.bulk)?|wgmma)\.(commit_group|wait_group|wait_all|fence)|fence\.|cp\.async\.bulk\.prefetch"
     r"|tcgen05\.(ld|st|wait|fence|dealloc|relinquish_alloc_permit)\b"
 )
-_MOVABLE = re.compile(r"(ld|st|atom|red|ldmatrix|stmatrix|cp\.async\.c[ag])(\.[\w:]+)*?\.shared(::cta)?(\.[\w:]+)*")
+_MOVABLE = re.compile(
+    r"(ld|st|atom|red|ldmatrix|stmatrix|cp\.async\.c[ag])(\.(?!async|bulk)\w+)*\.shared(::cta)?(\.[\w:]+)*"
+)
 _MATRICES = re.compile(r"wgmma\.mma_async\.|tcgen05\.(mma|cp)\.")
-_ENDLESS = 1 << 32
 # The instructions that need real shared memory: their name for a user, and the bytes at each address in turn.
 # The size of a tensor copy is in a map that only exists at run time. None marks an address in global memory.
 _PINNED: list[tuple[str, str, list[int | None]]] = [
-    (r"(mbarrier|cp\.async\.mbarrier|tcgen05\.commit)\..*shared", "mbarriers", [8]),
+    (r"(cp\.async\.)?mbarrier\..*shared|tcgen05\.commit\.", "mbarriers", [8]),
     (r"tcgen05\.alloc\..*shared", "tcgen05", [4]),
     (r"tensormap\.replace\..*shared", "tensor maps", [128]),
     (r"tensormap\.cp_fenceproxy\.global\.shared", "tensor maps", [None, 128]),
-    (r"cp\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.shared::\w+\.global", "bulk copies", [_ENDLESS, None, 8]),
-    (r"cp(\.reduce)?\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.global\.shared", "bulk copies", [None, _ENDLESS]),
+    (r"cp\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.shared::\w+\.global", "bulk copies", [descriptors.ENDLESS, None, 8]),
+    (
+        r"cp(\.reduce)?\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.global\.shared",
+        "bulk copies",
+        [None, descriptors.ENDLESS],
+    ),
     # In global memory, these would flush subnormal numbers to zero.
-    (r"(atom|red)\.(?=.*\.shared(::cta)?\.|shared(::cta)?\.).*\.f32", "atomic sums", [4]),
+    (r"(atom|red)(\.\w+)*\.shared(::cta)?(\.\w+)*\.f32", "atomic sums", [4]),
 ]
 _CARRIERS = frozenset(
     {"mov", "cvt", "add", "sub", "neg", "mul", "mad", "div", "rem", "min", "max", "selp", "shfl"}
@@ -101,16 +106,16 @@ def _check_calls(module: Module, base: str) -> None:
     for helper in module.helpers:
         if any(_uses_shared(one.opcode) or base in NAME.findall(one.arguments) for one in helper.instructions):
             raise UnswappableError("it calls a function that uses shared memory and is not inlined")
-        for before, instruction in pairwise([None, *helper.instructions]):
-            if instruction and instruction.family == "exit" and not _never_reached(instruction, before):
-                raise UnswappableError("it calls a function that can end the thread")
+        unreached = {second for first, second in pairwise(helper.instructions) if _ends_launch(first, second)}
+        if any(one.family == "exit" and one not in unreached for one in helper.instructions):
+            raise UnswappableError("it calls a function that can end the thread")
 
 
-def _never_reached(instruction: Instruction, before: Instruction | None) -> bool:
-    """Whether an instruction comes straight after one that ends the whole launch."""
-    if not before or before.guard or before.block != instruction.block:
+def _ends_launch(instruction: Instruction, following: Instruction) -> bool:
+    """Whether an instruction ends the whole launch, and is the only way to the one that follows it."""
+    if instruction.guard or instruction.block != following.block:
         return False
-    return before.opcode == "trap" or (before.family == "call" and "__assertfail" in before.operands)
+    return instruction.opcode == "trap" or (instruction.family == "call" and "__assertfail" in instruction.operands)
 
 
 def _accesses_of(instruction: Instruction, base: str, flow: Flow) -> list[Access]:
@@ -120,12 +125,12 @@ def _accesses_of(instruction: Instruction, base: str, flow: Flow) -> list[Access
         spans = descriptors.spans(instruction, flow)
         return [Access(instruction, at, operands[at], 0, span, instruction.family, True) for at, span in spans.items()]
     addresses = [at for at, operand in enumerate(operands) if operand.startswith("[")]
-    if _MOVABLE.fullmatch(opcode) and not re.search(r"\.(async|bulk)\b(?!\.c[ag])|^(atom|red)\..*\.f32", opcode):
-        return [_access(instruction, addresses[0], base, flow, 1, "")]
     for pattern, reason, sizes in _PINNED:
         if re.match(pattern, opcode) and len(sizes) == len(addresses):
             sized = zip(addresses, sizes, strict=True)
             return [_access(instruction, at, base, flow, size, reason) for at, size in sized if size]
+    if _MOVABLE.fullmatch(opcode) and addresses:
+        return [_access(instruction, addresses[0], base, flow, 1, "")]
     raise UnswappableError(f"it uses shared memory through {opcode}, which cannot be followed")
 
 
@@ -152,15 +157,16 @@ def _follow_base(kernel: Function, base: str, users: set[str]) -> set[str]:
     while unvisited:
         pointer = unvisited.pop()
         for reader in readers[pointer]:
-            written = results(reader)
             if reader.family in _CARRIERS:
-                unvisited += set(written) - pointers
-                pointers.update(written)
-            elif NAME.findall(reader.arguments).count(pointer) > written.count(pointer) and _escapes(reader, users):
+                unvisited += set(results(reader)) - pointers
+                pointers.update(results(reader))
+            elif _escapes(pointer, reader, users):
                 raise UnswappableError(f"it passes an address in shared memory to {reader.opcode}")
     return pointers
 
 
-def _escapes(reader: Instruction, users: set[str]) -> bool:
+def _escapes(pointer: str, reader: Instruction, users: set[str]) -> bool:
     """Whether an address is lost from sight. No callee uses it, and one that comes back is placed at run time."""
+    if reader.family == "ld" and pointer in results(reader) and NAME.findall(reader.arguments).count(pointer) == 1:
+        return False  # it is only overwritten
     return reader.opcode not in users and not reader.opcode.startswith(("setp.", "st.param.", "st.local."))

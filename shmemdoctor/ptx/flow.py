@@ -40,7 +40,8 @@ def results(instruction: Instruction) -> list[str]:
     first = instruction.arguments.lstrip()
     if first.startswith("["):
         return []
-    return NAME.findall(first.partition("}" if first.startswith("{") else ",")[0])
+    end = {"{": "}", "(": ")"}.get(first[:1], ",")
+    return NAME.findall(first.partition(end)[0])
 
 
 class Flow:

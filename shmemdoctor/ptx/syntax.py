@@ -36,7 +36,7 @@ class Instruction:
     arguments: str
     start: int
     end: int
-    block: int  # how many labels come before it: control can enter a block only at its top
+    block: int  # how many labels and branches come before it: control enters a block only at its top
 
     @property
     def operands(self) -> list[str]:
@@ -116,8 +116,10 @@ def parse(ptx: str) -> Module:
             guard = "".join((found["guard"] or "").split())
             instruction = Instruction(guard, found["opcode"], found["operands"], start, position, block)
             function.instructions.append(instruction)
-            if instruction.opcode.startswith("bra") and instruction.arguments.strip() in labels:
-                function.loops.append(range(labels[instruction.arguments.strip()], position))
+            if instruction.opcode.startswith(("bra", "brx")):
+                block += 1
+                if (target := instruction.arguments.strip()) in labels:
+                    function.loops.append(range(labels[target], position))
         elif kind == "label":
             labels[found[kind]] = start
             block += 1

@@ -89,6 +89,9 @@ class Translator:
                 yield f"cvt.u32.u32 %swap_a{at}, {access.register};"  # unlike mov, it takes a register of 64 bits too
                 yield f"add.s32 %swap_a{at}, %swap_a{at}, %swap_base;"
                 operands[access.operand] = f"[%swap_a{at}+{access.offset - shift}]"
+                if ".shared" not in instruction.opcode:  # tcgen05.commit, which older Tritons give 64 bits
+                    yield f"cvt.u64.u32 %swap_d{at}, %swap_a{at};"
+                    operands[access.operand] = f"[%swap_d{at}+{access.offset - shift}]"
         if instruction.opcode.startswith("cp.async.mbarrier"):
             yield "fence.acq_rel.cta;"  # the arrival must also cover the copies that became plain stores
         yield instruction.written(operands)
