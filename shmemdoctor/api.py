@@ -1,6 +1,5 @@
 """Does what the commands do, in functions that return records and print nothing."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +14,6 @@ from shmemdoctor.errors import UnsupportedSystemError, UsageError
 from shmemdoctor.files.fixes import start_fixes
 from shmemdoctor.gate.scripts import Script, Sweep, swept
 from shmemdoctor.gate.settings import Names, Paths, Settings, choice_named, names_in
-from shmemdoctor.hooks.startup.sitecustomize import RUN
 from shmemdoctor.known_cases import as_reported as reporting
 from shmemdoctor.known_cases.registry import Case, find_case, load_cases
 from shmemdoctor.known_cases.smoke import expectations_of
@@ -25,8 +23,7 @@ from shmemdoctor.runner.measurement import effort_for, measure
 from shmemdoctor.runner.placement import Placement
 from shmemdoctor.runner.progress import Progress
 from shmemdoctor.runner.toolchains import toolchains_for
-from shmemdoctor.runtime import applying
-from shmemdoctor.runtime.attach import heal_from_now_on
+from shmemdoctor.runtime import attach
 
 
 def check(
@@ -44,6 +41,7 @@ def check(
     baseline: str | Path | None = None,
     max_growth: int | str | None = None,
     execute: bool = False,
+    retile: bool = False,
     map_all: bool = False,
     quick: bool = False,
     confirm: bool = False,
@@ -73,7 +71,7 @@ def check(
     settings = settings.with_flags(allow_write=allow_write, allow_network=allow_network, has_sandbox=sandbox)
     ruling = {"ignore": ignore, "headroom": headroom, "baseline": baseline, "max_growth": max_growth}
     settings = settings.with_flags("--", fixes=fixes, prefer=prefer, **ruling)
-    return Check(settings, quick, confirm, execute, map_all, jobs).of_scripts(progress or Progress())
+    return Check(settings, quick, confirm, execute, map_all, jobs, retile=retile).of_scripts(progress or Progress())
 
 
 def scan(
@@ -168,18 +166,19 @@ def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None
 
 
 def apply_fixes(path: str | Path) -> None:
-    """From now on, in this process, the launches that the file names use their working settings."""
-    applying.apply_fixes(path)
+    """From now on, in this process, the kernels that the file names are healed, or use their edits."""
+    attach.apply_fixes(Path(path))
 
 
-def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None) -> None:
-    """From now on, in this process, a launch that overflows goes on with a working setting."""
+def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None, always: Names = ()) -> None:
+    """From now on, in this process, a kernel that overflows is rebuilt to fit.
+
+    The kernels in `always` are healed even where the program catches their error.
+    """
     prefer = choice_named(prefer, "")
     if write_fixes:
         start_fixes(Path(write_fixes))
-    elif not prefer and RUN in os.environ and json.loads(os.environ[RUN])["heals"]:
-        return  # `run` has seen to it, and may be keeping the heals
-    heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer)
+    attach.heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer, names_in(always))
 
 
 def _allowances(allow_write: Paths, allow_network: bool, sandbox: bool) -> Allowances:
@@ -190,7 +189,7 @@ def _case_task(case: Case, device: Device, placement: Placement) -> Task:
     program, tolerance = Program("case", str(case.script)), (case.rtol, case.atol)
     host = None if case.kind == "tilelang" else placement.host(device)  # executing it would need nvcc
     task = Task(case.name, program, device, case.tune, host=host, tolerance=tolerance)
-    return replace(task, uses_torch_compile=case.uses_torch_compile)
+    return replace(task, uses_torch_compile=case.uses_torch_compile, retiles=True)  # a case studies its edits too
 
 
 def _distinct(devices: Sequence[Device]) -> list[Device]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UsageError
 from shmemdoctor.files.baseline import existing_baseline, read_baseline, write_baseline
-from shmemdoctor.files.fixes import read_fixes, stored_vetoes
+from shmemdoctor.files.fixes import Fixes, read_fixes, stored_fixes
 from shmemdoctor.files.writing import require_writable
 from shmemdoctor.gate.rulings import ruled
 from shmemdoctor.gate.settings import MOST_GPUS, Settings
@@ -37,6 +37,12 @@ class Check:
     new_fixes: Path | None = None
     """The fixes will be added to this file, so the knobs that it vetoes are not turned."""
     new_patch: Path | None = None
+    retile: bool = False
+
+    @property
+    def retiles(self) -> bool:
+        """Tells whether the user has asked for edits in place of heals. Naming a tile to tune does so too."""
+        return self.retile or bool(self.settings.tune)
 
     def of_scripts(self, progress: Progress) -> Report:
         return self._run(subjects_of(self.settings.scripts), None, progress)
@@ -53,9 +59,8 @@ class Check:
         effort = replace(effort, map_all=self.map_all)
         if settings.gpus is not None and not 1 <= settings.gpus <= MOST_GPUS:
             raise UsageError(f"--gpus must be between 1 and {MOST_GPUS}, not {settings.gpus}")
-        if settings.fixes:
-            read_fixes(settings.fixes)
-        vetoes = tuple(veto for path in (settings.fixes, self.new_fixes) if path for veto in stored_vetoes(path))
+        applied = read_fixes(settings.fixes) if settings.fixes else Fixes()
+        vetoes = (*applied.vetoes, *(stored_fixes(self.new_fixes).vetoes if self.new_fixes else ()))
         if self.new_patch:
             require_writable(self.new_patch)
         if self.new_baseline:
@@ -77,7 +82,8 @@ class Check:
             task = replace(
                 task, vetoes=vetoes, roomier=tuple(one for one in larger if one.shared_memory > device.shared_memory)
             )
-            task = replace(task, prefer=settings.prefer)
+            task = replace(task, prefer=settings.prefer, retiles=self.retiles)
+            task = replace(task, healed=applied.healed, always_healed=applied.always_healed)
             tasks.append(replace(task, headroom=settings.headroom.of(device.shared_memory), spread=spread or Spread()))
         toolchains = toolchains_for(settings.triton, progress)
         try:

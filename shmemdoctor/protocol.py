@@ -59,6 +59,12 @@ class Task:
     tune: tuple[str, ...] = ()
     fixes: str | None = None
     """This is a file of fixes to apply."""
+    healed: tuple[str, ...] = ()
+    """That file has these kernels healed, so a launch of theirs that has a heal fits."""
+    always_healed: tuple[str, ...] = ()
+    """These are healed even where the program catches the error."""
+    retiles: bool = False
+    """Says whether an executed launch goes on with its recommended edit, and not its heal."""
     trials: tuple[Trial, ...] = ()
     """If there are any, nothing else is examined."""
     host: Device | None = None
@@ -147,6 +153,8 @@ class LaunchRelied:
     tentative: bool
     survived: bool = False
     """Says whether the script is known to get past it if it overflows."""
+    is_caught: bool = False
+    """Says whether the script answers the error with another try, so that `run` would leave the error to it."""
 
 
 @dataclass(frozen=True)

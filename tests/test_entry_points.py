@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 import json
+import pkgutil
 import re
 import subprocess
 import sys
@@ -17,6 +18,10 @@ import shmemdoctor
 @pytest.mark.parametrize("name", shmemdoctor.__all__)
 def test_each_public_name_loads(name):
     assert getattr(shmemdoctor, name)
+
+
+def test_no_module_hides_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(shmemdoctor.__path__)} & set(shmemdoctor.__all__)
 
 
 def test_the_records_that_the_api_returns_are_public():

@@ -35,6 +35,7 @@ def test_a_case_fails_for_real_and_runs_correctly_with_its_fixes(case, device):
     for launch in run["launches"]:
         assert launch["observed"]["agrees"]
         assert f"Required: {launch['required']}, Hardware limit: {launch['available']}" in launch["observed"]["error"]
+        assert launch["heal"]["execution"]["correct"]
         for fix in (launch["closest"], launch["smallest"]):
             assert fix["evidence"] == "executed"
             assert fix["execution"]["milliseconds"] > 0
@@ -45,7 +46,7 @@ def test_a_result_that_differs_from_the_reference_is_no_fix(tmp_path):
     with (case / "standalone.py").open("a") as script:
         script.write("\nright = reference\nreference = lambda: tuple(tensor + 1 for tensor in right())\n")
     code, run = reproduce("wrong", "-d", "local", "--cases", case)
-    assert (code, run["launches"][0]["closest"]) == (3, None)
+    assert (code, run["launches"][0]["closest"], run["launches"][0]["heal"]) == (3, None, None)
     assert "differs from its reference" in run["gaps"][0]
 
 
@@ -68,7 +69,7 @@ CHAIN = """
 
 def test_execute_finds_every_failure_in_one_run_and_run_applies_the_fixes(tmp_path):
     script, fixes = write_script(tmp_path, CHAIN), tmp_path / "fixes.toml"
-    result = cli("check", "--execute", "--format", "json", "--write-fixes", fixes, script)
+    result = cli("check", "--execute", "--retile", "--format", "json", "--write-fixes", fixes, script)
     (run,) = result.json["runs"]
     assert ([launch["verdict"] for launch in run["launches"]], run["gaps"]) == (["fails", "fails"], [])
     assert run["launches"][1]["closest"]["evidence"] == "interpreted"
@@ -85,26 +86,6 @@ def test_execute_captures_what_torch_compile_generates(tmp_path):
     assert result.code == 0, result.err
     assert "softmax" in result.json["runs"][0]["launches"][0]["kernel"]
     assert "64.0" in result.err
-
-
-FLEX_IN_WORKERS = """
-    from torch._inductor.async_compile import AsyncCompile
-    from torch.nn.attention.flex_attention import flex_attention
-
-    AsyncCompile.wait_pool_ready()
-    q, k, v = torch.randn(3, 1, 2, 256, 256, device="cuda", dtype=torch.half)
-    wanted = (q.float() @ k.float().mT / 16).softmax(-1) @ v.float()
-    torch.testing.assert_close(torch.compile(flex_attention)(q, k, v).float(), wanted, atol=0.01, rtol=0.01)
-"""
-
-
-def test_run_heals_flex_attention_that_a_worker_compiled_for_another_gpu(tmp_path):
-    caches = {
-        name: tmp_path / name for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "SHMEMDOCTOR_CACHE_DIR")
-    }
-    script = write_script(tmp_path, FLEX_IN_WORKERS)
-    result = cli("run", "--device", "rtx4090", script, TORCHINDUCTOR_COMPILE_THREADS=2, **caches)
-    assert (result.code, "healed" in result.err) == (0, True), result.err
 
 
 def test_plain_check_never_touches_the_gpu(tmp_path):
@@ -141,28 +122,6 @@ def test_what_the_virtual_gpu_is_held_to_is_what_a_real_one_gives(tmp_path, name
     assert done.returncode == 0, done.stderr
 
 
-GRAPHS = """
-    a, b, c, *sizes = operands()
-    for stages, is_warmed_up in ((6, True), (7, False)):
-        launch = lambda: matmul[tiles](a, b, c, *sizes, BM=64, BN=64, BK=256, num_stages=stages)
-        if is_warmed_up:
-            launch()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            launch()
-        a.normal_(); graph.replay()
-        torch.testing.assert_close(c, a @ b, atol=0.1, rtol=0.02)
-    print(torch.cuda.get_device_name())
-"""
-
-
-def test_run_heals_before_a_capture_and_inside_one(tmp_path):
-    script = write_script(tmp_path, GRAPHS)
-    caches = {"TRITON_CACHE_DIR": tmp_path / "triton", "SHMEMDOCTOR_CACHE_DIR": tmp_path}
-    for how in ("healed: ", "healed as remembered: "):
-        result = cli("run", "--device", "a10", script, **caches)
-        assert (result.code, result.out, result.err.count(how)) == (0, "NVIDIA A10\n", 2), result.err
-
-
 RIVALS = """
     a, b, c, *sizes = operands(4096)
     matmul[tiles](a, b, c, *sizes, BM=256, BN=128, BK=256, num_stages=2, num_warps=8)
@@ -170,11 +129,9 @@ RIVALS = """
 """
 
 
-def test_the_shortlist_is_timed_by_execute_and_by_run(tmp_path):
+def test_the_shortlist_is_timed_where_edits_are_executed(tmp_path):
     script = write_script(tmp_path, RIVALS)
-    (run,) = cli("check", "--execute", "--format", "json", script).json["runs"]
+    (run,) = cli("check", "--execute", "--retile", "--format", "json", script).json["runs"]
     (launch,) = run["launches"]
     times = [fix["speed"]["milliseconds"] for fix in launch["shortlist"]]
     assert (run["gaps"], len(times) >= 5, launch["fastest"]["speed"]["milliseconds"]) == ([], True, min(times))
-    result = cli("run", script, TRITON_CACHE_DIR=tmp_path / "triton", SHMEMDOCTOR_CACHE_DIR=tmp_path)
-    assert (result.code, "times as fast as the least change, timed on NVIDIA" in result.err) == (0, True), result.err

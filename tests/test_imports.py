@@ -12,9 +12,9 @@ PACKAGE = ROOT / "shmemdoctor"
 BASE = {"_version", "errors", "files", "hooks", "model", "projects", "protocol", "redaction"}
 API = {"__init__", "api", "checking", "environment", "explaining", "subjects"}
 OUTER = {"report", "logs", "known_cases", "cuda", "runner", "devices", "gate", "analysis"}
-INNER = {"languages", "languages.interface", "tensors", "source", "isolation", "analysis"}
+INNER = {"languages", "languages.interface", "tensors", "source", "isolation", "analysis", "healing"}
 SCRIPT = {"runtime", "examination", *INNER}
-TRITON = {"languages.interface", "tensors", "source", "isolation", "analysis", "cuda.tools"}
+TRITON = {"languages.interface", "tensors", "source", "isolation", "analysis", "cuda.tools", "healing"}
 PROBE = {"probe.suite", "probe.real_gpu", "probe.virtual_gpu", "probe.program"}
 # What each part may import, besides itself. The longest name that matches a module is its part.
 MAY_IMPORT = {
@@ -31,16 +31,17 @@ MAY_IMPORT = {
     "known_cases": {"runner", "devices"} | BASE,
     "cuda": {"cuda.tools", "runner", "analysis", "sandbox", "isolation"} | BASE,
     "cuda.tools": BASE,
-    "runner": {"sandbox", "devices", "analysis", "patching"} | BASE,
+    "runner": {"sandbox", "devices", "analysis", "patching", "healing"} | BASE,
     "patching": {"analysis"} | BASE,
     "probe": {"sandbox"} | PROBE | SCRIPT | BASE,
     "probe.suite": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
     "probe.real_gpu": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
     "probe.virtual_gpu": {"probe.program"} | SCRIPT | BASE,
     "probe.program": {"sandbox"} | SCRIPT | BASE,
-    "runtime": {"devices", "report"} | SCRIPT | BASE,
+    "runtime": SCRIPT | BASE,
+    "healing": {"ptx", "source"} | BASE,
     "examination": INNER | BASE,
-    "languages": {"languages.interface", "hooks"},
+    "languages": {"languages.interface"},
     "languages.inductor": {"languages.triton"} | TRITON | BASE,
     "languages.tilelang": TRITON | BASE,
     "languages.helion": {"languages.triton"} | TRITON | BASE,
@@ -53,7 +54,7 @@ MAY_IMPORT = {
     "redaction": {"projects"},
     "files": {"model", "errors", "projects", "redaction"},
     "protocol": {"model"},
-    **dict.fromkeys(("model", "errors", "projects", "hooks", "_version"), frozenset()),
+    **dict.fromkeys(("model", "errors", "projects", "hooks", "ptx", "_version"), frozenset()),
 }
 for name in ("cli", "pytest_plugin", *API):
     MAY_IMPORT[name] |= {part for part in MAY_IMPORT if part.startswith("report.")}
@@ -110,8 +111,8 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(OWN).static_order())) == len(MODULES)
 
 
-def test_only_the_languages_import_triton():
-    assert outside(importers_of("triton"), "languages.triton") == set()
+def test_only_the_languages_and_the_healer_import_triton():
+    assert outside(importers_of("triton"), "languages.triton", "healing") == set()
 
 
 def test_only_what_runs_beside_a_script_imports_torch():
@@ -125,6 +126,7 @@ def test_only_what_runs_beside_a_script_imports_torch():
         "tensors",
         "source",
         "runtime",
+        "healing.inductor_hooks",
         "devices.rocm",
     )
     assert outside(importers_of("torch", "numpy"), *allowed) == set()

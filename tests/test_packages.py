@@ -103,7 +103,7 @@ def test_a_case_of_ones_own_runs_as_reported(tmp_path, required, code):
 
 def test_without_the_early_stop_the_full_compile_answers_with_a_note(tmp_path):
     script = """
-        from shmemdoctor.languages.triton.compat.compiler import early_stop
+        from shmemdoctor.healing import early_stop
         early_stop._LOWERING = "renamed_in_a_later_triton"
         matmul[tiles](*operands(), BM=32, BN=32, BK=32, num_stages=5, num_warps=2)
     """

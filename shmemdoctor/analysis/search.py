@@ -177,6 +177,7 @@ class Search:
             reason=safety.reason,
             changed_from=self.space.written(candidate),
             listed=not self.space.rank(candidate).more_than_stages_differ,
+            has_only_fewer_stages=self.space.only_lowers_stages(candidate),
             registers=binary.registers,
             spills=binary.spills,
             spills_heavily=(binary.spills or 0) > HEAVY_SPILL,

@@ -71,6 +71,11 @@ class Space:
     def tiles_changed(self, candidate: Candidate) -> list[tuple[str, int]]:
         return [(name, value) for name, value in candidate.changes if self.knobs[name].kind == "tile"]
 
+    def only_lowers_stages(self, candidate: Candidate) -> bool:
+        written = self.written(candidate)
+        lowered = [self.knobs[name].kind == "stages" and to < int(written[name] or 0) for name, to in candidate.changes]
+        return bool(lowered) and all(lowered)
+
     def choices(self, base: int, name: str) -> list[int]:
         return self.knobs[name].choices(self.bases[base].get(name))
 

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-import shmemdoctor
 from shmemdoctor.cli.exits import Exit, exit_of_check
 from shmemdoctor.cli.options import (
     AllowNetwork,
@@ -61,8 +60,11 @@ def check(
         Path | None, typer.Option("--fixes", metavar="FILE", help="Check with these fixes applied.")
     ] = None,
     write_fixes: Annotated[
-        Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add the working settings to this file.")
+        Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add each failure's heal to this file.")
     ] = None,
+    retile: Annotated[
+        bool, typer.Option("--retile", help="Write, or execute, the recommended edits instead of the heals.")
+    ] = False,
     write_patch: Annotated[
         Path | None,
         typer.Option("--write-patch", metavar="FILE", help="Write the fixes as a checked diff of the source."),
@@ -136,13 +138,15 @@ def check(
         _require_fixes_writable(write_fixes, quick=quick)
     if write_patch:
         _require_own_file(write_patch, [*settings.files, write_baseline, write_fixes])
-    work = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline, write_fixes, write_patch).of_scripts
+    if retile and not (write_fixes or execute):
+        raise UsageError("--retile chooses what --write-fixes writes and --execute runs: add one of them")
+    asked = Check(settings, quick, confirm, execute, verbose, jobs, write_baseline, write_fixes, write_patch, retile)
     destination = Destination(format_name, output, FORMATS, verbose=verbose)
     report = destination.spare(*settings.files, write_baseline, write_fixes, write_patch).deliver(
-        work, is_useful_in_part=True
+        asked.of_scripts, is_useful_in_part=True
     )
     if write_fixes:
-        _write_fixes(report, write_fixes)
+        _write_fixes(report, write_fixes, retile=asked.retiles)
     return exit_of_check(report)
 
 
@@ -157,12 +161,17 @@ def _require_own_file(patch: Path, others: list[Path | None]) -> None:
         raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
 
 
-def _write_fixes(report: Report, path: Path) -> None:
-    written = shmemdoctor.write_fixes(report, path)
-    failures = (launch for launch, _ in words.findings(report.runs))
-    left = [launch.kernel for launch in failures if not (launch.fix and launch.fix.recipe)]
-    without = f"; there is none to apply for {words.listed(left)}" if left else ""
-    print(words.printable(f"wrote {words.count(written, 'fix')} to {path}{without}"), file=sys.stderr)
+def _write_fixes(report: Report, path: Path, *, retile: bool) -> None:
+    from shmemdoctor.files.fixes import entry_for, write_fixes
+
+    written = write_fixes(report, path, retile=retile)
+    left = [one for one, runs in words.findings(report.runs) if not entry_for(runs[0], one, retile=retile)]
+    text = f"wrote {words.count(written, 'fix')} to {path}"
+    if left:
+        text += f"; there is none to apply for {words.listed(launch.kernel for launch in left)}"
+    if any(launch.fix and launch.fix.recipe for launch in left):
+        text += ", unless you ask for the edit with --retile"
+    print(words.printable(text), file=sys.stderr)
     if written:
         flag, command = f"--fixes {shlex.quote(str(path))}", words.command_text(report.runs[0])
         steps = f"to confirm it, check again with {flag}. To use it:\n  shmemdoctor run {flag} -- {command}"

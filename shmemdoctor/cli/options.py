@@ -10,6 +10,7 @@ from shmemdoctor.cli import completion
 from shmemdoctor.report import FORMATS
 
 PLAIN_FORMATS = ("text", "json")
+CHOICES = ("fastest", "closest", "smallest")
 
 ScriptArguments = Annotated[
     list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
@@ -71,8 +72,8 @@ Prefer = Annotated[
     typer.Option(
         "--prefer",
         metavar="SETTING",
-        help="fastest, closest or smallest. Default: the fastest if it is clearly faster, or else the closest.",
-        autocompletion=lambda: ("fastest", "closest", "smallest"),
+        help="Recommend the fastest, closest or smallest edit. Default: the fastest if it clearly is.",
+        autocompletion=lambda: CHOICES,
     ),
 ]
 AllowWrite = Annotated[

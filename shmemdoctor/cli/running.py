@@ -3,14 +3,13 @@
 import json
 import os
 import sys
-import uuid
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from shmemdoctor.cli import completion
-from shmemdoctor.cli.options import Module, Prefer, ScriptArguments, names_a_command
+from shmemdoctor.cli.options import CHOICES, Module, ScriptArguments, names_a_command
 from shmemdoctor.errors import UsageError
 
 
@@ -26,7 +25,19 @@ def run(
     write_fixes: Annotated[
         Path | None, typer.Option("--write-fixes", metavar="FILE", help="Add each heal to this file.")
     ] = None,
-    prefer: Prefer = None,
+    prefer: Annotated[
+        str | None,
+        typer.Option(
+            "--prefer",
+            metavar="HEAL",
+            help="fastest and closest keep as many stages as fit, and smallest takes the least shared memory.",
+            autocompletion=lambda: CHOICES,
+        ),
+    ] = None,
+    always: Annotated[
+        list[str] | None,
+        typer.Option("--always", metavar="KERNEL", help="Heal this kernel even where the program catches its error."),
+    ] = None,
     device: Annotated[
         str | None,
         typer.Option(
@@ -38,10 +49,10 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Run your command on the real GPU, and heal each launch that overflows."""
+    """Run your command on the real GPU, and heal each kernel that overflows."""
     from shmemdoctor.files.fixes import read_fixes, start_fixes
     from shmemdoctor.gate.outputs import files_named, require_spared
-    from shmemdoctor.gate.settings import choice_named
+    from shmemdoctor.gate.settings import choice_named, names_in
     from shmemdoctor.hooks.programs import become
     from shmemdoctor.hooks.startup import sitecustomize as hook
     from shmemdoctor.runner.programs import program_for
@@ -54,7 +65,12 @@ def run(
     if program.kind == "notebook":
         raise UsageError(f"{script} is a notebook: call `shmemdoctor.heal()` in its first cell instead")
     require_spared("--write-fixes", write_fixes, files_named((script, *program.arguments)))
-    settings = {**_devices(device), "heals": heal or not fixes, "prefer": choice_named(prefer), "id": uuid.uuid4().hex}
+    settings = {
+        **_devices(device),
+        "heals": heal or not fixes,
+        "prefer": choice_named(prefer),
+        "always": names_in(always or ()),
+    }
     if write_fixes:
         start_fixes(write_fixes)
     settings |= {name: path and str(path.absolute()) for name, path in (("fixes", fixes), ("write_fixes", write_fixes))}

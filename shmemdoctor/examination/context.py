@@ -66,8 +66,9 @@ class Context:
 
     def capture_options(self, folder: str | os.PathLike[str]) -> CaptureOptions:
         run_id = f"{self.plan.folder} {self.channel.task}"
+        task = self.task
         return CaptureOptions(
-            self.device, self.sites, str(folder), run_id, self.task.tune, self.task.host, self.task.pastes
+            self.device, self.sites, str(folder), run_id, task.tune, task.host, task.pastes, task.prefer
         )
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:

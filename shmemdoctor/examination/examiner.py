@@ -14,6 +14,7 @@ from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.speed.recommending import with_recommendation
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.healing import Healed, heal_of
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
 from shmemdoctor.examination.observations import observe, room_elsewhere
 from shmemdoctor.examination.prescriber import Prescriber, Shortlist
@@ -83,15 +84,23 @@ class Examiner:
             outline = replace(self._launch, configs=tuple(config for config, _ in inherited))
             measured = self._measurer.measure([compilation for _, compilation in inherited], "allocation")
             self.found = replace(self.found, inherited=judge(outline, measured, self._context.device).configs)
-        self.found = replace(self.found, launch=judge(self._launch, footprints, device, dispatches, quick=quick))
+        launch = judge(self._launch, footprints, device, dispatches, quick=quick)
+        if self._captured.healed_as in self._context.task.healed and (healed := self._heal(launch, footprints)).heal:
+            footprints = healed.footprints
+            launch = replace(judge(launch, footprints, device, dispatches, quick=quick), heal=healed.heal)
+            launch = replace(launch, resource=None) if launch.verdict == "fits" else launch
+        self.found = replace(self.found, launch=launch)
         self._publish()
         return footprints
+
+    def _heal(self, launch: Launch, footprints: list[Footprint]) -> Healed:
+        return heal_of(launch, self._captured, footprints, self._measurer, self._context.task.prefer)
 
     def _examine(self) -> None:
         footprints = self._judge()
         if self._wants_diagnosis:
             self._diagnose(footprints)
-        elif self._context.plan.map_all and self._launch.resource in (None, "shared_memory") and self._launch.required:
+        elif self._context.plan.map_all and _has_map(self._launch):
             self._publish(buffers=self._map([found.shared for found in footprints].index(self._launch.required)))
 
     @property
@@ -161,6 +170,8 @@ class Examiner:
         device, overflows = self._context.device, self._launch.verdict == "fails"
         first = next((index for index, found in enumerate(footprints) if excess(found, device)), 0)
         self._publish(search="cut_short", buffers=self._map(first) if overflows else ())
+        healed = self._heal(self._launch, footprints)
+        self._publish(heal=healed.heal, unhealed=healed.reason)
         usable = [index for index, found in enumerate(footprints) if not (overflows and found.problem)]
         search = self._prescribe(usable)
         if overflows:
@@ -176,7 +187,7 @@ class Examiner:
 
     def _prescribe(self, usable: list[int]) -> Search:
         prescriber, task = Prescriber(self._captured, self._launch, self._measurer, self._context), self._context.task
-        is_timed = task.host is not None
+        is_timed = task.host is not None and task.retiles
         while True:  # looking for the smallest or the fastest setting may rule out a knob of another
             search, closest = prescriber.closest(usable)
             self._publish(closest=closest, smallest=None)
@@ -239,6 +250,11 @@ def _may_have_fix(launch: Launch) -> bool:
     """No setting avoids an error in the kernel's own code, nor a launch that the driver refuses."""
     is_late = launch.problem is not None and launch.problem.stage not in (None, "frontend", "ttir")
     return (launch.verdict == "fails" and not launch.is_refused) or (launch.verdict == "broken" and is_late)
+
+
+def _has_map(launch: Launch) -> bool:
+    """The compiler's map is of the kernel as it was written, and so not of a heal."""
+    return launch.resource in (None, "shared_memory") and bool(launch.required) and not launch.heal
 
 
 def _may_be_refused(dispatch: Dispatch, device: Device) -> bool:

@@ -1,87 +1,63 @@
-"""Finds the one setting that a failed launch goes on with. The program is waiting, so nothing else is worked out."""
+"""Builds the heal that `run` would make of a launch, with the code that `run` uses."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple
 
-from shmemdoctor.analysis.limits import fits
-from shmemdoctor.analysis.speed.recommending import with_recommendation
-from shmemdoctor.analysis.verdicts import judge
-from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.examiner import feed_watchdog
 from shmemdoctor.examination.measuring import Measurer
-from shmemdoctor.examination.prescriber import Prescriber, Shortlist
-from shmemdoctor.isolation.worker import Outcome
-from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Failure
-from shmemdoctor.model import Depth, Footprint, Launch
+from shmemdoctor.healing.room import most_promising
+from shmemdoctor.languages.interface import CapturedLaunch
+from shmemdoctor.model import Choice, Footprint, Heal, Launch
 
-T = TypeVar("T")
+_MEMORIES = ("shared_memory", "tensor_memory")
 
 
-class HealSearch:
-    """This is the sink of a fork that makes the failed launch again."""
+class Healed(NamedTuple):
+    footprints: list[Footprint]
+    """These are the launch's own, with the heal's in place of each config that it has healed."""
+    heal: Heal | None = None
+    reason: str | None = None
+    """This is why there is none, if one was tried."""
 
-    def __init__(self, context: Context, failure: Failure, *, turns_tiles: bool, is_timed: bool) -> None:
-        self._context, self._failure, self._turns_tiles, self._is_timed = context, failure, turns_tiles, is_timed
-        self._measurer = Measurer(context.plan, None, heartbeat=feed_watchdog)
-        self._launched: tuple[CapturedLaunch, Launch] | None = None
 
-    def conclude(self) -> Launch:
-        assert self._launched is not None
-        with contextlib.closing(self._measurer.pool):
-            return self._examine(*self._launched)
+def heal_of(
+    launch: Launch, captured: CapturedLaunch, footprints: Sequence[Footprint], measurer: Measurer, prefer: Choice | None
+) -> Healed:
+    is_broken = launch.verdict == "broken"
+    footprints, heals, reasons = list(footprints), [], []
+    for config in _broken(launch) if is_broken else _oversized(launch):
+        if (compilation := captured.healing(config, prefer, is_broken=is_broken)) is None:
+            break
+        found = measurer.measure_one(compilation, "binary")
+        if found.heal:
+            footprints[config] = found
+            heals.append(replace(found.heal, config=config))
+        else:
+            reasons.append(_reason_in(found))
+        if heals and not is_broken:  # the autotuner needs one config that fits, but none that is broken
+            return Healed(footprints, heals[0])
+    return Healed(footprints, None, reasons[0]) if reasons else Healed(footprints, next(iter(heals), None))
 
-    def _examine(self, captured: CapturedLaunch, outline: Launch) -> Launch:
-        device, excess = self._context.device, self._failure.excess
-        compiles = excess is not None or self._failure.is_from_autotuner
-        footprints = self._measurer.measure(captured.configs, "allocation" if compiles else "binary")
-        launch = judge(outline, footprints, device, captured.dispatches())
-        if self._failure.is_from_autotuner and launch.verdict != "fails":
-            return launch
-        usable = [number for number, found in enumerate(footprints) if not (compiles and found.problem)]
-        usable.sort(key=lambda number: -(footprints[number].shared or 0) * fits(footprints[number], device))
-        if excess:
-            launch = replace(launch, verdict="fails", **vars(excess))
-        prescriber = Prescriber(captured, launch, self._measurer, self._context)
-        if not self._turns_tiles:
-            space = captured.space(usable)
-            tiles = {name for name, knob in space.knobs.items() if knob.kind == "tile"}
-            search = prescriber.search_in(space.without(tiles))
-            return replace(launch, closest=search.closest())
-        task = self._context.task
-        while True:
-            search, closest = prescriber.closest(usable)
-            smallest = search.smallest() if closest and task.prefer == "smallest" else None
-            if prescriber.vetoes_any((closest, smallest), search):
-                continue
-            shortlist = Shortlist(search, [])
-            if closest and task.finds_fastest:
-                shortlist = prescriber.shortlist(usable, search, closest, is_timed=self._is_timed)
-            if not prescriber.vetoes_any((closest, *shortlist.fixes), shortlist.search):
-                break
-        launch = prescriber.with_findings(replace(launch, closest=closest, smallest=smallest), search)
-        return with_recommendation(shortlist.added_to(launch, is_timed=self._is_timed), task.prefer)
 
-    def launched(self, launch: CapturedLaunch, *, warmup: bool = False) -> None:
-        self._launched = launch, launch.outline()  # the last, since a hook may launch other kernels before it
+def _oversized(launch: Launch) -> list[int]:
+    if launch.verdict != "fails" or launch.resource not in _MEMORIES:
+        return []
+    indices = [index for index, config in enumerate(launch.configs) if config.resource in _MEMORIES]
+    needs = [launch.configs[index].shared or 0 for index in indices]
+    tiles = [repr({**launch.configs[index].setting, "num_stages": None}) for index in indices]
+    return [indices[place] for place in most_promising(needs, tiles)]
 
-    def loaded(self, launch: CapturedLaunch) -> None:
-        self._launched = self._launched or (launch, launch.outline())
 
-    def generated(self, launch: CapturedLaunch, *, is_optional: bool = False) -> None:
-        self.launched(launch)
+def _broken(launch: Launch) -> list[int]:
+    """A compiler that aborts ends the program before any heal, and fewer stages mend no error in the kernel's code."""
+    problems = {index: config.problem for index, config in enumerate(launch.configs) if config.problem}
+    fatal = {index: problem for index, problem in problems.items() if problem.kind != "rejected"}
+    deciding = fatal or dict(list(problems.items())[:1])  # an autotuner that has skipped them all launches the first
+    is_hopeless = any(one.kind == "crash" or one.stage in (None, "frontend", "ttir") for one in deciding.values())
+    return [] if is_hopeless else list(deciding)
 
-    def warn(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
-        pass
 
-    gap = warn
-
-    def footprint(self, compilation: Compilation, depth: Depth) -> Footprint:
-        return self._measurer.measure_one(compilation, depth)
-
-    def blame(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def isolated(self, work: Callable[[], T]) -> Outcome[T]:
-        return self._measurer.pool.run_alone(work, self._context.plan.timeout)
+def _reason_in(found: Footprint) -> str:
+    if found.problem:
+        return f"building it ended early ({found.problem.message.partition(chr(10))[0]})"
+    return found.unhealed or "the compiler gave no answer"

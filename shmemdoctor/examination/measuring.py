@@ -54,7 +54,7 @@ class Measurer:
             if self._channel:
                 self._channel.send(Compiled())
             footprint = kernel.measure(goal, self._plan.folder)
-            if footprint.shared is not None or footprint.code:
+            if footprint.shared is not None or footprint.code or footprint.unhealed:
                 self._cache.put(entry, footprint)
             return footprint
 

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError
+from shmemdoctor.files.locks import wait_for_lock
+
+_LOCK_SECONDS = 10
 
 
 def require_writable(path: Path) -> None:
@@ -47,11 +50,10 @@ def write_bytes(path: Path, data: bytes) -> None:
 @contextlib.contextmanager
 def updating(path: Path) -> Iterator[None]:
     """Makes other writers wait while this one reads the file and writes it again. No lock file is left beside it."""
-    import fcntl  # Windows lacks it, and can still write reports
-
     while not _is_stream(path):
         with _as_usage_error(path), path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            if not wait_for_lock(file, _LOCK_SECONDS):
+                raise UsageError(f"cannot write {path}: another process has had it locked for {_LOCK_SECONDS} s")
             # The writer that held the lock has replaced the file, so the lock may be on the old one.
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield

@@ -4,7 +4,7 @@ import contextlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +30,22 @@ class Monkeypatches(contextlib.ExitStack):
         wrapped.__name__, wrapped.__doc__ = name, original.__doc__
         self.set(owner, name, wrapped)
 
+    def wrap_with_subclasses(self, base: type, wrappers: dict[str, Callable[..., Any]]) -> None:
+        """Wraps the methods in `base` and in every subclass that overrides them, now or later."""
+
+        def wrap(kind: type) -> None:
+            for name, wrapper in wrappers.items():
+                if name in vars(kind) or (kind is base and hasattr(base, name)):
+                    self.wrap(kind, name, wrapper)
+
+        def on_subclass(kind: Any, /, **keywords: Any) -> None:
+            super(base, kind).__init_subclass__(**keywords)  # type: ignore[arg-type]
+            wrap(kind)
+
+        for kind in dict.fromkeys(_family(base)):
+            wrap(kind)
+        self.set(base, "__init_subclass__", classmethod(on_subclass))
+
     def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
         if name in sys.modules:
             action(sys.modules[name])
@@ -37,6 +53,12 @@ class Monkeypatches(contextlib.ExitStack):
         watcher = _ImportWatcher(name, action)
         sys.meta_path.insert(0, watcher)
         self.callback(sys.meta_path.remove, watcher)
+
+
+def _family(kind: Any) -> Iterator[type]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _family(child)
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):

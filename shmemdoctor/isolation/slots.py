@@ -5,6 +5,7 @@ import fcntl
 import os
 import time
 
+from shmemdoctor.files.locks import try_lock
 from shmemdoctor.isolation.patience import pause_after
 
 
@@ -18,14 +19,14 @@ class Slots:
 
     def take(self) -> int | None:
         for slot in set(range(self._count)) - self._held:
-            with contextlib.suppress(OSError):
-                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+            if try_lock(self._file, slot):
                 self._held.add(slot)
                 return slot
         return None
 
     def give_back(self, slot: int) -> None:
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, slot)
+        with contextlib.suppress(OSError):  # where there are no locks
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, slot)
         self._held.remove(slot)
 
     def close(self) -> None:
@@ -38,11 +39,9 @@ def wait_for_seat(folder: str, count: int) -> int:
     while True:
         for seat in range(count):
             descriptor = os.open(os.path.join(folder, f"seat-{seat}"), os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if try_lock(descriptor):
                 return descriptor
-            except OSError:
-                os.close(descriptor)
+            os.close(descriptor)
         time.sleep(pause_after(started))
 
 

@@ -43,5 +43,6 @@ def _violations(expected: Expected, run: Run) -> Iterator[str]:
         if verdicts != {verdict}:
             yield f"{kernel} should be {verdict}, and is {' and '.join(sorted(verdicts)) or 'never launched'}"
     for launch in run.launches:
-        if launch.verdict == "fails" and not launch.is_refused and not (launch.closest and launch.smallest):
-            yield f"{launch.kernel} has no working setting"
+        has_remedy = launch.heal or (launch.closest and launch.smallest)
+        if launch.verdict == "fails" and not launch.is_refused and not has_remedy:
+            yield f"{launch.kernel} has no heal and no working setting"

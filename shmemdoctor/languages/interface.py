@@ -16,6 +16,7 @@ from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.model import (
+    Choice,
     Config,
     Depth,
     Device,
@@ -54,6 +55,7 @@ class CaptureOptions:
     host: Device | None = None
     """This is the local GPU that executes the script, if one does."""
     pastes: tuple[Paste, ...] = ()
+    prefer: Choice | None = None
 
     @property
     def is_impersonated(self) -> bool:
@@ -183,6 +185,15 @@ class CapturedLaunch(ABC):
         """Yields sets of fp32 arguments, the likeliest first, each with the config that has them in 16 bits."""
         return ()
 
+    def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> Compilation | None:
+        """Returns the config as `run` would rebuild it. Its footprint has the `heal`, or says why there is none."""
+        return None
+
+    @property
+    def healed_as(self) -> str:
+        """Returns the name by which a fixes file asks for its heal."""
+        return self.name
+
     def untried_tiles(self, config: int) -> Sequence[str]:
         """Returns the values that look like tiles, and that are searched only if `--tune` names them."""
         return ()
@@ -267,61 +278,16 @@ class Loader(Protocol):
     def build(self, compilation: Any) -> object:
         """Compiles to a binary, and keeps that where a later call finds it, also from another process."""
 
-    def load(self, compilation: Any) -> tuple[Observation, Exception | None]:
+    def load(self, compilation: Any, *, heals: bool = False) -> tuple[Observation, Exception | None]:
         """Returns what the driver did, and the error if it refused."""
 
     def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
-        """Returns the function that makes the launch with this setting, or None if the launch cannot take it."""
+        """Returns the function that makes the launch with this setting, or None if the launch cannot take it.
+
+        With no `fix`, a config that does not fit is healed.
+        """
 
     def milliseconds(self, launcher: Callable[[], None]) -> float: ...
-
-
-class Failure(ABC):
-    """Describes a launch that has just failed in the user's own process, on a real GPU."""
-
-    language: ClassVar[str]
-    overflow_name: ClassVar[str]
-    name: str
-    source: str
-    """This is the same digest as a captured launch has."""
-    identity: object
-    """This is equal for launches that fail alike."""
-    error: Exception
-    excess: Excess | None = None
-    """This is None if the compiler has failed, or an autotuner."""
-    is_from_autotuner: ClassVar[bool] = False
-    """No config has worked, and the autotuner does not say why. Only the search shows whether they overflow."""
-    built_on: ClassVar[tuple[str, ...]] = ()
-    """These languages must be captured too, to make the launch again."""
-    site: str | None = None
-    """This is given where the user's line may not be on the stack."""
-    version: str | None = None
-    """This is the version of its language, unless that is Triton."""
-    is_ranked: ClassVar[bool] = False
-    """Says whether its settings can be ranked by their speed."""
-
-    def effects(self) -> Effects | None:
-        return None
-
-    def launcher(self, fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], object] | None:
-        """Returns what makes the launch with this fix on the GPU, with each tensor passed through `copy`."""
-        return None
-
-    @abstractmethod
-    def device(self) -> Device:
-        """Returns the GPU's architecture, shared memory and multiprocessors, as the launch has met them."""
-
-    @abstractmethod
-    def replay(self, copy: Callable[[Any], Any]) -> Callable[[], object]:
-        """Returns what makes the launch again in a fork that captures it, with each tensor passed through `copy`."""
-
-    def is_current(self, entry: Entry) -> bool:
-        """Tells whether the author still lists the config that a remembered heal starts from, unless `retry` does."""
-        return True
-
-    @abstractmethod
-    def retry(self, entries: Sequence[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> tuple[Any] | None:
-        """Makes these the kernel's heals, and launches it again. Returns the result in a tuple, if that has worked."""
 
 
 class Language(ABC):

@@ -6,7 +6,7 @@ FUTILE = "Freeing VRAM or raising Docker's --shm-size cannot help."
 SURVIVALS = {
     "skipped": "Nothing is needed. The autotuner tried a candidate that does not fit, and went on without it.",
     "fell_back": "Nothing is needed. The log says that the program went on another way, which may be slower.",
-    "healed": "Nothing is needed. shmemdoctor gave the launch a setting that fits, and the program went on.",
+    "healed": "Nothing is needed. shmemdoctor rebuilt the kernel to fit, and the program went on.",
     "went_on": "Nothing is needed. The log shows that the program went on after it.",
 }
 

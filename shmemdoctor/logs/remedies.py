@@ -58,7 +58,8 @@ _OWN_ADVICE = re.compile(
     re.IGNORECASE,
 )
 _MEASURED = ("triton", "inductor", "helion", "tilelang", "cute")
-_HEALABLE = ("shared_memory", "tensor_memory", "threads", "registers")
+_HEALABLE = ("shared_memory", "tensor_memory")
+_SEARCHED = (*_HEALABLE, "threads", "registers")
 _WIDEST_ELEMENT = 16
 
 
@@ -81,9 +82,9 @@ class Remedy:
         outcome = self._failure.seen.outcome
         if outcome == "fatal":
             return tuple(self._steps())
-        # Healing leaves an error to the code that catches it, whereas a fixes file prevents it.
+        # Healing leaves an error to the code that catches it, unless it is told the kernel's name.
         if outcome == "fell_back" and self._origin == "triton" and self._kind in _HEALABLE:
-            return Step(SURVIVALS[outcome]), self._fixes_step("To use this kernel after all, find a setting that fits")
+            return Step(SURVIVALS[outcome]), self._insisting_step()
         return (Step(SURVIVALS[outcome]),)
 
     def command(self) -> str | None:
@@ -95,7 +96,7 @@ class Remedy:
         is_measured = self._origin in _MEASURED and not (self._failure.is_amd and self._origin == "tilelang")
         if self._kind == "compiler_crash" and self._origin in ("triton", "inductor", "helion"):
             yield from self._after_a_crash()
-        elif is_measured and self._kind in _HEALABLE:
+        elif is_measured and self._kind in _SEARCHED:
             yield from self._for_a_measured_kernel()
         else:
             yield from map(Step, self._by_hand())
@@ -126,10 +127,8 @@ class Remedy:
             yield from by_hand
             yield self._check_step("To see which configs fit, with no GPU needed")
         elif self._failure.healing_failed:
-            text = "Healing has found no safe setting, for the reasons in the log. See whether the newest Triton fits"
-            options = () if self._origin == "tilelang" else ("--triton", "latest")
-            yield self._check_step(text if options else "See which buffers take the room", *options)
-        elif self._is_launched_by_hand():
+            yield self._check_step("It could not be healed, for the reason in the log. Look for an edit that fits")
+        elif self._kind not in _HEALABLE:
             yield from by_hand
             yield self._check_step("To find values that fit, with no GPU needed")
         else:
@@ -182,12 +181,8 @@ class Remedy:
                 return
 
     def _healing_step(self) -> Step:
-        change = {
-            "inductor": "compiles the graph again with options that fit",
-            "tilelang": "tries fewer stages and threads",
-            "helion": "looks for a config that fits",
-        }
-        how = change.get(self._origin or "", "looks for a setting that fits")
+        has_swap = not (self._origin == "tilelang" or self._failure.is_amd or self._kind != "shared_memory")
+        how = "rebuilds the kernel to fit" if has_swap else "tries fewer stages"
         what = f'When the launch fails, it {how}, prints "healed" with the change, and goes on'
         if self._is_notebook:
             return Step(f"Run `import shmemdoctor; shmemdoctor.heal()` in the notebook's first cell. {what}.")
@@ -202,10 +197,17 @@ class Remedy:
             (shlex.join(["shmemdoctor", "check", *self._devices, *options, *program]),),
         )
 
+    def _insisting_step(self) -> Step:
+        kernel, text = self._failure.kernel or "THE_KERNEL", "To use this kernel after all, have it healed"
+        if self._is_notebook:
+            return Step(f"{text}: run `import shmemdoctor; shmemdoctor.heal(always={kernel!r})` in the first cell.")
+        command = shlex.join(["shmemdoctor", "run", "--always", kernel, "--", *self._job])
+        return Step(f"{text}{self._where}:", (command,))
+
     def _fixes_step(self, purpose: str) -> Step:
         if self._is_notebook:
             return self._check_step(purpose)
-        check = self._check_step(f"{purpose}, then run the job with it", "--write-fixes", "fixes.toml")
+        check = self._check_step(f"{purpose}, then run the job with it", "--retile", "--write-fixes", "fixes.toml")
         run = shlex.join(["shmemdoctor", "run", "--fixes", "fixes.toml", "--", *self._job])
         return Step(check.text, (*check.commands, run))
 
@@ -222,9 +224,3 @@ class Remedy:
 
     def _paths(self) -> str:
         return " ".join(f"{frame.posix} {' '.join(frame.code[:1])}" for frame in self._scene.frames)
-
-    def _is_launched_by_hand(self) -> bool:
-        """Only a launch that is written with brackets is healed."""
-        own = [frame for frame in self._scene.frames if not frame.is_machinery]
-        is_direct = own and re.search(r"\.(?:run|warmup|_init_handles)\(", "".join(own[-1].code[:1]))
-        return self._origin == "triton" and bool(is_direct) and not self._failure.kernel

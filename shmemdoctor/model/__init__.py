@@ -6,7 +6,6 @@ from shmemdoctor.model.fix import (
     Choice,
     Edit,
     Evidence,
-    Execution,
     Fix,
     Paste,
     Recipe,
@@ -17,6 +16,7 @@ from shmemdoctor.model.fix import (
     Wiring,
 )
 from shmemdoctor.model.footprint import Buffer, Depth, Dispatch, Excess, Footprint, Problem, Resource, Scalar, Setting
+from shmemdoctor.model.heal import Execution, Heal
 from shmemdoctor.model.launch import (
     Cause,
     Config,

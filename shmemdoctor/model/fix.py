@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.model.footprint import Setting
+from shmemdoctor.model.heal import Execution
 
 Evidence = Literal["compiled", "interpreted", "executed"]
 Choice = Literal["fastest", "closest", "smallest"]
@@ -103,17 +104,6 @@ class Veto:
 
 
 @dataclass(frozen=True)
-class Execution:
-    """Describes a case as it ran on a GPU with one working setting."""
-
-    correct: bool
-    max_error: float | None
-    """This is the largest absolute difference from the torch reference."""
-    milliseconds: float | None
-    """This launch alone took so long on the local card."""
-
-
-@dataclass(frozen=True)
 class Speed:
     """Describes how fast a setting is, and how that is known."""
 
@@ -160,12 +150,13 @@ class Fix:
     """Without one, the fix cannot be applied from outside the library."""
     execution: Execution | None = None
     basis: Basis | None = None
-    """This is why the result stays the same. Reports of the first release do not say."""
+    """This is the evidence that the kernel still computes the same. Reports of the first release do not say."""
     reason: str = ""
     pastes: tuple[Paste, ...] = ()
     """For a kernel of `torch.compile`, the script was compiled again with these, and then fitted."""
     speed: Speed | None = None
     wiring: Wiring | None = None
+    has_only_fewer_stages: bool = False
 
 
 @dataclass(frozen=True)

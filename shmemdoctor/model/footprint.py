@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shmemdoctor.model.heal import Heal
+
 Scalar = int | float | bool | str | None
 Setting = dict[str, Scalar]
 Depth = Literal["allocation", "binary"]
@@ -74,6 +76,10 @@ class Footprint:
     """Only a binary shows this."""
     is_conclusive: bool = False
     """Says whether the language is measured no further, although this is no binary."""
+    heal: Heal | None = None
+    """The figures are those of this heal."""
+    unhealed: str | None = None
+    """This is why a heal that was asked for does not exist."""
 
 
 @dataclass(frozen=True)

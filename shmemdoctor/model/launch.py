@@ -5,6 +5,7 @@ from typing import Literal
 
 from shmemdoctor.model.fix import Choice, Fix, Recipe, Refusal, Veto
 from shmemdoctor.model.footprint import Buffer, Depth, Problem, Resource, Setting
+from shmemdoctor.model.heal import Heal
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 
@@ -171,12 +172,21 @@ class Launch:
     """This is the version of its language, unless that is Triton."""
     error: str | None = None
     """This is the line that a real launch would end in, unless that is Triton's."""
+    heal: Heal | None = None
+    """`run` would load this binary. On a launch that fits, a fixes file has asked for it."""
+    unhealed: str | None = None
+    """This is why there is no `heal`."""
 
     @property
     def fix(self) -> Fix | None:
-        """Returns the setting that is recommended."""
+        """Returns the edit that is recommended."""
         chosen: Fix | None = getattr(self, self.recommended or "closest")
         return chosen or self.closest
+
+    @property
+    def fewer_stages(self) -> Fix | None:
+        """Returns a setting that fits with no other change. It stands in for a heal where there can be none."""
+        return next((fix for fix in (self.closest, self.smallest) if fix and fix.has_only_fewer_stages), None)
 
     @property
     def outline(self) -> str:

@@ -2,8 +2,10 @@
 
 import functools
 import os
+from pathlib import Path
 
 from shmemdoctor.examination.context import Context
+from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.hooks import overlay
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.hooks.programs import become
@@ -21,7 +23,7 @@ from shmemdoctor.probe.suite.reads import SuiteReads
 from shmemdoctor.probe.suite.sharing import Share
 from shmemdoctor.probe.virtual_gpu import VirtualGpu
 from shmemdoctor.probe.virtual_gpu.reads import Reads
-from shmemdoctor.runtime.applying import apply_fixes
+from shmemdoctor.runtime.applying import apply_edits
 from shmemdoctor.sandbox.trackers import switches_for
 
 # Never closed: the process ends with the script, and threads that it leaves running still need the patches.
@@ -118,4 +120,5 @@ def _follow(context: Context, round_: Round) -> None:
     children.Children(context, round_).install(_patches)
     ports.install(_patches, round_)
     if context.task.fixes:
-        apply_fixes(context.task.fixes, on_stale=lambda text: context.warn("stale-fix", text))
+        edits = read_fixes(Path(context.task.fixes)).edits
+        apply_edits(edits, on_stale=lambda text: context.warn("stale-fix", text))

@@ -1,23 +1,23 @@
-"""Puts one launch's fix into sentences: what changes, why the result stays the same, and what it costs."""
+"""Puts one launch's heal and edit into sentences: what changes, on what evidence, and what it costs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shmemdoctor.model import Device, Fix, Launch
+from shmemdoctor.model import Device, Execution, Fix, Launch
 from shmemdoctor.report import words
 
+_CONFIRM = "Run your tests to confirm it."
 _GROUNDS = {
-    "schedule": "The result stays the same, because the tiles do not change.",
-    "option": "The result stays the same, because the kernel's generator offers this choice.",
-    "code": "The result stays the same{reason}.",
-    "code_and_test": "The result stays the same{reason}. A test on the CPU agrees.",
-    "test": "A test on the CPU gave the same result at these sizes. The code alone does not show that{reason}.",
-    "vouched": "There is NO EVIDENCE that the result stays the same, beyond your word for the tile{reason}.",
+    "schedule": f"The tiles do not change. {_CONFIRM}",
+    "option": f"The kernel's generator offers this choice. {_CONFIRM}",
+    "code": f"The evidence is the kernel's code{{reason}}. {_CONFIRM}",
+    "code_and_test": f"The evidence is a test on the CPU, and the kernel's code{{reason}}. {_CONFIRM}",
+    "test": f"A test on the CPU saw no difference at these sizes. The code alone is no evidence{{reason}}. {_CONFIRM}",
+    "vouched": f"There is NO EVIDENCE for this tile, beyond your word{{reason}}. {_CONFIRM}",
     "unchecked": "This CHANGES WHAT THE KERNEL COMPUTES, so all code that shares this size must change too{reason}.",
 }
 _DOUBTS = {"test": "only tested", "vouched": "NO EVIDENCE", "unchecked": "CHANGES THE RESULT"}
 _NAMES = {"fastest": "the most speed", "closest": "the least change", "smallest": "the least memory"}
-_FROM_OUTSIDE = "  or, if that file is not yours to change, start the program with `shmemdoctor run -- COMMAND`"
 OTHER_TRITONS = "Another Triton may need less. That was not measured: --triton VERSION compares them."
 
 
@@ -51,15 +51,44 @@ def grounds_of(fix: Fix) -> list[str]:
     """Returns what the fix rests on."""
     reason = words.short_site(fix.reason.removeprefix("is unproven: "))
     found = [_GROUNDS[fix.basis].format(reason=reason and f": {reason}")] if fix.basis else []
+    if fix.has_only_fewer_stages:
+        found = ["Only the stages change."]
     if not fix.basis and fix.evidence != "executed":
         is_tested = fix.evidence == "interpreted"
-        found.append("A test on the CPU gave the same result." if is_tested else "It was compiled, and not run.")
+        found.append("A test on the CPU saw no difference." if is_tested else "It was compiled, and not run.")
     if fix.pastes:
         found.append("The program was compiled again with it, to confirm that it fits.")
     if fix.evidence == "executed":
-        error = fix.execution and fix.execution.max_error
-        found.append(f"It ran correctly on the GPU{'' if error is None else f', within {error:.2g} of the reference'}.")
+        found.append(_execution_text(fix.execution))
     return found
+
+
+def _execution_text(execution: Execution | None) -> str:
+    error = execution and execution.max_error
+    return f"It ran correctly on the GPU{'' if error is None else f', within {error:.2g} of the reference'}."
+
+
+def heal_text(launch: Launch, *, with_space: bool = True) -> str:
+    heal = launch.heal
+    assert heal is not None
+    changes = []
+    if heal.stages != heal.stages_before:
+        changes.append(f"{words.count(heal.stages, 'stage')} instead of {heal.stages_before}")
+    if heal.has_older_instructions:
+        changes.append("older matrix instructions")
+    if heal.swapped:
+        space = f" ({heal.space / (1 << 20):.1f} MiB for all blocks)" if with_space else ""
+        changes.append(f"{words.kibibytes(heal.swapped)} KiB swapped to global memory{space}")
+    subject = "One of its configs" if launch.configs[1:] else "The kernel"
+    rebuilt = f"{subject} is rebuilt with {words.listed(changes)}" if changes else f"{subject} is rebuilt"
+    sentences = [f"{rebuilt}, and then needs {words.kibibytes(heal.shared)} KiB."]
+    if heal.has_older_instructions:
+        sentences.append("The last bits of its result may differ.")
+    if heal.execution:
+        sentences.append(_execution_text(heal.execution))
+    if heal.execution and heal.execution.milliseconds is not None:
+        sentences.append(f"It took {heal.execution.milliseconds:.3g} ms.")
+    return " ".join(sentences)
 
 
 def speed_of(fix: Fix, launch: Launch) -> list[str]:
@@ -129,12 +158,13 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
     lines += [words.generated_text(launch)] if launch.generated else []
     lines += [f"{launch.ruling.outcome}: {launch.ruling.message}"] if launch.ruling else []
     lines += [launch.problem.message] if launch.problem else []
-    if launch.verdict == "fails" and not (launch.fix or launch.remedy):
+    if launch.heal and launch.verdict != "fits":
+        lines.append(f"fix: start the program with `shmemdoctor run -- COMMAND`. {heal_text(launch, with_space=False)}")
+    elif launch.verdict == "fails" and not (launch.fix or launch.remedy):
         lines.append(no_fix_text(launch))
-    for label, fix in (("fix", launch.fix), ("fix for the author", launch.author_fix)):
+    for label, fix in (("edit" if launch.heal else "fix", launch.fix), ("fix for the author", launch.author_fix)):
         if fix:
             sentences = [effect_of(fix, launch), *grounds_of(fix), *speed_of(fix, launch)]
             lines.append(f"{label}: {whole_change_of(fix, launch)}. {' '.join(sentences)}")
             lines += [f"  {words.short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-            lines += [_FROM_OUTSIDE] if fix.pastes and launch.caller else []
     return "\n".join([*lines, *([f"fix: {launch.remedy}"] if launch.remedy else [])])

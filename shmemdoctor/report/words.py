@@ -263,7 +263,7 @@ def as_shown(launch: Launch) -> str:
     """GPUs with the same answer share a finding, which gives the speed for the first of them."""
     fixes = {name: getattr(launch, name) for name in get_args(Choice)}
     plain: dict[str, Any] = {name: fix and replace(fix, speed=None) for name, fix in fixes.items()}
-    return repr(replace(launch, shortlist=(), **plain))
+    return repr(replace(launch, shortlist=(), heal=launch.heal and replace(launch.heal, space=0), **plain))
 
 
 def notices(runs: Iterable[Run]) -> list[tuple[str, Notice, list[Run]]]:

@@ -44,6 +44,7 @@ class Assembly:
         self._found: dict[int, Found] = {}
         self._tried: set[int] = set()
         self._relied: set[int] = set()
+        self._caught: set[int] = set()
         self._makers: dict[int, list[LaunchInProcess]] = {}
         self._survived: set[int] = set()
         self._shared_winners: list[SharedWinner] = []
@@ -57,6 +58,7 @@ class Assembly:
             self._found[event.index] = event
         elif isinstance(event, protocol.LaunchRelied):
             (self._tried if event.tentative else self._relied).add(event.index)
+            self._caught.update([event.index] if event.is_caught else [])
             self._survived.update([event.index] if event.survived else [])
         elif isinstance(event, protocol.LaunchInProcess):
             self._makers.setdefault(event.index, []).append(event)
@@ -162,7 +164,8 @@ class Assembly:
         launch = self._found[index].launch
         ranks = {one.rank for one in self._makers.get(index, ()) if one.rank is not None}
         problem = launch.problem or (unless_measured if launch.verdict == "incomplete" else None)
-        return replace(launch, ranks=tuple(sorted(ranks)), problem=problem)
+        heal = launch.heal and replace(launch.heal, is_caught=index in self._caught)
+        return replace(launch, ranks=tuple(sorted(ranks)), problem=problem, heal=heal)
 
     def _is_tentative(self, index: int) -> bool:
         return index in self._tried and index not in self._relied

@@ -1,8 +1,8 @@
 """Installs a package into the tool's own cache, from the user's package index. Their environment is never changed."""
 
 import contextlib
-import fcntl
 import importlib.util
+import math
 import os
 import re
 import shutil
@@ -19,6 +19,7 @@ from packaging.version import InvalidVersion, Version
 
 from shmemdoctor.errors import InstallError
 from shmemdoctor.files.footprint_cache import cache_folder
+from shmemdoctor.files.locks import wait_for_lock
 from shmemdoctor.runner.progress import Progress
 
 FOLDER = "packages"
@@ -108,7 +109,7 @@ def _exclusive() -> Iterator[None]:
             f"cannot write to the cache at {_home()}: {error.strerror}; SHMEMDOCTOR_CACHE_DIR moves it"
         ) from None
     with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        wait_for_lock(lock, math.inf)
         for abandoned in _home().glob(".draft-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         yield

@@ -4,8 +4,8 @@ import shutil
 from dataclasses import dataclass
 
 from shmemdoctor.errors import ShmemdoctorError
-from shmemdoctor.files import heals
 from shmemdoctor.files.footprint_cache import cache_folder
+from shmemdoctor.healing import store
 from shmemdoctor.runner import machine
 
 
@@ -21,10 +21,7 @@ def contents() -> list[Stored]:
         Stored(f"measurements ({folder.name})", machine.size_of(folder)) for folder in cache.glob("footprints-*")
     ]
     installed = sorted(cache.glob("packages/*/*==*"))
-    healed = (
-        Stored(f"heal: {one.recipe.kernel} with {one.change} ({one.arch}, Triton {one.triton})", size)
-        for one, size in heals.remembered()
-    )
+    healed = sorted((Stored(_heal_text(built), size) for built, size in store.remembered()), key=lambda one: one.name)
     return [
         *healed,
         *measurements,
@@ -32,10 +29,16 @@ def contents() -> list[Stored]:
     ]
 
 
+def _heal_text(built: store.Built) -> str:
+    arch = built.metadata["target"]["arch"]
+    where = f"sm_{arch}" if isinstance(arch, int) else arch
+    return f"heal: {built.metadata['name']} with {', '.join(built.heal.changes)} ({where})"
+
+
 def clear() -> None:
     """Removes only what the tool made, since the user may keep other things in the folder."""
     cache = cache_folder()
-    patterns = ("packages/*/.draft-*", "packages/*/*==*", "footprints-[0-9]*", heals.FOLDER)
+    patterns = ("packages/*/.draft-*", "packages/*/*==*", "footprints-[0-9]*", "heals-[0-9]*")
     try:
         for folder in [found for pattern in patterns for found in cache.glob(pattern)]:
             # Renamed first, so that an interrupted removal leaves nothing that looks whole.

@@ -1,13 +1,12 @@
-"""Applies a fixes file in the user's own process."""
+"""Applies the edits of a fixes file in the user's own process."""
 
 import contextlib
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from shmemdoctor import languages
-from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.model import Footprint
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
@@ -16,8 +15,7 @@ if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Compilation, Goal
 
 
-def apply_fixes(path: str | Path, on_stale: Callable[[str], object] | None = None) -> None:
-    entries = read_fixes(Path(path))
+def apply_edits(entries: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
     for name, language in languages.load_all().items():
         own = [entry for entry in entries if entry.recipe.language == (language.writes or name)]
         language.apply(own, measure_apart, on_stale)

@@ -1,16 +1,28 @@
-"""The start-up hook calls this, in a process below `shmemdoctor run` that has just imported Triton."""
+"""Switches healing and fixes on, in a process below `shmemdoctor run` that has just imported Triton, or by the API."""
 
+import functools
+import importlib
 import json
-import sys
-import uuid
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import pkgutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from shmemdoctor import languages
+from shmemdoctor.healing import telling
+from shmemdoctor.healing.policy import Policy
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
 if TYPE_CHECKING:
-    from shmemdoctor.languages.interface import Failure
     from shmemdoctor.model import Choice
+
+# The hooks for each library are loaded once the program has imported it.
+_HOOKS = {
+    "triton": "healing.triton_hooks:install",
+    "torch._inductor.runtime.triton_heuristics": "healing.inductor_hooks:hook_launchers",
+    "torch._inductor.select_algorithm": "healing.inductor_hooks:hook_selection",
+    "helion.runtime": "healing.helion_hooks:install",
+    "tilelang": "languages.tilelang.healing:install",
+}
 
 
 def attach(text: str) -> None:
@@ -20,30 +32,49 @@ def attach(text: str) -> None:
 
         execute_as(settings["device"], settings["host"])
     if settings["fixes"]:
-        from shmemdoctor.runtime.applying import apply_fixes
-
-        apply_fixes(settings["fixes"])
-    if settings["heals"]:
-        heal_from_now_on(settings["write_fixes"], settings["prefer"], settings["id"])
+        apply_fixes(Path(settings["fixes"]))
+    if settings["heals"] or settings["always"] or settings["fixes"]:
+        heal_from_now_on(settings["write_fixes"], settings["prefer"], settings["always"], covers_all=settings["heals"])
 
 
-def heal_from_now_on(write_fixes: str | None, prefer: "Choice | None", run_id: str | None = None) -> None:
-    """Nothing more is loaded until a launch fails. Processes with one `run_id` tell of each heal once between them."""
-    healers: list[Any] = []
+def apply_fixes(path: Path) -> None:
+    from shmemdoctor.files.fixes import read_fixes
 
-    def rescue(describe: Callable[[], "Failure"]) -> tuple[Any] | None:
-        try:
-            from shmemdoctor.runtime.healing import Healer
+    fixes = read_fixes(path)
+    if fixes.edits:
+        from shmemdoctor.runtime.applying import apply_edits
 
-            healers[:] = healers or [Healer(write_fixes, run_id or uuid.uuid4().hex, prefer)]
-            failure = describe()
-        except Exception as error:
-            advice = f"; install shmemdoctor for {sys.executable}" if isinstance(error, ImportError) else ""
-            print(
-                f"shmemdoctor: this launch cannot be healed ({type(error).__name__}: {error}){advice}", file=sys.stderr
-            )
-            return None
-        result: tuple[Any] | None = healers[0].rescue(failure)
-        return result
+        apply_edits(fixes.edits)
+    if fixes.healed:
+        _policy().named.update(fixes.healed)
+        _policy().always.update(fixes.always_healed)
 
-    languages.watch_failures(rescue)
+
+def heal_from_now_on(
+    write_fixes: str | None, prefer: "Choice | None", always: Collection[str], *, covers_all: bool = True
+) -> None:
+    """What an earlier call has asked for still holds, so `heal()` under `run` keeps that command's flags."""
+    policy = _policy()
+    policy.covers_all |= covers_all
+    policy.always.update(always)
+    policy.prefer = prefer or policy.prefer
+    policy.write_fixes = write_fixes or policy.write_fixes
+
+
+@functools.cache
+def _policy() -> Policy:
+    """Returns the one policy of this process. The first call installs the hooks, which are never undone."""
+    policy = Policy()
+    if (version := importlib.import_module("triton").__version__).startswith("2."):
+        telling.say(f"nothing is healed with Triton {version}: that needs 3.0 or later")
+        return policy
+    from shmemdoctor.healing.healer import Healer
+
+    patches, healer = Monkeypatches(), Healer(policy)
+
+    def install(hook: str, _library: object) -> None:
+        pkgutil.resolve_name(f"shmemdoctor.{hook}")(patches, healer)
+
+    for library, hook in _HOOKS.items():
+        patches.when_imported(library, functools.partial(install, hook))
+    return policy

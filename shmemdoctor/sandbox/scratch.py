@@ -1,11 +1,13 @@
 """Makes and removes the folders that hold the layers."""
 
 import contextlib
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.sandbox.disk.copying import remove_tree
 
 SHARED_MEMORY = os.path.realpath("/dev/shm")
@@ -13,11 +15,21 @@ SHARED_MEMORY = os.path.realpath("/dev/shm")
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
-    scratch = os.path.realpath(tempfile.mkdtemp(prefix="shmemdoctor-"))
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="shmemdoctor-", dir=_folder_with_locks()))
     try:
         yield scratch
     finally:
         remove_scratch(scratch)
+
+
+def _folder_with_locks() -> str:
+    """A check's processes take turns by locks in its folder. A cluster's TMPDIR may be on a mount that has none."""
+    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return folder
+    raise UnsupportedSystemError(f"files in {tempfile.gettempdir()} cannot be locked: set TMPDIR to a local folder")
 
 
 def folder_in_memory(scratch: str) -> str | None:

@@ -34,6 +34,11 @@ def is_machinery(path: str) -> bool:
     return path.startswith(_MACHINERY) and not path.startswith(_CASES)
 
 
+def is_authored(path: str) -> bool:
+    """Tells whether the user or their library has written the file, and no code generator or language."""
+    return not (is_machinery(path) or _GENERATED.search(path) or "/helion/" in path)
+
+
 def cell_name(notebook: str, number: int) -> str:
     """Returns the file name under which a notebook's cell is shown."""
     return f"{notebook}:cell {number}"

@@ -1,5 +1,8 @@
 """Stands in for the driver of an RTX 4090: Triton compiles and checks its limits as ever; a launch is only noted."""
 
+import hashlib
+import os
+
 import triton
 
 from shmemdoctor.devices import find_device
@@ -7,16 +10,21 @@ from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
 
 launches = []
-"""Holds each launch's constexprs, stages and grid."""
+"""Holds each launch's constexprs, stages, bytes and grid, and a digest of the binary that it runs."""
 
 
 def _launcher(source, metadata):
     names = source.fn.arg_names
     constants = {names[key[0]] if isinstance(key, tuple) else key: value for key, value in source.constants.items()}
-    return lambda *given: launches.append({**constants, "stages": metadata.num_stages, "grid": given[:2]})
+    facts = {**constants, "stages": metadata.num_stages, "shared": metadata.shared}
+    return lambda *given: launches.append({**facts, "grid": given[:2], "binary": given[4]})
 
 
-install_driver(Monkeypatches(), find_device("rtx4090"))
-vars(triton.runtime.driver.active).update(
-    launcher_cls=_launcher, load_binary=lambda *_: (1, 1, 0, 0, 1024), unload_module=lambda _: None
-)
+def _load(_name, binary, _shared, _device):
+    if os.environ.get("STAND_IN_IS_FULL") and b"swap" in binary:
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+    return 1, hashlib.sha256(binary).hexdigest()[:8], 0, 0, 1024
+
+
+install_driver(Monkeypatches(), find_device(os.environ.get("STAND_IN", "rtx4090")))
+vars(triton.runtime.driver.active).update(launcher_cls=_launcher, load_binary=_load, unload_module=lambda _: None)

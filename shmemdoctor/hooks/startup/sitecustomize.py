@@ -25,7 +25,8 @@ _NEEDED = ("packaging", "platformdirs", "psutil", "tomli", "tomli_w", "webencodi
 GPU_LISTS, NO_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"
 _KILLS, _STOPS = ("os.kill", "os.killpg"), (1, 2, 3, 9, 15)  # HUP, INT, QUIT, KILL and TERM
 FOLDER = os.path.dirname(os.path.abspath(__file__))
-_AWAITED = ("shmemdoctor.", "torch._inductor.compile_fx")
+_INDUCTOR = ("compile_fx", "select_algorithm", "runtime.triton_heuristics")
+_AWAITED = ("shmemdoctor.", *(f"torch._inductor.{name}" for name in _INDUCTOR))
 _LANGUAGES = ("triton", "tilelang")
 _GPU_LIBRARIES = ("torch", *_LANGUAGES, "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
 

@@ -49,6 +49,7 @@ def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) 
 
     def compile_config(compile_: Any, bound: Any, config: Any = None, **keywords: Any) -> Any:
         own = [one for one in entries if (one.recipe.kernel, one.recipe.file) == (bound.kernel.name, _file_of(bound))]
+        own = [one for one in own if not (one.heal_first and config is not None and _has_heal(bound, config))]
         if own and config is not None and (found := fixed(bound, config, _current(bound, own, complain), complain)):
             entry, config = found
             say(f"{bound.kernel.name} is launched with {entry.change}")
@@ -61,6 +62,12 @@ def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) 
             _active.wrap(internals.bound_kernel(), "compile_config", compile_config)
 
     internals.when_loaded(_active, follow)
+
+
+def _has_heal(bound: Any, config: Any) -> bool:
+    """Swap serves any of Helion's kernels on NVIDIA, and only its open search is not healed."""
+    is_open_search = internals.is_running("autotune") and not bound.kernel.configs
+    return current_arch().startswith("sm_") and not is_open_search
 
 
 def _current(bound: Any, entries: list[Entry], complain: Callable[[str], object]) -> list[Entry]:

@@ -4,7 +4,6 @@ import functools
 import os
 import pkgutil
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -43,11 +42,6 @@ def bound_kernel() -> Any:
 
 def config_class() -> Any:
     return pkgutil.resolve_name(_CONFIG)
-
-
-def launcher_of(host: Any) -> Any:
-    """Returns the function to which a generated host function passes its launch."""
-    return (getattr(host, "__kwdefaults__", None) or {}).get("_launcher")
 
 
 def when_loaded(patches: Monkeypatches, action: Callable[[object], None]) -> None:
@@ -93,13 +87,6 @@ def own_choices(bound: Any, arguments: tuple[Any, ...], options: dict[str, Any])
     if not type(search).__module__.startswith("helion."):
         return []
     return list(search.configs) if isinstance(search, find(_FINITE_SEARCH)) else None
-
-
-def failed_choices(error: Exception) -> list[Any]:
-    """Returns the configs of the finite search that has raised this error, if one has."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    search = next((one for one in owners if isinstance(one, pkgutil.resolve_name(_FINITE_SEARCH))), None)
-    return list(getattr(search, "configs", ()))
 
 
 def reference_configs(bound: Any) -> Iterator[Any]:

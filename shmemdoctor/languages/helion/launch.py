@@ -16,9 +16,10 @@ from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effe
 from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
 from shmemdoctor.languages.triton.compat.launcher.layers import Call
+from shmemdoctor.languages.triton.healing import HealCompilation, healing_of
 from shmemdoctor.languages.triton.knobs import knobs_for
 from shmemdoctor.languages.triton.launch import TritonLaunch, overflow_error
-from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem
+from shmemdoctor.model import Choice, Config, Dispatch, Edit, Excess, Fix, Launch, Problem
 from shmemdoctor.projects import module_of
 
 _REFUSED = Problem("error", "Helion refuses this config")
@@ -83,6 +84,11 @@ class HelionLaunch(CapturedLaunch):
     def unaligned(self, config: int) -> HelionCompilation:
         base = self.configs[config]
         return HelionCompilation.of_code(base.request.unaligned(), base.code, self._bound.kernel.fn, self._options)
+
+    def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
+        if isinstance(self, TunedLaunch) and len(self.configs) == 1:  # an open search, which `run` does not follow
+            return None
+        return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
 
     def structure(self, candidate: Candidate) -> TileFacts:
         if doubted := tuple(name for name, _ in candidate.changes if name in self._doubts):

@@ -16,4 +16,4 @@ class HelionLoader(TritonLoader):
         if fix is None and call is None:
             candidate = Candidate(0)  # the host code has made its tensors for this config, which fits if any does
             call = launch.real_call(candidate)
-        return functools.partial(loading.launch, self.build(launch.compilation(candidate)), call) if call else None
+        return functools.partial(loading.launch, self.loadable(launch.compilation(candidate)), call) if call else None

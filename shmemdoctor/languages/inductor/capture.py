@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from shmemdoctor.analysis.limits import excess, fits
-from shmemdoctor.files.fixes import Entry
+from shmemdoctor.healing import inductor_hooks
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import generation, internals, loading
 from shmemdoctor.languages.inductor.compilation import GeneratedCompilation, code_of
-from shmemdoctor.languages.inductor.generation import GENERATION, Attempt
+from shmemdoctor.languages.inductor.generation import GENERATION
 from shmemdoctor.languages.inductor.launch import GeneratedLaunch, launch_of, retry_text
 from shmemdoctor.languages.inductor.provenance import Graph, Provenance, operators_of
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton.compat import requests
-from shmemdoctor.languages.triton.loader import TritonLoader
-from shmemdoctor.model import Excess, Launch
+from shmemdoctor.languages.triton.loader import HEALER, TritonLoader
+from shmemdoctor.model import Excess
 from shmemdoctor.source import sites
 
 # With these, every kernel is generated anew, in this process, and nothing of the user's is read or written.
@@ -28,14 +28,12 @@ _IN_SIGHT |= dict.fromkeys(("autotune_local_cache", "autotune_remote_cache", "bu
 _IN_SIGHT |= dict.fromkeys(("force_disable_caches", "autotune_in_subproc", "cpp_wrapper"), False)
 _TIMED = ("benchmark_fusion", "benchmark_combo_kernel", "triton.multi_kernel", "coordinate_descent_tuning")
 _NEEDS_HARDWARE = dict.fromkeys((*_TIMED, "triton.autotune_at_compile_time", "cpp.vec_isa_ok"), False)
-_TIMERS = ("select_algorithm.py", "autotune_process.py", "_inductor/scheduler.py")
 
 
 class Capture:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
         self._options, self._sink, self._is_virtual = options, sink, options.host is None
         self._launches: weakref.WeakKeyDictionary[Any, GeneratedLaunch] = weakref.WeakKeyDictionary()
-        self._failed: Launch | None = None
 
     def install(self, patches: Monkeypatches) -> None:
         inductor = torch._inductor
@@ -47,13 +45,13 @@ class Capture:
         patches.set(inductor.runtime.triton_helpers, "set_driver_to_gpu", lambda: None)
         patches.set(GENERATION, "guard", self._sink.blame)
         if self._is_virtual:
-            # It would read all of torch, for no cache. In a heal's search it is set already.
+            # It would read all of torch, for no cache.
             with contextlib.suppress(AttributeError, AssertionError, RuntimeError):
                 inductor.codecache.torch_key.set(internals.VERSION.encode())
             patches.set(autotuner, "run", lambda own, *arguments, **keywords: self._run(own, arguments, keywords))
         else:
             patches.enter_context(requests.intercept(self._build))
-            GENERATION.rescue = self._go_on
+            inductor_hooks.hook_launchers(patches, HEALER)
 
     def _compile(self, compile_: Any, *arguments: Any, **keywords: Any) -> Any:
         forced = internals.known(_IN_SIGHT | (_NEEDS_HARDWARE if self._is_virtual else {}))
@@ -70,7 +68,7 @@ class Capture:
             return compile_(*arguments, **keywords)
 
     def _precompile(self, precompile: Any, autotuner: Any, *arguments: Any, **keywords: Any) -> None:
-        is_on_trial = not self._is_virtual and any(f.f_code.co_filename.endswith(_TIMERS) for f in sites.frames())
+        is_on_trial = not self._is_virtual and inductor_hooks.is_timing()
         if not (loading.thread.is_loading or is_on_trial or autotuner in self._launches):
             self._load(autotuner)
         if loading.thread.is_loading or not self._is_virtual:
@@ -88,8 +86,7 @@ class Capture:
                 "retried", message, origin.graph.site, "it may be slow, and fails with a torch that does not retry"
             )
         examined = self._sink.generated(launch)
-        if examined and examined.verdict == "fails" and examined.resource:
-            self._failed = examined
+        if examined and examined.verdict == "fails" and examined.resource and not examined.heal:
             raise launch.overflow_error(Excess(examined.resource, examined.required or 0, examined.available or 0))
         return launch
 
@@ -167,16 +164,6 @@ class Capture:
         return TritonLoader(options).build(
             GeneratedCompilation.of_code(request, code_of(request.function), options.device, options.run_id)
         )
-
-    def _go_on(self, error: Exception, graph: Graph, attempt: Attempt) -> tuple[Any] | None:
-        """The graph is compiled again with the fix, so that one run finds every failure."""
-        if (failed := self._failed) is None or failed.generated is None:
-            return None
-        closest, self._failed = [failed.closest.recipe] if failed.closest else [], None
-        for recipe in filter(None, (*closest, *failed.generated.suggestions)):
-            if result := GENERATION.fixes.tried([Entry(recipe, "", "")], attempt, lambda one: str(one) != str(error)):
-                return result
-        return None
 
 
 @contextlib.contextmanager

@@ -5,12 +5,12 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.space import bulk_of
+from shmemdoctor.healing.inductor_hooks import bulk_of_candidate
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import flex, internals
 from shmemdoctor.languages.inductor.fixes.applying import Fixes
@@ -18,17 +18,10 @@ from shmemdoctor.languages.inductor.provenance import Graph, Places, Provenance,
 from shmemdoctor.languages.triton.source.identity import identity_of, plain
 from shmemdoctor.source.sites import Sites
 
-Attempt = Callable[[], Any]
-Rescue = Callable[[Exception, Graph, Attempt], tuple[Any] | None]
-"""Takes an overflow and a way to compile its graph again. It gives up, or returns the next result or overflow."""
-
 
 class _Thread(threading.local):
     graph: Graph | None = None
     call: flex.FlexCall | None = None
-    is_again = False
-    is_changed = False
-    """Says whether a fix has changed the graph that was compiled last."""
 
 
 thread = _Thread()
@@ -37,7 +30,6 @@ thread = _Thread()
 class Generation:
     def __init__(self) -> None:
         self.fixes, self.places = Fixes(), Places(Sites(os.getcwd()))
-        self.rescue: Rescue = lambda *_: None
         self.guard: Callable[[], contextlib.AbstractContextManager[object]] = self.fixes.sparing_the_program
         """Whatever only takes notes is done inside this."""
         self._patches = Monkeypatches()
@@ -52,12 +44,9 @@ class Generation:
             return
         inductor, wrap = torch._inductor, self._patches.wrap
         wrap(inductor.compile_fx, "fx_codegen_and_compile", self._compile)
-        wrap(inductor.compile_fx, "_recursive_post_grad_passes", lambda run, *a, **k: thread.is_again or run(*a, **k))
         wrap(inductor.codegen.triton.TritonScheduling, "define_kernel", self._define)
         wrap(inductor.codegen.wrapper.PythonWrapperCodegen, "define_user_defined_triton_kernel", self._copy)
         wrap(inductor.select_algorithm.AlgorithmSelectorCache, "__call__", _select)
-        save = inductor.codecache.FxGraphCache._save_graph  # the user's cache must not hold what a fix has made
-        inductor.codecache.FxGraphCache._save_graph = staticmethod(lambda *a, **k: thread.is_changed or save(*a, **k))
         operators, lowerings = torch.ops.higher_order, inductor.lowering.lowerings
         for is_backward, operator in enumerate((operators.flex_attention, operators.flex_attention_backward)):
             lowerings[operator] = self._lowering(lowerings[operator], is_backward=bool(is_backward))
@@ -66,35 +55,12 @@ class Generation:
         graph = Graph("", None, "", is_backward=False)
         with self.guard():
             graph = self.places.graph_of(module, is_backward=bool(keywords.get("is_backward")))
-
-        def attempt(*, is_again: bool = True) -> Any:
-            with self._within(graph, is_again=is_again):
-                try:
-                    return compile_(module, *arguments, **keywords)
-                except Exception as error:
-                    if internals.is_overflow(error):
-                        return error
-                    raise
-
-        result = attempt(is_again=False)
-        while isinstance(result, Exception):
-            if (rescued := self.rescue(result, graph, attempt)) is None:
-                raise result
-            (result,) = rescued
-        for tell in graph.when_compiled:
-            tell()
-        return result
-
-    @contextlib.contextmanager
-    def _within(self, graph: Graph, *, is_again: bool) -> Iterator[None]:
-        """The passes change the graph in place, so a second attempt leaves them out."""
-        before, options = (thread.graph, thread.is_again), self.fixes.for_graph(graph)
-        thread.graph, thread.is_again, thread.is_changed = graph, is_again, bool(options)
+        before, thread.graph = thread.graph, graph
         try:
-            with torch._inductor.config.patch(internals.known(options)):
-                yield
+            with torch._inductor.config.patch(internals.known(self.fixes.for_graph(graph))):
+                return compile_(module, *arguments, **keywords)
         finally:
-            thread.graph, thread.is_again = before
+            thread.graph = before
 
     def _lowering(self, lower: Any, *, is_backward: bool) -> Any:
         @functools.wraps(lower)
@@ -107,7 +73,7 @@ class Generation:
             if not (graph and call):
                 return lower(*arguments)
             options, known = self.fixes.for_flex(call), len(lowering.operations)
-            thread.call, thread.is_changed = call, thread.is_changed or bool(options)
+            thread.call = call
             try:
                 result = lower(*call.with_options(arguments, options))
             finally:
@@ -138,7 +104,7 @@ class Generation:
         with self.guard():
             signature = _signature(kernel, configs, named) if graph else ""
         if setting := signature and self.fixes.for_kernel(kernel.__name__, signature):
-            configs, thread.is_changed = [_rescheduled(config, setting) for config in configs], True
+            configs = [_rescheduled(config, setting) for config in configs]
         defined = define(wrapper, kernel, configs, named, *others, **keywords)
         with self.guard():
             if graph and signature:
@@ -164,12 +130,7 @@ def _select(select: Any, cache: Any, name: str, choices: list[Any], *arguments: 
     except torch._inductor.select_algorithm.NoValidChoicesError:
         if not (thread.call and choices[1:]):
             raise
-        return select(cache, name, [min(choices, key=_bulk)], *arguments, **keywords)
-
-
-def _bulk(choice: Any) -> int:
-    with open(choice.bmreq.module_path, encoding="utf-8") as file:
-        return bulk_of((*flex.tiles_in(file.read()).values(), choice.bmreq.num_stages))
+        return select(cache, name, [min(choices, key=bulk_of_candidate)], *arguments, **keywords)
 
 
 def _rescheduled(config: Any, setting: dict[str, Any]) -> Any:

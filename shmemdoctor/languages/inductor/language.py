@@ -1,11 +1,13 @@
 """Defines Inductor's side of the language interface. Inductor is loaded only when the program compiles."""
 
+import importlib
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from shmemdoctor.files.fixes import COMPILED, Entry
+from shmemdoctor.files.fixes import COMPILED, Entry, digest_of
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import internals
 from shmemdoctor.languages.inductor.capture import Capture
@@ -44,6 +46,9 @@ class Inductor(Language):
             GENERATION.fixes.stored = (*GENERATION.fixes.stored, *own)
             GENERATION.fixes.on_stale = on_stale or GENERATION.fixes.on_stale
             GENERATION.start()
+            # Inductor's caches key a graph by this tag too, so only a process with the same edits gets a changed one.
+            config: Any = importlib.import_module("torch.compiler.config")
+            config.cache_key_tag = f"{getattr(config, 'cache_key_tag', '')} {digest_of(own)}"
 
 
 LANGUAGE = Inductor()

@@ -43,6 +43,7 @@ class GeneratedLaunch(TritonLaunch):
     """Inductor chooses the tiles of such a kernel, so only one of its options can change it."""
 
     overflow_name = "InductorError"
+    healed_as = COMPILED
     is_replayable = False
     configs: list[GeneratedCompilation]  # type: ignore[assignment]
 

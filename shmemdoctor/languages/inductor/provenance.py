@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +37,6 @@ class Graph:
     flex_calls: dict[str, FlexCall] = field(default_factory=dict)
     """These are by the name of their template's operation."""
     kernels: "dict[str, Provenance]" = field(default_factory=dict)
-    when_compiled: list[Callable[[], object]] = field(default_factory=list)
 
 
 @dataclass

@@ -54,10 +54,10 @@ def _also_serves(entry: Entry, call: FactoryCall, measure: Measure) -> bool:
     recipe = entry.recipe
     if recipe.reach != "kernel":
         return False
-    return _need(call, measure) > entry.limit and 0 <= _need(call.changed(recipe.change), measure) <= entry.limit
+    return need_of(call, measure) > entry.limit and 0 <= need_of(call.changed(recipe.change), measure) <= entry.limit
 
 
-def _need(call: FactoryCall, measure: Measure) -> int:
+def need_of(call: FactoryCall, measure: Measure) -> int:
     """Returns -1 if it is not known."""
     target = internals.target_for(torch.cuda.get_device_capability())
     try:

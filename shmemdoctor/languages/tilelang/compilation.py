@@ -5,6 +5,7 @@ import functools
 import hashlib
 import linecache
 import os
+import threading
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -58,13 +59,13 @@ class TileLangCompilation(Compilation):
         return replace(largest, buffers=tuple(map(self._with_source, largest.buffers)))
 
     def _merge(self) -> Any:
-        tilelang = internals.package()
+        tilelang, owner = internals.package(), threading.get_ident()  # a healed program has other threads
 
         def stop_after(make_pass: Any, /, *arguments: Any, **options: Any) -> Any:
             def run(module: Any) -> None:
                 raise _Merged(module, make_pass(*arguments, **options)(module))
 
-            return run
+            return run if threading.get_ident() == owner else make_pass(*arguments, **options)
 
         with Monkeypatches() as patches:
             patches.wrap(tilelang.transform, "MergeSharedMemoryAllocations", stop_after)

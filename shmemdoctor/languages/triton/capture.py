@@ -91,9 +91,9 @@ class Capture:
 
     def install(self, patches: Monkeypatches) -> None:
         functions.wrap_run(patches, self._run_function)
-        tuning.wrap_with_subclasses(patches, Heuristics, {"run": self._run_layer})
+        patches.wrap_with_subclasses(Heuristics, {"run": self._run_layer})
         hooks = {"run": self._run_tuner, "warmup": self._warm_tuner, "_bench": self._bench}
-        tuning.wrap_with_subclasses(patches, Autotuner, {**hooks, "prune_configs": self._prune})
+        patches.wrap_with_subclasses(Autotuner, {**hooks, "prune_configs": self._prune})
         patches.set(Autotuner, "best_config", property(_best_config, _set_best_config))
 
     @contextlib.contextmanager

@@ -11,10 +11,11 @@ from typing import Any, Literal
 import triton
 
 from shmemdoctor._version import __version__
+from shmemdoctor.healing import early_stop
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton.compat import triton2
-from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, early_stop, ir_text
+from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, ir_text
 from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.source.identity import Identity, describe_value, identity_of
@@ -64,7 +65,7 @@ class TritonCompilation(Compilation):
         return (self, self.request, *([source] if type(source).__name__.endswith("ASTSource") else []))
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
-        folder, patches = _own_folder(scratch), Monkeypatches()
+        folder, patches = own_folder(scratch), Monkeypatches()
         diagnostics.mark_stage("frontend")
         try:
             return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, self.request, goal, self.warp_size)
@@ -95,12 +96,9 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
     # A kernel can ask for the target as it is compiled, and a fork must not ask a real driver.
     patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
-    if goal == "binary" and caches.users_folder:
-        caches.use_folder(*caches.users_folder)
-    else:
-        caches.skip_saving_ir(patches)
+    caches.skip_saving_ir(patches)
     progress = early_stop.Progress(on_stage)
-    early_stop.watch_stages(patches, request, progress)
+    early_stop.watch_stages(patches, request.target, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
     if goal in ("allocation", "map") and not request.options.get("instrumentation_mode"):
         early_stop.stop_before_lowering(patches, progress)
@@ -137,12 +135,12 @@ def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
 def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the metadata and the code of each stage."""
-    _own_folder(scratch)
+    own_folder(scratch)
     kernel = request.compile()
     return kernel.metadata._asdict(), dict(kernel.asm)
 
 
-def _own_folder(scratch: str) -> str:
+def own_folder(scratch: str) -> str:
     folder = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
     caches.use_folder(folder)
     return folder

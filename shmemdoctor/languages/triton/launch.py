@@ -22,6 +22,7 @@ from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_argu
 from shmemdoctor.languages.triton.compat.target import target_of
 from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.fixes import edits
+from shmemdoctor.languages.triton.healing import HealCompilation, healing_of
 from shmemdoctor.languages.triton.interpreter.experiment import Experiment
 from shmemdoctor.languages.triton.knobs import knobs_for
 from shmemdoctor.languages.triton.source.identity import identity_of, plain
@@ -30,7 +31,7 @@ from shmemdoctor.languages.triton.structure.facts import facts_of
 from shmemdoctor.languages.triton.structure.grids import GridError
 from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.languages.triton.workload.counting import work_of
-from shmemdoctor.model import Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
+from shmemdoctor.model import Choice, Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
 from shmemdoctor.projects import module_of
 from shmemdoctor.tensors.arguments import tensors_of
 
@@ -118,6 +119,9 @@ class TritonLaunch(CapturedLaunch):
     def for_device(self, config: int, device: Device) -> TritonCompilation | None:
         request = self.configs[config].request.retargeted(target_of(device))
         return TritonCompilation.of(request, self._options) if self.function else None
+
+    def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
+        return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
 
     def structure(self, candidate: Candidate) -> TileFacts:
         if not self.is_replayable:  # then only the compiler's options are turned

@@ -22,7 +22,8 @@ _FELL_BACK = re.compile(
     r"fallingback|fellback|willfallback|[,.;]fallback(?:s)?to|using[\w.'()-]{1,50}(?:instead|fallback)|usingfallback|"
     r"(?:retrying|retried)(?:with|using)|switch(?:ing|ed)to|revertingto)"
 )
-_HEALED = re.compile(r"\s*healed: ")
+_HEALED_BELOW = re.compile(r"\s*healed(?: as remembered)?: ")  # as version 0.1 has printed it
+_HEALING = re.compile(r"shmemdoctor: (\w+) at ")
 _TEST_EXCUSED = re.compile(r"\b(?:SKIPPED|XFAIL)\b")
 _TUNERS_LOGGER = re.compile(r"select_algorithm\.py|autotune\w*\.py|coordinate_descent")
 _TUNING_ENDED = re.compile(r"AUTOTUNE \w+\(|best config selected|Autotuning complete|Best config")
@@ -40,7 +41,7 @@ _OUTERMOST = ("<module>", "_bootstrap", "_bootstrap_inner", "_run_module_as_main
 
 def outcome_of(scene: Scene) -> Outcome:
     line, after = scene.own[0], [line for line in scene.after if line.text.strip()]
-    if after and _HEALED.match(after[0].text):
+    if (after and _HEALED_BELOW.match(after[0].text)) or _ends_healed(scene):
         return "healed"
     if any("autotune_process" in frame.path for frame in scene.frames) and _SKIPPED.search(_squeezed(scene.later)):
         return "skipped"  # Inductor prints a candidate's traceback, and only afterwards that it ignores it
@@ -61,6 +62,12 @@ def outcome_of(scene: Scene) -> Outcome:
         return "skipped"
     # Progress alone may be another process's, or the next request's. After a mere warning, it is evidence.
     return "went_on" if line.level == "W" and _comes_first(_PROGRESS, later) else "fatal"
+
+
+def _ends_healed(scene: Scene) -> bool:
+    """Other ranks print too while a kernel is being healed, so the line that tells of its end may come much later."""
+    start = _HEALING.search(scene.own[0].text)
+    return bool(start and any(re.search(rf"shmemdoctor: healed {start[1]}\b", line.text) for line in scene.later))
 
 
 def _comes_first(sign: re.Pattern[str], text: str) -> bool:

@@ -21,6 +21,7 @@ from shmemdoctor.model import Depth, Footprint, Launch
 from shmemdoctor.probe.program.children import report_unwatched
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.protocol import LaunchInProcess, LaunchInTest, LaunchRelied, SharedWinner
+from shmemdoctor.source.fallbacks import tries_another_way
 from shmemdoctor.source.handlers import is_expected
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Recorder:
         collect_as_usual()
         index = self._record(launch, tentative=warmup or error is not None)
         if error:
+            self._note_catch(index, launch)
             raise error
         if not warmup:
             self._gpu.execute(index, launch)
@@ -159,13 +161,21 @@ class Recorder:
 
     def _expected_error(self, launch: CapturedLaunch) -> Exception | None:
         """A script that catches the overflow gets it, so that its fallback is checked too."""
-        if not is_expected(launch.overflow_name):
+        if not is_expected(launch.overflow_name) or self._is_healed(launch):
             return None
         footprints, device = self._measure_now(launch.configs, "allocation"), self._context.device
         passed = excess(footprints[0], device)
         if passed and passed.resource == "threads" and not launch.dispatches()[0].checks_threads:
             return None
         return launch.overflow_error(passed) if passed and not any(fits(one, device) for one in footprints) else None
+
+    def _note_catch(self, index: int, launch: CapturedLaunch) -> None:
+        if tries_another_way(launch.overflow_name):
+            self._context.channel.send(LaunchRelied(index, tentative=True, is_caught=True))
+
+    def _is_healed(self, launch: CapturedLaunch) -> bool:
+        task, name = self._context.task, launch.healed_as
+        return name in task.always_healed or (name in task.healed and not tries_another_way(launch.overflow_name))
 
 
 def _rank() -> int | None:

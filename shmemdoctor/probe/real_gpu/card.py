@@ -44,7 +44,7 @@ class Card:
             describe_as(patches, self._context.device)
 
     def observe(
-        self, launch: CapturedLaunch, config: int, *, is_oversized: bool
+        self, launch: CapturedLaunch, config: int, *, is_oversized: bool, heals: bool
     ) -> tuple[Observation, Exception | None]:
         """Loads one config, and returns what the driver did."""
         loader, compilation, plan = self.loaders[launch.language], launch.configs[config], self._context.plan
@@ -53,7 +53,7 @@ class Card:
             outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(loader.build(compilation)), seconds)
             if not outcome.value:
                 return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
-        return loader.load(compilation)
+        return loader.load(compilation, heals=heals)
 
     def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
         loader = self.loaders.get(launch.language)

@@ -1,10 +1,10 @@
-"""Launches for real. A launch that overflows is recorded, and then goes on with its working setting."""
+"""Launches for real. A launch that overflows is recorded, and then goes on with its heal."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from shmemdoctor.analysis.limits import fits
 from shmemdoctor.analysis.observed import with_observation, with_outcome
@@ -24,15 +24,17 @@ from shmemdoctor.probe.virtual_gpu import answer_for_device
 from shmemdoctor.protocol import Found
 from shmemdoctor.tensors.host_copy import host_copier
 
+Remedy = Literal[Choice, "heal"]
+
 
 class Executor:
     def __init__(self, context: Context, round_: Round, card: Card) -> None:
         self._context, self._round, self._card = context, round_, card
         self.examined: dict[int, Examined] = {}
-        self.choice: Choice | None = None
-        """A launch that overflows goes on with this setting, and by default with the recommended one."""
+        self.choice: Remedy | None = None
+        """A launch that overflows goes on with this, if it has it."""
         self.timings: dict[int, float] | None = None
-        """If this is set, each launch that uses a working setting is timed. That launches it many times."""
+        """If this is set, each launch that uses a heal or an edit is timed. That launches it many times."""
 
     def publish(self, index: int, launch: Launch) -> None:
         examined = self.examined[index]
@@ -74,7 +76,9 @@ class Executor:
         examined, launch = self.examined[index], self.examined[index].found.launch
         if self._shows_at_launch(launch) or (config := _decisive_config(launch)) is None:
             return
-        observation, examined.error = self._card.observe(captured, config, is_oversized=launch.verdict == "fails")
+        fails = launch.verdict == "fails"
+        heals = not fails and launch.heal is not None
+        observation, examined.error = self._card.observe(captured, config, is_oversized=fails, heals=heals)
         self._note(index, *with_observation(launch, config, observation))
 
     def execute(self, index: int, captured: CapturedLaunch) -> None:
@@ -85,19 +89,28 @@ class Executor:
                 self._try_as_written(index, captured)
                 return
             except Exception as error:
-                if error is not examined.error or not launch.fix:
+                if error is not examined.error or not self._edit_for(launch):
                     raise
-        fix = (getattr(launch, self.choice) if self.choice else None) or launch.fix
+        fix = self._edit_for(launch)
         candidate = examined.candidates.get(key_of(fix)) if fix else None
-        if candidate is None and launch.verdict != "fails":
+        if candidate is None and launch.heal:
+            fix, candidate = None, Candidate(launch.heal.config)
+        elif candidate is None and launch.verdict != "fails":
             candidate = _fitting_config(launch)
         with self._round.clock_stopped():
             launcher = self._card.launcher(captured, candidate, fix) if candidate else None
         if launcher is None:
             raise examined.error or _error_of(launch, captured)
         launcher()
-        if fix and self.timings is not None and index not in self.timings:
+        if (fix or launch.heal) and self.timings is not None and index not in self.timings:
             self.timings[index] = self._card.milliseconds(launcher)
+
+    def _edit_for(self, launch: Launch) -> Fix | None:
+        """Returns the edit that a launch goes on with. Unless one is asked for, that is at most fewer stages."""
+        if self.choice == "heal" or not (self.choice or self._context.task.retiles):
+            return None if launch.heal else launch.fewer_stages
+        chosen: Fix | None = getattr(launch, self.choice or "fix")
+        return chosen or launch.fix
 
     def _shows_at_launch(self, launch: Launch) -> bool:
         """Tells whether loading the kernel says nothing of this outcome."""

@@ -1,4 +1,4 @@
-"""Runs a case with each working setting, compares the result with its torch reference, and times it."""
+"""Runs a case with its heal and each working setting, compares the result with its torch reference, and times it."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,11 +8,11 @@ import torch
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import key_of
 from shmemdoctor.examination.live import Examined
-from shmemdoctor.model import Choice, Execution, Launch, Refusal
+from shmemdoctor.model import Execution, Launch, Refusal
 from shmemdoctor.probe.program.script import case_function
-from shmemdoctor.probe.real_gpu.executor import Executor
+from shmemdoctor.probe.real_gpu.executor import Executor, Remedy
 
-_CHOICES: tuple[Choice, ...] = ("closest", "smallest", "fastest")
+_CHOICES: tuple[Remedy, ...] = ("heal", "closest", "smallest", "fastest")
 
 
 def verify_case(context: Context, executor: Executor) -> None:
@@ -21,8 +21,9 @@ def verify_case(context: Context, executor: Executor) -> None:
         _tensors(case_function(context.task.program, "reference")()),
     )
     for choice in _CHOICES:
-        if choice == "fastest" and not any(one.found.launch.fastest for one in executor.examined.values()):
-            return
+        fixed = [index for index, examined in executor.examined.items() if _is_run(examined, choice)]
+        if not fixed and choice != "heal":  # that first run is also the one of a case that fits
+            continue
         executor.choice, executor.timings = choice, None
         try:
             error, correct = _compare(_tensors(run()), expected, *context.task.tolerance)
@@ -30,12 +31,11 @@ def verify_case(context: Context, executor: Executor) -> None:
             if any(one.error is refusal and one.found.launch.is_refused for one in executor.examined.values()):
                 return  # the case has failed as predicted, and no setting avoids that
             raise
-        fixed = [index for index, examined in executor.examined.items() if _was_run(examined, choice)]
         if not correct:
-            setting = f"its {choice} setting" if fixed else "its own setting"
+            setting = "its own setting" if not fixed else "its heal" if choice == "heal" else f"its {choice} setting"
             context.gap("wrong-result", f"with {setting} the case differs from its reference by {error:.3g}")
         if not fixed:
-            return
+            continue
         timings: dict[int, float] = {}
         executor.timings = timings
         run()
@@ -44,14 +44,19 @@ def verify_case(context: Context, executor: Executor) -> None:
             executor.publish(index, _with_execution(executor.examined[index].found.launch, choice, execution))
 
 
-def _was_run(examined: Examined, choice: Choice) -> bool:
-    """A graph of `torch.compile` is compiled once, with its closest setting."""
-    fix = getattr(examined.found.launch, choice)
-    is_known = fix is not None and key_of(fix) in examined.candidates
-    return is_known and (choice == "closest" or not examined.found.launch.generated)
+def _is_run(examined: Examined, choice: Remedy) -> bool:
+    """A graph of `torch.compile` is compiled once, with its heal."""
+    launch = examined.found.launch
+    if choice == "heal":
+        return launch.heal is not None
+    fix = getattr(launch, choice)
+    return fix is not None and key_of(fix) in examined.candidates and not launch.generated
 
 
-def _with_execution(launch: Launch, choice: Choice, execution: Execution) -> Launch:
+def _with_execution(launch: Launch, choice: Remedy, execution: Execution) -> Launch:
+    if choice == "heal":
+        heal = replace(launch.heal, execution=execution) if launch.heal and execution.correct else None
+        return replace(launch, heal=heal, unhealed=None if heal else "it gives a wrong result on the GPU")
     fix = getattr(launch, choice)
     if execution.correct:
         changes: dict[str, Any] = {choice: replace(fix, evidence="executed", execution=execution)}

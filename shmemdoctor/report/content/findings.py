@@ -91,15 +91,25 @@ class Finding:
 
     @property
     def answer(self) -> str:
+        if all(one.launch.heal for one in self.deciding):
+            return f"run heals it; edit: {self._edit}" if self.has_fix else "run heals it"
+        return self._edit
+
+    @property
+    def _edit(self) -> str:
         if self.launch.verdict == "broken" and not self.has_fix:
             return "it does not compile"
         if self.has_one_answer:
             return answer_of(self.launch)
-        return f"the fix depends on the {self.varies_by}{', and some have none' * bool(self.stuck)}"
+        return f"the change depends on the {self.varies_by}{', and some have none' * bool(self.stuck)}"
 
     @property
     def has_fix(self) -> bool:
         return any(one.launch.fix for one in self.deciding)
+
+    @property
+    def has_heal(self) -> bool:
+        return any(one.launch.heal for one in self.deciding)
 
     @property
     def stuck(self) -> list[Variant]:
@@ -187,6 +197,8 @@ def answer_of(launch: Launch) -> str:
         return _FITS
     if launch.remedy or launch.search == "skipped":
         return launch.remedy or "no fix was searched for"
+    if launch.heal:
+        return "no edit; run heals it"
     return "only its author can fix it" if launch.author_fix else "no fix was found"
 
 
@@ -211,6 +223,8 @@ def _kind_of(variant: Variant) -> Hashable:
 def _is_covered(launch: Launch, leader: Launch) -> bool:
     """Tells whether a reader loses no warning if only the leader is shown."""
     if (launch.required or 0) > (leader.required or 0) or launch.remedy != leader.remedy:
+        return False
+    if bool(launch.heal) != bool(leader.heal):
         return False
     if launch.fix and leader.fix:
         return not (advice.doubts_of(launch.fix) or advice.doubts_of(leader.fix))

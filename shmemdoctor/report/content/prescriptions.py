@@ -1,33 +1,42 @@
 """Decides what a finding tells the reader to do, in an order that every format keeps."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import get_args
 
 from shmemdoctor.model import Evidence, Fix, Launch
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.content.findings import Finding, Variant
+from shmemdoctor.report.content.heals import MOST_SHOWN, Passage, command_for, heal_passages, some, unhealed_passages
 
 WAYS_OUT = ("half-precision-fits", "unsearched", "untried-tiles", "fits-elsewhere")
-_MOST_SHOWN = 3
-
-
-class Passage(NamedTuple):
-    kind: Literal["answer", "plain", "warning", "code", "table"]
-    """Code is never wrapped. A table stands for the finding's own, and may have a sentence that can replace it."""
-    text: str = ""
 
 
 def prescription_of(finding: Finding, *, with_command: bool = True) -> list[Passage]:
+    """The heal comes first, since it needs no evidence. The edit follows as the way to more speed."""
+    heal = list(heal_passages(finding, with_command=with_command))
+    edit = _edit_passages(finding, with_command=with_command)
+    if heal and edit:
+        edit[0] = edit[0]._replace(label="faster" if _is_edit_faster(finding) else "edit")
+    return [*heal, *edit, *unhealed_passages(finding)]
+
+
+def _is_edit_faster(finding: Finding) -> bool:
+    launches = [one.launch for one in finding.deciding]
+    pairs = [(launch.heal, launch.fix) for launch in launches if launch.heal and launch.fix]
+    return any(heal.swapped or (fix.speed and fix.speed.gain > 1) for heal, fix in pairs)
+
+
+def _edit_passages(finding: Finding, *, with_command: bool) -> list[Passage]:
     launch = finding.launch
     if launch.verdict != "fails" and not finding.has_fix:
         curable = [one for one in finding.variants if any(config.fits for config in one.launch.configs)]
         if launch.verdict != "broken" or not curable:
             return []
-        where = "" if len(curable) == len(finding.variants) else f" {_some([finding.caption(one) for one in curable])}."
+        where = "" if len(curable) == len(finding.variants) else f" {some([finding.caption(one) for one in curable])}."
         text = "Remove the config that does not compile. It ends the whole autotune, though others fit."
         return [Passage("answer", text), *([Passage("warning", f"That is enough only here:{where}")] if where else [])]
     found = list(_one_answer(finding) if finding.has_one_answer else _several_answers(finding))
-    found += how_to_apply([finding]) if with_command else []
+    found += _without_heals([finding]) if with_command else []
     found += _edits_of(launch.fix) if finding.has_one_answer and launch.fix else _edits_for_each(finding)
     remedies = dict.fromkeys(one.launch.remedy for one in finding.deciding if one.launch.fix and one.launch.remedy)
     found += [Passage("warning", f"The driver then refuses the launch: {remedy}") for remedy in remedies]
@@ -41,26 +50,39 @@ def fix_of(fix: Fix, launch: Launch, purpose: str = "") -> list[Passage]:
 
 
 def how_to_apply(findings: Sequence[Finding]) -> list[Passage]:
-    """Says how to get these fixes with no edit, if that can be done, and what would still fail."""
-    pairs = [(finding, one) for finding in findings for one in finding.deciding]
-    if not (ready := [one.launch for _, one in pairs if _has_recipe(one.launch)]):
+    """Says how to get past these failures with no change to the source, and what would still fail."""
+    if steps := _without_heals(findings):
+        return steps
+    if not any(finding.has_heal for finding in findings):
         return []
-    run, can_be_healed = findings[0].runs[0], all(map(_can_be_healed, ready))
+    opening = Passage("plain", "To have them healed, start the program on the GPU like this:")
+    return [opening, *command_for(findings), *_still_failing(findings, lambda launch: launch.heal is not None)]
+
+
+def _without_heals(findings: Sequence[Finding]) -> list[Passage]:
+    """Says how to apply, from outside, the edits of launches that have no heal."""
+    launches = (one.launch for finding in findings for one in finding.deciding)
+    if not (ready := [launch for launch in launches if _has_recipe(launch) and not launch.heal]):
+        return []
+    run = findings[0].runs[0]
     opening = f"To get the {'fix' if len(findings) == 1 else 'fixes'} with no edit"
+    still = _still_failing(findings, lambda launch: launch.heal is not None or _has_recipe(launch))
+    needs_retile = not all(launch.fix is launch.fewer_stages for launch in ready)
+    if not needs_retile and all(launch.language == "tilelang" for launch in ready):
+        return [Passage("plain", f"{opening}, start the program on the GPU like this:"), *command_for(findings), *still]
     if (run.program or "").endswith(".ipynb"):
-        if not can_be_healed:
-            return []
-        text, code = "run this first in the notebook, on the GPU", "import shmemdoctor; shmemdoctor.heal()"
-    elif can_be_healed:
-        text, code = "start the program on the GPU like this", f"shmemdoctor run -- {words.command_text(run)}"
-    else:
-        text = "check again with --write-fixes fixes.toml, and start the program like this"
-        code = f"shmemdoctor run --fixes fixes.toml -- {words.command_text(run)}"
-    left = [
-        f"{finding.title} on {one.names}" for finding, one in pairs if not _has_recipe(one.launch) or one.launch.remedy
-    ]
-    still = [Passage("warning", f"That still leaves a failure of {_some(left)}.")] if left else []
-    return [Passage("plain", f"{opening}, {text}:"), Passage("code", code), *still]
+        return []
+    flags = "--retile --write-fixes" if needs_retile else "--write-fixes"
+    text = f"{opening}, check again with {flags} fixes.toml, and start the program like this:"
+    command = f"shmemdoctor run --fixes fixes.toml -- {words.command_text(run)}"
+    return [Passage("plain", text), Passage("code", command), *still]
+
+
+def _still_failing(findings: Sequence[Finding], is_served: Callable[[Launch], bool]) -> list[Passage]:
+    pairs = [(finding, one) for finding in findings for one in finding.deciding]
+    stuck = [(finding, one) for finding, one in pairs if one.launch.remedy or not is_served(one.launch)]
+    left = [f"{finding.title} on {one.names}" for finding, one in stuck]
+    return [Passage("warning", f"That still leaves a failure of {some(left)}.")] if left else []
 
 
 def others_text(finding: Finding, *, with_alternatives: bool = True) -> str:
@@ -99,18 +121,18 @@ def _several_answers(finding: Finding) -> Iterator[Passage]:
     yield Passage("table")
     fixes = [one.launch.fix for one in finding.deciding if one.launch.fix]
     if any(fix.basis in ("test", "vouched", "unchecked", None) for fix in fixes):
-        yield Passage("warning", "Not every change is shown to keep the result: --verbose says what each rests on.")
-    elif fixes:
-        yield Passage("plain", "The result stays the same with each of these changes.")
+        yield Passage("warning", "Not every change has evidence from the code: --verbose says what each rests on.")
+    elif not all(fix.has_only_fewer_stages for fix in fixes):
+        yield Passage("plain", "Run your tests to confirm each change. --verbose has the evidence for it.")
     if speeds := {fix.speed.method for fix in fixes if fix.speed and fix.speed.gain > 1}:
         text = f"They were chosen for their {words.listed(sorted(speeds))} speed; --prefer closest changes less."
         yield Passage("plain", text)
     yield from _portable(finding)
     yield from _sizes(finding)
     stuck = finding.stuck
-    for alike in words.grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:_MOST_SHOWN]:
+    for alike in words.grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:MOST_SHOWN]:
         yield Passage(
-            "plain", f"{_some([finding.caption(one) for one in alike])}: {advice.no_fix_text(alike[0].launch)}"
+            "plain", f"{some([finding.caption(one) for one in alike])}: {advice.no_fix_text(alike[0].launch)}"
         )
     yield from _ways_out(finding, stuck[0]) if stuck else ()
 
@@ -137,7 +159,7 @@ def _portable(finding: Finding) -> Iterator[Passage]:
                 where = f"{f'launch {which} on' if which else 'on'} {where}"
                 is_said = finding.has_one_answer and fix is launch.fix
                 texts.append(f"The fix fits {where}." if is_said else f"One setting fits {where}: {change}.")
-    return (Passage("plain", text) for text in list(dict.fromkeys(texts))[:_MOST_SHOWN])
+    return (Passage("plain", text) for text in list(dict.fromkeys(texts))[:MOST_SHOWN])
 
 
 def _ways_out(finding: Finding, variant: Variant) -> Iterator[Passage]:
@@ -168,12 +190,12 @@ def _edits_for_each(finding: Finding) -> list[Passage]:
 
     fixed = [one for one in finding.deciding if one.launch.fix and one.launch.fix.edits]
     groups, found = words.grouped(fixed, kind), []
-    for group in groups[:_MOST_SHOWN]:
+    for group in groups[:MOST_SHOWN]:
         launch, runs = group[0].launch, [run for one in group for run in one.runs]
         which = finding.which(launch, runs[0])
         opening = f"The edit for {Variant(launch, runs).names}{which and f', launch {which},'} is"
         found += _edits_of(launch.fix, opening) if launch.fix else []
-    found += [Passage("plain", "--verbose shows the other edits.")] if groups[_MOST_SHOWN:] else []
+    found += [Passage("plain", "--verbose shows the other edits.")] if groups[MOST_SHOWN:] else []
     if not finding.runs[0].tests and any(one.launch.fix and one.launch.fix.wiring for one in fixed):
         found.append(Passage("plain", "--write-patch FILE writes such edits as one diff, where it safely can."))
     return found
@@ -190,16 +212,3 @@ def _for_the_author(finding: Finding) -> list[Passage]:
 
 def _has_recipe(launch: Launch) -> bool:
     return bool(launch.fix and launch.fix.recipe)
-
-
-def _can_be_healed(launch: Launch) -> bool:
-    """`run` has no `--tune`, does not follow Helion's open search, and ends with a compiler that aborts."""
-    is_open_search = launch.language == "helion" and launch.autotuned and len(launch.configs) == 1  # its default
-    is_tuned = launch.fix is not None and launch.fix.basis in ("test", "vouched")
-    return launch.verdict == "fails" and not (is_tuned or is_open_search)
-
-
-def _some(names: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _MOST_SHOWN
-    return "; ".join(distinct[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")

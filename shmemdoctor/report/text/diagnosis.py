@@ -6,7 +6,7 @@ from shmemdoctor.model import Launch, Run
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.content import prescriptions
 from shmemdoctor.report.content.findings import Finding, Table, Variant
-from shmemdoctor.report.content.prescriptions import Passage
+from shmemdoctor.report.content.heals import Passage
 from shmemdoctor.report.page import ARROW, NOTE, Page, style_of
 from shmemdoctor.report.text import memory_map
 
@@ -48,14 +48,18 @@ def draw_passages(
     page: Page, passages: Sequence[Passage], table: Table | None = None, label: tuple[str, str] = _FIX
 ) -> None:
     margin = 2 + len(label[0])
-    for number, (kind, text) in enumerate(passages):
-        if kind == "code":
+    for number, (kind, text, own_label) in enumerate(passages):
+        if kind == "code" and not number:
+            page.verbatim("  ", label, (text, "bold cyan"))
+        elif kind == "code":
             page.verbatim(" " * (margin + 2), (text, "cyan"))
         elif kind == "table" and table and not text:
             rows = [[_stacked(cell) for cell in row] for row in table.rows]
             page.table(table.header, rows, right=table.figures, indent=margin)
             if table.omitted:
                 page.line((f"and {table.omitted} more, which --verbose shows below", "dim"), indent=margin)
+        elif own_label:
+            page.line((text, _STYLES.get(kind, "")), indent=2, label=(f"{own_label}: ", label[1]), hang=margin)
         elif text:
             page.line((text, _STYLES.get(kind, "")), indent=2, label=" " * len(label[0]) if number else label)
 
@@ -93,6 +97,8 @@ def _draw_variant(page: Page, finding: Finding, variant: Variant, *, in_full: bo
     for cause in launch.causes:
         if cause.code not in said and (verbose or cause.code != "fails-next" or launch.resource != "shared_memory"):
             page.line(cause.message, indent=2, label=(f"note[{cause.code}]: ", NOTE[1]))
+    if launch.heal and launch.verdict == "fits":
+        page.line(advice.heal_text(launch, with_space=len(variant.runs) == 1), indent=2, label=("healed: ", "bold"))
     if launch.problem:
         stage = f" (in the {launch.problem.stage} stage)" if launch.problem.stage else ""
         first, _, rest = launch.problem.message.partition("\n")

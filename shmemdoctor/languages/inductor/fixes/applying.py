@@ -1,9 +1,8 @@
-"""Holds the options that this process adds to what it compiles, from a fixes file, from heals, or on trial."""
+"""Holds the options that this process adds to what it compiles, from a fixes file or on trial."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from shmemdoctor.analysis.options import merged
 from shmemdoctor.files.fixes import Entry
@@ -13,14 +12,11 @@ from shmemdoctor.languages.inductor.provenance import Graph, digest_of
 from shmemdoctor.languages.triton.compat.target import TRITON_VERSION, current_arch
 from shmemdoctor.model import Paste, Setting
 
-T = TypeVar("T")
-
 
 class Fixes:
     def __init__(self) -> None:
         self.pastes: Sequence[Paste] = ()
         self.stored: Sequence[Entry] = ()
-        self.heals: list[Entry] = []
         self.on_stale: Callable[[str], object] = lambda text: _say(f"warning: {text}")
         self._told: set[object] = set()
 
@@ -32,18 +28,6 @@ class Fixes:
 
     def for_kernel(self, name: str, signature: str) -> Setting:
         return self._found(name, signature)
-
-    def tried(self, entries: Sequence[Entry], attempt: Callable[[], T], helps: Callable[[T], bool]) -> tuple[T] | None:
-        """Compiles with these heals too, and keeps them only if they help."""
-        if not (new := [entry for entry in entries if entry not in self.heals]):
-            return None
-        before, self.heals = self.heals, [*self.heals, *new]
-        is_kept = False
-        try:
-            is_kept = helps(result := attempt())
-        finally:
-            self.heals = self.heals if is_kept else before
-        return (result,) if is_kept else None
 
     @contextlib.contextmanager
     def sparing_the_program(self) -> Iterator[None]:
@@ -59,11 +43,12 @@ class Fixes:
         stored = [entry for entry in self._current(name) if entry.recipe.original == signature]
         for entry in stored:
             self._once(entry.launch, _say, f"applied {entry.change} to {_subject(name)}")
-        heals = (entry for entry in self.heals if (entry.recipe.kernel, entry.recipe.original) == (name, signature))
-        return merged(entry.recipe.config for entry in (*stored, *heals))
+        return merged(entry.recipe.config for entry in stored)
 
     def _current(self, name: str) -> Iterable[Entry]:
-        own = [entry for entry in self.stored if entry.recipe.kernel == name]
+        # Inductor tries one stage by itself, so a heal exists just where swap does.
+        own = [one for one in self.stored if one.recipe.kernel == name]
+        own = [one for one in own if not (one.heal_first and one.arch.startswith("sm_"))]
         here = (internals.VERSION, TRITON_VERSION, current_arch()) if own else None
         current = [entry for entry in own if (entry.recipe.source, entry.triton, entry.arch) == here]
         if here and not current:

@@ -4,6 +4,7 @@ Working out a launch's specialization at every launch would cost more than the l
 private copy of the JIT function that compiles only what was admitted, and Triton's own cache remembers the decision.
 """
 
+import functools
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -16,9 +17,12 @@ from shmemdoctor.languages.triton.compat.launcher.layers import Call, OtherLaunc
 from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.compat.target import arch_of
 from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.healing import healing_of
 from shmemdoctor.languages.triton.source.identity import specialization_of
 from shmemdoctor.languages.triton.structure.retiling import Retiling
 from shmemdoctor.model import Device, Footprint
+
+_descend = functools.partial(descend, runs_hook=False)  # the author's hook may change the real tensors
 
 
 class UndecidedError(Exception):
@@ -65,18 +69,16 @@ class Admission:
         """Returns what the change means for this call, or None if it is refused. The call may use `configs`."""
         recipe, changes = self._recipe, {name: int(value or 0) for name, value in self._recipe.change.items()}
         is_read = recipe.reach != "launch"  # an entry of format 1 was not made from the kernel's code
-        retiling = Retiling.of(lambda some: descend(call, base, some), changes) if is_read else Retiling(())
-        changed = self._request(descend(call, base, changes))
+        retiling = Retiling.of(lambda some: _descend(call, base, some), changes) if is_read else Retiling(())
+        changed = self._request(_descend(call, base, changes))
         is_own = specialization_of(changed).startswith(recipe.specialization)
         is_admitted = is_own and arch_of(changed.target) == self._entry.arch
-        if (
-            not is_own
-            and recipe.reach == "kernel"
-            and (self._is_taken(call, configs) or not self._fails(call, configs))
-        ):
+        is_other = not is_own and recipe.reach == "kernel"
+        is_needless = is_other and (self._is_taken(call, configs) or not self._fails(call, configs))
+        if is_needless or (self._entry.heal_first and self._has_heal(call, base)):
             self.function.shmemdoctor_admitted[specialization_of(changed)] = False
             return None
-        if not is_own and recipe.reach == "kernel" and arch_of(changed.target) == self._entry.arch:
+        if is_other and arch_of(changed.target) == self._entry.arch:
             is_pure = not retiling.objections and retiling.doubts <= set(recipe.tested)
             is_admitted = is_pure and changed.dtypes == recipe.dtypes and self._works(changed)
         self.function.shmemdoctor_admitted[specialization_of(changed)] = is_admitted
@@ -97,23 +99,30 @@ class Admission:
         raise OtherLaunchError
 
     def _is_taken(self, call: Call, configs: Sequence[Any]) -> bool:
-        written = (self._request(descend(call, config, {})) for config in configs)
+        written = (self._request(_descend(call, config, {})) for config in configs)
         return bool(self.taken) and any(specialization_of(request).startswith(self.taken) for request in written)
 
     def _fails(self, call: Call, configs: Sequence[Any]) -> bool:
         """Tells whether the launch as written would fail: with every config, or by crashing the compiler with one."""
-        requests = (self._request(descend(call, config, {})) for config in configs)
+        requests = (self._request(_descend(call, config, {})) for config in configs)
         if not self._recipe.crashes:
             return not any(map(self._works, requests))
         footprints = [self._footprint(request) for request in requests]
         is_broken = any(one.problem and one.problem.kind in ("error", "crash") for one in footprints)
         return is_broken or not any(fits(one, self._device()) for one in footprints)
 
+    def _has_heal(self, call: Call, config: Any) -> bool:
+        healing = healing_of(self._compilation(self._request(_descend(call, config, {}))), self._device(), None)
+        return healing is not None and self._measure(healing, "binary").heal is not None
+
+    def _compilation(self, request: Request) -> TritonCompilation:
+        return TritonCompilation.keyed(request, getattr(request.target, "warp_size", 32), uuid.uuid4().hex)
+
     def _works(self, request: Request) -> bool:
         return fits(self._footprint(request), self._device())
 
     def _footprint(self, request: Request) -> Footprint:
-        compilation = TritonCompilation.keyed(request, getattr(request.target, "warp_size", 32), uuid.uuid4().hex)
+        compilation = self._compilation(request)
         footprint = self._measure(compilation, "allocation")
         is_enough = not self._recipe.crashes or not fits(footprint, self._device())
         return footprint if is_enough else self._measure(compilation, "binary")

@@ -19,6 +19,7 @@ from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.triton.compat import requests
 from shmemdoctor.languages.triton.compat.launcher.layers import OtherLaunchError, layers_of
 from shmemdoctor.languages.triton.compat.target import current_arch
+from shmemdoctor.languages.triton.fixes import heuristics
 from shmemdoctor.languages.triton.fixes.admission import guard, is_guarded
 from shmemdoctor.languages.triton.fixes.override import Override
 from shmemdoctor.languages.triton.source.identity import identity_of
@@ -42,7 +43,7 @@ def install_fixes(entries: Sequence[Entry], measure: Measure, on_stale: Callable
             file = os.path.basename(function.fn.__code__.co_filename)
             place = function.__name__, file, len(wrappers)
             if own := [e for e in entries if (e.recipe.kernel, e.recipe.file, e.recipe.layers) == place]:
-                _divert(layer, own, measure, on_stale or warn, _tell_of)
+                _divert(layer, own, measure, on_stale or warn)
 
     def created(initialise: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> None:
         initialise(layer, *arguments, **keywords)
@@ -56,15 +57,6 @@ def install_fixes(entries: Sequence[Entry], measure: Measure, on_stale: Callable
             adopt(existing)
 
 
-def install_heals(layer: Any, entries: list[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> None:
-    """These take the place of the kernel's earlier heals, which a veto may have ruled out since."""
-    _guard_admissions()
-    ways = vars(layer).setdefault("shmemdoctor_ways", [])  # all stay alive, since a CUDA graph may hold their kernels
-    ways.append(layer.run)
-    layer.run = ways[0]
-    _divert(layer, entries, measure, lambda _: None, on_use)
-
-
 @functools.cache
 def _guard_admissions() -> None:
     _active.enter_context(requests.intercept(guard, is_guarded))
@@ -74,20 +66,14 @@ def _tell_of(entry: Entry) -> None:
     say(f"{entry.recipe.kernel} is launched with {entry.change}")
 
 
-def _divert(
-    layer: Any,
-    entries: list[Entry],
-    measure: Measure,
-    on_stale: Callable[[str], object],
-    on_use: Callable[[Entry], object],
-) -> None:
+def _divert(layer: Any, entries: list[Entry], measure: Measure, on_stale: Callable[[str], object]) -> None:
     original = layer.run
     overrides: list[Override] | None = None
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         nonlocal overrides
         if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
-            overrides = _overrides(layer, _current(layer, entries, on_stale), measure, on_use)
+            overrides = _overrides(layer, _current(layer, entries, on_stale), measure)
         # An entry that was found for these very constexprs goes before one that only reaches them.
         for is_exact in (True, False):
             for override in overrides:
@@ -101,14 +87,14 @@ def _divert(
                 on_stale(override.admission.complaints.pop())
         return original(*arguments, **keywords)
 
-    layer.run = run
+    layer.run = heuristics.one_launch()(run) if heuristics.remember_answers(layer) else run
 
 
-def _overrides(layer: Any, entries: list[Entry], measure: Measure, on_use: Callable[[Entry], object]) -> list[Override]:
+def _overrides(layer: Any, entries: list[Entry], measure: Measure) -> list[Override]:
     """A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other."""
     overrides = []
     for entry in sorted(entries, key=_share_of_tiles, reverse=True):
-        overrides.append(Override(layer, entry, measure, on_use))
+        overrides.append(Override(layer, entry, measure, _tell_of))
         others = (one.recipe for one in entries if one.recipe.original != entry.recipe.original)
         overrides[-1].admission.taken = tuple(one.original for one in others if one.reach == "kernel")
     return overrides
@@ -120,5 +106,7 @@ def _share_of_tiles(entry: Entry) -> float:
 
 
 def _current(layer: Any, entries: list[Entry], on_stale: Callable[[str], object]) -> list[Entry]:
+    """A stale entry that is healed first loses nothing, since a heal serves any source, GPU and Triton."""
     arch, source = current_arch(), identity_of(layers_of(layer)[-1]).digest
-    return current_entries(entries, arch, "Triton", triton.__version__, source.startswith, on_stale)
+    tell = (lambda _: None) if all(entry.heal_first for entry in entries) and arch.startswith("sm_") else on_stale
+    return current_entries(entries, arch, "Triton", triton.__version__, source.startswith, tell)

@@ -65,6 +65,8 @@ class Override:
         self._grids: dict[object, bool] = {}
         self._surviving: dict[str, list[Any]] = {}
         self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
+        self._resets = bool(self._tuner and tuning.resets(self._tuner))
+        self._before_run = getattr(function, "pre_run_hooks", [])
 
     def matches(self, arguments: tuple[Any, ...], keywords: dict[str, Any], is_exact: bool) -> bool:
         """Tells whether the call has the author's values, and with `is_exact` the fixed launch's other constexprs."""
@@ -73,31 +75,56 @@ class Override:
         return self._was.holds(arguments, keywords) and self._when.holds(arguments, keywords) == is_exact
 
     def launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The author's hooks may change tensors, so they run once it is sure that this entry takes the launch."""
+        has_hook = bool(self._base and self._base.pre_hook)
+        if has_hook and any(hasattr(value, "block_shape") for value in (*arguments, *keywords.values())):
+            self._reset(arguments, keywords)
+            self._route.follow(arguments, keywords)  # the hook sets the descriptors, on which the decision depends
+            has_hook = False
+        if not (has_hook or self._resets or self._before_run):
+            return self._decided(arguments, keywords, is_dry=False)
+        self._decided(arguments, keywords, is_dry=True)
+        self._reset(arguments, keywords)
+        return self._launch(arguments, keywords, runs_hook=has_hook)
+
+    def _reset(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if self._resets:
+            changed, final = self._route.follow(arguments, keywords, runs_hook=False)
+            tuning.reset_if_new(self._tuner, arguments, Call(self._function, changed, final).named)
+
+    def _decided(self, arguments: tuple[Any, ...], keywords: dict[str, Any], *, is_dry: bool) -> Any:
         try:
-            return self._launch(arguments, keywords)
+            return self._launch(arguments, keywords, is_dry=is_dry)
         except UndecidedError:
             call = Call(self._layer, arguments, keywords)
-            changed, final = self._route.follow(arguments, keywords)
+            changed, final = self._route.follow(arguments, keywords, runs_hook=False)
             key = self._key(layers.bound_arguments(Call(self._function, changed, final)))
             retiling = self.admission.decide(
                 call, self._base, self._configs(arguments, final) if self._tuner else [None]
             )
             self._retilings[key] = retiling or self._retilings.get(key)
-        return self._launch(arguments, keywords)
+        return self._launch(arguments, keywords, is_dry=is_dry)
 
-    def _launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _launch(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], *, is_dry: bool = False, runs_hook: bool = False
+    ) -> Any:
+        """A dry launch only shows whether the entry takes it."""
         recipe = self._recipe
         if recipe.sizes and recipe.sizes != sizes_of(
-            layers.descend(Call(self._layer, arguments, keywords), self._base, {})
+            layers.descend(Call(self._layer, arguments, keywords), self._base, {}, runs_hook=False)
         ):
             raise OtherLaunchError
-        changed, final = self._route.follow(arguments, keywords)
+        changed, final = self._route.follow(arguments, keywords, runs_hook=runs_hook)
         if recipe.grid_follows and not self._grid_follows(changed, final):
             raise OtherLaunchError
         if self._prunes and config_keywords(self._base) not in map(config_keywords, self._configs(arguments, final)):
             raise OtherLaunchError
         if self._regrids:
             final["grid"] = functools.partial(self._grid, final["grid"])
+        if is_dry:
+            return self._try(changed, final)
+        for hook in self._before_run:
+            hook(*changed, **{name: value for name, value in final.items() if name not in ("grid", "warmup")})
         kernel = self._function.run(*changed, **final)
         if kernel is REFUSED:  # a warm-up, which launches nothing
             raise OtherLaunchError
@@ -111,6 +138,12 @@ class Override:
                 functools.partial(self._grid_of_handle, {k: named[k] for k in self._constexprs if k in named}),
             )
         return kernel
+
+    def _try(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if self._function.run(*arguments, **{**keywords, "warmup": True}) is REFUSED:
+            raise OtherLaunchError
+        if self._regrids and not keywords.get("warmup"):
+            layers.grid_of(Call(self._function, arguments, keywords))  # a grid that cannot be converted refuses it too
 
     def _key(self, bound: Mapping[str, Any]) -> object:
         key = tuple(map(bound.get, self._constexprs))

@@ -16,7 +16,7 @@ from typing import Any
 from triton._C import libtriton
 
 from shmemdoctor.analysis.memory_map import completed
-from shmemdoctor.languages.triton.compat.compiler.early_stop import Progress, module_figure, run_passes
+from shmemdoctor.healing.early_stop import Progress, module_figure, run_passes
 from shmemdoctor.languages.triton.compat.compiler.ir_text import VALUE, Listing, Operation, without_locations
 from shmemdoctor.model import Buffer
 

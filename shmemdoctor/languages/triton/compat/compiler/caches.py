@@ -19,7 +19,6 @@ _SAMPLE = 1 << 18
 _ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
 _COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
 _WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
-users_folder: list[str] = []
 
 
 def use_folder(folder: str) -> None:
@@ -30,12 +29,6 @@ def use_folder(folder: str) -> None:
     if knobs := getattr(triton, "knobs", None):
         knobs.cache.dir = folder
         knobs.cache.manager_class = None
-
-
-def keep_binaries() -> None:
-    """From now on a binary goes to the user's own cache, where the program that waits for it finds it."""
-    knobs, chosen = getattr(triton, "knobs", None), os.environ.get("TRITON_CACHE_DIR")
-    users_folder[:] = [str(knobs.cache.dir if knobs else chosen or triton.runtime.cache.default_cache_dir())]
 
 
 def skip_build_hash() -> None:

@@ -9,18 +9,18 @@ from typing import Any
 from triton.runtime.jit import JITFunction
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.compat.launcher.tuning import wrap_with_subclasses
 
 
 def private_copy(function: Any) -> Any:
-    """Returns the same kernel with an empty cache."""
+    """Returns the same kernel with an empty cache, and without the hooks that its author runs before each launch."""
     twin = copy.copy(function)
     vars(twin).pop("run", None)
-    forget_kernels(twin)
+    twin.pre_run_hooks = []
+    _forget_kernels(twin)
     return twin
 
 
-def forget_kernels(function: Any) -> None:
+def _forget_kernels(function: Any) -> None:
     """The old cache is kept alive, since a kernel unloads itself when it is freed, and a fork must not do that."""
     if hasattr(function, "device_caches"):  # from 3.3
         function.old_caches, function.device_caches = function.device_caches, defaultdict(function.create_binder)
@@ -42,4 +42,4 @@ def wrap_run(patches: Monkeypatches, wrapper: Callable[..., Any]) -> None:
     if hasattr(JITFunction, "_make_launcher"):  # 2.1 generates one for each kernel
         patches.wrap(JITFunction, "_make_launcher", make_wrapped)
     else:
-        wrap_with_subclasses(patches, JITFunction, {"run": wrapper})
+        patches.wrap_with_subclasses(JITFunction, {"run": wrapper})

@@ -70,7 +70,9 @@ class Route:
                 chosen = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
                 self._steps.append(({}, chosen, config.pre_hook))
 
-    def follow(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def follow(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], *, runs_hook: bool = True
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         keywords = keywords.copy()
         for name, position, value in self._changes:
             if position < len(arguments):
@@ -81,7 +83,7 @@ class Route:
             keywords.update(chosen)
             if hook or heuristics:
                 named = dict(zip(self._names, arguments, strict=False), **keywords)
-                if hook:
+                if hook and runs_hook:
                     hook(named)
                 for name, heuristic in heuristics.items():
                     if name not in self._changed:
@@ -95,9 +97,9 @@ class OtherLaunchError(Exception):
     """The launch is not the one that a fix was made for."""
 
 
-def descend(call: Call, config: Any, changes: Mapping[str, Any]) -> Call:
+def descend(call: Call, config: Any, changes: Mapping[str, Any], *, runs_hook: bool = True) -> Call:
     route = Route(call.layer, config, changes)
-    return Call(route.function, *route.follow(call.arguments, call.keywords))
+    return Call(route.function, *route.follow(call.arguments, call.keywords, runs_hook=runs_hook))
 
 
 def origin_of(call: Call, config: Any, name: str) -> Literal["config", "heuristic", "call"]:

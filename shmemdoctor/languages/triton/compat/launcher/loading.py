@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 
+from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.compat.target import target_of
@@ -18,22 +19,19 @@ def aim_driver(patches: Monkeypatches, device: Device) -> None:
     patches.set(driver, "get_current_target", lambda: target_of(device))
     if device.local_index is None:
         real = functools.cache(driver.utils.get_device_properties)
-        patches.set(
-            driver.utils, "get_device_properties", lambda _: {**real(0), "max_shared_mem": device.shared_memory}
-        )
 
+        def properties(_index: int) -> dict[str, Any]:
+            return {**real(0), "max_shared_mem": device.shared_memory, REAL_LIMIT: real(0)["max_shared_mem"]}
 
-def load_from_ptx(compiled: Any) -> None:
-    """The driver takes PTX where it takes a binary, and compiles it for the card that it has."""
-    compiled.kernel = compiled.asm["ptx"].encode()
+        patches.set(driver.utils, "get_device_properties", properties)
 
 
 def load_all_from_ptx(patches: Monkeypatches) -> None:
-    """This is done at loading, since a kernel from one of Inductor's workers is not made in this process."""
+    """The driver takes PTX where it takes a binary, and compiles it for the card that it has."""
 
     def load(initialise: Any, compiled: Any) -> None:
         if getattr(compiled, "module", None) is None:
-            load_from_ptx(compiled)
+            compiled.kernel = compiled.asm["ptx"].encode()
         initialise(compiled)
 
     patches.wrap(triton.compiler.CompiledKernel, "_init_handles", load)

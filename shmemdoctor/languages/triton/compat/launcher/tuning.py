@@ -1,38 +1,12 @@
 """Reaches into the autotuner's private parts."""
 
 import copy
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-
 OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
-
-
-def wrap_with_subclasses(patches: Monkeypatches, base: type, wrappers: dict[str, Callable[..., Any]]) -> None:
-    """Wraps the methods in `base` and in every subclass that overrides them, now or later."""
-
-    def wrap(kind: type) -> None:
-        for name, wrapper in wrappers.items():
-            if name in vars(kind) or (kind is base and hasattr(base, name)):
-                patches.wrap(kind, name, wrapper)
-
-    def on_subclass(kind: Any, /, **keywords: Any) -> None:
-        super(base, kind).__init_subclass__(**keywords)  # type: ignore[arg-type]
-        wrap(kind)
-
-    for kind in dict.fromkeys(_family(base)):
-        wrap(kind)
-    patches.set(base, "__init_subclass__", classmethod(on_subclass))
-
-
-def _family(kind: Any) -> Iterator[type]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _family(child)
 
 
 def changed_config(base: Any, change: dict[str, Any]) -> Any:
@@ -63,3 +37,19 @@ def tuning_key(tuner: Autotuner, named: dict[str, Any]) -> str:
     values = [named[name] for name in key_names(tuner) if name in named]
     dtypes = [named[name].dtype for name in tuner.arg_names if hasattr(named.get(name), "dtype")]
     return repr([id(tuner), [id(value) if hasattr(value, "data_ptr") else value for value in values], dtypes])
+
+
+def reset_if_new(tuner: Autotuner, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """An autotuner zeroes its `reset_to_zero` arguments once it has tuned, so at the first launch with each key."""
+    values = [named[name] for name in key_names(tuner) if name in named]
+    dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+    key = (*values, *dtypes)
+    seen = vars(tuner).setdefault("shmemdoctor_keys", set())
+    if key not in tuner.cache and key not in seen:
+        seen.add(key)
+        tuner.pre_hook(arguments if hasattr(tuner, "key_idx") else named, reset_only=True)
+
+
+def resets(tuner: Autotuner) -> bool:
+    has_hook = any(getattr(tuner, name, None) for name in ("reset_to_zero", "reset_idx", "user_defined_pre_hook"))
+    return has_hook and len(tuner.configs) > 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import triton.compiler
 from triton._C import libtriton
 
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.compat.requests import Request
 
 _LOWERING = "add_to_llvmir"
 
@@ -24,14 +24,14 @@ class Allocated(BaseException):
 class Progress:
     """Records how far the compiler has come."""
 
-    on_stage: Callable[[str, Any], object]
+    on_stage: Callable[[str, Any], object] = lambda *_: None
     module: Any = None
     allocation_pass: Callable[[Any], object] | None = None
     """Adds the pass that allocates shared memory to a pass manager."""
 
 
-def watch_stages(patches: Monkeypatches, request: Request, progress: Progress) -> None:
-    backend = type(triton.compiler.make_backend(request.target))
+def watch_stages(patches: Monkeypatches, target: Any, progress: Progress) -> None:
+    backend = type(triton.compiler.make_backend(target))
     add_stages = backend.add_stages
 
     def watched(name: str, stage: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,11 +52,16 @@ def watch_stages(patches: Monkeypatches, request: Request, progress: Progress) -
 def stop_before_lowering(patches: Monkeypatches, progress: Progress) -> None:
     """After the allocation of shared memory only other allocations run, and then `Allocated` is raised.
 
-    Stopping right at that pass would miss tensor memory and the scratch of warp specialization.
+    Stopping right at that pass would miss tensor memory and the scratch of warp specialization. Other threads
+    compile as ever.
     """
+    owner = threading.get_ident()
 
     def hooked(name: str, add: Callable[..., Any]) -> Callable[..., Any]:
         def add_or_skip(manager: Any, *arguments: Any, **options: Any) -> None:
+            if threading.get_ident() != owner:
+                add(manager, *arguments, **options)
+                return
             if name == _LOWERING and progress.allocation_pass:
                 run_passes(manager, progress.module)
                 raise Allocated

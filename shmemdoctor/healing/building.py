@@ -1,0 +1,109 @@
+"""Builds the binary that fits: with fewer stages, then with swap, and then with older matrix instructions.
+
+The result depends only on the kernel, the GPU and the compiler, so every rank builds the same, and so does `check`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program
+from shmemdoctor.healing.room import Room
+from shmemdoctor.healing.store import Built
+from shmemdoctor.model import Choice, Heal
+from shmemdoctor.ptx import UnswappableError, swap
+
+_FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
+_LAST_WITHOUT = 89
+_MOST_OF_A_REASON = 200
+
+
+class UnhealableError(Exception):
+    """No binary of this kernel fits. The message can follow "because"."""
+
+
+def build(program: Program, room: Room, prefer: Choice | None, *, is_broken: bool = False) -> Built:
+    """A program that `is_broken` does not compile at its own depth."""
+    deepest = program.depth - 1 if is_broken else program.depth
+    shallowest = 1 if program.can_be_recompiled else program.depth
+    depths = range(deepest, shallowest - 1, -1)
+    try:
+        return _first_that_fits(Lowering(program), depths, room, prefer)
+    except UnhealableError as error:
+        if is_broken or not _has_older_instructions(program):
+            raise
+        try:
+            return _first_that_fits(Lowering(program, _LAST_WITHOUT), depths, room, prefer)
+        except UnhealableError as second:
+            raise UnhealableError(f"{error}, and with older instructions {second}") from None
+
+
+def _has_older_instructions(program: Program) -> bool:
+    target = program.target
+    return program.can_be_recompiled and target.backend == "cuda" and target.arch >= _FIRST_WITH_PINNED_BUFFERS
+
+
+def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, prefer: Choice | None) -> Built:
+    """Keeps as many stages as fit. Where none do, it swaps at the depth that needs the least."""
+    reasons: list[str] = []
+    measured: Iterable[tuple[int, Need]] = _needs(lowering, depths, reasons)
+    if prefer == "smallest":
+        measured = sorted(measured, key=lambda pair: pair[1])
+    oversized = {}
+    for depth, need in measured:
+        if not room.holds(*need):
+            oversized[depth] = need
+        elif built := _attempt(lowering, depth, room, reasons):
+            return built
+    if oversized:
+        least = min(oversized, key=lambda depth: (oversized[depth].tensor_memory > room.columns, oversized[depth]))
+        if obstacle := _obstacle_to_swap(lowering.program, oversized[least], room):
+            raise UnhealableError(obstacle)
+        if built := _attempt(lowering, least, room, reasons):
+            return built
+    raise UnhealableError(reasons[-1] if reasons else "it has no stages to give up")
+
+
+def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Iterator[tuple[int, Need]]:
+    for depth in depths:
+        try:
+            need = lowering.need(depth)
+        except (RuntimeError, ValueError) as error:  # a pass has failed, or the backend refuses an option
+            reasons.append(_does_not_compile(error))
+        else:
+            yield depth, need
+
+
+def _obstacle_to_swap(program: Program, need: Need, room: Room) -> str | None:
+    if need.tensor_memory > room.columns:
+        return f"it needs at least {need.tensor_memory} columns of tensor memory"
+    if program.target.backend != "cuda":
+        return f"it needs at least {need.shared} B with any stages, and only NVIDIA's GPUs have swap"
+    return None
+
+
+def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
+    try:
+        return _built(lowering, depth, room)
+    except UnswappableError as error:
+        reasons.append(str(error))
+    except (OSError, MemoryError):  # the machine's fault, which says nothing of the kernel
+        raise
+    except Exception as error:  # each release has other classes for its backend's errors
+        reasons.append(_does_not_compile(error))
+    return None
+
+
+def _built(lowering: Lowering, depth: int, room: Room) -> Built:
+    text, metadata = lowering.assembly(depth)
+    swapped = space = 0
+    if metadata["shared"] > room.limit:
+        moved = swap(text, metadata["shared"], room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity)
+        text, swapped, space = moved.ptx, moved.swapped, moved.space
+        metadata = {**metadata, "shared": moved.shared}
+    binary = lowering.binary(Assembly(text, metadata))
+    heal = Heal(metadata["shared"], depth, lowering.program.depth, swapped, space, lowering.is_older)
+    return Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
+
+
+def _does_not_compile(error: Exception) -> str:
+    return f"it does not compile ({' '.join(str(error).split())[:_MOST_OF_A_REASON]})"

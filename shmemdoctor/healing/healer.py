@@ -1,0 +1,160 @@
+"""Decides which overflows are the tool's to heal, and heals them. The compiler's side is loaded only for the first."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shmemdoctor.healing import kernels, telling
+from shmemdoctor.healing.policy import Policy
+from shmemdoctor.source import sites
+
+if TYPE_CHECKING:
+    from shmemdoctor.healing.lowering import Program
+    from shmemdoctor.healing.store import Built
+
+# Code in these places tries several binaries, and goes on without those that fail.
+_CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
+
+
+class _Thread(threading.local):
+    is_choosing = False
+    """Says whether Triton's autotuner is trying a config."""
+    skipped: int | None = None
+    """This is the need of the last kernel that was left to it."""
+    insists_as: str | None = None
+    """Where a chooser has found nothing, this is the name under which its kernels are healed after all."""
+
+
+@dataclass
+class Healer:
+    policy: Policy
+    remembers: bool = True
+    thread: _Thread = field(default_factory=_Thread)
+    _lock: "threading.RLock" = field(default_factory=threading.RLock)
+    _hopeless: set[str] = field(default_factory=set)
+
+    def load(self, kernel: Any, load: Callable[[Any], None]) -> None:
+        """Loads a kernel with Triton's own `load`, after giving it a binary that fits if it needs one."""
+        room = kernels.current_room()
+        if kernels.trouble_of(kernel, room):
+            with self._lock:
+                trouble = kernels.trouble_of(kernel, room)  # another thread may have healed it meanwhile
+                if trouble and not self._load_healed(kernel, trouble, load):
+                    _refuse(kernel, load)
+        load(kernel)
+
+    def recompile(self, source: Any, target: Any, options: dict[str, Any], error: Exception) -> Any:
+        """Returns a kernel with fewer stages in place of one that has failed in the backend, or None."""
+        from shmemdoctor.healing.lowering import Program
+
+        name, kind = kernels.name_of(source), type(error).__name__
+        is_skipped = kind == "PTXASError" and self._is_on_trial()  # any other error ends an autotune
+        if is_skipped or not self.wants(name, kind):
+            return None
+        trouble = f"does not compile ({' '.join(str(error).split())[:200]})"
+        with self._lock:
+            found = self._built(name, trouble, lambda: Program.of_source(source, target, options), is_broken=True)
+        if found is None:
+            return None
+        self._announce(name, *found)
+        return kernels.new_kernel(source, target, found[0])
+
+    def wants(self, kernel: str, error_name: str, name: str | None = None) -> bool:
+        """Tells whether a failure is to be healed. The policy knows the kernel by `name`, if that is another."""
+        from shmemdoctor.source.fallbacks import tries_another_way
+
+        name = name or kernel
+        if self.thread.insists_as or name in self.policy.always:
+            return True
+        if not self.policy.covers(name):
+            return False
+        if tries_another_way(error_name):
+            telling.left_to_caller(kernel, name)
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def insisting(self, name: str) -> Iterator[None]:
+        """Inside this block every overflow is healed, since the chooser that meets it has found nothing that fits."""
+        before, self.thread.insists_as = self.thread.insists_as, name
+        try:
+            yield
+        finally:
+            self.thread.insists_as = before
+
+    def _is_on_trial(self) -> bool:
+        if self.thread.insists_as:
+            return False
+        paths = (frame.f_code.co_filename for frame in sites.frames())
+        return self.thread.is_choosing or any(place in path for path in paths for place in _CHOOSERS)
+
+    def _load_healed(self, kernel: Any, trouble: str, load: Callable[[Any], None]) -> bool:
+        if self._is_on_trial():
+            self.thread.skipped = kernel.metadata.shared
+            return False
+        name = kernels.name_of(kernel.src)
+        if not self.wants(name, "OutOfResources"):
+            return False
+        found = self._built(name, trouble, lambda: _program_of(kernel))
+        if found is None:
+            return False
+        built, is_remembered = found
+        healed = kernels.fields_with(built, kernel.metadata.target, kernel.asm)
+        as_written = {field: vars(kernel)[field] for field in healed}
+        vars(kernel).update(healed)
+        try:
+            load(kernel)
+        except RuntimeError as error:  # the driver's, as when there is no memory left for the swap space
+            vars(kernel).update(as_written)
+            space = f", with {built.heal.space} B of swap space," if built.heal.space else ""
+            telling.gave_up(name, f"its new binary{space} could not be loaded ({error})")
+            return False
+        self._announce(name, built, is_remembered)
+        return True
+
+    def _built(
+        self, name: str, trouble: str, program_of: "Callable[[], Program]", *, is_broken: bool = False
+    ) -> "tuple[Built, bool] | None":
+        """Returns the heal and whether it was remembered. If there is none, the user has been told why."""
+        try:
+            from shmemdoctor.healing import building, store
+
+            program, room = program_of(), kernels.current_room()
+            key = store.key_of(program.identity, room, self.policy.prefer == "smallest", is_broken)
+            if key in self._hopeless:
+                return None
+            telling.started(name, trouble)
+            if self.remembers and (built := store.recall(key)):
+                return built, True
+            try:
+                built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
+            except building.UnhealableError as error:
+                self._hopeless.add(key)
+                telling.gave_up(name, str(error))
+                return None
+            if self.remembers:
+                store.remember(key, built)
+            return built, False
+        except Exception as error:  # whatever goes wrong here, the program must get its own error and no other
+            telling.gave_up(name, f"healing it failed ({type(error).__name__}: {error})")
+            return None
+
+    def _announce(self, kernel: str, built: "Built", is_remembered: bool) -> None:
+        telling.healed(kernel, built.heal, is_remembered=is_remembered)
+        self.policy.record(self.thread.insists_as or kernel, built.heal)
+
+
+def _program_of(kernel: Any) -> "Program":
+    from shmemdoctor.healing.lowering import Program
+
+    return Program.of_kernel(kernel)
+
+
+def _refuse(kernel: Any, load: Callable[[Any], None]) -> None:
+    """Raises Triton's own error. From 3.5 the kernel would raise that for good, though a later load may be healed."""
+    try:
+        load(kernel)
+    finally:
+        vars(kernel)["_run"] = None

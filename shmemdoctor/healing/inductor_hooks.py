@@ -1,0 +1,113 @@
+"""Brings the overflows of `torch.compile` to the healer, once Inductor has run out of ways of its own.
+
+Inductor's caches are given each kernel before it is loaded, so they hold what they would hold without the healer.
+"""
+
+import functools
+import math
+import re
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from shmemdoctor.files.fixes import COMPILED
+from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.source import sites
+
+# Code in these files times kernels that may never be used, and goes on without those that fail.
+_TIMERS = ("_inductor/select_algorithm.py", "_inductor/autotune_process.py", "_inductor/scheduler.py")
+_TILE = re.compile(r"^\s+(BLOCK_[MNK]\d?) : tl\.constexpr = (\d+)$", re.MULTILINE)
+
+
+def hook_launchers(patches: Monkeypatches, healer: Healer) -> None:
+    autotuner = torch._inductor.runtime.triton_heuristics.CachingAutotuner
+    if hasattr(autotuner, "_make_launchers"):  # from torch 2.7
+        patches.wrap(autotuner, "_make_launchers", functools.partial(_make_launchers, healer))
+
+
+def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
+    cache = torch._inductor.select_algorithm.AlgorithmSelectorCache
+    patches.wrap(cache, "__call__", functools.partial(_select, healer))
+
+
+def is_timing() -> bool:
+    return any(frame.f_code.co_filename.endswith(_TIMERS) for frame in sites.frames())
+
+
+def _make_launchers(healer: Healer, make: Any, autotuner: Any) -> None:
+    results = list(autotuner.compile_results)  # Inductor's own retry replaces them
+    try:
+        make(autotuner)
+    except Exception as error:
+        is_overflow = "out of resource" in str(error)
+        if not (is_overflow and _is_wanted(healer, autotuner) and _heal_some(healer, autotuner, results)):
+            raise
+
+
+def _is_wanted(healer: Healer, autotuner: Any) -> bool:
+    if (is_timing() and not healer.thread.insists_as) or _falls_back_to_eager():
+        return False
+    return healer.wants(autotuner.fn.__name__, "InductorError", COMPILED)
+
+
+def _falls_back_to_eager() -> bool:
+    frames = (frame for frame in sites.frames() if frame.f_code.co_filename.endswith("_dynamo/convert_frame.py"))
+    is_caught = any(type(frame.f_locals.get("self")).__name__ == "ConvertFrame" for frame in frames)
+    return is_caught and bool(torch._dynamo.config.suppress_errors)
+
+
+def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
+    """Leaves the autotuner with the launchers of a few healed configs, among which it chooses as ever."""
+    from torch._dynamo.device_interface import DeviceGuard  # Dynamo may be half imported when this module is
+
+    if autotuner.fn.fn is None:  # a worker or a cache gives no function back
+        autotuner.fn = autotuner._reload_kernel().fn
+    needs = [getattr(result.kernel, "metadata", result.kernel).shared for result in results]
+    tiles = [repr((result.config.kwargs, result.config.num_warps)) for result in results]
+    healed = {}
+    # The static launcher loads a file of Triton's cache, and so never meets the healer.
+    with (
+        torch._inductor.config.patch(use_static_cuda_launcher=False),
+        DeviceGuard(autotuner.get_device_interface(), autotuner.triton_meta.get("device")),
+        healer.insisting(COMPILED),
+    ):
+        for index in most_promising(needs, tiles):
+            result = autotuner._precompile_config(results[index].config)
+            try:
+                healed[result] = result.make_launcher()
+            except OutOfResources:
+                continue
+            if len(healed) == HEALED_CONFIGS:
+                break
+    if healed:
+        autotuner.compile_results, autotuner.launchers = list(healed), list(healed.values())
+    return bool(healed)
+
+
+def _select(
+    healer: Healer, select: Any, cache: Any, name: str, choices: list[Any], *others: Any, **keywords: Any
+) -> Any:
+    """Where none of max-autotune's candidates fits, Inductor times a few healed ones, and goes on with the best."""
+    module = torch._inductor.select_algorithm
+    try:
+        return select(cache, name, choices, *others, **keywords)
+    except module.NoValidChoicesError:
+        templates = [choice for choice in choices if isinstance(choice, module.TritonTemplateCaller)]
+        if not templates[1:] or _falls_back_to_eager() or not healer.wants(name, "InductorError", COMPILED):
+            raise
+    few = sorted(templates, key=bulk_of_candidate)[:HEALED_CONFIGS]
+    given = dict(zip(("input_nodes", "layout", "input_gen_fns"), others, strict=False), **keywords)
+    # Its cache of timings remembers that these have failed, so they are timed beside it.
+    with healer.insisting(COMPILED), torch._inductor.config.patch(autotune_in_subproc=False):
+        timings = cache.make_benchmark_fn(few, given["input_nodes"], given["layout"], given.get("input_gen_fns"))(few)
+    return select(cache, name, [min(few, key=timings.get)], *others, **keywords)
+
+
+def bulk_of_candidate(choice: Any) -> int:
+    """Orders max-autotune's candidates by their tiles and stages, since it keeps nothing of those that have failed."""
+    with open(choice.bmreq.module_path, encoding="utf-8") as file:
+        tiles = set(_TILE.findall(file.read()))
+    return math.prod(int(size) for _, size in tiles) * int(choice.bmreq.num_stages)

@@ -1,0 +1,62 @@
+"""Reads and changes Triton's compiled kernels: what one needs, and which binary it loads."""
+
+import collections
+import functools
+from typing import TYPE_CHECKING, Any
+
+import triton
+from triton.compiler import CompiledKernel, make_backend
+
+from shmemdoctor.healing.room import REAL_LIMIT, Room
+
+if TYPE_CHECKING:
+    from shmemdoctor.healing.store import Built
+
+
+def current_room() -> Room:
+    return _room_of(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _room_of(device: int) -> Room:
+    driver = triton.runtime.driver.active
+    known = driver.utils.get_device_properties(device)
+    arch = driver.get_current_target().arch
+    return Room.of(arch, known["max_shared_mem"], known["multiprocessor_count"], known.get(REAL_LIMIT))
+
+
+def trouble_of(kernel: Any, room: Room) -> str | None:
+    """Says how a kernel passes the GPU's memory, if it does."""
+    shared, columns = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
+    if shared > room.limit:
+        return f"needs {shared} B of shared memory, and the GPU has {room.limit}"
+    if columns > room.columns:
+        return f"needs {columns} columns of tensor memory, and the GPU has {room.columns}"
+    return None
+
+
+def name_of(source: Any) -> str:
+    """Returns the name that a kernel's author has given it."""
+    function = getattr(source, "fn", None)
+    return str(function.__name__ if function else source.name).removeprefix("_helion_")
+
+
+def fields_with(built: "Built", target: Any, code: dict[str, Any]) -> dict[str, Any]:
+    """Returns the attributes with which a compiled kernel loads this binary. `code` holds its earlier stages."""
+    values = {**built.metadata, "target": target}
+    metadata = collections.namedtuple("KernelMetadata", sorted(values))(**values)
+    backend = make_backend(target)
+    assembly = "ptx" if target.backend == "cuda" else "amdgcn"
+    asm = type(code)({**code, assembly: built.assembly, backend.binary_ext: built.binary})
+    asm.pop("sass", None)
+    packed = backend.pack_metadata(metadata)
+    return {"metadata": metadata, "packed_metadata": packed, "asm": asm, "kernel": built.binary}
+
+
+def new_kernel(source: Any, target: Any, built: "Built") -> Any:
+    """Returns a compiled kernel as `triton.compile` would. Its constructor only reads from Triton's cache."""
+    kernel = object.__new__(CompiledKernel)
+    unloaded = dict.fromkeys(("module", "function", "_run", "_module_pid"))
+    names = {"src": source, "name": built.metadata["name"], "hash": built.metadata["hash"], "metadata_group": {}}
+    vars(kernel).update(**unloaded, **names, **fields_with(built, target, {}))
+    return kernel

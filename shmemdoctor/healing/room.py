@@ -1,0 +1,40 @@
+"""Describes the room that a GPU gives a kernel, and picks the configs that are worth healing where none has room."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+HEALED_CONFIGS = 3
+_TRIED_CONFIGS = 6
+REAL_LIMIT = "real_max_shared_mem"
+"""A card that passes for a smaller one gives its own limit under this name, among Triton's properties."""
+_RESERVED = 1024  # from Ampere on, a multiprocessor has this much more than one block may use
+
+
+class Room(NamedTuple):
+    limit: int
+    """One block may use this much shared memory."""
+    columns: int
+    """It may use this many columns of tensor memory."""
+    multiprocessors: int
+    capacity: int
+    """One multiprocessor has at most this much shared memory."""
+
+    @classmethod
+    def of(cls, arch: object, limit: int, multiprocessors: int, real_limit: int | None = None) -> "Room":
+        """A card that passes for a smaller one has a `real_limit`, and so holds more blocks at once."""
+        columns = 576 if arch == 107 else 512  # as Triton's own check has it
+        return cls(limit, columns, multiprocessors, (real_limit or limit) + _RESERVED)
+
+    def holds(self, shared: int, tensor_memory: int) -> bool:
+        return shared <= self.limit and tensor_memory <= self.columns
+
+
+def most_promising(needs: Sequence[int], tiles: Sequence[Hashable]) -> list[int]:
+    """Returns the indices of the configs to heal, in order. Those that need the least have the least to give up.
+
+    `tiles` holds all of each config but its stages. Configs that differ in no more would be healed to one binary.
+    """
+    first_with: dict[Hashable, int] = {}
+    for index in sorted(range(len(needs)), key=needs.__getitem__):
+        first_with.setdefault(tiles[index], index)
+    return list(first_with.values())[:_TRIED_CONFIGS]

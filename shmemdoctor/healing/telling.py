@@ -1,0 +1,57 @@
+"""Prints the lines with which `run` says what it does. They go to standard error, and can never end the program."""
+
+import contextlib
+import functools
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from shmemdoctor.source.sites import Sites
+
+if TYPE_CHECKING:
+    from shmemdoctor.model import Heal
+
+_MEBIBYTE = 1 << 20
+
+
+def say(text: str) -> None:
+    line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
+        sys.stderr.write(f"shmemdoctor: {line}\n")  # in one piece, since other ranks write too
+        sys.stderr.flush()
+
+
+say_once = functools.cache(say)
+
+
+def started(kernel: str, trouble: str) -> None:
+    say(f"{_located(kernel)} {trouble}. Healing it")
+
+
+def healed(kernel: str, heal: "Heal", *, is_remembered: bool = False) -> None:
+    text = f"healed {kernel}{' as remembered' if is_remembered else ''}: {summary_of(heal)}"
+    if heal.has_older_instructions:
+        text += ". The last bits may differ"
+    if heal.swapped:
+        text += ". `shmemdoctor check` may find a faster edit"
+    say(text)
+
+
+def summary_of(heal: "Heal") -> str:
+    text = ", ".join([f"now {heal.shared} B", *heal.changes])
+    return f"{text} ({heal.space / _MEBIBYTE:.1f} MiB of global memory)" if heal.swapped else text
+
+
+def gave_up(kernel: str, reason: str) -> None:
+    say(f"{kernel} was not healed, because {reason}. `shmemdoctor check -- COMMAND` looks for an edit")
+
+
+def left_to_caller(kernel: str, name: str) -> None:
+    """`name` is the one that `--always` takes for this kernel."""
+    way = f"`shmemdoctor run --always {name}`"
+    say_once(f"{_located(kernel)} does not fit, and its caller catches that. If the program gives up, use {way}")
+
+
+def _located(kernel: str) -> str:
+    site = Sites(os.getcwd()).here()
+    return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"

@@ -1,0 +1,130 @@
+"""Brings Triton's overflows, and its backend's errors, to the healer. No hook here lies on the way of a launch."""
+
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+from triton.compiler import CompiledKernel
+from triton.runtime.autotuner import Autotuner
+
+from shmemdoctor.healing import kernels
+from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+
+
+def install(patches: Monkeypatches, healer: Healer) -> None:
+    hook_loading(patches, healer)
+    _hook_compiling(patches, healer)
+    tunings = _Tunings(healer)
+    patches.wrap_with_subclasses(Autotuner, {"prune_configs": tunings.prune, "_bench": tunings.bench})
+
+
+def hook_loading(patches: Monkeypatches, healer: Healer) -> None:
+    load = CompiledKernel._init_handles
+
+    def init_handles(kernel: Any) -> None:
+        # Triton calls this at every launch, and its own does no more than this test.
+        if kernel.module is None:
+            healer.load(kernel, load)
+
+    patches.set(CompiledKernel, "_init_handles", init_handles)
+
+
+def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
+    def compile_(original: Any, src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
+        try:
+            return original(src, target=target, options=options, **others)
+        except Exception as error:
+            if not (hasattr(src, "fn") and _is_from_backend(error)):
+                raise
+            target = target or triton.runtime.driver.active.get_current_target()
+            if (kernel := healer.recompile(src, target, dict(options or {}), error)) is None:
+                raise
+        return kernel
+
+    for home in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
+        patches.wrap(home, "compile", compile_)
+
+
+def _is_from_backend(error: Exception) -> bool:
+    """Fewer stages may avoid an error in a backend, but none in the kernel's own code, or of the machine."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_backends = any("/backends/" in path and path.endswith("/compiler.py") for path in paths)
+    is_own_code = any(path.endswith("/code_generator.py") for path in paths)
+    return is_backends and not is_own_code and not isinstance(error, (OSError, MemoryError))
+
+
+class _Trial(NamedTuple):
+    config: Any
+    timings: Any
+    """This is the very list that the autotuner has been given for the config."""
+    need: int | None
+    """A config that was skipped for its size needs this much."""
+
+
+class _Tunings(threading.local):
+    """Follows each autotune. If it ends with no config that runs, a few are healed and timed before it chooses."""
+
+    def __init__(self, healer: Healer) -> None:
+        self._healer = healer
+        self._expected: dict[int, int] = {}
+        self._trials: dict[int, list[_Trial]] = {}
+
+    def prune(self, prune: Callable[..., Any], tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        configs = prune(tuner, *arguments, **keywords)
+        configs = configs if isinstance(configs, list) else list(configs)
+        self._expected[id(tuner)], self._trials[id(tuner)] = len(configs), []
+        return configs
+
+    def bench(self, bench: Callable[..., Any], tuner: Any, /, *arguments: Any, config: Any, **keywords: Any) -> Any:
+        def time(config: Any) -> Any:
+            return bench(tuner, *arguments, config=config, **keywords)
+
+        thread = self._healer.thread
+        if thread.is_choosing or thread.insists_as:  # a subclass calls its parent
+            return time(config)
+        thread.is_choosing, thread.skipped = True, None
+        try:
+            timings = time(config)
+        finally:
+            thread.is_choosing = False
+        trials = self._trials.get(id(tuner), [])
+        trials.append(_Trial(config, timings, thread.skipped))
+        if len(trials) == self._expected.get(id(tuner)):
+            del self._trials[id(tuner)], self._expected[id(tuner)]
+            if all(_has_failed(trial.timings) for trial in trials):
+                self._heal_some(tuner, trials, time)
+        return timings
+
+    def _heal_some(self, tuner: Any, trials: list[_Trial], time: Callable[[Any], Any]) -> None:
+        """The autotuner compares the lists of timings only after its last config, so they can still be filled in."""
+        name = kernels.name_of(_innermost(tuner))
+        oversized = [trial for trial in trials if trial.need]
+        if not (oversized and self._healer.wants(name, "OutOfResources")):
+            return
+        needs = [trial.need or 0 for trial in oversized]
+        tiles = [repr((trial.config.kwargs, trial.config.num_warps)) for trial in oversized]
+        running = 0
+        for index in most_promising(needs, tiles):
+            trial = oversized[index]
+            with self._healer.insisting(name):
+                trial.timings[:] = time(trial.config)
+            running += not _has_failed(trial.timings)
+            if running == HEALED_CONFIGS:
+                return
+
+
+def _has_failed(timings: Any) -> bool:
+    return isinstance(timings, list) and all(timing == math.inf for timing in timings)
+
+
+def _innermost(tuner: Any) -> Any:
+    """Returns the layer whose `fn` is the author's own function."""
+    while hasattr(tuner.fn, "fn"):
+        tuner = tuner.fn
+    return tuner

@@ -1,0 +1,140 @@
+"""Heals a TileLang kernel in the user's own process, by calling its factory again with fewer stages and no more."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmemdoctor.files.fixes import Entry
+from shmemdoctor.files.footprint_cache import FootprintCache, cache_folder
+from shmemdoctor.healing import telling
+from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.tilelang import internals, tuning
+from shmemdoctor.languages.tilelang.applying import current_arch, need_of
+from shmemdoctor.languages.tilelang.factories import following
+from shmemdoctor.languages.tilelang.factories.calls import FactoryCall, definition_of
+from shmemdoctor.languages.tilelang.knobs import schedule_of
+from shmemdoctor.languages.tilelang.launch import recipe_for
+from shmemdoctor.model import Fix, Heal
+
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
+
+
+def install(patches: Monkeypatches, healer: Healer) -> None:
+    if internals.has_hooks():
+        following.follow()
+        patches.wrap(internals.package().JITKernel, "__call__", functools.partial(_call, healer))
+        patches.wrap(internals.package().autotuner.AutoTuner, "run", functools.partial(_tune, healer))
+
+
+def _call(healer: Healer, launch: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return launch(kernel, *arguments, **keywords)
+    except Exception as error:
+        need, call = re.search(rf"{internals.OVERFLOW} (\d+)", str(error)), following.call_of(kernel)
+        if not (need and call and healer.wants(call.code.co_name, "InternalError")):
+            raise
+        telling.started(call.code.co_name, f"needs {need[1]} B of shared memory, and the GPU has {_limit()}")
+        if not _sparing(call.code.co_name, lambda: _heal_kernel(healer, kernel, call)):
+            raise
+    return launch(kernel, *arguments, **keywords)
+
+
+def _heal_kernel(healer: Healer, kernel: Any, call: FactoryCall) -> bool:
+    """The kernel that the program holds becomes the one with fewer stages."""
+    if len(set(_KERNEL.findall(kernel.get_kernel_source()))) > 1:
+        telling.gave_up(call.code.co_name, "its function launches several kernels, and some may have run already")
+        return False
+    if (fix := _fewer_stages(healer, call)) is None:
+        return False
+    vars(kernel).update(vars(call.changed(fix.setting).kernel()))
+    _announce(healer, call, fix, {})
+    return True
+
+
+def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return run(tuner, *arguments, **keywords)
+    except RuntimeError as error:
+        name = getattr(tuner.fn, "__name__", "the kernel")
+        if str(error) != internals.NO_CONFIG or not _sparing(name, lambda: _heal_configs(healer, tuner)):
+            raise
+    return run(tuner, *arguments, **keywords)
+
+
+def _heal_configs(healer: Healer, tuner: Any) -> bool:
+    """If every config overflows, leaves the autotuner a few with fewer stages, which it checks and times as ever."""
+    made = tuning.kernels_of(tuner, tuning.configs_of(tuner))
+    calls = [(config, call) for config, kernel in made if (call := following.call_of(kernel))]
+    needs = [need_of(call, _measure) for _, call in calls]
+    if not calls or min(needs) <= _limit() or not healer.wants(name := calls[0][1].code.co_name, "RuntimeError"):
+        return False
+    telling.started(name, f"needs {min(needs)} B of shared memory, and the GPU has {_limit()}")
+    tiles = [repr({**call.values, **dict.fromkeys(_stages_of(call))}) for _, call in calls]
+    healed: list[tuple[dict[str, Any], Any]] = []
+    for config, call in (calls[index] for index in most_promising(needs, tiles)):
+        if len(healed) < HEALED_CONFIGS and (fix := _fewer_stages(healer, call)):
+            changed = {key: fix.setting.get(key, value) for key, value in config.items()}
+            healed.append((changed, call.changed(fix.setting).kernel()))
+            _announce(healer, call, fix, {key: value for key, value in call.values.items() if key in config})
+
+    def kernel_for(**given: Any) -> Any:
+        """The autotuner passes a config's values, and may rename its options for the compiler."""
+        return next(kernel for config, kernel in healed if {**config, **given}.items() >= config.items())
+
+    if healed:
+        tuner.configs, tuner.jit_compile = [config for config, _ in healed], kernel_for
+    return bool(healed)
+
+
+def _fewer_stages(healer: Healer, call: FactoryCall) -> Fix | None:
+    """Returns the most stages that fit, or with `--prefer smallest` the fewest."""
+    written = _stages_of(call)
+    depths = range(1, max(written.values(), default=0))
+    for depth in depths if healer.policy.prefer == "smallest" else reversed(depths):
+        lowered = {name: depth for name, stages in written.items() if stages > depth}
+        if 0 <= (need := need_of(call.changed(lowered), _measure)) <= _limit():
+            was = {name: written[name] for name in lowered}
+            return Fix({**lowered}, need, "compiled", {**was}, basis="schedule")
+    telling.gave_up(call.code.co_name, "no fewer stages fit" if depths else "its factory takes no stages to give up")
+    return None
+
+
+def _stages_of(call: FactoryCall) -> dict[str, int]:
+    names = (name for name, kind in schedule_of(definition_of(call.code)).items() if kind == "stages")
+    return {name: value for name in names if type(value := call.values.get(name)) is int}
+
+
+def _announce(healer: Healer, call: FactoryCall, fix: Fix, config: dict[str, Any]) -> None:
+    before, after = (max(int(one or 0) for one in values.values()) for values in (fix.changed_from, fix.setting))
+    heal = Heal(fix.shared, after, before)
+    telling.healed(call.code.co_name, heal)
+    if healer.policy.write_fixes:
+        note = telling.summary_of(heal)
+        healer.policy.save(Entry(recipe_for(call, fix, config), current_arch(), internals.version(), note, _limit()))
+
+
+def _measure(compilation: Any, goal: Any) -> Any:
+    """Lowering needs no nvcc, and the cache spares the next start even that."""
+    cache = FootprintCache(str(cache_folder()), str(cache_folder()))
+    key = f"{compilation.key}-{goal}"
+    if (footprint := cache.get(key)) is None and not (footprint := compilation.measure(goal, "")).problem:
+        cache.put(key, footprint)
+    return footprint
+
+
+def _limit() -> int:
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).shared_memory_per_block_optin)
+
+
+def _sparing(name: str, heal: Callable[[], bool]) -> bool:
+    """Whatever goes wrong while healing, the program gets its own error and no other."""
+    try:
+        return heal()
+    except Exception as error:
+        telling.gave_up(name, f"healing it failed ({type(error).__name__}: {error})")
+        return False

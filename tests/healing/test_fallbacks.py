@@ -1,0 +1,77 @@
+"""Which of a program's own handlers get the error, and which are known to give up."""
+
+import contextlib
+import runpy
+
+import pytest
+
+from shmemdoctor.source.fallbacks import tries_another_way
+
+DEEP = "def inner(): launch()\ndef middle(): inner()\ndef fast(x): middle()\n"
+
+
+def answers(folder, code, *, fails=False):
+    """Returns, for each launch that the code makes, whether the error is left to it."""
+    found = []
+
+    def note(answer):
+        found.append(answer)
+        if fails:
+            raise MemoryError
+
+    launch = eval(
+        compile("lambda: note(ask('OutOfResources'))", "<triton>", "eval"), {"note": note, "ask": tries_another_way}
+    )
+    (path := folder / "script.py").write_text(code)
+    with contextlib.suppress(Exception):
+        runpy.run_path(str(path), {"launch": launch, "OutOfResources": MemoryError})
+    return found
+
+
+@pytest.mark.parametrize(
+    ("code", "is_left_alone"),
+    [
+        ("try: launch()\nexcept OutOfResources: small = True", True),
+        ("try: launch()\nexcept OutOfResources: print('no'); raise", False),
+        ("for size in (2, 1):\n  try: launch(); break\n  except Exception: continue", True),
+        ("try: launch()\nexcept Exception: launch(1)", True),
+        ("try: launch()\nexcept Exception as error:\n  if 'shared memory' not in str(error): raise\n  size = 1", True),
+        ("for request in (1,):\n  try: print(launch())\n  except Exception as error: print(error)", False),
+        ("try: launch()\nexcept OutOfResources as error: print(error)", False),
+        ("def serve():\n  try: return launch()\n  except Exception as e: error = str(e)\nserve()", False),
+        ("def both():\n  try: return launch()\n  except Exception: pass\n  return launch(1)\nboth()", True),
+        ("try: launch()\nexcept ValueError: launch(1)", False),
+        ("try: launch()\nexcept Exception: result = sum([])", True),
+        ("try: launch()\nexcept Exception: has_kernel = False", True),
+        (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception: return abs(x)\nf(1)", True),
+        (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception: pass\n  return abs(x)\nf(1)", True),
+        (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception as e: return dict(x=x, error=e)\nf(1)", False),
+        (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception: abs(x)\nf(1)", False),
+    ],
+)
+def test_only_a_handler_that_tries_again_keeps_the_error(tmp_path, code, is_left_alone):
+    assert answers(tmp_path, code) == [is_left_alone]
+
+
+TRY = "  try: launch(); break\n  except OutOfResources as error: last = error\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "is_last_known"),
+    [
+        (f"for size in (2, 1):\n{TRY}raise last", True),
+        (f"for size in range(2, 0, -1):\n{TRY}else:\n  print('none'); raise RuntimeError(last)", True),
+        (f"SIZES = [dict(m=2), dict(m=1)]\nfor size in SIZES:\n{TRY}raise last", True),
+        (f"for m, n in [(1, 2), (1, 1)]:\n{TRY}raise last", True),
+        (f"for size in (1, 1):\n{TRY}raise last", False),
+        (f"for size in iter((2, 1)):\n{TRY}raise last", False),
+        (f"for size in (2, 1):\n{TRY}else:\n  result = sum([])", False),
+        (
+            f"def f():\n for size in (2, 1):\n{TRY} raise RuntimeError(last)\ntry: f()\nexcept RuntimeError: x = 1",
+            False,
+        ),
+        (f"SIZES = [2, 1]\nfor size in SIZES:\n  SIZES.extend([])\n{TRY}raise last", False),
+    ],
+)
+def test_the_last_try_is_healed_only_where_the_program_is_sure_to_give_up(tmp_path, code, is_last_known):
+    assert answers(tmp_path, code, fails=True) == [True, not is_last_known]
