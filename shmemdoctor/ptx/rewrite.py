@@ -49,14 +49,20 @@ def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: i
 
     translator = Translator(kernel, flow, window)
     edits = _body_edits(kernel, base, translator.translate(accesses))
-    # Without this hint, ptxas may aim at many resident blocks, and spill all but 32 registers.
-    hint = "" if ".minnctapersm" in kernel.header else ".minnctapersm 1\n"
+    opening = _register_hint(kernel) + "{" + slots.take(base) + translator.setup(base, kept)
     edits += [
         (kernel.start, kernel.start, slots.declarations()),
-        (kernel.opening, kernel.opening + 1, hint + "{" + slots.take(base) + translator.setup(base, kept)),
+        (kernel.opening, kernel.opening + 1, opening),
         (kernel.closing, kernel.closing, GIVE_BACK + "\n"),  # a body may end without `ret`
     ]
     return Swapped(_apply(module.text, edits), kept + staging, window.size, slots.space)
+
+
+def _register_hint(kernel: Function) -> str:
+    """The directive that keeps ptxas from spilling all but 32 registers for the sake of more resident blocks."""
+    # A kernel that passes registers between its warps relies on the number that it starts with.
+    passes_registers = any(instruction.opcode.startswith("setmaxnreg") for instruction in kernel.instructions)
+    return "" if passes_registers or ".minnctapersm" in kernel.header else ".minnctapersm 1\n"
 
 
 def _body_edits(kernel: Function, base: str, stand_ins: dict[Instruction, list[str]]) -> list[Edit]:

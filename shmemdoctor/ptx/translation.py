@@ -13,6 +13,7 @@ from .window import Place, Window
 ROW_BYTES = 16  # of every matrix that ldmatrix and stmatrix know
 _SHUFFLED = re.compile(r"\.m8n8\..*\.b16")
 _SHARED = re.compile(r"\.shared(::cta)?")
+_CACHE_HINT = ".L2::cache_hint"
 _WARP_BARRIER = "bar.warp.sync -1;"
 _WORDS = ["%swap_w0", "%swap_w1", "%swap_w2", "%swap_w3"]
 
@@ -94,7 +95,7 @@ class Translator:
                     operands[access.operand] = f"[%swap_d{at}+{access.offset - shift}]"
         if instruction.opcode.startswith("cp.async.mbarrier"):
             yield "fence.acq_rel.cta;"  # the arrival must also cover the copies that became plain stores
-        yield instruction.written(operands)
+        yield _without_cache_hint(instruction, operands)
 
     def _moved(self, access: Access) -> Iterator[str]:
         """The stand-in for an access that is in the window, or may be."""
@@ -147,7 +148,7 @@ class Translator:
         if _is_matrix(instruction):  # the whole warp must go the same way
             yield "vote.sync.any.pred %swap_moved, %swap_moved, -1;"
         yield f"@%swap_moved bra {slow};"
-        yield instruction.written(_with_address(access, "[%swap_a0]"))
+        yield _without_cache_hint(instruction, _with_address(access, "[%swap_a0]"))
         yield f"bra {done};"
         yield f"{slow}:"
         yield from stand_in(access)
@@ -194,7 +195,7 @@ class Translator:
         """A plain copy for cp.async. It lands at once, which an asynchronous copy may do too."""
         instruction = access.instruction
         operands = instruction.operands
-        _, source, size, *present = operands[:-1] if "cache_hint" in instruction.opcode else operands
+        _, source, size, *present = operands[:-1] if _CACHE_HINT in instruction.opcode else operands
         words = _WORDS[: int(size, 0) // 4]
         kind = f".v{len(words)}.b32" if len(words) > 1 else ".b32"
         cache = ".cg" if ".cg." in instruction.opcode else ""
@@ -223,6 +224,16 @@ def _load_bytes(words: list[str], source: str, count: str) -> Iterator[str]:
         yield f"setp.gt.u32 %swap_active, {count}, {byte};"
         yield f"@%swap_active ld.global.u8 %swap_byte, [{pointer}+{int(offset or '0', 0) + byte}];"
         yield f"bfi.b32 {word}, %swap_byte, {word}, {byte % 4 * 8}, 8;"
+
+
+def _without_cache_hint(instruction: Instruction, operands: list[str]) -> str:
+    """An instruction with other operands. A cp.async loses its cache hint, which cannot affect a result.
+
+    With the hint and a translated address, ptxas can emit an illegal instruction for sm_90.
+    """
+    if instruction.opcode.startswith(("cp.async.ca.", "cp.async.cg.")) and _CACHE_HINT in instruction.opcode:
+        return instruction.written(operands[:-1], instruction.opcode.replace(_CACHE_HINT, ""))
+    return instruction.written(operands)
 
 
 def _vector(words: list[str]) -> str:

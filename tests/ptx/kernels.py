@@ -37,7 +37,7 @@ def matmul(x, y, out, n, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FLAG
             b = tl.trans(tl.load(y + k + tile(N, K, 512)))
         else:
             b = tl.load(y + k * N + tile(K, N, N), mask=k + tl.arange(0, K)[:, None] < n, other=0.0)
-        total += tl.dot(a, b)
+        total += tl.dot(a, b, input_precision="ieee" if M == 16 else None)  # Triton 3.2 fails with tf32 on sm_75
     write(out, total.to(out.dtype.element_ty))
 
 

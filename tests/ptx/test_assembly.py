@@ -1,5 +1,10 @@
 """ptxas accepts every rewrite."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import triton
 from ptx import programs
@@ -46,6 +51,8 @@ def test_a_real_kernel_assembles(case, arch, since):
     ("forms", "arch"), [("PLAIN", 75), ("COPIES", 80), ("MATRICES", 90), ("BLACKWELL_MATRICES", 120)]
 )
 def test_every_form_of_access_assembles(forms, arch, limit):
+    if arch > 90 and RELEASE < (3, 3):
+        pytest.skip("this Triton's ptxas does not know Blackwell")
     ptx = programs.exercise(getattr(programs, forms), version="8.7" if arch > 90 else "8.0")
     assemble_swapped(ptx, programs.FORMS_SHARED, limit, arch)
 
@@ -68,3 +75,14 @@ def test_every_way_to_bound_a_block_assembles(header):
         second: .pragma "nounroll"; /* ret; */ trap;
     """
     assemble_swapped(programs.module(body, header=header), 4096, 2048, 90)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("release", [f"3.{minor}" for minor in range(2, 10)])
+def test_every_release_of_triton_is_classed_and_assembled(tmp_path, release):
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"triton=={release}.*"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    tests = ["pytest", Path(__file__).parent, "-n0", "--noconftest", "-Wignore", "-k", "real_kernel or assembles"]
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-m", *tests], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import triton
 from ptx.evaluator import GENERIC_SHARED, SWAP_SPACE, Thread, read_program, wrap
 from ptx.kernels import Case
 from ptx.programs import THREADS, RandomProgram, module
@@ -61,11 +62,9 @@ def test_every_register_of_a_generated_program_is_within_its_bounds(seeds):
         lambda patch: patch.setitem(flow._OPPOSITE, "lt", "gt"),
         lambda patch: patch.setattr(flow, "_union", lambda candidates: candidates[0]),
         lambda patch: patch.setattr(values.Value, "bounds", lambda self, signed: (self.low, self.high)),
-        lambda patch: patch.setattr(
-            flow, "integer", lambda text: abs(int(text)) if text[-1:].isdigit() > ("%" in text) else None
-        ),
+        lambda patch: patch.setattr(values, "multiply", values.add),
     ],
-    ids=["xor as or", "a wrong opposite", "the first definition alone", "no unsigned numbers", "no negative numbers"],
+    ids=["xor as or", "a wrong opposite", "the first definition alone", "no unsigned numbers", "a product as a sum"],
 )
 def test_an_unsound_rule_is_caught(monkeypatch, unsound):
     unsound(monkeypatch)
@@ -160,6 +159,8 @@ def check_against_every_thread(ptx, shared):
     ids=str,
 )
 def test_every_thread_of_a_real_kernel_stays_in_the_spans(case, arch):
+    if case.kernel == "gather" and not hasattr(triton.language, "gather"):
+        pytest.skip("this Triton cannot gather")
     kernel = case.compile(arch)
     accesses = check_against_every_thread(kernel.asm["ptx"], kernel.metadata.shared)
     assert sum(len(access.span) <= 2 * kernel.metadata.shared for access in accesses) > 0.9 * len(accesses)

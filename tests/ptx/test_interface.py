@@ -1,5 +1,6 @@
 """What swap returns, and what it refuses."""
 
+import re
 import time
 
 import pytest
@@ -54,6 +55,17 @@ def test_a_matrix_above_the_window_shifts_with_its_alignment():
     result = swapped(module(wgmma(15360)), limit=5000)
     assert result.swapped % 1024 == 0
     assert f"sub.s64 %swap_d0, %swap_d0, {result.swapped // 16};" in result.ptx
+
+
+@pytest.mark.parametrize("address", ["%r1", "%r1+16000", "%r9"])
+def test_no_copy_keeps_the_cache_hint_that_ptxas_can_miscompile(address):
+    copy = f"cp.async.cg.shared.global.L2::cache_hint [{address}], [%rd2], 16, %r3, %rd7;"
+    assert not re.search("cache_hint|%rd7", swapped(module(BASE + copy)).ptx)
+
+
+def test_ptxas_may_use_all_registers_unless_the_kernel_shares_them_out():
+    assert ".minnctapersm 1" in swapped(module(STORE)).ptx
+    assert ".minnctapersm" not in swapped(module(f"{STORE} setmaxnreg.dec.sync.aligned.u32 40;")).ptx
 
 
 def test_a_large_kernel_takes_seconds():
