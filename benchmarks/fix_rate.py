@@ -1,4 +1,4 @@
-"""Counts the failing launches of real libraries that end in a fix. fix_rate.py [--reports FOLDER] [WORD ...]
+"""Counts the failing launches of real libraries that get an edit. fix_rate.py [--reports FOLDER] [WORD ...]
 
 It needs the libraries in launches/requirements.txt, and no GPU. Words select the entries that hold them all.
 """
@@ -18,7 +18,7 @@ FOLDER = Path(__file__).with_name("launches")
 def examine(entry, reports):
     name = "-".join([entry["script"].partition("_")[0], *entry["args"], entry["device"]])
     command = [sys.executable, "-m", "shmemdoctor", "check", "--no-config", "-d", entry["device"], "--format", "json"]
-    command += ["--write-fixes", reports / f"{name}.toml"] if reports else []
+    command += ["--retile", "--write-fixes", reports / f"{name}.toml"] if reports else []
     started = time.monotonic()
     done = subprocess.run([*command, FOLDER / entry["script"], *entry["args"]], capture_output=True, text=True)
     if reports:

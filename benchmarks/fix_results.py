@@ -1,9 +1,8 @@
-"""On a real GPU: compares fixed launches, executed as an RTX 4090, with the unchanged ones.
+"""On a real GPU: compares edited launches, executed as an RTX 4090, with the unchanged ones.
 
-fix_results.py [--heal] [WORD ...]
+fix_results.py [WORD ...]
 
 The programs overflow on an RTX 4090, and run unchanged on an H100. Words select those that hold any of them.
-With --heal, they are healed by `run` instead of being checked first.
 """
 
 import subprocess
@@ -16,7 +15,6 @@ import torch
 
 FOLDER = Path(__file__).with_name("launches")
 CHECK = [sys.executable, "-m", "shmemdoctor", "check", "--no-config", "-d", "rtx4090"]
-RUN, HEALS = [sys.executable, "-m", "shmemdoctor", "run", "-d", "rtx4090"], "--heal" in sys.argv
 PROGRAMS = [
     "fla_kernels.py attention 192 bf16",
     "fla_kernels.py attention 128 fp32",
@@ -32,11 +30,12 @@ def compare(words):
     with tempfile.TemporaryDirectory() as folder:
         fixes, fixed, native = (Path(folder, name) for name in ("fixes.toml", "fixed.pt", "native.pt"))
         with subprocess.Popen([sys.executable, *program, "--save", native]):
-            first = [*RUN, *program, "--save", fixed] if HEALS else [*CHECK, "--write-fixes", fixes, *program]
-            found = subprocess.run(first, capture_output=True, text=True)
-            command = [*CHECK, "--execute", "--fixes", fixes, *program, "--save", fixed]
+            found = subprocess.run(
+                [*CHECK, "--retile", "--write-fixes", fixes, *program], capture_output=True, text=True
+            )
+            command = [*CHECK, "--execute", "--allow-write", folder, "--fixes", fixes, *program, "--save", fixed]
             done = subprocess.run(command, capture_output=True, text=True) if fixes.exists() else found
-        lines = [line for line in done.stderr.splitlines() if line.startswith(("shmemdoctor:", "  healed"))]
+        lines = [line for line in done.stderr.splitlines() if line.startswith("shmemdoctor:")]
         if fixed.exists() and native.exists():
             pairs = [(a.double(), b.double()) for a, b in zip(torch.load(fixed), torch.load(native), strict=True)]
             errors = torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
@@ -47,6 +46,6 @@ def compare(words):
 
 
 if __name__ == "__main__":
-    chosen = [program for program in PROGRAMS if any(word in program for word in sys.argv[1 + HEALS :] or [""])]
+    chosen = [program for program in PROGRAMS if any(word in program for word in sys.argv[1:] or [""])]
     with ThreadPoolExecutor(len(PROGRAMS)) as pool:
         list(pool.map(compare, chosen))

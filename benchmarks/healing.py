@@ -1,5 +1,6 @@
 """What `shmemdoctor run` costs, beside the same work without it. With no GPU, a stand-in loads the kernels."""
 
+import functools
 import itertools
 import os
 import statistics
@@ -52,25 +53,27 @@ def first_launch() -> None:
     print(time.perf_counter() - started)
 
 
-def later_launches(prefer: str | None = None) -> None:
+def later_launches() -> None:
+    """Times a launch with Triton's own loader and with the healer's, in turns."""
     import triton
 
     import shmemdoctor
 
-    (healed, given), stock = prepared(), triton.runtime.jit.KernelInterface.__getitem__
-    plain = triton.jit(healed.fn)
-    shmemdoctor.heal(prefer=prefer)
-    watching = triton.runtime.jit.KernelInterface.__getitem__
-    healed[(2, 1)](*given, **TILES, num_stages=6)
-    stages = 2  # which fits any GPU
-    sides = [
-        lambda: stock(plain, (2, 1))(*given, **TILES, num_stages=stages),
-        lambda: watching(plain, (2, 1))(*given, **TILES, num_stages=stages),
-        lambda: watching(healed, (2, 1))(*given, **TILES, num_stages=6),
-    ]
-    times: dict[object, list[float]] = {side: [] for side in sides}
-    for side in itertools.chain.from_iterable(list(itertools.permutations(sides)) * 40):
-        times[side].append(timeit.timeit(side, number=200) * 5000)
+    (kernel, given), compiled = prepared(), triton.compiler.CompiledKernel
+    stock = compiled._init_handles
+    shmemdoctor.heal()
+    healing = compiled._init_handles
+    wide = {**TILES, "BM": 16, "BN": 16, "BK": 4096, "num_stages": 1}
+    sides = {
+        "without": (stock, {**TILES, "num_stages": 2}),  # which fits any GPU
+        "fits": (healing, {**TILES, "num_stages": 2}),
+        "fewer stages": (healing, {**TILES, "num_stages": 6}),
+        "swapped": (healing, wide),
+    }
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for name in itertools.chain.from_iterable(list(itertools.permutations(sides)) * 20):
+        compiled._init_handles, options = sides[name]
+        times[name].append(timeit.timeit(functools.partial(kernel[(1, 1)], *given, **options), number=100) * 1e4)
     print(*map(statistics.median, times.values()))
 
 
@@ -90,14 +93,10 @@ def main() -> None:
         row("interpreter start", *figures([*RUN, "--", sys.executable, "-c", START], healing), "ms")
         for name in ("a heal by stages, cold", "the same at the next start"):
             first = [*own, "first_launch"]
-            row(name, *figures(first, by_hand), *figures([*RUN, "--prefer", "closest", "--", *first], healing), "s")
-        stock, fitting, healed = figures([*own, "later_launches", "closest"], healing)
-    row("a launch that fits", stock, fitting, "µs")
-    row("a launch healed by stages", stock, healed, "µs")
-    with tempfile.TemporaryDirectory() as by_hand, tempfile.TemporaryDirectory() as healing:
-        row("a heal with the fastest, cold", *figures(first, by_hand), *figures([*RUN, "--", *first], healing), "s")
-        stock, _, healed = figures([*own, "later_launches"], healing)
-    row("a launch healed by a tile", stock, healed, "µs")
+            row(name, *figures(first, by_hand), *figures([*RUN, "--", *first], healing), "s")
+        stock, *others = figures([*own, "later_launches"], healing)
+    for name, figure in zip(("fits", "is healed by stages", "is healed by swap"), others, strict=True):
+        row(f"a launch that {name}", stock, figure, "µs")
 
 
 if __name__ == "__main__":

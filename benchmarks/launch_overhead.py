@@ -1,4 +1,4 @@
-"""What applied fixes add to a launch, in microseconds. With no GPU: Triton's launch path runs up to the driver."""
+"""What applied edits add to a launch, in microseconds. With no GPU: Triton's launch path runs up to the driver."""
 
 import contextlib
 import io
@@ -61,7 +61,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder, Monkeypatches() as patches:
         fixes = Path(folder, "fixes.toml")
-        assert shmemdoctor.write_fixes(shmemdoctor.check(__file__, ["workload"], devices="rtx4090"), fixes) == 2
+        report = shmemdoctor.check(__file__, ["workload"], devices="rtx4090")
+        assert shmemdoctor.write_fixes(report, fixes, retile=True) == 2
         driver.install_driver(patches, find_device("rtx4090"))
         patches.enter_context(requests.intercept(lambda _: Unlaunched()))
         with contextlib.redirect_stderr(io.StringIO()):

@@ -19,7 +19,7 @@ memory, helped by `descriptors`. `window` chooses what moves, `translation` writ
 block its global memory, and `rewrite` joins these steps.
 """
 
-from .rewrite import Swapped, swap
-from .syntax import UnswappableError
+from shmemdoctor.ptx.rewrite import Swapped, swap
+from shmemdoctor.ptx.syntax import UnswappableError
 
 __all__ = ["Swapped", "UnswappableError", "swap"]

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from . import descriptors
-from .flow import Flow, results
-from .syntax import NAME, Function, Instruction, Module, UnswappableError, integer
+from shmemdoctor.ptx import descriptors
+from shmemdoctor.ptx.flow import Flow, results
+from shmemdoctor.ptx.syntax import NAME, Function, Instruction, Module, UnswappableError, integer
 
 _ARRAY = re.compile(r"\.extern\s+\.shared\s+(?:\.align\s+\d+\s+)?\.b8\s+([\w$]+)\s*\[\s*\]\s*;")
 _ADDRESS = re.compile(r"\[([\w$%]+)(?:\+?([-+]\w+))?\]")

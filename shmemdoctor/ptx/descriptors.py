@@ -6,8 +6,8 @@ A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a lead
 
 import re
 
-from .flow import Flow
-from .syntax import NAME, Instruction, UnswappableError, integer
+from shmemdoctor.ptx.flow import Flow
+from shmemdoctor.ptx.syntax import NAME, Instruction, UnswappableError, integer
 
 UNIT = 16
 REACH = UNIT << 14  # the address has 14 bits

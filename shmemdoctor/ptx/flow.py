@@ -11,9 +11,9 @@ from collections.abc import Callable
 from functools import reduce
 from operator import attrgetter
 
-from . import values
-from .syntax import NAME, Function, Instruction, integer
-from .values import Value
+from shmemdoctor.ptx import values
+from shmemdoctor.ptx.syntax import NAME, Function, Instruction, integer
+from shmemdoctor.ptx.values import Value
 
 # An instruction stands for its result, and a register's name for the results of all its definitions.
 Source = Instruction | str

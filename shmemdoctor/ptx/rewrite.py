@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from .accesses import find_accesses, shared_array
-from .flow import Flow
-from .slots import GIVE_BACK, MAILBOX_BYTES, Slots, resident_blocks
-from .syntax import Function, Instruction, UnswappableError, parse
-from .translation import ROW_BYTES, Translator, needs_staging
-from .window import choose_window, round_up
+from shmemdoctor.ptx.accesses import find_accesses, shared_array
+from shmemdoctor.ptx.flow import Flow
+from shmemdoctor.ptx.slots import GIVE_BACK, MAILBOX_BYTES, Slots, resident_blocks
+from shmemdoctor.ptx.syntax import Function, Instruction, UnswappableError, parse
+from shmemdoctor.ptx.translation import ROW_BYTES, Translator, needs_staging
+from shmemdoctor.ptx.window import choose_window, round_up
 
 Edit = tuple[int, int, str]  # the text from one position to another, and what replaces it
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from .accesses import Access
-from .descriptors import UNIT
-from .flow import Flow
-from .syntax import Function, Instruction
-from .window import Place, Window
+from shmemdoctor.ptx.accesses import Access
+from shmemdoctor.ptx.descriptors import UNIT
+from shmemdoctor.ptx.flow import Flow
+from shmemdoctor.ptx.syntax import Function, Instruction
+from shmemdoctor.ptx.window import Place, Window
 
 ROW_BYTES = 16  # of every matrix that ldmatrix and stmatrix know
 _SHUFFLED = re.compile(r"\.m8n8\..*\.b16")

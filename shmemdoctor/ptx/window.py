@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .accesses import Access
-from .syntax import UnswappableError
+from shmemdoctor.ptx.accesses import Access
+from shmemdoctor.ptx.syntax import UnswappableError
 
 GRAIN = 1024  # swizzled buffers need this alignment, and keep it when they shift by the window's size
 _LOOP_WEIGHT = 16
