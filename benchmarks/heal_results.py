@@ -5,7 +5,8 @@ heal_results.py [--jobs N] [--timeout SECONDS] [WORD ...]
 Each program runs under `run`, as the GPU that it fails on. Every tensor of each healed launch is compared with what the
 kernel as written leaves, or, where that is too large for this card too, with what the heal leaves without its swap.
 The control is the heal with all blocks on one slot of the swap space. To save time, an autotuner is given only its
-smallest config. It needs the libraries in launches/requirements.txt.
+smallest config. Words select the programs that hold any of them.
+It needs the libraries in launches/requirements.txt.
 """
 
 import argparse
@@ -78,6 +79,8 @@ def compare_heals(script, *arguments):
 
         row = {"kernel": kernel.name, "need": written.metadata.shared, "stages": [heal.stages_before, heal.stages]}
         row |= {"swapped": heal.swapped, "writes": not all(map(torch.equal, result(kernel), inputs))}
+        if reference and not is_same(reference.result(), reference.result()):
+            grid, row["one block"] = (1, 1, 1), True  # its blocks add to one output, in an order that varies
         if reference:
             row["repeatable"] = is_same(reference.result(), reference.result())
             row["as written"] = is_same(kernel, reference.result())
@@ -115,6 +118,10 @@ def compare_heals(script, *arguments):
     torch.cuda.synchronize()
 
 
+def _title(entry):
+    return " ".join([entry["script"], *entry["args"], entry["device"]])
+
+
 def examine(entry, timeout):
     command = [sys.executable, "-m", "shmemdoctor", "run", "-d", entry["device"], __file__, "compare"]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
@@ -129,8 +136,7 @@ def examine(entry, timeout):
         output.seek(0)
         lines = output.read().splitlines()
     rows = [line for line in lines if line.startswith('{"kernel"')]
-    program = " ".join([entry["script"], *entry["args"]])
-    title = f"{program} as {entry['device']}: exit {end}, {len(rows)} heals for {len(entry['kernels'])} failures"
+    title = f"{_title(entry)}: exit {end}, {len(rows)} heals for {len(entry['kernels'])} failures"
     print(title, *rows, *(lines[-4:] if end else ()), sep="\n  ", flush=True)
     return list(map(json.loads, rows))
 
@@ -142,12 +148,12 @@ def main():
     parser.add_argument("--timeout", type=float)
     options = parser.parse_args()
     entries = json.loads((FOLDER / "corpus.json").read_text())
-    chosen = [entry for entry in entries if all(word in json.dumps(entry) for word in options.words)]
+    chosen = [entry for entry in entries if any(word in _title(entry) for word in options.words or [""])]
     chosen.sort(key=lambda entry: (entry["device"] != "t4", -len(entry["kernels"])))  # the slowest start first
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         rows = [row for found in pool.map(lambda entry: examine(entry, options.timeout), chosen) for row in found]
     print(f"{len(rows)} heals, of which {sum(bool(row['swapped']) for row in rows)} swap")
-    for key in ("writes", "repeatable", "as written", "unswapped", "control"):
+    for key in ("writes", "one block", "repeatable", "as written", "unswapped", "control"):
         print(f"{key}:", dict(collections.Counter(row[key] for row in rows if key in row)))
     fewer = [row["as written"] for row in rows if row["stages"][0] != row["stages"][1] and row.get("repeatable")]
     print(f"with fewer stages: {fewer.count(True)} gave the same bits, and {fewer.count(False)} did not")

@@ -86,6 +86,7 @@ class Task:
     diagnoses: bool = True
     """Says whether a failure gets its memory map, causes and fixes. If not, it also ends the run's compiling."""
     finds_fastest: bool = True
+    finds_heal: bool = True
     uses_torch_compile: bool = False
     """If this is known beforehand, the runs share one import of it."""
     overlay: str | None = None

@@ -78,7 +78,7 @@ def line_of(path, text):
 class Batch(Progress):
     """Checks many small scripts in one probe, since importing torch takes longer than most of them."""
 
-    def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, gpus=None, **effort):
+    def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, gpus=None, heals=False, **effort):
         self.output = dict.fromkeys(bodies, "")
         self.paths = {name: write_script(folder, body, f"{name}_script.py") for name, body in bodies.items()}
         tasks = [
@@ -88,6 +88,7 @@ class Batch(Progress):
                 find_device((devices or {}).get(name, device)),
                 (tune or {}).get(name, ()),
                 gpus=gpus,
+                finds_heal=heals,
             )
             for name, path in self.paths.items()
         ]

@@ -5,7 +5,10 @@ import sys
 
 import numpy
 import pytest
-from support import cli, write_script
+from support import SCRIPTS, cli, write_script
+
+from shmemdoctor.runner.progress import Progress
+from shmemdoctor.runner.toolchains import toolchains_for
 
 pytestmark = pytest.mark.download
 RELEASES = ["2.1", "2.2", "2.3", *(f"3.{minor}" for minor in range(10))]
@@ -56,6 +59,17 @@ def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release
     ada, amd = cli(*common, "-d", "l4,mi300x", "--quick", "--fixes", fixes, script).json["runs"]
     assert ada["verdict"] == "fits"
     assert "cannot compile for gfx942" in amd["gaps"][0] if release < "3" else amd["launches"][0]["verdict"] == "fits"
+
+
+@pytest.mark.parametrize("release", [one for one in RELEASES if one >= "3.0"])
+def test_every_release_heals_under_run(tmp_path, release):
+    (toolchain,) = toolchains_for([release], Progress())
+    own = {"PYTHONPATH": os.pathsep.join(toolchain.paths), "STAND_IN": "rtx4090", "TRITON_CACHE_DIR": tmp_path}
+    kinds = ("deep", "wide", "loop_depth", "last_fallback", "failing_backend")
+    kinds += ("no_config_fits",) if release >= "3.2" else ()  # before that, the stand-in cannot replace the timer
+    result = cli("run", SCRIPTS / "healed.py", *kinds, SHMEMDOCTOR_CACHE_DIR=tmp_path, **own)
+    assert (result.code, "not healed" in result.err, "B swapped" in result.err) == (0, False, True), result.err
+    assert all(0 < launch["shared"] <= 101376 for launches in result.json.values() for launch in launches)
 
 
 def test_a_release_that_cannot_target_a_gpu_says_so(tmp_path):

@@ -170,8 +170,9 @@ class Examiner:
         device, overflows = self._context.device, self._launch.verdict == "fails"
         first = next((index for index, found in enumerate(footprints) if excess(found, device)), 0)
         self._publish(search="cut_short", buffers=self._map(first) if overflows else ())
-        healed = self._heal(self._launch, footprints)
-        self._publish(heal=healed.heal, unhealed=healed.reason)
+        if self._context.task.finds_heal:
+            healed = self._heal(self._launch, footprints)
+            self._publish(heal=healed.heal, unhealed=healed.reason)
         usable = [index for index, found in enumerate(footprints) if not (overflows and found.problem)]
         search = self._prescribe(usable)
         if overflows:

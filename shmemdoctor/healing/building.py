@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program
 from shmemdoctor.healing.room import Room
 from shmemdoctor.healing.store import Built
+from shmemdoctor.healing.telling import brief
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap
 
 _FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
-_MOST_OF_A_REASON = 200
 
 
 class UnhealableError(Exception):
@@ -106,4 +106,4 @@ def _built(lowering: Lowering, depth: int, room: Room) -> Built:
 
 
 def _does_not_compile(error: Exception) -> str:
-    return f"it does not compile ({' '.join(str(error).split())[:_MOST_OF_A_REASON]})"
+    return f"it does not compile ({brief(error)})"

@@ -1,6 +1,7 @@
 """Decides which overflows are the tool's to heal, and heals them. The compiler's side is loaded only for the first."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # Code in these places tries several binaries, and goes on without those that fail.
 _CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
+# These are read at the start, since torch sets one of them itself at some starts, and not at others.
+_OWN_PTXAS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
 
 
 class _Thread(threading.local):
@@ -53,7 +56,7 @@ class Healer:
         is_skipped = kind == "PTXASError" and self._is_on_trial()  # any other error ends an autotune
         if is_skipped or not self.wants(name, kind):
             return None
-        trouble = f"does not compile ({' '.join(str(error).split())[:200]})"
+        trouble = f"does not compile ({telling.brief(error)})"
         with self._lock:
             found = self._built(name, trouble, lambda: Program.of_source(source, target, options), is_broken=True)
         if found is None:
@@ -122,7 +125,7 @@ class Healer:
             from shmemdoctor.healing import building, store
 
             program, room = program_of(), kernels.current_room()
-            key = store.key_of(program.identity, room, self.policy.prefer == "smallest", is_broken)
+            key = store.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
             if key in self._hopeless:
                 return None
             telling.started(name, trouble)
@@ -138,7 +141,7 @@ class Healer:
                 store.remember(key, built)
             return built, False
         except Exception as error:  # whatever goes wrong here, the program must get its own error and no other
-            telling.gave_up(name, f"healing it failed ({type(error).__name__}: {error})")
+            telling.gave_up(name, f"healing it failed ({telling.brief(error)})")
             return None
 
     def _announce(self, kernel: str, built: "Built", is_remembered: bool) -> None:

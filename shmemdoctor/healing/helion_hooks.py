@@ -6,6 +6,7 @@ import sys
 import traceback
 from typing import Any
 
+from shmemdoctor.healing import telling
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
@@ -41,12 +42,14 @@ def _finite_search_in(error: Exception) -> Any:
 def _best_healed(healer: Healer, bound: Any, failed: Any) -> Any:
     """Helion's search runs again on the smallest configs, and still checks each one's result. It may find none."""
     few = sorted(failed.configs, key=lambda config: math.prod(config.get("block_sizes", ())))[:HEALED_CONFIGS]
-    with Monkeypatches() as patches, healer.insisting(bound.kernel.name):
+    telling.started(bound.kernel.name, "has no config that works")
+    with Monkeypatches() as patches, healer.insisting(bound.kernel.name), telling.afterwards():
         for name, value in _IN_THIS_PROCESS.items():
             if hasattr(bound.settings, name):
                 patches.callback(setattr, bound.settings, name, getattr(bound.settings, name))
                 setattr(bound.settings, name, value)
         try:
             return sys.modules["helion.autotuner.finite_search"].FiniteSearch(bound, failed.args, few).autotune()
-        except Exception:
+        except Exception as error:
+            telling.gave_up(bound.kernel.name, f"Helion's search has failed again ({telling.brief(error)})")
             return None

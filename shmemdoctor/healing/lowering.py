@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -90,8 +91,8 @@ class Program:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Returns all that decides a binary: the kernel, the compiler's build, its ptxas and its variables."""
-        build = triton.__version__, os.path.getsize(libtriton.__file__), make_backend(self.target).hash()
+        """Returns all that decides a binary: the kernel, and the compiler's build and variables."""
+        build = triton.__version__, os.path.getsize(libtriton.__file__), sys.prefix
         variables = sorted(libtriton.get_cache_invalidating_env_vars().items())
         overridden = self.written.text if self.written and self.stage == "ptx" else ""
         return self.text, overridden, self.target, sorted(self.options.items()), build, variables

@@ -4,17 +4,43 @@ import contextlib
 import functools
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shmemdoctor.source.sites import Sites
+from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
     from shmemdoctor.model import Heal
 
 _MEBIBYTE = 1 << 20
+_MOST_OF_AN_ERROR = 200
+
+
+class _Thread(threading.local):
+    held: list[str] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def afterwards() -> Iterator[None]:
+    """Holds the lines back until the block has ended, for a library that swallows all output in it."""
+    lines: list[str] = []
+    _thread.held = lines
+    try:
+        yield
+    finally:
+        _thread.held = None
+        for text in lines:
+            say(text)
 
 
 def say(text: str) -> None:
+    if _thread.held is not None:
+        _thread.held.append(text)
+        return
     line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
         sys.stderr.write(f"shmemdoctor: {line}\n")  # in one piece, since other ranks write too
@@ -52,6 +78,11 @@ def left_to_caller(kernel: str, name: str) -> None:
     say_once(f"{_located(kernel)} does not fit, and its caller catches that. If the program gives up, use {way}")
 
 
+def brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_OF_AN_ERROR]}"
+
+
 def _located(kernel: str) -> str:
-    site = Sites(os.getcwd()).here()
+    frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
+    site = sites.Sites(os.getcwd()).of(frame)
     return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"

@@ -21,6 +21,7 @@ _LIBRARIES = [
 _MACHINERY = (_PACKAGE, *(os.path.dirname(origin) + os.sep for origin in _LIBRARIES), "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = re.compile(r"/\w\w/c[a-z2-7]{51}\.py$")  # as Inductor names what it writes
+_HELION = re.compile(r"/helion/(runtime|autotuner|_compiler)/")
 _PIECE = re.compile(r"(:cell \d+)#\d+")
 
 
@@ -36,7 +37,7 @@ def is_machinery(path: str) -> bool:
 
 def is_authored(path: str) -> bool:
     """Tells whether the user or their library has written the file, and no code generator or language."""
-    return not (is_machinery(path) or _GENERATED.search(path) or "/helion/" in path)
+    return not (is_machinery(path) or _GENERATED.search(path) or _HELION.search(path))
 
 
 def cell_name(notebook: str, number: int) -> str:

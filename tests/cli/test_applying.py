@@ -23,14 +23,14 @@ SCRIPT = """
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("applying")
     script, fixes = write_script(folder, SCRIPT), folder / "fixes.toml"
-    result = cli("check", "-d", "rtx4090,a100,t4", "--format", "json", "--write-fixes", fixes, script)
+    result = cli("check", "-d", "rtx4090,a100,t4", "--format", "json", "--retile", "--write-fixes", fixes, script)
     assert result.code == 1, result.err
     return script, fixes, result
 
 
 def test_each_device_gets_its_own_entries(written):
     _, fixes, result = written
-    assert sorted(entry.arch for entry in read_fixes(fixes)) == ["sm_75", "sm_89", "sm_89"]
+    assert sorted(entry.arch for entry in read_fixes(fixes).edits) == ["sm_75", "sm_89", "sm_89"]
     assert "wrote 3 fixes" in result.err
 
 
@@ -82,5 +82,5 @@ def test_run_passes_on_the_scripts_output_and_exit_code(written, tmp_path):
 
 def test_another_file_is_never_overwritten(written, tmp_path):
     (precious := tmp_path / "pyproject.toml").write_text("[project]\n")
-    result = cli("check", "--write-fixes", precious, written[0])
+    result = cli("check", "--retile", "--write-fixes", precious, written[0])
     assert (result.code, precious.read_text()) == (2, "[project]\n")

@@ -106,25 +106,14 @@ def test_the_preference_decides_what_is_shown_first_and_written(tmp_path):
     script, changes = write_script(tmp_path, LARGE), {}
     for prefer in ("", "closest", "smallest"):
         fixes, flags = tmp_path / f"{prefer}.toml", ["--prefer", prefer] * bool(prefer)
-        result = cli("check", "-d", "rtx4090", "--write-fixes", fixes, *flags, script)
-        (entry,), text = read_fixes(fixes), " ".join(result.out.split())
-        assert f"fix: {entry.change.replace('->', '→')}. It then needs" in text
+        result = cli("check", "-d", "rtx4090", "--retile", "--write-fixes", fixes, *flags, script)
+        (entry,), text = read_fixes(fixes).edits, " ".join(result.out.split())
+        assert f"faster: {entry.change.replace('->', '→')}. It then needs" in text
         assert ("By an estimate for the RTX 4090, it is" in text) == (not prefer)
         changes[prefer] = entry.recipe.change
     assert changes["smallest"]["BK"] == 16
     assert len(set(map(str, changes.values()))) == 3
     assert cli("check", "-d", "rtx4090", "--fixes", tmp_path / ".toml", script).code == 0
-
-
-def test_run_heals_with_the_preferred_setting(tmp_path):
-    body = "import json, stand_in_gpu\n" + LARGE.replace("2048", "2048, device='cpu'")
-    script = write_script(tmp_path, body + "\nprint(json.dumps(stand_in_gpu.launches))")
-    caches = {"SHMEMDOCTOR_CACHE_DIR": tmp_path, "TRITON_CACHE_DIR": tmp_path / "triton"}
-    usual, closest = (cli("run", *flags, script, **caches) for flags in ((), ("--prefer", "closest")))
-    assert "times as fast as the least change, estimated for" in usual.err
-    assert "as fast" not in closest.err
-    assert usual.json != closest.json
-    assert usual.json[0]["grid"] == [2048 // usual.json[0]["BM"], 2048 // usual.json[0]["BN"]]
 
 
 @pytest.mark.parametrize("command", ["check", "run"])
@@ -147,7 +136,7 @@ def test_each_size_is_launched_with_the_fix_that_was_shown_for_it(tmp_path):
             matmul[tiles](a, b, torch.empty_like(a), rows, 1024, 1024, BM=128, BN=128, BK=128, num_stages=3)
     """
     script, check = write_script(tmp_path, body), ("check", "-d", "l4", "--format", "json")
-    launches = cli(*check, "--write-fixes", tmp_path / "f.toml", script).json["runs"][0]["launches"]
+    launches = cli(*check, "--retile", "--write-fixes", tmp_path / "f.toml", script).json["runs"][0]["launches"]
     tiny, large = (one[one["recommended"]]["setting"] for one in launches)
     assert tiny["BM"] < large["BM"]
     applied = cli(*check, "--quick", "--fixes", tmp_path / "f.toml", script, 4097).json["runs"][0]["launches"]

@@ -1,5 +1,6 @@
 """Writers of one file, at the same moment."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -22,11 +23,13 @@ print(flush=True)
 sys.stdin.read()
 for number in range(10):
     run = dataclasses.replace(report.runs[0], triton=f"{{sys.argv[3]}}.{{number}}")
-    write(shmemdoctor.Report((run,)), sys.argv[2])
+    write(shmemdoctor.Report((run,)), sys.argv[2], **({{"retile": True}} if "fixes" in sys.argv[1] else {{}}))
 """
 
 
-@pytest.mark.parametrize(("write", "read"), [("write_fixes", read_fixes), ("write_baseline", read_baseline)])
+@pytest.mark.parametrize(
+    ("write", "read"), [("write_fixes", lambda path: read_fixes(path).edits), ("write_baseline", read_baseline)]
+)
 def test_simultaneous_writers_lose_no_entry_and_leave_no_other_file(tmp_path, write, read):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, write, tmp_path / "file", n], **pipes) for n in "1234"]
@@ -46,11 +49,13 @@ def test_any_text_comes_back_from_the_fixes_file(tmp_path):
     launch, odd = run.launches[-1], 'a"b\\c\n\x7f\x00é = [[fix]]'
     recipe = replace(launch.closest.recipe, kernel=odd, when={odd: odd, "FLAG": True})
     launch = replace(launch, closest=replace(launch.closest, recipe=recipe))
-    write_fixes(replace(read_report(REPORT), runs=(replace(run, launches=(launch,)),)), tmp_path / "fixes.toml")
-    assert [entry.recipe for entry in read_fixes(tmp_path / "fixes.toml")] == [recipe]
+    write_fixes(
+        replace(read_report(REPORT), runs=(replace(run, launches=(launch,)),)), tmp_path / "fixes.toml", retile=True
+    )
+    assert [entry.recipe for entry in read_fixes(tmp_path / "fixes.toml").edits] == [recipe]
 
 
-@pytest.mark.parametrize("write", [write_fixes, write_baseline])
+@pytest.mark.parametrize("write", [functools.partial(write_fixes, retile=True), write_baseline])
 def test_a_link_and_a_mode_are_kept_and_a_missing_folder_is_named(tmp_path, write):
     (target := tmp_path / "target").touch(0o640)
     (link := tmp_path / "link").symlink_to(target)

@@ -3,7 +3,7 @@
 import pytest
 from support import Batch, cli, write_script
 
-from shmemdoctor.files.fixes import read_fixes, stored_vetoes
+from shmemdoctor.files.fixes import read_fixes
 
 pytestmark = pytest.mark.xdist_group("trust")
 
@@ -45,13 +45,13 @@ def fixed(tmp_path_factory):
         projected(256, NUMBERED=True)
     """
     script, fixes = write_script(folder, PROJECTION + later), folder / "fixes.toml"
-    assert check(script, "--write-fixes", fixes).code == 1
+    assert check(script, "--retile", "--write-fixes", fixes).code == 1
     return script, fixes
 
 
 def test_a_fix_serves_other_lengths_and_a_kept_handle_and_leaves_alone_what_fits(fixed):
     script, fixes = fixed
-    (entry,) = read_fixes(fixes)
+    (entry,) = read_fixes(fixes).edits
     assert (entry.recipe.change, entry.recipe.reach) == ({"ROWS": 64}, "kernel")
     result = check(script, "--fixes", fixes, arguments=["verify"])
     assert result.code == 0, result.out
@@ -72,10 +72,10 @@ def test_a_rejection_vetoes_the_knob_at_other_launches_and_in_the_file_for_good(
     script, fixes = fixed
     (copy := tmp_path / "fixes.toml").write_text(fixes.read_text())
     for arguments in (["numbered"], []):
-        (run,) = check(script, "--write-fixes", copy, arguments=arguments).json["runs"]
+        (run,) = check(script, "--retile", "--write-fixes", copy, arguments=arguments).json["runs"]
         assert [launch["closest"] for launch in run["launches"]] == [None] * (1 + len(arguments))
-        assert read_fixes(copy) == []
-        assert "the program's id" in {veto.knob: veto.reason for veto in stored_vetoes(copy)}["ROWS"]
+        assert read_fixes(copy).edits == []
+        assert "the program's id" in {veto.knob: veto.reason for veto in read_fixes(copy).vetoes}["ROWS"]
 
 
 NEAREST = """

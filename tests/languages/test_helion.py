@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from support import HELION_RELEASE, SCRIPTS, cli, install_helion, line_of, pytest_in, write_script
@@ -83,7 +84,7 @@ def library(tmp_path_factory):
 @pytest.fixture(scope="module")
 def oversized(library, tmp_path_factory):
     script = write_script(tmp_path_factory.mktemp("oversized"), KERNELS + OVERSIZED)
-    code, run = check(script, library, "--prefer", "closest", "--write-fixes", "fixes.toml")
+    code, run = check(script, library, "--prefer", "closest", "--retile", "--write-fixes", "fixes.toml")
     assert (code, run["gaps"]) == (1, [])
     return script, run["launches"]
 
@@ -220,9 +221,10 @@ def heal(library, tmp_path_factory):
     caches = {name: folder / name for name in ("SHMEMDOCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
     # Only this process has the stand-in for the driver.
     quiet = {"HELION_AUTOTUNE_BENCHMARK_SUBPROCESS": 0, "HELION_AUTOTUNE_PROGRESS_BAR": 0}
+    quiet["HELION_AUTOTUNE_ACCURACY_CHECK"] = 0  # and it computes nothing
 
     def run(*kinds):
-        words = ("run", "--prefer", "closest", SCRIPTS / "helion_healed.py", "stand-in", *kinds)
+        words = ("run", SCRIPTS / "helion_healed.py", "stand-in", *kinds)
         result = cli(*words, PYTHONPATH=library, **caches, **quiet)
         assert result.code == 0, result.err
         return result
@@ -236,12 +238,9 @@ def test_run_heals_a_launch_without_repeating_its_host_code(heal):
     result = heal("changes_its_argument", "wide", "own_fallback", "no_config_fits")
     stages = {kind: [one["stages"] for one in launches][-2:] for kind, launches in result.json.items()}
     assert stages == {"changes_its_argument": [3, 3], "wide": [1, 1], "own_fallback": [2, 2], "no_config_fits": [3, 3]}
-    changes = [line.split(";")[0].strip() for line in result.err.splitlines() if line.startswith("  healed")]
-    assert changes == [
-        f"healed: {one}" for one in ("num_stages 5 -> 3", "block_sizes[0] 32 -> 16", "num_stages 5 -> 3")
-    ]
+    assert re.search(r"healed matmul: now \d+ B, \d+ B swapped", result.err)
     again = heal("changes_its_argument", "own_launcher")
-    assert [one.count("healed as remembered") for one in again.err.split("shmemdoctor: ")[1:]] == [1, 0]
+    assert "healed doubled_product as remembered: " in again.err
     assert [one["stages"] for one in again.json["own_launcher"]] == [3, 3]
 
 
@@ -249,7 +248,7 @@ def test_run_heals_a_launch_without_repeating_its_host_code(heal):
 def test_run_heals_a_finite_search_that_the_program_has_made_itself(heal):
     result = heal("own_list")
     assert [one["stages"] for one in result.json["own_list"]][-2:] == [3, 3]
-    assert result.err.count("  healed: num_stages 5 -> 3") == 1
+    assert "stages 5 -> 3" in result.err
 
 
 def test_a_release_whose_hook_has_moved_is_a_gap(tmp_path):

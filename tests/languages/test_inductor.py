@@ -133,7 +133,9 @@ def check(folder, *arguments, **environment):
 def failure(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flex")
     write_project(folder, LIBRARY)
-    return folder, check(folder, "--write-fixes", "fixes.toml", TORCHINDUCTOR_CACHE_DIR=folder / "own-cache")
+    return folder, check(
+        folder, "--retile", "--write-fixes", "fixes.toml", TORCHINDUCTOR_CACHE_DIR=folder / "own-cache"
+    )
 
 
 @pytest.mark.xdist_group("flex")
@@ -184,7 +186,7 @@ class TestFlexAttention:
         healed = cli("run", "--", sys.executable, script, cwd=folder, TORCHINDUCTOR_CACHE_DIR=folder / "run-cache")
         assert healed.code == 0, healed.err
         backward = flex_launches(result)[-1]
-        assert ast.literal_eval(healed.out)[backward["kernel"]] == backward["closest"]["shared"]
+        assert ast.literal_eval(healed.out)[backward["kernel"]] == backward["heal"]["shared"]
 
 
 @pytest.fixture(scope="module")

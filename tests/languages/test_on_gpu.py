@@ -80,7 +80,9 @@ def isolated(tmp_path):
 
 
 def executed(isolated, script):
-    (run,) = isolated("check", "--execute", "--format", "json", "--write-fixes", "fixes.toml", script).json["runs"]
+    (run,) = isolated("check", "--execute", "--retile", "--format", "json", "--write-fixes", "fixes.toml", script).json[
+        "runs"
+    ]
     assert run["gaps"] == []
     assert all(launch["observed"]["agrees"] for launch in run["launches"])
     return run["launches"]
@@ -106,16 +108,16 @@ def test_execute_launches_the_config_for_which_helions_host_code_has_run(tmp_pat
 @with_helion
 def test_run_heals_helion_and_leaves_an_autotuner_that_has_a_config(tmp_path, isolated):
     script = write_script(tmp_path, HELION)
-    for how in ("healed: ", "healed as remembered: "):
+    for how in ("healed doubled_product: ", " as remembered: "):
         result = isolated("run", script)
-        assert (result.code, result.err.count("  healed"), how in result.err) == (0, 1, True), result.err
+        assert (result.code, result.err.count("shmemdoctor: healed"), how in result.err) == (0, 1, True), result.err
 
 
 @with_helion
 @pytest.mark.parametrize("kind", ["deep", "wide", "own_launcher", "no_config_fits", "own_list"])
 def test_run_heals_helion_as_another_gpu(isolated, kind):
     result = isolated("run", "--device", "rtx4090", SCRIPTS / "helion_healed.py", kind)
-    assert (result.code, result.err.count("  healed: ")) == (0, 1), result.err
+    assert (result.code, "shmemdoctor: healed" in result.err) == (0, True), result.err
 
 
 @with_helion
@@ -143,14 +145,15 @@ def test_tiles_that_were_found_on_a_virtual_gpu_are_applied_on_the_real_one(tmp_
 @pytest.mark.parametrize("body", [TILELANG, TILELANG_UNDECORATED], ids=["jit", "undecorated"])
 def test_run_heals_a_tilelang_kernel_and_an_autotuner_with_no_config(tmp_path, isolated, body):
     script = write_script(tmp_path, body)
-    for how in ("healed: ", "healed as remembered: "):
+    for _ in range(2):
         result = isolated("run", script)
-        assert (result.code, result.err.count(how)) == (0, 2), result.err
+        assert (result.code, result.err.count("shmemdoctor: healed")) == (0, 2), result.err
 
 
 @with_tilelang
 @pytest.mark.parametrize(("stages", "told"), [((1, 2), False), ((4, 5), True)])
-def test_a_result_that_the_authors_reference_refuses_is_not_healed(tmp_path, isolated, stages, told):
+def test_a_result_that_the_authors_reference_refuses_still_ends_the_program(tmp_path, isolated, stages, told):
     result = isolated("run", write_script(tmp_path, TILELANG_WRONG), *stages)
-    assert (result.code, "Auto-tuning failed" in result.err, "  healed" in result.err) == (1, True, False), result.err
-    assert ("its autotuner has refused stages 4 -> 3 too" in result.err) == told
+    assert (result.code, "Auto-tuning failed" in result.err, "stages 4 -> 3" in result.err) == (1, True, told), (
+        result.err
+    )

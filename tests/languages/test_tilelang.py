@@ -2,13 +2,16 @@
 
 import ast
 import functools
+import json
 import os
+import subprocess
 import sys
 
 import pytest
-from support import Batch, cli, line_of, pytest_in, write_script
+from support import SCRIPTS, Batch, cli, line_of, pytest_in, write_script
 
 from shmemdoctor.devices import find_device
+from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.known_cases.registry import find_case, load_cases
 from shmemdoctor.languages.tilelang.compilation import reason_of
@@ -181,6 +184,19 @@ def test_fixes_and_baselines_serve_it(tmp_path):
     assert (fixed.code, "product is built with stages 2 -> 1" in fixed.err) == (0, True), fixed.out
     stale = cli("check", "-d", "a10", "--quick", "--fixes", "f.toml", script, 1024, cwd=tmp_path, PYTHONPATH=path)
     assert (stale.code, "is for sm_89, and this GPU is sm_86" in " ".join(stale.out.split())) == (1, True), stale.out
+
+
+@pytest.mark.download
+def test_healing_lowers_the_stages_and_no_more(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(library_of("0.1.16"))}
+    command = [sys.executable, SCRIPTS / "tilelang_healed.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *needs, error = json.loads(done.stdout.splitlines()[-1])
+    assert (needs, "dynamic shared memory size to" in error) == ([[98304], [98304], [98304, 65536]], True)
+    assert "product was not healed, because no fewer stages fit" in done.stderr
+    changes = sorted(entry.change for entry in read_fixes(tmp_path / "fixes.toml").edits)
+    assert changes == ["stages 3 -> 1", "stages 5 -> 3", "stages 8 -> 6"]
 
 
 @pytest.mark.download

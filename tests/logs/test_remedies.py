@@ -36,7 +36,7 @@ def commands(finding):
         ("flex-attention-a10g", "were not compiled", "--execute"),
         ("inductor-fused-reduction", "graph_break", "kernel_options"),
         ("inductor-autotune-warning", "Nothing is needed", "shmemdoctor"),
-        ("comfyui-sage-fallback", "run --fixes", "shmemdoctor run -- "),
+        ("comfyui-sage-fallback", "run --always", "shmemdoctor run -- "),
         ("comfyui-windows-crash", "WSL", "C:\\ComfyUI\\execution"),
         ("tilelang-mamba3-backward", "T.alloc_shared", "FuncSetAttribute"),
         ("tilelang-hip-limit", "T.Pipelined", "shmemdoctor"),
@@ -67,7 +67,7 @@ def test_the_remedy_suits_the_origin(log, wanted, unwanted):
 def test_healing_that_has_failed_is_not_advised_again():
     log = "$ shmemdoctor run -- python a.py\nshmemdoctor: k at a.py:3 overflows, and was not healed\n"
     (command,) = commands(first(log + ERROR.format(101376)))
-    assert command == "shmemdoctor check --device rtx3090 --triton latest -- python a.py"
+    assert command == "shmemdoctor check --device rtx3090 -- python a.py"
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_the_patched_code_passes_with_the_settings_of_the_report(project):
     setting = small["configs"][0]["setting"]
     assert (setting["BM"], small["grid"]) == (16, [32, 512 // setting["BN"], 1])
     answer = text.partition("--> library.py:33")[2].partition("error[")[0]
-    assert "fix: BK 256 → 16, BM 64 → 16" in answer
+    assert " BK 256 → 16, BM 64 → 16" in answer
     assert f"It then needs {kibibytes(small['required'])} KiB" in answer
     assert "It was seen to fit as written on H100" in answer
 

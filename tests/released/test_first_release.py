@@ -29,7 +29,7 @@ def test_a_report_loses_nothing(name):
 
 
 def test_the_fixes_open():
-    plain, tuned = (entry.recipe for entry in read_fixes(RELEASED / "fixes.toml"))
+    plain, tuned = (entry.recipe for entry in read_fixes(RELEASED / "fixes.toml").edits)
     assert (plain.change, plain.was, plain.when, plain.layers) == ({"BK": 128}, {"BK": 256}, {"BM": 64}, 0)
     assert (tuned.change, tuned.config["BK"], tuned.layers) == ({"num_stages": 4}, 128, 1)
 
@@ -39,13 +39,13 @@ def test_the_fixes_still_apply(project):
     result = cli("check", "-d", "rtx4090", "--fixes", "fixes.toml", "train.py", cwd=project)
     assert result.code == 0, result.out
     assert "product is launched with num_stages 5 -> 4" in result.err
-    assert "product is launched with BK 256 -> 128" in result.err
+    assert "BK 256 -> 128" not in result.err  # that launch is healed instead
 
 
 def test_adding_to_the_fixes_keeps_the_old_entries(project):
-    before = read_fixes(project / "fixes.toml")
-    cli("check", "-d", "v100", "--write-fixes", "fixes.toml", "train.py", cwd=project)
-    after = read_fixes(project / "fixes.toml")
+    before = read_fixes(project / "fixes.toml").edits
+    cli("check", "-d", "v100", "--retile", "--write-fixes", "fixes.toml", "train.py", cwd=project)
+    after = read_fixes(project / "fixes.toml").edits
     assert [entry for entry in after if entry.arch == "sm_89"] == before
     assert len(after) > len(before)
 

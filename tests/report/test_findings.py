@@ -16,6 +16,7 @@ from shmemdoctor.model import (
     Config,
     Edit,
     Fix,
+    Heal,
     Launch,
     Notice,
     Patch,
@@ -29,6 +30,7 @@ from shmemdoctor.model import (
 from shmemdoctor.report import View, render
 
 WRITTEN = {"BM": 128, "num_stages": 7}
+HEAL = Heal(98304, 1, 7, swapped=32768, space=4 << 20)
 RECIPE = Recipe("product", "a.py", "", "", "", 0, {}, {})
 
 
@@ -60,11 +62,36 @@ def flat(text):
 
 
 @pytest.mark.parametrize("form", ["text", "markdown", "html"])
-def test_the_fix_comes_before_the_reasons_and_is_a_change(form):
-    text = shown(run("l4", launch(closest=fix(num_stages=4), causes=(Cause("fp32", "wide tiles"),))), form=form)
-    body = text.partition("</header>")[2] or text
-    places = [re.search(part, body).start() for part in (r"num_stages 7 (→|&#8594;) 4", "run -- python", "wide tiles")]
+def test_the_heal_comes_first_then_the_edit_then_the_reasons(form):
+    text = shown(run("l4", launch(closest=fix(BM=64), heal=HEAL, causes=(Cause("fp32", "wide tiles"),))), form=form)
+    body = flat(text.partition("</header>")[2] or text)
+    parts = (
+        "run -- python",
+        "1 stage instead of 7 and 32 KiB swapped",
+        "(?i)faster",
+        r"BM 128 (→|&#8594;) 64",
+        "Run your tests",
+        "wide tiles",
+    )
+    places = [re.search(part, body).start() for part in parts]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("form", ["text", "github", "junit", "sarif"])
+@pytest.mark.parametrize("basis", ["schedule", "option", "code", "code_and_test", "test", "vouched"])
+def test_no_edit_is_said_to_keep_the_result(form, basis):
+    text = flat(shown(run("l4", launch(closest=fix(1, basis, BM=64), heal=HEAL)), form=form))
+    assert ("Run your tests" in text, "shmemdoctor run" in text, "the same" in text) == (True, True, False)
+
+
+def test_a_gpu_with_no_heal_is_not_covered_by_the_heal_of_another():
+    text = flat(shown(run("l4", launch(heal=HEAL)), run("mi300x", launch(unhealed="it has no swap"))))
+    assert "On L4: The kernel is rebuilt" in text
+    assert "cannot heal it on MI300X, because it has no swap" in text
+
+
+def test_a_kernel_whose_error_is_caught_is_named_in_the_command():
+    assert "run --always product -- python" in shown(run("l4", launch(heal=replace(HEAL, is_caught=True))))
 
 
 def test_a_fix_names_the_config_that_it_starts_from():
@@ -74,23 +101,15 @@ def test_a_fix_names_the_config_that_it_starts_from():
 
 
 def test_the_command_can_be_pasted():
-    assert "  shmemdoctor run -- python 'a b.py'\n" in shown(run("l4", launch(closest=fix(num_stages=4))))
+    assert " shmemdoctor run -- python 'a b.py'\n" in shown(run("l4", launch(heal=HEAL)))
 
 
 @pytest.mark.parametrize(
-    ("basis", "program", "way"),
-    [("vouched", "a.py", "run --fixes fixes.toml -- python"), ("schedule", "a.ipynb", "shmemdoctor.heal()")],
+    ("heal", "program", "way"), [(None, "a.py", "--retile --write-fixes"), (HEAL, "a.ipynb", "shmemdoctor.heal()")]
 )
-def test_run_is_advised_only_where_it_heals(basis, program, way):
-    text = shown(run("l4", launch(closest=replace(fix(num_stages=4), basis=basis)), program=program))
+def test_run_is_advised_only_where_it_heals(heal, program, way):
+    text = flat(shown(run("l4", launch(closest=fix(BM=64), heal=heal), program=program)))
     assert (way in text, "run -- " in text) == (True, False)
-
-
-@pytest.mark.parametrize(("configs", "is_healed"), [(1, False), (2, True)])
-def test_run_is_advised_for_helions_listed_configs_and_not_for_its_open_search(configs, is_healed):
-    tuned = launch(closest=fix(num_stages=4), language="helion", autotuned=True)
-    text = shown(run("l4", replace(tuned, configs=tuned.configs[:1] * configs)))
-    assert ("run -- " in text, "run --fixes" in text) == (is_healed, not is_healed)
 
 
 def test_a_fix_that_only_an_edit_can_make_names_no_command():
@@ -124,7 +143,7 @@ def test_a_weak_fix_is_marked_beside_a_strong_one():
     text = flat(
         shown(run("l4", launch(closest=fix(num_stages=4))), run("t4", launch(closest=fix(1, "vouched", BM=16))))
     )
-    assert ("BM 128 → 16 (NO EVIDENCE)" in text, "stays the same with each" in text) == (True, False)
+    assert ("BM 128 → 16 (NO EVIDENCE)" in text, "confirm each change" in text) == (True, False)
 
 
 def test_a_size_that_needs_more_than_the_largest_keeps_its_own_fix():
@@ -199,9 +218,12 @@ def test_a_launch_with_no_fix_is_never_cut_from_a_long_table():
 
 
 def test_several_failures_are_listed_first_with_one_command():
-    text = shown(run("l4", launch(closest=fix(num_stages=4)), launch(closest=fix(BM=64), site="a.py:20")))
+    text = shown(run("l4", launch(closest=fix(num_stages=4), heal=HEAL), launch(heal=HEAL, site="a.py:20")))
     head = text.partition("error[")[0]
-    assert all(part in head for part in ("(a.py:9): num_stages 7 → 4", "(a.py:20): BM 128 → 64", "run -- "))
+    assert all(
+        part in head
+        for part in ("(a.py:9): run heals it; edit: num_stages 7 → 4", "(a.py:20): run heals it\n", "run -- ")
+    )
     assert text.count("run -- ") == 1
 
 
@@ -264,7 +286,7 @@ def test_made_up_numbers_are_named_once_and_first(tmp_path):
 def test_the_command_is_the_one_that_was_checked(tmp_path):
     write_script(tmp_path, "overflow()")
     assert (
-        "  shmemdoctor run -- python -m script 'a b'\n"
+        " shmemdoctor run -- python -m script 'a b'\n"
         in cli("check", "-d", "l4", "-m", "script", "a b", cwd=tmp_path).out
     )
 

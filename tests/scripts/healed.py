@@ -4,6 +4,7 @@ With STAND_IN, its driver is a stand-in that notes each launch. On a real GPU, e
 """
 
 import concurrent.futures
+import functools
 import json
 import multiprocessing
 import os
@@ -168,12 +169,16 @@ def served():
 
 def failing_backend():
     backend = type(triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()))
-    make_ptx = backend.make_ptx
-    backend.make_ptx = lambda self, source, metadata, options, *rest: make_ptx(
-        self, source if options.num_stages < 3 else None, metadata, options, *rest
-    )
+    add_stages = backend.add_stages
+
+    def add_failing_stage(self, stages, options, *language):
+        add_stages(self, stages, options, *language)
+        if options.num_stages > 2:
+            stages["ptx"] = functools.partial(lambda make, _source, metadata: make(None, metadata), stages["ptx"])
+
+    backend.add_stages = functools.wraps(add_stages)(add_failing_stage)
     multiplied(lambda *given: matmul[tiles](*given, BM=16, BN=16, BK=16, num_stages=3))
-    backend.make_ptx = make_ptx
+    backend.add_stages = add_stages
 
 
 def gluon():

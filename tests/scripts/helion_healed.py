@@ -10,7 +10,10 @@ import torch
 
 is_real = "stand-in" not in sys.argv
 if not is_real:
+    import helion.autotuner.benchmark_provider
     import stand_in_gpu
+
+    helion.autotuner.benchmark_provider.do_bench = lambda *_, **__: 1.0
 
 
 def check(function, *configs, depth=1024, calls=2, scale=1, **settings):
@@ -48,7 +51,7 @@ def own_launcher():
     config = helion.Config(block_sizes=[16, 256, 64], num_stages=5)
     compiled = helion.kernel(helion_kernels.matmul).bind((a, a)).compile_config(config)
     products = [compiled(a, a, _launcher=launcher) for _ in range(2)]
-    assert len(made) >= 2  # timing makes more
+    assert len(made) == 2
     assert not is_real or all(product.eq(256).all() for product in products)
 
 

@@ -1,6 +1,6 @@
 """Stands in for an RTX 4090 under torch.compile: Inductor compiles and loads as ever, and a launch is only noted.
 
-The tensors are the virtual GPU's, but nothing captures the kernels. A fork loses the GPU, as with a real one.
+The tensors are the virtual GPU's, but nothing captures the kernels.
 """
 
 import os
@@ -8,7 +8,6 @@ import tempfile
 
 os.environ.update(TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER="0", TORCHINDUCTOR_COMPILE_THREADS="1")
 
-import torch
 import triton
 
 from shmemdoctor import languages
@@ -29,15 +28,6 @@ def _launcher(source, metadata):
     return lambda *_: launches.update({metadata.name: metadata.shared})
 
 
-def _no_cuda(*_):
-    raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
-
-
-def _lose_gpu():
-    for name in ("exchange_device", "synchronize", "current_device"):
-        setattr(torch._dynamo.device_interface.CudaInterface, name, staticmethod(_no_cuda))
-
-
 _folder, _patches = tempfile.mkdtemp(dir=os.getcwd()), Monkeypatches()
 _task = Task("", Program("script", ""), find_device("rtx4090"))
 _plan = Plan((_task,), _folder, _folder, 1, 600)
@@ -50,4 +40,3 @@ vars(triton.runtime.driver.active).update(
 _patches.when_imported(
     "torch._inductor.runtime.triton_helpers", lambda module: setattr(module, "set_driver_to_gpu", lambda: None)
 )
-os.register_at_fork(after_in_child=_lose_gpu)

@@ -23,7 +23,8 @@ def _launcher(source, metadata):
 def _load(_name, binary, _shared, _device):
     if os.environ.get("STAND_IN_IS_FULL") and b"swap" in binary:
         raise RuntimeError("Triton Error [CUDA]: out of memory")
-    return 1, hashlib.sha256(binary).hexdigest()[:8], 0, 0, 1024
+    handles = 1, hashlib.sha256(binary).hexdigest()[:8], 0, 0
+    return handles if triton.__version__ < "3.4" else (*handles, 1024)
 
 
 install_driver(Monkeypatches(), find_device(os.environ.get("STAND_IN", "rtx4090")))

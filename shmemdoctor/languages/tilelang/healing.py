@@ -136,5 +136,5 @@ def _sparing(name: str, heal: Callable[[], bool]) -> bool:
     try:
         return heal()
     except Exception as error:
-        telling.gave_up(name, f"healing it failed ({type(error).__name__}: {error})")
+        telling.gave_up(name, f"healing it failed ({telling.brief(error)})")
         return False

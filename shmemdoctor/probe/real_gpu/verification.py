@@ -21,8 +21,7 @@ def verify_case(context: Context, executor: Executor) -> None:
         _tensors(case_function(context.task.program, "reference")()),
     )
     for choice in _CHOICES:
-        fixed = [index for index, examined in executor.examined.items() if _is_run(examined, choice)]
-        if not fixed and choice != "heal":  # that first run is also the one of a case that fits
+        if choice != "heal" and not _served_by(choice, executor):  # the first run finds the launches
             continue
         executor.choice, executor.timings = choice, None
         try:
@@ -31,6 +30,7 @@ def verify_case(context: Context, executor: Executor) -> None:
             if any(one.error is refusal and one.found.launch.is_refused for one in executor.examined.values()):
                 return  # the case has failed as predicted, and no setting avoids that
             raise
+        fixed = _served_by(choice, executor)
         if not correct:
             setting = "its own setting" if not fixed else "its heal" if choice == "heal" else f"its {choice} setting"
             context.gap("wrong-result", f"with {setting} the case differs from its reference by {error:.3g}")
@@ -42,6 +42,10 @@ def verify_case(context: Context, executor: Executor) -> None:
         for index in fixed:
             execution = Execution(correct, error if error < float("inf") else None, timings.get(index))
             executor.publish(index, _with_execution(executor.examined[index].found.launch, choice, execution))
+
+
+def _served_by(choice: Remedy, executor: Executor) -> list[int]:
+    return [index for index, examined in executor.examined.items() if _is_run(examined, choice)]
 
 
 def _is_run(examined: Examined, choice: Remedy) -> bool:

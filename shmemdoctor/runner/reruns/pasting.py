@@ -20,7 +20,7 @@ def with_pastes_confirmed(tasks: Sequence[Task], runs: Sequence[Run], effort: Ef
     for _ in range(_MAX_TRIES if effort.thoroughness in ("default", "confirm") else 0):
         if not (asked := [trial for trial in trials if trial.task.diagnoses and trial.has_news()]):
             break
-        again = [replace(trial.task, pastes=trial.pastes(), host=None) for trial in asked]
+        again = [replace(trial.task, pastes=trial.pastes(), host=None, finds_heal=False) for trial in asked]
         for trial, run in zip(asked, run_tasks(again, effort, Quiet(progress, "the script with its fix")), strict=True):
             trial.last = run
     return [trial.conclusion() for trial in trials]

@@ -54,7 +54,7 @@ def _runs_with(
         for file, data in edited_files(drafts).items():
             (copy := Path(f"{overlay}{file.path}")).parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
-        again = [replace(task, overlay=overlay, host=None, finds_fastest=False) for task in tasks]
+        again = [replace(task, overlay=overlay, host=None, finds_fastest=False, finds_heal=False) for task in tasks]
         efforts = (replace(effort, paths=(*toolchain.paths, *effort.paths)) for toolchain in toolchains)
         return [run for own in efforts for run in run_tasks(again, own, progress)]
 

@@ -1,0 +1,53 @@
+"""Heals TileLang's kernels on a stand-in for an RTX 4090, which refuses what is too large and notes the rest."""
+
+import contextlib
+import json
+import sys
+import tempfile
+import types
+
+import torch
+
+import shmemdoctor
+from shmemdoctor import languages
+from shmemdoctor.devices import find_device
+from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.languages.interface import CaptureOptions
+from shmemdoctor.model import Excess
+from shmemdoctor.source.sites import Sites
+
+DEVICE = find_device("rtx4090")
+launches = []
+
+
+def launched(launch):
+    needs = [config.measure("allocation", "").shared for config in launch.configs]
+    if min(needs) > DEVICE.shared_memory:
+        raise launch.overflow_error(Excess("shared_memory", min(needs), DEVICE.shared_memory))
+    launches.append(needs)
+
+
+on_any_device = torch.empty
+torch.empty = lambda *shape, **options: on_any_device(*shape, **{**options, "device": "cpu"})
+torch.cuda.current_device = lambda: 0
+torch.cuda.is_available = lambda: "tiled" in sys.modules and hasattr(sys.modules["tiled"], "halves")
+torch.cuda.get_device_capability = lambda *_: DEVICE.capability
+torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(
+    shared_memory_per_block_optin=DEVICE.shared_memory, major=8, minor=9, name=DEVICE.name
+)
+sink = types.SimpleNamespace(launched=launched, loaded=launched, blame=contextlib.nullcontext)
+with tempfile.TemporaryDirectory() as folder, Monkeypatches() as patches:
+    languages.load_all()["tilelang"].capture(patches, CaptureOptions(DEVICE, Sites("."), folder, ""), sink)
+    import tilelang
+    from tiled import product
+
+    shmemdoctor.heal(write_fixes="fixes.toml")
+    a, b = torch.ones(128, 1024, dtype=torch.half), torch.ones(1024, 1024, dtype=torch.half)
+    kernel = product(1024, depth=128, stages=5)
+    kernel(a, b), kernel(a, b)
+    tilelang.autotune(configs=[{"depth": 256, "stages": 3}, {"depth": 64, "stages": 8}])(product)(1024)
+    try:
+        product(1024, depth=512, stages=2)(a, b)
+    except Exception as error:
+        launches.append(str(error))
+print(json.dumps(launches))
