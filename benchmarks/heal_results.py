@@ -88,7 +88,7 @@ def compare_heals(script, *arguments):
             text, metadata = Lowering(Program.of_kernel(written)).assembly(heal.stages)
             if metadata["shared"] <= room:
                 row["unswapped"] = is_same(kernel, launcher(kernel, text, metadata["shared"]))
-        if control:
+        if control and math.prod(grid) > 1:
             row["control"] = is_same(control.result(), kernel)
         print(json.dumps(row), flush=True)
 

@@ -179,6 +179,7 @@ def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None,
     if write_fixes:
         start_fixes(Path(write_fixes))
     attach.heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer, names_in(always))
+    attach.forget_failures()
 
 
 def _allowances(allow_write: Paths, allow_network: bool, sandbox: bool) -> Allowances:

@@ -144,6 +144,8 @@ class Found:
     launch: Launch
     inherited: tuple[Config, ...] = ()
     """These are configs pruned at this launch that may have won an earlier one with the same key."""
+    as_written: Launch | None = None
+    """Where a fixes file has the launch healed, this is how it ends if the program catches the error instead."""
 
 
 @dataclass(frozen=True)
@@ -154,8 +156,13 @@ class LaunchRelied:
     tentative: bool
     survived: bool = False
     """Says whether the script is known to get past it if it overflows."""
-    is_caught: bool = False
-    """Says whether the script answers the error with another try, so that `run` would leave the error to it."""
+
+
+@dataclass(frozen=True)
+class LaunchCaught:
+    """The script would answer this launch's overflow with a way of its own, so `run` would leave the error to it."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -250,7 +257,7 @@ class Finished:
 
 SuiteEvent = Collected | LaunchInTest | ItemEnded
 RoundEvent = Abandoned | Stopped | Contained | Restarted
-LaunchEvent = Found | LaunchRelied | LaunchInProcess | SharedWinner
+LaunchEvent = Found | LaunchRelied | LaunchCaught | LaunchInProcess | SharedWinner
 Event = Ready | Unusable | Noticed | Printed | Compiled | Finished | RoundEvent | LaunchEvent | SuiteEvent
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 

@@ -86,7 +86,7 @@ class Examiner:
             self.found = replace(self.found, inherited=judge(outline, measured, self._context.device).configs)
         launch = judge(self._launch, footprints, device, dispatches, quick=quick)
         if self._captured.healed_as in self._context.task.healed and (healed := self._heal(launch, footprints)).heal:
-            footprints = healed.footprints
+            self.found, footprints = replace(self.found, as_written=launch), healed.footprints
             launch = replace(judge(launch, footprints, device, dispatches, quick=quick), heal=healed.heal)
             launch = replace(launch, resource=None) if launch.verdict == "fits" else launch
         self.found = replace(self.found, launch=launch)

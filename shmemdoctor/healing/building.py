@@ -6,7 +6,8 @@ The result depends only on the kernel, the GPU and the compiler, so every rank b
 import json
 from collections.abc import Iterable, Iterator
 
-from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program
+from shmemdoctor.healing.blame import is_the_compilers
+from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program, UnhealableError
 from shmemdoctor.healing.room import Room
 from shmemdoctor.healing.store import Built
 from shmemdoctor.healing.telling import brief
@@ -15,10 +16,6 @@ from shmemdoctor.ptx import UnswappableError, swap
 
 _FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
-
-
-class UnhealableError(Exception):
-    """No binary of this kernel fits. The message can follow "because"."""
 
 
 def build(program: Program, room: Room, prefer: Choice | None, *, is_broken: bool = False) -> Built:
@@ -67,7 +64,7 @@ def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Ite
     for depth in depths:
         try:
             need = lowering.need(depth)
-        except (RuntimeError, ValueError) as error:  # a pass has failed, or the backend refuses an option
+        except Exception as error:  # a pass has failed, or the backend refuses an option
             reasons.append(_does_not_compile(error))
         else:
             yield depth, need
@@ -86,8 +83,6 @@ def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> 
         return _built(lowering, depth, room)
     except UnswappableError as error:
         reasons.append(str(error))
-    except (OSError, MemoryError):  # the machine's fault, which says nothing of the kernel
-        raise
     except Exception as error:  # each release has other classes for its backend's errors
         reasons.append(_does_not_compile(error))
     return None
@@ -106,4 +101,7 @@ def _built(lowering: Lowering, depth: int, room: Room) -> Built:
 
 
 def _does_not_compile(error: Exception) -> str:
+    """An error that says nothing of the kernel ends the building, or ranks would come to different heals."""
+    if not is_the_compilers(error):
+        raise error
     return f"it does not compile ({brief(error)})"

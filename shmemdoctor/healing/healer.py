@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shmemdoctor.healing import kernels, telling
+from shmemdoctor.healing import blame, kernels, telling
 from shmemdoctor.healing.policy import Policy
 from shmemdoctor.source import sites
 
@@ -36,7 +36,7 @@ class Healer:
     remembers: bool = True
     thread: _Thread = field(default_factory=_Thread)
     _lock: "threading.RLock" = field(default_factory=threading.RLock)
-    _hopeless: set[str] = field(default_factory=set)
+    _hopeless: set[str | None] = field(default_factory=set)
 
     def load(self, kernel: Any, load: Callable[[Any], None]) -> None:
         """Loads a kernel with Triton's own `load`, after giving it a binary that fits if it needs one."""
@@ -53,7 +53,8 @@ class Healer:
         from shmemdoctor.healing.lowering import Program
 
         name, kind = kernels.name_of(source), type(error).__name__
-        is_skipped = kind == "PTXASError" and self._is_on_trial()  # any other error ends an autotune
+        # Triton's own autotuner skips a config for an error of ptxas, and ends at any other.
+        is_skipped = self._is_on_trial() and (kind == "PTXASError" or not self.thread.is_choosing)
         if is_skipped or not self.wants(name, kind):
             return None
         trouble = f"does not compile ({telling.brief(error)})"
@@ -66,17 +67,18 @@ class Healer:
 
     def wants(self, kernel: str, error_name: str, name: str | None = None) -> bool:
         """Tells whether a failure is to be healed. The policy knows the kernel by `name`, if that is another."""
-        from shmemdoctor.source.fallbacks import tries_another_way
+        from shmemdoctor.source.catching.fallbacks import tries_another_way
 
         name = name or kernel
         if self.thread.insists_as or name in self.policy.always:
             return True
         if not self.policy.covers(name):
             return False
-        if tries_another_way(error_name):
+        with sparing(kernel):
+            if not tries_another_way(error_name):
+                return True
             telling.left_to_caller(kernel, name)
-            return False
-        return True
+        return False
 
     @contextlib.contextmanager
     def insisting(self, name: str) -> Iterator[None]:
@@ -121,32 +123,42 @@ class Healer:
         self, name: str, trouble: str, program_of: "Callable[[], Program]", *, is_broken: bool = False
     ) -> "tuple[Built, bool] | None":
         """Returns the heal and whether it was remembered. If there is none, the user has been told why."""
-        try:
-            from shmemdoctor.healing import building, store
+        with sparing(name):
+            from shmemdoctor.healing import building, lowering, store
 
-            program, room = program_of(), kernels.current_room()
-            key = store.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
-            if key in self._hopeless:
-                return None
-            telling.started(name, trouble)
-            if self.remembers and (built := store.recall(key)):
-                return built, True
+            key = None
             try:
+                program, room = program_of(), kernels.current_room()
+                key = store.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
+                if key in self._hopeless:
+                    return None
+                telling.started(name, trouble)
+                if self.remembers and (built := store.recall(key)):
+                    return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
-            except building.UnhealableError as error:
+            except lowering.UnhealableError as error:
                 self._hopeless.add(key)
                 telling.gave_up(name, str(error))
                 return None
             if self.remembers:
                 store.remember(key, built)
             return built, False
-        except Exception as error:  # whatever goes wrong here, the program must get its own error and no other
-            telling.gave_up(name, f"healing it failed ({telling.brief(error)})")
-            return None
+        return None
 
     def _announce(self, kernel: str, built: "Built", is_remembered: bool) -> None:
         telling.healed(kernel, built.heal, is_remembered=is_remembered)
         self.policy.record(self.thread.insists_as or kernel, built.heal)
+
+
+@contextlib.contextmanager
+def sparing(kernel: str) -> Iterator[None]:
+    """Whatever goes wrong in this block, the program gets its own error and no other."""
+    try:
+        yield
+    except Exception as error:
+        if blame.is_the_programs(error):
+            raise
+        telling.gave_up(kernel, f"healing it failed ({telling.brief(error)})")
 
 
 def _program_of(kernel: Any) -> "Program":

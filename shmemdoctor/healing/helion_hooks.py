@@ -6,8 +6,8 @@ import sys
 import traceback
 from typing import Any
 
-from shmemdoctor.healing import telling
-from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing import blame, telling
+from shmemdoctor.healing.healer import Healer, sparing
 from shmemdoctor.healing.room import HEALED_CONFIGS
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
@@ -25,7 +25,7 @@ def _autotune(healer: Healer, autotune: Any, bound: Any, arguments: Any, **optio
         return autotune(bound, arguments, **options)
     except Exception as error:
         search = _finite_search_in(error)
-        if search is None or not healer.wants(bound.kernel.name, type(error).__name__):
+        if search is None or blame.is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
             raise
         if (config := _best_healed(healer, bound, search)) is None:
             raise
@@ -48,8 +48,6 @@ def _best_healed(healer: Healer, bound: Any, failed: Any) -> Any:
             if hasattr(bound.settings, name):
                 patches.callback(setattr, bound.settings, name, getattr(bound.settings, name))
                 setattr(bound.settings, name, value)
-        try:
+        with sparing(bound.kernel.name):
             return sys.modules["helion.autotuner.finite_search"].FiniteSearch(bound, failed.args, few).autotune()
-        except Exception as error:
-            telling.gave_up(bound.kernel.name, f"Helion's search has failed again ({telling.brief(error)})")
-            return None
+    return None

@@ -9,9 +9,10 @@ import re
 from typing import Any
 
 import torch
-from triton.runtime.errors import OutOfResources
+from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.files.fixes import COMPILED
+from shmemdoctor.healing import blame
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
@@ -26,6 +27,7 @@ def hook_launchers(patches: Monkeypatches, healer: Healer) -> None:
     autotuner = torch._inductor.runtime.triton_heuristics.CachingAutotuner
     if hasattr(autotuner, "_make_launchers"):  # from torch 2.7
         patches.wrap(autotuner, "_make_launchers", functools.partial(_make_launchers, healer))
+        patches.wrap(autotuner, "_precompile_worker", functools.partial(_compile_configs, healer))
 
 
 def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
@@ -35,6 +37,18 @@ def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
 
 def is_timing() -> bool:
     return any(frame.f_code.co_filename.endswith(_TIMERS) for frame in sites.frames())
+
+
+def _compile_configs(healer: Healer, compile_all: Any, autotuner: Any) -> None:
+    """Inductor skips a config that ptxas refuses. It fails if none is left, and at any other error of the backend."""
+    try:
+        compile_all(autotuner)
+    except Exception as error:
+        is_backends = blame.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
+        if not (is_backends and _is_wanted(healer, autotuner)):
+            raise
+        with healer.insisting(COMPILED):
+            compile_all(autotuner)
 
 
 def _make_launchers(healer: Healer, make: Any, autotuner: Any) -> None:

@@ -5,7 +5,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import triton
-from triton.compiler import CompiledKernel, make_backend
 
 from shmemdoctor.healing.room import REAL_LIMIT, Room
 
@@ -45,7 +44,7 @@ def fields_with(built: "Built", target: Any, code: dict[str, Any]) -> dict[str, 
     """Returns the attributes with which a compiled kernel loads this binary. `code` holds its earlier stages."""
     values = {**built.metadata, "target": target}
     metadata = collections.namedtuple("KernelMetadata", sorted(values))(**values)
-    backend = make_backend(target)
+    backend = triton.compiler.make_backend(target)
     assembly = "ptx" if target.backend == "cuda" else "amdgcn"
     asm = type(code)({**code, assembly: built.assembly, backend.binary_ext: built.binary})
     asm.pop("sass", None)
@@ -55,7 +54,7 @@ def fields_with(built: "Built", target: Any, code: dict[str, Any]) -> dict[str, 
 
 def new_kernel(source: Any, target: Any, built: "Built") -> Any:
     """Returns a compiled kernel as `triton.compile` would. Its constructor only reads from Triton's cache."""
-    kernel = object.__new__(CompiledKernel)
+    kernel = object.__new__(triton.compiler.CompiledKernel)
     unloaded = dict.fromkeys(("module", "function", "_run", "_module_pid"))
     names = {"src": source, "name": built.metadata["name"], "hash": built.metadata["hash"], "metadata_group": {}}
     vars(kernel).update(**unloaded, **names, **fields_with(built, target, {}))

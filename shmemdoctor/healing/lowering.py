@@ -26,6 +26,10 @@ _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 _OWN_WARPS = re.compile(r'\.num-warps" = (\d+)')
 
 
+class UnhealableError(Exception):
+    """No binary of this kernel fits. The message can follow "because"."""
+
+
 class Need(NamedTuple):
     shared: int
     tensor_memory: int
@@ -57,18 +61,28 @@ class Program:
 
     @classmethod
     def of_kernel(cls, kernel: Any) -> "Program":
-        metadata, source = kernel.metadata._asdict(), kernel.src
-        options = {name: _hashable(value) for name, value in metadata.items()}
-        if warps := _OWN_WARPS.search(kernel.asm.get("ttgir", "")):
-            options["num_warps"] = int(warps[1])  # the metadata also counts those that specialization has added
-        if source.ext not in kernel.asm:  # TRITON_STORE_BINARY_ONLY keeps no IR
-            return cls.of_source(source, metadata["target"], options)
-        target, stage = metadata["target"], source.ext
-        written = Assembly(kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"], metadata)
-        if _is_overridden(metadata):
-            stage = "ptx"  # the user has replaced some stage's result, so an earlier one is not their program
-        options = vars(make_backend(target).parse_options(options))
-        return cls(kernel.asm[source.ext], stage, target, options, metadata, written)
+        metadata, code, stage = kernel.metadata._asdict(), kernel.asm, kernel.src.ext
+        target, given = metadata["target"], {name: _hashable(value) for name, value in metadata.items()}
+        if warps := _OWN_WARPS.search(code.get("ttgir", "")):
+            given["num_warps"] = int(warps[1])  # the metadata also counts those that specialization has added
+        if stage not in code:
+            return cls._of_bare_binary(kernel, given)
+        options = vars(make_backend(target).parse_options(given))
+        written = Assembly(code["ptx" if target.backend == "cuda" else "amdgcn"], metadata)
+        # Where the user has replaced some stage's result, an earlier one is not their program.
+        return cls(code[stage], "ptx" if _is_overridden(metadata) else stage, target, options, metadata, written)
+
+    @classmethod
+    def _of_bare_binary(cls, kernel: Any, given: dict[str, Any]) -> "Program":
+        """With TRITON_STORE_BINARY_ONLY, Triton keeps at most what its front end has given."""
+        metadata, text, stage = kernel.metadata._asdict(), kernel.asm.get("source", ""), kernel.src.ext
+        if not text or "warp_specialize" in text or _is_overridden(metadata):
+            raise UnhealableError("TRITON_STORE_BINARY_ONLY leaves too little of it to build it again")
+        backend = make_backend(metadata["target"])
+        options = backend.parse_options(given)
+        with _context_of(backend) as context:
+            text = str(_stages_of(backend, options, stage)[stage](_parsed(text, stage, context), metadata))
+        return cls(text, stage, metadata["target"], vars(options), metadata)
 
     @classmethod
     def of_source(cls, source: Any, target: Any, given: dict[str, Any]) -> "Program":

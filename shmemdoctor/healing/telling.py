@@ -47,9 +47,6 @@ def say(text: str) -> None:
         sys.stderr.flush()
 
 
-say_once = functools.cache(say)
-
-
 def started(kernel: str, trouble: str) -> None:
     say(f"{_located(kernel)} {trouble}. Healing it")
 
@@ -68,14 +65,16 @@ def summary_of(heal: "Heal") -> str:
     return f"{text} ({heal.space / _MEBIBYTE:.1f} MiB of global memory)" if heal.swapped else text
 
 
+@functools.cache
 def gave_up(kernel: str, reason: str) -> None:
     say(f"{kernel} was not healed, because {reason}. `shmemdoctor check -- COMMAND` looks for an edit")
 
 
+@functools.cache
 def left_to_caller(kernel: str, name: str) -> None:
     """`name` is the one that `--always` takes for this kernel."""
     way = f"`shmemdoctor run --always {name}`"
-    say_once(f"{_located(kernel)} does not fit, and its caller catches that. If the program gives up, use {way}")
+    say(f"{_located(kernel)} does not fit, and its caller catches that. If the program gives up, use {way}")
 
 
 def brief(error: BaseException) -> str:
@@ -84,5 +83,7 @@ def brief(error: BaseException) -> str:
 
 def _located(kernel: str) -> str:
     frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
-    site = sites.Sites(os.getcwd()).of(frame)
+    site = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "unknown:0"
+    with contextlib.suppress(OSError):  # the working folder may be gone
+        site = sites.Sites(os.getcwd()).shorten(site)
     return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"

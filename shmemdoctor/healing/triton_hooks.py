@@ -1,9 +1,9 @@
 """Brings Triton's overflows, and its backend's errors, to the healer. No hook here lies on the way of a launch."""
 
+import gc
 import math
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.healing import kernels
+from shmemdoctor.healing import blame, kernels
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
@@ -21,7 +21,21 @@ def install(patches: Monkeypatches, healer: Healer) -> None:
     hook_loading(patches, healer)
     _hook_compiling(patches, healer)
     tunings = _Tunings(healer)
-    patches.wrap_with_subclasses(Autotuner, {"prune_configs": tunings.prune, "_bench": tunings.bench})
+    hooks: dict[str, Any] = {
+        "prune_configs": tunings.prune,
+        "_bench": tunings.bench,
+        "check_disk_cache": tunings.recall,
+    }
+    patches.wrap_with_subclasses(Autotuner, hooks)
+
+
+def forget_failed_tunings() -> None:
+    """An autotuner that has found nothing before healing was on remembers its first config as the winner."""
+    # Not isinstance, which would wake lazy modules and proxies.
+    for tuner in [found for found in gc.get_objects() if issubclass(type(found), Autotuner)]:
+        if _has_no_winner(tuner) and tuner.cache:
+            tuner.cache.popitem()  # those timings are of its latest key
+            tuner.configs_timings = {}
 
 
 def hook_loading(patches: Monkeypatches, healer: Healer) -> None:
@@ -40,7 +54,7 @@ def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
         try:
             return original(src, target=target, options=options, **others)
         except Exception as error:
-            if not (hasattr(src, "fn") and _is_from_backend(error)):
+            if not (hasattr(src, "fn") and blame.is_the_backends(error)):
                 raise
             target = target or triton.runtime.driver.active.get_current_target()
             if (kernel := healer.recompile(src, target, dict(options or {}), error)) is None:
@@ -49,14 +63,6 @@ def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
 
     for home in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
         patches.wrap(home, "compile", compile_)
-
-
-def _is_from_backend(error: Exception) -> bool:
-    """Fewer stages may avoid an error in a backend, but none in the kernel's own code, or of the machine."""
-    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_backends = any("/backends/" in path and path.endswith("/compiler.py") for path in paths)
-    is_own_code = any(path.endswith("/code_generator.py") for path in paths)
-    return is_backends and not is_own_code and not isinstance(error, (OSError, MemoryError))
 
 
 class _Trial(NamedTuple):
@@ -80,6 +86,16 @@ class _Tunings(threading.local):
         configs = configs if isinstance(configs, list) else list(configs)
         self._expected[id(tuner)], self._trials[id(tuner)] = len(configs), []
         return configs
+
+    def recall(
+        self, recall: Callable[..., Any], tuner: Any, /, key: Any, configs: Any, tune: Callable[[], None]
+    ) -> Any:
+        """A start without the healer may have stored that no config runs. Such an autotune is made again."""
+        is_stored = recall(tuner, key, configs, tune)
+        is_untimed = self._trials.get(id(tuner)) == []
+        if is_untimed and _has_no_winner(tuner) and self._healer.policy.covers(kernels.name_of(_innermost(tuner))):
+            tune()
+        return is_stored
 
     def bench(self, bench: Callable[..., Any], tuner: Any, /, *arguments: Any, config: Any, **keywords: Any) -> Any:
         def time(config: Any) -> Any:
@@ -121,6 +137,11 @@ class _Tunings(threading.local):
 
 def _has_failed(timings: Any) -> bool:
     return isinstance(timings, list) and all(timing == math.inf for timing in timings)
+
+
+def _has_no_winner(tuner: Any) -> bool:
+    timings = getattr(tuner, "configs_timings", {})
+    return bool(timings) and all(map(_has_failed, timings.values()))
 
 
 def _innermost(tuner: Any) -> Any:

@@ -58,8 +58,9 @@ class Assembly:
             self._found[event.index] = event
         elif isinstance(event, protocol.LaunchRelied):
             (self._tried if event.tentative else self._relied).add(event.index)
-            self._caught.update([event.index] if event.is_caught else [])
             self._survived.update([event.index] if event.survived else [])
+        elif isinstance(event, protocol.LaunchCaught):
+            self._caught.add(event.index)
         elif isinstance(event, protocol.LaunchInProcess):
             self._makers.setdefault(event.index, []).append(event)
         elif isinstance(event, protocol.Stopped):
@@ -161,18 +162,23 @@ class Assembly:
         return sorted(self._found, key=lambda index: (place(index), index))
 
     def _launch(self, index: int, unless_measured: Problem = _NEVER_MEASURED) -> Launch:
-        launch = self._found[index].launch
+        launch = self._judged(index)
         ranks = {one.rank for one in self._makers.get(index, ()) if one.rank is not None}
         problem = launch.problem or (unless_measured if launch.verdict == "incomplete" else None)
-        heal = launch.heal and replace(launch.heal, is_caught=index in self._caught)
-        return replace(launch, ranks=tuple(sorted(ranks)), problem=problem, heal=heal)
+        return replace(launch, ranks=tuple(sorted(ranks)), problem=problem)
+
+    def _judged(self, index: int) -> Launch:
+        found = self._found[index]
+        if not (index in self._caught and found.launch.heal):
+            return found.launch
+        return replace(found.as_written or found.launch, heal=replace(found.launch.heal, is_caught=True))
 
     def _is_tentative(self, index: int) -> bool:
         return index in self._tried and index not in self._relied
 
     def _was_only_tried(self, index: int) -> bool:
         """Tells whether the script tried a setting that overflows, and then launched the kernel with one that fits."""
-        tried = self._found[index].launch
+        tried = self._judged(index)
         if index in self._survived and index not in self._relied:
             return tried.verdict in ("fails", "broken")
         if self._task.program.kind == "suite":
@@ -180,7 +186,7 @@ class Assembly:
         if tried.verdict != "fails" or not self._is_tentative(index):
             return False
         return any(
-            found.launch.definition == tried.definition and found.launch.verdict == "fits"
+            found.launch.definition == tried.definition and self._judged(other).verdict == "fits"
             for other, found in self._found.items()
             if not self._is_tentative(other) and (other > index or other in self._tried)
         )

@@ -61,6 +61,11 @@ def heal_from_now_on(
     policy.write_fixes = write_fixes or policy.write_fixes
 
 
+def forget_failures() -> None:
+    """In a notebook, the cell that has failed is run again in the same process."""
+    importlib.import_module("shmemdoctor.healing.triton_hooks").forget_failed_tunings()
+
+
 @functools.cache
 def _policy() -> Policy:
     """Returns the one policy of this process. The first call installs the hooks, which are never undone."""

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from shmemdoctor.source import sites, syntax
-from shmemdoctor.source.handlers import is_caught
+from shmemdoctor.source.catching.handlers import is_caught
 from shmemdoctor.source.syntax import UNRESOLVED, called_name, dotted, is_cast, local_names, parents_in, resolve
 
 _ASSERTS = re.compile(r"_?assert.*")

@@ -1,13 +1,16 @@
 """Which of a program's own handlers get the error, and which are known to give up."""
 
-import contextlib
 import runpy
 
 import pytest
 
-from shmemdoctor.source.fallbacks import tries_another_way
+from shmemdoctor.source.catching.fallbacks import tries_another_way
 
 DEEP = "def inner(): launch()\ndef middle(): inner()\ndef fast(x): middle()\n"
+
+
+class OutOfResources(Exception):
+    pass
 
 
 def answers(folder, code, *, fails=False):
@@ -17,14 +20,16 @@ def answers(folder, code, *, fails=False):
     def note(answer):
         found.append(answer)
         if fails:
-            raise MemoryError
+            raise OutOfResources
 
     launch = eval(
         compile("lambda: note(ask('OutOfResources'))", "<triton>", "eval"), {"note": note, "ask": tries_another_way}
     )
     (path := folder / "script.py").write_text(code)
-    with contextlib.suppress(Exception):
-        runpy.run_path(str(path), {"launch": launch, "OutOfResources": MemoryError})
+    try:
+        runpy.run_path(str(path), {"launch": launch, "OutOfResources": OutOfResources})
+    except Exception as error:
+        print(error)
     return found
 
 
@@ -43,6 +48,15 @@ def answers(folder, code, *, fails=False):
         ("try: launch()\nexcept ValueError: launch(1)", False),
         ("try: launch()\nexcept Exception: result = sum([])", True),
         ("try: launch()\nexcept Exception: has_kernel = False", True),
+        ("ERRORS = (KeyError, OutOfResources)\ndef f():\n  try: launch()\n  except ERRORS: return 0\nf()", True),
+        ("TooLarge = OutOfResources\ntry: launch()\nexcept TooLarge: small = 1", True),
+        ("import contextlib\nwith contextlib.suppress(Exception): launch()", True),
+        ("ok = 0\ntry: launch(); ok = 1\nexcept Exception: pass", True),
+        (f"{DEEP}def f(x):\n  try: fast(x)\n  except Exception: torch.add(x, x, out=x)\nf(1)", True),
+        ("try: launch()\nexcept OutOfResources: raise\nexcept Exception: small = True", False),
+        ("try: launch()\nexcept Exception as e: future.set_exception(e)", False),
+        ("try: launch()\nexcept Exception as e: sys.stderr.write(f'{type(e).__name__}')", False),
+        ("ok = True\ntry: launch()\nexcept Exception: ok = False\nassert ok", False),
         (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception: return abs(x)\nf(1)", True),
         (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception: pass\n  return abs(x)\nf(1)", True),
         (f"{DEEP}def f(x):\n  try: return fast(x)\n  except Exception as e: return dict(x=x, error=e)\nf(1)", False),

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -143,6 +144,59 @@ def test_tritons_cache_holds_no_heal(folder, healed):
     environment = os.environ | {"TRITON_CACHE_DIR": str(folder / "triton"), "STAND_IN": "rtx4090"}
     done = subprocess.run([sys.executable, PROGRAM, "deep"], env=environment, capture_output=True, text=True)
     assert ERROR.format(131072) in done.stderr
+
+
+def test_an_autotune_that_a_crashed_start_has_stored_is_made_again(run, folder):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(folder / "triton"), "STAND_IN": "rtx4090"}
+    assert subprocess.run([sys.executable, PROGRAM, "stored_winner"], env=environment, capture_output=True).returncode
+    assert set(*run("run", PROGRAM, "stored_winner").json["stored_winner"]) == {256, 1024}
+
+
+def test_the_error_of_a_signals_handler_reaches_the_program_and_changes_no_heal(run):
+    *errors, launch = run("run", PROGRAM, "preempted").json["preempted"]
+    assert (errors, launch["stages"]) == (["LookupError", "TimeoutError"], 7)
+
+
+def test_a_cache_of_bare_binaries_still_gives_the_kernel_that_was_compiled(run, tmp_path):
+    found = run("run", PROGRAM, "kept_handle", "loop_depth", TRITON_STORE_BINARY_ONLY=1, TRITON_CACHE_DIR=tmp_path).json
+    assert found["kept_handle"] == found["loop_depth"]
+
+
+CAUGHT = {
+    "launch": "try: launch()\nexcept Exception: sum([])",
+    "load": "kernel = launch(warmup=True)\ntry: kernel._init_handles()\nexcept triton.OutOfResources: sum([])",
+}
+
+
+@pytest.mark.parametrize("how", CAUGHT)
+def test_check_counts_a_caught_overflow_as_healed_only_where_run_would_heal_it(run, tmp_path, how):
+    body = (
+        "launch = lambda warmup=False: matmul.run(*operands(), 32, 32, 256, num_stages=5, grid=tiles, warmup=warmup)\n"
+    )
+    check = (
+        "check",
+        "-d",
+        "rtx4090",
+        "--quick",
+        "--fixes",
+        tmp_path / "f.toml",
+        write_script(tmp_path, body + CAUGHT[how]),
+    )
+    for always, code in (("false", 1), ("true", 0)):
+        (tmp_path / "f.toml").write_text(f'format = 3\n[[heal]]\nkernel = "matmul"\nalways = {always}\n')
+        result = run(*check)
+        assert (result.code, "run --always matmul" in result.out) == (code, bool(code)), result.out
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for such a file system is written in C")
+def test_a_file_system_without_locks_stops_neither_command(run, healed, tmp_path):
+    subprocess.run(["cc", "-shared", "-fPIC", SCRIPTS / "no_locks.c", "-o", tmp_path / "no_locks.so"], check=True)
+    (mount := tmp_path / "nolock").mkdir()
+    on_it = {"LD_PRELOAD": tmp_path / "no_locks.so", "TMPDIR": mount, "SHMEMDOCTOR_CACHE_DIR": mount}
+    script = write_script(tmp_path, "overflow()")
+    assert run("check", "-d", "rtx4090", "--write-fixes", mount / "checked.toml", script, **on_it).code == 1
+    assert run("run", "--write-fixes", mount / "run.toml", PROGRAM, "deep", **on_it).code == 0
+    assert [read_fixes(mount / name).healed for name in ("checked.toml", "run.toml")] == [("matmul",)] * 2
 
 
 def test_prefer_smallest_takes_the_least_shared_memory(run, healed):

@@ -8,7 +8,11 @@ import functools
 import json
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
+import traceback
+import unittest.mock
 
 import torch
 import triton
@@ -205,6 +209,35 @@ def described(left, right, c):
     rows = tl.program_id(0) * 64
     total = tl.dot(left.load([rows, 0]), right.load([0, 0]))
     tl.store(c + (rows + tl.arange(0, 64)[:, None]) * 256 + tl.arange(0, 256)[None, :], total)
+
+
+def stored_winner():
+    tuned = triton.autotune([tile(32, 32, 1024, 1), tile(32, 32, 256, 5)], key=["M"], cache_results=True)(fresh())
+    multiplied(lambda *given: tuned[tiles](*given), 512)
+    launches[:] = [[one["BK"] for one in launches]]
+
+
+def preempted():
+    """A signal's handler raises while ptxas runs: first for a kernel that fits, and then for a heal."""
+
+    def handle(*_):
+        raise TimeoutError if len(launches) else LookupError
+
+    def wait(process, *given, wait=subprocess.Popen.wait, **options):
+        is_healing = any(frame.filename.endswith("building.py") for frame in traceback.extract_stack())
+        if "--gpu-name" in str(process.args) and is_healing == bool(launches) and process.returncode is None:
+            wait(process)
+            signal.raise_signal(signal.SIGALRM)
+        return wait(process, *given, **options)
+
+    signal.signal(signal.SIGALRM, handle)
+    with unittest.mock.patch.object(subprocess.Popen, "wait", wait):
+        for stages in (3, 9):
+            try:
+                multiplied(lambda *given: matmul[tiles](*given, BM=16, BN=16, BK=256, num_stages=stages))  # noqa: B023
+            except (LookupError, TimeoutError) as error:
+                launches.append(type(error).__name__)
+    multiplied(lambda *given: matmul[tiles](*given, BM=16, BN=16, BK=256, num_stages=9))
 
 
 def without_compiler():

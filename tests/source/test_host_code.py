@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
+from shmemdoctor.source.catching.handlers import is_caught, is_expected
 from shmemdoctor.source.checks import check_here
-from shmemdoctor.source.handlers import is_caught, is_expected
 from shmemdoctor.source.uses import Reading, use_of_read
 
 

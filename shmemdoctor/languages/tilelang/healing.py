@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.footprint_cache import FootprintCache, cache_folder
 from shmemdoctor.healing import telling
-from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing.healer import Healer, sparing
 from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.tilelang import internals, tuning
@@ -39,7 +38,10 @@ def _call(healer: Healer, launch: Any, kernel: Any, /, *arguments: Any, **keywor
         if not (need and call and healer.wants(call.code.co_name, "InternalError")):
             raise
         telling.started(call.code.co_name, f"needs {need[1]} B of shared memory, and the GPU has {_limit()}")
-        if not _sparing(call.code.co_name, lambda: _heal_kernel(healer, kernel, call)):
+        is_healed = False
+        with sparing(call.code.co_name):
+            is_healed = _heal_kernel(healer, kernel, call)
+        if not is_healed:
             raise
     return launch(kernel, *arguments, **keywords)
 
@@ -60,8 +62,10 @@ def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: 
     try:
         return run(tuner, *arguments, **keywords)
     except RuntimeError as error:
-        name = getattr(tuner.fn, "__name__", "the kernel")
-        if str(error) != internals.NO_CONFIG or not _sparing(name, lambda: _heal_configs(healer, tuner)):
+        is_healed = False
+        with sparing(getattr(tuner.fn, "__name__", "the kernel")):
+            is_healed = str(error) == internals.NO_CONFIG and _heal_configs(healer, tuner)
+        if not is_healed:
             raise
     return run(tuner, *arguments, **keywords)
 
@@ -129,12 +133,3 @@ def _measure(compilation: Any, goal: Any) -> Any:
 
 def _limit() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).shared_memory_per_block_optin)
-
-
-def _sparing(name: str, heal: Callable[[], bool]) -> bool:
-    """Whatever goes wrong while healing, the program gets its own error and no other."""
-    try:
-        return heal()
-    except Exception as error:
-        telling.gave_up(name, f"healing it failed ({telling.brief(error)})")
-        return False

@@ -43,7 +43,7 @@ class HealCompilation(Compilation):
                 built = building.build(program, self.room, self.prefer, is_broken=self.is_broken)
             kernel = kernels.new_kernel(request.source, request.target, built)
             return replace(binaries.footprint_of(kernel, self.written.warp_size), heal=built.heal)
-        except building.UnhealableError as error:
+        except lowering.UnhealableError as error:
             return Footprint(unhealed=str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -20,9 +20,9 @@ from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Depth, Footprint, Launch
 from shmemdoctor.probe.program.children import report_unwatched
 from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.protocol import LaunchInProcess, LaunchInTest, LaunchRelied, SharedWinner
-from shmemdoctor.source.fallbacks import tries_another_way
-from shmemdoctor.source.handlers import is_expected
+from shmemdoctor.protocol import LaunchCaught, LaunchInProcess, LaunchInTest, LaunchRelied, SharedWinner
+from shmemdoctor.source.catching.fallbacks import tries_another_way
+from shmemdoctor.source.catching.handlers import is_expected
 
 T = TypeVar("T")
 
@@ -49,6 +49,7 @@ class Recorder:
         self._indices: dict[tuple[str, ...], int] = {}
         self._most_blocks: dict[tuple[str, ...], int] = {}
         self._tentative: set[int] = set()
+        self._loaded: set[int] = set()
         self._made: set[tuple[int, int | None]] = set()
         self._ties: set[LaunchInTest] = set()
         self._first_with_key: dict[str, int] = {}
@@ -68,20 +69,24 @@ class Recorder:
         self.launches += 1
         collect_as_usual()
         index = self._record(launch, tentative=warmup or error is not None)
+        if not warmup:
+            self._note_load(index, launch)
         if error:
-            self._note_catch(index, launch)
             raise error
         if not warmup:
             self._gpu.execute(index, launch)
 
     def loaded(self, launch: CapturedLaunch) -> None:
-        if error := self._expected_error(launch):
+        error = self._expected_error(launch)
+        # Loading alone raises the error, so a script that does not expect it relies on the kernel from here.
+        self._note_load(self._record(launch, tentative=error is not None), launch)
+        if error:
             raise error
-        self._record(launch, tentative=False)  # loading alone raises the error, so the script relies on it from here
 
     def generated(self, launch: CapturedLaunch, *, is_optional: bool = False) -> Launch | None:
         error = None if is_optional else self._expected_error(launch)
         index = self._record(launch, tentative=is_optional or error is not None)
+        self._note_load(index, launch)
         if is_optional or error:
             self._context.channel.send(LaunchRelied(index, tentative=True, survived=True))
         if error:
@@ -169,9 +174,12 @@ class Recorder:
             return None
         return launch.overflow_error(passed) if passed and not any(fits(one, device) for one in footprints) else None
 
-    def _note_catch(self, index: int, launch: CapturedLaunch) -> None:
-        if tries_another_way(launch.overflow_name):
-            self._context.channel.send(LaunchRelied(index, tentative=True, is_caught=True))
+    def _note_load(self, index: int, launch: CapturedLaunch) -> None:
+        """`run` decides at a kernel's first load whether an overflow is left to the program."""
+        if index not in self._loaded:
+            self._loaded.add(index)
+            if launch.healed_as not in self._context.task.always_healed and tries_another_way(launch.overflow_name):
+                self._context.channel.send(LaunchCaught(index))
 
     def _is_healed(self, launch: CapturedLaunch) -> bool:
         task, name = self._context.task, launch.healed_as

@@ -12,8 +12,8 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.probe.program.rounds import Round
 from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.source.catching.handlers import is_caught
 from shmemdoctor.source.checks import check_here
-from shmemdoctor.source.handlers import is_caught
 from shmemdoctor.source.uses import Reading, Use
 from shmemdoctor.tensors.marks import EXACT, Origins
 

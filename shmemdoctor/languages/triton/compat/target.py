@@ -19,6 +19,14 @@ def current_arch() -> str:
     return arch_of(current_target())
 
 
+def current_limit() -> int:
+    """Returns the shared memory that Triton lets a block use. Triton 2.x has no use for it here."""
+    if triton2.IS_ACTIVE:
+        return 0
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"])
+
+
 def current_target() -> Any:
     if not triton2.IS_ACTIVE:
         return triton.runtime.driver.active.get_current_target()

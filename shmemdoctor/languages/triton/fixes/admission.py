@@ -7,6 +7,7 @@ private copy of the JIT function that compiles only what was admitted, and Trito
 import functools
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from shmemdoctor.analysis.limits import fits
@@ -15,7 +16,7 @@ from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.triton.compat.launcher.functions import private_copy
 from shmemdoctor.languages.triton.compat.launcher.layers import Call, OtherLaunchError, descend
 from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.compat.target import arch_of
+from shmemdoctor.languages.triton.compat.target import arch_of, current_limit
 from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.healing import healing_of
 from shmemdoctor.languages.triton.source.identity import specialization_of
@@ -112,7 +113,9 @@ class Admission:
         return is_broken or not any(fits(one, self._device()) for one in footprints)
 
     def _has_heal(self, call: Call, config: Any) -> bool:
-        healing = healing_of(self._compilation(self._request(_descend(call, config, {}))), self._device(), None)
+        written = self._compilation(self._request(_descend(call, config, {})))
+        # An entry of format 1 does not give the limit.
+        healing = healing_of(written, replace(self._device(), shared_memory=self._entry.limit or current_limit()), None)
         return healing is not None and self._measure(healing, "binary").heal is not None
 
     def _compilation(self, request: Request) -> TritonCompilation:

@@ -52,7 +52,8 @@ def remember_answers(kernel: Any) -> bool:
 
 @contextlib.contextmanager
 def one_launch() -> Iterator[None]:
-    before, _thread.answers = _thread.answers, []
+    before = _thread.answers
+    _thread.answers = [] if before is None else before  # an inner layer of the kernel may have edits too
     try:
         yield
     finally:

@@ -36,11 +36,11 @@ def _guarded_lines(path: str, error_name: str | None) -> list[range]:
     if sites.is_machinery(path) or (error_name and not any(error_name in line for line in linecache.getlines(path))):
         return []
     blocks = (node for node in ast.walk(parse_file(path)) if isinstance(node, (ast.Try, ast.With)))
-    guards = (node for node in blocks if (error_name in caught_by(node) if error_name else _forgives(node)))
+    guards = (node for node in blocks if (error_name in _caught(node) if error_name else _forgives(node)))
     return [range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1) for node in guards]
 
 
-def caught_by(node: ast.Try | ast.With) -> str:
+def _caught(node: ast.Try | ast.With) -> str:
     """A `with` can catch too, through `pytest.raises` or `contextlib.suppress`."""
     named = [one.context_expr for one in node.items] if isinstance(node, ast.With) else [h.type for h in node.handlers]
     return " ".join(map(ast.unparse, filter(None, named)))
@@ -48,6 +48,6 @@ def caught_by(node: ast.Try | ast.With) -> str:
 
 def _forgives(node: ast.Try | ast.With) -> bool:
     if isinstance(node, ast.With):
-        return bool(_ASSERTION.search(caught_by(node)))
+        return bool(_ASSERTION.search(_caught(node)))
     catching = (one for one in node.handlers if one.type is None or _ASSERTION.search(ast.unparse(one.type)))
     return not all(_ENDS_THE_TEST.match(ast.unparse(handler.body[-1])) for handler in catching)

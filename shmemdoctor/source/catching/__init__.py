@@ -1,0 +1,1 @@
+"""Reads what the running code would do with an error."""
