@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shmemdoctor.examination.measuring import Measurer
-from shmemdoctor.healing.room import most_promising
+from shmemdoctor.healing.room import Oversized, most_promising
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Choice, Footprint, Heal, Launch
+from shmemdoctor.model import Choice, Config, Footprint, Heal, Launch
 
 _MEMORIES = ("shared_memory", "tensor_memory")
+_OPTIONS = ("num_stages", "num_warps", "num_ctas", "maxnreg")
 
 
 class Healed(NamedTuple):
@@ -43,9 +44,12 @@ def _oversized(launch: Launch) -> list[int]:
     if launch.verdict != "fails" or launch.resource not in _MEMORIES:
         return []
     indices = [index for index, config in enumerate(launch.configs) if config.resource in _MEMORIES]
-    needs = [launch.configs[index].shared or 0 for index in indices]
-    tiles = [repr({**launch.configs[index].setting, "num_stages": None}) for index in indices]
-    return [indices[place] for place in most_promising(needs, tiles)]
+    return [indices[place] for place in most_promising([_described(launch.configs[index]) for index in indices])]
+
+
+def _described(config: Config) -> Oversized:
+    tiles = {name: value for name, value in config.setting.items() if name not in _OPTIONS}
+    return Oversized(config.shared or 0, int(config.setting.get("num_warps") or 0), repr(tiles))
 
 
 def _broken(launch: Launch) -> list[int]:

@@ -14,7 +14,7 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.files.fixes import COMPILED
 from shmemdoctor.healing import blame
 from shmemdoctor.healing.healer import Healer
-from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.source import sites
 
@@ -79,8 +79,6 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
 
     if autotuner.fn.fn is None:  # a worker or a cache gives no function back
         autotuner.fn = autotuner._reload_kernel().fn
-    needs = [getattr(result.kernel, "metadata", result.kernel).shared for result in results]
-    tiles = [repr((result.config.kwargs, result.config.num_warps)) for result in results]
     healed = {}
     # The static launcher loads a file of Triton's cache, and so never meets the healer.
     with (
@@ -88,7 +86,7 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
         DeviceGuard(autotuner.get_device_interface(), autotuner.triton_meta.get("device")),
         healer.insisting(COMPILED),
     ):
-        for index in most_promising(needs, tiles):
+        for index in most_promising(list(map(_oversized, results))):
             result = autotuner._precompile_config(results[index].config)
             try:
                 healed[result] = result.make_launcher()
@@ -99,6 +97,11 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
     if healed:
         autotuner.compile_results, autotuner.launchers = list(healed), list(healed.values())
     return bool(healed)
+
+
+def _oversized(result: Any) -> Oversized:
+    need = getattr(result.kernel, "metadata", result.kernel).shared  # the static launcher keeps no metadata
+    return Oversized(need, result.config.num_warps, repr(result.config.kwargs))
 
 
 def _select(

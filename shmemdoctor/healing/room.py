@@ -1,6 +1,6 @@
 """Describes the room that a GPU gives a kernel, and picks the configs that are worth healing where none has room."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 HEALED_CONFIGS = 3
@@ -29,12 +29,22 @@ class Room(NamedTuple):
         return shared <= self.limit and tensor_memory <= self.columns
 
 
-def most_promising(needs: Sequence[int], tiles: Sequence[Hashable]) -> list[int]:
-    """Returns the indices of the configs to heal, in order. Those that need the least have the least to give up.
+class Oversized(NamedTuple):
+    """Describes one of an autotuner's configs."""
 
-    `tiles` holds all of each config but its stages. Configs that differ in no more would be healed to one binary.
+    need: int
+    warps: int
+    tiles: str
+    """Configs that agree in this and their warps would be healed to much the same binary."""
+
+
+def most_promising(configs: Sequence[Oversized]) -> list[int]:
+    """Returns the indices of the configs to heal, in order.
+
+    Those that need the least have the least to give up. Among equals, more warps leave each thread less code, which
+    compiles sooner and spills less.
     """
-    first_with: dict[Hashable, int] = {}
-    for index in sorted(range(len(needs)), key=needs.__getitem__):
-        first_with.setdefault(tiles[index], index)
+    first_with: dict[tuple[int, str], int] = {}
+    for index, config in sorted(enumerate(configs), key=lambda pair: (pair[1].need, -pair[1].warps)):
+        first_with.setdefault((config.warps, config.tiles), index)
     return list(first_with.values())[:_TRIED_CONFIGS]

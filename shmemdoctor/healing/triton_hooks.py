@@ -13,7 +13,7 @@ from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.healing import blame, kernels
 from shmemdoctor.healing.healer import Healer
-from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 
 
@@ -123,10 +123,9 @@ class _Tunings(threading.local):
         oversized = [trial for trial in trials if trial.need]
         if not (oversized and self._healer.wants(name, "OutOfResources")):
             return
-        needs = [trial.need or 0 for trial in oversized]
-        tiles = [repr((trial.config.kwargs, trial.config.num_warps)) for trial in oversized]
+        configs = [Oversized(one.need or 0, one.config.num_warps, repr(one.config.kwargs)) for one in oversized]
         running = 0
-        for index in most_promising(needs, tiles):
+        for index in most_promising(configs):
             trial = oversized[index]
             with self._healer.insisting(name):
                 trial.timings[:] = time(trial.config)

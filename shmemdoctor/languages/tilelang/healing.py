@@ -10,7 +10,7 @@ from shmemdoctor.files.fixes import Entry
 from shmemdoctor.files.footprint_cache import FootprintCache, cache_folder
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.healer import Healer, sparing
-from shmemdoctor.healing.room import HEALED_CONFIGS, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.tilelang import internals, tuning
 from shmemdoctor.languages.tilelang.applying import current_arch, need_of
@@ -79,8 +79,9 @@ def _heal_configs(healer: Healer, tuner: Any) -> bool:
         return False
     telling.started(name, f"needs {min(needs)} B of shared memory, and the GPU has {_limit()}")
     tiles = [repr({**call.values, **dict.fromkeys(_stages_of(call))}) for _, call in calls]
+    oversized = [Oversized(need, 0, own) for need, own in zip(needs, tiles, strict=True)]
     healed: list[tuple[dict[str, Any], Any]] = []
-    for config, call in (calls[index] for index in most_promising(needs, tiles)):
+    for config, call in (calls[index] for index in most_promising(oversized)):
         if len(healed) < HEALED_CONFIGS and (fix := _fewer_stages(healer, call)):
             changed = {key: fix.setting.get(key, value) for key, value in config.items()}
             healed.append((changed, call.changed(fix.setting).kernel()))
