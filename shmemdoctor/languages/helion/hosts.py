@@ -66,9 +66,13 @@ class Host:
         def stop(variant: Variant) -> None:
             raise _Reached(variant)
 
-        run = functools.partial(self.run, keywords={}, report=stop)
-        variant: Variant = _rehearsed(run, arguments, self.bound.env.device)[0]
-        return variant
+        try:
+            with fakes.blanks(arguments, self.bound.env.device) as blanks:
+                self.run(blanks, keywords={}, report=stop)
+        except _Reached as reached:
+            variant: Variant = reached.args[0]
+            return variant
+        raise RuntimeError("the kernel launches nothing with this config")
 
     def _variant(self, launch: BoundConfig) -> Variant:
         if (key := launch.kernel.hash) not in self._compilations:
@@ -89,16 +93,6 @@ def divert(run: Callable[..., Any], function: Any, /, *arguments: Any, **keyword
     return kernel
 
 
-def launch_of(host: Any, arguments: tuple[Any, ...], device: Any) -> tuple[Any, Call]:
-    """Returns the grid and the call that a host function would give Helion's launcher, with blank tensors."""
-
-    def stop(kernel: Any, grid: Any, /, *given: Any, **options: Any) -> None:
-        raise _Reached(grid, Call(kernel, given, options))
-
-    grid, call = _rehearsed(lambda blanks: host(*blanks, _launcher=stop), arguments, device)
-    return grid, call
-
-
 def with_tensors_of(real: Call, rehearsed: Call) -> Call | None:
     """Gives one config's launch the tensors of another's. Returns None unless their other arguments agree."""
 
@@ -116,12 +110,3 @@ def with_tensors_of(real: Call, rehearsed: Call) -> Call | None:
     return Call(
         rehearsed.layer, tuple(map(values.get, positional)), {name: values[name] for name in rehearsed.keywords}
     )
-
-
-def _rehearsed(run: Callable[[tuple[Any, ...]], object], arguments: tuple[Any, ...], device: Any) -> tuple[Any, ...]:
-    try:
-        with fakes.blanks(arguments, device) as blanks:
-            run(blanks)
-    except _Reached as reached:
-        return reached.args
-    raise RuntimeError("the kernel launches nothing with this config")
