@@ -159,11 +159,11 @@ def add_fixes(new: Sequence[Entry | HealEntry], found: Sequence[Veto], path: Pat
         heals = {one.kernel: one for one in sorted((*stored.heals, *fresh_heals), key=lambda one: one.always)}
         document = {
             "format": FORMAT,
-            "heal": [{key: value for key, value in vars(heals[name]).items() if value} for name in sorted(heals)],
             "fix": [_table_of(edits[launch]) for launch in sorted(edits)],
             "veto": [vars(by_knob[knob]) for knob in sorted(by_knob)],
         }
-        write_text(path, _HEADER + tomli_w.dumps({key: value for key, value in document.items() if value}))
+        text = tomli_w.dumps({key: value for key, value in document.items() if value})
+        write_text(path, _HEADER + text + "".join(_heal_text(heals[name]) for name in sorted(heals)))
     kept = [entry for launch, entry in fresh.items() if edits.get(launch) is entry]
     return len(kept) + len({entry.kernel for entry in fresh_heals})
 
@@ -201,6 +201,11 @@ def _entry(table: Table) -> Entry:
 def _heal_entry(table: Table) -> HealEntry:
     table.allow_only(*(field.name for field in fields(HealEntry)))
     return HealEntry(table.get("kernel", str), table.get("always", bool, False), table.get("note", str, ""))
+
+
+def _heal_text(entry: HealEntry) -> str:
+    """tomli_w would put short tables in an inline array, to which a user could not add a `[[heal]]`."""
+    return "\n[[heal]]\n" + tomli_w.dumps({key: value for key, value in vars(entry).items() if value})
 
 
 def _migrated(entry: Entry) -> Entry:

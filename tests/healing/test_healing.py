@@ -13,7 +13,7 @@ import venv
 import pytest
 from support import SCRIPTS, cli, write_script
 
-from shmemdoctor.files.fixes import HealEntry, read_fixes
+from shmemdoctor.files.fixes import HealEntry, add_fixes, read_fixes
 
 pytestmark = pytest.mark.xdist_group("healing")
 PROGRAM = SCRIPTS / "healed.py"
@@ -284,6 +284,12 @@ def test_no_cache_no_stderr_and_a_locked_fixes_file_stop_no_job(run, healed, tmp
             "run", "--write-fixes", fixes, "--", "sh", "-c", program, SHMEMDOCTOR_CACHE_DIR=tmp_path / "file/cache"
         )
     assert (result.code, read_fixes(fixes).heals) == (0, [HealEntry("other")])
+
+
+def test_a_heal_can_be_added_by_hand_to_a_written_file(tmp_path):
+    add_fixes([HealEntry("matmul")], (), fixes := tmp_path / "fixes.toml")
+    fixes.write_text(fixes.read_text() + '[[heal]]\nkernel = "decode"\nalways = true\n')
+    assert read_fixes(fixes).heals == [HealEntry("matmul"), HealEntry("decode", always=True)]
 
 
 def test_the_api_heals_and_a_fault_of_the_healer_leaves_the_original_error(folder, healed, tmp_path):
