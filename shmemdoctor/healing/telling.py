@@ -83,7 +83,9 @@ def brief(error: BaseException) -> str:
 
 def _located(kernel: str) -> str:
     frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
-    site = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "unknown:0"
+    if frame is None:  # as on autograd's thread, for a kernel that Inductor has generated
+        return kernel
+    site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
     with contextlib.suppress(OSError):  # the working folder may be gone
         site = sites.Sites(os.getcwd()).shorten(site)
     return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"

@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import venv
 
 import pytest
 from support import SCRIPTS, cli, write_script
 
 from shmemdoctor.files.fixes import HealEntry, add_fixes, read_fixes
+from shmemdoctor.healing import telling
 
 pytestmark = pytest.mark.xdist_group("healing")
 PROGRAM = SCRIPTS / "healed.py"
@@ -284,6 +286,13 @@ def test_no_cache_no_stderr_and_a_locked_fixes_file_stop_no_job(run, healed, tmp
             "run", "--write-fixes", fixes, "--", "sh", "-c", program, SHMEMDOCTOR_CACHE_DIR=tmp_path / "file/cache"
         )
     assert (result.code, read_fixes(fixes).heals) == (0, [HealEntry("other")])
+
+
+def test_a_kernel_that_no_code_of_the_user_has_launched_is_named_without_a_place(capsys):
+    thread = threading.Thread(target=telling.started, args=("backward", "needs more"))
+    thread.start()
+    thread.join()
+    assert capsys.readouterr().err == "shmemdoctor: backward needs more. Healing it\n"
 
 
 def test_a_heal_can_be_added_by_hand_to_a_written_file(tmp_path):
