@@ -61,8 +61,9 @@ FAILING = {
     "cute.compile(flip, fake, 64, 110003, options='--enable-tvm-ffi')(x)": [("fails", 110003)],
     "with contextlib.suppress(Exception): flip(t, 30003)": [("fails", 120012)],
 }
-if COMPILER_REFUSES:
-    FAILING["with contextlib.suppress(CompilerDiagnosticError): flip(t, 30004); flip(t, 64, 110004)"] = []
+if COMPILER_REFUSES:  # the script gets the error, and so never makes the second launch
+    CAUGHT = "with contextlib.suppress(CompilerDiagnosticError): flip(t, 30004); flip(t, 64, 110004)"
+    FAILING[CAUGHT] = [("fails", 120016)]
 ON_H100 = {
     "flip(t, 30000)": [("fits", 120000)],
     "flip_static(t, 2048, 100000)": [("fits", 108192)],
