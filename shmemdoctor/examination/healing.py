@@ -8,9 +8,8 @@ from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.healing.room import Oversized, most_promising
 from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Choice, Config, Footprint, Heal, Launch
-
-_MEMORIES = ("shared_memory", "tensor_memory")
-_OPTIONS = ("num_stages", "num_warps", "num_ctas", "maxnreg")
+from shmemdoctor.model.footprint import LAUNCH_OPTIONS
+from shmemdoctor.model.heal import HEALABLE
 
 
 class Healed(NamedTuple):
@@ -41,14 +40,14 @@ def heal_of(
 
 
 def _oversized(launch: Launch) -> list[int]:
-    if launch.verdict != "fails" or launch.resource not in _MEMORIES:
+    if launch.verdict != "fails" or launch.resource not in HEALABLE:
         return []
-    indices = [index for index, config in enumerate(launch.configs) if config.resource in _MEMORIES]
+    indices = [index for index, config in enumerate(launch.configs) if config.resource in HEALABLE]
     return [indices[place] for place in most_promising([_described(launch.configs[index]) for index in indices])]
 
 
 def _described(config: Config) -> Oversized:
-    tiles = {name: value for name, value in config.setting.items() if name not in _OPTIONS}
+    tiles = {name: value for name, value in config.setting.items() if name not in LAUNCH_OPTIONS}
     return Oversized(config.shared or 0, int(config.setting.get("num_warps") or 0), repr(tiles))
 
 

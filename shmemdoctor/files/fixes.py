@@ -135,9 +135,14 @@ def entry_for(run: Run, launch: Launch, *, retile: bool) -> Entry | HealEntry | 
         return _edit_entry(run, launch, fix)
     if heal := launch.heal:
         note = ", ".join([f"on {run.device.arch} with Triton {run.triton}: now {heal.shared} B", *heal.changes])
-        return HealEntry(COMPILED if launch.generated else launch.kernel, heal.is_caught, note)
+        return HealEntry(healed_as(launch), heal.is_caught, note)
     fix = launch.fewer_stages
     return _edit_entry(run, launch, fix) if fix and fix.recipe else None
+
+
+def healed_as(launch: Launch) -> str:
+    """Returns the name by which a fixes file, or `--always`, asks for a launch's heal."""
+    return COMPILED if launch.generated else launch.kernel
 
 
 def start_fixes(path: Path) -> None:

@@ -12,6 +12,7 @@ from shmemdoctor.logs.explanations import SURVIVALS
 from shmemdoctor.logs.failures import Failure
 from shmemdoctor.logs.frames import EXCEPTION
 from shmemdoctor.model.finding import Step
+from shmemdoctor.model.heal import HEALABLE
 
 _MORE_SHM = "Give the container a larger /dev/shm, as with `docker run --shm-size=8g`."
 _BY_HAND = {
@@ -58,8 +59,7 @@ _OWN_ADVICE = re.compile(
     re.IGNORECASE,
 )
 _MEASURED = ("triton", "inductor", "helion", "tilelang", "cute")
-_HEALABLE = ("shared_memory", "tensor_memory")
-_SEARCHED = (*_HEALABLE, "threads", "registers")
+_SEARCHED = (*HEALABLE, "threads", "registers")
 _WIDEST_ELEMENT = 16
 
 
@@ -83,7 +83,7 @@ class Remedy:
         if outcome == "fatal":
             return tuple(self._steps())
         # Healing leaves an error to the code that catches it, unless it is told the kernel's name.
-        if outcome == "fell_back" and self._origin == "triton" and self._kind in _HEALABLE:
+        if outcome == "fell_back" and self._origin == "triton" and self._kind in HEALABLE:
             return Step(SURVIVALS[outcome]), self._insisting_step()
         return (Step(SURVIVALS[outcome]),)
 
@@ -128,7 +128,7 @@ class Remedy:
             yield self._check_step("To see which configs fit, with no GPU needed")
         elif self._failure.healing_failed:
             yield self._check_step("It could not be healed, for the reason in the log. Look for an edit that fits")
-        elif self._kind not in _HEALABLE:
+        elif self._kind not in HEALABLE:
             yield from by_hand
             yield self._check_step("To find values that fit, with no GPU needed")
         else:

@@ -7,6 +7,7 @@ from shmemdoctor.model.heal import Heal
 
 Scalar = int | float | bool | str | None
 Setting = dict[str, Scalar]
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # a setting holds these beside its constexprs
 Depth = Literal["allocation", "binary"]
 _AtLoad = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
 Resource = Literal[_AtLoad, "grid", "cooperative_grid", "cluster", "global_scratch"]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+HEALABLE = ("shared_memory", "tensor_memory")
+
 
 @dataclass(frozen=True)
 class Execution:

@@ -1,6 +1,5 @@
 """Measures the heal of a Triton kernel, in a disposable process, with the code that `run` uses."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import ClassVar
 import triton
 
 from shmemdoctor.healing.room import Room
-from shmemdoctor.healing.store import builder_digest
+from shmemdoctor.healing.store import key_of
 from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.languages.triton.compat import triton2
@@ -56,5 +55,5 @@ def healing_of(
     if triton2.IS_ACTIVE or written.request.function is None:
         return None
     room = Room.of(written.request.target.arch, device.shared_memory, device.multiprocessors)
-    parts = (builder_digest(), written.key, room, prefer == "smallest", is_broken)
-    return HealCompilation(written, room, prefer, is_broken, hashlib.sha256(repr(parts).encode()).hexdigest())
+    key = key_of(written.key, room, prefer == "smallest", is_broken)
+    return HealCompilation(written, room, prefer, is_broken, key)

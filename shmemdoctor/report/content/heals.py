@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from shmemdoctor.files.fixes import COMPILED
+from shmemdoctor.files.fixes import healed_as
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.content.findings import Finding, Variant
 
@@ -44,7 +44,7 @@ def unhealed_passages(finding: Finding) -> Iterator[Passage]:
 def command_for(findings: Sequence[Finding]) -> list[Passage]:
     """Returns the line that starts the program with these findings healed."""
     caught = [finding.launch for finding in findings if _is_caught(finding)]
-    always = list(dict.fromkeys(COMPILED if launch.generated else launch.kernel for launch in caught))
+    always = list(dict.fromkeys(map(healed_as, caught)))
     run = findings[0].runs[0]
     if (run.program or "").endswith(".ipynb"):
         arguments = f"always={always}" if always else ""

@@ -21,6 +21,7 @@ from shmemdoctor.languages.triton.fixes.handles import Handle
 from shmemdoctor.languages.triton.source.roles import roles_of
 from shmemdoctor.languages.triton.structure.grids import GridError
 from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 
 
 class _Expected:
@@ -221,5 +222,5 @@ def listed_config(tuner: Any, setting: dict[str, Any]) -> Any:
 
 def _own_config(setting: dict[str, Any]) -> Any:
     """An autotuner's subclass may have taken it from a table of its own."""
-    options = {name: value for name, value in setting.items() if name in tuning.OPTIONS}
+    options = {name: value for name, value in setting.items() if name in LAUNCH_OPTIONS}
     return triton.Config({name: value for name, value in setting.items() if name not in options}, **options)

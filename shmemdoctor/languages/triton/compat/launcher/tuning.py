@@ -6,7 +6,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 
 
 def changed_config(base: Any, change: dict[str, Any]) -> Any:
@@ -14,7 +14,7 @@ def changed_config(base: Any, change: dict[str, Any]) -> Any:
         return base
     config = copy.copy(base)
     config.kwargs = {name: change.get(name, value) for name, value in base.kwargs.items()}
-    vars(config).update({name: value for name, value in change.items() if name in OPTIONS})
+    vars(config).update({name: value for name, value in change.items() if name in LAUNCH_OPTIONS})
     return config
 
 
