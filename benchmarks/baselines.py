@@ -13,8 +13,8 @@ from shmemdoctor.protocol import Channel, Plan, Program, Task
 
 
 def capture(task: Task) -> None:
-    from shmemdoctor.runner.progress import Progress
-    from shmemdoctor.runner.session import Effort, run_tasks
+    from shmemdoctor.checking.progress import Progress
+    from shmemdoctor.checking.session import Effort, run_tasks
 
     (run,) = run_tasks([task], Effort("capture"), Progress())
     assert run.launches and not run.gaps, run.gaps
@@ -23,15 +23,15 @@ def capture(task: Task) -> None:
 def stock(task: Task, folder: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = folder
     from shmemdoctor.examination.context import Context
-    from shmemdoctor.hooks.monkeypatches import Monkeypatches
-    from shmemdoctor.isolation.processes import with_room_for_frames
     from shmemdoctor.languages import load_all
-    from shmemdoctor.probe.program.recorder import Recorder
-    from shmemdoctor.probe.program.rounds import Round
-    from shmemdoctor.probe.program.script import Deaths, run_program
-    from shmemdoctor.probe.virtual_gpu import VirtualGpu
-    from shmemdoctor.probe.virtual_gpu.reads import Reads
+    from shmemdoctor.program.recorder import Recorder
+    from shmemdoctor.program.rounds import Round
+    from shmemdoctor.program.script import Deaths, run_program
     from shmemdoctor.source.sites import Sites
+    from shmemdoctor.system.monkeypatches import Monkeypatches
+    from shmemdoctor.system.processes import with_room_for_frames
+    from shmemdoctor.virtual_gpu import VirtualGpu
+    from shmemdoctor.virtual_gpu.reads import Reads
 
     compiled = []
 

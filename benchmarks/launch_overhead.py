@@ -55,16 +55,15 @@ class Unlaunched:
 
 def main():
     from shmemdoctor.devices import find_device
-    from shmemdoctor.hooks.monkeypatches import Monkeypatches
-    from shmemdoctor.languages.triton.compat import requests
-    from shmemdoctor.languages.triton.compat.launcher import driver
+    from shmemdoctor.languages.triton import compiler_shims, driver
+    from shmemdoctor.system.monkeypatches import Monkeypatches
 
     with tempfile.TemporaryDirectory() as folder, Monkeypatches() as patches:
         fixes = Path(folder, "fixes.toml")
         report = shmemdoctor.check(__file__, ["workload"], devices="rtx4090")
         assert shmemdoctor.write_fixes(report, fixes, retile=True) == 2
         driver.install_driver(patches, find_device("rtx4090"))
-        patches.enter_context(requests.intercept(lambda _: Unlaunched()))
+        patches.enter_context(compiler_shims.intercept(lambda _: Unlaunched()))
         with contextlib.redirect_stderr(io.StringIO()):
             shmemdoctor.apply_fixes(fixes)
             (kernels, without), (_, applied) = launches("cpu"), launches("cpu")

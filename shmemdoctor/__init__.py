@@ -10,13 +10,13 @@ from shmemdoctor._version import __version__
 
 if TYPE_CHECKING:
     from shmemdoctor.api import apply_fixes, check, heal, inspect, reproduce, scan
+    from shmemdoctor.checking.progress import Progress
     from shmemdoctor.errors import ShmemdoctorError
     from shmemdoctor.explaining import explain
-    from shmemdoctor.files.baseline import write_baseline
-    from shmemdoctor.files.fixes import write_fixes
     from shmemdoctor.model import Config, Device, Fix, Launch, Notice, Report, Run
     from shmemdoctor.model.finding import Explanation
-    from shmemdoctor.runner.progress import Progress
+    from shmemdoctor.store.baseline import write_baseline
+    from shmemdoctor.store.fixes import write_fixes
 
 __all__ = [
     "Config",
@@ -45,10 +45,10 @@ _HOMES = {
     **dict.fromkeys(("apply_fixes", "check", "heal", "inspect", "reproduce", "scan"), "api"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Notice", "Report", "Run"), "model"),
     "explain": "explaining",
-    "write_baseline": "files.baseline",
-    "write_fixes": "files.fixes",
+    "write_baseline": "store.baseline",
+    "write_fixes": "store.fixes",
     "Explanation": "model.finding",
-    "Progress": "runner.progress",
+    "Progress": "checking.progress",
     "ShmemdoctorError": "errors",
 }
 

@@ -12,15 +12,15 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from shmemdoctor.checking import machine
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import Detection, detect, torch_build
-from shmemdoctor.files.footprint_cache import cache_folder
 from shmemdoctor.languages import SELF_TEST
 from shmemdoctor.model import Device
 from shmemdoctor.protocol import Allowances, Program, Task
-from shmemdoctor.runner import machine
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
+from shmemdoctor.store.cache import cache_folder
 
 
 @dataclass(frozen=True)

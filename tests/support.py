@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shmemdoctor.checking import packages
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.known_cases.registry import find_case, load_cases
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.runner import packages
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
 
 ROOT = Path(__file__).parent.parent
 HELION_RELEASE = os.environ.get("SHMEMDOCTOR_TEST_HELION", "1.5.1")

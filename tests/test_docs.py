@@ -16,7 +16,7 @@ from support import ROOT, make_project
 
 from shmemdoctor.cli import app
 from shmemdoctor.cuda import nvrtc
-from shmemdoctor.gate.settings import find_settings
+from shmemdoctor.project.settings import find_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HAS_THE_MANUALS_TRITON = importlib.metadata.version("triton") == "3.8.0"

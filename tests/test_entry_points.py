@@ -45,7 +45,7 @@ def test_the_command_and_the_pytest_plugin_load():
 
 
 def test_the_schema_module_prints_the_published_schema():
-    printed = subprocess.check_output([sys.executable, "-m", "shmemdoctor.report.json_schema"])
+    printed = subprocess.check_output([sys.executable, "-m", "shmemdoctor.report.json_report"])
     assert json.loads(printed) == json.loads((ROOT / "docs/report.schema.json").read_text())
 
 
@@ -53,7 +53,7 @@ def test_installing_leaves_any_build_of_torch_and_triton_alone():
     from packaging.requirements import Requirement
     from support import ROOT
 
-    from shmemdoctor.files.reading import read_toml
+    from shmemdoctor.store.files import read_toml
 
     needs = {one.name: one for one in map(Requirement, read_toml(ROOT / "pyproject.toml")["project"]["dependencies"])}
     assert not [name for name in needs if "triton" in name]

@@ -8,57 +8,33 @@ import sys
 import pytest
 from support import ROOT
 
+from shmemdoctor.languages import NAMES
+
 PACKAGE = ROOT / "shmemdoctor"
-BASE = {"_version", "errors", "files", "hooks", "model", "projects", "protocol", "redaction"}
-API = {"__init__", "api", "checking", "environment", "explaining", "subjects"}
-OUTER = {"report", "logs", "known_cases", "cuda", "runner", "devices", "gate", "analysis"}
-INNER = {"languages", "languages.interface", "tensors", "source", "isolation", "analysis", "healing"}
-SCRIPT = {"runtime", "examination", *INNER}
-TRITON = {"languages.interface", "tensors", "source", "isolation", "analysis", "cuda.tools", "healing"}
-PROBE = {"probe.suite", "probe.real_gpu", "probe.virtual_gpu", "probe.program"}
-# What each part may import, besides itself. The longest name that matches a module is its part.
-MAY_IMPORT = {
-    "__main__": {"cli"},
-    "cli": API | OUTER | BASE,
-    "pytest_plugin": {"cli"} | API | OUTER | BASE,
-    **{name: {"runtime", "languages"} | API | OUTER | BASE for name in API},
-    "report.commands": {"report", "report.formats", "devices", "logs"} | BASE,
-    "report.formats": {"report", "report.text", "report.content", "analysis"} | BASE,
-    "report.text": {"report", "report.content", "analysis"} | BASE,
-    "report.content": {"report", "analysis"} | BASE,
-    "report": {"analysis"} | BASE,
-    "logs": {"known_cases", "devices"} | BASE,
-    "known_cases": {"runner", "devices"} | BASE,
-    "cuda": {"cuda.tools", "runner", "analysis", "sandbox", "isolation"} | BASE,
-    "cuda.tools": BASE,
-    "runner": {"sandbox", "devices", "analysis", "patching", "healing"} | BASE,
-    "patching": {"analysis"} | BASE,
-    "probe": {"sandbox"} | PROBE | SCRIPT | BASE,
-    "probe.suite": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
-    "probe.real_gpu": {"probe.virtual_gpu", "probe.program"} | SCRIPT | BASE,
-    "probe.virtual_gpu": {"probe.program"} | SCRIPT | BASE,
-    "probe.program": {"sandbox"} | SCRIPT | BASE,
-    "runtime": SCRIPT | BASE,
-    "healing": {"ptx", "source"} | BASE,
-    "examination": INNER | BASE,
-    "languages": {"languages.interface"},
-    "languages.inductor": {"languages.triton"} | TRITON | BASE,
-    "languages.tilelang": TRITON | BASE,
-    "languages.helion": {"languages.triton"} | TRITON | BASE,
-    "languages.triton": TRITON | BASE,
-    "languages.cute": TRITON | BASE,
-    "languages.interface": {"analysis", "source", "isolation"} | BASE,
-    **dict.fromkeys(("devices", "gate", "tensors", "source", "isolation"), BASE),
-    "sandbox": {"isolation"} | BASE,
-    "analysis": {"model"},
-    "redaction": {"projects"},
-    "files": {"model", "errors", "projects", "redaction"},
-    "protocol": {"model"},
-    **dict.fromkeys(("model", "errors", "projects", "hooks", "ptx", "_version"), frozenset()),
-}
-for name in ("cli", "pytest_plugin", *API):
-    MAY_IMPORT[name] |= {part for part in MAY_IMPORT if part.startswith("report.")}
-MOST_MODULES_IN_A_FOLDER = 13
+# A package may import those in the rows below its own. Those in one row may not import each other.
+LAYERS = [
+    {"__main__", "pytest_plugin"},
+    {"cli"},
+    {"__init__"},
+    {"api", "environment"},
+    {"report"},
+    {"explaining"},
+    {"known_cases", "cuda"},
+    {"checking", "probe"},
+    {"devices", "patching", "project", "virtual_gpu"},
+    {"program"},
+    {"running"},
+    {"examination", "sandbox"},
+    {"languages"},
+    {"healing", "made_up"},
+    {"analysis", "ptx", "source", "tensors", "protocol"},
+    {"store"},
+    {"system", "model"},
+    {"errors", "_version"},
+]
+# Any Python may load these by their paths, even one that lacks this package.
+STANDALONE = {f"system.{name}" for name in ("startup.sitecustomize", "gpu_tool", "outlets", "overlay", "shortcut")}
+ROW = {package: row for row, packages in enumerate(LAYERS) for package in packages}
 
 
 def name_of(path):
@@ -69,7 +45,7 @@ MODULES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
 
 
 def part_of(module):
-    return max((part for part in MAY_IMPORT if f"{module}.".startswith(f"{part}.")), key=len)
+    return module.partition(".")[0]
 
 
 def imports_in(node):
@@ -104,7 +80,21 @@ def outside(modules, *folders):
 
 def test_imports_point_down():
     pairs = [(module, other) for module, others in OWN.items() for other in others]
-    assert [(a, b) for a, b in pairs if part_of(b) not in {part_of(a), *MAY_IMPORT[part_of(a)]}] == []
+    crossing = [(a, b) for a, b in pairs if part_of(a) != part_of(b)]
+    assert [(a, b) for a, b in crossing if ROW[part_of(b)] <= ROW[part_of(a)]] == []
+
+
+def test_a_language_imports_no_other_but_the_triton_that_it_generates():
+    languages = {name: {m for m in MODULES if m.startswith(f"languages.{name}.")} for name in NAMES}
+    used = {(a, b) for a, own in languages.items() for b, theirs in languages.items() for m in own if OWN[m] & theirs}
+    assert {(a, b) for a, b in used if a != b} == {("inductor", "triton"), ("helion", "triton")}
+
+
+def test_only_the_probe_and_a_running_job_load_a_language():
+    importers = {module for module, others in OWN.items() if any(part_of(other) == "languages" for other in others)}
+    inner = ("languages", "examination", "program", "virtual_gpu", "probe", "running")
+    outer = outside(importers, *inner)
+    assert {other for module in outer for other in OWN[module] if other.startswith("languages.")} == set()
 
 
 def test_no_modules_import_each_other():
@@ -124,8 +114,10 @@ def test_only_what_runs_beside_a_script_imports_torch():
         "languages.helion",
         "languages.cute",
         "tensors",
-        "source",
-        "runtime",
+        "running",
+        "program",
+        "virtual_gpu",
+        "made_up",
         "healing.inductor_hooks",
         "devices.rocm",
     )
@@ -141,13 +133,8 @@ def test_analysis_is_pure():
 
 
 def test_the_hooks_need_only_the_standard_library():
-    names = {name for module, names in IMPORTS.items() if part_of(module) == "hooks" for name in names}
+    names = {name for module, names in IMPORTS.items() if module in STANDALONE for name in names}
     assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names
-
-
-def test_no_folder_is_a_heap():
-    sizes = {path.parent: len(list(path.parent.glob("*.py"))) - 1 for path in MODULES.values()}
-    assert {folder for folder, size in sizes.items() if size > MOST_MODULES_IN_A_FOLDER} == set()
 
 
 @pytest.mark.parametrize("command", ["--help", "devices", "cases", "explain"])

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shmemdoctor.runner.machine import usable_jobs
+from shmemdoctor.checking.machine import usable_jobs
 
 
 @pytest.mark.parametrize(

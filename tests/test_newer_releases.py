@@ -5,9 +5,9 @@ from pathlib import Path
 
 from support import Batch, cli, write_script
 
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.reruns import hook_test
-from shmemdoctor.runner.session import Effort
+from shmemdoctor.checking import measurement
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort
 
 LAUNCH = "copied(torch.ones(8, device='cuda'))"
 # An autotuner that takes its first config by a way of its own, so that no hook sees the others.
@@ -41,8 +41,8 @@ def test_a_hook_that_has_moved_is_a_gap(tmp_path):
 def test_hooks_that_work_pass_and_are_tested_once(tmp_path, monkeypatch):
     notes = []
     monkeypatch.setattr(Progress, "note", lambda _, text: notes.append(text))
-    monkeypatch.setattr(hook_test, "NEWEST_TESTED", {"Triton": (2, 0), "torch": (2, 0)})
+    monkeypatch.setattr(measurement, "NEWEST_TESTED", {"Triton": (2, 0), "torch": (2, 0)})
     run = Batch(tmp_path, {"plain": LAUNCH}, thoroughness="quick")["plain"]
     for _ in range(2):
-        assert hook_test.with_hooks_tested([run], Effort(), Progress()) == [run]
+        assert measurement.with_hooks_tested([run], Effort(), Progress()) == [run]
     assert sum("a self-test runs once" in note for note in notes) == 1

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import ROOT, Batch, cli
 
+from shmemdoctor.checking import packages
+from shmemdoctor.checking.packages import own_version, toolchains_for
+from shmemdoctor.checking.progress import Progress
 from shmemdoctor.errors import InstallError, UsageError
-from shmemdoctor.runner import packages
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.toolchains import own_version, toolchains_for
 
 
 class Notes(Progress, list):

@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 
-from shmemdoctor.gate.scripts import Script
-from shmemdoctor.redaction import Redaction, hidden
-from shmemdoctor.subjects import subjects_of
+from shmemdoctor.checking.programs import subjects_of
+from shmemdoctor.project.sweeps import Script
+from shmemdoctor.store.redaction import Redaction, hidden
 
 SECRET = "Zq81secretvalue7777777"
 WITH_A_SECRET = [

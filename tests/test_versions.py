@@ -7,8 +7,8 @@ import numpy
 import pytest
 from support import SCRIPTS, cli, write_script
 
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.toolchains import toolchains_for
+from shmemdoctor.checking.packages import toolchains_for
+from shmemdoctor.checking.progress import Progress
 
 pytestmark = pytest.mark.download
 RELEASES = ["2.1", "2.2", "2.3", *(f"3.{minor}" for minor in range(10))]

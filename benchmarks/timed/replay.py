@@ -13,11 +13,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import detect
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
 
 FOLDER = Path(__file__).parent
 LIMITS = (232448, 101376)

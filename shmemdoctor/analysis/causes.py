@@ -1,4 +1,7 @@
-"""Works out why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes."""
+"""Works out why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes.
+
+Makes a list of buffers account for exactly the compiler's total.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -146,3 +149,26 @@ def _knobs(launch: Launch, steps: Sequence[Step], required: int) -> Iterator[Cau
         yield Cause("knob-effect", "; ".join(effects))
     if inert := [f"{step.knob} {step.written} → {step.value}" for step in steps if step.shared == required]:
         yield Cause("knob-no-effect", f"no memory is saved by {' or by '.join(inert)}")
+
+
+def completed(buffers: Sequence[Buffer], total: int) -> tuple[Buffer, ...]:
+    """Sorts the buffers and marks overlaps. One whose size is unknown (0) or impossible is shown as unattributed."""
+    placed = []
+    for buffer in buffers:
+        if 0 < buffer.size <= total - buffer.offset:
+            placed.append(buffer)
+        elif buffer.offset < total:
+            end = min((other.offset for other in buffers if other.offset > buffer.offset), default=total)
+            placed.append(Buffer(buffer.offset, end - buffer.offset, "unattributed", buffer.source, code=buffer.code))
+    extent = max((buffer.offset + buffer.size for buffer in placed), default=0)
+    if extent < total:
+        placed.append(Buffer(extent, total - extent, "unattributed"))
+    distinct = sorted(dict.fromkeys(placed), key=lambda buffer: (buffer.offset, -buffer.size))
+    return tuple(
+        replace(buffer, shares_space=any(other is not buffer and _overlap(buffer, other) for other in distinct))
+        for buffer in distinct
+    )
+
+
+def _overlap(one: Buffer, other: Buffer) -> bool:
+    return one.offset < other.offset + other.size and other.offset < one.offset + one.size

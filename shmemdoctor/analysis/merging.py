@@ -1,11 +1,53 @@
-"""Joins what was found apart: by the workers of a suite, or by the jobs that each saved a report."""
+"""Gives each GPU one answer for each way in which a line launches a kernel. The report and the patch both use it.
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
+Joins what was found apart: by the workers of a suite, or by the jobs that each saved a report.
+
+Sets a prediction beside what the hardware did.
+
+Joins the options that several kernels need of one call.
+
+Works out where, from one Triton to the next, a launch starts or stops fitting.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from shmemdoctor.analysis.verdicts import run_verdict
-from shmemdoctor.model import Launch, Notice, Report, Run
+from shmemdoctor.model import Device, Launch, Notice, Observation, Report, Resource, Run, Setting, VersionChange
+
+
+@dataclass(frozen=True)
+class Answer:
+    device: Device
+    launch: Launch
+
+
+def leaders(launches: Sequence[Launch]) -> list[Launch]:
+    """Launches that differ only in their sizes share one setting in the source, so the largest that fails decides."""
+    return [max(family, key=weight_of) for family in families(launches)]
+
+
+def families(launches: Sequence[Launch]) -> list[list[Launch]]:
+    alike: dict[str, list[Launch]] = {}
+    for launch in launches:
+        written = [config.setting for config in launch.configs]
+        alike.setdefault(repr((launch.kernel, launch.site, launch.dtypes, launch.constants, written)), []).append(
+            launch
+        )
+    return list(alike.values())
+
+
+def weight_of(launch: Launch) -> tuple[bool, int]:
+    return needs_change(launch), math.prod(launch.grid)
+
+
+def needs_change(launch: Launch) -> bool:
+    return launch.verdict in ("fails", "broken") and not (launch.ruling and launch.ruling.outcome == "ignored")
+
 
 T = TypeVar("T")
 Tested = TypeVar("Tested", Launch, Notice)
@@ -74,3 +116,95 @@ def _with_all_tests(records: Iterable[Tested]) -> tuple[Tested, ...]:
 def distinct(records: Iterable[T]) -> tuple[T, ...]:
     listed = list(records)
     return tuple(record for index, record in enumerate(listed) if record not in listed[:index])
+
+
+_REPORT_IT = "please report this, with the output of `shmemdoctor env`"
+
+
+def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
+    """`config` is the one that was loaded. Where the two differ, the launch never passes, and the notice says so."""
+    if observation.loaded is None:
+        return replace(launch, observed=observation), None
+    fails = launch.verdict == "fails"
+    required = launch.required if fails else launch.configs[config].shared
+    predicted = not fails, required, launch.available
+    agrees = (observation.loaded, observation.required, observation.available) == predicted
+    observed = replace(launch, observed=replace(observation, predicted=required, agrees=agrees))
+    if agrees:
+        return observed, None
+    message = (
+        f"THE PREDICTION WAS WRONG: {launch.kernel} should have {'failed' if fails else 'loaded'} with {required} of "
+        f"{launch.available}, and on the GPU it {'loaded' if observation.loaded else 'failed'} with "
+        f"{observation.required} of {observation.available}"
+    )
+    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
+    if observation.loaded:
+        return observed, notice
+    others: tuple[Resource, ...] = ("tensor_memory", "threads")
+    resource = next((name for name in others if name.replace("_", " ") in str(observation.error)), None)
+    figures = replace(observed, required=observation.required, available=observation.available)
+    return replace(figures, verdict="fails", resource=resource or "shared_memory"), notice
+
+
+def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | None]:
+    """The launch was made as written. The driver has given no figures, and only this error if it refused."""
+    fails = launch.verdict == "fails"
+    observed = replace(launch, observed=Observation(not refusal, error=refusal, agrees=bool(refusal) == fails))
+    if bool(refusal) == fails:
+        return observed, None
+    expected, seen = ("refused", "launched") if fails else ("launched", "refused")
+    message = f"THE PREDICTION WAS WRONG: the driver should have {expected} {launch.kernel}, and {seen} it"
+    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
+    return replace(observed, verdict="incomplete") if refusal else observed, notice
+
+
+def merged(settings: Iterable[Setting]) -> Setting:
+    """Of two sizes the lesser holds, since every fix makes something smaller. More warps spill less."""
+    result: Setting = {}
+    for name, value in (pair for setting in settings for pair in setting.items()):
+        known = result.get(name)
+        choose = max if name.endswith("num_warps") else min
+        result[name] = choose(known, value) if type(known) is int and type(value) is int else value
+    return result
+
+
+_TORCH = {"2.1": "2.1", "2.2": "2.2", "2.3": "2.3", "3.0": "2.4", "3.1": "2.5", "3.2": "2.6", "3.3": "2.7"}
+_TORCH |= {"3.4": "2.8", "3.5": "2.9", "3.6": "2.10/2.11", "3.7": "2.12/2.13", "3.8": "2.14", "3.9": "2.15/2.16"}
+
+
+def torch_pinning(triton: str | None) -> str | None:
+    return _TORCH.get(".".join(str(triton).split(".")[:2]))
+
+
+def numbered(run: Run) -> dict[str, Launch]:
+    """Returns a run's launches by the kernel's name. A second launch of one kernel is `kernel #2`."""
+    seen: Counter[str] = Counter()
+    launches = {}
+    for launch in run.launches:
+        seen[launch.kernel] += 1
+        launches[launch.kernel if seen[launch.kernel] == 1 else f"{launch.kernel} #{seen[launch.kernel]}"] = launch
+    return launches
+
+
+def version_changes(runs: Sequence[Run]) -> Iterator[VersionChange]:
+    """`runs` are in the order of their Triton."""
+    histories: dict[tuple[str, str, str], list[tuple[Run, Launch]]] = {}
+    for run in runs:
+        for name, launch in numbered(run).items():
+            if launch.verdict != "incomplete":
+                histories.setdefault((run.subject, run.device.name, name), []).append((run, launch))
+    for (subject, device, kernel), history in histories.items():
+        for (old_run, old), (new_run, new) in itertools.pairwise(history):
+            if (old.verdict == "fits") != (new.verdict == "fits"):
+                working = new_run if new.verdict == "fits" else old_run
+                yield VersionChange(
+                    subject=subject,
+                    device=device,
+                    kernel=kernel,
+                    change="starts_fitting" if new.verdict == "fits" else "stops_fitting",
+                    before=str(old_run.triton),
+                    after=str(new_run.triton),
+                    fix=str(working.triton),
+                    torch=torch_pinning(working.triton),
+                    fixes_run=working.verdict == "fits",
+                )

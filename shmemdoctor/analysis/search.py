@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from shmemdoctor.analysis.dispatch import Refused
-from shmemdoctor.analysis.limits import blocks_per_sm, fits
+from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Space, steps_from
-from shmemdoctor.analysis.speed.work import UnmodelledError, Work
+from shmemdoctor.analysis.verdicts import Refused, blocks_per_sm, fits
 from shmemdoctor.model import Basis, Device, Fix, Footprint, Refusal, Setting
 
 HEAVY_SPILL = 1024  # bytes of stack a thread

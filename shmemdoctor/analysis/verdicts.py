@@ -1,11 +1,248 @@
-"""Works out what a user would meet at a launch, given the footprint of each config."""
+"""Works out what a user would meet at a launch, given the footprint of each config.
 
+Sets a footprint against the limits that a kernel meets as it is built and loaded, in every language.
+
+Works out whether the driver would refuse to launch a kernel that it has loaded, in every language.
+
+Triton's autotuner skips a config that does not load, but not these errors, so one such config ends the program.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from shmemdoctor.analysis.dispatch import is_undecided, refusal_of, unchecked_limits
-from shmemdoctor.analysis.limits import excess, fits, shared_limit, why_less_shared
-from shmemdoctor.model import Cause, Config, Device, Dispatch, Footprint, Launch, Notice, Problem, RunVerdict
+from shmemdoctor.model import (
+    Cause,
+    Config,
+    Device,
+    Dispatch,
+    Excess,
+    Footprint,
+    Launch,
+    Notice,
+    Problem,
+    Resource,
+    RunVerdict,
+)
+from shmemdoctor.model.device import WITHOUT_OPT_IN
+
+MAX_THREADS_PER_BLOCK = 1024
+# NVIDIA hands out registers per warp in units of 256, from four equal partitions of the SM's file.
+_REGISTER_UNIT = 256
+_PARTITIONS = 4
+
+
+def excess(footprint: Footprint, device: Device) -> Excess | None:
+    """Returns the first limit that is passed. A need equal to the limit fits."""
+    if footprint.static_shared > (allowed := static_limit(footprint, device)):
+        return Excess("shared_memory", footprint.static_shared, allowed)
+    if footprint.shared is not None and footprint.shared > (allowed := shared_limit(footprint, device)):
+        return Excess("shared_memory", footprint.shared, allowed)
+    if footprint.tensor_memory and footprint.tensor_memory > device.tensor_memory_columns:
+        return Excess("tensor_memory", footprint.tensor_memory, device.tensor_memory_columns)
+    allowed = max_threads(footprint.registers, device)
+    if footprint.threads is not None and footprint.threads > allowed:
+        return Excess("threads", footprint.threads, allowed)
+    return None
+
+
+def fits(footprint: Footprint, device: Device) -> bool:
+    return footprint.problem is None and footprint.shared is not None and excess(footprint, device) is None
+
+
+def static_limit(footprint: Footprint, device: Device) -> int:
+    if device.is_amd:
+        return device.shared_memory
+    raised = device.static_shared_specific_target if footprint.is_specific_target else None
+    return raised or device.static_shared
+
+
+def shared_limit(footprint: Footprint, device: Device) -> int:
+    modes = {"default": WITHOUT_OPT_IN, "opt_in": device.opt_in_shared, "oversized": device.shared_memory}
+    return min(modes[footprint.shared_mode], device.shared_memory)
+
+
+def why_less_shared(footprint: Footprint, device: Device) -> Cause | None:
+    """Explains an overflow of a limit that is below the GPU's own."""
+    passed = excess(footprint, device)
+    if not passed or passed.resource != "shared_memory" or passed.available >= device.shared_memory:
+        return None
+    if footprint.static_shared > static_limit(footprint, device):
+        return Cause("static-limit", f"arrays of a fixed size may take {passed.available} B, whatever the GPU has")
+    if footprint.shared_mode == "default":
+        return Cause("no-opt-in", "a launch gets more than 48 KiB only after cuFuncSetAttribute asks for it")
+    return Cause("not-oversized", f"only the oversized mode gives {device.shared_memory} B, and it is not asked for")
+
+
+def max_threads(registers: int | None, device: Device) -> int:
+    """Returns the largest block that can launch with this many registers a thread."""
+    warps = _warps_by_registers(registers, device)
+    return MAX_THREADS_PER_BLOCK if warps is None else min(MAX_THREADS_PER_BLOCK, warps * device.warp_size)
+
+
+def registers_of_block(registers: int, threads: int, device: Device) -> int:
+    warps = _round_up(-(-threads // device.warp_size), _PARTITIONS)
+    return warps * _round_up(registers * device.warp_size, _REGISTER_UNIT)
+
+
+def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
+    """Returns how many blocks one SM holds at once, or None where a limit or a figure is unknown."""
+    warps_by_registers = _warps_by_registers(footprint.registers, device)
+    if not (
+        warps_by_registers
+        and footprint.threads
+        and footprint.shared is not None
+        and device.shared_per_multiprocessor
+        and device.threads_per_multiprocessor
+        and device.blocks_per_multiprocessor
+    ):
+        return None
+    warps = -(-footprint.threads // device.warp_size)
+    shared = _round_up(footprint.shared + device.reserved_per_block, 128 if device.capability >= (8, 0) else 256)
+    return min(
+        device.blocks_per_multiprocessor,
+        device.threads_per_multiprocessor // device.warp_size // warps,
+        warps_by_registers // warps,
+        device.shared_per_multiprocessor // max(shared, 1),
+    )
+
+
+def _warps_by_registers(registers: int | None, device: Device) -> int | None:
+    if not registers or device.is_amd or not device.registers_per_multiprocessor:
+        return None
+    per_warp = _round_up(registers * device.warp_size, _REGISTER_UNIT)
+    return device.registers_per_multiprocessor // _PARTITIONS // per_warp * _PARTITIONS
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+BLOCK_DEPTH = 64
+_HIP_THREADS_ON_FIRST_AXIS = 2**32 - 1
+_HIP_BLOCKS_ON_OTHER_AXES = 65536  # hipModuleLaunchKernel checks this, though other ways to launch do not
+
+
+class Refused(NamedTuple):
+    excess: Excess
+    cause: Cause
+    remedy: str
+
+
+def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+    """Returns the first error that a launch would meet, unless the kernel does not even load."""
+    if footprint.shared is None or footprint.problem:
+        return None
+    if passed := excess(footprint, device):
+        return _threads(passed) if passed.resource == "threads" and not dispatch.checks_threads else None
+    blocks = math.prod(dispatch.grid)
+    if footprint.scratch and not dispatch.has_allocator:
+        return Refused(
+            Excess("global_scratch", footprint.scratch * max(blocks, 1), 0),
+            Cause(
+                "no-allocator",
+                "the kernel needs scratch memory in VRAM, usually for a tensor descriptor, and no allocator is set",
+            ),
+            "call triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda')) "
+            "before the launch, in the thread that makes it",
+        )
+    return shape_refusal(dispatch, device, footprint.threads or 1) or _cooperative(footprint, dispatch, blocks, device)
+
+
+def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS_PER_BLOCK) -> Refused | None:
+    """Returns the first error that the shapes of the block, the cluster and the grid alone would meet.
+
+    Until a kernel is measured, its block is taken to be the largest.
+    """
+    if math.prod(dispatch.grid) <= 0:  # nothing is launched
+        return None
+    return _block(dispatch) or _cluster(dispatch, device) or _grid(dispatch, device, threads)
+
+
+def unchecked_limits(footprint: Footprint, dispatch: Dispatch, device: Device) -> tuple[Resource, ...]:
+    """Returns the limits for which the language has given no figure."""
+    is_missing: dict[Resource, bool] = {
+        "threads": footprint.threads is None,
+        "registers": footprint.is_conclusive and footprint.registers is None,
+        "tensor_memory": footprint.tensor_memory is None and device.tensor_memory_columns > 0,
+    }
+    return (*(resource for resource, missing in is_missing.items() if missing), *dispatch.unknown)
+
+
+def _block(dispatch: Dispatch) -> Refused | None:
+    if dispatch.block_depth <= BLOCK_DEPTH:
+        return None
+    return Refused(
+        Excess("threads", dispatch.block_depth, BLOCK_DEPTH),
+        Cause("block-depth", f"axis 2 of a block may have {BLOCK_DEPTH} threads"),
+        "count those threads along axis 0 or 1",
+    )
+
+
+def _cluster(dispatch: Dispatch, device: Device) -> Refused | None:
+    size = math.prod(dispatch.cluster)
+    if size > device.cluster_blocks:
+        smaller = f"a cluster of at most {device.cluster_blocks} blocks" if device.cluster_blocks > 1 else "no cluster"
+        return Refused(
+            Excess("cluster", size, device.cluster_blocks),
+            Cause("cluster-size", f"it asks for a cluster of {size} blocks"),
+            f"use {smaller} on this GPU. In Triton, that is num_ctas",
+        )
+    if "grid" in dispatch.unknown:
+        return None
+    for blocks, width in zip(dispatch.grid, dispatch.cluster, strict=True):
+        if blocks % width:
+            return Refused(
+                Excess("cluster", width, math.gcd(blocks, width)),
+                Cause("cluster-shape", f"the grid {dispatch.grid} is no multiple of the cluster {dispatch.cluster}"),
+                "round each axis of the grid up to a multiple of the cluster's",
+            )
+    return None
+
+
+def _grid(dispatch: Dispatch, device: Device, threads: int) -> Refused | None:
+    sizes, limits = dispatch.grid, GRID_LIMITS
+    if device.is_amd:
+        first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // threads)
+        limits = (first, _HIP_BLOCKS_ON_OTHER_AXES, _HIP_BLOCKS_ON_OTHER_AXES)
+    axis = next((axis for axis, limit in enumerate(limits) if sizes[axis] > limit), None)
+    if axis is None:
+        return None
+    flat = f"count that dimension along axis 0, which may have {limits[0]}, or " if axis else ""
+    return Refused(
+        Excess("grid", sizes[axis], limits[axis]),
+        Cause("grid-limit", f"the grid is {dispatch.grid}, and its axis {axis} may have {limits[axis]} blocks"),
+        f"{flat}split the input over several launches",
+    )
+
+
+def is_undecided(footprint: Footprint, dispatch: Dispatch, device: Device) -> bool:
+    """Tells whether a cooperative grid needs several blocks on a multiprocessor whose capacity is not known."""
+    is_crowded = dispatch.is_cooperative and math.prod(dispatch.grid) > device.multiprocessors
+    return is_crowded and blocks_per_sm(footprint, device) is None
+
+
+def _cooperative(footprint: Footprint, dispatch: Dispatch, blocks: int, device: Device) -> Refused | None:
+    each = blocks_per_sm(footprint, device) if dispatch.is_cooperative else None
+    if each is None or blocks <= (room := each * device.multiprocessors):
+        return None
+    holds = f"each of {device.multiprocessors} multiprocessors holds {each} of them"
+    return Refused(
+        Excess("cooperative_grid", blocks, room),
+        Cause("cooperative-grid", f"all the blocks of a cooperative grid must run at once, and {holds}"),
+        f"launch at most {room} blocks and let each loop over the work, or do without a cooperative launch",
+    )
+
+
+def _threads(passed: Excess) -> Refused:
+    return Refused(
+        passed,
+        Cause("unchecked-threads", "before 3.4 Triton leaves this limit to the driver, so no autotuner skips it"),
+        "use fewer warps, and remove every config that has too many",
+    )
+
 
 NO_BINARY = Problem("fault", "no config was compiled to a binary")
 _NOT_MEASURED = Problem("fault", "not every config was measured")

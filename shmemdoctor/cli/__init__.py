@@ -9,9 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import checking, explaining, listing, measuring, reporting, running
-from shmemdoctor.cli.exits import Exit
-from shmemdoctor.cli.options import TakesCommand
+from shmemdoctor.cli import check_command, commands, run_command
+from shmemdoctor.cli.flags import TakesCommand
+from shmemdoctor.cli.output import Exit
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.report.words import printable
 
@@ -23,19 +23,19 @@ app = typer.Typer(
 )
 _SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
 # With no flags there is nothing to parse, and loading typer's parser takes longer than these do.
-_BARE: dict[tuple[str, ...], Callable[[], None]] = {("cases",): listing.cases, ("devices",): listing.devices}
+_BARE: dict[tuple[str, ...], Callable[[], None]] = {("cases",): commands.cases, ("devices",): commands.devices}
 
-app.command()(measuring.scan)
-app.command()(measuring.reproduce)
-app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(checking.check)
-app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(running.run)
-app.command()(measuring.inspect)
-app.command()(explaining.explain)
-app.command()(reporting.report)
-app.command()(listing.cases)
-app.command()(listing.devices)
-app.command()(listing.env)
-app.command()(listing.cache)
+app.command()(commands.scan)
+app.command()(commands.reproduce)
+app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(check_command.check)
+app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(run_command.run)
+app.command()(commands.inspect)
+app.command()(commands.explain)
+app.command()(commands.report)
+app.command()(commands.cases)
+app.command()(commands.devices)
+app.command()(commands.env)
+app.command()(commands.cache)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,17 +1,57 @@
-"""Sends a report to a file or to standard output, where nothing else is written."""
+"""Sends a report to a file or to standard output, where nothing else is written.
 
+Holds the exit codes.
+
+Makes SIGTERM and a closed terminal end a check as Ctrl-C does.
+"""
+
+import contextlib
+import enum
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from shmemdoctor.cli.interrupts import Interrupts
 from shmemdoctor.errors import UsageError, suggestion
-from shmemdoctor.files.writing import require_writable, write_text
-from shmemdoctor.gate.outputs import require_spared
 from shmemdoctor.model import Report
+from shmemdoctor.project.settings import require_spared
 from shmemdoctor.report import View, render
+from shmemdoctor.store.files import require_writable, write_text
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    FAILURE = 1
+    USAGE = 2
+    INCOMPLETE = 3
+    INTERRUPTED = 130
+
+
+def exit_for(*, failed: bool, complete: bool) -> Exit:
+    return Exit.FAILURE if failed else Exit.OK if complete else Exit.INCOMPLETE
+
+
+def exit_of_check(report: Report) -> Exit:
+    return exit_for(failed=report.has_failure, complete=report.is_complete)
+
+
+class Interrupts(contextlib.ExitStack):
+    """This context manager remembers which signal came, for the exit code."""
+
+    code: int = Exit.INTERRUPTED
+
+    def __enter__(self) -> "Interrupts":
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
+            if signal.getsignal(number) == signal.SIG_DFL:  # under nohup it is ignored
+                self.callback(signal.signal, number, signal.signal(number, self._interrupt))
+        return self
+
+    def _interrupt(self, number: int, _: object) -> None:
+        self.code = 128 + number
+        raise KeyboardInterrupt
+
 
 _MIN_WIDTH, _MAX_WIDTH = 40, 120
 
@@ -36,8 +76,8 @@ class Destination:
         return self
 
     def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False, is_live: bool = False) -> Report:
+        from shmemdoctor.checking.session import Interrupted
         from shmemdoctor.cli.progress import terminal_progress
-        from shmemdoctor.runner.session import Interrupted
 
         interrupts = Interrupts()
         try:

@@ -4,10 +4,10 @@ import re
 import sys
 from collections.abc import Iterator
 
+from shmemdoctor.checking.progress import Progress
 from shmemdoctor.model import Run
 from shmemdoctor.report import View
 from shmemdoctor.report.words import count, printable
-from shmemdoctor.runner.progress import Progress
 
 _COLORS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE = 1 << 16
@@ -131,7 +131,7 @@ class LiveScan(BarProgress):
     def measured(self, run: Run) -> None:
         from rich.text import Text
 
-        from shmemdoctor.report.content import matrix
+        from shmemdoctor.report import matrix
         from shmemdoctor.report.page import Page
 
         self._measured.append(run)

@@ -1,13 +1,157 @@
-"""Works out from compiled code whether a CUDA C++ launch works on a device, and what would make it work."""
+"""Works out from compiled code whether a CUDA C++ launch works on a device, and what would make it work.
 
+Works out what a compiled kernel uses, and whether a launch of it fits a device.
+
+Finds heap requests and atomics on local memory, which only a kernel's PTX shows.
+"""
+
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shmemdoctor.analysis.limits import why_less_shared
-from shmemdoctor.cuda import nvrtc, ptx
+from shmemdoctor.analysis.verdicts import (
+    MAX_THREADS_PER_BLOCK,
+    excess,
+    max_threads,
+    registers_of_block,
+    why_less_shared,
+)
+from shmemdoctor.cuda import nvrtc
 from shmemdoctor.cuda.kernel import Kernel
-from shmemdoctor.cuda.usage import Code, excess_of, footprint_of, from_assembler, usage_on
-from shmemdoctor.model import Cause, Config, Device, Excess, Fix, Launch, Problem, Resource
+from shmemdoctor.model import Cause, Config, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
+
+_GENERIC_ATOMIC = re.compile(r"\b(?:atom|red)\.(?![\w.:]*(?:global|shared))[^;\[]*\[\s*(%\w+)")
+_FUNCTION = re.compile(
+    r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)\s*\(([^)]*)\)[^;{]*\{(.*?)^\}\s*$(?!\s*\n[\t ])",
+    re.DOTALL | re.MULTILINE,
+)
+_CALL = re.compile(r"\bcall[\w.]*\s+(?:\([^)]*\),\s*)?([\w$]+),\s*\(([^)]*)\)")
+_PLACE = re.compile(r"%\w+|(?<=\[)[A-Za-z_$][\w$]*")
+
+
+def heap_requests(ptx: str) -> list[int | None]:
+    """Returns the bytes of each call of malloc in the code, or None where they are computed at run time."""
+    bodies = (body for *_, body in _FUNCTION.findall(re.sub(r"//.*", "", ptx)))
+    sizes = [
+        _constant(call[2].strip(), body, call.start())
+        for body in bodies
+        for call in _CALL.finditer(body)
+        if call[1] == "malloc"
+    ]
+    missed = len(re.findall(r"\),\s*malloc\b", ptx)) - len(sizes)
+    return [*sizes, *[None] * missed]
+
+
+def _constant(parameter: str, body: str, call: int) -> int | None:
+    """Compilers differ in what they put between the store of an argument and its call."""
+    stores = re.findall(rf"st\.param\.\w+\s+\[{re.escape(parameter)}(?:\+0)?\],\s*([^;]+);", body[:call])
+    value = stores[-1] if stores else ""
+    writes = re.findall(rf"([\w.]+)\s+{re.escape(value)},\s*([^;]+);", body) if value.startswith("%") else []
+    if len(writes) == 1 and writes[0][0].startswith("mov."):
+        value = writes[0][1]
+    return int(value) if value.isdigit() else None
+
+
+def has_atomic_on_local(ptx: str) -> bool:
+    """Tells whether the address of a thread's own variable can reach an atomic.
+
+    It follows registers and direct calls, and not an address that is stored, returned or passed indirectly.
+    """
+    functions = {
+        name: (re.findall(r"([\w$]+)\s*(?:,|$)", parameters.strip()), body)
+        for name, parameters, body in _FUNCTION.findall(re.sub(r"//.*", "", ptx))
+    }
+    pending: list[tuple[str, frozenset[str]]] = [(name, frozenset()) for name in functions]
+    seen = set(pending)
+    while pending:
+        name, given = pending.pop()
+        local = set(given)
+        # Twice, so that what a loop carries round is seen too.
+        for statement in functions[name][1].split(";") * 2:
+            if (atomic := _GENERIC_ATOMIC.search(statement)) and atomic[1] in local:
+                return True
+            if (call := _CALL.search(statement)) and call[1] in functions:
+                pairs = zip(functions[call[1]][0], re.findall(r"\w+", call[2]), strict=False)
+                visit = call[1], frozenset(parameter for parameter, argument in pairs if argument in local)
+                pending += [] if visit in seen else [visit]
+                seen.add(visit)
+            elif not re.search(r"\b(ld|st)\.(?!param)|\b(atom|red)\.", statement):
+                target, *sources = _PLACE.findall(statement) or [""]
+                if "cvta.local" in statement or local.intersection(sources):
+                    local.add(target)
+                elif "st.param" in statement:
+                    local.discard(target)
+    return False
+
+
+@dataclass(frozen=True)
+class Code:
+    """Describes one kernel, compiled for one architecture."""
+
+    name: str
+    arch: str
+    static_shared: int
+    registers: int | None = None
+    stack: int | None = None
+    spills: int | None = None
+    bound: int | None = None
+    """Its launch bounds allow this many threads at most."""
+    static_limit: int | None = None
+    """This is set where the assembler refused the kernel for passing it."""
+
+
+def from_assembler(log: str, arch: str, ptx: str) -> Iterator[Code]:
+    """Reads the kernels' figures from what `ptxas -v` prints."""
+    refused = re.findall(r"function '(\S+)' uses too much shared data \((0x\w+) bytes.*?(0x\w+) max", log)
+    for name, needed, limit in refused:
+        yield Code(name, arch, int(needed, 16), static_limit=int(limit, 16))
+    for name, text in re.findall(r"Compiling entry function '(\S+)'(.*?)(?=Compiling entry|\Z)", log, re.DOTALL):
+        if all(name != other for other, *_ in refused):
+            figures = (
+                r"Used (\d+) registers",
+                r"(\d+) bytes stack frame",
+                r"(\d+) bytes spill stores",
+                r"(\d+) bytes smem",
+            )
+            registers, stack, spills, shared = (
+                int(found[1]) if (found := re.search(f, text)) else None for f in figures
+            )
+            yield Code(name, arch, shared or 0, registers, stack, spills, _bound(ptx, name))
+
+
+def _bound(ptx: str, name: str) -> int | None:
+    found = re.search(rf"\.entry {re.escape(name)}\s*\([^{{]*?\.(?:max|req)ntid (\d+)(?:, *(\d+))?(?:, *(\d+))?", ptx)
+    return int(found[1]) * int(found[2] or 1) * int(found[3] or 1) if found else None
+
+
+def usage_on(code: Code, device: Device) -> Usage:
+    largest = min(max_threads(code.registers, device), code.bound or MAX_THREADS_PER_BLOCK) if code.registers else None
+    room = max(0, device.opt_in_shared - code.static_shared)
+    return Usage(code.static_shared, code.registers, code.stack, code.spills, largest, room)
+
+
+def footprint_of(code: Code, dynamic_shared: int, *, opt_in: bool) -> Footprint:
+    return Footprint(
+        shared=code.static_shared + dynamic_shared,
+        static_shared=code.static_shared if code.static_limit else 0,  # whatever was assembled is within its limit
+        is_specific_target=code.arch.endswith("a"),
+        shared_mode="opt_in" if opt_in else "default",
+    )
+
+
+def excess_of(code: Code, device: Device, threads: int | None, dynamic_shared: int, *, opt_in: bool) -> Excess | None:
+    if code.static_limit is not None:  # the assembler's own refusal counts, whatever the catalogue says
+        return Excess("shared_memory", code.static_shared, code.static_limit)
+    if passed := excess(footprint_of(code, dynamic_shared, opt_in=opt_in), device):
+        return passed
+    if threads and threads > (bound := code.bound or MAX_THREADS_PER_BLOCK):
+        return Excess("threads", threads, bound)
+    if threads and code.registers and threads > max_threads(code.registers, device):
+        return Excess(
+            "registers", registers_of_block(code.registers, threads, device), device.registers_per_multiprocessor or 0
+        )
+    return None
+
 
 _HEAP_OVERHEAD = 2  # the allocator hands out well under all of its heap
 _PASCAL = 6
@@ -38,13 +182,13 @@ def assess(kernel: Kernel, device: Device) -> Assessment:
         reason = f"there is no kernel named {kernel.name}" if compiled.cubin else nvrtc.first_errors(compiled.log)
         return Assessment(problem=Problem("error", reason))
     excess = excess_of(code, device, kernel.threads, kernel.dynamic_shared, opt_in=kernel.opt_in)
-    requests = ptx.heap_requests(compiled.ptx)
+    requests = heap_requests(compiled.ptx)
     heap = kernel.items * sum(size or 0 for size in requests)
     if not excess and heap > kernel.heap_limit:
         excess = Excess("device_heap", heap, kernel.heap_limit)
     elif not excess and (None in requests or heap * _HEAP_OVERHEAD > kernel.heap_limit):
         return Assessment(code, problem=Problem("fault", "whether the heap is enough cannot be told from the code"))
-    return Assessment(code, excess, None, heap, ptx.has_atomic_on_local(compiled.ptx))
+    return Assessment(code, excess, None, heap, has_atomic_on_local(compiled.ptx))
 
 
 def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | None]:

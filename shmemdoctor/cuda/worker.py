@@ -17,12 +17,12 @@ from shmemdoctor.cuda.driver import LaunchError
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.cuda.kernel import Kernel
 from shmemdoctor.errors import UnsupportedSystemError
-from shmemdoctor.isolation import processes
 from shmemdoctor.model import Device
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.protocol import Allowances, Channel
 from shmemdoctor.sandbox.enclosure import start
 from shmemdoctor.sandbox.policy import Policy, Witness
+from shmemdoctor.system import processes
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from shmemdoctor.devices.names import find_device
 from shmemdoctor.errors import UnknownDeviceError
-from shmemdoctor.hooks.programs import python_calling
 from shmemdoctor.model import Device
+from shmemdoctor.system.starting import python_calling
 
 _SECONDS = 60
 

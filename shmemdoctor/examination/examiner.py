@@ -1,27 +1,76 @@
-"""Measures one launch and searches for its fix, in a fork that holds the kernel and its arguments as they were."""
+"""Measures one launch and searches for its fix, in a fork that holds the kernel and its arguments as they were.
 
+Examines a launch while the program waits for the answer, in a fork that leaves the real GPU alone.
+
+An autotune key can leave out what changes the footprint, so that a cached winner overflows on a later launch.
+
+Makes the extra measurements from which the causes of a failure are derived.
+"""
+
+import fcntl
+import os
+import pickle
 import signal
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from shmemdoctor.analysis.causes import causes_of
-from shmemdoctor.analysis.dispatch import shape_refusal
-from shmemdoctor.analysis.limits import excess, fits
+from shmemdoctor.analysis.causes import Observations, Step, causes_of
+from shmemdoctor.analysis.ranking import with_recommendation
 from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
-from shmemdoctor.analysis.speed.recommending import with_recommendation
-from shmemdoctor.analysis.verdicts import judge
+from shmemdoctor.analysis.space import Candidate, Kind, Space, bulk_of
+from shmemdoctor.analysis.verdicts import excess, fits, judge, refusal_of, shape_refusal
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.healing import Healed, heal_of
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
-from shmemdoctor.examination.observations import observe, room_elsewhere
-from shmemdoctor.examination.prescriber import Prescriber, Shortlist
-from shmemdoctor.languages.interface import CapturedLaunch
+from shmemdoctor.examination.remedies import Healed, Prescriber, Shortlist, heal_of
+from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Inheritance
 from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Fix, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
-from shmemdoctor.source.excerpts import excerpts_for
+from shmemdoctor.source.sites import excerpts_for
+from shmemdoctor.system import processes
+
+
+def observe(
+    captured: CapturedLaunch,
+    space: Space,
+    search: Search,
+    measurer: Measurer,
+    footprints: Sequence[Footprint],
+    first: int,
+) -> Observations:
+    """`first` is the config whose need the error prints."""
+
+    def need(compilation: Compilation | None) -> int | None:
+        return measurer.measure_one(compilation, "allocation").shared if compilation else None
+
+    candidates = [step for name in space.knobs if (step := space.step_down(first, name))]
+    steps = tuple(
+        Step(name, space.knobs[name].kind, int(space.bases[first][name] or 0), value, found.shared)
+        for candidate, found in zip(candidates, search.evaluator.measure(candidates), strict=True)
+        for name, value in candidate.changes
+        if found.shared is not None
+    )
+    needs = ((names, need(compilation)) for names, compilation in captured.narrowed(_least(footprints)))
+    narrowed, narrow_need = next((pair for pair in needs if pair[1] is not None), ((), None))
+    return Observations(steps, need(captured.unaligned(first)), narrowed, narrow_need)
+
+
+def room_elsewhere(
+    captured: CapturedLaunch, measurer: Measurer, context: Context, footprints: Sequence[Footprint]
+) -> tuple[tuple[str, int], ...]:
+    """Returns the larger devices on which the least config fits as it is, each with its need there."""
+    pairs = [
+        (device, one) for device in context.task.roomier if (one := captured.for_device(_least(footprints), device))
+    ]
+    measured = zip(pairs, measurer.measure([one for _, one in pairs], "allocation"), strict=True)
+    return tuple((device.name, found.shared or 0) for (device, _), found in measured if fits(found, device))
+
+
+def _least(footprints: Sequence[Footprint]) -> int:
+    return min((found.shared, index) for index, found in enumerate(footprints) if found.shared is not None)[1]
+
 
 _WATCHDOG_SECONDS = 120
 
@@ -267,3 +316,57 @@ def _effort(footprint: Footprint) -> tuple[float, int]:
 def _bulk(setting: Setting, schedule: Mapping[str, Kind]) -> int:
     """Orders configs so that the one most likely to fit comes first. No verdict rests on it."""
     return bulk_of(value for name, value in setting.items() if schedule.get(name) != "warps")
+
+
+@dataclass
+class Examined:
+    found: Found
+    candidates: dict[str, Candidate] = field(default_factory=dict)
+    error: Exception | None = None
+    """Loading the author's own setting raised this."""
+
+
+def examine_and_wait(examiner: Examiner, folder: Path, hide_gpu: Callable[[], object]) -> Examined:
+    answer = folder / f"examined-{examiner.found.index}"
+
+    def examine() -> None:
+        hide_gpu()
+        examiner.run()
+        answer.write_bytes(pickle.dumps(Examined(examiner.found, examiner.candidates)))
+
+    with open(f"{answer}.lock", "w") as lock:  # ranks that make the same launch share one answer
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        if not answer.exists():
+            os.waitpid(processes.fork(examine), 0)
+    return pickle.loads(answer.read_bytes()) if answer.exists() else Examined(examiner.found)
+
+
+MeasureAll = Callable[[Sequence[Compilation]], list[Footprint]]
+
+
+def check_winners(launch: CapturedLaunch, inheritance: Inheritance, measure: MeasureAll, context: Context) -> None:
+    """Leaves a gap if any config that can win fails here. Timing picks the winner, so that is no pass."""
+    device, rivals = context.device, inheritance.rivals
+    footprints = iter(measure([rival.reused for rival in rivals if rival.reused]))
+    reused = [next(footprints) if rival.reused else Footprint() for rival in rivals]
+    failing = [
+        index
+        for index, (rival, footprint) in enumerate(zip(rivals, reused, strict=True))
+        if not fits(footprint, device) or refusal_of(footprint, rival.dispatch, device)
+    ]
+    if not failing:
+        return
+    can_win = [fits(footprint, device) for footprint in measure([rival.tried for rival in rivals])]
+    stale = [reused[index] for index in failing if can_win[index]]
+    if not stale or not any(fits(footprint, device) for footprint in measure(launch.configs)):
+        return  # a launch that fails with every config is reported as that
+    most = max(footprint.shared or 0 for footprint in stale)
+    needs = f" (up to {most} B against {device.shared_memory})" if most > device.shared_memory else ""
+    message = (
+        f"{launch.name} reuses the autotune winner of {inheritance.site}, since the key [{', '.join(inheritance.key)}] "
+        f"is the same, and {len(stale)} of the {sum(can_win)} configs that can win there do not fit here{needs}"
+    )
+    differing = ", ".join(inheritance.differing) or "what differs between the two launches, such as their alignment,"
+    advice = f"add {differing} to the autotune key, or remove those configs"
+    advice += ". Under `shmemdoctor run`, a winner that overflows is healed" if needs else ""
+    context.gap("autotune-key", message, inheritance.later_site or context.sites.here(), advice)

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shmemdoctor.files.footprint_cache import FootprintCache
-from shmemdoctor.isolation.pool import Pool
-from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Channel, Compiled, Plan
+from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.system.workers import Outcome, Pool
 
 _COMPILE_SECONDS = 120
 

@@ -6,10 +6,10 @@ The result depends only on the kernel, the GPU and the compiler, so every rank b
 import json
 from collections.abc import Iterable, Iterator
 
-from shmemdoctor.healing.blame import is_the_compilers
+from shmemdoctor.healing.early_stop import is_the_compilers
 from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program, UnhealableError
+from shmemdoctor.healing.remembered import Built
 from shmemdoctor.healing.room import Room
-from shmemdoctor.healing.store import Built
 from shmemdoctor.healing.telling import brief
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap

@@ -1,19 +1,55 @@
-"""Decides which overflows are the tool's to heal, and heals them. The compiler's side is loaded only for the first."""
+"""Decides which overflows are the tool's to heal, and heals them. The compiler's side is loaded only for the first.
+
+Holds what the user has asked to have healed in this process.
+"""
 
 import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shmemdoctor.healing import blame, kernels, telling
-from shmemdoctor.healing.policy import Policy
+from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.healing import early_stop, kernels, telling
 from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
     from shmemdoctor.healing.lowering import Program
-    from shmemdoctor.healing.store import Built
+    from shmemdoctor.healing.remembered import Built
+    from shmemdoctor.model import Choice, Heal
+    from shmemdoctor.store.fixes import Entry, HealEntry
+
+
+@dataclass
+class Policy:
+    covers_all: bool = False
+    named: set[str] = field(default_factory=set)
+    """A fixes file has a heal for each of these kernels."""
+    always: set[str] = field(default_factory=set)
+    """These are healed even where the program catches their error."""
+    prefer: "Choice | None" = None
+    write_fixes: str | None = None
+
+    def covers(self, name: str) -> bool:
+        return self.covers_all or name in self.named or name in self.always
+
+    def record(self, name: str, heal: "Heal") -> None:
+        if self.write_fixes:
+            from shmemdoctor.store.fixes import HealEntry
+
+            self.save(HealEntry(name, name in self.always, telling.summary_of(heal)))
+
+    def save(self, entry: "Entry | HealEntry") -> None:
+        """Adds an entry to the fixes file. This happens in the middle of a launch, which nothing here may stop."""
+        from shmemdoctor.store.fixes import add_fixes
+
+        try:
+            add_fixes([entry], (), Path(self.write_fixes or ""))
+        except ShmemdoctorError as error:
+            telling.say(f"warning: a heal was not saved: {error}")
+
 
 # Code in these places tries several binaries, and goes on without those that fail.
 _CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
@@ -67,7 +103,7 @@ class Healer:
 
     def wants(self, kernel: str, error_name: str, name: str | None = None) -> bool:
         """Tells whether a failure is to be healed. The policy knows the kernel by `name`, if that is another."""
-        from shmemdoctor.source.catching.fallbacks import tries_another_way
+        from shmemdoctor.source.catching import tries_another_way
 
         name = name or kernel
         if self.thread.insists_as or name in self.policy.always:
@@ -124,16 +160,16 @@ class Healer:
     ) -> "tuple[Built, bool] | None":
         """Returns the heal and whether it was remembered. If there is none, the user has been told why."""
         with sparing(name):
-            from shmemdoctor.healing import building, lowering, store
+            from shmemdoctor.healing import building, lowering, remembered
 
             key = None
             try:
                 program, room = program_of(), kernels.current_room()
-                key = store.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
+                key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
                     return None
                 telling.started(name, trouble)
-                if self.remembers and (built := store.recall(key)):
+                if self.remembers and (built := remembered.recall(key)):
                     return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
             except lowering.UnhealableError as error:
@@ -141,7 +177,7 @@ class Healer:
                 telling.gave_up(name, str(error))
                 return None
             if self.remembers:
-                store.remember(key, built)
+                remembered.remember(key, built)
             return built, False
         return None
 
@@ -156,7 +192,7 @@ def sparing(kernel: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if blame.is_the_programs(error):
+        if early_stop.is_the_programs(error):
             raise
         telling.gave_up(kernel, f"healing it failed ({telling.brief(error)})")
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.files.fixes import COMPILED
-from shmemdoctor.healing import blame
+from shmemdoctor.healing import early_stop
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.source import sites
+from shmemdoctor.store.fixes import COMPILED
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 # Code in these files times kernels that may never be used, and goes on without those that fail.
 _TIMERS = ("_inductor/select_algorithm.py", "_inductor/autotune_process.py", "_inductor/scheduler.py")
@@ -44,7 +44,7 @@ def _compile_configs(healer: Healer, compile_all: Any, autotuner: Any) -> None:
     try:
         compile_all(autotuner)
     except Exception as error:
-        is_backends = blame.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
+        is_backends = early_stop.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
         if not (is_backends and _is_wanted(healer, autotuner)):
             raise
         with healer.insisting(COMPILED):

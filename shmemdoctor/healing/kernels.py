@@ -9,7 +9,7 @@ import triton
 from shmemdoctor.healing.room import REAL_LIMIT, Room
 
 if TYPE_CHECKING:
-    from shmemdoctor.healing.store import Built
+    from shmemdoctor.healing.remembered import Built
 
 
 def current_room() -> Room:

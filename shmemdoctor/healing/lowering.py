@@ -21,7 +21,7 @@ from triton._C import libtriton
 from triton.compiler import make_backend
 
 from shmemdoctor.healing import early_stop
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 # A dot whose operands have a plain layout gets no tensor cores.

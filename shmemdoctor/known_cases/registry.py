@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError, suggestion
-from shmemdoctor.files.reading import read_toml
-from shmemdoctor.files.tables import Table
 from shmemdoctor.model import CaseNote, Device
+from shmemdoctor.store.files import read_toml
+from shmemdoctor.store.tables import Table
 
 FORMAT = 1
 _RANGE = r"(?:[=!]= *\d+(?:\.\d+)*\.\*|(?:[=!<>]=|[<>]|~=(?= *\d+\.)) *\d+(?:\.\d+)*(?:(?:\.post|\.dev|rc|a|b)\d+)?)"

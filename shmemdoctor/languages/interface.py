@@ -9,12 +9,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
+from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Kind, Space
-from shmemdoctor.analysis.speed.work import UnmodelledError, Work
-from shmemdoctor.files.fixes import Entry
-from shmemdoctor.files.footprint_cache import FootprintCache
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.isolation.worker import Outcome
 from shmemdoctor.model import (
     Choice,
     Depth,
@@ -29,6 +25,10 @@ from shmemdoctor.model import (
     Problem,
 )
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.store.fixes import Entry
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.system.workers import Outcome
 
 T = TypeVar("T")
 Goal = Literal["code", "allocation", "map", "binary"]

@@ -15,8 +15,19 @@ from shmemdoctor.model.fix import (
     Veto,
     Wiring,
 )
-from shmemdoctor.model.footprint import Buffer, Depth, Dispatch, Excess, Footprint, Problem, Resource, Scalar, Setting
-from shmemdoctor.model.heal import Execution, Heal
+from shmemdoctor.model.footprint import (
+    Buffer,
+    Depth,
+    Dispatch,
+    Excess,
+    Execution,
+    Footprint,
+    Heal,
+    Problem,
+    Resource,
+    Scalar,
+    Setting,
+)
 from shmemdoctor.model.launch import (
     Cause,
     Config,

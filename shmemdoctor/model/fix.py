@@ -4,8 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shmemdoctor.model.footprint import Setting
-from shmemdoctor.model.heal import Execution
+from shmemdoctor.model.footprint import Execution, Setting
 
 Evidence = Literal["compiled", "interpreted", "executed"]
 Choice = Literal["fastest", "closest", "smallest"]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.model.fix import Choice, Fix, Recipe, Refusal, Veto
-from shmemdoctor.model.footprint import Buffer, Depth, Problem, Resource, Setting
-from shmemdoctor.model.heal import Heal
+from shmemdoctor.model.footprint import Buffer, Depth, Heal, Problem, Resource, Setting
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 WITHOUT_TRITON = ("tilelang", "cute", "cuda")  # these languages have compilers of their own

@@ -1,17 +1,65 @@
-"""Starts a supervisor for each run, a few at a time."""
+"""Starts a supervisor for each run, a few at a time.
+
+Imports once what every run would import for itself, which takes longer than a small program does.
+"""
 
 import functools
+import gc
+import importlib
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
-from shmemdoctor.isolation import processes
-from shmemdoctor.isolation.patience import pause_after
 from shmemdoctor.languages.interface import Language
-from shmemdoctor.probe.preloading import preload_torch_compile
+from shmemdoctor.model import Device
 from shmemdoctor.probe.supervisor import supervise
 from shmemdoctor.protocol import Plan
+from shmemdoctor.system import processes
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.system.processes import pause_after
+from shmemdoctor.tensors.torch_internals import run_without_dynamo
+from shmemdoctor.virtual_gpu import hide_real_gpus, torch_cuda
+
+
+def preload(plan: Plan, languages: Mapping[str, Language]) -> None:
+    for language in languages.values():
+        language.preload()
+    run_without_dynamo()
+    if len(plan.tasks) > plan.jobs:  # torch's rules for shapes use it, but not every program gets to them
+        importlib.import_module("sympy")
+
+
+def preload_torch_compile(device: Device, languages: Mapping[str, Language]) -> bool:
+    """Returns whether this process can now serve any virtual GPU of the same vendor. If not, it can serve none."""
+    questions: list[str] = []
+    gc.disable()
+    with Monkeypatches() as patches:
+        hide_real_gpus(patches)
+        for language in languages.values():
+            language.pretend(patches, cast(Device, _Watched(device, questions)))
+        torch_cuda.install(patches, device, 1)
+        patches.set(torch_cuda.machine, "facts", _Watched(torch_cuda.machine.facts, questions))
+        questions.clear()
+        try:
+            for language in languages.values():
+                language.preload_torch_compile()
+        except Exception:  # each run then meets it for itself, and reports it
+            return False
+    gc.freeze()
+    gc.enable()
+    return not questions  # a module may have kept the answer
+
+
+class _Watched:
+    def __init__(self, target: object, questions: list[str]) -> None:
+        self._target, self._questions = target, questions
+
+    def __getattr__(self, name: str) -> Any:
+        self._questions.append(name)
+        return getattr(self._target, name)
+
 
 _DECLINED = 3
 Pause = Callable[[float], object]

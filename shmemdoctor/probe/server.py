@@ -9,12 +9,12 @@ import signal
 import sys
 from pathlib import Path
 
-from shmemdoctor.isolation import processes
-from shmemdoctor.isolation.collecting import collect_rarely
 from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 from shmemdoctor.sandbox.scratch import remove_scratch
+from shmemdoctor.system import processes
+from shmemdoctor.system.processes import collect_rarely
 
 _NO_TRITON = "Triton is not installed, since this build of torch brings none: run `pip install triton`"
 
@@ -37,8 +37,7 @@ def main() -> None:
 def _serve(plan: Plan, lifeline: int) -> None:
     gc.disable()
     try:
-        from shmemdoctor.probe.preloading import preload
-        from shmemdoctor.probe.scheduling import run_plan
+        from shmemdoctor.probe.scheduling import preload, run_plan
 
         languages = load_all()
     except Exception as error:

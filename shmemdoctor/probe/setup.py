@@ -1,30 +1,35 @@
-"""Sets up the virtual GPU or a real one in a process of the program, and starts the program itself."""
+"""Sets up the virtual GPU or a real one in a process of the program, and starts the program itself.
+
+The start-up hook calls this, in a new Python process below a checked program that has just imported torch.
+"""
 
 import functools
+import json
 import os
 from pathlib import Path
 
+from shmemdoctor._version import __version__
 from shmemdoctor.examination.context import Context
-from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.hooks import overlay
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.hooks.programs import become
-from shmemdoctor.hooks.startup.sitecustomize import OVERLAY
-from shmemdoctor.probe.program import children, ports
-from shmemdoctor.probe.program.recorder import Recorder
-from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.probe.program.script import Deaths, run_program
-from shmemdoctor.probe.program.trace import Trace
-from shmemdoctor.probe.real_gpu.card import Card, select_card
-from shmemdoctor.probe.real_gpu.executor import Executor
-from shmemdoctor.probe.real_gpu.verification import verify_case
-from shmemdoctor.probe.suite.attempts import Attempts, Repeat
-from shmemdoctor.probe.suite.reads import SuiteReads
-from shmemdoctor.probe.suite.sharing import Share
-from shmemdoctor.probe.virtual_gpu import VirtualGpu
-from shmemdoctor.probe.virtual_gpu.reads import Reads
-from shmemdoctor.runtime.applying import apply_edits
-from shmemdoctor.sandbox.trackers import switches_for
+from shmemdoctor.languages import load_all
+from shmemdoctor.model.codec import decode
+from shmemdoctor.probe.real_gpu import Card, Executor, select_card, verify_case
+from shmemdoctor.probe.suite import SuiteReads
+from shmemdoctor.probe.suite_rounds import Attempts, Repeat, Share
+from shmemdoctor.program import children
+from shmemdoctor.program.recorder import Recorder
+from shmemdoctor.program.rounds import Firsts, Round
+from shmemdoctor.program.script import Deaths, Trace, run_program
+from shmemdoctor.protocol import Channel, Plan
+from shmemdoctor.running.edits import apply_edits
+from shmemdoctor.sandbox.policy import switches_for
+from shmemdoctor.source.sites import Sites
+from shmemdoctor.store.fixes import read_fixes
+from shmemdoctor.system import overlay
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.system.starting import become
+from shmemdoctor.system.startup.sitecustomize import OVERLAY
+from shmemdoctor.virtual_gpu import VirtualGpu, distributed
+from shmemdoctor.virtual_gpu.reads import Reads
 
 # Never closed: the process ends with the script, and threads that it leaves running still need the patches.
 _patches = Monkeypatches()
@@ -59,8 +64,7 @@ def run_script(context: Context, round_: Round) -> None:
 
 def run_suite(context: Context, attempts: Attempts, share: Share, worker: int, repeat: Repeat | None) -> None:
     # pytest is there only where a suite is.
-    from shmemdoctor.probe.suite.observer import Observer
-    from shmemdoctor.probe.suite.session import Session
+    from shmemdoctor.probe.suite import Observer, Session
 
     pid, reads = _prepare(context, attempts), SuiteReads(context, attempts)
     gpu, recorder = _on_virtual_gpu(context, attempts, Deaths(context, attempts), reads)
@@ -118,7 +122,28 @@ def _on_real_gpu(context: Context, round_: Round) -> Executor | None:
 def _follow(context: Context, round_: Round) -> None:
     os.environ.update(switches_for(context.plan.allowances))  # again, since the command may have set its own
     children.Children(context, round_).install(_patches)
-    ports.install(_patches, round_)
+    distributed.install(_patches, round_)
     if context.task.fixes:
         edits = read_fixes(Path(context.task.fixes)).edits
         apply_edits(edits, on_stale=lambda text: context.warn("stale-fix", text))
+
+
+def attach(folder: str) -> None:
+    written = json.loads(Path(folder, "ticket").read_text())
+    if written["version"] != __version__:
+        raise RuntimeError(f"it has version {__version__}, and the check runs with {written['version']}")
+    ticket = decode(children.Ticket, written)
+    plan = decode(Plan, json.loads(Path(ticket.probe, "plan.json").read_text()))
+    task, firsts, languages = plan.tasks[ticket.task], Firsts(Path(ticket.firsts)), load_all()
+    for language in languages.values():
+        language.prepare(plan.folder)
+    context = Context(plan, task, Channel(plan.folder, ticket.task), Sites(ticket.root), languages)
+    if task.program.kind == "suite":
+        round_: Round = Attempts(plan.folder, firsts, folder)
+    else:
+        round_ = Round(plan.folder, ticket.wanted, is_last=ticket.is_last, firsts=firsts, folder=folder)
+    context.scope.test, context.scope.is_muted = round_.running, round_.is_stopping
+    children.join(context, round_).record_status_at_exit()
+    deaths = Deaths(context, round_)
+    install_in_child(context, round_, deaths)
+    deaths.watch_child()

@@ -1,8 +1,16 @@
-"""Sees one program through on one device: its time limit, its output, its rounds, and what it leaves behind."""
+"""Sees one program through on one device: its time limit, its output, its rounds, and what it leaves behind.
 
+Carries what a program prints to the runner, up to a limit.
+
+Checks that each compiler supports the device at all. An early stop gives numbers even where it does not.
+"""
+
+import codecs
 import contextlib
 import functools
+import hashlib
 import os
+import select
 import signal
 import tempfile
 import time
@@ -10,22 +18,88 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.isolation import processes
-from shmemdoctor.isolation.patience import pause_after
+from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.languages.interface import Language
-from shmemdoctor.probe import outside
-from shmemdoctor.probe.containing import start_contained
-from shmemdoctor.probe.output import Output
-from shmemdoctor.probe.program.census import Census, report_children
-from shmemdoctor.probe.program.rounds import MAX_ROUNDS, Round
-from shmemdoctor.probe.program.trace import Trace
+from shmemdoctor.model import Notice
+from shmemdoctor.probe import census
+from shmemdoctor.probe.census import Census, report_children
+from shmemdoctor.probe.containment import start_contained
 from shmemdoctor.probe.setup import run_command, run_script, run_suite
-from shmemdoctor.probe.suite.attempts import Attempts
-from shmemdoctor.probe.suite.sharing import Share
-from shmemdoctor.probe.target_check import start_target_check
-from shmemdoctor.protocol import Channel, Ending, Finished, Plan, Restarted, Stopped
-from shmemdoctor.sandbox.stopping import ask_to_stop
+from shmemdoctor.probe.suite_rounds import Attempts, Share
+from shmemdoctor.program.rounds import MAX_ROUNDS, Round
+from shmemdoctor.program.script import Trace
+from shmemdoctor.protocol import Channel, Ending, Finished, Noticed, Plan, Printed, Restarted, Stopped
+from shmemdoctor.sandbox.process_calls import ask_to_stop
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system import processes
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.system.processes import pause_after
+from shmemdoctor.virtual_gpu import answer_for_device
+
+_MAX_OUTPUT = 1 << 20
+
+
+class Output:
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
+        self._reader, self._writer = os.pipe()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._size = 0
+
+    def become_writer(self) -> None:
+        for descriptor in (1, 2):
+            os.dup2(self._writer, descriptor)
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def forward(self, patience: float) -> bool:
+        if not select.select([self._reader], [], [], patience)[0]:
+            return False
+        data = os.read(self._reader, 1 << 16)
+        if self._size <= _MAX_OUTPUT and not self._round.is_abandoned:
+            self._size += len(data)
+            cut = "\n[the rest of the script's output is left out]\n" if self._size > _MAX_OUTPUT else ""
+            self._context.channel.send(Printed(self._decoder.decode(data) + cut))
+        return True
+
+    def close(self) -> None:
+        while self.forward(0):
+            pass
+        os.close(self._reader)
+        os.close(self._writer)
+
+
+def start_target_check(context: Context) -> set[int]:
+    """Returns the process that checks, unless another run of this probe has found its device to be supported."""
+    name = hashlib.sha256(repr((context.device, context.task.host)).encode()).hexdigest()
+    passed = Path(context.plan.folder, f"target-{name}")
+    return set() if passed.exists() else {processes.fork(functools.partial(_check, context, passed))}
+
+
+def _check(context: Context, passed: Path) -> None:
+    """This runs in a fork of its own, so its patches are never undone."""
+    processes.end_with_parent()
+    answer_for_device(Monkeypatches(), context)
+    is_supported = True
+    for language in context.languages.values():
+        if reason := " ".join(_obstacle(language, context).split())[:300]:
+            message = f"{language.name} {language.version} cannot compile for {context.device.arch} ({reason})"
+            notice = Notice("no-target", message, advice=f"try another {language.name} version")
+            context.channel.send(Noticed(notice, "no_target"))
+            is_supported = False
+    if is_supported:
+        passed.touch()
+
+
+def _obstacle(language: Language, context: Context) -> str:
+    try:
+        kernel = language.trivial_kernel(context.capture_options(context.plan.folder))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    with contextlib.closing((measurer := Measurer(context.plan, context.channel)).pool):
+        problem = measurer.measure_one(kernel, "binary").problem if kernel else None
+    return problem.message if problem and problem.is_final else ""
+
 
 _LEAST_GRACE, _CENSUS_SECONDS = 3.0, 0.25
 _SECONDS_TO_CLEAN_UP = 3.0
@@ -115,7 +189,7 @@ class _Watch:
 
         self._pid, sandbox = start_contained(self._context, self._round, start)
         self._census = Census(self._context, self._round, self._helpers | sandbox)
-        self._clusters = outside.Clusters(self._context, self._round, self._census.living)
+        self._clusters = census.Clusters(self._context, self._round, self._census.living)
         self._report(ending := self._wait())
         ending = "abandoned" if self._round.is_abandoned and ending != "interrupted" else ending
         self._let_clean_up()
@@ -183,7 +257,7 @@ class _Watch:
             return
         report_children(context, round_)
         self._clusters.report_new()
-        outside.report_questions(context, round_)
+        census.report_questions(context, round_)
         if ending == "timeout":
             site = self._census.busiest_site() if was_replaced or self._status is not None else trace.interrupt()
             advice = (

@@ -4,10 +4,17 @@ import re
 from dataclasses import dataclass
 
 from shmemdoctor.ptx.accesses import find_accesses, shared_array
-from shmemdoctor.ptx.flow import Flow
-from shmemdoctor.ptx.slots import GIVE_BACK, MAILBOX_BYTES, Slots, resident_blocks
+from shmemdoctor.ptx.bounds import Flow
 from shmemdoctor.ptx.syntax import Function, Instruction, UnswappableError, parse
-from shmemdoctor.ptx.translation import ROW_BYTES, Translator, needs_staging
+from shmemdoctor.ptx.translation import (
+    GIVE_BACK,
+    MAILBOX_BYTES,
+    ROW_BYTES,
+    Slots,
+    Translator,
+    needs_staging,
+    resident_blocks,
+)
 from shmemdoctor.ptx.window import choose_window, round_up
 
 Edit = tuple[int, int, str]  # the text from one position to another, and what replaces it

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from shmemdoctor.hooks.pytest_options import WORKER
+from shmemdoctor.system.starting import WORKER
 
 _ONLY_LISTS = ("help", "version", "collectonly", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 

@@ -1,6 +1,6 @@
 """Renders a report in any format, and loads only the module that this takes."""
 
-import importlib
+import pkgutil
 from dataclasses import dataclass
 
 from shmemdoctor.model import Report
@@ -8,9 +8,13 @@ from shmemdoctor.model import Report
 SCHEMA = 1
 DEVICE_FIELDS = ("name", "arch", "shared_memory")
 FORMATS = {
-    "text": "terminal",
-    "json": "json_report",
-    **{name: name for name in ("markdown", "html", "github", "junit", "sarif")},
+    "text": "terminal:render",
+    "json": "json_report:render",
+    "markdown": "markdown:render",
+    "html": "html:render",
+    "github": "ci_formats:render_github",
+    "junit": "ci_formats:render_junit",
+    "sarif": "ci_formats:render_sarif",
 }
 
 
@@ -25,5 +29,5 @@ class View:
 
 
 def render(report: Report, format_name: str, view: View) -> str:
-    renderer = importlib.import_module(f"{__name__}.formats.{FORMATS[format_name]}")
-    return str(renderer.render(report, view))
+    renderer = pkgutil.resolve_name(f"{__name__}.{FORMATS[format_name]}")
+    return str(renderer(report, view))

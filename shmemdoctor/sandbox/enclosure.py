@@ -9,22 +9,18 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from shmemdoctor.hooks import shortcut
-from shmemdoctor.isolation import processes
 from shmemdoctor.protocol import Contained, Unusable
-from shmemdoctor.sandbox.disk.copying import remove_tree
-from shmemdoctor.sandbox.disk.downloads import Downloads
-from shmemdoctor.sandbox.disk.file_calls import FileCalls
-from shmemdoctor.sandbox.disk.layer import Layer
-from shmemdoctor.sandbox.linux import landlock, seccomp
-from shmemdoctor.sandbox.linux.syscalls import MACHINES, system_call
-from shmemdoctor.sandbox.linux.tracer import Tracer
-from shmemdoctor.sandbox.network.certificates import Certificates
-from shmemdoctor.sandbox.network.gateway import Gateway
-from shmemdoctor.sandbox.network.socket_calls import SocketCalls
+from shmemdoctor.sandbox import linux
+from shmemdoctor.sandbox.file_calls import FileCalls
+from shmemdoctor.sandbox.gateway import Certificates, Gateway
+from shmemdoctor.sandbox.layer import Downloads, Layer
+from shmemdoctor.sandbox.linux import MACHINES, system_call
 from shmemdoctor.sandbox.policy import Policy, Witness
 from shmemdoctor.sandbox.process_calls import ProcessCalls
-from shmemdoctor.sandbox.scratch import SHARED_MEMORY, folder_in_memory
+from shmemdoctor.sandbox.scratch import SHARED_MEMORY, folder_in_memory, remove_tree
+from shmemdoctor.sandbox.socket_calls import SocketCalls
+from shmemdoctor.sandbox.tracer import Tracer
+from shmemdoctor.system import processes, shortcut
 
 _PR_SET_PTRACER = 0x59616D61
 _LONGEST_MESSAGE = 1 << 14
@@ -87,12 +83,12 @@ class _Enclosure:
 
     def _confine(self, traced: list[str]) -> None:
         policy = self._policy
-        seccomp.forbid_new_privileges()
-        if landlock.version():
-            landlock.build(
+        linux.forbid_new_privileges()
+        if linux.version():
+            linux.build(
                 [policy.scratch, self._in_memory, *policy.caches, *policy.allowances.paths, *self._downloads.folders]
             )
-        seccomp.install(traced)
+        linux.install(traced)
         socket.socket(socket.AF_UNIX).close()  # the first call, which fails unless the tracer gets it
 
     def _serve(self) -> None:
@@ -135,4 +131,4 @@ class _Enclosure:
         if gateway:
             gateway.finish()
         discarded = tuple(layer.discarded())
-        witness.channel.send(Contained("full" if landlock.version() else "no_wall", discarded))
+        witness.channel.send(Contained("full" if linux.version() else "no_wall", discarded))

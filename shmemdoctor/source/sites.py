@@ -1,7 +1,12 @@
-"""Works out which line of the user's code, or of their library, is running."""
+"""Works out which line of the user's code, or of their library, is running.
+
+Collects the source lines around a failure.
+"""
 
 import functools
 import importlib.util
+import itertools
+import linecache
 import os
 import re
 import sys
@@ -10,6 +15,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
+
+from shmemdoctor.model import Excerpt, Launch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CASES = _PACKAGE + "_cases" + os.sep
@@ -60,7 +67,14 @@ def is_own(path: str) -> bool:
 
 
 def names_own(text: str) -> bool:
-    return _PACKAGE in text.replace(_CASES, "") or "shmemdoctor.probe" in text or "Monkeypatches." in text
+    return (
+        _PACKAGE in text.replace(_CASES, "")
+        or "shmemdoctor.virtual_gpu" in text
+        or "shmemdoctor.made_up" in text
+        or "shmemdoctor.program" in text
+        or "shmemdoctor.probe" in text
+        or "Monkeypatches." in text
+    )
 
 
 def frames() -> Iterator[FrameType]:
@@ -126,3 +140,23 @@ class Sites:
         own = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_machinery(entry.filename)]
         own = [entry for entry in own if not _GENERATED.search(entry.filename)]
         return self.show(own[-1].filename, own[-1].lineno) if own else None
+
+
+_AROUND, _LONGEST_LINE, _MOST_SITES = 3, 300, 40
+
+
+def excerpts_for(launch: Launch, sites: Sites) -> tuple[Excerpt, ...]:
+    largest = sorted(launch.buffers, key=lambda buffer: -buffer.size)[:_MOST_SITES]
+    wanted: dict[str, set[int]] = {}
+    for site in (*(buffer.source for buffer in largest), launch.site):
+        file, _, line = (site or "").rpartition(":")
+        if line.isdigit():
+            wanted.setdefault(file, set()).update(range(max(1, int(line) - _AROUND), int(line) + _AROUND + 1))
+    excerpts = []
+    for file, numbers in wanted.items():
+        lines = linecache.getlines(os.path.join(sites.root, file))
+        present = sorted(number for number in numbers if number <= len(lines))
+        for _, stretch in itertools.groupby(enumerate(present), lambda pair: pair[1] - pair[0]):
+            run = [number for _, number in stretch]
+            excerpts.append(Excerpt(file, run[0], "\n".join(lines[n - 1].rstrip()[:_LONGEST_LINE] for n in run)))
+    return tuple(excerpts)

@@ -1,4 +1,7 @@
-"""Finds the tensors among a kernel's arguments, however they are wrapped."""
+"""Finds the tensors among a kernel's arguments, however they are wrapped.
+
+Copies a launch's tensors to the host, for an examiner that must not touch CUDA.
+"""
 
 import contextlib
 import copy
@@ -8,6 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.lazy import lazy_zeros
 
 
 def tensors_of(values: Iterable[Any]) -> Iterator[Any]:
@@ -51,3 +57,23 @@ def bytes_of(storage: Any) -> Any:
 def _wraps_tensor(value: Any) -> bool:
     """Tells whether it is a tensor descriptor, or what `triton.reinterpret` returns."""
     return "base" in getattr(value, "__dict__", ())
+
+
+_MOST_BYTES = 256 << 20
+_NOT_COPIED = frozenset([marks.Origin("host copy", "a tensor that was not copied")])
+
+
+def host_copier() -> Callable[[Any], Any]:
+    """Returns a function that copies a tensor. Views of one storage stay views of one storage."""
+    storages: dict[int, Any] = {}
+
+    def copy(tensor: Any) -> Any:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in storages:
+            is_small = storage.nbytes() <= _MOST_BYTES
+            storages[storage.data_ptr()] = copied = storage.cpu() if is_small else lazy_zeros(storage.nbytes())
+            marks.set_origins(copied, marks.EXACT if is_small else _NOT_COPIED)
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return view.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return copy

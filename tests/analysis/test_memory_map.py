@@ -1,4 +1,4 @@
-from shmemdoctor.analysis.memory_map import completed
+from shmemdoctor.analysis.causes import completed
 from shmemdoctor.model import Buffer
 
 

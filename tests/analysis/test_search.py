@@ -8,7 +8,7 @@ import pytest
 
 from shmemdoctor.analysis.search import Safety, Search
 from shmemdoctor.analysis.space import Knob, Space
-from shmemdoctor.languages.triton.knobs import knobs_for
+from shmemdoctor.languages.triton.launch import knobs_for
 from shmemdoctor.model import Device, Footprint, Problem
 
 

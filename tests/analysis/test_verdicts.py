@@ -1,7 +1,6 @@
 import pytest
 
-from shmemdoctor.analysis.limits import blocks_per_sm, max_threads
-from shmemdoctor.analysis.verdicts import judge, run_verdict
+from shmemdoctor.analysis.verdicts import blocks_per_sm, judge, max_threads, run_verdict
 from shmemdoctor.devices import find_device
 from shmemdoctor.model import Config, Footprint, Launch, Notice, Problem
 

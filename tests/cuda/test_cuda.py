@@ -11,10 +11,11 @@ import pytest
 from support import ROOT, cli
 
 import shmemdoctor
-from shmemdoctor.cuda import fatbins, nvrtc, ptx
+from shmemdoctor.cuda import binaries, nvrtc
+from shmemdoctor.cuda import judging as ptx
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
-from shmemdoctor.report.text.inspection import shortened
+from shmemdoctor.report.terminal import shortened
 
 
 def kernel_of(case):
@@ -153,9 +154,9 @@ def test_a_library_read_in_parts_gives_what_it_gives_whole(monkeypatch):
     library = Path(importlib.util.find_spec("torch").origin).parent / "lib/libtorch_cuda_linalg.so"
     if not library.exists():
         pytest.skip("this torch has no CUDA libraries")
-    assert len(list(fatbins.parts_of(library))) > 1
+    assert len(list(binaries.parts_of(library))) > 1
     in_parts = shmemdoctor.inspect(library, devices="h100", threads=256).runs
-    monkeypatch.setattr(fatbins, "PART_BYTES", 1 << 40)
+    monkeypatch.setattr(binaries, "PART_BYTES", 1 << 40)
     assert in_parts == shmemdoctor.inspect(library, devices="h100", threads=256).runs
     assert len(in_parts[0].launches) > 100
 

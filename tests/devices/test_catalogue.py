@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from shmemdoctor.devices import architectures, catalogue, common_devices, find_device, products
-from shmemdoctor.probe.program.answers import attributes_of
+from shmemdoctor.program.gpu_tools import attributes_of
 
 ROOT = Path(__file__).parents[2]
 DATA = json.loads(catalogue.PATH.read_text(encoding="utf-8"))

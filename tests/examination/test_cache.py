@@ -4,9 +4,9 @@ import textwrap
 import pytest
 from support import Batch
 
-from shmemdoctor.cuda.tools import tools
-from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.model import Footprint
+from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.system.cuobjdump import tools
 
 SCRIPT = """
     import settings
@@ -79,13 +79,13 @@ def test_a_damaged_entry_is_a_miss(tmp_path, damage):
 
 
 def test_another_ptxas_at_the_same_path_has_another_key(tmp_path, monkeypatch):
-    from shmemdoctor.languages.triton.compat.compiler import caches
+    from shmemdoctor.languages.triton import compiler_shims
 
     monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas := tmp_path / "ptxas"))
     keys = []
     for release in ("12.4", "12.9.1", "12.4"):
         ptxas.write_text(release)
-        keys.append(caches.compiler_environment())
+        keys.append(compiler_shims.compiler_environment())
     assert keys[0] == keys[2] != keys[1]
 
 
@@ -96,15 +96,15 @@ def test_a_cache_that_cannot_be_written_still_serves_one_command(tmp_path):
 
 
 def test_a_reinstalled_triton_is_the_same_build_and_an_edited_one_is_not(tmp_path, monkeypatch):
-    from shmemdoctor.languages.triton.compat.compiler import caches
+    from shmemdoctor.languages.triton import compiler_shims
 
     monkeypatch.setattr("triton.__file__", str(source := tmp_path / "__init__.py"))
     source.write_text("a = 1")
     (binary := tmp_path / "libtriton.so").write_bytes(bytes(1 << 20))
-    first = caches.build_identity()
+    first = compiler_shims.build_identity()
     os.utime(binary, (0, 0))
-    assert caches.build_identity() == first
+    assert compiler_shims.build_identity() == first
     source.write_text("a = 2")
-    second = caches.build_identity()
+    second = compiler_shims.build_identity()
     binary.write_bytes(b"1" + bytes((1 << 20) - 1))
-    assert len({first, second, caches.build_identity()}) == 3
+    assert len({first, second, compiler_shims.build_identity()}) == 3

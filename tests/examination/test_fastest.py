@@ -5,8 +5,8 @@ import json
 import pytest
 from support import ROOT, Batch, cli, write_script
 
-from shmemdoctor.files.fixes import read_fixes
 from shmemdoctor.report.advice import brief
+from shmemdoctor.store.fixes import read_fixes
 
 pytestmark = pytest.mark.xdist_group("fastest")
 TIMED = ROOT / "benchmarks/timed"

@@ -8,8 +8,8 @@ from support import Batch
 
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.devices import find_device
+from shmemdoctor.explaining.next_steps import explain_stream
 from shmemdoctor.known_cases.registry import load_cases
-from shmemdoctor.logs.findings import explain_stream
 from shmemdoctor.model import Config, Dispatch, Footprint, Launch
 from shmemdoctor.report import words
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shmemdoctor.analysis.speed.recommending import with_one_answer_for_each_kind
+from shmemdoctor.analysis.ranking import with_one_answer_for_each_kind
 from shmemdoctor.devices import find_device
-from shmemdoctor.examination import timing
+from shmemdoctor.examination import remedies
 from shmemdoctor.languages.interface import Effects
 from shmemdoctor.model import Fix, Launch, Run, Speed
-from shmemdoctor.tensors import timing as rivals
+from shmemdoctor.tensors import comparison as rivals
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (gpu.free, 0))
     monkeypatch.setattr(rivals, "can_time", lambda: True)
     monkeypatch.setattr(rivals, "_CACHE_BYTES", 16)
-    monkeypatch.setattr(timing, "card_name", lambda: "H100")
+    monkeypatch.setattr(remedies, "card_name", lambda: "H100")
     return gpu
 
 
@@ -57,7 +57,7 @@ def timed(gpu, milliseconds, wrong=(), prefer=None, *, follows_addresses=False):
         return launch
 
     effects = Effects("k", {"source": source, "target": target, "n": 3}, {"target"}, (), follows_addresses)
-    found = timing.timed(launch, effects, launcher_of, prefer)
+    found = remedies.timed(launch, effects, launcher_of, prefer)
     assert not target[:255].any()
     return found
 

@@ -7,11 +7,11 @@ import pytest
 from support import RELEASED, cli
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.files.baseline import read_baseline
-from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.files.reading import read_toml
-from shmemdoctor.gate.settings import find_settings, read_settings
-from shmemdoctor.report.reading import read_report
+from shmemdoctor.project.settings import find_settings, read_settings
+from shmemdoctor.report.json_report import read_report
+from shmemdoctor.store.baseline import read_baseline
+from shmemdoctor.store.files import read_toml
+from shmemdoctor.store.fixes import read_fixes
 
 READERS = {
     "fixes.toml": read_fixes,

@@ -10,9 +10,9 @@ import pytest
 from support import RELEASED
 
 from shmemdoctor import ShmemdoctorError, write_baseline, write_fixes
-from shmemdoctor.files.baseline import read_baseline
-from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.report.reading import read_report
+from shmemdoctor.report.json_report import read_report
+from shmemdoctor.store.baseline import read_baseline
+from shmemdoctor.store.fixes import read_fixes
 
 REPORT = RELEASED / "reports/baseline.json"
 WRITER = f"""

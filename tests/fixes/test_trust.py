@@ -3,7 +3,7 @@
 import pytest
 from support import Batch, cli, write_script
 
-from shmemdoctor.files.fixes import read_fixes
+from shmemdoctor.store.fixes import read_fixes
 
 pytestmark = pytest.mark.xdist_group("trust")
 

@@ -7,10 +7,10 @@ from shmemdoctor import write_baseline
 from shmemdoctor.analysis.verdicts import judge, run_verdict
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import UsageError
-from shmemdoctor.files.baseline import read_baseline
-from shmemdoctor.gate.rulings import ruled
-from shmemdoctor.gate.settings import Settings
 from shmemdoctor.model import Config, Footprint, Launch, Notice, Report, Run, SuiteItem
+from shmemdoctor.project.rulings import ruled
+from shmemdoctor.project.settings import Settings
+from shmemdoctor.store.baseline import read_baseline
 
 T4 = find_device("t4")
 

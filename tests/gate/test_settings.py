@@ -2,9 +2,8 @@ import pytest
 from support import cli
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.gate.amounts import Amount
-from shmemdoctor.gate.scripts import Script, parse_sweep, swept
-from shmemdoctor.gate.settings import find_settings
+from shmemdoctor.project.settings import Amount, find_settings
+from shmemdoctor.project.sweeps import Script, parse_sweep, swept
 
 
 def settings_of(folder, text):

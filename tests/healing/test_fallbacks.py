@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from shmemdoctor.source.catching.fallbacks import tries_another_way
+from shmemdoctor.source.catching import tries_another_way
 
 DEEP = "def inner(): launch()\ndef middle(): inner()\ndef fast(x): middle()\n"
 

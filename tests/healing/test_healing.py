@@ -14,8 +14,8 @@ import venv
 import pytest
 from support import SCRIPTS, TRITON, Batch, cli, since_triton, write_script
 
-from shmemdoctor.files.fixes import HealEntry, add_fixes, read_fixes
 from shmemdoctor.healing import telling
+from shmemdoctor.store.fixes import HealEntry, add_fixes, read_fixes
 
 pytestmark = pytest.mark.xdist_group("healing")
 PROGRAM = SCRIPTS / "healed.py"

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from shmemdoctor.isolation import worker
-from shmemdoctor.isolation.pool import Pool
+from shmemdoctor.system import workers
+from shmemdoctor.system.workers import Pool
 
 poisoned = []
 
@@ -31,7 +31,7 @@ def eat():
 
 
 def test_work_that_eats_memory_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "MEMORY_LIMIT", 50 << 20)
+    monkeypatch.setattr(workers, "MEMORY_LIMIT", 50 << 20)
     assert Pool(str(tmp_path), 1).run_alone(eat, 20).end == "memory"
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import SCRIPTS, install_helion, marked_environment
 
-from shmemdoctor.languages.helion.tiles.doubts import REGISTERED
+from shmemdoctor.languages.helion.tiles import REGISTERED
 
 pytestmark = [pytest.mark.download, pytest.mark.xdist_group("helion_tiles")]
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from support import Batch, cli, line_of, write_script
 
+from shmemdoctor.checking.measurement import measure
+from shmemdoctor.checking.packages import Toolchain
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort
 from shmemdoctor.devices import find_device
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.runner.measurement import measure
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort
-from shmemdoctor.runner.toolchains import Toolchain
 
 LIBRARY = """\
 import torch

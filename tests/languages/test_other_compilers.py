@@ -9,12 +9,12 @@ import torch
 from support import Batch
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.cute import internals
+from shmemdoctor.languages.cute.compilation import read_module
 from shmemdoctor.languages.cute.language import Cute
-from shmemdoctor.languages.cute.lowered import read_module
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 pytestmark = pytest.mark.xdist_group("other_compilers")
 

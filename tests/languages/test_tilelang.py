@@ -11,12 +11,12 @@ import pytest
 from support import SCRIPTS, TILELANG_RELEASES, Batch, cli, line_of, pytest_in, tilelang_paths, write_script
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.tilelang.compilation import reason_of
-from shmemdoctor.languages.tilelang.factories.undecorated import tied_arguments
-from shmemdoctor.languages.tilelang.knobs import schedule_of
+from shmemdoctor.languages.tilelang.factories import tied_arguments
 from shmemdoctor.languages.tilelang.language import LANGUAGE
+from shmemdoctor.languages.tilelang.launch import schedule_of
+from shmemdoctor.store.fixes import read_fixes
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 pytestmark = pytest.mark.xdist_group("tilelang")
 TUNED = """

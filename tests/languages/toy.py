@@ -13,19 +13,18 @@ from typing import ClassVar
 sys.modules.update(dict.fromkeys(["triton", "torch", "numpy"]))  # importing any of these now fails
 
 from shmemdoctor.analysis.space import Candidate, Knob, Space
+from shmemdoctor.checking.assembly import Assembly
 from shmemdoctor.devices import find_device
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.isolation import processes
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Language, TestResult, TileFacts
 from shmemdoctor.model import Buffer, Config, Footprint, Launch, Problem, Report
-from shmemdoctor.probe.program.background import BackgroundExaminers
-from shmemdoctor.probe.program.recorder import Recorder
-from shmemdoctor.probe.program.rounds import Round
+from shmemdoctor.program.recorder import BackgroundExaminers, Recorder
+from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Channel, Finished, Inbox, Plan, Program, Task
 from shmemdoctor.report import View, render
-from shmemdoctor.runner.assembly import Assembly
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system import processes
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
 class TileTooLargeError(Exception):

@@ -12,7 +12,7 @@ from shmemdoctor import explain
 from shmemdoctor.cli import app
 from shmemdoctor.devices import products, resolve_devices
 from shmemdoctor.report import View
-from shmemdoctor.report.commands.explanation import as_text
+from shmemdoctor.report.explanation import as_text
 
 DATA = Path(__file__).parent / "data"
 LOGS = {path.stem: path for path in sorted(DATA.glob("*/*.log"))}

@@ -7,10 +7,10 @@ import sys
 
 from probe import carriers
 
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
 
 SEED, COUNT = map(int, os.environ.get("SHMEMDOCTOR_TEST_PROGRAMS", "0 48").split())
 

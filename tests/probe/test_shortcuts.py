@@ -9,12 +9,12 @@ import pytest
 from support import Batch, write_script
 
 import shmemdoctor
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import Effort, run_tasks
 from shmemdoctor.devices import find_device
-from shmemdoctor.isolation import descendants
 from shmemdoctor.model import Report
 from shmemdoctor.protocol import Program, Task
-from shmemdoctor.runner.progress import Progress
-from shmemdoctor.runner.session import Effort, run_tasks
+from shmemdoctor.system import processes
 
 COPIES = "for block in (16, 32, 64, 128, 256): copied(torch.ones(8, device='cuda'), block)\n"
 TRIED = """
@@ -135,11 +135,11 @@ def test_a_skipped_operator_loads_no_dynamo_and_the_collector_is_back_after_a_la
 
 
 def test_descendants_are_found_among_known_strangers():
-    descendants.by_child()
+    processes.by_child()
     command = [sys.executable, "-c", "import os, sys; os.fork() or print(os.getpid(), flush=True); sys.stdin.read()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         grandchild = int(child.stdout.readline())
         for _ in range(2):
-            families = descendants.by_child()
+            families = processes.by_child()
             assert families[child.pid] == [child.pid, grandchild]
             assert os.getppid() not in (pid for family in families.values() for pid in family)

@@ -10,10 +10,9 @@ from ptx.evaluator import GENERIC_SHARED, SWAP_SPACE, Thread, read_program, wrap
 from ptx.kernels import Case
 from ptx.programs import THREADS, RandomProgram, module
 
-from shmemdoctor.ptx import flow, rewrite, swap, values
-from shmemdoctor.ptx.accesses import find_accesses
-from shmemdoctor.ptx.descriptors import ENDLESS, _extent
-from shmemdoctor.ptx.flow import Flow
+from shmemdoctor.ptx import bounds, rewrite, swap
+from shmemdoctor.ptx.accesses import ENDLESS, _extent, find_accesses
+from shmemdoctor.ptx.bounds import Flow
 from shmemdoctor.ptx.syntax import parse
 
 WIDTHS = {"%rs": 16, "%r": 32, "%rd": 64}
@@ -58,11 +57,11 @@ def test_every_register_of_a_generated_program_is_within_its_bounds(seeds):
 @pytest.mark.parametrize(
     "unsound",
     [
-        lambda patch: patch.setitem(flow._BINARY, "xor", values.either),
-        lambda patch: patch.setitem(flow._OPPOSITE, "lt", "gt"),
-        lambda patch: patch.setattr(flow, "_union", lambda candidates: candidates[0]),
-        lambda patch: patch.setattr(values.Value, "bounds", lambda self, signed: (self.low, self.high)),
-        lambda patch: patch.setattr(values, "multiply", values.add),
+        lambda patch: patch.setitem(bounds._BINARY, "xor", bounds.either),
+        lambda patch: patch.setitem(bounds._OPPOSITE, "lt", "gt"),
+        lambda patch: patch.setattr(bounds, "_union", lambda candidates: candidates[0]),
+        lambda patch: patch.setattr(bounds.Value, "bounds", lambda self, signed: (self.low, self.high)),
+        lambda patch: patch.setattr(bounds, "multiply", bounds.add),
     ],
     ids=["xor as or", "a wrong opposite", "the first definition alone", "no unsigned numbers", "a product as a sum"],
 )
@@ -76,21 +75,21 @@ def test_each_rule_covers_every_result_at_a_small_width():
 
     def some_value():
         members = [generator.randrange(-16, 16) for _ in range(generator.randrange(1, 4))]
-        value = flow._union([values.constant(5, member) for member in members])
+        value = bounds._union([bounds.constant(5, member) for member in members])
         assert all(covers(value, member) for member in members)
         return value, [number for number in range(-16, 16) if covers(value, number)]
 
-    rules = {values.add: int.__add__, values.subtract: int.__sub__, values.multiply: int.__mul__}
-    rules |= {values.both: int.__and__, values.either: int.__or__, values.differing: int.__xor__}
+    rules = {bounds.add: int.__add__, bounds.subtract: int.__sub__, bounds.multiply: int.__mul__}
+    rules |= {bounds.both: int.__and__, bounds.either: int.__or__, bounds.differing: int.__xor__}
     for _ in range(1500):
         (a, some), (b, others), count = some_value(), some_value(), generator.randrange(7)
         for rule, concrete in rules.items():
             result = rule(a, b)
             assert all(covers(result, number) for number in {concrete(x, y) for x in some for y in others})
         for x, signed in itertools.product(some, (False, True)):
-            assert covers(values.shift_left(a, count), x << count)
-            assert covers(values.shift_right(a, count, signed), wrap(x, 5, signed) >> count)
-            assert covers(values.resize(a, count + 2, signed), wrap(x, 5, signed))
+            assert covers(bounds.shift_left(a, count), x << count)
+            assert covers(bounds.shift_right(a, count, signed), wrap(x, 5, signed) >> count)
+            assert covers(bounds.resize(a, count + 2, signed), wrap(x, 5, signed))
 
 
 def stores(ptx, number, base):

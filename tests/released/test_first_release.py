@@ -7,10 +7,10 @@ import shutil
 import pytest
 from support import RELEASED, cli, is_within
 
-from shmemdoctor.files.baseline import read_baseline
-from shmemdoctor.files.fixes import read_fixes
-from shmemdoctor.gate.settings import read_settings
 from shmemdoctor.known_cases.registry import load_cases
+from shmemdoctor.project.settings import read_settings
+from shmemdoctor.store.baseline import read_baseline
+from shmemdoctor.store.fixes import read_fixes
 
 same_triton = pytest.mark.skipif(importlib.metadata.version("triton") != "3.8.0", reason="the files are for 3.8.0")
 

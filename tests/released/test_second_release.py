@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import RELEASED, cli
 
-from shmemdoctor.files.fixes import add_fixes, read_fixes
+from shmemdoctor.store.fixes import add_fixes, read_fixes
 
 SECOND = RELEASED.with_name("second")
 same_triton = pytest.mark.skipif(importlib.metadata.version("triton") != "3.8.0", reason="the file is for 3.8.0")

@@ -12,11 +12,9 @@ from markdown_it import MarkdownIt
 from support import RELEASED, ROOT, cli, is_within
 
 from shmemdoctor.model import Notice
-from shmemdoctor.report import FORMATS, View
-from shmemdoctor.report.content.locations import Location, location_of
-from shmemdoctor.report.formats import sarif
-from shmemdoctor.report.json_schema import report_schema
-from shmemdoctor.report.reading import read_report
+from shmemdoctor.report import FORMATS, View, ci_formats
+from shmemdoctor.report.json_report import read_report, report_schema
+from shmemdoctor.report.remarks import Location, location_of
 
 pytestmark = pytest.mark.xdist_group("reports")
 DATA = Path(__file__).parent / "data"
@@ -52,7 +50,9 @@ def test_sarif_places_every_result_and_leaves_out_what_is_excused(monkeypatch):
     report = read_report(RELEASED / "reports/baseline.json")
     assert any(launch.ruling and not launch.is_failure for run in report.runs for launch in run.launches)
     run = replace(report.runs[0], program="some.module", subject="some.module", gaps=(Notice("no-launch", "none"),))
-    (results,) = (one["results"] for one in json.loads(sarif.render(replace(report, runs=(run,)), View()))["runs"])
+    (results,) = (
+        one["results"] for one in json.loads(ci_formats.render_sarif(replace(report, runs=(run,)), View()))["runs"]
+    )
     assert not any("suppressions" in one or one.get("baselineState") == "unchanged" for one in results)
     assert results[-1]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "pyproject.toml"
 
@@ -60,7 +60,7 @@ def test_sarif_places_every_result_and_leaves_out_what_is_excused(monkeypatch):
 def test_sarif_doubles_every_brace():
     report = read_report(RELEASED / "reports/check.json")
     run = replace(report.runs[0], gaps=(Notice("no-launch", "Config({'BM': 64}) at {0}"),))
-    assert "Config({{'BM': 64}}) at {{0}}" in sarif.render(replace(report, runs=(run,)), View())
+    assert "Config({{'BM': 64}}) at {{0}}" in ci_formats.render_sarif(replace(report, runs=(run,)), View())
 
 
 def test_junit_counts_failures_and_gaps(rendered):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from support import SCRIPTS, enclosed, give_to_plain_user, marked_environment, state_of
 
-from shmemdoctor.sandbox.linux import landlock
-from shmemdoctor.sandbox.linux.syscalls import BY_MACHINE
+from shmemdoctor.sandbox import linux
+from shmemdoctor.sandbox.linux import BY_MACHINE
 
 PLACES = ["docker", "plain_user", "docker,no_landlock"]
 HEAD = "import os, shutil, subprocess, sys\nfrom pathlib import Path\n"
@@ -118,7 +118,7 @@ def test_a_program_works_and_changes_nothing(tmp_path, name, where):
     assert (result.code, result.gaps) == (0, []), result.err
     assert result.out == expected.stdout.replace(str(bare), str(kept)) != ""
     assert state_of(kept) == before
-    assert result.protection == ("full" if landlock.version() and "no_landlock" not in where else "no_wall")
+    assert result.protection == ("full" if linux.version() and "no_landlock" not in where else "no_wall")
 
 
 def test_what_was_discarded_is_named_once(tmp_path):
@@ -248,7 +248,7 @@ class TestModelCaches:
         assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
+@pytest.mark.skipif(not linux.version(), reason="this kernel has no Landlock")
 def test_the_wall_stops_a_write_that_the_tracer_lets_pass(tmp_path):
     blind = "from shmemdoctor.sandbox.disk.file_calls import FileCalls; FileCalls._open = lambda *_: None"
     start = f"{blind}; import runpy; runpy.run_path({str(SCRIPTS / 'enclosed.py')!r})"

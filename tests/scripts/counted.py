@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from kernels import matmul, operands
 
-from shmemdoctor.analysis.speed.work import UnmodelledError
+from shmemdoctor.analysis.estimate import UnmodelledError
 from shmemdoctor.languages.triton import capture
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments
-from shmemdoctor.languages.triton.workload.counting import work_of
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments
+from shmemdoctor.languages.triton.workload import work_of
 
 
 @triton.jit

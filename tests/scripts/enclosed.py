@@ -6,13 +6,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from shmemdoctor.hooks.programs import become
-from shmemdoctor.isolation import processes
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Allowances, Channel
 from shmemdoctor.sandbox.enclosure import start
 from shmemdoctor.sandbox.policy import Policy, Witness
 from shmemdoctor.sandbox.scratch import scratch_folder
+from shmemdoctor.system import processes
+from shmemdoctor.system.starting import become
 
 
 class AfterALaunch(Witness):

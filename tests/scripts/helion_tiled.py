@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch._inductor.runtime.triton_compat import libdevice
 
-from shmemdoctor.languages.helion.tiles.doubts import doubts_about
+from shmemdoctor.languages.helion.tiles import doubts_about
 
 N = 48  # no multiple of the larger block size
 KERNELS = {}

@@ -13,12 +13,12 @@ import triton
 from shmemdoctor import languages
 from shmemdoctor.devices import find_device
 from shmemdoctor.examination.context import Context
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.probe.program.rounds import Round
-from shmemdoctor.probe.virtual_gpu import VirtualGpu
-from shmemdoctor.probe.virtual_gpu.reads import Reads
+from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Channel, Plan, Program, Task
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.virtual_gpu import VirtualGpu
+from shmemdoctor.virtual_gpu.reads import Reads
 
 launches = {}
 """Holds each kernel's shared memory."""

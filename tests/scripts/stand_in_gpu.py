@@ -6,8 +6,8 @@ import os
 import triton
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
+from shmemdoctor.languages.triton.driver import install_driver
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 launches = []
 """Holds each launch's constexprs, stages, bytes and grid, and a digest of the binary that it runs."""

@@ -11,10 +11,10 @@ import torch
 import shmemdoctor
 from shmemdoctor import languages
 from shmemdoctor.devices import find_device
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.model import Excess
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 DEVICE = find_device("rtx4090")
 launches, known, backend = [], {}, "tvm_ffi"

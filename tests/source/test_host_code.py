@@ -6,11 +6,10 @@ import textwrap
 
 import pytest
 
-from shmemdoctor.source.catching.handlers import is_caught, is_expected
-from shmemdoctor.source.checks import check_here
+from shmemdoctor.made_up.checks import check_here
+from shmemdoctor.made_up.flow import Reading, use_of_read
+from shmemdoctor.source.catching import is_caught, is_expected
 from shmemdoctor.source.syntax import parse_file
-from shmemdoctor.source.uses.flow import Reading
-from shmemdoctor.source.uses.frames import use_of_read
 
 HOOKS = """
 class Hook:

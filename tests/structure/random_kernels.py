@@ -18,14 +18,12 @@ from pathlib import Path
 import torch
 import triton
 
-from shmemdoctor.files.footprint_cache import FootprintCache
 from shmemdoctor.languages.interface import TileFacts
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of
-from shmemdoctor.languages.triton.interpreter import interpret
-from shmemdoctor.languages.triton.interpreter.experiment import Experiment
-from shmemdoctor.languages.triton.structure.facts import facts_of
-from shmemdoctor.languages.triton.structure.grids import GridError
-from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.languages.triton.interpreter import Experiment, interpret
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend, grid_of
+from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
+from shmemdoctor.store.cache import FootprintCache
 
 WIDTH, PAGE, WINDOW, ROOM = 16, 8, 24, 512
 SIZES = (5, 16, 31, 32, 64, 70, 97, 128, 150)

@@ -8,10 +8,9 @@ import pytest
 import torch
 import triton
 
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend
-from shmemdoctor.languages.triton.structure.facts import facts_of
-from shmemdoctor.languages.triton.structure.grids import GridError
-from shmemdoctor.languages.triton.structure.retiling import Retiling
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend
+from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
 
 HEAD = """\
 import triton

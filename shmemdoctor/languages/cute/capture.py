@@ -1,22 +1,102 @@
-"""Lets the DSL trace and compile as it would, and keeps what it has compiled from running."""
+"""Lets the DSL trace and compile as it would, and keeps what it has compiled from running.
 
+Stands in for a compiled `@cute.jit` function, whose calls report its launches and run nothing.
+
+Lets the libraries that are built on the DSL compile all of their kernels, with no GPU.
+"""
+
+import copy
 import functools
 import inspect
+import os
 import re
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.cute import internals, libraries, lowered
-from shmemdoctor.languages.cute.arguments import import_tensor
-from shmemdoctor.languages.cute.compilation import Built, Unbuilt
-from shmemdoctor.languages.cute.compiled import CompiledFunction
-from shmemdoctor.languages.cute.kernel import Kernel, name_of, traced
-from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch
-from shmemdoctor.languages.cute.pipeline import run_passes
+from shmemdoctor.languages.cute import compilation, internals
+from shmemdoctor.languages.cute.compilation import Built, Kernel, Unbuilt, name_of, run_passes, traced
+from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch, import_tensor
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.model import Footprint, Problem
+from shmemdoctor.system.monkeypatches import Monkeypatches
+
+
+def install(patches: Monkeypatches, options: CaptureOptions) -> None:
+    """The libraries import the DSL before they read their variables."""
+    # A kernel or an autotune winner from an earlier run would hide launches.
+    variables = {
+        "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
+        "QUACK_CACHE_ENABLED": "0",
+        "QUACK_FORCE_CACHE_UPDATE": "1",
+    }
+    os.environ.update(variables)
+    if not options.device.is_amd:
+        patches.when_imported("cutlass.utils.hardware_info", lambda module: _answer_hardware(patches, options, module))
+
+
+def _answer_hardware(patches: Monkeypatches, options: CaptureOptions, module: Any) -> None:
+    """Whatever else `HardwareInfo` asks the driver is answered by the virtual GPU, or leaves a gap."""
+
+    def without_context(original: Any, *arguments: Any, **keywords: Any) -> None:
+        with Monkeypatches() as brief:
+            brief.set(module.driver, "cuCtxGetCurrent", lambda: (module.driver.CUresult(0), None))
+            original(*arguments, **keywords)
+
+    def clusters(original: Any, info: Any, cluster_size: int, *arguments: Any, **keywords: Any) -> Any:
+        if options.device.capability < (9, 0) or not 0 < cluster_size <= 32:
+            return original(info, cluster_size, *arguments, **keywords)
+        # A real GPU may hold a few less. The number sizes the grid of a persistent kernel.
+        return max(1, options.device.multiprocessors // cluster_size)
+
+    if hasattr(module, "driver") and hasattr(getattr(module, "HardwareInfo", None), "get_max_active_clusters"):
+        patches.wrap(module.HardwareInfo, "__init__", without_context)
+        patches.wrap(module.HardwareInfo, "get_max_active_clusters", clusters)
+
+
+_ARTIFACTS = ("__ptx__", "__cubin__", "__sass__", "__mlir__", "artifacts", "ir_module")
+_LAUNCH_NOTHING = (*_ARTIFACTS, "execution_args", "function_name", "generate_execution_args", "kernel_info")
+
+
+class CompiledFunction:
+    def __init__(
+        self,
+        real: Any,
+        launches: Sequence[CuteLaunch],
+        sink: LaunchSink,
+        on_escape: Callable[[str], None],
+        arguments: Mapping[str, Any] | None,
+    ) -> None:
+        """`real` is None if it did not compile. `arguments` are those of a direct call of the function."""
+        self._real, self._launches, self._sink = real, launches, sink
+        self._on_escape, self._arguments = on_escape, arguments
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> int:
+        return self._launch({f"argument {number}": value for number, value in enumerate(arguments, 1)} | keywords)
+
+    def run_compiled_program(self, _packed: Any) -> int:
+        return self._launch(self._arguments)
+
+    def to(self, device: Any = None) -> "CompiledFunction":
+        return self
+
+    def seal_specialization(self, specialization: Any) -> None:
+        if self._real is not None:
+            self._real.seal_specialization(specialization)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(vars(self).get("_real"), name)
+        if name not in _LAUNCH_NOTHING and vars(self).get("_real") is not None:
+            self._on_escape(name)
+        return value
+
+    def _launch(self, arguments: Mapping[str, Any] | None) -> int:
+        for launch in map(copy.copy, self._launches):
+            launch.arguments = arguments
+            self._sink.launched(launch)
+        return 0  # cudaSuccess
+
 
 _GAP = "cuda-extension"
 _NO_DRIVER = re.compile(r"cudaError(InsufficientDriver|NoDevice)")
@@ -38,7 +118,7 @@ class _Trace:
 
 class _Result(NamedTuple):
     function: Any
-    module: lowered.Lowered | None
+    module: compilation.Lowered | None
     error: Exception | None = None
 
 
@@ -54,7 +134,7 @@ class Capture:
     def install(self, patches: Monkeypatches) -> None:
         hook = internals.moved_hook()  # before any is wrapped, which hides its parameters
         if not self._options.host:
-            libraries.install(patches, self._options)
+            install(patches, self._options)
             if internals.has(internals.TENSOR_HOOK):
                 patches.wrap(internals.find(internals.TENSOR), "__init__", import_tensor)
         if hook:
@@ -127,7 +207,7 @@ class Capture:
             except Exception as error:  # the script may catch it, and a real GPU may not have led to it
                 if not trace.is_reported:
                     message = f"the kernels of {trace.name} were not checked, since CuTe DSL raised"
-                    self._gap(f"{message} {lowered.summary_of(error)}", "mend that error, or leave the call out")
+                    self._gap(f"{message} {compilation.summary_of(error)}", "mend that error, or leave the call out")
                 raise
         if trace.kernels and not trace.is_compiled:
             message = f"CuTe DSL did not compile {trace.name} in the usual way, so its kernels were not checked"
@@ -165,12 +245,12 @@ class Capture:
                 patches.wrap(dsl.compiler_provider, "compile", functools.partial(run_passes, self._sink, dsl))
                 function = compile_(*call.args, **call.kwargs)
         except Exception as error:
-            if not lowered.overflows_in(error):
+            if not compilation.overflows_in(error):
                 raise
             result = _Result(None, None, error)
         else:
             with self._sink.blame():
-                result = _Result(function, lowered.read_module(str(function.ir_module)))
+                result = _Result(function, compilation.read_module(str(function.ir_module)))
         if digest:
             self._results[digest] = result
         return result
@@ -178,7 +258,7 @@ class Capture:
     def _launches(self, dsl: Any, trace: _Trace, result: _Result) -> list[CuteLaunch]:
         if reason := self._wrong_target(dsl):
             return [self._unmeasured(kernel, *reason) for kernel in trace.kernels]
-        overflows = lowered.overflows_in(result.error) if result.error else {}
+        overflows = compilation.overflows_in(result.error) if result.error else {}
         compiled = result.module.dynamic if result.module else overflows
         if dsl.num_kernels != len(trace.kernels) or not compiled.keys() <= {one.symbol for one in trace.kernels}:
             self._gap(f"{trace.name} launches CuTe DSL kernels in a way that was not followed", _OTHER_VERSION)
@@ -201,7 +281,7 @@ class Capture:
             return None
         return f"CuTe DSL compiles it for {target}, not {device.arch}", "leave out CUTE_DSL_ARCH and --gpu-arch"
 
-    def _built(self, kernel: Kernel, module: lowered.Lowered) -> CuteLaunch:
+    def _built(self, kernel: Kernel, module: compilation.Lowered) -> CuteLaunch:
         if kernel.symbol not in module.dynamic:
             return self._unmeasured(kernel, "its launch was not found in what CuTe DSL compiled", _OTHER_VERSION)
         if (dynamic := module.dynamic[kernel.symbol]) is None:
@@ -213,7 +293,7 @@ class Capture:
         built = Built(kernel.symbol, module.binary, dynamic, kernel.threads, kernel.shared_mode, self._options.device)
         return CuteLaunch(kernel, built, self._options, self._sink)
 
-    def _refused(self, kernel: Kernel, overflow: lowered.Overflow, error: Exception) -> CuteLaunch:
+    def _refused(self, kernel: Kernel, overflow: compilation.Overflow, error: Exception) -> CuteLaunch:
         # The compiler's limit can be below the GPU's, as it is for static shared memory.
         problem = None if overflow.size > self._options.device.shared_memory else Problem("error", overflow.message)
         footprint = Footprint(overflow.size, threads=kernel.threads, measured="allocation", problem=problem)

@@ -1,7 +1,7 @@
 """Defines CuTe DSL's side of the language interface."""
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
 class Cute(Language):

@@ -1,16 +1,84 @@
-"""Describes one launch of a CuTe DSL kernel. Its tiles are constants in the user's Python, so it has no knobs."""
+"""Describes one launch of a CuTe DSL kernel. Its tiles are constants in the user's Python, so it has no knobs.
 
-from collections.abc import Mapping, Sequence
+Hands the virtual GPU's tensors to the DSL, and finds them again among the arguments of a call.
+"""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from shmemdoctor.analysis.limits import excess
+import torch
+
 from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.analysis.verdicts import excess
 from shmemdoctor.languages.cute import internals
-from shmemdoctor.languages.cute.arguments import effects_of
-from shmemdoctor.languages.cute.kernel import Kernel
-from shmemdoctor.languages.cute.lowered import summary_of
+from shmemdoctor.languages.cute.compilation import Kernel, summary_of
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Compilation, Effects, LaunchSink
 from shmemdoctor.model import Config, Dispatch, Excess, Launch
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.lazy import align
+
+_DLPACK_CUDA = 2
+_SOURCE = "_shmemdoctor_source"
+_HOLD_NO_TENSOR = ("CUstream", "Stream", "FakeStream", "Numeric")
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DlTensorHead(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+class _OnGpu:
+    """The DSL compiles other code for a host tensor, whose pointer is generic and not global."""
+
+    def __init__(self, tensor: Any, place: int) -> None:
+        self._tensor, self._place = tensor, place
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self._place
+
+    def __dlpack__(self, **_: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            capsule = self._tensor.__dlpack__()
+        head = _DlTensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+        head.device_type, head.device_id = self.__dlpack_device__()
+        return capsule
+
+
+def import_tensor(original: Any, imported: Any, tensor: Any, *rest: Any, **options: Any) -> None:
+    """Stands in for the constructor behind `from_dlpack`."""
+    if not isinstance(tensor, torch.Tensor):
+        original(imported, tensor, *rest, **options)
+        return
+    if (place := marks.place_of(tensor)) is not None and (storage := marks.storage_of(tensor)) not in marks.exposed:
+        align(storage)
+        marks.exposed.add(storage)
+    original(imported, tensor if place is None else _OnGpu(tensor, place), *rest, **options)
+    setattr(imported, _SOURCE, tensor)
+
+
+def effects_of(definition: str, arguments: Mapping[str, Any] | None) -> Effects:
+    """The kernel's code is not read, so it may write any tensor. None stands for arguments that are already packed."""
+    leaves = {name: tuple(_leaves(value)) for name, value in (arguments or {}).items()}
+    named = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
+    is_opaque = arguments is None or any(_may_hide_tensor(leaf) for found in leaves.values() for leaf in found)
+    return Effects(definition, named, written=named, constants=named, follows_addresses=is_opaque)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield getattr(value, "__dict__", {}).get(_SOURCE, value)
+
+
+def _may_hide_tensor(value: Any) -> bool:
+    is_plain = value is None or isinstance(value, (torch.Tensor, int, float, str, type))
+    is_address = type(value).__name__ in ("Int64", "Uint64")
+    return is_address or not (is_plain or any(kind.__name__ in _HOLD_NO_TENSOR for kind in type(value).__mro__))
 
 
 def _driver_error() -> Exception:

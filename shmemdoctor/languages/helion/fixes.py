@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmemdoctor.files.fixes import Entry, digest_of
-from shmemdoctor.files.staleness import current_entries, say, stale_text, warn
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.helion import configs, internals
-from shmemdoctor.languages.triton.compat.target import current_arch
+from shmemdoctor.languages.triton.compiler_shims import current_arch
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Fix, Recipe
+from shmemdoctor.store.fixes import Entry, digest_of
+from shmemdoctor.store.staleness import current_entries, say, stale_text, warn
+from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors.arguments import tensors_of
 
 _active = Monkeypatches()  # never closed: fixes last as long as the process

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.hooks.probing import lack_in
 from shmemdoctor.source import sites
+from shmemdoctor.system.monkeypatches import Monkeypatches, lack_in
 
 KNOWN_TO_WORK = "1.0.0, 1.4.0, 1.5.1 and 1.6.1"
 _BOUND = "helion.runtime.kernel:BoundKernel"

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from shmemdoctor.files.fixes import Entry
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.helion import internals
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Loader, Measure
+from shmemdoctor.store.fixes import Entry
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
 class Helion(Language):
@@ -28,7 +28,7 @@ class Helion(Language):
         internals.when_loaded(patches, follow)
 
     def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
-        from shmemdoctor.languages.helion.loader import HelionLoader
+        from shmemdoctor.languages.helion.launch import HelionLoader
 
         return HelionLoader(options)
 

@@ -1,4 +1,7 @@
-"""Describes the call of a Helion kernel, and the kernel that Helion generates for any change of its config."""
+"""Describes the call of a Helion kernel, and the kernel that Helion generates for any change of its config.
+
+Loads and launches Helion's kernels on the local GPU, as the Triton kernels that they become.
+"""
 
 import functools
 import hashlib
@@ -6,20 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.analysis.speed.work import UnmodelledError, Work
-from shmemdoctor.languages.helion import configs, fixes, hosts, internals
-from shmemdoctor.languages.helion.compilation import HelionCompilation
-from shmemdoctor.languages.helion.hosts import Variant
-from shmemdoctor.languages.helion.tiles.doubts import REGISTERED, doubts_about
+from shmemdoctor.languages.helion import compilation, configs, fixes, internals
+from shmemdoctor.languages.helion.compilation import HelionCompilation, Variant
+from shmemdoctor.languages.helion.tiles import REGISTERED, doubts_about
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, TileFacts
+from shmemdoctor.languages.triton import loader
 from shmemdoctor.languages.triton.capture import InterceptedCall
-from shmemdoctor.languages.triton.compat.launcher.layers import Call
-from shmemdoctor.languages.triton.healing import HealCompilation, healing_of
-from shmemdoctor.languages.triton.knobs import knobs_for
-from shmemdoctor.languages.triton.launch import TritonLaunch, overflow_error
+from shmemdoctor.languages.triton.compilation import HealCompilation, healing_of
+from shmemdoctor.languages.triton.launch import TritonLaunch, knobs_for, overflow_error
+from shmemdoctor.languages.triton.launcher_shims import Call
+from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.model import Cause, Choice, Config, Dispatch, Edit, Excess, Fix, Launch, Problem, Resource
-from shmemdoctor.projects import module_of
+from shmemdoctor.store.paths import module_of
 
 _REFUSED = Problem("error", "Helion refuses this config")
 _BASELINE = Cause(
@@ -145,7 +148,7 @@ class HelionLaunch(CapturedLaunch):
             name for name, value in variant.host.setting.items() if value != self._variants[0].host.setting.get(name)
         )
         is_known_to_host = any(self._doubts.get(name) == REGISTERED for name in turned)
-        return None if is_known_to_host else hosts.with_tensors_of(real, variant.launch.call)
+        return None if is_known_to_host else compilation.with_tensors_of(real, variant.launch.call)
 
     def _triton_launch(self, variant: Variant) -> TritonLaunch:
         return TritonLaunch(InterceptedCall(None, [variant.launch]), self._options)
@@ -202,3 +205,16 @@ class BaselineLaunch(OpenLaunch):
 
     def outline(self) -> Launch:
         return replace(super().outline(), causes=(_BASELINE,))
+
+
+class HelionLoader(TritonLoader):
+    def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
+        call = launch.real_call(candidate)
+        if fix is None and call is None:
+            candidate = Candidate(0)  # the host code has made its tensors for this config, which fits if any does
+            call = launch.real_call(candidate)
+        return (
+            functools.partial(loader.launch_kernel, self.loadable(launch.compilation(candidate)), call)
+            if call
+            else None
+        )

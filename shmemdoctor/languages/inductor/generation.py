@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from shmemdoctor.healing.inductor_hooks import bulk_of_candidate
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import flex, internals
-from shmemdoctor.languages.inductor.fixes.applying import Fixes
+from shmemdoctor.languages.inductor.fixes import Fixes
 from shmemdoctor.languages.inductor.provenance import Graph, Places, Provenance, digest_of, operators_of, origins_of
-from shmemdoctor.languages.triton.source.identity import identity_of, plain
+from shmemdoctor.languages.triton.identity import identity_of, plain
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
 class _Thread(threading.local):

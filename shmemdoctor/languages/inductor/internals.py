@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shmemdoctor.model import Excess
-from shmemdoctor.tensors.torch_hooks import obstacle_to
+from shmemdoctor.tensors.torch_internals import obstacle_to
 
 VERSION = str(torch.__version__).partition("+")[0]
 _EXCESS = re.compile(r"out of resource: ([\w ]+?),? Required: (\d+),? Hardware limit: ?(\d+)")

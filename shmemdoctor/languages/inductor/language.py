@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.files.fixes import COMPILED, Entry, digest_of
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.inductor import internals
 from shmemdoctor.languages.inductor.capture import Capture
 from shmemdoctor.languages.inductor.generation import GENERATION
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
+from shmemdoctor.store.fixes import COMPILED, Entry, digest_of
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # or a pool of them starts with Inductor
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.files.fixes import DIGEST_LENGTH
 from shmemdoctor.languages.inductor import internals
 from shmemdoctor.languages.inductor.flex import FlexCall
 from shmemdoctor.model import Setting
 from shmemdoctor.source import sites
+from shmemdoctor.store.fixes import DIGEST_LENGTH
 
 _TRACED_LINE = re.compile(r'File "(.+)", line (\d+)')
 _NO_WORK = {"view", "_unsafe_view", "reshape", "permute", "transpose", "t", "unsqueeze", "squeeze", "expand", "alias"}

@@ -1,18 +1,73 @@
-"""Puts a stand-in where TileLang would compile, so that each call of a kernel is a launch that can be measured."""
+"""Puts a stand-in where TileLang would compile, so that each call of a kernel is a launch that can be measured.
+
+Reads an autotuner's configs, and builds the kernel of each as the autotuner would.
+"""
 
 import copy
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
-from shmemdoctor.languages.tilelang import internals, parameters, tuning
+from shmemdoctor.languages.tilelang import compilation, factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.factories import following
 from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, Variant
+from shmemdoctor.system.monkeypatches import Monkeypatches
+
+
+class UntimedWinner(dict[str, Any]):
+    """Stands for the fastest config. It may be printed or saved, but taking a value out of it is reported."""
+
+    def __init__(self, config: dict[str, Any], on_use: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._on_use = on_use
+
+    def __getitem__(self, name: str) -> Any:
+        self._on_use()
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._on_use()
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return super().__iter__()  # with this defined, `**config` goes through __getitem__
+
+
+def configs_of(tuner: Any) -> list[dict[str, Any]]:
+    """Returns none where the caller has given a tuned argument, since the autotuner then stands aside."""
+    arguments, keywords = tuner._kernel_parameters or ((), ())
+    configs = tuner.configs
+    if callable(configs):
+        is_older = not hasattr(tuner, "jit_elaborate")  # 0.1.8 passes both as they are
+        configs = configs(arguments, keywords) if is_older else configs(*arguments, **dict(keywords))
+    configs = list(configs)
+    given = {*dict(keywords), *list(inspect.signature(tuner.fn).parameters)[: len(arguments)]}
+    return [] if given & {name for config in configs[:1] for name in config} else configs
+
+
+def kernel_of(tuner: Any, config: dict[str, Any]) -> Any:
+    reserved = getattr(inspect.getmodule(tuner), "_PASS_CONFIGS_KEY", "pass_configs")
+    config = {reserved if name == "pass_configs" else name: value for name, value in config.items()}
+    compile_ = tuner.jit_compile or getattr(tuner, "_default_compile", None)  # which 0.1.8 lacks
+    kernel = compile_(**config) if compile_ else tuner.compile_args.compile_program(tuner.fn(**config))
+    tuned = inspect.unwrap(getattr(tuner.fn, "orig_func", tuner.fn))
+    if (call := factories.call_of(kernel)) and call.code is not getattr(tuned, "__code__", None):
+        factories.forget_call(kernel)  # a config cannot set the arguments of a factory that the tuned function calls
+    return kernel
+
+
+def kernels_of(tuner: Any, configs: list[dict[str, Any]]) -> list[tuple[dict[str, Any], Any]]:
+    made = []
+    for config in configs:
+        try:
+            made.append((config, kernel_of(tuner, config)))
+        except Exception:  # the autotuner skips it too
+            continue
+    return made
 
 
 class StandIn:
@@ -32,7 +87,7 @@ class StandIn:
         """An autotuner has chosen it from among these."""
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:
-        named = parameters.with_outputs(self.prim_func, self.result_idx, given)
+        named = compilation.with_outputs(self.prim_func, self.result_idx, given)
         blanks = [list(named.values())[index] for index in self.result_idx]
         invocation = Invocation(given, keywords, named, blanks[0] if len(blanks) == 1 else blanks)
         self._sink.launched(self._launch(invocation))
@@ -44,14 +99,14 @@ class StandIn:
         self._sink.loaded(self._launch(None))
 
     def as_rival(self, config: dict[str, Any]) -> Variant:
-        return Variant(replace(self.compilation, is_tuned=True), following.call_of(self._kernel), config, self._build)
+        return Variant(replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, self._build)
 
     def _launch(self, invocation: Invocation | None) -> TileLangLaunch:
-        variants = self._rivals or [Variant(self.compilation, following.call_of(self._kernel), {}, self._build)]
+        variants = self._rivals or [Variant(self.compilation, factories.call_of(self._kernel), {}, self._build)]
         return TileLangLaunch(variants, self._options, invocation)
 
     def _real_adapter(self, changes: tuple[tuple[str, int], ...]) -> Any:
-        call = following.call_of(self._kernel)
+        call = factories.call_of(self._kernel)
         function = call.changed(dict(changes)).function() if call and changes else self.prim_func
         return self._make_adapter(copy.copy(self._kernel), function, self._outputs)
 
@@ -82,7 +137,7 @@ class Capture:
             self._unmeasured()
         elif internals.has_hooks() and not (self._options.is_impersonated or self._options.device.is_amd):
             patches, self._is_measuring = self._patches, True
-            following.follow()
+            factories.follow()
             patches.set(type(tilelang.env), "is_cache_enabled", lambda _: False)  # a stored kernel passes no hook
             if not self._options.host:  # with no toolkit, TileLang assumes that there is no GPU
                 patches.set(tilelang.contrib.nvcc, "find_cuda_path", lambda: self._options.folder)
@@ -120,16 +175,16 @@ class Capture:
 
     def _tune(self, _: Any, tuner: Any, /, *__: Any, **___: Any) -> Any:
         """Nothing is timed: all configs are one launch, and the script goes on with the first that compiles."""
-        configs = tuning.configs_of(tuner)
-        made = tuning.kernels_of(tuner, configs)
+        configs = configs_of(tuner)
+        made = kernels_of(tuner, configs)
         if configs and not made:
             raise RuntimeError(internals.NO_CONFIG)
-        config, kernel = made[0] if made else ({}, tuning.kernel_of(tuner, {}))
+        config, kernel = made[0] if made else ({}, kernel_of(tuner, {}))
         if made and isinstance(kernel.adapter, StandIn):
             kernel.adapter.announce(made)  # tuning alone launches every config
         result = importlib.import_module("tilelang.autotuner.param").AutotuneResult
         if len(made) > 1:
-            config = tuning.UntimedWinner(config, self._depends_on_winner)
+            config = UntimedWinner(config, self._depends_on_winner)
         return result(latency=1.0, config=config or None, libcode="", func=kernel.prim_func, kernel=kernel)
 
     def _depends_on_winner(self) -> None:

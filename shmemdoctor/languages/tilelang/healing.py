@@ -11,20 +11,18 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.files.fixes import Entry
-from shmemdoctor.files.footprint_cache import FootprintCache, cache_folder
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.healer import Healer, sparing
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.tilelang import internals, tuning
-from shmemdoctor.languages.tilelang.applying import current_arch, need_of
-from shmemdoctor.languages.tilelang.factories import following
-from shmemdoctor.languages.tilelang.factories.calls import FactoryCall, definition_of
-from shmemdoctor.languages.tilelang.knobs import schedule_of
-from shmemdoctor.languages.tilelang.launch import recipe_for
+from shmemdoctor.languages.tilelang import capture, factories, internals
+from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
+from shmemdoctor.languages.tilelang.fixes import current_arch, need_of
+from shmemdoctor.languages.tilelang.launch import recipe_for, schedule_of
 from shmemdoctor.model import Fix, Heal
 from shmemdoctor.source import sites
+from shmemdoctor.store.cache import FootprintCache, cache_folder
+from shmemdoctor.store.fixes import Entry
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
 _TUNING_WORKER = ("tilelang/autotuner/", "concurrent/futures/")
@@ -33,7 +31,7 @@ _is_answered = contextvars.ContextVar("is_answered", default=False)
 
 def install(patches: Monkeypatches, healer: Healer) -> None:
     if internals.has_hooks():
-        following.follow()
+        factories.follow()
         patches.wrap(internals.package().JITKernel, "__call__", functools.partial(_call, healer))
         patches.wrap(internals.jit_class(), "compile", functools.partial(_build, healer))
         patches.wrap(sys.modules["tilelang.jit"], "cached", functools.partial(_build, healer))
@@ -44,7 +42,7 @@ def _call(healer: Healer, launch: Any, kernel: Any, /, *arguments: Any, **keywor
     try:
         return launch(kernel, *arguments, **keywords)
     except Exception as error:
-        if (call := _to_heal(healer, error, following.call_of(kernel))) is None:
+        if (call := _to_heal(healer, error, factories.call_of(kernel))) is None:
             raise
         is_healed = False
         with sparing(call.code.co_name):
@@ -61,7 +59,7 @@ def _build(healer: Healer, build: Any, /, *arguments: Any, **keywords: Any) -> A
             return build(*arguments, **keywords)
     except Exception as error:
         is_on_trial = _is_answered.get() or _is_in_tuning_worker()
-        if is_on_trial or (call := _to_heal(healer, error, following.call_of(error))) is None:
+        if is_on_trial or (call := _to_heal(healer, error, factories.call_of(error))) is None:
             raise
         with sparing(call.code.co_name):
             if fix := _fewer_stages(healer, call):
@@ -125,7 +123,7 @@ def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: 
 
 def _heal_configs(healer: Healer, tuner: Any) -> bool:
     """If every config overflows, leaves the autotuner a few with fewer stages, which it checks and times as ever."""
-    calls = [(config, call) for config in tuning.configs_of(tuner) if (call := _call_for(tuner, config))]
+    calls = [(config, call) for config in capture.configs_of(tuner) if (call := _call_for(tuner, config))]
     needs = [need_of(call, _measure) for _, call in calls]
     if not calls or min(needs) <= _limit() or not healer.wants(name := calls[0][1].code.co_name, "RuntimeError"):
         return False
@@ -150,9 +148,9 @@ def _heal_configs(healer: Healer, tuner: Any) -> bool:
 
 def _call_for(tuner: Any, config: dict[str, Any]) -> FactoryCall | None:
     try:
-        return following.call_of(tuning.kernel_of(tuner, config))
+        return factories.call_of(capture.kernel_of(tuner, config))
     except Exception as error:
-        call = following.call_of(error) if internals.need_in(error) else None
+        call = factories.call_of(error) if internals.need_in(error) else None
     tuned = inspect.unwrap(getattr(tuner.fn, "orig_func", tuner.fn))
     return call if call and call.code is getattr(tuned, "__code__", None) else None
 

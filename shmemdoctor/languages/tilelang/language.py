@@ -5,11 +5,11 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmemdoctor.files.fixes import Entry
-from shmemdoctor.files.staleness import warn
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
 from shmemdoctor.model import Device
+from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.staleness import warn
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
 class TileLang(Language):
@@ -27,7 +27,7 @@ class TileLang(Language):
 
     def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
         def install(_: object) -> None:
-            _part("applying").install(fixes, measure, on_stale or warn)
+            _part("fixes").install(fixes, measure, on_stale or warn)
 
         if fixes:
             Monkeypatches().when_imported("tilelang", install)

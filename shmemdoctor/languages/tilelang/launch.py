@@ -1,23 +1,71 @@
-"""Describes a launch of a TileLang kernel, and the kernel that a change of its factory's arguments gives."""
+"""Describes a launch of a TileLang kernel, and the kernel that a change of its factory's arguments gives.
 
+Decides which arguments of a factory may be turned, and how far.
+"""
+
+import ast
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.files.fixes import digest_of
+from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects
-from shmemdoctor.languages.tilelang import internals, parameters
-from shmemdoctor.languages.tilelang.allocations import dynamic_part, written_bytes
-from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.dispatching import dispatch_of
-from shmemdoctor.languages.tilelang.factories.calls import FactoryCall, definition_of
-from shmemdoctor.languages.tilelang.knobs import LEAST_TILE, knobs_for, schedule_of
+from shmemdoctor.languages.tilelang import compilation as parameters
+from shmemdoctor.languages.tilelang import internals
+from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dispatch_of, dynamic_part, written_bytes
+from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
 from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem, Recipe, Setting
-from shmemdoctor.projects import project_path
+from shmemdoctor.store.fixes import digest_of
+from shmemdoctor.store.paths import project_path
+
+_ROLES: dict[tuple[str, str], Kind] = {("Pipelined", "num_stages"): "stages", ("Kernel", "threads"): "warps"}
+_COUNTS_THREADS = re.compile(
+    r"get_(thread|warp|lane)|thread_binding|\.ws\(|alloc_(local|barrier)|shfl|warp_reduce|Fragment\("
+)
+_LEAST_THREADS, LEAST_TILE = 128, 16
+
+
+def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
+    """Returns the arguments that only give a pipeline its stages, or a kernel its threads."""
+    if definition is None:
+        return {}
+    nodes = list(ast.walk(definition))
+    given: dict[ast.AST, Kind] = {}
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        name = ast.unparse(call.func).rpartition(".")[2]
+        given |= {one.value: _ROLES[name, one.arg] for one in call.keywords if one.arg and (name, one.arg) in _ROLES}
+    # An assertion, or a comparison that chooses a layout, makes no number from it.
+    harmless = {part for node in nodes if isinstance(node, ast.Assert) for part in ast.walk(node)}
+    harmless |= {node.left for node in nodes if isinstance(node, ast.Compare) and _is_constant(node.comparators)}
+    otherwise = {node.id for node in nodes if isinstance(node, ast.Name) and node not in given and node not in harmless}
+    parameters = {node.arg for node in (*definition.args.args, *definition.args.kwonlyargs)} - otherwise
+    found = {node.id: kind for node, kind in given.items() if isinstance(node, ast.Name) and node.id in parameters}
+    is_by_thread = _COUNTS_THREADS.search(ast.unparse(definition))
+    return {name: kind for name, kind in found.items() if not (kind == "warps" and is_by_thread)}
+
+
+def knobs_for(bases: Sequence[Setting], schedule: dict[str, Kind], named: Collection[str]) -> list[Knob]:
+    """A tile takes the values that the author's configs list, and halvings if the user has `named` it."""
+    knobs = []
+    for name in bases[0]:
+        listed = {value for base in bases if type(value := base.get(name)) is int and value > 0}
+        if schedule.get(name) == "stages":
+            listed |= set(range(1, max(listed, default=0)))
+        elif name in schedule or name in named:
+            least = _LEAST_THREADS if name in schedule else LEAST_TILE if min(listed, default=0) >= LEAST_TILE else 1
+            halves = (value >> steps for value in listed for steps in range(1, (value & -value).bit_length()))
+            listed |= {value for value in halves if value >= least}
+        knobs.append(Knob(name, schedule.get(name, "tile"), tuple(sorted(listed))))
+    return [knob for knob in knobs if len(knob.values) > 1]
+
+
+def _is_constant(nodes: Sequence[ast.expr]) -> bool:
+    return all(isinstance(node, ast.Constant) for node in nodes)
+
 
 _NAMELESS = ("main", "kernel", "func")  # as a whole library may call the functions that its factories return
 _REFUSED = Problem("error", "its factory refuses this setting")

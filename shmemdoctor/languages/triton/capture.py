@@ -2,9 +2,12 @@
 
 No config is ever timed. The autotuner is interrupted when it starts to benchmark, so there are no made-up timings
 that it, or a subclass, could save.
+
+Answers `best_config` for an autotuner that has timed nothing, in a way that stands for every config that can win.
 """
 
 import contextlib
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,12 +17,62 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
-from shmemdoctor.languages.triton.compat.launcher import functions, tuning
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, config_keywords, grid_of, layers_of
-from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
-from shmemdoctor.languages.triton.winners import Judge, Winners
-from shmemdoctor.tensors.timed import Race, as_won_by, races_in
+from shmemdoctor.analysis.space import bulk_of
+from shmemdoctor.languages.triton import launcher_shims
+from shmemdoctor.languages.triton.driver import StandIn
+from shmemdoctor.languages.triton.launcher_shims import Call, changed_config, config_keywords, grid_of, layers_of
+from shmemdoctor.made_up.timed import Race, as_won_by, races_in
+from shmemdoctor.system.monkeypatches import Monkeypatches
+
+
+class Judge(Protocol):
+    def fits(self, bound: "BoundConfig") -> bool: ...
+
+    def decided_by_timing(self, kernel: str) -> None:
+        """The program does what depends on which of this kernel's configs is the fastest."""
+
+
+class Winners:
+    """They are worked out only if they are asked for, since that must wait for the compiler."""
+
+    def __init__(self, configs: "list[BoundConfig]", judge: Judge) -> None:
+        self._configs, self._judge = configs, judge
+
+    @functools.cached_property
+    def possible(self) -> list[Any]:
+        """The program goes on with the first, which has the largest tiles."""
+        by_bulk = sorted(self._configs, key=_bulk, reverse=True)
+        return [bound.config for bound in by_bulk if self._judge.fits(bound)] or [self._configs[0].config]
+
+    @functools.cached_property
+    def best_config(self) -> Any:
+        """Its numbers carry those of the other winners with them."""
+        configs = self.possible
+        if len(configs) == 1:
+            return configs[0]
+        race = Race(len(configs), functools.partial(self._judge.decided_by_timing, self._configs[0].kernel.name))
+        settings = [config_keywords(config) for config in configs]
+        best = changed_config(
+            configs[0], {name: race.timed([one.get(name) for one in settings]) for name in settings[0]}
+        )
+
+        class Config(type(best)):  # type: ignore[misc]
+            def __eq__(self, other: object) -> bool:
+                return bool(race.agreed([config == other for config in configs]))
+
+            def __hash__(self) -> int:
+                return int(race.agreed([hash(config) for config in configs]))
+
+            def __reduce_ex__(self, protocol: Any) -> Any:
+                return object.__new__, (type(configs[0]),), vars(self)
+
+        best.__class__ = Config
+        return best
+
+
+def _bulk(bound: "BoundConfig") -> int:
+    return bulk_of((*bound.config.kwargs.values(), bound.config.num_stages))
+
 
 _REMEMBERED_TUNINGS = 512
 
@@ -107,7 +160,7 @@ class Capture:
         self._first_with_key: dict[str, Tuned] = {}
 
     def install(self, patches: Monkeypatches) -> None:
-        functions.wrap_run(patches, _for_each_winner(self._run_function))
+        launcher_shims.wrap_run(patches, _for_each_winner(self._run_function))
         patches.wrap_with_subclasses(Heuristics, {"run": _for_each_winner(self._run_layer)})
         hooks = {"run": _for_each_winner(self._run_tuner), "warmup": self._warm_tuner, "_bench": self._bench}
         patches.wrap_with_subclasses(Autotuner, {**hooks, "prune_configs": self._prune})
@@ -176,7 +229,7 @@ class Capture:
 
     def _tune(self, captured: InterceptedCall, call: Call, configs: list[Any]) -> Any:
         """Binds every config, and those that an earlier launch with the same key may have chosen."""
-        tuner, key = call.layer, tuning.tuning_key(call.layer, call.named)
+        tuner, key = call.layer, launcher_shims.tuning_key(call.layer, call.named)
         self._bind(call, configs[0])
         outline = (key, captured.configs[0].kernel.hash, len(configs), captured.configs[0].grid, _outline(call))
         if known := self._tunings.get(outline):
@@ -189,7 +242,7 @@ class Capture:
                 captured.earlier, captured.reused = earlier, self._reused(captured, call, earlier)
             else:
                 self._first_with_key[key] = Tuned(
-                    self._host.here(), kept, (tuner, tuning.key_values(tuner, call.named))
+                    self._host.here(), kept, (tuner, launcher_shims.key_values(tuner, call.named))
                 )
             captured.winners = Winners(kept, self._host)
             self._tunings[outline] = kept[1:], captured.winners

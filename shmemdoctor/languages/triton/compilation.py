@@ -1,27 +1,87 @@
-"""Keys one Triton kernel with one setting for the cache, and compiles it in a disposable process."""
+"""Keys one Triton kernel with one setting for the cache, and compiles it in a disposable process.
+
+Measures the heal of a Triton kernel, in a disposable process, with the code that `run` uses.
+
+Finds the compiler's real reason among the pages of IR that it prints when it fails.
+"""
 
 import functools
 import hashlib
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import triton
 
 from shmemdoctor._version import __version__
 from shmemdoctor.healing import early_stop
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
+from shmemdoctor.healing.remembered import key_of
+from shmemdoctor.healing.room import Room
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
-from shmemdoctor.languages.triton.compat import triton2
-from shmemdoctor.languages.triton.compat.compiler import binaries, buffers, caches, diagnostics, ir_text
-from shmemdoctor.languages.triton.compat.compiler.errors import is_swallowed
-from shmemdoctor.languages.triton.compat.requests import Request
-from shmemdoctor.languages.triton.source.identity import Identity, describe_value, identity_of
-from shmemdoctor.model import Buffer, Footprint, Problem
+from shmemdoctor.languages.triton import buffers, compiler_shims, ir, triton2
+from shmemdoctor.languages.triton.compiler_shims import Request, is_swallowed
+from shmemdoctor.languages.triton.identity import Identity, describe_value, identity_of
+from shmemdoctor.model import Buffer, Choice, Device, Footprint, Problem
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
-build_identity = functools.cache(caches.build_identity)
+_STAGE = "shmemdoctor-stage: "
+_TELLING = re.compile(
+    r"\berror\b ?:|LLVM ERROR|Assertion .* failed|UNREACHABLE|\bfatal\b|what\(\):|Pipeline failed", re.I
+)
+_GENERIC = "Failures have been detected while processing an MLIR pass pipeline"
+_MAX_LINES = 5
+_MAX_WIDTH = 300
+
+
+def mark_stage(stage: str) -> None:
+    """Writes the stage beside the compiler's own output, so that it is known even after an abort."""
+    os.write(2, f"\n{_STAGE}{stage}\n".encode())
+
+
+def describe(error: BaseException) -> str:
+    """Describes the innermost cause, since Triton wraps an error once for each function that it passes through."""
+    position = ""
+    while True:
+        node, source = getattr(error, "node", None), getattr(error, "src", None)
+        if isinstance(source, str) and 0 < getattr(node, "lineno", 0) <= len(lines := source.splitlines()):
+            position = f"\nat: {lines[getattr(node, 'lineno', 0) - 1].strip()}"
+        if error.__cause__ is None:
+            break
+        error = error.__cause__
+    text = str(getattr(error, "error_message", None) or error)
+    kept = [line for line in text.splitlines() if line.strip() and not line.startswith("Repro command")]
+    return f"{type(error).__name__}: {_few(kept)}{position}"
+
+
+def with_reason(problem: Problem, output: str) -> Problem:
+    """Adds the stage, and what the compiler printed about the failure."""
+    lines = output.splitlines()
+    stage = next((line.removeprefix(_STAGE) for line in reversed(lines) if line.startswith(_STAGE)), None)
+    telling = []
+    for number, line in enumerate(lines):
+        if "UNREACHABLE" in line and number:
+            telling.append(lines[number - 1])  # llvm_unreachable prints its message on the line before
+        if failed_pass := re.search(r"Pipeline failed while executing \[?`?(\w+)", line):
+            telling.append(f"in the pass {failed_pass[1]}")
+        elif _TELLING.search(line[:2000]) and _GENERIC not in line and line.strip() not in problem.message:
+            telling.append(line)
+    reason = _few([line for line in dict.fromkeys(telling) if line.strip() and not line.startswith(_STAGE)])
+    return replace(problem, message=f"{problem.message}\n{reason}".strip(), stage=stage)
+
+
+def _few(lines: list[str]) -> str:
+    shortened = (
+        line if len(line) <= _MAX_WIDTH else f"{line[: _MAX_WIDTH // 2]} ... {line[-_MAX_WIDTH // 2 :]}"
+        for line in map(str.strip, lines[:_MAX_LINES])
+    )
+    return "\n".join(shortened)
+
+
+build_identity = functools.cache(compiler_shims.build_identity)
 
 
 class _CodeReady(BaseException):
@@ -46,14 +106,14 @@ class TritonCompilation(Compilation):
         parts = (
             __version__,
             build_identity(),
-            caches.compiler_environment(),
+            compiler_shims.compiler_environment(),
             str(request.target),
             source.digest,
             source.positions,
             request.argument_types,
             describe_value(request.constants),
             describe_value(request.options),
-            run_id if source.volatile or caches.has_custom_pipeline() else "",  # no digest can capture these
+            run_id if source.volatile or compiler_shims.has_custom_pipeline() else "",  # no digest can capture these
         )
         key = hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()
         return cls(request, key, warp_size)
@@ -66,7 +126,7 @@ class TritonCompilation(Compilation):
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         folder, patches = own_folder(scratch), Monkeypatches()
-        diagnostics.mark_stage("frontend")
+        mark_stage("frontend")
         try:
             return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, self.request, goal, self.warp_size)
         except MemoryError:
@@ -75,35 +135,35 @@ class TritonCompilation(Compilation):
             return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
         except Exception as error:
             kind: Literal["rejected", "error"] = "rejected" if is_swallowed(error) else "error"
-            return Footprint(problem=Problem(kind, diagnostics.describe(error)))
+            return Footprint(problem=Problem(kind, describe(error)))
         finally:
             patches.close()
             shutil.rmtree(folder, ignore_errors=True)
 
     def explain(self, problem: Problem, compiler_output: str) -> Problem:
-        return diagnostics.with_reason(problem, compiler_output)
+        return with_reason(problem, compiler_output)
 
 
 def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     multiplied: set[str] = set()
 
     def on_stage(stage: str, module: Any) -> None:
-        diagnostics.mark_stage(stage)
+        mark_stage(stage)
         if goal == "code" and stage == "ttgir":
-            raise _CodeReady(ir_text.without_locations(ir_text.text_of(module)))
+            raise _CodeReady(ir.without_locations(ir.text_of(module)))
         if goal == "map" and stage == "ttgir":
             multiplied.update(buffers.multiplied_types(module))
 
     # A kernel can ask for the target as it is compiled, and a fork must not ask a real driver.
     patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
-    caches.skip_saving_ir(patches)
+    compiler_shims.skip_saving_ir(patches)
     progress = early_stop.Progress(on_stage)
     early_stop.watch_stages(patches, request.target, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
     if goal in ("allocation", "map") and not request.options.get("instrumentation_mode"):
         early_stop.stop_before_lowering(patches, progress)
     try:
-        return binaries.footprint_of(request.compile(), warp_size)
+        return buffers.footprint_of(request.compile(), warp_size)
     except _CodeReady as ready:
         return Footprint(code=str(ready))
     except early_stop.Allocated:
@@ -127,8 +187,8 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     if goal in ("code", "map"):
         return Footprint()
-    shared, cubin = triton2.measure(patches, request.compile, diagnostics.mark_stage, whole=goal == "binary")
-    registers, spills = binaries.nvidia_usage(cubin) if cubin else (None, None)
+    shared, cubin = triton2.measure(patches, request.compile, mark_stage, whole=goal == "binary")
+    registers, spills = buffers.nvidia_usage(cubin) if cubin else (None, None)
     threads = request.options["num_warps"] * warp_size
     return Footprint(shared, None, threads, "binary" if cubin else "allocation", registers, spills)
 
@@ -142,5 +202,53 @@ def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[s
 
 def own_folder(scratch: str) -> str:
     folder = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
-    caches.use_folder(folder)
+    compiler_shims.use_folder(folder)
     return folder
+
+
+_TOO_LONG = 2**17  # a dot of 256×256×256 on four warps, which did not compile in the 600 s that a heal may take
+_NOT_IN_TIME = "its dots get no tensor cores, and are unrolled into more code than compiles within the time for a heal"
+
+
+@dataclass(frozen=True)
+class HealCompilation(Compilation):
+    written: TritonCompilation
+    room: Room
+    prefer: Choice | None
+    is_broken: bool
+    key: str
+
+    only_goal: ClassVar[Goal | None] = "binary"
+    slowness: ClassVar[int] = 5  # it tries each depth, and then compiles a kernel that may be huge to the end
+
+    def pack(self) -> Sequence[object]:
+        return (self, *self.written.pack())
+
+    def measure(self, goal: Goal, scratch: str) -> Footprint:
+        from shmemdoctor.healing import building, kernels, lowering  # Triton 2.x cannot import these
+
+        request, folder = self.written.request, own_folder(scratch)
+        try:
+            with Monkeypatches() as patches:
+                patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
+                program = lowering.Program.of_source(request.source, request.target, request.options)
+                if not self.is_broken and lowering.Lowering(program).unrolled_products() >= _TOO_LONG:
+                    return Footprint(unhealed=_NOT_IN_TIME)
+                built = building.build(program, self.room, self.prefer, is_broken=self.is_broken)
+            kernel = kernels.new_kernel(request.source, request.target, built)
+            return replace(buffers.footprint_of(kernel, self.written.warp_size), heal=built.heal)
+        except lowering.UnhealableError as error:
+            return Footprint(unhealed=str(error))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def healing_of(
+    written: TritonCompilation, device: Device, prefer: Choice | None, *, is_broken: bool = False
+) -> HealCompilation | None:
+    """A kernel that is given as a file of IR has no source to build it from here."""
+    if triton2.IS_ACTIVE or written.request.function is None:
+        return None
+    room = Room.of(written.request.target.arch, device.shared_memory, device.multiprocessors)
+    key = key_of(written.key, room, prefer == "smallest", is_broken)
+    return HealCompilation(written, room, prefer, is_broken, key)

@@ -4,15 +4,15 @@ import contextlib
 import linecache
 from typing import Any
 
-from shmemdoctor.analysis.limits import fits
+from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, padded
-from shmemdoctor.languages.triton.compat.launcher.stand_in import StandIn
-from shmemdoctor.languages.triton.compat.requests import Request
 from shmemdoctor.languages.triton.compilation import TritonCompilation, artifacts_of
+from shmemdoctor.languages.triton.compiler_shims import Request
+from shmemdoctor.languages.triton.driver import StandIn
 from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.languages.triton.launcher_shims import Call, padded
 from shmemdoctor.languages.triton.own_tuning import OwnTuning
 from shmemdoctor.model import Depth, Footprint
 from shmemdoctor.source.sites import user_frame

@@ -10,20 +10,18 @@ import torch
 import triton
 import triton.testing
 
-from shmemdoctor.files.fixes import COMPILED, Entry
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader, Measure
+from shmemdoctor.languages.triton import compiler_shims, loader
 from shmemdoctor.languages.triton.capture import Capture
-from shmemdoctor.languages.triton.compat import requests
-from shmemdoctor.languages.triton.compat.compiler import amd_linker, caches
-from shmemdoctor.languages.triton.compat.launcher import loading
-from shmemdoctor.languages.triton.compat.launcher.driver import install_driver
 from shmemdoctor.languages.triton.compilation import build_identity
-from shmemdoctor.languages.triton.fixes.applying import install_fixes
+from shmemdoctor.languages.triton.driver import install_driver
+from shmemdoctor.languages.triton.fixes import install_fixes
 from shmemdoctor.languages.triton.host import TritonHost
 from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.self_test import store_one
 from shmemdoctor.model import Device
+from shmemdoctor.store.fixes import COMPILED, Entry
+from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _IMPORTED_ON_FIRST_USE = ("compiler.code_generator", "experimental.gluon", "language.extra.cuda.libdevice")
 
@@ -33,9 +31,9 @@ class Triton(Language):
     asserts = ((triton.testing, "assert_close"),)
 
     def prepare(self, scratch: str) -> None:
-        caches.use_folder(os.path.join(scratch, "triton"))
-        caches.skip_build_hash()
-        amd_linker.do_without()
+        compiler_shims.use_folder(os.path.join(scratch, "triton"))
+        compiler_shims.skip_build_hash()
+        compiler_shims.do_without()
 
     def preload(self) -> None:
         build_identity()  # any other process reads Triton's files at its first launch, if it has one
@@ -48,20 +46,20 @@ class Triton(Language):
 
     def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
         host = TritonHost(options, sink)
-        patches.enter_context(requests.intercept(host.stand_in))
+        patches.enter_context(compiler_shims.intercept(host.stand_in))
         Capture(host).install(patches)
 
     def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
         return TritonLoader(options).install(patches)
 
     def execute_as(self, patches: Monkeypatches, device: Device, host: Device) -> None:
-        loading.aim_driver(patches, device)
+        loader.aim_driver(patches, device)
         if device.arch != host.arch:
-            loading.load_all_from_ptx(patches)
+            loader.load_all_from_ptx(patches)
 
     def trivial_kernel(self, options: CaptureOptions) -> Compilation:
         no_sink: Any = None  # a warm-up that nothing captures asks nothing of it
-        with requests.intercept(TritonHost(options, no_sink).stand_in):
+        with compiler_shims.intercept(TritonHost(options, no_sink).stand_in):
             compilation: Compilation = store_one.warmup(torch.float32, grid=(1,)).compilation
         return compilation
 

@@ -1,19 +1,20 @@
-"""Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives."""
+"""Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives.
+
+Decides which values of a Triton launch may be turned, and how far.
+"""
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import triton
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.analysis.dispatch import shape_refusal
-from shmemdoctor.analysis.space import Candidate, Kind, Space
-from shmemdoctor.analysis.speed.work import UnmodelledError, Work
-from shmemdoctor.files.fixes import DIGEST_LENGTH
-from shmemdoctor.files.footprint_cache import FootprintCache
+from shmemdoctor.analysis.estimate import UnmodelledError, Work
+from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
+from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.languages.interface import (
     CapturedLaunch,
     CaptureOptions,
@@ -23,26 +24,78 @@ from shmemdoctor.languages.interface import (
     TestResult,
     TileFacts,
 )
-from shmemdoctor.languages.triton import capture, interpreter
+from shmemdoctor.languages.triton import capture, edits, interpreter, launcher_shims
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
-from shmemdoctor.languages.triton.compat.launcher import tuning
-from shmemdoctor.languages.triton.compat.launcher.dispatching import dispatch_of
-from shmemdoctor.languages.triton.compat.launcher.layers import Call, bound_arguments, descend, grid_of
-from shmemdoctor.languages.triton.compat.target import target_of
-from shmemdoctor.languages.triton.compilation import TritonCompilation
-from shmemdoctor.languages.triton.fixes import edits
-from shmemdoctor.languages.triton.healing import HealCompilation, healing_of
-from shmemdoctor.languages.triton.interpreter.experiment import Experiment
-from shmemdoctor.languages.triton.knobs import knobs_for
-from shmemdoctor.languages.triton.source.identity import identity_of, plain
-from shmemdoctor.languages.triton.source.roles import Roles, roles_of
-from shmemdoctor.languages.triton.structure.facts import facts_of
-from shmemdoctor.languages.triton.structure.grids import GridError
-from shmemdoctor.languages.triton.structure.retiling import Retiling
-from shmemdoctor.languages.triton.workload.counting import work_of
+from shmemdoctor.languages.triton.compilation import HealCompilation, TritonCompilation, healing_of
+from shmemdoctor.languages.triton.compiler_shims import target_of
+from shmemdoctor.languages.triton.identity import identity_of, plain
+from shmemdoctor.languages.triton.interpreter import Experiment
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend, dispatch_of, grid_of
+from shmemdoctor.languages.triton.roles import Roles, roles_of
+from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
+from shmemdoctor.languages.triton.workload import work_of
 from shmemdoctor.model import Cause, Choice, Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
-from shmemdoctor.projects import module_of
+from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.store.fixes import DIGEST_LENGTH
+from shmemdoctor.store.paths import module_of
 from shmemdoctor.tensors.arguments import tensors_of
+
+MIN_TILE = 16  # the least that tl.dot takes on every Triton
+_WARPS = (1, 2, 4, 8)
+
+
+def knobs_for(
+    bases: Sequence[Setting], *, autotuned: Iterable[str], named: Iterable[str], found: Iterable[str], depths: set[str]
+) -> list[Knob]:
+    """Returns the knobs of a launch.
+
+    Tiles only shrink: those `named` by the user, those `found` in the kernel, and the `autotuned` ones, which stay
+    within the range that the author listed. `depths` are the constexprs that give a loop's number of stages.
+    """
+    listed = _integer_values(bases)
+    knobs: dict[str, Knob] = {}
+    for name in found:
+        if name in listed:
+            knobs[name] = Knob(name, "tile", _halvings(listed[name]), declared=False)
+    for name in autotuned:
+        if name in listed and len(listed[name]) > 1:
+            knobs[name] = Knob(name, "tile", _within(listed[name]), declared=False)
+    for name in named:
+        if name in listed:
+            knobs[name] = Knob(name, "tile", _halvings(listed[name], floor=1 if min(listed[name]) < MIN_TILE else None))
+    for name in ("num_stages", *sorted(depths)):
+        if name in listed:
+            knobs[name] = Knob(name, "stages", tuple(range(1, max(listed[name]) + 1)))
+    if "num_warps" in listed:
+        warps = {*_WARPS, *listed["num_warps"], *([16] if max(listed["num_warps"]) >= 8 else [])}
+        knobs["num_warps"] = Knob("num_warps", "warps", tuple(sorted(warps)), may_grow=True)
+    return [knob for knob in knobs.values() if len(knob.values) > 1]
+
+
+def _integer_values(bases: Sequence[Setting]) -> Mapping[str, set[int]]:
+    values: dict[str, set[int]] = {}
+    for base in bases:
+        for name, value in base.items():
+            if type(value) is int and value > 0:
+                values.setdefault(name, set()).add(value)
+    return values
+
+
+def _halvings(listed: set[int], floor: int | None = None) -> tuple[int, ...]:
+    values = set(listed)
+    for value in listed:
+        while value % 2 == 0 and value // 2 >= (floor or MIN_TILE):
+            value //= 2
+            values.add(value)
+    return tuple(sorted(values))
+
+
+def _within(listed: set[int]) -> tuple[int, ...]:
+    if any(value & (value - 1) for value in listed):
+        return tuple(sorted(listed))
+    return _halvings(listed, floor=min(listed))
+
 
 _REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
 _OTHER_WINNER = Cause(
@@ -112,7 +165,9 @@ class TritonLaunch(CapturedLaunch):
         is_unchanged = all(one.reused and one.reused.key == one.tried.key for one in rivals)
         if is_unchanged and not any(shape_refusal(one.dispatch, self._options.device) for one in rivals):
             return None
-        return Inheritance(earlier.site, tuple(tuning.key_names(self.intercepted.tuner)), tuple(differing), rivals)
+        return Inheritance(
+            earlier.site, tuple(launcher_shims.key_names(self.intercepted.tuner)), tuple(differing), rivals
+        )
 
     def overflow_error(self, excess: Excess) -> Exception:
         return overflow_error(excess)
@@ -256,14 +311,14 @@ class TritonLaunch(CapturedLaunch):
         base = self.intercepted.configs[candidate.base].config
         if not (call and base and getattr(tuner, "early_config_prune", None)):
             return False
-        config = tuning.changed_config(base, dict(candidate.changes))
+        config = launcher_shims.changed_config(base, dict(candidate.changes))
         if config.kwargs == base.kwargs:
             return False
         reached = self.call(Candidate(candidate.base))
         positional = dict(zip(tuner.arg_names, call.arguments, strict=False))
         keywords = {name: value for name, value in reached.keywords.items() if name not in base.kwargs}
         try:
-            kept = tuning.early_prune(tuner, [base, config], positional, keywords)
+            kept = launcher_shims.early_prune(tuner, [base, config], positional, keywords)
         except Exception:
             return False
         return not any(other.kwargs == config.kwargs for other in kept)

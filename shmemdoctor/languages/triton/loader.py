@@ -1,4 +1,7 @@
-"""Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits."""
+"""Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits.
+
+Loads and launches a compiled kernel through Triton's real driver.
+"""
 
 import copy
 import functools
@@ -10,19 +13,53 @@ import triton
 from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.analysis.space import Candidate
-from shmemdoctor.files.fixes import COMPILED
-from shmemdoctor.healing.healer import Healer
-from shmemdoctor.healing.policy import Policy
+from shmemdoctor.healing.healer import Healer, Policy
+from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
-from shmemdoctor.hooks.monkeypatches import Monkeypatches
 from shmemdoctor.languages.interface import CaptureOptions
-from shmemdoctor.languages.triton.compat.compiler import caches
-from shmemdoctor.languages.triton.compat.launcher import loading, tuning
+from shmemdoctor.languages.triton import compiler_shims, launcher_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation
-from shmemdoctor.languages.triton.fixes.edits import sizes_of
+from shmemdoctor.languages.triton.compiler_shims import target_of
+from shmemdoctor.languages.triton.edits import sizes_of
 from shmemdoctor.languages.triton.launch import TritonLaunch
-from shmemdoctor.languages.triton.structure.grids import GridError
-from shmemdoctor.model import Fix, Observation
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.model import Device, Fix, Observation
+from shmemdoctor.store.fixes import COMPILED
+from shmemdoctor.system.monkeypatches import Monkeypatches
+
+
+def aim_driver(patches: Monkeypatches, device: Device) -> None:
+    """Triton generates code for `device`, and refuses a kernel that passes its limit."""
+    driver = triton.runtime.driver.active
+    # Fixed even for the card itself: a kernel can ask for the target while a fork compiles it.
+    patches.set(driver, "get_current_target", lambda: target_of(device))
+    if device.local_index is None:
+        real = functools.cache(driver.utils.get_device_properties)
+
+        def properties(_index: int) -> dict[str, Any]:
+            return {**real(0), "max_shared_mem": device.shared_memory, REAL_LIMIT: real(0)["max_shared_mem"]}
+
+        patches.set(driver.utils, "get_device_properties", properties)
+
+
+def load_all_from_ptx(patches: Monkeypatches) -> None:
+    """The driver takes PTX where it takes a binary, and compiles it for the card that it has."""
+
+    def load(initialise: Any, compiled: Any) -> None:
+        if getattr(compiled, "module", None) is None:
+            compiled.kernel = compiled.asm["ptx"].encode()
+        initialise(compiled)
+
+    patches.wrap(triton.compiler.CompiledKernel, "_init_handles", load)
+
+
+def launch_kernel(compiled: Any, call: Call) -> None:
+    function, values = call.layer, list(bound_arguments(call).values())
+    if not hasattr(function, "device_caches"):  # before 3.3 the constexprs are left out
+        values = [value for index, value in enumerate(values) if index not in function.constexprs]
+    compiled[grid_of(call)](*values)
+
 
 HEALER = Healer(Policy(named={COMPILED}), remembers=False)
 """This is `run`'s own healer. It heals Inductor's kernels as they load, and others when it is told to."""
@@ -35,17 +72,17 @@ class TritonLoader:
         self._loadable: dict[str, Any] = {}
 
     def install(self, patches: Monkeypatches) -> "TritonLoader":
-        caches.use_folder(self._folder)
-        loading.aim_driver(patches, self._options.device)
+        compiler_shims.use_folder(self._folder)
+        aim_driver(patches, self._options.device)
         if self._options.host and self._options.host.arch != self._options.device.arch:
-            loading.load_all_from_ptx(patches)
+            load_all_from_ptx(patches)
         HEALER.policy.prefer = self._options.prefer
         hook_loading(patches, HEALER)
         return self
 
     def build(self, compilation: TritonCompilation) -> Any:
         if compilation.key not in self._built:
-            caches.use_folder(self._folder)
+            compiler_shims.use_folder(self._folder)
             self._built[compilation.key] = compilation.request.compile()
         return self._built[compilation.key]
 
@@ -89,8 +126,8 @@ class TritonLoader:
         if call is None:
             return None
         if intercepted.tuner and bound.config:
-            intercepted.tuner.best_config = tuning.changed_config(bound.config, dict(candidate.changes))
-        return functools.partial(loading.launch, self.loadable(launch.kernel(candidate)), call)
+            intercepted.tuner.best_config = launcher_shims.changed_config(bound.config, dict(candidate.changes))
+        return functools.partial(launch_kernel, self.loadable(launch.kernel(candidate)), call)
 
     def milliseconds(self, launcher: Callable[[], None]) -> float:
         return float(triton.testing.do_bench(launcher, warmup=5, rep=20, return_mode="median"))

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shmemdoctor.analysis.limits import excess, fits
 from shmemdoctor.analysis.space import Candidate
+from shmemdoctor.analysis.verdicts import excess, fits
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.made_up.timed import Timing, timer
 from shmemdoctor.model import Problem
-from shmemdoctor.source.catching.handlers import is_caught, is_expected
+from shmemdoctor.source.catching import is_caught, is_expected
 from shmemdoctor.tensors.arguments import tensors_of
-from shmemdoctor.tensors.timers import Timing, timer
 
 Numbers = frozenset[tuple[str, int]]
 

@@ -1,1 +1,0 @@
-"""Estimates how fast a setting is, and finds the fastest that fits."""

@@ -1,0 +1,277 @@
+"""Builds one run from the events of its task.
+
+Builds a run's list of tests from the events of its suite.
+
+Sums up what the sandboxes of a run have thrown away.
+"""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shmemdoctor import protocol
+from shmemdoctor.analysis.causes import with_next_failures
+from shmemdoctor.analysis.merging import merged_notices
+from shmemdoctor.analysis.verdicts import NO_BINARY, run_verdict
+from shmemdoctor.errors import suggestion
+from shmemdoctor.model import Launch, Notice, Problem, Run, Sandbox, SuiteItem
+from shmemdoctor.model.launch import WITHOUT_TRITON
+from shmemdoctor.protocol import (
+    Collected,
+    Contained,
+    Ending,
+    Event,
+    Found,
+    LaunchInProcess,
+    LaunchInTest,
+    SuiteEvent,
+    Task,
+    Thoroughness,
+)
+
+_MOST_LISTED = 100
+
+
+def sandbox_of(starts: Sequence[Contained]) -> Sandbox | None:
+    """The paths in the working folder come first, since they are the likeliest to be the program's results."""
+    if not starts:
+        return None
+    paths = {_shown(Path(path)) for start in starts for path in start.discarded}
+    listed = sorted(paths, key=lambda path: (path.startswith("/"), path.startswith("~"), path))
+    return Sandbox(starts[-1].protection, tuple(listed[:_MOST_LISTED]), len(listed))
+
+
+def _shown(path: Path) -> str:
+    for folder, name in ((Path.cwd(), ""), (Path(os.path.realpath(os.path.expanduser("~"))), "~")):
+        if path.is_relative_to(folder) and folder != folder.parent:
+            return str(name / path.relative_to(folder))
+    return str(path)
+
+
+class SuiteAssembly:
+    """Everything comes out in the order of collection, however the workers shared the tests."""
+
+    def __init__(self) -> None:
+        self._order: dict[str, int] = {}
+        self._ended: dict[str, SuiteItem] = {}
+        self._ties: dict[int, set[LaunchInTest]] = {}
+
+    def take(self, event: SuiteEvent) -> None:
+        if isinstance(event, LaunchInTest):
+            self._ties.setdefault(event.index, set()).add(event)
+            return
+        for test in event.tests if isinstance(event, Collected) else (event.item.id,):
+            self._order.setdefault(test, len(self._order))
+        if not isinstance(event, Collected):
+            self._ended[event.item.id] = event.item
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return len(self._ended), len(self._order)
+
+    def items(self) -> tuple[SuiteItem, ...]:
+        return tuple(self._ended.get(test) or SuiteItem(test, "stopped") for test in self._order)
+
+    def tests_of(self, index: int) -> tuple[str, ...]:
+        return tuple(sorted({tie.test for tie in self._ties.get(index, ()) if tie.test}, key=self._position))
+
+    def only_tries(self, index: int) -> bool:
+        """Tells whether every test that makes the launch is ready for it to overflow, and then runs to its end."""
+        ends = [self._ended[test].end if test in self._ended else None for test in self.tests_of(index)]
+        return index in self._ties and all(tie.tentative for tie in self._ties[index]) and set(ends) <= {"finished"}
+
+    def in_order(self, launches: Sequence[Launch]) -> tuple[Launch, ...]:
+        return tuple(sorted(launches, key=lambda launch: self._position(launch.tests[0]) if launch.tests else -1))
+
+    def gaps(self, known: Sequence[Notice], found: Collection[int]) -> Iterator[Notice]:
+        """Yields a gap for whatever a dead worker took with it."""
+        explained = {test for gap in known for test in gap.tests}
+        if lost := tuple(item.id for item in self.items() if item.end == "stopped" and item.id not in explained):
+            yield Notice("test-stopped", "the test did not run to its end", tests=lost)
+        for index in self._ties.keys() - set(found):
+            yield Notice("tool-fault", "a launch was lost with the process that made it", tests=self.tests_of(index))
+
+    def _position(self, test: str) -> int:
+        return self._order.get(test, len(self._order))
+
+
+_NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
+_NO_LAUNCH = "no kernel of Triton, TileLang, Helion or CuTe DSL was launched"
+_INTERRUPTED = Problem("fault", "the check was interrupted before it was measured")
+
+
+class Assembly:
+    def __init__(self, task: Task, thoroughness: Thoroughness, until_quiet: float | None = None) -> None:
+        self._task, self._thoroughness, self._until_quiet = task, thoroughness, until_quiet
+        self._finished = False
+        self.ending: Ending | None = None
+        self.kernels: set[str] = set()
+        self.last_news, self.read_at = 0.0, ""
+        self._compilations = 0
+        self._no_target: Notice | None = None
+        self._suite = SuiteAssembly()
+        self._gaps: list[Notice] = []
+        self._warnings: list[Notice] = []
+        self._contained: list[protocol.Contained] = []
+        self._earlier: list[Launch] = []
+        """Abandoned rounds found these launches while their values were still right."""
+        self._start_round()
+
+    @property
+    def tests_done(self) -> tuple[int, int]:
+        return self._suite.progress
+
+    def _start_round(self) -> None:
+        self._found: dict[int, Found] = {}
+        self._tried: set[int] = set()
+        self._relied: set[int] = set()
+        self._caught: set[int] = set()
+        self._makers: dict[int, list[LaunchInProcess]] = {}
+        self._survived: set[int] = set()
+        self._is_abandoned = False
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, protocol.Found):
+            if event.index not in self._found:
+                self.kernels.add(event.launch.kernel)
+                self.last_news = time.monotonic()
+            self._found[event.index] = event
+        elif isinstance(event, protocol.LaunchRelied):
+            (self._tried if event.tentative else self._relied).add(event.index)
+            self._survived.update([event.index] if event.survived else [])
+        elif isinstance(event, protocol.LaunchCaught):
+            self._caught.add(event.index)
+        elif isinstance(event, protocol.LaunchInProcess):
+            self._makers.setdefault(event.index, []).append(event)
+        elif isinstance(event, protocol.Stopped):
+            self.ending = event.ending
+        elif isinstance(event, protocol.Contained):
+            self._contained.append(event)
+        elif isinstance(event, protocol.Noticed) and event.kind == "no_target":
+            self._no_target = event.notice
+        elif isinstance(event, protocol.Abandoned):
+            self._is_abandoned, self.read_at = True, event.site
+        elif isinstance(event, protocol.Noticed) and not self._is_abandoned:
+            (self._gaps if event.kind == "gap" else self._warnings).append(event.notice)
+        elif isinstance(event, protocol.Compiled):
+            self._compilations += event.count
+        elif isinstance(event, protocol.Restarted):
+            relied = [self._launch(index) for index in self._in_order() if not self._is_tentative(index)]
+            self._earlier, self.ending = _merged(self._earlier, relied), None
+            self._start_round()
+        elif isinstance(event, protocol.Finished):
+            self._finished = True
+        elif isinstance(event, protocol.SuiteEvent):
+            self._suite.take(event)
+
+    def run(self, triton: str, last_words: str, *, is_interrupted: bool = False) -> Run:
+        is_cut_off = is_interrupted and not self._finished
+        gaps, warnings = list(self._gaps), list(self._warnings)
+        launches = []
+        for index in self._in_order():
+            launch = self._launch(index, _INTERRUPTED if is_cut_off else _NEVER_MEASURED)
+            if self._was_only_tried(index):
+                warnings.append(_fallback_notice(launch, self._suite.tests_of(index)))
+            else:
+                launches.append(replace(launch, tests=self._suite.tests_of(index)))
+        launches = _merged(self._earlier, launches)
+        if not self._task.diagnoses and any(launch.verdict == "fails" for launch in launches):
+            launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
+        gaps += self._suite.gaps(gaps, self._found)
+        constexprs = {name for launch in launches for name in (*launch.constants, *launch.configs[0].setting)}
+        for name in self._task.tune if launches else ():
+            if name not in constexprs:
+                message = f"no launched kernel has a constexpr named {name} to tune{suggestion(name, constexprs)}"
+                warnings.append(Notice("unknown-knob", message))
+        if self._no_target and not (launches and all(launch.language in WITHOUT_TRITON for launch in launches)):
+            gaps, warnings, launches = [self._no_target], [], []
+        tritons = sorted({one.triton for makers in self._makers.values() for one in makers if one.triton})
+        if tritons[1:]:
+            message = f"its processes use Triton {' and '.join(tritons)}, and a report is for one Triton"
+            gaps.append(
+                Notice("child-process", message, advice="check each environment's work by a command of its own")
+            )
+        if is_cut_off or self.ending == "interrupted":
+            gaps.append(Notice("interrupted", "the check was interrupted, so this is only what it had found by then"))
+        elif not self._finished:
+            gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
+        if not launches and not gaps:
+            noun = self._task.program.kind if self._task.program.kind in ("command", "notebook") else "script"
+            what = (
+                "tests are selected, and call their" if self._task.program.kind == "suite" else f"the {noun} calls its"
+            )
+            advice = f"make sure that {what} kernels on device='cuda'"
+            gaps.append(Notice("no-launch", _NO_LAUNCH, advice=advice))
+        executed = any(found.launch.observed for found in self._found.values())
+        return Run(
+            subject=self._task.subject,
+            device=self._task.device,
+            triton=tritons[0] if tritons else triton,
+            verdict=run_verdict(launches, gaps),
+            executed=executed,
+            executed_on=self._task.host.name if executed and self._task.host else None,
+            exhaustive=self._thoroughness in ("default", "confirm"),
+            gaps=merged_notices(gaps),
+            warnings=merged_notices(warnings),
+            launches=self._suite.in_order(launches)
+            if self._task.program.kind == "suite"
+            else with_next_failures(launches),
+            tests=self._suite.items(),
+            compilations=self._compilations,
+            stopped_when_quiet=self._until_quiet if self.ending == "quiet" else None,
+            sandbox=sandbox_of(self._contained),
+        )
+
+    def _in_order(self) -> list[int]:
+        """Ranks launch side by side, so each rank's own order is the one that holds from run to run."""
+
+        def place(index: int) -> tuple[int, int]:
+            return min(
+                ((one.rank, one.ordinal) for one in self._makers.get(index, ()) if one.rank is not None),
+                default=(-1, index),
+            )
+
+        return sorted(self._found, key=lambda index: (place(index), index))
+
+    def _launch(self, index: int, unless_measured: Problem = _NEVER_MEASURED) -> Launch:
+        launch = self._judged(index)
+        ranks = {one.rank for one in self._makers.get(index, ()) if one.rank is not None}
+        problem = launch.problem or (unless_measured if launch.verdict == "incomplete" else None)
+        return replace(launch, ranks=tuple(sorted(ranks)), problem=problem)
+
+    def _judged(self, index: int) -> Launch:
+        found = self._found[index]
+        if not (index in self._caught and found.launch.heal):
+            return found.launch
+        return replace(found.as_written or found.launch, heal=replace(found.launch.heal, is_caught=True))
+
+    def _is_tentative(self, index: int) -> bool:
+        return index in self._tried and index not in self._relied
+
+    def _was_only_tried(self, index: int) -> bool:
+        """Tells whether the script tried a setting that overflows, and then launched the kernel with one that fits."""
+        tried = self._judged(index)
+        if index in self._survived and index not in self._relied:
+            return tried.verdict in ("fails", "broken")
+        if self._task.program.kind == "suite":
+            return tried.verdict == "fails" and self._suite.only_tries(index)
+        if tried.verdict != "fails" or not self._is_tentative(index):
+            return False
+        return any(
+            found.launch.definition == tried.definition and self._judged(other).verdict == "fits"
+            for other, found in self._found.items()
+            if not self._is_tentative(other) and (other > index or other in self._tried)
+        )
+
+
+def _merged(earlier: list[Launch], later: list[Launch]) -> list[Launch]:
+    repeated = {(launch.outline, launch.remedy) for launch in later}
+    return [*(launch for launch in earlier if (launch.outline, launch.remedy) not in repeated), *later]
+
+
+def _fallback_notice(launch: Launch, tests: tuple[str, ...]) -> Notice:
+    needs = f"{launch.kernel} needs {launch.required} against {launch.available} here"
+    why = "the code expects that" if tests else "the script only tries that setting and uses another"
+    return Notice("handled-overflow", f"{needs}, but {why}", launch.site, tests=tests)

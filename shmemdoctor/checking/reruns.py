@@ -1,0 +1,335 @@
+"""Confirms the fixes for kernels of `torch.compile`, by compiling the program again with their options.
+
+Writes a patch, once the patched program has been checked on every device.
+
+Finds one setting for all devices. Libraries branch on the GPU, so each confirms it in a run of its own.
+
+Makes a knob that is ruled out at one launch count as ruled out at every launch of that kernel, on every device.
+"""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from shmemdoctor.analysis.merging import distinct, merged, needs_change
+from shmemdoctor.analysis.ranking import with_recommendation
+from shmemdoctor.checking.packages import Toolchain
+from shmemdoctor.checking.progress import Progress, Quiet
+from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
+from shmemdoctor.patching.dispatch import passed_by
+from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
+from shmemdoctor.protocol import Task, Trial
+from shmemdoctor.store.files import write_bytes
+
+_MAX_TRIES = 4
+_Call = tuple[Literal["kernel_options", "options"], str]
+_CUTS_SHORT = ("torch-compile", "script-died", "timeout", "tool-fault")
+
+
+def with_pastes_confirmed(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
+    trials = [_Trial(task, run) for task, run in zip(tasks, runs, strict=True)]
+    for _ in range(_MAX_TRIES if effort.thoroughness in ("default", "confirm") else 0):
+        if not (asked := [trial for trial in trials if trial.task.diagnoses and trial.has_news()]):
+            break
+        again = [replace(trial.task, pastes=trial.pastes(), host=None, finds_heal=False) for trial in asked]
+        for trial, run in zip(asked, run_tasks(again, effort, Quiet(progress, "the script with its fix")), strict=True):
+            trial.last = run
+    return [trial.conclusion() for trial in trials]
+
+
+def without_unconfirmed(runs: Sequence[Run]) -> list[Run]:
+    return [
+        replace(run, launches=tuple(_withdrawn(launch, "was not confirmed") for launch in run.launches)) for run in runs
+    ]
+
+
+class _Trial:
+    """Holds the options that are being tried for one run. One call gets one set, whatever kernels it makes."""
+
+    def __init__(self, task: Task, run: Run) -> None:
+        self.task, self._first, self.last = task, run, run
+        self._chosen: dict[_Call, Setting] = {}
+        self._tried: dict[_Call, list[Setting]] = {}
+        self._aims: dict[_Call, tuple[str, int | None]] = {}
+
+    def pastes(self) -> tuple[Paste, ...]:
+        return tuple(Paste(*call, values) for call, values in self._chosen.items())
+
+    def has_news(self) -> bool:
+        """Adds what the kernels that still fail ask for, and tells whether that is anything."""
+        before, suggested = dict(self._chosen), set[_Call]()
+        for launch in (launch for launch in self.last.launches if launch.verdict in ("fails", "broken")):
+            for call in _calls_of(launch):
+                if launch.closest and launch.closest.recipe:
+                    self._chosen[call] = merged([self._chosen.get(call, {}), launch.closest.recipe.config])
+                elif call not in suggested and self._suggest(call, launch):
+                    suggested.add(call)
+        return self._chosen != before
+
+    def _suggest(self, call: _Call, launch: Launch) -> bool:
+        tried, chosen = self._tried.setdefault(call, []), self._chosen.get(call, {})
+        values = next((one.config for one in _suggestions(launch) if one.config not in tried), None)
+        if values is None:
+            return False
+        if self._aims.get(call) == (launch.kernel, launch.required):  # the last one had no effect
+            chosen = {name: value for name, value in chosen.items() if name not in tried[-1]}
+        self._chosen[call], self._aims[call] = {**chosen, **values}, (launch.kernel, launch.required)
+        tried.append(values)
+        return True
+
+    def conclusion(self) -> Run:
+        return replace(self._first, launches=tuple(map(self._concluded, self._first.launches)))
+
+    def _concluded(self, launch: Launch) -> Launch:
+        calls = _calls_of(launch)
+        if launch.verdict not in ("fails", "broken") or not calls or not all(call in self._chosen for call in calls):
+            return _withdrawn(launch, "was not confirmed")
+        related = [other for other in self.last.launches if set(calls) & set(_calls_of(other))]
+        if obstacle := self._obstacle(related, is_needed=calls[0][0] == "kernel_options"):
+            return _withdrawn(launch, f"is not confirmed: with it in the script, {obstacle}")
+        values = merged(self._chosen[call] for call in calls)
+        shared = max((other.required or 0 for other in related), default=0)
+        fix = launch.closest or Fix(
+            values, shared, "compiled", listed=True, basis="option", recipe=_suggestions(launch)[0]
+        )
+        own = launch.generated.options if launch.generated else {}
+        pastes = tuple(Paste(*call, {**own, **self._chosen[call]}) for call in calls)
+        edits = tuple(Edit(paste.site, _edit_text(paste, has_own=bool(own))) for paste in pastes)
+        fix = replace(fix, pastes=pastes, edits=edits, recipe=fix.recipe and replace(fix.recipe, config=values))
+        smallest = launch.smallest and replace(launch.smallest, recipe=None)
+        return replace(_without_suggestions(launch), closest=fix, smallest=smallest)
+
+    def _obstacle(self, related: Sequence[Launch], *, is_needed: bool) -> str | None:
+        """An option of Inductor may leave no kernel at all, where flex attention must still be seen."""
+        known = {gap.message for gap in self._first.gaps}
+        if gap := next((one for one in self.last.gaps if one.code in _CUTS_SHORT and one.message not in known), None):
+            return gap.message
+        if failing := next((launch for launch in related if launch.verdict != "fits"), None):
+            return f"{failing.kernel} does not fit"
+        return "flex attention was not reached" if is_needed and not related else None
+
+
+def _calls_of(launch: Launch) -> list[_Call]:
+    """A hand-written kernel is changed at its own launch, and its setting is compiled as any other's."""
+    if launch.generated is None or launch.generated.kind == "hand_written":
+        return []
+    if launch.generated.kind == "flex_attention":
+        return [("kernel_options", line) for line in launch.generated.lines]
+    return [("options", launch.site)]
+
+
+def _suggestions(launch: Launch) -> tuple[Recipe, ...]:
+    return launch.generated.suggestions if launch.generated else ()
+
+
+def _without_suggestions(launch: Launch) -> Launch:
+    return replace(launch, generated=launch.generated and replace(launch.generated, suggestions=()))
+
+
+def _withdrawn(launch: Launch, reason: str) -> Launch:
+    launch, fix = _without_suggestions(launch), launch.closest
+    if fix is None or fix.pastes or not _calls_of(launch):
+        return launch
+    refusal = Refusal(fix.setting, fix.changed_from, fix.shared, reason)
+    return replace(launch, closest=None, smallest=None, recommended=None, unproven=(*launch.unproven, refusal))
+
+
+def _edit_text(paste: Paste, *, has_own: bool) -> str:
+    if paste.keyword == "kernel_options":
+        return f"pass {paste}"
+    return f"compile this function with {paste}{', in place of its mode or options' * has_own}"
+
+
+def write_patch(
+    path: Path,
+    tasks: Sequence[Task],
+    runs: Sequence[Run],
+    effort: Effort,
+    toolchains: Sequence[Toolchain],
+    progress: Progress,
+) -> Patch:
+    """`runs` are those of `tasks`, with each Triton in turn."""
+    working = Path.cwd().resolve()
+    drafts, left = drafts_for(runs, working)
+    roots = Counter(root_of(file.path, working) for draft in drafts for file in draft.edits)
+    root = working if working in roots else max(roots, key=roots.__getitem__, default=working)
+    elsewhere = f"it lies outside {root}, and a patch is applied in one folder: apply this one, and write another"
+    objections = [elsewhere * any(root_of(file.path, working) != root for file in one.edits) for one in drafts]
+    while True:
+        left += [draft.refused(reason) for draft, reason in zip(drafts, objections, strict=True) if reason]
+        if not (drafts := [draft for draft, reason in zip(drafts, objections, strict=True) if not reason]):
+            return Patch(str(path), "", (), tuple(left))
+        patched = _runs_with(drafts, tasks, effort, toolchains, Quiet(progress, "the patched code"))
+        objections = _objections(drafts, list(zip(runs, patched, strict=True)))
+        if not any(objections):
+            break
+    edited = edited_files(drafts).items()
+    write_bytes(path, b"".join(file.diff(data, file.path.relative_to(root).as_posix()) for file, data in edited))
+    place = (str(path), "") if root == working else (str(path.resolve()), str(root))
+    return Patch(*place, tuple(one.kernel for one in drafts), tuple(left))
+
+
+def _runs_with(
+    drafts: Sequence[Draft], tasks: Sequence[Task], effort: Effort, toolchains: Sequence[Toolchain], progress: Progress
+) -> list[Run]:
+    with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as overlay:
+        for file, data in edited_files(drafts).items():
+            (copy := Path(f"{overlay}{file.path}")).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(data)
+        again = [replace(task, overlay=overlay, host=None, finds_fastest=False, finds_heal=False) for task in tasks]
+        efforts = (replace(effort, paths=(*toolchain.paths, *effort.paths)) for toolchain in toolchains)
+        return [run for own in efforts for run in run_tasks(again, own, progress)]
+
+
+def _objections(drafts: Sequence[Draft], pairs: Sequence[tuple[Run, Run]]) -> list[str]:
+    """Returns for each draft what the patched program has shown against it, or an empty text."""
+    for before, after in pairs:
+        known = Counter(gap.code for gap in before.gaps)
+        if code := next(iter(Counter(gap.code for gap in after.gaps) - known), None):
+            message = next(gap.message for gap in after.gaps if gap.code == code)
+            return [f"the patched program could not be checked on {before.device.name}: {message}"] * len(drafts)
+    return [next(filter(None, (_objection(draft, *pair) for pair in pairs)), "") for draft in drafts]
+
+
+def _objection(draft: Draft, before: Run, after: Run) -> str:
+    old, new = ([one for one in run.launches if one.kernel == draft.kernel] for run in (before, after))
+    hopeless = sum(one.verdict != "fits" and not (one.fix and needs_change(one)) for one in old)
+    if sum(one.verdict != "fits" for one in new) > hopeless or (old and not new):
+        return f"with the edit it was not seen to fit {before.device.name}"
+    chosen = [one.launch for one in draft.chosen if one.device == before.device and any(one.launch is o for o in old)]
+    if not all(any(_is_as_fixed(launch, other) for other in new) for launch in chosen):
+        return f"with the edit it does not get the setting and the grid that were found for {before.device.name}"
+    is_untouched = not any(one.device == before.device for one in draft.failing)
+    if is_untouched and draft.sites and not _settings(old) <= _settings(new):
+        return f"the edit would change its setting on {before.device.name}, where it fits"
+    return ""
+
+
+def _settings(launches: Sequence[Launch]) -> set[str]:
+    return {repr(config.setting) for launch in launches for config in launch.configs}
+
+
+def _is_as_fixed(launch: Launch, patched: Launch) -> bool:
+    assert launch.fix is not None and launch.fix.wiring is not None
+    wiring, has = launch.fix.wiring, {**patched.constants, **patched.configs[0].setting}
+    is_regridded = any(turn.axes for turn in wiring.turns) and not launch.autotuned
+    return passed_by(launch.fix).items() <= has.items() and (patched.grid == wiring.grid or not is_regridded)
+
+
+def with_vetoes_shared(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
+    """Launches are examined side by side, so a run whose fix turns such a knob is made again, knowing of it."""
+    runs, vetoes = list(runs), vetoes_in(runs)
+    again = [n for n, run in enumerate(runs) if not tasks[n].host and _withdrawn_vetoes(run, vetoes) != run]
+    if again:
+        informed = [replace(tasks[n], vetoes=(*tasks[n].vetoes, *vetoes)) for n in again]
+        for number, run in zip(
+            again, run_tasks(informed, effort, Quiet(progress, "fixes that no launch rules out")), strict=True
+        ):
+            runs[number] = run
+    return without_vetoed(runs, vetoes)
+
+
+def without_vetoed(runs: Sequence[Run], others: Sequence[Veto] = ()) -> list[Run]:
+    vetoes = (*others, *vetoes_in(runs))
+    return [_withdrawn_vetoes(run, vetoes) for run in runs]
+
+
+def vetoes_in(runs: Sequence[Run]) -> tuple[Veto, ...]:
+    return tuple(dict.fromkeys(veto for run in runs for launch in run.launches for veto in launch.vetoes))
+
+
+def _withdrawn_vetoes(run: Run, vetoes: Sequence[Veto]) -> Run:
+    return replace(run, launches=tuple(_without_vetoed_fixes(launch, vetoes) for launch in run.launches))
+
+
+def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
+    def refusal(fix: Fix | None) -> Refusal | None:
+        if fix is None or fix.recipe is None:
+            return None
+        kernel = fix.recipe.kernel, fix.recipe.source
+        own = (veto for veto in vetoes if (veto.kernel, veto.source) == kernel)
+        veto = next((veto for veto in own if veto.knob in fix.changed_from), None)
+        if veto is None:
+            return None
+        return Refusal(fix.setting, fix.changed_from, fix.shared, f"{veto.reason}, at another launch")
+
+    refusals = [refusal(fix) for fix in (launch.closest, launch.smallest, launch.fastest)]
+    if not any(refusals):
+        return launch
+    fastest = None if refusals[2] else launch.fastest
+    kept = [fix for fix in (launch.closest, launch.smallest, fastest) if fix and not refusal(fix)]
+    closest = next(iter(kept), None)
+    if closest is not launch.closest:  # with which the fastest was compared
+        fastest = None
+    rejected = (*launch.rejected, *distinct([one for one in refusals if one]))
+    launch = replace(launch, closest=closest, smallest=closest if refusals[1] else launch.smallest, rejected=rejected)
+    launch = replace(launch, fastest=fastest, shortlist=())
+    return with_recommendation(launch, launch.recommended)
+
+
+_PORTABILITY_MAX_TRIES = 3
+_Place = tuple[str, str, int]
+
+
+def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Portable]:
+    """This is for one program, and `runs` are those of `tasks`."""
+    launches = [dict(_by_place(run)) for run in runs]
+    hosts = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
+    options = {
+        place: _options([launches[i][place] for i in indices]) for place, indices in hosts.items() if len(indices) > 1
+    }
+    options = {place: settings for place, settings in options.items() if settings}
+    subject = runs[0].subject, runs[0].triton
+    found = {place: Portable(*subject, *place[:2], None, {}, number=place[2]) for place in options}
+    for attempt in range(_PORTABILITY_MAX_TRIES):
+        trials = {
+            place: own[attempt] for place, own in options.items() if attempt < len(own) and not found[place].setting
+        }
+        asked = {index: task for index, task in enumerate(tasks) if any(index in hosts[place] for place in trials)}
+        if not asked:
+            break
+        wanted = {index: tuple(_trials(launches[index], trials)) for index in asked}
+        answers = run_tasks(
+            [replace(task, trials=wanted[index], host=None, vetoes=vetoes_in(runs)) for index, task in asked.items()],
+            effort,
+            Quiet(progress, "one setting for all devices"),
+        )
+        confirmed = {index: dict(_by_place(run)) for index, run in zip(asked, answers, strict=True)}
+        for place, setting in trials.items():
+            tried = {runs[i].device.name: confirmed[i].get(place) for i in hosts[place]}
+            fixes = {name: launch.closest for name, launch in tried.items() if launch and launch.closest}
+            if len(fixes) == len(tried):
+                shared = {name: fix.shared for name, fix in fixes.items()}
+                interpreted = all(fix.evidence != "compiled" for fix in fixes.values())
+                found[place] = replace(
+                    found[place], setting=setting, shared=shared, evidence="interpreted" if interpreted else "compiled"
+                )
+    return list(found.values())
+
+
+def _trials(launches: dict[_Place, Launch], settings: dict[_Place, Setting]) -> Iterator[Trial]:
+    seen: Counter[str] = Counter()
+    for place, launch in launches.items():
+        if place in settings:
+            yield Trial(launch.outline, seen[launch.outline], settings[place])
+        seen[launch.outline] += 1
+
+
+def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    for launch in (launch for launch in run.launches if not launch.generated):  # their options are per device
+        yield (launch.kernel, launch.site, seen[launch.kernel, launch.site]), launch
+        seen[launch.kernel, launch.site] += 1
+
+
+def _options(launches: Sequence[Launch]) -> list[Setting]:
+    """Returns the recommendations, that of the tightest device first, and last the smallest setting."""
+    tightest = sorted(launches, key=lambda launch: (launch.available, launch.fix.shared if launch.fix else 0))
+    fixes = [*[launch.fix for launch in tightest if launch.fix][:1], *(launch.closest for launch in tightest)]
+    recommended = distinct([fix.setting for fix in fixes if fix])
+    smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
+    return list(distinct([*recommended[: _PORTABILITY_MAX_TRIES - 1], *smallest]))

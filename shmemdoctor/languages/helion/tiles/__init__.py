@@ -1,1 +1,0 @@
-"""Finds the block sizes on which a kernel's result may depend."""

@@ -1,1 +1,0 @@
-"""Changes what Inductor generates, by the options that torch offers."""

@@ -1,1 +1,0 @@
-"""Holds shims over Triton's compiler: stopping it early, and reading what it has made."""

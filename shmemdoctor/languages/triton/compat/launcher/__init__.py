@@ -1,1 +1,0 @@
-"""Holds shims over Triton's launcher: JIT functions, autotuners, heuristics and the driver."""

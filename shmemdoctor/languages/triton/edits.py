@@ -1,0 +1,109 @@
+"""Writes a fix down, as an edit for the kernel's author and as a recipe for those who only use the library."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from shmemdoctor.languages.triton.compiler_shims import Request
+from shmemdoctor.languages.triton.identity import describe_value, identity_of, plain, specialization_of
+from shmemdoctor.languages.triton.launcher_shims import (
+    Call,
+    bound_arguments,
+    config_keywords,
+    descend,
+    grid_follows,
+    grid_of,
+    layers_of,
+    origin_of,
+)
+from shmemdoctor.languages.triton.roles import Roles, roles_of
+from shmemdoctor.languages.triton.tiles.retiling import Retiling
+from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
+from shmemdoctor.store.fixes import DIGEST_LENGTH, digest_of
+from shmemdoctor.tensors.arguments import map_tensors, tensors_of
+from shmemdoctor.tensors.marks import storage_of
+
+
+def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: tuple[int, ...]) -> Wiring:
+    axes = {}
+    for step in retiling.steps if call else ():
+        assert call is not None
+        counting, original = () if step.cover and step.cover.is_persistent else step.axes, descend(call, config, {})
+        axes[step.name] = tuple(one for one in counting if not grid_follows(original, step.name, slice(one, one + 1)))
+    origins = {name: origin_of(call, config, name) if call else "call" for name in fix.changed_from}
+    roles, tensors = (roles_of(layers_of(call.layer)[-1]), call.named) if call else (Roles(), {})
+    written, read = (
+        {id(storage_of(one)) for one in tensors_of(map(tensors.get, names))} for names in (roles.written, roles.read)
+    )
+    return Wiring(
+        is_in_place=bool(written & read) or roles.follows_addresses,
+        turns=tuple(Turn(name, origin, axes.get(name, ())) for name, origin in origins.items()),
+        grid=grid,
+        pre_hook=getattr(config.pre_hook, "__name__", "") if config and config.pre_hook else None,
+        absent=tuple(name for name, value in (call.named if call else {}).items() if value is None),
+    )
+
+
+def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator[Edit]:
+    changes, was = {name: fix.setting[name] for name in fix.changed_from}, fix.changed_from
+    assert fix.wiring is not None
+    origins = {turn.knob: turn.origin for turn in fix.wiring.turns}
+    definition = launch.definition or launch.site
+    if launch.verdict == "broken" and config is not None:
+        crashing = next((one.setting for one in launch.configs if one.problem and one.problem == launch.problem), {})
+        words = " ".join(f"{name}={value}" for name, value in crashing.items())
+        yield Edit(definition, f"remove the config {words}, and any other that crashes the compiler")
+    if "config" in origins.values():
+        tiles = ", ".join(f'"{name}": {changes.get(name, value)!r}' for name, value in config.kwargs.items())
+        options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
+        shown = [f"{k}={v!r}" for k, v in options.items() if k not in config.kwargs and (k, v) != ("num_ctas", 1)]
+        if (name := fix.wiring.pre_hook) is not None:
+            shown.append(f"pre_hook={name if name.isidentifier() else 'the_same_pre_hook'}")
+        yield Edit(definition, f"add triton.Config({{{tiles}}}, {', '.join(shown)})")
+    for name in (name for name, origin in origins.items() if origin == "heuristic"):
+        yield Edit(definition, f"make the heuristic for {name} give {changes[name]} here, not {was[name]}")
+    if passed := [f"{name}={changes[name]}" for name, origin in origins.items() if origin == "call"]:
+        yield Edit(launch.site, f"pass {', '.join(passed)}")
+    for step in retiling.steps:
+        for axis in (axis for turn in fix.wiring.turns if turn.knob == step.name for axis in turn.axes):
+            yield Edit(
+                launch.site, f"compute axis {axis} of the grid for tiles of {changes[step.name]}, not {was[step.name]}"
+            )
+        if step.objection and fix.basis == "unchecked":
+            yield Edit(
+                launch.site, f"change {step.name} where the host sets it, so that all code that shares it follows"
+            )
+
+
+def recipe(
+    call: Call, config: Any, fix: Fix, launch: Launch, retiling: Retiling, original: Request, changed: Request
+) -> Recipe:
+    function, is_general = original.function, fix.basis in ("schedule", "code", "code_and_test")
+    constexprs = {function.arg_names[index] for index in function.constexprs} - fix.changed_from.keys()
+    chosen = config_keywords(config) if config else {}
+    return Recipe(
+        kernel=function.__name__,
+        file=os.path.basename(function.fn.__code__.co_filename),
+        source=identity_of(function).digest[:DIGEST_LENGTH],
+        specialization=specialization_of(changed)[:DIGEST_LENGTH],
+        original=specialization_of(original)[:DIGEST_LENGTH],
+        layers=len(layers_of(call.layer)) - 1,
+        change={name: fix.setting[name] for name in fix.changed_from},
+        was=fix.changed_from,
+        when={k: value for k, value in call.named.items() if k in constexprs and type(value) in (int, bool, str)},
+        config={name: plain(value) for name, value in chosen.items() if value is not None},
+        reach="kernel" if is_general else "sizes",
+        sizes="" if is_general else sizes_of(descend(call, config, {})),
+        dtypes=original.dtypes,
+        tested=tuple(sorted(retiling.doubts)) if fix.basis == "code_and_test" else (),
+        crashes=launch.verdict == "broken",
+    )
+
+
+def sizes_of(call: Call) -> str:
+    """Returns a digest of the scalars, the shapes and the grid of a call to the JIT function."""
+    outline = map_tensors(
+        tuple(bound_arguments(call).values()), lambda tensor: f"{tuple(tensor.shape)}{tensor.stride()}"
+    )
+    grid = None if call.keywords.get("warmup") else grid_of(call)
+    return digest_of(f"{describe_value(outline)} {grid}")

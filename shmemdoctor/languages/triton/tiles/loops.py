@@ -1,0 +1,187 @@
+"""Reads a loop: which variables step along with it, and whether the others combine its tiles as if they were one."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, TILE_SIZE, Atom, Partial, Poly
+from shmemdoctor.languages.triton.tiles.reading import Axis, Loop, Reading, Value
+
+Variables = dict[str, Any]
+Slot = tuple[Any, ...]
+"""A slot is a variable's name, followed by the path to one value inside it if it holds a tuple."""
+
+
+class LoopReader:
+    """Reads the body three times: to find the steps, to find the shapes of what is carried, and for good."""
+
+    def __init__(
+        self,
+        reading: Reading,
+        loop: Loop,
+        before: Variables,
+        assigned: Collection[str],
+        body: Callable[[Variables], Variables],
+    ) -> None:
+        self._reading, self._loop, self._before, self._body = reading, loop, before, body
+        self._first = {
+            slot: reading.lift(value)
+            for name in assigned
+            if name in before
+            for slot, value in _slots((name,), before[name])
+        }
+        self._steps: dict[Slot, Value] = {}
+
+    def read(self) -> Variables:
+        """Returns the variables as they are after the loop."""
+        reading, loop = self._reading, self._loop
+        reading.keep(reading.loops, loop)
+        reading.counters.append(loop.counter)
+        with reading.trial():
+            self._find_steps()
+            carried = self._carried({})
+            shapes = self._run(carried)
+        carried = self._carried(shapes)
+        last = self._run(carried)
+        reading.counters.pop()
+        reading.place = loop.place
+        last = {slot: reading.settled(last[slot]) for slot in carried}
+        if loop.counter in reading.tried_indexes:
+            _Merging(
+                reading, loop.counter, {slot: value.poly.atoms[0] for slot, value in carried.items()}, last
+            ).check()
+        ends = {slot: self._after(last[slot], carried[slot]) for slot in carried}
+        return _filled(self._before, {**ends, **self._stepped(loop.end, is_end=True)})
+
+    def _run(self, carried: dict[Slot, Value]) -> dict[Slot, Value]:
+        after = self._body(_filled(self._before, {**self._stepped(variable_of(self._loop)), **carried}))
+        found = dict(pair for name in {slot[0] for slot in self._first} for pair in _slots((name,), after[name]))
+        return {slot: self._reading.lift(found[slot]) for slot in self._first}
+
+    def _find_steps(self) -> None:
+        self._first = {slot: value for slot, value in self._first.items() if "block_shape" not in slot}
+        born = Atom("data").serial
+        marks = {slot: Value(Poly.of(Atom("data")), value.axes) for slot, value in self._first.items()}
+        for slot, last in self._run(marks).items():
+            step = last.poly - marks[slot].poly
+            is_new = (atom.kind == "data" and atom.serial > born for atom in step.leaves)
+            if not any(is_new) and self._loop.counter not in step.origins:
+                self._steps[slot] = Value(step, last.axes)
+
+    def _stepped(self, reached: Poly, *, is_end: bool = False) -> dict[Slot, Value]:
+        reading, loop, values = self._reading, self._loop, {}
+        distance = reached - loop.start
+        is_exact = not is_end or all(distance.is_multiple(loop.step, tile) for tile in (reading.old, reading.new))
+        for slot, step in self._steps.items():
+            rate = step.poly.divided_by(loop.step) if is_exact else None
+            trips = reading.named("cdiv", None, distance, loop.step)
+            moved = step.poly * trips if rate is None else rate * distance
+            values[slot] = Value(self._first[slot].poly + moved, self._first[slot].axes or step.axes)
+        return values
+
+    def _carried(self, last: dict[Slot, Value]) -> dict[Slot, Value]:
+        """Returns what stands, at the start of a trip, for each variable that does not simply step."""
+        carried, counter = {}, self._loop.counter
+        for slot in (slot for slot in self._first if slot not in self._steps):
+            with self._reading.trial():
+                later = self._reading.settled(last.get(slot, self._first[slot]))
+            first = self._reading.settled(self._first[slot])
+            partials = {one for one in first.poly.partials | later.poly.partials if one.over is not counter}
+            if counter in later.indexes or any(one.over is counter for one in later.poly.partials):
+                partials.add(Partial(counter, "running"))
+            atom = Atom("data", "carried", (first.poly, later.poly), frozenset(partials))
+            carried[slot] = Value(Poly.of(atom), self._reading.broadcast(first.axes, later.axes))
+        return carried
+
+    def _counts_trips(self, last: Value, old: Atom) -> bool:
+        """Tells whether a trip changes the variable even where a mask on the tile's positions leaves nothing to do."""
+        if self._loop.counter in self._reading.tried_indexes:  # `_Merging` has judged it
+            return False
+        if old not in last.poly.origins:
+            return self._loop.counter in last.poly.origins
+        changes = (term for term, weight in last.poly.terms.items() if term != (old,) or weight != 1)
+        factors = ([atom for atom in term if atom is not old] for term in changes)
+        return not all(any(one.kind == "position" for atom in term for one in atom.origins) for term in factors)
+
+    def _after(self, last: Value, carried: Value) -> Value:
+        counter = self._loop.counter
+        old, hows = carried.poly.atoms[0], {one.how for one in last.poly.partials if one.over is counter}
+        is_last_tiles = old not in last.poly.origins and (bool(hows - {"running"}) or counter in last.indexes)
+        if is_last_tiles or (TILE in (self._loop.end - self._loop.start).leaves and self._counts_trips(last, old)):
+            return Value(self._reading.named("group", None, Poly.of(Atom("data")) * TILE_SIZE), last.axes)
+        partials = {one for one in last.poly.partials | carried.poly.partials if one.over is not counter}
+        if counter in last.indexes:
+            partials.add(Partial(counter, "lanes"))
+        name = "sum" if last.poly.coefficient(carried.poly.atoms[0]) == ONE else "carried"
+        axes: tuple[Axis, ...] = self._reading.broadcast(last.axes, carried.axes)
+        return Value(Poly.of(Atom("data", name, (last.poly, carried.poly), frozenset(partials))), axes)
+
+
+def variable_of(loop: Loop) -> Poly:
+    """A loop that steps by the tile counts in positions, which are its counter times the tile."""
+    return Poly.of(loop.counter) * (loop.step if loop.step == TILE_SIZE else ONE)
+
+
+class _Merging:
+    """Checks how a loop over tiles updates its variables. Sums, extremes and the running softmax are understood."""
+
+    def __init__(self, reading: Reading, counter: Atom, old: dict[Slot, Atom], new: dict[Slot, Value]) -> None:
+        self._reading, self._counter, self._old, self._new = reading, counter, old, new
+
+    def check(self) -> None:
+        extremes = [slot for slot in self._old if self._is_extreme(slot)]
+        self._rises = [self._new[slot].poly - Poly.of(self._old[slot]) for slot in extremes]
+        for slot in (slot for slot in self._old if slot not in extremes):
+            self._check_sum(self._old[slot], self._new[slot])
+
+    def _hows(self, *atoms: Atom) -> set[str]:
+        return {one.how for atom in atoms for one in atom.partials if one.over is self._counter}
+
+    def _is_extreme(self, slot: Slot) -> bool:
+        atom, old = self._new[slot].poly.atom, Poly.of(self._old[slot])
+        if atom is None or atom.name not in ("min", "max") or old not in atom.operands:
+            return False
+        return all(self._hows(*operand.atoms) <= {atom.name} for operand in atom.operands if operand != old)
+
+    def _is_rescaling(self, factor: Poly) -> bool:
+        """Tells whether it is exp(old maximum - new maximum), in any base."""
+        if factor.atom is None or "exp" not in str(factor.atom.name):
+            return False
+        power = factor.atom.operands[0]
+        return any(power == power.coefficient(new) * rise for rise in self._rises for new in rise.atoms)
+
+    def _check_sum(self, old: Atom, new: Value) -> None:
+        factor = new.poly.coefficient(old)
+        added = new.poly - factor * Poly.of(old)
+        is_lanewise, is_rescaled = self._counter in new.indexes, self._is_rescaling(factor)
+        is_scaled_too = not is_rescaled and any(self._is_rescaling(Poly.of(atom)) for atom in factor.atoms)
+        is_scaled_too = is_scaled_too and len([atom for atom in factor.atoms if self._hows(atom)]) == 1
+        if factor.terms and factor != ONE and (is_scaled_too or not self._hows(*factor.atoms)) and not is_lanewise:
+            self._reading.object_to("decides how often the loop scales its result")
+        position = self._reading.position(self._counter).atom
+        for term in added.terms:
+            hows = [found for atom in term if (found := self._hows(atom))]
+            if is_lanewise and not hows and any(position in atom.origins for atom in term) and factor == ONE:
+                continue
+            if not hows and not is_lanewise:
+                self._reading.object_to("decides how often the loop adds a value")
+            if hows != [{"sum", "running"} if is_rescaled else {"sum"}] or not (is_rescaled or factor == ONE):
+                self._reading.doubt("the loop combines its tiles in a way of its own")
+
+
+def _slots(path: Slot, value: Any) -> Iterator[tuple[Slot, Any]]:
+    if isinstance(value, (tuple, list)):
+        for key, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
+            yield from _slots((*path, key), item)
+    elif isinstance(value, (Value, int, float)):
+        yield path, value
+
+
+def _filled(variables: Variables, values: dict[Slot, Value]) -> Variables:
+    def fill(path: Slot, value: Any) -> Any:
+        if not isinstance(value, (tuple, list)):
+            return values.get(path, value)
+        keys = getattr(value, "_fields", range(len(value)))
+        items = [fill((*path, key), item) for key, item in zip(keys, value, strict=True)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+    return {name: fill((name,), value) for name, value in variables.items()}

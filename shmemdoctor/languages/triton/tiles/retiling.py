@@ -1,0 +1,225 @@
+"""Says whether changing some constexprs of a launch keeps its result, and which grid the changed launch needs.
+
+Puts what the code says of a change into words, each with its line.
+"""
+
+import inspect
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shmemdoctor.languages.interface import TileFacts
+from shmemdoctor.languages.triton.identity import describe_value
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.roles import roles_of
+from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, Atom, Poly
+from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
+from shmemdoctor.languages.triton.tiles.operations import Block
+from shmemdoctor.languages.triton.tiles.ranges import Ranges
+from shmemdoctor.languages.triton.tiles.reading import NotUnderstoodError, Objection, Place, Reading, Value
+from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
+
+_STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
+_MOST_ORDERS = 6
+_steps: dict[object, "Step"] = {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Describes the change of one constexpr, with all the others held still."""
+
+    name: str
+    objection: Objection | None = None
+    doubts: dict[Place, str] = field(default_factory=dict)
+    cover: Cover | None = None
+    axes: tuple[int, ...] = ()
+    """These axes of the grid count the tiles."""
+    loops: tuple[Place, ...] = ()
+    """These loops run over the tiles."""
+
+
+@dataclass(frozen=True)
+class Retiling:
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, call_with: Callable[[dict[str, int]], Call], changes: Mapping[str, int]) -> "Retiling":
+        """`call_with` gives the call to the JIT function with some changes made. They are judged one after another."""
+        tries = []
+        for order in itertools.islice(itertools.permutations(changes), _MOST_ORDERS):
+            stages = [_described(call_with({name: changes[name] for name in order[:n]})) for n in range(len(order) + 1)]
+            function = call_with({}).layer
+            found = (_step(function, name, *pair) for name, pair in zip(order, itertools.pairwise(stages), strict=True))
+            tries.append(retiling := cls(tuple(step for step in found if step)))
+            if not retiling.objections or any(one.kind != "value" for _, one in retiling.objections):
+                return retiling
+        return tries[0]
+
+    @property
+    def objections(self) -> list[tuple[str, Objection]]:
+        return [(step.name, step.objection) for step in self.steps if step.objection]
+
+    @property
+    def doubts(self) -> set[str]:
+        """Returns the lines at which only a test can show that a tile is pure, in a form that can be stored."""
+        return {f"{step.name} {place.label}" for step in self.steps for place in step.doubts}
+
+    @property
+    def axes(self) -> list[int]:
+        return sorted({axis for step in self.steps for axis in step.axes})
+
+    def grid(self, grid: Grid, arguments: Mapping[str, Any]) -> Grid:
+        """Turns the author's grid into the one for the new tiles, or raises GridError."""
+        for step in self.steps:
+            grid = step.cover.grid(grid, arguments) if step.cover else grid
+        return grid
+
+    def programs(self, program: Grid, grid: Grid, arguments: Mapping[str, Any]) -> list[Grid] | None:
+        """Returns the new programs that do the work of one of the author's, or None if that is not known."""
+        programs = [program]
+        for cover in (step.cover for step in self.steps):
+            parts = [cover and cover.programs(one, grid, arguments) for one in programs]
+            if cover is None or None in parts:
+                return None
+            programs, grid = [one for part in parts for one in part or ()], cover.grid(grid, arguments)
+        return programs
+
+
+@dataclass(frozen=True)
+class _Runtime:
+    """Stands for an argument whose value the compiler does not know. A tensor descriptor has a block shape."""
+
+    block_shape: tuple[int, ...] = ()
+
+
+def _described(call: Call) -> dict[str, Any]:
+    def outline(value: Any) -> Any:
+        if isinstance(value, tuple):
+            items = list(map(outline, value))
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if value is None or type(value).__name__ == "constexpr" or isinstance(value, str) or callable(value):
+            return unwrapped(value)
+        return _Runtime(tuple(getattr(value, "block_shape", ())))
+
+    function, depths = call.layer, roles_of(call.layer).depths
+    constexprs = {function.arg_names[index] for index in function.constexprs}
+    bound = {name: 1 if name in depths else value for name, value in bound_arguments(call).items()}
+    return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
+
+
+def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step | None:
+    """Returns None if the kernel is given the same as before, so that only its schedule changes."""
+    key = id(function.fn), function.src, name, describe_value(before), describe_value(after)
+    if key[-2] == key[-1]:
+        return None
+    if key not in _steps:
+        _steps[key] = _read(function, name, before, after)
+    return _steps[key]
+
+
+def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step:
+    code = function.fn.__code__
+    reading = Reading(before.get(name) or 1, after.get(name) or 1, Place(code.co_filename, code.co_firstlineno, ""))
+    start, cover = reading.place, None
+    try:
+        given = {
+            other: _symbolic(reading, other, value, after[other]) for other, value in before.items() if other != name
+        }
+        given |= {name: Value(TILE_SIZE)} if name in before else {}
+        bound = inspect.BoundArguments(inspect.signature(function.fn), OrderedDict(given))
+        Walker(reading, function).call(bound.args, bound.kwargs)
+        (ranges := Ranges(reading)).check()
+        cover = Cover(reading, ranges)
+        if reading.old % reading.new and (reading.indexes or cover.axes):
+            reading.object_to(f"can only be changed to a divisor of {reading.old}", "value", start)
+    except NotUnderstoodError as error:
+        reading.objections.append(Objection("unknown", str(error), reading.place))
+    except Exception as error:  # code that the compiler would skip or refuse, or a use that no rule foresaw
+        reading.objections.append(Objection("unknown", f"this code ({type(error).__name__})", reading.place))
+    axes = {source.name for index in reading.indexes for source in index.sources if source.kind == "program"}
+    loops = tuple(dict.fromkeys(loop.place for loop in reading.loops if loop.counter in reading.indexes))
+    objection = _chief_objection(reading)
+    return Step(
+        name, objection, reading.doubts, None if objection else cover, tuple(cover.axes if cover else axes), loops
+    )
+
+
+def _chief_objection(reading: Reading) -> Objection | None:
+    chief = min(reading.objections, key=lambda one: _STRONGEST_FIRST.index(one.kind), default=None)
+    is_followed = bool(reading.indexes)
+    if (
+        chief
+        and not is_followed
+        and (extent := next((one for one in reading.objections if one.kind == "extent"), None))
+    ):
+        return Objection("extent", "must cover a whole row, since neither the grid nor a loop follows it", extent.place)
+    # Only a range with a size of its own can be cut into other chunks. Otherwise the constant may be a model's width.
+    masks = (one.difference for one in reading.comparisons if not one.is_scalar)
+    is_bounded = any([atom.kind for atom in mask.atoms].count("position") == 1 for mask in masks)
+    return chief._replace(kind="meaning") if chief and chief.kind == "chunk" and not is_bounded else chief
+
+
+def _symbolic(reading: Reading, name: str, before: Any, after: Any) -> Any:
+    if isinstance(before, _Runtime) and before.block_shape:
+        pairs = zip(before.block_shape, after.block_shape, strict=True)
+        block_shape = [
+            Value(TILE_SIZE) if pair == (reading.old, reading.new) else _symbolic(reading, name, *pair)
+            for pair in pairs
+        ]
+        base, *sizes = (Value(Poly.of(Atom("data"))) for _ in range(1 + 2 * len(block_shape)))
+        return Block(base, sizes[::2], sizes[1::2], [0] * len(block_shape), block_shape)
+    if isinstance(before, _Runtime):
+        return Value(reading.named("argument", name) if name.isidentifier() else Poly.of(Atom("data")))
+    if isinstance(before, tuple):
+        items = [_symbolic(reading, f"{name}.{n}", *pair) for n, pair in enumerate(zip(before, after, strict=True))]
+        return type(before)(*items) if hasattr(before, "_fields") else tuple(items)
+    if describe_value(before) == describe_value(after):
+        return before
+    if isinstance(before, bool):  # such as EVEN_K: both of its branches must hold
+        reading.doubt(f"{name} changes with the tile", reading.place._replace(label=name))
+        return Value(Poly.of(Atom("data", name)))
+    raise NotUnderstoodError(f"how {name} follows it")
+
+
+def facts_of(retiling: Retiling, original: Call) -> TileFacts:
+    """`original` is the call to the JIT function as the author wrote it."""
+    if not retiling.steps:
+        return TileFacts("schedule_only")
+
+    def line(place: Place) -> str:
+        is_own = place.file == original.layer.fn.__code__.co_filename
+        return f"line {place.line}" + ("" if is_own else f" of {os.path.basename(place.file)}")
+
+    objecting = [(step, step.objection) for step in retiling.steps if step.objection]
+    for step, objection in sorted(objecting, key=lambda pair: (pair[1].kind == "unknown", pair[1].kind == "value")):
+        if objection.kind == "unknown":
+            what = f"{objection.text} on {line(objection.place)}"
+            reason = f"{step.name} is not shown to be a tile, since {what} is not understood"
+            return TileFacts("unknown", reason, tuple(step.name for step, _ in objecting))
+        reason = f"{step.name} {objection.text}, {line(objection.place)}"
+        if objection.kind == "value":
+            return TileFacts("unsuitable", reason)
+        return TileFacts("impure", reason, (step.name,), bool(step.axes), objection.kind == "chunk")
+    try:
+        if not original.keywords.get("warmup"):
+            retiling.grid(grid_of(original), bound_arguments(original))
+    except GridError as error:
+        return TileFacts("unsuitable", str(error))
+
+    def role(step: Step) -> str:
+        loops = [f"the loop on {line(place)}" for place in step.loops[:2]]
+        cuts = " and ".join([*(["the grid"] if step.axes else []), *loops])
+        doubt = next((f", but {text} on {line(place)}" for place, text in step.doubts.items()), "")
+        return f"{step.name} only cuts up {cuts}{doubt}" if cuts else f"{step.name} does not reach the result"
+
+    def has_twin(step: Step) -> bool:
+        others = (other for other in retiling.steps if other is not step)
+        is_mixed = any(one.cover is None or one.cover.is_persistent for one in retiling.steps)
+        return any(is_mixed or (step.axes and other.axes) or (step.loops and other.loops) for other in others)
+
+    doubted = [step for step in retiling.steps if step.doubts]
+    alone = tuple(step.name for step in doubted if has_twin(step))
+    return TileFacts("doubtful" if doubted else "pure", "; ".join(map(role, retiling.steps)), alone)

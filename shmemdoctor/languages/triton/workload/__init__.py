@@ -1,1 +1,0 @@
-"""Reads from a kernel's IR how much work a launch does."""

@@ -1,1 +1,0 @@
-"""Reads pasted errors. Nothing here imports torch or triton."""

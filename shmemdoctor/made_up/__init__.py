@@ -1,0 +1,1 @@
+"""Follows the values that the virtual GPU has made up, and decides whether the program depends on one."""

@@ -1,1 +1,0 @@
-"""Runs the user's program, and records the launches that it makes."""

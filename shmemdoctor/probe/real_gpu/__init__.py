@@ -1,1 +1,0 @@
-"""Runs a script on a local GPU, as itself or as an older one. No fork of that process ever touches CUDA."""

@@ -1,1 +1,0 @@
-"""Runs a pytest suite on the virtual GPU."""

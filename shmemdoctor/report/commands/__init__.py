@@ -1,1 +1,0 @@
-"""Holds the output of the commands that make no report: `env`, `explain` and the listings."""

@@ -1,1 +1,0 @@
-"""These modules decide what a report says, whatever its format."""

@@ -1,1 +1,0 @@
-"""Each module renders a report in one format, through `render(report, view) -> str`."""

@@ -1,0 +1,279 @@
+"""Works out what a run or a whole report came to, and what that does not cover.
+
+Works out what each test of a suite came to, as far as resources go.
+
+Divides a report into sections, for the formats that people read.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shmemdoctor.model import Launch, Notice, Report, Run, Sandbox, SuiteItem
+from shmemdoctor.model.launch import WITHOUT_TRITON
+from shmemdoctor.report import advice, matrix, words
+from shmemdoctor.report.findings import Finding, findings_of
+from shmemdoctor.report.matrix import Matrix
+from shmemdoctor.report.words import LANGUAGES, count, grouped, listed
+
+_MOST_PATHS, _LONGEST_PATH, _MOST_KERNELS = 4, 48, 3
+
+
+def outcome(report: Report) -> tuple[str, str]:
+    """Returns the whole report in a word, and in a line that holds nothing of the user's."""
+    launches = [launch for run in report.runs for launch in run.launches]
+    phrases = {"known": "known", "ignored": "ignored", "new": "new", "grown": "grown", "tight": "without headroom"}
+    rulings: Counter[str] = Counter(
+        one.ruling.outcome for one in launches if one.ruling and (one.verdict != "fits" or one.is_failure)
+    )
+    detail = ", ".join(f"{rulings[name]} {phrase}" for name, phrase in phrases.items() if rulings[name])
+    detail = f" ({detail})" if detail else ""
+    devices = len({run.device.label for run in report.runs})
+    stopped = next((f"; {_stop_of(run)}" for run in report.runs if run.stopped_when_quiet), "")
+    if report.has_failure:
+        failing = [launch for launch in launches if launch.is_failure]
+        where = len({run.device.label for run in report.runs if run.has_failure})
+        kernels = len({launch.kernel for launch in failing})
+        rest = "" if report.is_complete else "; not everything could be checked"
+        what = f"{count(kernels, 'kernel')} {'fails' if kernels == 1 else 'fail'}"
+        return "fails", f"{what} on {where} of {count(devices, 'device')}{detail}{stopped}{rest}"
+    if not report.is_complete:
+        return "incomplete", f"not everything could be checked{detail}{stopped}"
+    fitting = "static shared memory fits" if launches and all(map(_is_static, launches)) else "every launch fits"
+    what = "no new failure" if detail else fitting
+    applicable = len({run.device.label for run in report.runs if run.launches})
+    partly = "" if all(run.exhaustive for run in report.runs) else ", as far as --quick measures"
+    return "passes", f"{what} on {count(applicable, 'device')}{detail}{partly}{stopped}"
+
+
+def _stop_of(run: Run) -> str:
+    return f"the program was stopped after {run.stopped_when_quiet:g} s with no new launch"
+
+
+def _is_static(launch: Launch) -> bool:
+    """A file does not say how its kernels are launched."""
+    return launch.usage is not None and not launch.configs[0].setting
+
+
+def tally(run: Run) -> str:
+    """Returns what a run came to, in a line."""
+    if run.verdict == "not_applicable":
+        return "CUDA C++ does not run there"
+    total = len(run.launches)
+    states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
+    is_static = total > 0 and all(map(_is_static, run.launches))
+    noun = "kernel" if is_static else "launch"
+    parts = [
+        f"the one {noun} {phrase}" if total == 1 else f"{number} of {count(total, noun)} {phrase}"
+        for verdict, phrase in states.items()
+        if (number := sum(launch.verdict == verdict for launch in run.launches))
+    ]
+    if not parts and total:
+        which = f"the one {noun}" if total == 1 else f"all {count(total, noun)}"
+        which += " seen" if run.gaps or run.stopped_when_quiet else ""
+        static = f"the static shared memory of {which} fits; no launch was judged"
+        parts.append(static if is_static else f"{which} {'fits' if total == 1 else 'fit'}")
+    configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
+    if skipped := sum(config.fits is False for config in configs):
+        parts.append(f"the autotuner skips {count(skipped, 'config')}")
+    if run.stopped_when_quiet:
+        parts.append(_stop_of(run))
+    if run.gaps:
+        parts.append(count(len(run.gaps), "gap"))
+    return "; ".join(parts)
+
+
+def compilers(runs: Sequence[Run]) -> str:
+    """Names Triton too, unless every launch is in a language that does without it."""
+    launches = [launch for run in runs for launch in run.launches]
+    names = [f"{LANGUAGES.get(one.language, one.language)} {one.version}" for one in launches if one.version]
+    has_triton = not names or any(launch.language not in WITHOUT_TRITON for launch in launches)
+    return listed([f"Triton {listed(run.triton for run in runs if run.triton)}"] * has_triton + names)
+
+
+def caveats(report: Report) -> list[str]:
+    versions = [run.triton for run in report.runs if run.triton]
+    notes = []
+    executed = [run for run in report.runs if run.executed]
+    if versions:
+        ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
+        ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
+        notes.append(f"Measured with the compiler of {compilers(report.runs)}; {ran}.")
+    for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
+        card, names = runs[0].executed_on, listed(run.device.name for run in runs)
+        notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
+    notes += _unchecked_notes([launch for run in report.runs for launch in run.launches if launch.unchecked])
+    notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox])
+    if any(run.tests for run in report.runs):
+        notes.append("Only resources were checked: this says nothing of whether the tests' results are right.")
+    if not all(run.exhaustive for run in report.runs):
+        notes.append(
+            "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "
+            "crashes the compiler, or a kernel that fails late in compilation."
+        )
+    elif unbuilt := sum(map(_unbuilt_configs, report.runs)):
+        others = count(unbuilt, "other config")
+        notes.append(f"Not checked: whether {others} would crash the compiler at a later stage. --confirm shows that.")
+    return notes
+
+
+def _unbuilt_configs(run: Run) -> int:
+    """Counts the configs that an autotuner would compile to the end, in launches that have passed on another."""
+    passed = (one for one in run.launches if one.verdict == "fits" and one.language not in WITHOUT_TRITON)
+    return sum(config.measured == "allocation" for launch in passed for config in launch.configs)
+
+
+def _unchecked_notes(launches: Sequence[Launch]) -> Iterator[str]:
+    for alike in grouped(launches, lambda launch: (launch.language, launch.unchecked)):
+        limits = listed(resource.replace("_", " ") for resource in alike[0].unchecked)
+        kernels = list(dict.fromkeys(launch.kernel for launch in alike))
+        which = listed(kernels) if len(kernels) <= _MOST_KERNELS else count(len(kernels), "kernel")
+        language = LANGUAGES.get(alike[0].language, alike[0].language)
+        yield f"Not checked, since {language} gave no figure: the {limits} of {which}."
+
+
+def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
+    paths = list(dict.fromkeys(path for sandbox in sandboxes for path in sandbox.discarded))
+    if paths:
+        shown = sorted(paths, key=lambda path: len(path) > _LONGEST_PATH)[:_MOST_PATHS]  # long ones are of caches
+        others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - len(shown)
+        names = [*dict.fromkeys(map(_shortened, shown)), *([count(others, "other path")] if others else [])]
+        yield f"The sandbox discarded the changes to {listed(names)}."
+    protections = {sandbox.protection for sandbox in sandboxes}
+    if "no_wall" in protections:
+        yield "This kernel has no Landlock, so the sandbox redirected writes with no wall behind it."
+    if "off" in protections:
+        yield "There was no sandbox: what the program wrote or sent is real, though its values may be made up."
+
+
+def _shortened(path: str) -> str:
+    if len(path) <= _LONGEST_PATH:
+        return path
+    folder = path[:_LONGEST_PATH].rpartition("/")[0]
+    return f"{folder}/…" if folder else f"{path[:_LONGEST_PATH]}…"
+
+
+Status = Literal["fails", "incomplete", "excused", "fits", "no_launch", "skipped"]
+_PHRASES: dict[Status, str] = {
+    "fits": "fit",
+    "fails": "failed",
+    "excused": "excused",
+    "incomplete": "incomplete",
+    "no_launch": "without a launch",
+    "skipped": "skipped",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    item: SuiteItem
+    status: Status
+    reasons: tuple[str, ...]
+
+
+def outcomes_of(run: Run) -> Iterator[Outcome]:
+    launches: dict[str, list[Launch]] = defaultdict(list)
+    gaps: dict[str, list[Notice]] = defaultdict(list)
+    for launch in run.launches:
+        for test in launch.tests:
+            launches[test].append(launch)
+    for gap in run.gaps:
+        for test in [item.id for item in run.tests] if gap.code == "no-target" else gap.tests:
+            gaps[test].append(gap)
+    expecting = {test for warning in run.warnings if warning.code == "handled-overflow" for test in warning.tests}
+    for item in run.tests:
+        own = launches[item.id]
+        reasons = [advice.brief(launch, [run.device]) for launch in own if launch.is_failure or launch.is_unmeasured]
+        reasons += [f"gap[{gap.code}] on {run.device.name}: {words.short_site(str(gap))}" for gap in gaps[item.id]]
+        reasons += [item.detail] if item.end == "stopped" and item.detail else []
+        status = _status(item, own, gaps[item.id])
+        yield Outcome(item, "excused" if status == "no_launch" and item.id in expecting else status, tuple(reasons))
+
+
+def _status(item: SuiteItem, launches: list[Launch], gaps: list[Notice]) -> Status:
+    if any(launch.is_failure for launch in launches):
+        return "fails"
+    if gaps or item.end == "stopped" or any(launch.is_unmeasured for launch in launches):
+        return "incomplete"
+    if item.end == "skipped":
+        return "skipped"
+    if any(launch.verdict != "fits" for launch in launches):
+        return "excused"
+    return "fits" if launches else "no_launch"
+
+
+def tally_tests(run: Run) -> str:
+    counts = Counter(outcome.status for outcome in outcomes_of(run))
+    parts = (f"{counts[status]} {phrase}" for status, phrase in _PHRASES.items() if counts[status])
+    return f"tests: {', '.join(parts)}" if counts else "no tests"
+
+
+@dataclass(frozen=True)
+class Section:
+    """Describes one subject with one Triton, on all its devices."""
+
+    runs: list[Run]
+    findings: list[Finding]
+    excused: list[Finding]
+    verbose: bool
+
+    @property
+    def matrix(self) -> Matrix:
+        return matrix.by_kernel(self.runs, verbose=self.verbose)
+
+    @property
+    def overview(self) -> list[Finding]:
+        """Returns the failures, where there are enough for a list of them to help."""
+        failures = [one for one in self.findings if one.launch.verdict in ("fails", "broken")]
+        return failures if len(failures) > 1 else []
+
+    @property
+    def subject(self) -> str:
+        return self.runs[0].subject
+
+    @property
+    def compiler(self) -> str:
+        return f" with {compilers(self.runs)}" if self.runs[0].triton else ""
+
+    @property
+    def verdicts(self) -> list[tuple[str, str]]:
+        """Returns each verdict with the devices that have it, and their tally."""
+        groups = words.grouped(self.runs, lambda run: (run.verdict, _tally(run)))
+        return [
+            (runs[0].verdict, f"{words.listed(run.device.name for run in runs)}: {_tally(runs[0])}") for runs in groups
+        ]
+
+
+def sections_of(report: Report, *, verbose: bool = False, all_launches: bool = False) -> list[Section]:
+    groups = words.grouped(report.runs, lambda run: (run.subject, run.triton))
+    return [_section(runs, report, verbose, all_launches) for runs in groups]
+
+
+def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
+    """Groups the runs by Triton version, with a title for each group where there are several."""
+    if len({run.triton for run in runs} - {None}) < 2:
+        return [(None, list(runs))] if runs else []
+    groups = words.grouped(runs, lambda run: run.triton)
+    return [(f"Triton {group[0].triton}" if group[0].triton else "CUDA C++", group) for group in groups]
+
+
+def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
+    """Returns titled tables of subjects by devices, for the cases of a scan or the values of a sweep."""
+    if report.command == "scan":
+        return [(title or "Cases", matrix.by_subject(runs)) for title, runs in by_triton(report.runs)]
+    groups = words.grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))
+    return [(f"Sweep of {runs[0].program} with Triton {runs[0].triton}", matrix.by_sweep(runs)) for runs in groups]
+
+
+def _section(runs: list[Run], report: Report, verbose: bool, all_launches: bool) -> Section:
+    portable = [one for one in report.portable if (one.subject, one.triton) == (runs[0].subject, runs[0].triton)]
+    findings, excused = list[Finding](), list[Finding]()
+    for finding in findings_of(runs, portable, all_launches=verbose or all_launches):
+        is_excused = finding.launch.ruling and not finding.launch.is_failure and not verbose
+        (excused if is_excused else findings).append(finding)
+    return Section(runs, findings, excused, verbose)
+
+
+def _tally(run: Run) -> str:
+    return f"{tally(run)}; {tally_tests(run)}" if run.tests else tally(run)

@@ -1,1 +1,0 @@
-"""These modules draw the parts of a report for the terminal."""

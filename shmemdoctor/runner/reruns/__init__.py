@@ -1,1 +1,0 @@
-"""Runs a program again where its first run leaves something to confirm."""

@@ -1,1 +1,0 @@
-"""Gives the program a throw-away layer over the real files."""

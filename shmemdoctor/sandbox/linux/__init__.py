@@ -1,1 +1,0 @@
-"""Wraps the parts of Linux that the sandbox is made of: seccomp, ptrace and Landlock."""

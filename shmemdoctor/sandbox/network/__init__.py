@@ -1,1 +1,0 @@
-"""Lets the program download and talk to itself, and nothing more."""

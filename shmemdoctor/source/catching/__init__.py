@@ -1,1 +1,0 @@
-"""Reads what the running code would do with an error."""

@@ -1,0 +1,66 @@
+"""Caches each footprint or test outcome in a small file, which is written atomically and checked when it is read."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from shmemdoctor.model import Footprint
+from shmemdoctor.model.codec import decode, encode
+from shmemdoctor.store.files import write_atomically
+
+_FORMAT = "footprints-5"  # an older entry lacks some of the figures
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor")
+    return Path(chosen).expanduser().absolute()
+
+
+def footprints_in(cache: str) -> str:
+    return os.path.realpath(os.path.join(cache, _FORMAT))
+
+
+class FootprintCache:
+    def __init__(self, cache: str, scratch: str) -> None:
+        # Where the cache cannot be written, the scratch folder still lets one command's devices share their results.
+        self._folders = Path(cache, _FORMAT), Path(scratch, _FORMAT)
+        self._locks = Path(scratch, "locks")
+
+    def get(self, key: str, kind: Any = Footprint) -> Any:
+        for folder in self._folders:
+            with contextlib.suppress(OSError, ValueError):
+                checksum, _, body = (folder / key[:2] / key).read_bytes().partition(b"\n")
+                if checksum == _checksum(key, body):
+                    return decode(kind, json.loads(body))
+        return None
+
+    def put(self, key: str, record: object) -> None:
+        body = json.dumps(encode(record)).encode()
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                (folder / key[:2]).mkdir(parents=True, exist_ok=True)
+                write_atomically(folder / key[:2] / key, _checksum(key, body) + b"\n" + body)
+                return
+
+    @contextlib.contextmanager
+    def claim(self, key: str) -> Iterator[None]:
+        """Waits while another process of this probe measures the same thing."""
+        import fcntl  # Windows lacks it, and can still list the cache
+
+        descriptor = os.open(self._locks, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, int(key[:12], 16))
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()

@@ -1,0 +1,238 @@
+"""Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
+
+import hashlib
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+
+from shmemdoctor.model import Fix, Launch, Paste, Recipe, Report, Run, Setting, Veto
+from shmemdoctor.store.files import read_toml, require_writable, updating, write_text
+from shmemdoctor.store.tables import Table
+
+FORMAT = 3
+_FIRST_WITH_HEALS = 3
+DIGEST_LENGTH = 24
+COMPILED = "torch.compile"  # the `file` of an edit that holds options for Inductor, and the name of all its kernels
+_HEADER = """\
+# Heals and edits for GPU kernels, written by shmemdoctor with `--write-fixes`.
+# Apply them with `shmemdoctor run --fixes FILE -- COMMAND`, or `shmemdoctor.apply_fixes(FILE)`.
+# A [[heal]] lets a kernel be rebuilt to fit, on any GPU and with any Triton.
+# A [[fix]] holds for one kernel source, architecture and Triton, and for the launches that its `reach` names.
+# A changed setting no longer matches its digest and is not applied: write the file again instead.
+"""
+_GROUNDS = {
+    "schedule": "the tiles stay as the author wrote them",
+    "code": "by its code the tile only cuts up a range",
+    "code_and_test": "by its code and a test on the CPU the tile only cuts up a range",
+    "test": "a test on the CPU saw no difference at these sizes",
+    "option": "the kernel's generator offers these options",
+    "vouched": "only your word speaks for the tile",
+}
+_TEXTS = ("kernel", "file", "source", "specialization", "original")
+_SETTINGS = ("change", "was", "when", "config")
+_LISTS = ("grid_follows", "dtypes", "tested")
+
+
+@dataclass(frozen=True)
+class Entry:
+    recipe: Recipe
+    arch: str
+    triton: str
+    """This is the version of the recipe's language."""
+    note: str = ""
+    limit: int = 0
+    """This is the device's shared memory, against which other launches of the kernel are measured."""
+    heal_first: bool = False
+    """Says whether it is applied only where no heal exists, since it was written before edits had to be asked for."""
+
+    @property
+    def launch(self) -> tuple[str, ...]:
+        recipe = self.recipe
+        scope = self.change if recipe.file == COMPILED else recipe.sizes  # several masks may have one signature
+        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers), scope
+
+    @property
+    def change(self) -> str:
+        recipe = self.recipe
+        if recipe.file == COMPILED and recipe.kernel.startswith(("options", "flex_attention")):
+            return str(Paste("options" if recipe.kernel == "options" else "kernel_options", "", recipe.config))
+        changes = ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in recipe.change.items())
+        return changes or f"the config {' '.join(f'{name}={value}' for name, value in recipe.config.items())}"
+
+
+@dataclass(frozen=True)
+class HealEntry:
+    """Lets a kernel be healed. A heal needs no evidence, so the name is all that it takes."""
+
+    kernel: str
+    always: bool = False
+    """Says whether it is healed even where the program catches the error."""
+    note: str = ""
+
+
+class Fixes(NamedTuple):
+    edits: Sequence[Entry] = ()
+    heals: Sequence[HealEntry] = ()
+    vetoes: Sequence[Veto] = ()
+
+    @property
+    def healed(self) -> tuple[str, ...]:
+        return (*(entry.kernel for entry in self.heals), *self._healed_first)
+
+    @property
+    def always_healed(self) -> tuple[str, ...]:
+        return (*(entry.kernel for entry in self.heals if entry.always), *self._healed_first)
+
+    @property
+    def _healed_first(self) -> list[str]:
+        """The edit that such a heal replaces was applied whether or not the program would catch the error."""
+        recipes = (entry.recipe for entry in self.edits if entry.heal_first)
+        return [COMPILED if recipe.file == COMPILED else recipe.kernel for recipe in recipes]
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]
+
+
+def read_fixes(path: Path) -> Fixes:
+    document = Table(read_toml(path), str(path))
+    document.require_format(FORMAT)
+    document.allow_only("format", "heal", "fix", "veto")
+    keys = [field.name for field in fields(Veto)]
+    for table in document.tables("veto"):
+        table.allow_only(*keys)
+    vetoes = [Veto(*(table.get(key, str) for key in keys)) for table in document.tables("veto")]
+    knobs = {(veto.kernel, veto.source, veto.knob) for veto in vetoes}
+    edits = [entry for entry in map(_entry, document.tables("fix")) if not _is_vetoed(entry, knobs)]
+    if document.get("format", int) < _FIRST_WITH_HEALS:
+        edits = list(map(_migrated, edits))
+    return Fixes(edits, list(map(_heal_entry, document.tables("heal"))), vetoes)
+
+
+def stored_fixes(path: Path) -> Fixes:
+    """Reads a file that may not be there yet. One that holds anything but fixes is refused, and never overwritten."""
+    return read_fixes(path) if path.is_file() and path.stat().st_size else Fixes()
+
+
+def write_fixes(report: Report, path: str | Path, *, retile: bool = False) -> int:
+    """Adds each failure's heal to the file, or with `retile` its recommended edit. Returns how many were written."""
+    launches = [(run, launch) for run in report.runs for launch in run.launches]
+    entries = [entry_for(run, launch, retile=retile) for run, launch in launches]
+    vetoes = [veto for _, launch in launches for veto in launch.vetoes]
+    return add_fixes([entry for entry in entries if entry], vetoes, Path(path))
+
+
+def entry_for(run: Run, launch: Launch, *, retile: bool) -> Entry | HealEntry | None:
+    """A tile that `--tune` has named was asked for. Where no heal exists, fewer stages need no asking either."""
+    if not run.triton:
+        return None
+    fix = launch.fix
+    if fix and fix.recipe and (retile or fix.basis in ("test", "vouched")):
+        return _edit_entry(run, launch, fix)
+    if heal := launch.heal:
+        note = ", ".join([f"on {run.device.arch} with Triton {run.triton}: now {heal.shared} B", *heal.changes])
+        return HealEntry(healed_as(launch), heal.is_caught, note)
+    fix = launch.fewer_stages
+    return _edit_entry(run, launch, fix) if fix and fix.recipe else None
+
+
+def healed_as(launch: Launch) -> str:
+    """Returns the name by which a fixes file, or `--always`, asks for a launch's heal."""
+    return COMPILED if launch.generated else launch.kernel
+
+
+def start_fixes(path: Path) -> None:
+    """Makes sure now that entries can be added later, and leaves a file that can be applied even with none."""
+    require_writable(path)
+    if not any(stored_fixes(path)):
+        add_fixes((), (), path)
+
+
+def add_fixes(new: Sequence[Entry | HealEntry], found: Sequence[Veto], path: Path) -> int:
+    """Returns how many of the entries the file then holds. What is vetoed is taken out."""
+    fresh = {entry.launch: entry for entry in new if isinstance(entry, Entry)}
+    fresh_heals = [entry for entry in new if isinstance(entry, HealEntry)]
+    with updating(path):
+        stored = stored_fixes(path)
+        by_knob = {(veto.kernel, veto.source, veto.knob): veto for veto in (*stored.vetoes, *found)}
+        edits = {one.launch: one for one in (*stored.edits, *fresh.values()) if not _is_vetoed(one, by_knob)}
+        # Of the entries for one kernel the last counts, and one that heals always comes last.
+        heals = {one.kernel: one for one in sorted((*stored.heals, *fresh_heals), key=lambda one: one.always)}
+        document = {
+            "format": FORMAT,
+            "fix": [_table_of(edits[launch]) for launch in sorted(edits)],
+            "veto": [vars(by_knob[knob]) for knob in sorted(by_knob)],
+        }
+        text = tomli_w.dumps({key: value for key, value in document.items() if value})
+        write_text(path, _HEADER + text + "".join(_heal_text(heals[name]) for name in sorted(heals)))
+    kept = [entry for launch, entry in fresh.items() if edits.get(launch) is entry]
+    return len(kept) + len({entry.kernel for entry in fresh_heals})
+
+
+def _is_vetoed(entry: Entry, knobs: Container[tuple[str, str, str]]) -> bool:
+    return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.change)
+
+
+def _edit_entry(run: Run, launch: Launch, fix: Fix) -> Entry:
+    assert fix.recipe is not None
+    before = "crashed the compiler" if fix.recipe.crashes else f"needed {launch.required} of {launch.available}"
+    note = f"{before}; now {fix.shared} B, and {_GROUNDS.get(fix.basis or '', fix.evidence)}"
+    note += f" ({fix.reason})" if fix.reason else ""
+    note += f"; {fix.speed}" if fix.speed and fix.speed.gain > 1 else ""
+    return Entry(fix.recipe, run.device.arch, launch.version or run.triton or "", note, run.device.shared_memory)
+
+
+def _entry(table: Table) -> Entry:
+    table.allow_only("arch", "triton", "note", "limit", "heal_first", *(field.name for field in fields(Recipe)))
+    values: dict[str, Any] = {key: table.get(key, str) for key in _TEXTS}
+    values |= {key: _setting(table, key) for key in _SETTINGS} | {key: table.strings(key) for key in _LISTS}
+    values |= {"sizes": table.get("sizes", str, ""), "crashes": table.get("crashes", bool, False)}
+    values["language"] = table.get("language", str, "triton")
+    values["reach"] = table.choice("reach", ("launch", "sizes", "kernel"), "launch")
+    recipe = Recipe(layers=table.get("layers", int), **values)
+    numbers = (*recipe.change.values(), *recipe.was.values())
+    is_whole = recipe.change.keys() == recipe.was.keys() and all(type(one) is int for one in numbers)
+    if not (is_whole and (recipe.change or recipe.config)):
+        table.fail("'change' and 'was' must give whole numbers for the same names")
+    limit = table.get("limit", int, None if recipe.reach == "kernel" else 0)
+    place = table.get("arch", str), table.get("triton", str)
+    return Entry(recipe, *place, table.get("note", str, ""), limit, table.get("heal_first", bool, False))
+
+
+def _heal_entry(table: Table) -> HealEntry:
+    table.allow_only(*(field.name for field in fields(HealEntry)))
+    return HealEntry(table.get("kernel", str), table.get("always", bool, False), table.get("note", str, ""))
+
+
+def _heal_text(entry: HealEntry) -> str:
+    """tomli_w would put short tables in an inline array, to which a user could not add a `[[heal]]`."""
+    return "\n[[heal]]\n" + tomli_w.dumps({key: value for key, value in vars(entry).items() if value})
+
+
+def _migrated(entry: Entry) -> Entry:
+    """Before format 3, tiles and warps were changed unasked. A compiler that crashes, and TileLang, have no heal."""
+    recipe = entry.recipe
+    if recipe.file == COMPILED:
+        is_edit = any("BLOCK_" in name or name.endswith("num_warps") for name in recipe.config)
+    else:
+        lowered = [name for name, value in recipe.change.items() if int(value or 0) < int(recipe.was[name] or 0)]
+        is_edit = not recipe.change or any("num_stages" not in name or name not in lowered for name in recipe.change)
+    return replace(entry, heal_first=is_edit and not recipe.crashes and recipe.language != "tilelang")
+
+
+def _setting(table: Table, key: str) -> Setting:
+    values = table.table(key).data
+    if not all(type(value) in (int, float, bool, str) for value in values.values()):
+        table.fail(f"{key!r} may hold only numbers, booleans and strings")
+    return values
+
+
+def _table_of(entry: Entry) -> dict[str, object]:
+    place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.triton}
+    values = {**place, **vars(entry.recipe), "limit": entry.limit or "", "heal_first": entry.heal_first}
+    values["note"] = entry.note
+    values["language"] = "" if entry.recipe.language == "triton" else entry.recipe.language
+    return {key: value for key, value in values.items() if value not in ({}, (), "") and value is not False}

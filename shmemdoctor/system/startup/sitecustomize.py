@@ -1,0 +1,208 @@
+"""Every Python process below `check` or `run` loads this. It does more only once the process imports a GPU library.
+
+It is loaded through PYTHONPATH, or by `shmemdoctor.pth` where a command has replaced that. Any Python may load it, so
+it needs little, and nothing of the package until then.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.machinery
+import importlib.util
+import mmap
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+ROUND, SITE, HIDDEN = "SHMEMDOCTOR_ROUND", "SHMEMDOCTOR_SITE", "SHMEMDOCTOR_HIDDEN_"
+RUN, _PATH, OVERLAY, DRIVER = "SHMEMDOCTOR_RUN", "SHMEMDOCTOR_PATH", "overlay", "driver"
+_NEEDED = ("packaging", "platformdirs", "psutil", "tomli", "tomli_w", "webencodings")
+GPU_LISTS, NO_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"
+_KILLS, _STOPS = ("os.kill", "os.killpg"), (1, 2, 3, 9, 15)  # HUP, INT, QUIT, KILL and TERM
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+_INDUCTOR = ("compile_fx", "select_algorithm", "runtime.triton_heuristics")
+_AWAITED = ("shmemdoctor.", *(f"torch._inductor.{name}" for name in _INDUCTOR))
+_LANGUAGES = ("triton", "tilelang")
+_GPU_LIBRARIES = ("torch", *_LANGUAGES, "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
+
+
+def tell(folder: str, journal: str, *record: object) -> None:
+    import json
+
+    with contextlib.suppress(OSError), open(os.path.join(folder, journal), "a") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def note_ends(folder: str) -> None:
+    """A process that the program itself ends has not died."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.exec":
+            tell(folder, "ended-on-purpose", os.getpid())
+        elif event in _KILLS and arguments[1] in _STOPS and (event, arguments[0]) != ("os.kill", os.getpid()):
+            tell(folder, "ended-on-purpose", abs(arguments[0]) or os.getpgrp())
+
+    sys.addaudithook(audit)
+
+
+def note_clusters(folder: str) -> None:
+    _hook("outlets").watch_clusters(lambda library, address: tell(folder, "clusters", library, address))
+
+
+def variables(given: Mapping[str, str]) -> dict[str, str]:
+    """Returns what makes a new Python load this file."""
+    return {
+        "PYTHONPATH": first_on(given.get("PYTHONPATH", ""), FOLDER),
+        _PATH: os.environ.get(_PATH) or ":".join(sys.path),
+    }
+
+
+def first_on(path: str, folder: str) -> str:
+    return os.pathsep.join(dict.fromkeys([folder, *(path.split(os.pathsep) if path else ())]))
+
+
+class _Watcher:
+    """Calls `join` after an import of one of the libraries, until it says that it is done."""
+
+    is_shmemdoctors = True
+
+    def __init__(self, libraries: tuple[str, ...], join: Callable[[], bool]) -> None:
+        self._libraries, self._join, self._importing = libraries, join, 0
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        # Joining imports these libraries, this package and Inductor, so it waits until none of them is half imported.
+        if not (name in self._libraries or (self._libraries and name.startswith(_AWAITED))):
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: self._join_after(execute, module)
+        return spec
+
+    def _join_after(self, execute: Any, module: Any) -> None:
+        self._importing += 1
+        try:
+            execute(module)
+        finally:
+            self._importing -= 1
+        self.join_if_due()
+
+    def is_due(self) -> bool:
+        return not self._importing and any(name in sys.modules for name in self._libraries)
+
+    def join_if_due(self) -> None:
+        if self.is_due():
+            self.join_now()
+
+    def join_now(self) -> bool:
+        """Returns whether this was the moment to join."""
+        if self._importing or not self._libraries:
+            return False
+        libraries, self._libraries = self._libraries, ()
+        self._libraries = () if self._join() else libraries
+        return True
+
+
+class _Lender:
+    """The process may belong to another environment. What this package needs and that lacks comes from its own."""
+
+    @staticmethod
+    def find_spec(name: str, _path: Any = None, _target: Any = None) -> Any:
+        path = os.environ.get(_PATH, "").split(":")
+        return importlib.machinery.PathFinder.find_spec(name, path) if name in _NEEDED else None
+
+
+def _attach(module: str, argument: str) -> str | None:
+    """Returns what went wrong, if anything did."""
+    try:
+        sys.meta_path.append(_Lender())
+        if "shmemdoctor" not in sys.modules:
+            sys.modules["shmemdoctor"] = package = _found("shmemdoctor", [os.path.normpath(f"{FOLDER}/../../..")])
+            package.__loader__.exec_module(package)
+        importlib.import_module(f"shmemdoctor.{module}").attach(argument)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _watch_for_check(folder: str) -> _Watcher:
+    def join() -> bool:
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # it must outlast Python's own shutdown
+        if problem := _attach("probe.setup", folder):
+            tell(folder, "unwatched", sys.executable, problem, os.environ.get(SITE))
+        return True
+
+    with open(os.path.join(folder, "state"), "rb") as state:  # the supervisor knows a watched process by this
+        mark = mmap.mmap(state.fileno(), 0, access=mmap.ACCESS_READ)
+    for name in GPU_LISTS:  # the parent has hidden the real GPUs from its own driver
+        own = os.environ.pop(HIDDEN + name, None)
+        if own is not None and os.environ.get(name) == NO_GPUS:
+            del os.environ[name]
+            os.environ.update({name: own[1:]} if own else {})
+    note_ends(folder)
+    watcher, problem = _Watcher(_GPU_LIBRARIES, join), "another import hook came first"
+    atexit.register(lambda: tell(folder, "unwatched", sys.executable, problem, None) if watcher.is_due() else None)
+    note_clusters(folder)
+    if os.path.isdir(os.path.join(folder, DRIVER)):
+        _hook("outlets").watch_driver(watcher.join_now)
+    return watcher
+
+
+def _watch_for_run(settings: str) -> _Watcher:
+    def join() -> bool:
+        has_language = any(name in sys.modules for name in _LANGUAGES)
+        if not has_language and '"device": null' in settings:  # torch alone must only describe another GPU
+            return False
+        if problem := _attach("running.attach", settings):
+            text = f"it does nothing in this process ({problem}); install shmemdoctor for {sys.executable}"
+            print(f"shmemdoctor: {text}", file=sys.stderr)
+        return True
+
+    return _Watcher(("torch", *_LANGUAGES), join)
+
+
+def _found(name: str, path: list[str]) -> Any:
+    spec = importlib.machinery.PathFinder.find_spec(name, path)
+    return spec and spec.loader and importlib.util.module_from_spec(spec)
+
+
+def _hook(name: str) -> Any:
+    module = _found(name, [os.path.dirname(FOLDER)])
+    module.__loader__.exec_module(module)
+    return module
+
+
+def install() -> None:
+    if any(hasattr(finder, "is_shmemdoctors") for finder in sys.meta_path):
+        return
+    if os.path.isdir(folder := os.environ.get(ROUND, "")):
+        if os.path.exists(os.path.join(folder, "shortcut")):
+            _hook("shortcut").install(folder)
+        if os.path.islink(link := os.path.join(folder, OVERLAY)):
+            overlay = _hook("overlay")
+            overlay.restart_if_patched(os.readlink(link))
+            overlay.install(os.readlink(link))
+        watcher = _watch_for_check(folder)
+    elif RUN in os.environ:
+        watcher = _watch_for_run(os.environ[RUN])
+    else:
+        return
+    sys.meta_path.insert(0, watcher)
+    watcher.join_if_due()  # another `.pth` file may have imported torch
+
+
+if __name__ == "sitecustomize":
+    install()
+    sys.path[:] = [entry for entry in sys.path if not entry.endswith(os.path.join("shmemdoctor", "system", "startup"))]
+    if hidden := _found("sitecustomize", sys.path):  # the user's own, which this one stands in front of
+        _own, sys.modules["sitecustomize"] = sys.modules["sitecustomize"], hidden
+        hidden.__loader__.exec_module(hidden)

@@ -1,0 +1,156 @@
+"""Works out how much work an operator is, and how much of it the CPU should do.
+
+Counts the memory that the program's large tensors would take. A real card has less to give, and never more.
+"""
+
+import math
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.made_up.decisions import has_fallback
+from shmemdoctor.tensors import marks
+from shmemdoctor.virtual_gpu.reads import Reads
+
+_PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "_int_mm", "_addmm_activation"}
+_SIZED = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "rand", "randn", "randint", "normal"}
+_GATHERS = {"embedding", "index_select", "index"}
+
+
+@dataclass(frozen=True)
+class Work:
+    elements: int
+    products: int = 0
+    """This counts multiply-adds."""
+
+    def within(self, other: "Work") -> bool:
+        return self.elements <= other.elements and self.products <= other.products
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.elements <= 1 << 12 and self.products <= 1 << 20
+
+    @property
+    def is_possible(self) -> bool:
+        """Tells whether it can be computed after all, if the script turns out to need the values."""
+        return self.within(Work(1 << 26, 1 << 33))
+
+
+class Budget:
+    """Small operators always run. Middling ones run until they have used an allowance, and large ones never."""
+
+    _SMALL = Work(1 << 18, 1 << 24)
+    _MIDDLING = Work(1 << 23, 1 << 30)
+    _ALLOWANCE = Work(1 << 27, 1 << 33)
+    _MEMORY = 768 << 20
+    _MEMORY_WHEN_NEEDED = 4 << 30
+
+    def __init__(self) -> None:
+        self._spent = Work(0)
+        self._since_check = 0
+        self._crowded = False
+        self._baseline = psutil.Process().memory_info().rss
+
+    def affords(self, work: Work) -> bool:
+        if work.is_tiny:
+            return True
+        if not work.within(self._MIDDLING) or self._is_crowded(work):
+            return False
+        if work.within(self._SMALL):
+            return True
+        self._spent = Work(self._spent.elements + work.elements, self._spent.products + work.products)
+        return self._spent.within(self._ALLOWANCE)
+
+    def is_exhausted(self) -> bool:
+        """Tells whether even operators whose values the script needs must be skipped."""
+        return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
+
+    def _is_crowded(self, work: Work) -> bool:
+        self._since_check += work.elements
+        if self._since_check > 1 << 23:
+            self._since_check = 0
+            self._crowded = psutil.Process().memory_info().rss - self._baseline > self._MEMORY
+        return self._crowded
+
+
+def work_of(name: str, func: Any, args: Any) -> Work:
+    tensors = list(marks.tensors_in(args))
+    sizes = [tensor.numel() for tensor in tensors]
+    largest = max(sizes, default=0)
+    if name.startswith("new_") or (name in _SIZED and not tensors):
+        return Work(math.prod(next((value for value in args if isinstance(value, (list, tuple))), ())))
+    if name in _PRODUCTS or name.startswith(("_scaled_mm", "_grouped_mm")):
+        left, right = tensors[-2:] if name in _PRODUCTS else tensors[:2]
+        result = math.prod(left.shape[:-1]) * right.shape[-1]
+        return Work(max(largest, result), result * left.shape[-1])
+    if "attention" in name and len(tensors) >= 3 and tensors[2].dim() >= 2:
+        return Work(largest, 2 * sizes[0] * tensors[2].shape[-2])
+    if "convolution" in name and len(tensors) >= 2:
+        weight = tensors[2 if "backward" in name else 1]
+        positions = sizes[0] // max(tensors[0].shape[1], 1)
+        return Work(max(largest, positions * weight.shape[0]), positions * weight.numel())
+    if name in _GATHERS and len(tensors) > 1 and tensors[-1].dtype != torch.bool and tensors[0].dim():
+        return Work(max(sizes[1:]) * (sizes[0] // max(tensors[0].shape[args[1] if name == "index_select" else 0], 1)))
+    if name == "repeat":
+        return Work(largest * math.prod(args[1]))
+    if name in ("cat", "stack") or name.startswith(("_foreach", "_fused")):
+        return Work(sum(sizes) if name in ("cat", "stack") else largest)
+    if len(tensors) > 1 and torch.Tag.pointwise in getattr(func, "tags", ()):
+        rank = max(tensor.dim() for tensor in tensors)
+        shapes = [(1,) * (rank - tensor.dim()) + tuple(tensor.shape) for tensor in tensors]
+        return Work(math.prod(map(max, zip(*shapes, strict=True))))
+    return Work(largest)
+
+
+def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones, and none has `out_dtype`."""
+    if name not in ("mm", "bmm", "addmm", "baddbmm"):
+        return func(*args, **kwargs)
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    dtypes, out = {tensor.dtype for tensor in tensors}, kwargs.get("out")
+    has_out_dtype = isinstance(args[-1], torch.dtype)
+    if not has_out_dtype and (out is not None or dtypes not in ({torch.float16}, {torch.bfloat16})):
+        return func(*args, **kwargs)
+    factors = {key: value for key, value in kwargs.items() if key != "out"}
+    result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **factors)
+    result = result.to(args[-1] if has_out_dtype else tensors[0].dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+_SMALLEST = 1 << 20
+_NEARLY_FULL = 0.9  # the rest may go to the driver, to workspaces and to fragments
+_SPEAKS_OF_MEMORY = re.compile(r"out.?of.?memory|(\b|_)oom(\b|_)|reduce_batch_size", re.IGNORECASE)
+_large: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def used(device: Any = None) -> int:
+    place = marks.place_named("cuda" if device is None else device)
+    return sum(storage.nbytes() for storage in list(_large) if marks.first_place([storage]) == place)
+
+
+class Memory:
+    def __init__(self, context: Context, reads: Reads) -> None:
+        self._context, self._reads = context, reads
+        self._unchecked = 0
+
+    def allocated(self, storage: Any, place: int) -> None:
+        """Memory only runs out for code that would then go another way. Any other would only die of it."""
+        if isinstance(storage, torch.Tensor) or storage.nbytes() < _SMALLEST:
+            return
+        _large.add(storage)
+        self._unchecked += storage.nbytes()
+        if self._unchecked < (total := self._context.device.memory) // 100:
+            return
+        self._unchecked, taken = 0, used(place)
+        if taken < _NEARLY_FULL * total or not self._context.in_script:
+            return
+        if self._reads.analysed(lambda: has_fallback(torch.cuda.OutOfMemoryError, _SPEAKS_OF_MEMORY), True):
+            message = f"the script may run out of the device's {total >> 30} GiB here, and would then go another way"
+            self._context.gap("device-query", message, self._context.sites.here(), "start with a size that fits")
+            if taken > total:
+                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {storage.nbytes()} bytes.")

@@ -1,0 +1,171 @@
+"""Stands in for a kernel's run: its outputs are marked, or are computed if the script needs them.
+
+Keeps track of the tensors whose address the script has taken, and finds those that a kernel can reach by it.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.languages.interface import CapturedLaunch, Effects, InterpreterError
+from shmemdoctor.made_up.floats import Uncomputed, origins_in
+from shmemdoctor.program.rounds import Round
+from shmemdoctor.source import sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.system.workers import Pool
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import bytes_of, tensors_of
+from shmemdoctor.tensors.lazy import align
+from shmemdoctor.virtual_gpu.reads import Reads
+
+_LARGEST_TABLE = 1 << 23  # bytes
+_FORWARDERS = ("torch.overrides", "torch.storage", "torch._tensor", "torch.utils._device")
+
+
+def install(patches: Monkeypatches, reads: Reads) -> None:
+    def address_of(original: Any, storage: Any) -> Any:
+        expose(storage, sys._getframe(2), reads)
+        return original(storage)
+
+    patches.wrap(torch.UntypedStorage, "data_ptr", address_of)
+
+
+def expose(storage: Any, caller: FrameType | None, reads: Reads) -> None:
+    while caller and caller.f_globals.get("__name__") in _FORWARDERS:
+        caller = caller.f_back
+    if caller is None or sites.is_machinery(caller.f_code.co_filename) or isinstance(storage, torch.Tensor):
+        return
+    if marks.first_place([storage]) is None:  # the host can read its own memory through the address
+        storage._virtual_shared = True
+        if origins := marks.origins_of([storage]):
+            reads.show(origins, "data_ptr")
+    elif storage not in marks.exposed:
+        align(storage)
+    marks.exposed.add(storage)
+
+
+def reached_by(effects: Effects) -> list[Any]:
+    """Returns the storages that a launch can reach other than through its tensors: by an address, or a distance."""
+    exposed = list(marks.exposed)
+    if not exposed or effects.follows_addresses:
+        return exposed
+    tensors = list(tensors_of(effects.arguments.values()))
+    tables = marks.distinct(marks.storages_in(filter(_is_table, tensors)))
+    parts = [bytes_of(table)[: table.nbytes() // 8 * 8].view(np.int64) for table in tables]
+    numbers = np.concatenate([np.array(list(_integers(effects.arguments.values())), np.int64), *parts])
+    reached = _holding(numbers, exposed)
+    for tensor in tensors:
+        if (own := marks.storage_of(tensor)) in marks.exposed:
+            start, others = own.data_ptr(), [storage for storage in exposed if storage is not own]
+            far = numbers[(numbers < 0) | (numbers * tensor.element_size() > 2 * own.nbytes())]
+            reached += _holding(
+                np.concatenate([start + far, start + far * tensor.element_size()]), others, exactly=True
+            )
+    return reached
+
+
+def _is_table(tensor: Any) -> bool:
+    is_wide = tensor.element_size() == 8 and not tensor.is_floating_point()
+    return bool(is_wide and marks.storage_of(tensor).nbytes() <= _LARGEST_TABLE)
+
+
+def _integers(values: Iterable[Any]) -> Iterable[int]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _integers(value)
+        elif type(value) is int and abs(value) < 1 << 56:
+            yield value
+
+
+def _holding(addresses: Any, storages: list[Any], *, exactly: bool = False) -> list[Any]:
+    ordered = np.sort(addresses)
+    spans = [(start := one.data_ptr(), start + (1 if exactly else one.nbytes())) for one in storages]
+    counts = np.diff(np.searchsorted(ordered, np.array(spans, np.int64).reshape(-1, 2)))
+    return [storage for storage, count in zip(storages, counts, strict=True) if count]
+
+
+_SECONDS_PER_LAUNCH = 20
+_SECONDS_PER_RUN = 90
+_MAX_OUTPUT = 1 << 28
+
+
+class Kernels:
+    def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
+        self._context, self._round, self._reads = context, round_, reads
+        self.pool = Pool(context.plan.folder, context.plan.jobs)
+        self._obstacles: dict[str, str] = {}
+
+    def execute(self, launch: CapturedLaunch) -> None:
+        if (effects := launch.effects()) is None:
+            return
+        named, key = effects.arguments, launch.configs[0].key
+        inputs = _storages(named.values())
+        self._check_arguments(launch.name, effects)
+        outputs = _storages(value for name, value in named.items() if name in effects.written)
+        if addressed := reached_by(effects):
+            inputs, outputs = marks.distinct(inputs + addressed), marks.distinct(outputs + addressed)
+        origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
+        origins = marks.origins_of(inputs) | origins_in(named.values())
+        if self._reads.is_wanted(origin):
+            self._round.note_launched(origin.key)
+        if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
+            obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
+            if obstacle is None:
+                for storage in outputs:
+                    marks.set_origins(storage, marks.EXACT)
+                return
+            origin = replace(origin, obstacle=self._obstacles.setdefault(key, obstacle))
+        self._reads.written(outputs, origins | {origin})
+
+    def _check_arguments(self, kernel: str, effects: Effects) -> None:
+        for name, value in effects.arguments.items():
+            if isinstance(value, Uncomputed) and name in effects.constants:
+                self._reads.decide(value.origins)
+            if any(map(_is_out_of_reach, tensors_of([value]))):
+                # Either the script dies here on a real GPU, or the virtual one has lost track of the tensor.
+                message = f"{kernel} is given a CPU tensor as {name}, which a real GPU refuses"
+                self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
+
+    def _compute(self, launch: CapturedLaunch, inputs: list[Any], outputs: list[Any]) -> str | None:
+        """Computes the outputs on the CPU, and returns what prevented that, if anything did."""
+        if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
+            return "its output is too large for the CPU interpreter"
+        if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):
+            return "the time for the CPU interpreter is used up"
+        seconds = min(_SECONDS_PER_LAUNCH, self._context.plan.timeout)
+
+        try:
+            interpret = launch.interpreter()
+        except InterpreterError as error:
+            return str(error)
+
+        def work() -> list[bytes] | str:
+            try:
+                interpret(inputs, seconds)
+            except InterpreterError as error:
+                return str(error)
+            return [bytes_of(storage).tobytes() for storage in outputs]
+
+        with self._round.clock_stopped():
+            outcome = self.pool.run_alone(work, seconds + 1)
+        if not isinstance(outcome.value, list):
+            return outcome.value or f"the CPU interpreter {outcome.detail.splitlines()[-1]}"
+        for storage, data in zip(outputs, outcome.value, strict=True):
+            ctypes.memmove(storage.data_ptr(), data, len(data))
+        return None
+
+
+def _is_out_of_reach(tensor: Any) -> bool:
+    storage = marks.storage_of(tensor)
+    return marks.first_place([storage]) is None and not hasattr(storage, "_virtual_pinned") and tensor.numel() > 0
+
+
+def _storages(values: Iterable[Any]) -> list[Any]:
+    return marks.distinct(marks.storages_in(tensors_of(values)))

@@ -1,0 +1,206 @@
+"""Decides what happens when the host reads a value that was never computed.
+
+Carries the marks of values that travel through a file or to another process, where there is no room for them.
+"""
+
+import contextlib
+import math
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import astuple
+from types import FrameType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shmemdoctor.examination.context import Context
+from shmemdoctor.made_up import floats
+from shmemdoctor.made_up.callees import is_output_kept
+from shmemdoctor.made_up.decisions import has_fallback
+from shmemdoctor.made_up.floats import Uncomputed, receive_for
+from shmemdoctor.made_up.flow import Form, Reading, Use, reading_frame, use_of_read
+from shmemdoctor.program.rounds import Round
+from shmemdoctor.protocol import Abandoned
+from shmemdoctor.source import sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.marks import EXACT, Origin, Origins
+
+
+class Ledger:
+    """Every process of the program sees what any has entered under a key."""
+
+    def __init__(self, round_: Round) -> None:
+        self._round, self._attempt, self._read = round_, 0, 0
+        self._entries = defaultdict[str, Origins](frozenset)
+
+    def add(self, key: str, origins: Origins) -> None:
+        if origins and (new := origins - self.get(key)):
+            self._round.journal(f"marks-{self._attempt}").append(key, *map(astuple, new))
+
+    def get(self, key: str) -> Origins:
+        if self._attempt != (attempt := self._round.attempt):
+            self._attempt, self._read = attempt, 0
+            self._entries.clear()
+        records = self._round.journal(f"marks-{attempt}").read()
+        for name, *origins in records[self._read :]:
+            self._entries[name] |= {Origin(*fields) for fields in origins}
+        self._read = len(records)
+        return self._entries.get(key, EXACT)
+
+
+Answer = TypeVar("Answer")
+_TRACEABLE = ("item", "tolist")
+_CONTAINERS = ("tolist", "numpy", "__array__")
+
+
+def printed_to(file: int | str) -> str:
+    """Returns the ledger's key for what a process has printed to this pipe or file."""
+    return f"printed {os.stat(file).st_ino}"
+
+
+class Reads:
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
+        self.shown = EXACT
+        """The script was given made-up values from these origins, because it only shows them."""
+        self.ledger = Ledger(round_)
+        self._steered_at: set[str] = set()
+
+    def install(self, patches: Monkeypatches) -> None:
+        receive_for(self, patches)
+
+    def is_wanted(self, origin: Origin) -> bool:
+        return origin.key in self._round.wanted
+
+    def deliver(self, value: Any, origins: Origins, how: str) -> Any:
+        """Returns the value that the script gets from `tensor.item()` and the like."""
+        frame = reading_frame()
+        module = frame.f_globals.get("__name__")
+        if module == "torch.nn.init" and how == "__bool__":
+            return False  # no sample is rejected; the weights stay marked
+        if type(value) is float and not math.isfinite(value) and not floats.is_assumed(origins):
+            value = 0.0  # it is only made up
+        return self._follow(frame, value, origins, how)
+
+    def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
+        traced = self._traced(value, origins, how)
+        use = self._use(frame, reading := Reading(how, value), origins, is_traced=traced is not None)
+        self._settle(use, origins)
+        return traced if use.startswith("kept") else self._steered(value, reading, use)
+
+    def _steered(self, value: Any, reading: Reading, use: Use) -> Any:
+        """A test that may go either way saves its checkpoint once, since later code expects the file."""
+        may_turn = type(value) is bool and reading.would_save and not reading.would_raise and use != "decides"
+        if not may_turn or (site := self._context.sites.here()) in self._steered_at:
+            return value
+        self._steered_at.add(site)
+        return not value
+
+    def show(self, origins: Origins, how: str) -> None:
+        """The value becomes a text or a hash. This tool and Triton make those of a launch's arguments, as keys."""
+        frame, caller = reading_frame(), sys._getframe(2)
+        is_key = (
+            caller.f_code.co_name != "__torch_function__"
+            and sites.is_own(caller.f_code.co_filename)
+            and how != "data_ptr"
+        )
+        module = frame.f_globals.get("__name__", "")
+        # Hugging Face's libraries take addresses to find tied weights, and to write them.
+        is_saving = module.startswith(("safetensors.", "huggingface_hub.serialization", "transformers.modeling_utils"))
+        if self._context.in_script and not is_key and module.partition(".")[0] != "triton":
+            self._settle("filed" if is_saving else self._use(frame, Reading(how), origins), origins)
+
+    def compared(self, result: Any, origins: Origins, how: str) -> Any:
+        """Returns what the script gets from comparing such a number, or from making an integer of it."""
+        self._settle(use := self._use(reading_frame(), reading := Reading(how, result), origins), origins)
+        return self._steered(result, reading, use)
+
+    def size_by(self, origins: Origins) -> None:
+        """An operator's result takes its shape, or a number that it is given, from such values."""
+        self.decide(origins)
+
+    def may_raise(self, origins: Origins, error: type[Exception]) -> None:
+        """The true values could raise this error here, and the made-up ones do not."""
+        if self._context.in_script and self.analysed(lambda: has_fallback(error), True):
+            self.decide(origins)
+
+    def written(self, storages: Iterable[Any], origins: Origins) -> None:
+        """Marks the storages. One that the host can read without torch, as through a NumPy view, counts as read."""
+        for storage in storages:
+            if marks.is_shared(storage) and (new := origins - marks.origins_of([storage])):
+                self.decide(new)
+            marks.add_origins(storage, origins)
+
+    def compute_next_round(self, origins: Origins) -> bool:
+        """Abandons this round, if another can compute the values."""
+        unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
+        if not unasked or self._round.is_last or any(origin.obstacle for origin in origins):
+            return False
+        is_first = not self._round.is_abandoned and self._context.task.program.kind != "suite"
+        if is_first:
+            self._round.owe({origin.key: origin.label for origin in origins if origin.is_kernel})
+        self._round.abandon(unasked)
+        if is_first:
+            self._context.channel.send(Abandoned(self._context.sites.here()))
+        return True
+
+    def decide(self, origins: Origins) -> None:
+        """The script is about to branch on such a value, or to size something by it."""
+        if not self.compute_next_round(origins):
+            blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
+            origin = blocked[0] if blocked else min(origins, key=lambda origin: origin.key)
+            why = f" ({origin.obstacle})" if origin.obstacle else ""
+            message = f"the script depends on a value from {origin.label}, which was not computed{why}"
+            advice = "use smaller inputs, or give this value as a constant"
+            self._context.gap("uncomputed-value", message, self._context.sites.here(), advice)
+
+    def doubt(self, error: BaseException) -> None:
+        """The script has died, perhaps of a value that it was given because it seemed to decide nothing."""
+        if self.shown and isinstance(error, ZeroDivisionError):
+            self.decide(self.shown)
+
+    def _use(self, frame: FrameType, reading: Reading, origins: Origins, *, is_traced: bool = False) -> Use:
+        if reading.how == "__reduce__" and frame.f_globals.get("__name__") == "torch.serialization":
+            return "filed"
+        reading.value = reading.value if isinstance(reading.value, (int, float, np.bool_)) else None
+        plain: Form = "assumed" if floats.is_assumed(origins) else "held" if reading.how in _CONTAINERS else "plain"
+        use: Use = self.analysed(lambda: use_of_read(frame, reading, "traced" if is_traced else plain), "decides")
+        if use != "decides" and not is_traced and self.analysed(is_output_kept, True):
+            return "decides"
+        if use != "decides" and (reading.assumes_finite or plain == "assumed"):
+            self.note_assumption()
+        return use
+
+    def analysed(self, question: Callable[[], Answer], in_doubt: Answer) -> Answer:
+        """Puts a question about the script's source. An error in that must not reach the script, which may catch it."""
+        try:
+            return question()
+        except RecursionError:  # the code is nested too deeply to follow
+            return in_doubt
+        except Exception as error:
+            self._context.fault(error)
+            return in_doubt
+
+    def note_assumption(self) -> None:
+        message = "values that were not computed are assumed to be finite, so no guard for NaN or infinity fired"
+        self._context.warn("assumed-finite", message)
+
+    def _settle(self, use: Use, origins: Origins) -> None:
+        if use == "decides":
+            self.decide(origins)
+        for descriptor in (1, 2) if use != "decides" and not origins <= self.shown else ():
+            with contextlib.suppress(OSError):  # the script has closed it
+                self.ledger.add(printed_to(descriptor), origins)
+        self.shown |= origins
+        self.ledger.add("filed", origins if use.endswith("filed") else EXACT)
+
+    def _traced(self, value: Any, origins: Origins, how: str) -> Any:
+        if how not in _TRACEABLE:
+            return None
+        if isinstance(value, list):
+            items = [self._traced(item, origins, how) for item in value]
+            return None if any(item is None for item in items) else items
+        return Uncomputed(value, origins, self) if isinstance(value, float) else None
