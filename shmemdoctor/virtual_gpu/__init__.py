@@ -44,15 +44,21 @@ class VirtualGpu:
         self._examiners = BackgroundExaminers(context, round_)
 
     def install(self, patches: Monkeypatches) -> None:
+        context, reads = self._context, self._reads
         hide_real_gpus(patches)
-        answer_for_device(patches, self._context)
-        for api in (torch_features, drivers, libraries, libraries, torch_features):
-            api.install(patches, self._context)
-        for user in (kernel_runs, distributed, saved_values):
-            user.install(patches, self._reads)
-        for part in (library_types, self._files, self._illusion):
-            part.install(patches)
-        compiling.install(patches, self._context, self._illusion.entered)
+        answer_for_device(patches, context)
+        torch_features.install_autocast(patches, context)
+        drivers.install(patches, context)
+        libraries.install_libraries(patches, context)
+        libraries.install(patches, context)
+        torch_features.install(patches, context)
+        kernel_runs.install(patches, reads)
+        distributed.install_groups(patches, reads)
+        saved_values.install(patches, reads)
+        library_types.install(patches)
+        self._files.install(patches)
+        self._illusion.install(patches)
+        compiling.install(patches, context, self._illusion.entered)
 
     def examine(self, index: int, launch: CapturedLaunch) -> None:
         self._examiners.examine(index, launch)

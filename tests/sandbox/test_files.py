@@ -250,7 +250,7 @@ class TestModelCaches:
 
 @pytest.mark.skipif(not linux.version(), reason="this kernel has no Landlock")
 def test_the_wall_stops_a_write_that_the_tracer_lets_pass(tmp_path):
-    blind = "from shmemdoctor.sandbox.disk.file_calls import FileCalls; FileCalls._open = lambda *_: None"
+    blind = "from shmemdoctor.sandbox.file_calls import FileCalls; FileCalls._open = lambda *_: None"
     start = f"{blind}; import runpy; runpy.run_path({str(SCRIPTS / 'enclosed.py')!r})"
     command = [sys.executable, "-c", start, "{}", "sh", "-c", "echo new > note"]
     caches = marked_environment(HF_HOME=tmp_path.parent / "models", TORCH_HOME=tmp_path.parent / "models")
