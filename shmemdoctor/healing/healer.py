@@ -4,6 +4,7 @@ Holds what the user has asked to have healed in this process.
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.healing import early_stop, kernels, telling
+from shmemdoctor.healing.telling import Message
 from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ class Policy:
         try:
             add_fixes([entry], (), Path(self.write_fixes or ""))
         except ShmemdoctorError as error:
-            telling.say(f"warning: a heal was not saved: {error}")
+            telling.warn(Message.HEAL_NOT_SAVED.text(error=error))
 
 
 # Code in these places tries several binaries, and goes on without those that fail.
@@ -113,7 +115,7 @@ class Healer:
         with sparing(kernel):
             if not tries_another_way(error_name):
                 return True
-            telling.left_to_caller(kernel, name)
+            _tell_left_to_caller(kernel, name)
         return False
 
     @contextlib.contextmanager
@@ -168,7 +170,7 @@ class Healer:
                 key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
                     return None
-                telling.started(name, trouble)
+                tell_started(name, trouble)
                 if self.remembers and (built := remembered.recall(key)):
                     return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
@@ -195,6 +197,26 @@ def sparing(kernel: str) -> Iterator[None]:
         if early_stop.is_the_programs(error):
             raise
         telling.gave_up(kernel, f"healing it failed ({telling.brief(error)})")
+
+
+def tell_started(kernel: str, trouble: str) -> None:
+    telling.say(Message.HEALING.text(place=_place_of(kernel), trouble=trouble))
+
+
+@functools.cache
+def _tell_left_to_caller(kernel: str, name: str) -> None:
+    """`name` is the one that `--always` takes for this kernel."""
+    telling.say(Message.LEFT_TO_CALLER.text(place=_place_of(kernel), name=name))
+
+
+def _place_of(kernel: str) -> str:
+    frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
+    if frame is None:  # as on autograd's thread, for a kernel that Inductor has generated
+        return kernel
+    site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    with contextlib.suppress(OSError):  # the working folder may be gone
+        site = sites.Sites(os.getcwd()).shorten(site)
+    return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"
 
 
 def _program_of(kernel: Any) -> "Program":

@@ -7,7 +7,7 @@ import traceback
 from typing import Any
 
 from shmemdoctor.healing import early_stop, telling
-from shmemdoctor.healing.healer import Healer, sparing
+from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.room import HEALED_CONFIGS
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -46,7 +46,7 @@ def _finite_search_in(error: Exception) -> Any:
 def _best_healed(healer: Healer, bound: Any, failed: Any) -> Any:
     """Helion's search runs again on the smallest configs, and still checks each one's result. It may find none."""
     few = sorted(failed.configs, key=lambda config: math.prod(config.get("block_sizes", ())))[:HEALED_CONFIGS]
-    telling.started(bound.kernel.name, "has no config that works")
+    tell_started(bound.kernel.name, "has no config that works")
     with Monkeypatches() as patches, healer.insisting(bound.kernel.name), telling.afterwards():
         for name, value in _IN_THIS_PROCESS.items():
             if hasattr(bound.settings, name):

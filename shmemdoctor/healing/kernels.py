@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
+from shmemdoctor.healing import telling
 from shmemdoctor.healing.room import REAL_LIMIT, Room
 
 if TYPE_CHECKING:
@@ -28,9 +29,9 @@ def trouble_of(kernel: Any, room: Room) -> str | None:
     """Says how a kernel passes the GPU's memory, if it does."""
     shared, columns = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
     if shared > room.limit:
-        return f"needs {shared} B of shared memory, and the GPU has {room.limit}"
+        return telling.overflow(shared, room.limit)
     if columns > room.columns:
-        return f"needs {columns} columns of tensor memory, and the GPU has {room.columns}"
+        return telling.overflow(columns, room.columns, "columns of tensor memory")
     return None
 
 

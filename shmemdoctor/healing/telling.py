@@ -1,33 +1,94 @@
-"""Prints the lines with which `run` says what it does. They go to standard error, and can never end the program."""
+"""Holds every line that `run` prints, prints them, and recognises them in a log. It needs only the standard library.
+
+To print a new line, add a `Message`, and call `say(Message.NAME.text(field=...))`. The lines go to standard error,
+and printing one can never end the program.
+"""
 
 import contextlib
+import enum
 import functools
-import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-from shmemdoctor.source import sites
+from typing import TYPE_CHECKING, NewType
 
 if TYPE_CHECKING:
     from shmemdoctor.model import Heal
 
+Text = NewType("Text", str)
+"""A `Message` with its fields filled in. Nothing else can be printed."""
+
+_SIGNATURE = "shmemdoctor: "
+_WARNING = "warning: "
 _MEBIBYTE = 1 << 20
 _MOST_OF_AN_ERROR = 200
 
 
+@enum.unique
+class Message(enum.Enum):
+    """Names the template of each line. A `place` is a kernel's name, with " at FILE:LINE" where that is known."""
+
+    HEALING = "{place} {trouble}. Healing it"
+    HEALED = "healed {kernel}: {summary}"
+    HEALED_AS_REMEMBERED = "healed {kernel} as remembered: {summary}"
+    NOT_HEALED = "{kernel} was not healed, because {reason}. `shmemdoctor check -- COMMAND` looks for an edit"
+    LEFT_TO_CALLER = (
+        "{place} does not fit, and its caller catches that. "
+        "If the program gives up, use `shmemdoctor run --always {name}`"
+    )
+    TRITON_TOO_OLD = "nothing is healed with Triton {version}: that needs 3.0 or later"
+    LAUNCHED_WITH_FIX = "{kernel} is launched with {change}"
+    BUILT_WITH_FIX = "{kernel} is built with {change}"
+    APPLIED_FIX = "applied {change} to {subject}"
+    # The start-up hook prints this one by itself, since it cannot import the package then.
+    NOT_INSTALLED = "it does nothing in this process ({problem}); install shmemdoctor for {python}"
+
+    # The rest are warnings. Under `check`, those about a fix go into the report.
+    HEAL_NOT_SAVED = "a heal was not saved: {error}"
+    STALE_FIX = "the fix for {kernel} is stale and is not applied: it {reason}; write it again with --write-fixes"
+    FIX_FOR_OTHER_VERSIONS = "the fix for {subject} is for {written}, not {now}, and is not applied"
+    FIX_WITHOUT_GRID = "the fix for {kernel} is not applied to a launch: {error}"
+    FIX_WITHOUT_EVIDENCE = "{change} is not applied to a launch of {kernel} that its evidence does not reach"
+    NO_INDUCTOR_FIXES = "no fix can be applied to a kernel of torch.compile ({error})"
+    NO_HELION_FIXES = "the fixes for Helion's kernels are not applied, since {obstacle}"
+    NO_TILELANG_FIXES = "no fix is applied to TileLang {version}; {known} work"
+    TILELANG_ON_OTHER_DEVICE = "TileLang's kernels for {device} cannot run on the local {host}; leave out --device"
+
+    def text(self, **fields: object) -> Text:
+        return Text(self.value.format(**fields))
+
+
 class _Thread(threading.local):
-    held: list[str] | None = None
+    held: list[Text] | None = None
 
 
 _thread = _Thread()
 
 
+def say(text: Text) -> None:
+    if _thread.held is not None:
+        _thread.held.append(text)
+        return
+    line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
+        sys.stderr.write(f"{_SIGNATURE}{line}\n")  # in one piece, since other ranks write too
+        sys.stderr.flush()
+
+
+@functools.cache
+def say_once(text: Text) -> None:
+    say(text)
+
+
+def warn(text: Text) -> None:
+    """Prints each distinct warning once."""
+    say_once(Text(_WARNING + text))
+
+
 @contextlib.contextmanager
 def afterwards() -> Iterator[None]:
     """Holds the lines back until the block has ended, for a library that swallows all output in it."""
-    lines: list[str] = []
+    lines: list[Text] = []
     _thread.held = lines
     try:
         yield
@@ -37,27 +98,18 @@ def afterwards() -> Iterator[None]:
             say(text)
 
 
-def say(text: str) -> None:
-    if _thread.held is not None:
-        _thread.held.append(text)
-        return
-    line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
-        sys.stderr.write(f"shmemdoctor: {line}\n")  # in one piece, since other ranks write too
-        sys.stderr.flush()
-
-
-def started(kernel: str, trouble: str) -> None:
-    say(f"{_located(kernel)} {trouble}. Healing it")
-
-
 def healed(kernel: str, heal: "Heal", *, is_remembered: bool = False) -> None:
-    text = f"healed {kernel}{' as remembered' if is_remembered else ''}: {summary_of(heal)}"
+    summary = summary_of(heal)
     if heal.has_older_instructions:
-        text += ". The last bits may differ"
+        summary += ". The last bits may differ"
     if heal.swapped:
-        text += ". `shmemdoctor check` may find a faster edit"
-    say(text)
+        summary += ". `shmemdoctor check` may find a faster edit"
+    message = Message.HEALED_AS_REMEMBERED if is_remembered else Message.HEALED
+    say(message.text(kernel=kernel, summary=summary))
+
+
+def gave_up(kernel: str, reason: str) -> None:
+    say_once(Message.NOT_HEALED.text(kernel=kernel, reason=reason))
 
 
 def summary_of(heal: "Heal") -> str:
@@ -65,27 +117,10 @@ def summary_of(heal: "Heal") -> str:
     return f"{text} ({heal.space / _MEBIBYTE:.1f} MiB of global memory)" if heal.swapped else text
 
 
-@functools.cache
-def gave_up(kernel: str, reason: str) -> None:
-    say(f"{kernel} was not healed, because {reason}. `shmemdoctor check -- COMMAND` looks for an edit")
-
-
-@functools.cache
-def left_to_caller(kernel: str, name: str) -> None:
-    """`name` is the one that `--always` takes for this kernel."""
-    way = f"`shmemdoctor run --always {name}`"
-    say(f"{_located(kernel)} does not fit, and its caller catches that. If the program gives up, use {way}")
+def overflow(need: int, limit: int, unit: str = "B of shared memory") -> str:
+    """Returns the `trouble` of a kernel that needs too much."""
+    return f"needs {need} {unit}, and the GPU has {limit}"
 
 
 def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_OF_AN_ERROR]}"
-
-
-def _located(kernel: str) -> str:
-    frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
-    if frame is None:  # as on autograd's thread, for a kernel that Inductor has generated
-        return kernel
-    site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    with contextlib.suppress(OSError):  # the working folder may be gone
-        site = sites.Sites(os.getcwd()).shorten(site)
-    return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"

@@ -71,7 +71,7 @@ def _policy() -> Policy:
     """Returns the one policy of this process. The first call installs the hooks, which are never undone."""
     policy = Policy()
     if (version := importlib.import_module("triton").__version__).startswith("2."):
-        telling.say(f"nothing is healed with Triton {version}: that needs 3.0 or later")
+        telling.say(telling.Message.TRITON_TOO_OLD.text(version=version))
         return policy
     from shmemdoctor.healing.healer import Healer
 

@@ -14,7 +14,7 @@ import venv
 import pytest
 from support import SCRIPTS, TRITON, Batch, cli, since_triton, write_script
 
-from shmemdoctor.healing import telling
+from shmemdoctor.healing import healer
 from shmemdoctor.store.fixes import HealEntry, add_fixes, read_fixes
 
 pytestmark = pytest.mark.xdist_group("healing")
@@ -308,7 +308,7 @@ def test_no_cache_no_stderr_and_a_locked_fixes_file_stop_no_job(run, healed, tmp
 
 
 def test_a_kernel_that_no_code_of_the_user_has_launched_is_named_without_a_place(capsys):
-    thread = threading.Thread(target=telling.started, args=("backward", "needs more"))
+    thread = threading.Thread(target=healer.tell_started, args=("backward", "needs more"))
     thread.start()
     thread.join()
     assert capsys.readouterr().err == "shmemdoctor: backward needs more. Healing it\n"

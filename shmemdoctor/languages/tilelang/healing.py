@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shmemdoctor.healing import telling
-from shmemdoctor.healing.healer import Healer, sparing
+from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.languages.tilelang import capture, factories, internals
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
@@ -89,7 +89,7 @@ def _to_heal(healer: Healer, error: Exception, call: FactoryCall | None) -> Fact
     name, need = call.code.co_name if call else "a TileLang kernel", internals.need_in(error)
     if need is None or not healer.wants(name, type(error).__name__):
         return None
-    telling.started(name, f"needs {need} B of shared memory, and the GPU has {_limit()}")
+    tell_started(name, telling.overflow(need, _limit()))
     if call is None:
         telling.gave_up(name, "no factory was found that could make it again")
     return call
@@ -127,7 +127,7 @@ def _heal_configs(healer: Healer, tuner: Any) -> bool:
     needs = [need_of(call, _measure) for _, call in calls]
     if not calls or min(needs) <= _limit() or not healer.wants(name := calls[0][1].code.co_name, "RuntimeError"):
         return False
-    telling.started(name, f"needs {min(needs)} B of shared memory, and the GPU has {_limit()}")
+    tell_started(name, telling.overflow(min(needs), _limit()))
     tiles = [repr({**call.values, **dict.fromkeys(_stages_of(call))}) for _, call in calls]
     oversized = [Oversized(need, 0, own) for need, own in zip(needs, tiles, strict=True)]
     healed: list[tuple[dict[str, Any], Any]] = []
