@@ -1,15 +1,80 @@
-"""Lists the kernel languages. Each is a package whose `language.py` defines `LANGUAGE`, and is loaded on demand."""
+"""Lists the kernel languages, and what the tool can do in each.
 
+A language is a package and a name in `NAMES`. Its `__init__.py` declares `ABILITIES`, and imports nothing heavy, since
+reports and `explain` read it. Its `language.py` defines `LANGUAGE`, and is loaded only beside a program.
+"""
+
+import functools
 import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Language
+    from shmemdoctor.model import Launch
 
 # A language that generates another's kernels comes after it, so that it is the first to see a launch.
 NAMES = ("triton", "inductor", "helion", "tilelang", "cute")
 SELF_TEST = Path(__file__).parent / "triton" / "self_test.py"
+
+Vendor = Literal["nvidia", "amd"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """Says what the tool can do with the kernels of one language. By default it can do nothing."""
+
+    title: str
+    libraries: tuple[str, ...] = ()
+    """A program that imports one of these modules uses the language."""
+    compiles_with_triton: bool = False
+    measured_on: tuple[Vendor, ...] = ()
+    by_hand: str = ""
+    """This advice tells a user how to make a kernel need less shared memory."""
+
+    fewer_stages_on: tuple[Vendor, ...] = ()
+    """`run` heals a kernel on these vendors' GPUs by lowering its stages."""
+    swap_on: tuple[Vendor, ...] = ()
+    """`run` heals a kernel on these vendors' GPUs by swap."""
+    healing_hooks: Mapping[str, str] = field(default_factory=dict)
+    """Once the program imports a key, `run` calls that `module:function` with its patches and its healer."""
+    foresees_heals: bool = False
+    """`check` builds the heal and reports it. Otherwise an edit of the stages alone shows that `run` will heal."""
+
+    searches_edits: bool = False
+    tests_edits: bool = False
+    """An edit of a tile is compared with the original on the CPU."""
+    ranks_edits: bool = False
+    """Edits are ranked by their speed."""
+    stores_edits: bool = False
+    """`--write-fixes` stores an edit, and `run --fixes` applies it."""
+    patches_edits: bool = False
+    """`--write-patch` writes an edit as a diff."""
+
+    executes: bool = False
+    """`check --execute` launches its kernels on the local GPU."""
+    runs_as_device: bool = False
+    """With `--device`, the local GPU runs its kernels as those of another."""
+
+    def is_healed_on(self, vendor: Vendor) -> bool:
+        return vendor in self.fewer_stages_on or vendor in self.swap_on
+
+
+@functools.cache
+def all_abilities() -> Mapping[str, Abilities]:
+    return {name: importlib.import_module(f"{__name__}.{name}").ABILITIES for name in NAMES}
+
+
+def abilities_of(name: str) -> Abilities:
+    """Returns no abilities for a name that is not in `NAMES`, such as "cuda"."""
+    return all_abilities().get(name) or Abilities(title=name)
+
+
+def abilities_for(launch: "Launch") -> Abilities:
+    """Returns the abilities that serve a launch. In a report, one that Inductor makes has the language "triton"."""
+    return abilities_of("inductor" if launch.generated else launch.language)
 
 
 def load_all() -> "dict[str, Language]":

@@ -1,1 +1,22 @@
 """Captures the kernels that `torch.compile` generates."""
+
+from shmemdoctor.languages import Abilities
+
+ABILITIES = Abilities(
+    title="torch.compile",
+    libraries=("torch._inductor.compile_fx",),
+    compiles_with_triton=True,
+    measured_on=("nvidia", "amd"),
+    by_hand="Leave that part uncompiled with torch.compiler.disable, or try another release of torch.",
+    fewer_stages_on=("nvidia", "amd"),
+    swap_on=("nvidia",),
+    healing_hooks={
+        "torch._inductor.runtime.triton_heuristics": "shmemdoctor.healing.inductor_hooks:hook_launchers",
+        "torch._inductor.select_algorithm": "shmemdoctor.healing.inductor_hooks:hook_selection",
+    },
+    foresees_heals=True,
+    searches_edits=True,
+    stores_edits=True,
+    executes=True,
+    runs_as_device=True,
+)
