@@ -65,7 +65,7 @@ class _Case:
     text: str = ""
 
 
-def render(report: Report, view: View) -> str:
+def render_junit(report: Report, view: View) -> str:
     root = ElementTree.Element("testsuites", name="shmemdoctor")
     for run in report.runs:
         compiler = f", Triton {run.triton}" if run.triton else ""
