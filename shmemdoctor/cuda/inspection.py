@@ -1,7 +1,4 @@
-"""Implements `inspect`, which judges the kernels of a source file, a binary or a Triton cache for each device.
-
-Works out which of a binary's kernels a device would run.
-"""
+"""Implements `inspect`, which judges the kernels of a source file, a binary or a Triton cache for each device."""
 
 import functools
 import json
@@ -11,29 +8,34 @@ from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor.analysis import verdicts
-from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.cuda import binaries, nvrtc
-from shmemdoctor.cuda.binaries import CodeError, number_of
-from shmemdoctor.cuda.judging import Code, excess_of, from_assembler, usage_on
+from shmemdoctor.cuda.binaries import Code, CodeError, from_assembler, major_of, number_of
+from shmemdoctor.cuda.judging import excess_of, usage_on
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Config, Device, Footprint, Launch, Notice, Problem, Run, Setting
 from shmemdoctor.model.device import WITHOUT_OPT_IN
 from shmemdoctor.store.files import read_text
+from shmemdoctor.system import cuobjdump
 
 _SMALL_FILE = 1 << 24
 _EXTRACT = "extract it with `cuobjdump -xptx all`, and inspect the .ptx files"
+_OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
+_UNREADABLE = Problem("fault", "its metadata cannot be read")
+_Inspector = Callable[[Device], tuple[list[Launch], list[Notice]]]
 
 
 class Prebuilt:
+    """Works out which of a binary's kernels a device would run."""
+
     def __init__(self, path: Path, *, for_launch: bool) -> None:
         with_bounds = for_launch or path.stat().st_size < _SMALL_FILE  # they take a slow pass over everything
-        self._binary, self._ptx = binaries.architectures_in(path)
+        self._binary, self._ptx = cuobjdump.architectures_in(path)
         self._code_in = functools.cache(functools.partial(binaries.code_in, path, with_bounds=with_bounds))
-        self._entries_in = functools.cache(functools.partial(binaries.ptx_entries_in, path))
+        self._entries_in = functools.cache(functools.partial(cuobjdump.ptx_entries_in, path))
 
     def code_for(self, device: Device) -> list[Code]:
         """A binary runs on its own major version, from its minor on."""
-        usable = [arch for arch in _at_most(self._binary, device) if _major(arch) == _major(device.arch)]
+        usable = [arch for arch in _at_most(self._binary, device) if major_of(arch) == major_of(device.arch)]
         if not usable:
             held = sorted(self._binary, key=number_of)
             others = f"only for {', '.join(held)}" if held else "nor for any other"
@@ -42,16 +44,13 @@ class Prebuilt:
         return list({code.name: code for arch in usable for code in self._code_in(arch)}.values())
 
     def gaps_on(self, device: Device) -> list[Notice]:
-        """The driver would compile these kernels as it loads them."""
+        """Tells of the kernels that have only PTX, which the driver would compile as it loads them."""
         entries = {name for arch in _at_most(self._ptx, device) for name in self._entries_in(arch)}
-        if not (left := sorted(entries - {code.name for code in self.code_for(device)})):
+        left = sorted(entries - {code.name for code in self.code_for(device)})
+        if not left:
             return []
         which = binaries.demangled(left[0])[:80] + (f" and {len(left) - 1} more" if len(left) > 1 else "")
         return [Notice("ptx-only", f"there is only PTX for {which}, which was not measured", advice=_EXTRACT)]
-
-
-def _major(arch: str) -> int:
-    return number_of(arch) // 10
 
 
 def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
@@ -61,13 +60,8 @@ def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
         arch
         for arch in sorted(architectures, key=lambda arch: (number_of(arch), arch))
         if number_of(arch) == own
-        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or _major(arch) == own // 10))
+        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or major_of(arch) == own // 10))
     ]
-
-
-_OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
-_UNREADABLE = Problem("fault", "its metadata cannot be read")
-Reader = Callable[[Device], tuple[list[Launch], list[Notice]]]
 
 
 def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dynamic_shared: int) -> list[Run]:
@@ -78,28 +72,29 @@ def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dyn
             "a Triton cache holds each launch's own threads and bytes: leave out --threads and --dynamic-shared"
         )
     read = _cache_reader(path) if path.is_dir() else _file_reader(path, threads, dynamic_shared)
-    runs = []
-    for device in devices:
-        if device.is_amd and not path.is_dir():
-            runs.append(Run(str(path), device, None, "not_applicable"))
-            continue
-        try:
-            (launches, unread), reason = read(device), f"it holds no kernel for {device.arch}"
-        except CodeError as error:
-            launches, unread, reason = [], [], str(error)
-        gaps = tuple(unread) if launches or unread else (Notice("no-code", reason),)
-        opts_in = dynamic_shared and any(
-            one.verdict == "fits" and (one.required or 0) > WITHOUT_OPT_IN for one in launches
-        )
-        verdict, warnings = run_verdict(launches, gaps), (_OPT_IN,) if opts_in else ()
-        runs.append(Run(str(path), device, None, verdict, gaps=gaps, warnings=warnings, launches=tuple(launches)))
+    runs = [_inspected(path, device, read, dynamic_shared) for device in devices]
     if all(run.verdict == "not_applicable" for run in runs):
         gaps = (Notice("no-code", "CUDA code does not run on an AMD GPU, so nothing was read"),)
         return [replace(run, verdict="incomplete", gaps=gaps) for run in runs]
     return runs
 
 
-def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> Reader:
+def _inspected(path: Path, device: Device, read: _Inspector, dynamic_shared: int) -> Run:
+    if device.is_amd and not path.is_dir():
+        return Run(str(path), device, None, "not_applicable")
+    try:
+        launches, gaps = read(device)
+    except CodeError as error:
+        launches, gaps = [], [Notice("no-code", str(error))]
+    if not launches and not gaps:
+        gaps = [Notice("no-code", f"it holds no kernel for {device.arch}")]
+    is_large = any(one.verdict == "fits" and (one.required or 0) > WITHOUT_OPT_IN for one in launches)
+    warnings = (_OPT_IN,) if dynamic_shared and is_large else ()
+    verdict = verdicts.run_verdict(launches, gaps)
+    return Run(str(path), device, None, verdict, gaps=tuple(gaps), warnings=warnings, launches=tuple(launches))
+
+
+def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> _Inspector:
     def judged(codes: list[Code], device: Device) -> list[Launch]:
         return [_launch(code, device, path.name, threads, dynamic_shared) for code in codes]
 
@@ -114,11 +109,10 @@ def _compiled(path: Path, source: str, device: Device) -> list[Code]:
     if device.arch not in nvrtc.targets():
         raise CodeError(f"this NVRTC cannot compile for {device.arch}")
     compiled = nvrtc.compile_source(source, device.arch, (), (str(path.absolute().parent),))
-    codes = list(from_assembler(compiled.log, device.arch, compiled.ptx))
+    codes = from_assembler(compiled.log, device.arch, compiled.ptx)
     if not compiled.cubin and not any(code.static_limit for code in codes):
-        raise CodeError(
-            f"it does not compile as device code: {nvrtc.first_errors(compiled.log).replace('kernel.cu', path.name)}"
-        )
+        errors = nvrtc.first_errors(compiled.log).replace("kernel.cu", path.name)
+        raise CodeError(f"it does not compile as device code: {errors}")
     return codes
 
 
@@ -146,7 +140,7 @@ def _launch(code: Code, device: Device, site: str, threads: int | None, dynamic:
     )
 
 
-def _cache_reader(folder: Path) -> Reader:
+def _cache_reader(folder: Path) -> _Inspector:
     entries = sorted(path for path in folder.rglob("*.json") if not path.name.startswith("__grp__"))
     return lambda device: ([launch for path in entries for launch in _cached(folder, path, device)], [])
 
@@ -164,7 +158,7 @@ def _cached(folder: Path, path: Path, device: Device) -> Iterator[Launch]:
             yield Launch(path.stem, site, "incomplete", configs=(Config({}),), problem=_UNREADABLE)
         return
     if device.arch == (f"sm_{arch}" if isinstance(arch, int) else arch):
-        held = binaries.architectures_in(cubin)[0] if cubin.exists() else ()
+        held = cuobjdump.architectures_in(cubin)[0] if cubin.exists() else ()
         built = [code for one in held for code in binaries.code_in(cubin, one, with_bounds=False)]
         code = built[0] if built else Code(str(metadata.get("name", path.stem)), device.arch, 0)
         yield _launch(code, device, site, threads, shared, metadata.get("tmem_size") or 0)

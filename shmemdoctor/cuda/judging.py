@@ -1,9 +1,4 @@
-"""Works out from compiled code whether a CUDA C++ launch works on a device, and what would make it work.
-
-Works out what a compiled kernel uses, and whether a launch of it fits a device.
-
-Finds heap requests and atomics on local memory, which only a kernel's PTX shows.
-"""
+"""Works out from compiled code whether a CUDA C++ launch works on a device, and what would make it work."""
 
 import re
 from collections.abc import Iterator
@@ -17,6 +12,7 @@ from shmemdoctor.analysis.verdicts import (
     why_less_shared,
 )
 from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda.binaries import Code, from_assembler
 from shmemdoctor.cuda.kernel import Kernel
 from shmemdoctor.model import Cause, Config, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
 
@@ -27,23 +23,29 @@ _FUNCTION = re.compile(
 )
 _CALL = re.compile(r"\bcall[\w.]*\s+(?:\([^)]*\),\s*)?([\w$]+),\s*\(([^)]*)\)")
 _PLACE = re.compile(r"%\w+|(?<=\[)[A-Za-z_$][\w$]*")
+_HEAP_OVERHEAD = 2  # the allocator hands out well under all of its heap
+_PASCAL = 6
 
 
 def heap_requests(ptx: str) -> list[int | None]:
     """Returns the bytes of each call of malloc in the code, or None where they are computed at run time."""
-    bodies = (body for *_, body in _FUNCTION.findall(re.sub(r"//.*", "", ptx)))
     sizes = [
         _constant(call[2].strip(), body, call.start())
-        for body in bodies
+        for *_, body in _functions(ptx)
         for call in _CALL.finditer(body)
         if call[1] == "malloc"
     ]
     missed = len(re.findall(r"\),\s*malloc\b", ptx)) - len(sizes)
-    return [*sizes, *[None] * missed]
+    return sizes + [None] * missed
+
+
+def _functions(ptx: str) -> list[tuple[str, str, str]]:
+    """Returns the name, the parameters and the body of each function."""
+    return _FUNCTION.findall(re.sub(r"//.*", "", ptx))
 
 
 def _constant(parameter: str, body: str, call: int) -> int | None:
-    """Compilers differ in what they put between the store of an argument and its call."""
+    """Returns an argument of a call, if constant. Compilers differ in what they put between its store and the call."""
     stores = re.findall(rf"st\.param\.\w+\s+\[{re.escape(parameter)}(?:\+0)?\],\s*([^;]+);", body[:call])
     value = stores[-1] if stores else ""
     writes = re.findall(rf"([\w.]+)\s+{re.escape(value)},\s*([^;]+);", body) if value.startswith("%") else []
@@ -59,7 +61,7 @@ def has_atomic_on_local(ptx: str) -> bool:
     """
     functions = {
         name: (re.findall(r"([\w$]+)\s*(?:,|$)", parameters.strip()), body)
-        for name, parameters, body in _FUNCTION.findall(re.sub(r"//.*", "", ptx))
+        for name, parameters, body in _functions(ptx)
     }
     pending: list[tuple[str, frozenset[str]]] = [(name, frozenset()) for name in functions]
     seen = set(pending)
@@ -68,13 +70,15 @@ def has_atomic_on_local(ptx: str) -> bool:
         local = set(given)
         # Twice, so that what a loop carries round is seen too.
         for statement in functions[name][1].split(";") * 2:
-            if (atomic := _GENERIC_ATOMIC.search(statement)) and atomic[1] in local:
+            atomic, call = _GENERIC_ATOMIC.search(statement), _CALL.search(statement)
+            if atomic and atomic[1] in local:
                 return True
-            if (call := _CALL.search(statement)) and call[1] in functions:
+            if call and call[1] in functions:
                 pairs = zip(functions[call[1]][0], re.findall(r"\w+", call[2]), strict=False)
                 visit = call[1], frozenset(parameter for parameter, argument in pairs if argument in local)
-                pending += [] if visit in seen else [visit]
-                seen.add(visit)
+                if visit not in seen:
+                    seen.add(visit)
+                    pending.append(visit)
             elif not re.search(r"\b(ld|st)\.(?!param)|\b(atom|red)\.", statement):
                 target, *sources = _PLACE.findall(statement) or [""]
                 if "cvta.local" in statement or local.intersection(sources):
@@ -82,46 +86,6 @@ def has_atomic_on_local(ptx: str) -> bool:
                 elif "st.param" in statement:
                     local.discard(target)
     return False
-
-
-@dataclass(frozen=True)
-class Code:
-    """Describes one kernel, compiled for one architecture."""
-
-    name: str
-    arch: str
-    static_shared: int
-    registers: int | None = None
-    stack: int | None = None
-    spills: int | None = None
-    bound: int | None = None
-    """Its launch bounds allow this many threads at most."""
-    static_limit: int | None = None
-    """This is set where the assembler refused the kernel for passing it."""
-
-
-def from_assembler(log: str, arch: str, ptx: str) -> Iterator[Code]:
-    """Reads the kernels' figures from what `ptxas -v` prints."""
-    refused = re.findall(r"function '(\S+)' uses too much shared data \((0x\w+) bytes.*?(0x\w+) max", log)
-    for name, needed, limit in refused:
-        yield Code(name, arch, int(needed, 16), static_limit=int(limit, 16))
-    for name, text in re.findall(r"Compiling entry function '(\S+)'(.*?)(?=Compiling entry|\Z)", log, re.DOTALL):
-        if all(name != other for other, *_ in refused):
-            figures = (
-                r"Used (\d+) registers",
-                r"(\d+) bytes stack frame",
-                r"(\d+) bytes spill stores",
-                r"(\d+) bytes smem",
-            )
-            registers, stack, spills, shared = (
-                int(found[1]) if (found := re.search(f, text)) else None for f in figures
-            )
-            yield Code(name, arch, shared or 0, registers, stack, spills, _bound(ptx, name))
-
-
-def _bound(ptx: str, name: str) -> int | None:
-    found = re.search(rf"\.entry {re.escape(name)}\s*\([^{{]*?\.(?:max|req)ntid (\d+)(?:, *(\d+))?(?:, *(\d+))?", ptx)
-    return int(found[1]) * int(found[2] or 1) * int(found[3] or 1) if found else None
 
 
 def usage_on(code: Code, device: Device) -> Usage:
@@ -144,17 +108,13 @@ def excess_of(code: Code, device: Device, threads: int | None, dynamic_shared: i
         return Excess("shared_memory", code.static_shared, code.static_limit)
     if passed := excess(footprint_of(code, dynamic_shared, opt_in=opt_in), device):
         return passed
-    if threads and threads > (bound := code.bound or MAX_THREADS_PER_BLOCK):
+    bound = code.bound or MAX_THREADS_PER_BLOCK
+    if threads and threads > bound:
         return Excess("threads", threads, bound)
     if threads and code.registers and threads > max_threads(code.registers, device):
-        return Excess(
-            "registers", registers_of_block(code.registers, threads, device), device.registers_per_multiprocessor or 0
-        )
+        needed = registers_of_block(code.registers, threads, device)
+        return Excess("registers", needed, device.registers_per_multiprocessor or 0)
     return None
-
-
-_HEAP_OVERHEAD = 2  # the allocator hands out well under all of its heap
-_PASCAL = 6
 
 
 @dataclass(frozen=True)
@@ -172,12 +132,12 @@ class Assessment:
 
 
 def assess(kernel: Kernel, device: Device) -> Assessment:
-    if (target := nvrtc.target_for(device.arch)) is None:
+    target = nvrtc.target_for(device.arch)
+    if target is None:
         return Assessment(problem=Problem("fault", f"this NVRTC cannot compile for {device.arch}"))
     compiled = nvrtc.compile_source(kernel.source, target, kernel.macros)
-    code = next(
-        (found for found in from_assembler(compiled.log, target, compiled.ptx) if found.name == kernel.name), None
-    )
+    codes = from_assembler(compiled.log, target, compiled.ptx)
+    code = next((one for one in codes if one.name == kernel.name), None)
     if code is None or not (compiled.cubin or code.static_limit):
         reason = f"there is no kernel named {kernel.name}" if compiled.cubin else nvrtc.first_errors(compiled.log)
         return Assessment(problem=Problem("error", reason))
@@ -202,30 +162,26 @@ def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | N
     launch = Launch(kernel.name, site, "fits", required=shared, available=device.shared_memory, configs=(config,))
     launch = replace(launch, language="cuda")
     if found.problem or not found.code:
-        return replace(
-            launch, verdict="incomplete" if fits is None else "broken", required=None, problem=found.problem
-        ), None
-    launch = replace(launch, usage=usage_on(found.code, device), causes=tuple(_causes(kernel, found, device)))
+        launch = replace(launch, required=None, problem=found.problem)
+        return replace(launch, verdict="incomplete" if fits is None else "broken"), None
+    launch = replace(
+        launch, usage=usage_on(found.code, device), causes=tuple(_causes(kernel, found.code, found, device))
+    )
     if resource is None:
         return launch, None
-    required, available = (found.excess.required, found.excess.available) if found.excess else (None, None)
-    launch = replace(
-        launch, verdict="fails", resource=resource, required=required, available=available, search="complete"
-    )
-    working = [
-        (one, again) for one in _candidates(kernel, found, device) if _works(again := assess(one, device), device)
-    ]
-    if not working:
+    launch = replace(launch, verdict="fails", resource=resource, search="complete", required=None, available=None)
+    if found.excess:
+        launch = replace(launch, required=found.excess.required, available=found.excess.available)
+    for fixed in _candidates(kernel, found, device):
+        again = assess(fixed, device)
+        if not again.problem and again.resource_on(device) is None:
+            break
+    else:
         return launch, None
-    fixed, again = working[0]
     changed = {name: value for name, value in kernel.setting.items() if fixed.setting[name] != value}
     code = again.code or found.code
     fix = Fix(fixed.setting, _shared(fixed, again) or 0, "compiled", changed, True, code.registers, code.stack)
     return replace(launch, closest=fix, smallest=fix), fixed
-
-
-def _works(found: Assessment, device: Device) -> bool:
-    return not found.problem and found.resource_on(device) is None
 
 
 def _shared(kernel: Kernel, found: Assessment) -> int | None:
@@ -240,26 +196,25 @@ def _candidates(kernel: Kernel, found: Assessment, device: Device) -> Iterator[K
     elif resource in ("registers", "threads") and found.code:
         yield replace(kernel, threads=usage_on(found.code, device).max_threads or device.warp_size)
     elif resource == "shared_memory" and found.excess:
-        yield from [replace(kernel, opt_in=True)] if kernel.dynamic_shared else []
-        halvings = (-(-found.excess.required // found.excess.available) - 1).bit_length()
-        yield from [replace(kernel, threads=max(1, kernel.threads >> halvings))] if "THREADS" in kernel.source else []
+        if kernel.dynamic_shared:
+            yield replace(kernel, opt_in=True)
+        if "THREADS" in kernel.source:
+            halvings = (-(-found.excess.required // found.excess.available) - 1).bit_length()
+            yield replace(kernel, threads=max(1, kernel.threads >> halvings))
 
 
-def _causes(kernel: Kernel, found: Assessment, device: Device) -> Iterator[Cause]:
-    code, resource = found.code, found.resource_on(device)
-    if code and code.arch != device.arch:
+def _causes(kernel: Kernel, code: Code, found: Assessment, device: Device) -> Iterator[Cause]:
+    resource = found.resource_on(device)
+    if code.arch != device.arch:
         yield Cause("inferred", f"inferred from the code for {code.arch}, the oldest target that this NVRTC has")
-    if code and (why := why_less_shared(footprint_of(code, kernel.dynamic_shared, opt_in=kernel.opt_in), device)):
+    if why := why_less_shared(footprint_of(code, kernel.dynamic_shared, opt_in=kernel.opt_in), device):
         yield why
-    elif resource == "registers" and code:
-        yield Cause(
-            "block-registers", f"{kernel.threads} threads of {code.registers} registers, handed out in fours of warps"
-        )
+    elif resource == "registers":
+        text = f"{kernel.threads} threads of {code.registers} registers, handed out in fours of warps"
+        yield Cause("block-registers", text)
     elif resource == "device_heap":
-        yield Cause(
-            "heap-demand",
-            f"{kernel.items} threads each hold {found.heap // kernel.items} B from malloc, which then returns null",
-        )
+        text = f"{kernel.items} threads each hold {found.heap // kernel.items} B from malloc, which then returns null"
+        yield Cause("heap-demand", text)
     if found.has_local_atomic:
         outcome = "Pascal's code has no path for that" if resource else "that fails only on Pascal, and not on this GPU"
         yield Cause("atomic-on-local", f"an atomic can reach a thread's local memory; {outcome}")

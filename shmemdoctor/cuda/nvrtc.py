@@ -37,7 +37,9 @@ def targets() -> list[str]:
 def target_for(arch: str) -> str | None:
     """A GPU that is older than any target is judged by the oldest. One that is newer, or lies between, gets None."""
     known = targets()
-    return arch if arch in known else known[0] if int(arch[3:]) < int(known[0][3:]) else None
+    if arch in known:
+        return arch
+    return known[0] if int(arch[3:]) < int(known[0][3:]) else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,12 +55,9 @@ def compile_source(
         return bytes(data)
 
     # A real target: for a virtual one the assembler does not run, and a static overflow is missed.
-    options = [
-        f"-arch={arch}",
-        "--ptxas-options=-v",
-        *(f"-D{k}={v}" for k, v in macros),
-        *(f"-I{path}" for path in includes),
-    ]
+    options = [f"-arch={arch}", "--ptxas-options=-v"]
+    options += [f"-D{name}={value}" for name, value in macros]
+    options += [f"-I{path}" for path in includes]
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # with a driver it would keep its own cache, whose hits have no log
     try:

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from shmemdoctor.cuda import nvrtc
-from shmemdoctor.cuda.driver import LaunchError
 from shmemdoctor.cuda.judging import judge
-from shmemdoctor.cuda.kernel import Kernel
+from shmemdoctor.cuda.kernel import Kernel, LaunchError
 from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.model import Device
 from shmemdoctor.model.codec import decode, encode
@@ -46,7 +45,8 @@ def _answer(answer: Path, script: Path, question: dict[str, Any]) -> None:
         answer.write_text(json.dumps({"unavailable": True}))
         return
     names = runpy.run_path(str(script), run_name="standalone")
-    if not isinstance(kernel := names.get("KERNEL"), Kernel):
+    kernel = names.get("KERNEL")
+    if not isinstance(kernel, Kernel):
         raise LookupError(f"{script.name} defines no KERNEL")
     if "devices" in question:
         line = next((n for n, text in enumerate(script.read_text().splitlines(), 1) if text.startswith("KERNEL")), 1)

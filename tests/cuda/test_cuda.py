@@ -11,11 +11,12 @@ import pytest
 from support import ROOT, cli
 
 import shmemdoctor
-from shmemdoctor.cuda import binaries, nvrtc
 from shmemdoctor.cuda import judging as ptx
+from shmemdoctor.cuda import nvrtc
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
 from shmemdoctor.report.terminal import shortened
+from shmemdoctor.system import cuobjdump
 
 
 def kernel_of(case):
@@ -154,9 +155,9 @@ def test_a_library_read_in_parts_gives_what_it_gives_whole(monkeypatch):
     library = Path(importlib.util.find_spec("torch").origin).parent / "lib/libtorch_cuda_linalg.so"
     if not library.exists():
         pytest.skip("this torch has no CUDA libraries")
-    assert len(list(binaries.parts_of(library))) > 1
+    assert len(list(cuobjdump.parts_of(library))) > 1
     in_parts = shmemdoctor.inspect(library, devices="h100", threads=256).runs
-    monkeypatch.setattr(binaries, "PART_BYTES", 1 << 40)
+    monkeypatch.setattr(cuobjdump, "PART_BYTES", 1 << 40)
     assert in_parts == shmemdoctor.inspect(library, devices="h100", threads=256).runs
     assert len(in_parts[0].launches) > 100
 
@@ -207,7 +208,7 @@ def test_each_case_does_on_a_gpu_what_was_predicted(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("case", "changes", "error"), BOUNDARIES)
 def test_the_hardware_shows_those_boundaries(case, changes, error):
-    from shmemdoctor.cuda.driver import LaunchError
+    from shmemdoctor.cuda.kernel import LaunchError
     from shmemdoctor.devices.detection import detect
 
     if detect().gpus[0].arch != "sm_90":

@@ -9,7 +9,6 @@ Reads the figures of a kernel that was compiled to the end.
 import functools
 import linecache
 import re
-import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,11 +18,10 @@ from typing import Any
 from triton._C import libtriton
 
 from shmemdoctor.analysis.causes import completed
-from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.healing.early_stop import Progress, module_figure, run_passes
 from shmemdoctor.languages.triton.ir import VALUE, Listing, Operation, without_locations
 from shmemdoctor.model import Buffer, Footprint
-from shmemdoctor.system.cuobjdump import tools
+from shmemdoctor.system import cuobjdump
 
 _KINDS = {
     "convert_layout": "layout_conversion",
@@ -201,16 +199,11 @@ def footprint_of(kernel: Any, warp_size: int) -> Footprint:
 
 
 def nvidia_usage(cubin: bytes) -> tuple[int | None, int | None]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        try:
-            listing = subprocess.run(
-                [tools("cuobjdump")[0], "-res-usage", file.name], capture_output=True, text=True
-            ).stdout
-        except (OSError, UnsupportedSystemError):
-            return None, None
-    return _largest(r"\bREG:(\d+)", listing), _largest(r"\bSTACK:(\d+)", listing)
+    """Returns the registers and the stack of a thread."""
+    functions = cuobjdump.usage_of(cubin)
+    if not functions:
+        return None, None
+    return max(one.registers for one in functions), max(one.stack for one in functions)
 
 
 def _amd_usage(assembly: str) -> tuple[int | None, int | None]:
