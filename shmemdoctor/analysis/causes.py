@@ -1,7 +1,4 @@
-"""Works out why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes.
-
-Makes a list of buffers account for exactly the compiler's total.
-"""
+"""Works out why a launch needs what it needs, from measurements of that kernel. docs/causes.md has the codes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +71,7 @@ def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterato
 
 
 def with_next_failures(launches: Sequence[Launch]) -> tuple[Launch, ...]:
-    """A real run stops at the first failure, and hides the others."""
+    """Tells each failure which one comes next, since a real run stops at the first and hides the others."""
     result, following = [], None
     for launch in reversed(launches):
         if launch.verdict == "fails" and following and not _share_a_fix(launch, following):
@@ -86,12 +83,12 @@ def with_next_failures(launches: Sequence[Launch]) -> tuple[Launch, ...]:
     return tuple(reversed(result))
 
 
-def _share_a_fix(*launches: Launch) -> bool:
+def _share_a_fix(one: Launch, other: Launch) -> bool:
     """One set of options serves all kernels of a call of flex attention."""
-    calls = {
-        one.generated.lines if one.generated and one.generated.kind == "flex_attention" else () for one in launches
-    }
-    return len(calls) == 1 and all(calls)
+    first, second = one.generated, other.generated
+    if not (first and second and first.kind == second.kind == "flex_attention"):
+        return False
+    return bool(first.lines) and first.lines == second.lines
 
 
 def _first_config(launch: Launch, required: int) -> Iterator[Cause]:

@@ -3,8 +3,6 @@
 A multiprocessor has four units that programs share: tensor cores, shared memory, the path to global memory, and
 plain arithmetic. A program that is alone also waits, for its loads and for its warps. Programs that are resident
 together fill each other's waits, until one of the units is busy all the time.
-
-Describes what a launch does, in the terms in which its speed is estimated.
 """
 
 import functools
@@ -16,6 +14,21 @@ from typing import NamedTuple
 
 from shmemdoctor.analysis.verdicts import blocks_per_sm
 from shmemdoctor.model import Device, Footprint
+
+_SHARED_BYTES_PER_CYCLE = 128  # 32 banks of 4 bytes
+_FETCHED_BYTES_PER_CYCLE = 64  # between the L2 cache and one multiprocessor
+_SCHEDULERS = 4
+_GROUP_ROWS, _GROUP_WARPS = 64, 4  # of one warpgroup instruction
+_MOST_REGISTERS = 255
+
+# These were fitted to timed kernels: see docs/speed.md.
+_LOAD_CYCLES, _START_CYCLES, _TRIP_CYCLES, _PRODUCT_CYCLES, _REDUCTION_CYCLES = 1000, 1800, 30, 50, 80
+_SPILL_CYCLES = 0.5  # for each byte of a thread's stack, in each warp and trip
+_SPILLED_BYTES = 20  # of stack, for each register that is lacking
+_OTHER_REGISTERS = 50  # for addresses, masks and counters
+_WITHOUT_GROUPS = 2  # times as long, where a GPU with warpgroup instructions cannot use them
+_SINGLE_BUFFER = 1.3  # times as long, where a load can only start once the product before it is done
+_SHARPNESS = 2.4  # how nearly the busiest unit alone decides the time
 
 
 class UnmodelledError(Exception):
@@ -85,22 +98,6 @@ class Work:
         return max(self.runs, key=lambda row: sum(map(operator.mul, row, sizes)))
 
 
-_SHARED_BYTES_PER_CYCLE = 128  # 32 banks of 4 bytes
-_FETCHED_BYTES_PER_CYCLE = 64  # between the L2 cache and one multiprocessor
-_SCHEDULERS = 4
-_GROUP_ROWS, _GROUP_WARPS = 64, 4  # of one warpgroup instruction
-_MOST_REGISTERS = 255
-
-# These were fitted to timed kernels: see docs/speed.md.
-_LOAD_CYCLES, _START_CYCLES, _TRIP_CYCLES, _PRODUCT_CYCLES, _REDUCTION_CYCLES = 1000, 1800, 30, 50, 80
-_SPILL_CYCLES = 0.5  # for each byte of a thread's stack, in each warp and trip
-_SPILLED_BYTES = 20  # of stack, for each register that is lacking
-_OTHER_REGISTERS = 50  # for addresses, masks and counters
-_WITHOUT_GROUPS = 2  # times as long, where a GPU with warpgroup instructions cannot use them
-_SINGLE_BUFFER = 1.3  # times as long, where a load can only start once the product before it is done
-_SHARPNESS = 2.4  # how nearly the busiest unit alone decides the time
-
-
 class Estimate(NamedTuple):
     cycles: float
     at_full_load: float
@@ -156,12 +153,10 @@ def guessed_pipeline(work: Work, stages: int, warps: int, device: Device) -> flo
     products = [one for part in work.stretches if part.is_innermost_loop for one in part.products]
     if stages == 1:  # then each product's operands take the place of the last one's
         return work.staged_each_trip / max(1, len(products))
-    is_direct = all(one.rows >= _GROUP_ROWS and one.passes for one in products) and not any(
-        one.is_computed for one in products[:1]
-    )
-    return work.staged_each_trip * (
-        stages if is_direct and _has_groups(device) and warps >= _GROUP_WARPS else stages - 1
-    )
+    are_whole_groups = all(one.rows >= _GROUP_ROWS and one.passes for one in products)
+    starts_computed = bool(products) and products[0].is_computed
+    is_direct = are_whole_groups and not starts_computed and _has_groups(device) and warps >= _GROUP_WARPS
+    return work.staged_each_trip * (stages if is_direct else stages - 1)
 
 
 def _load(stretch: Stretch, footprint: Footprint, warps: float, ahead: int, device: Device) -> _Load:

@@ -1,57 +1,34 @@
-"""Gives each GPU one answer for each way in which a line launches a kernel. The report and the patch both use it.
-
-Joins what was found apart: by the workers of a suite, or by the jobs that each saved a report.
-
-Sets a prediction beside what the hardware did.
-
-Joins the options that several kernels need of one call.
-
-Works out where, from one Triton to the next, a launch starts or stops fitting.
-"""
+"""Sets findings side by side, and joins them: a line's launches, reports, Tritons, and a prediction and its outcome."""
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from shmemdoctor.analysis.verdicts import run_verdict
-from shmemdoctor.model import Device, Launch, Notice, Observation, Report, Resource, Run, Setting, VersionChange
+from shmemdoctor.model import Launch, Notice, Observation, Report, Resource, Run, Setting, VersionChange
+from shmemdoctor.model.identity import grouped, with_repeats
+
+T = TypeVar("T")
+Tested = TypeVar("Tested", Launch, Notice)
+_WORST_LAST = ("skipped", "finished", "stopped")
+_REPORT_IT = "please report this, with the output of `shmemdoctor env`"
+_TORCH = {"2.1": "2.1", "2.2": "2.2", "2.3": "2.3", "3.0": "2.4", "3.1": "2.5", "3.2": "2.6", "3.3": "2.7"}
+_TORCH |= {"3.4": "2.8", "3.5": "2.9", "3.6": "2.10/2.11", "3.7": "2.12/2.13", "3.8": "2.14", "3.9": "2.15/2.16"}
 
 
-@dataclass(frozen=True)
-class Answer:
-    device: Device
-    launch: Launch
-
-
-def leaders(launches: Sequence[Launch]) -> list[Launch]:
-    """Launches that differ only in their sizes share one setting in the source, so the largest that fails decides."""
-    return [max(family, key=weight_of) for family in families(launches)]
-
-
-def families(launches: Sequence[Launch]) -> list[list[Launch]]:
-    alike: dict[str, list[Launch]] = {}
-    for launch in launches:
-        written = [config.setting for config in launch.configs]
-        alike.setdefault(repr((launch.kernel, launch.site, launch.dtypes, launch.constants, written)), []).append(
-            launch
-        )
-    return list(alike.values())
+def families(launches: Iterable[Launch]) -> list[list[Launch]]:
+    return grouped(launches, lambda launch: launch.identity.family)
 
 
 def weight_of(launch: Launch) -> tuple[bool, int]:
+    """Orders a family. Its launches share one setting in the source, so the largest that fails decides."""
     return needs_change(launch), math.prod(launch.grid)
 
 
 def needs_change(launch: Launch) -> bool:
     return launch.verdict in ("fails", "broken") and not (launch.ruling and launch.ruling.outcome == "ignored")
-
-
-T = TypeVar("T")
-Tested = TypeVar("Tested", Launch, Notice)
-_WORST_LAST = ("skipped", "finished", "stopped")
 
 
 def merged_notices(notices: Iterable[Notice]) -> tuple[Notice, ...]:
@@ -60,11 +37,9 @@ def merged_notices(notices: Iterable[Notice]) -> tuple[Notice, ...]:
 
 def merged_reports(reports: Sequence[Report]) -> Report:
     """Runs of one subject, device and Triton become one, which has the launches and gaps of them all."""
-    groups: dict[Hashable, list[Run]] = {}
-    for run in (run for report in reports for run in report.runs):
-        arguments = () if run.tests else run.arguments
-        groups.setdefault((run.subject, arguments, run.device.label, run.triton), []).append(run)
-    runs = [_merged_runs(group) for group in groups.values()]
+    every = (run for report in reports for run in report.runs)
+    groups = grouped(every, lambda run: (run.subject, () if run.tests else run.arguments, run.device.label, run.triton))
+    runs = [_merged_runs(group) for group in groups]
     commands = {report.command for report in reports}
     return Report(
         runs=tuple(_told_apart(run, runs) for run in runs),
@@ -104,12 +79,9 @@ def _told_apart(run: Run, runs: Sequence[Run]) -> Run:
 
 
 def _with_all_tests(records: Iterable[Tested]) -> tuple[Tested, ...]:
-    alike: dict[str, list[Tested]] = {}
-    for record in records:
-        alike.setdefault(repr(replace(record, tests=())), []).append(record)
+    alike = grouped(records, lambda record: repr(replace(record, tests=())))
     return tuple(
-        replace(group[0], tests=tuple(dict.fromkeys(test for one in group for test in one.tests)))
-        for group in alike.values()
+        replace(group[0], tests=tuple(dict.fromkeys(test for one in group for test in one.tests))) for group in alike
     )
 
 
@@ -118,11 +90,8 @@ def distinct(records: Iterable[T]) -> tuple[T, ...]:
     return tuple(record for index, record in enumerate(listed) if record not in listed[:index])
 
 
-_REPORT_IT = "please report this, with the output of `shmemdoctor env`"
-
-
 def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
-    """`config` is the one that was loaded. Where the two differ, the launch never passes, and the notice says so."""
+    """Sets the prediction beside what loading `config` did. Where they differ, a notice keeps it from passing."""
     if observation.loaded is None:
         return replace(launch, observed=observation), None
     fails = launch.verdict == "fails"
@@ -147,7 +116,7 @@ def with_observation(launch: Launch, config: int, observation: Observation) -> t
 
 
 def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | None]:
-    """The launch was made as written. The driver has given no figures, and only this error if it refused."""
+    """Sets the prediction beside the launch as written. The driver gives no figures, only an error if it refuses."""
     fails = launch.verdict == "fails"
     observed = replace(launch, observed=Observation(not refusal, error=refusal, agrees=bool(refusal) == fails))
     if bool(refusal) == fails:
@@ -159,7 +128,10 @@ def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | 
 
 
 def merged(settings: Iterable[Setting]) -> Setting:
-    """Of two sizes the lesser holds, since every fix makes something smaller. More warps spill less."""
+    """Joins the options that several kernels need of one call.
+
+    Of two sizes the lesser holds, since every fix makes something smaller. More warps spill less.
+    """
     result: Setting = {}
     for name, value in (pair for setting in settings for pair in setting.items()):
         known = result.get(name)
@@ -168,26 +140,20 @@ def merged(settings: Iterable[Setting]) -> Setting:
     return result
 
 
-_TORCH = {"2.1": "2.1", "2.2": "2.2", "2.3": "2.3", "3.0": "2.4", "3.1": "2.5", "3.2": "2.6", "3.3": "2.7"}
-_TORCH |= {"3.4": "2.8", "3.5": "2.9", "3.6": "2.10/2.11", "3.7": "2.12/2.13", "3.8": "2.14", "3.9": "2.15/2.16"}
-
-
 def torch_pinning(triton: str | None) -> str | None:
     return _TORCH.get(".".join(str(triton).split(".")[:2]))
 
 
 def numbered(run: Run) -> dict[str, Launch]:
     """Returns a run's launches by the kernel's name. A second launch of one kernel is `kernel #2`."""
-    seen: Counter[str] = Counter()
-    launches = {}
-    for launch in run.launches:
-        seen[launch.kernel] += 1
-        launches[launch.kernel if seen[launch.kernel] == 1 else f"{launch.kernel} #{seen[launch.kernel]}"] = launch
-    return launches
+    return {
+        f"{launch.kernel} #{earlier + 1}" if earlier else launch.kernel: launch
+        for launch, earlier in with_repeats(run.launches, lambda launch: launch.kernel)
+    }
 
 
 def version_changes(runs: Sequence[Run]) -> Iterator[VersionChange]:
-    """`runs` are in the order of their Triton."""
+    """Yields where a launch starts or stops fitting. `runs` are in the order of their Triton."""
     histories: dict[tuple[str, str, str], list[tuple[Run, Launch]]] = {}
     for run in runs:
         for name, launch in numbered(run).items():

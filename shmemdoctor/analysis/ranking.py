@@ -1,9 +1,7 @@
-"""Finds the fastest safe setting that fits, while asking the compiler as little as it can.
+"""Finds the fastest safe setting that fits, asking the compiler as little as it can, and chooses what to recommend.
 
 Each setting has an estimate, which gets better in three steps: from the IR of its tiles, with its exact bytes, and
 with the registers of its binary. Only the settings that lead take the next step.
-
-Chooses the one setting that is recommended, from estimates or from times on a GPU.
 """
 
 import itertools
@@ -23,6 +21,8 @@ _UNUSUAL_WARPS = 1.25  # times the estimate, for a number of warps at which the 
 _MOST_SEEDS, _MOST_TILINGS, _MOST_ALLOCATIONS, _SPARE_BINARIES, _MOST_REFUSALS = 6, 48, 24, 2, 4
 _LESS_EFFICIENT = 1.5  # times the cycles that `closest` spends on a flop, on a full GPU
 _NEAR_ENOUGH = 1.05  # times the leader's estimate, within which a compiled setting saves compiling another
+_CLEARLY_FASTER = {"estimated": 1.1, "timed": 1.03}
+_LAUNCH_MILLISECONDS = 0.02  # which Python takes to make a launch: a kernel gains nothing below that
 
 Tiling = frozenset[tuple[str, object]]
 
@@ -238,16 +238,13 @@ class Ranking:
         return int(setting[self._space.warps.name] or 1) if self._space.warps else _USUAL_WARPS[0]
 
 
-_CLEARLY_FASTER = {"estimated": 1.1, "timed": 1.03}
-_LAUNCH_MILLISECONDS = 0.02  # which Python takes to make a launch: a kernel gains nothing below that
-
-
 def with_recommendation(launch: Launch, prefer: Choice | None) -> Launch:
     speed = launch.fastest.speed if launch.fastest else None
     is_faster = speed is not None and speed.gain >= _CLEARLY_FASTER[speed.method]
     choice: Choice = prefer or ("fastest" if is_faster else "closest")
-    is_open = getattr(launch, choice) and not launch.generated  # whose graph is only compiled again with `closest`
-    return replace(launch, recommended=(choice if is_open else "closest") if launch.closest else None)
+    if launch.generated or not getattr(launch, choice):  # a graph is only compiled again with `closest`
+        choice = "closest"
+    return replace(launch, recommended=choice if launch.closest else None)
 
 
 def with_times(
@@ -276,7 +273,7 @@ def with_one_answer_for_each_kind(runs: Sequence[Run]) -> list[Run]:
 
     def kind(run: Run, launch: Launch) -> object:
         closest = launch.closest and (launch.closest.setting, launch.closest.shared)
-        return repr((run.subject, run.triton, run.device.arch, run.device.shared_memory, launch.outline, closest))
+        return run.subject, run.triton, run.device.kind, launch.identity.outline, repr(closest)
 
     def answered(run: Run, launch: Launch) -> Launch:
         leader = leaders.get(kind(run, launch), launch) if launch.fastest else launch

@@ -1,15 +1,12 @@
-"""Works out what a user would meet at a launch, given the footprint of each config.
+"""Works out what a user would meet at a launch in any language, given the footprint of each config.
 
-Sets a footprint against the limits that a kernel meets as it is built and loaded, in every language.
-
-Works out whether the driver would refuse to launch a kernel that it has loaded, in every language.
-
-Triton's autotuner skips a config that does not load, but not these errors, so one such config ends the program.
+A kernel meets some limits as it is loaded, and Triton's autotuner skips a config that passes one of those. It meets
+the others when the driver launches it, and there one such config ends the program. `LIMITS` has a row for each.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shmemdoctor.model import (
@@ -31,34 +28,74 @@ MAX_THREADS_PER_BLOCK = 1024
 # NVIDIA hands out registers per warp in units of 256, from four equal partitions of the SM's file.
 _REGISTER_UNIT = 256
 _PARTITIONS = 4
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+BLOCK_DEPTH = 64
+_HIP_THREADS_ON_FIRST_AXIS = 2**32 - 1
+_HIP_BLOCKS_ON_OTHER_AXES = 65536  # hipModuleLaunchKernel checks this, though other ways to launch do not
+
+NO_BINARY = Problem("fault", "no config was compiled to a binary")
+_NOT_MEASURED = Problem("fault", "not every config was measured")
+_UNKNOWN_CAPACITY = Problem("fault", "how many blocks of this cooperative grid the GPU holds at once is not known")
+_ONE_CONFIG = Cause("one-config", "other configs would launch, but the autotuner does not catch this error")
+
+
+class Refused(NamedTuple):
+    excess: Excess
+    cause: Cause
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Describes a resource of which a launch can need too much: how that is found, and how a report says it."""
+
+    summary: str
+    """SARIF has this sentence as its rule."""
+    unit: str = "B"
+    phrase: str = ""
+    """These words follow the amount that is needed."""
+    driver_error: str | None = None
+    """The launch ends in this error, where the driver refuses it."""
+    at_load: Callable[[Footprint, Device], Excess | None] | None = None
+    at_launch: Callable[[Footprint, Dispatch, Device], Refused | None] | None = None
+    holds_for_empty_grid: bool = False
 
 
 def excess(footprint: Footprint, device: Device) -> Excess | None:
-    """Returns the first limit that is passed. A need equal to the limit fits."""
-    if footprint.static_shared > (allowed := static_limit(footprint, device)):
-        return Excess("shared_memory", footprint.static_shared, allowed)
-    if footprint.shared is not None and footprint.shared > (allowed := shared_limit(footprint, device)):
-        return Excess("shared_memory", footprint.shared, allowed)
-    if footprint.tensor_memory and footprint.tensor_memory > device.tensor_memory_columns:
-        return Excess("tensor_memory", footprint.tensor_memory, device.tensor_memory_columns)
-    allowed = max_threads(footprint.registers, device)
-    if footprint.threads is not None and footprint.threads > allowed:
-        return Excess("threads", footprint.threads, allowed)
-    return None
+    """Returns the first limit that is passed at load. A need equal to the limit fits."""
+    found = (limit.at_load(footprint, device) for limit in LIMITS.values() if limit.at_load)
+    return next(filter(None, found), None)
+
+
+def _over(resource: Resource, required: int | None, available: int) -> Excess | None:
+    return Excess(resource, required, available) if required is not None and required > available else None
+
+
+def _shared_memory(footprint: Footprint, device: Device) -> Excess | None:
+    static = _over("shared_memory", footprint.static_shared, _static_limit(footprint, device))
+    return static or _over("shared_memory", footprint.shared, _shared_limit(footprint, device))
+
+
+def _tensor_memory(footprint: Footprint, device: Device) -> Excess | None:
+    return _over("tensor_memory", footprint.tensor_memory, device.tensor_memory_columns)
+
+
+def _threads(footprint: Footprint, device: Device) -> Excess | None:
+    return _over("threads", footprint.threads, max_threads(footprint.registers, device))
 
 
 def fits(footprint: Footprint, device: Device) -> bool:
     return footprint.problem is None and footprint.shared is not None and excess(footprint, device) is None
 
 
-def static_limit(footprint: Footprint, device: Device) -> int:
+def _static_limit(footprint: Footprint, device: Device) -> int:
     if device.is_amd:
         return device.shared_memory
     raised = device.static_shared_specific_target if footprint.is_specific_target else None
     return raised or device.static_shared
 
 
-def shared_limit(footprint: Footprint, device: Device) -> int:
+def _shared_limit(footprint: Footprint, device: Device) -> int:
     modes = {"default": WITHOUT_OPT_IN, "opt_in": device.opt_in_shared, "oversized": device.shared_memory}
     return min(modes[footprint.shared_mode], device.shared_memory)
 
@@ -68,7 +105,7 @@ def why_less_shared(footprint: Footprint, device: Device) -> Cause | None:
     passed = excess(footprint, device)
     if not passed or passed.resource != "shared_memory" or passed.available >= device.shared_memory:
         return None
-    if footprint.static_shared > static_limit(footprint, device):
+    if footprint.static_shared > _static_limit(footprint, device):
         return Cause("static-limit", f"arrays of a fixed size may take {passed.available} B, whatever the GPU has")
     if footprint.shared_mode == "default":
         return Cause("no-opt-in", "a launch gets more than 48 KiB only after cuFuncSetAttribute asks for it")
@@ -119,36 +156,20 @@ def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
-BLOCK_DEPTH = 64
-_HIP_THREADS_ON_FIRST_AXIS = 2**32 - 1
-_HIP_BLOCKS_ON_OTHER_AXES = 65536  # hipModuleLaunchKernel checks this, though other ways to launch do not
-
-
-class Refused(NamedTuple):
-    excess: Excess
-    cause: Cause
-    remedy: str
-
-
 def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
     """Returns the first error that a launch would meet, unless the kernel does not even load."""
     if footprint.shared is None or footprint.problem:
         return None
-    if passed := excess(footprint, device):
-        return _threads(passed) if passed.resource == "threads" and not dispatch.checks_threads else None
-    blocks = math.prod(dispatch.grid)
-    if footprint.scratch and not dispatch.has_allocator:
-        return Refused(
-            Excess("global_scratch", footprint.scratch * max(blocks, 1), 0),
-            Cause(
-                "no-allocator",
-                "the kernel needs scratch memory in VRAM, usually for a tensor descriptor, and no allocator is set",
-            ),
-            "call triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda')) "
-            "before the launch, in the thread that makes it",
-        )
-    return shape_refusal(dispatch, device, footprint.threads or 1) or _cooperative(footprint, dispatch, blocks, device)
+    passed = excess(footprint, device)
+    if passed is None:
+        return _first_refusal(footprint, dispatch, device)
+    if passed.resource != "threads" or dispatch.checks_threads:
+        return None
+    return Refused(
+        passed,
+        Cause("unchecked-threads", "before 3.4 Triton leaves this limit to the driver, so no autotuner skips it"),
+        "use fewer warps, and remove every config that has too many",
+    )
 
 
 def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS_PER_BLOCK) -> Refused | None:
@@ -156,12 +177,16 @@ def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS
 
     Until a kernel is measured, its block is taken to be the largest.
     """
-    if math.prod(dispatch.grid) <= 0:  # nothing is launched
-        return None
-    return _block(dispatch) or _cluster(dispatch, device) or _grid(dispatch, device, threads)
+    return _first_refusal(Footprint(threads=threads), dispatch, device)
 
 
-def unchecked_limits(footprint: Footprint, dispatch: Dispatch, device: Device) -> tuple[Resource, ...]:
+def _first_refusal(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+    limits = (limit for limit in LIMITS.values() if math.prod(dispatch.grid) > 0 or limit.holds_for_empty_grid)
+    found = (limit.at_launch(footprint, dispatch, device) for limit in limits if limit.at_launch)
+    return next(filter(None, found), None)
+
+
+def _unchecked_limits(footprint: Footprint, dispatch: Dispatch, device: Device) -> tuple[Resource, ...]:
     """Returns the limits for which the language has given no figure."""
     is_missing: dict[Resource, bool] = {
         "threads": footprint.threads is None,
@@ -171,7 +196,21 @@ def unchecked_limits(footprint: Footprint, dispatch: Dispatch, device: Device) -
     return (*(resource for resource, missing in is_missing.items() if missing), *dispatch.unknown)
 
 
-def _block(dispatch: Dispatch) -> Refused | None:
+def _scratch(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+    if not footprint.scratch or dispatch.has_allocator:
+        return None
+    return Refused(
+        Excess("global_scratch", footprint.scratch * max(math.prod(dispatch.grid), 1), 0),
+        Cause(
+            "no-allocator",
+            "the kernel needs scratch memory in VRAM, usually for a tensor descriptor, and no allocator is set",
+        ),
+        "call triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda')) "
+        "before the launch, in the thread that makes it",
+    )
+
+
+def _block(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
     if dispatch.block_depth <= BLOCK_DEPTH:
         return None
     return Refused(
@@ -181,7 +220,7 @@ def _block(dispatch: Dispatch) -> Refused | None:
     )
 
 
-def _cluster(dispatch: Dispatch, device: Device) -> Refused | None:
+def _cluster(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
     size = math.prod(dispatch.cluster)
     if size > device.cluster_blocks:
         smaller = f"a cluster of at most {device.cluster_blocks} blocks" if device.cluster_blocks > 1 else "no cluster"
@@ -202,10 +241,10 @@ def _cluster(dispatch: Dispatch, device: Device) -> Refused | None:
     return None
 
 
-def _grid(dispatch: Dispatch, device: Device, threads: int) -> Refused | None:
+def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
     sizes, limits = dispatch.grid, GRID_LIMITS
     if device.is_amd:
-        first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // threads)
+        first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // (footprint.threads or 1))
         limits = (first, _HIP_BLOCKS_ON_OTHER_AXES, _HIP_BLOCKS_ON_OTHER_AXES)
     axis = next((axis for axis, limit in enumerate(limits) if sizes[axis] > limit), None)
     if axis is None:
@@ -224,9 +263,12 @@ def is_undecided(footprint: Footprint, dispatch: Dispatch, device: Device) -> bo
     return is_crowded and blocks_per_sm(footprint, device) is None
 
 
-def _cooperative(footprint: Footprint, dispatch: Dispatch, blocks: int, device: Device) -> Refused | None:
+def _cooperative(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
     each = blocks_per_sm(footprint, device) if dispatch.is_cooperative else None
-    if each is None or blocks <= (room := each * device.multiprocessors):
+    if each is None:
+        return None
+    blocks, room = math.prod(dispatch.grid), each * device.multiprocessors
+    if blocks <= room:
         return None
     holds = f"each of {device.multiprocessors} multiprocessors holds {each} of them"
     return Refused(
@@ -236,18 +278,45 @@ def _cooperative(footprint: Footprint, dispatch: Dispatch, blocks: int, device: 
     )
 
 
-def _threads(passed: Excess) -> Refused:
-    return Refused(
-        passed,
-        Cause("unchecked-threads", "before 3.4 Triton leaves this limit to the driver, so no autotuner skips it"),
-        "use fewer warps, and remove every config that has too many",
-    )
-
-
-NO_BINARY = Problem("fault", "no config was compiled to a binary")
-_NOT_MEASURED = Problem("fault", "not every config was measured")
-_UNKNOWN_CAPACITY = Problem("fault", "how many blocks of this cooperative grid the GPU holds at once is not known")
-_ONE_CONFIG = Cause("one-config", "other configs would launch, but the autotuner does not catch this error")
+# A launch meets the checks in this order. A row with no check is found only in CUDA C++, by cuda/judging.py.
+LIMITS: dict[Resource, Limit] = {
+    "shared_memory": Limit("A kernel needs more shared memory than the GPU has", at_load=_shared_memory),
+    "tensor_memory": Limit(
+        "A kernel needs more tensor memory than the GPU has", "columns", " of tensor memory", at_load=_tensor_memory
+    ),
+    "global_scratch": Limit(
+        "A kernel needs global scratch memory, and no allocator is set",
+        phrase=" from an allocator",
+        driver_error="Kernel requires a runtime memory allocation, but no allocator was set.",
+        at_launch=_scratch,
+        holds_for_empty_grid=True,
+    ),
+    "threads": Limit("A block has more threads than the GPU allows", "threads", at_load=_threads, at_launch=_block),
+    "cluster": Limit(
+        "A cluster has more blocks than the driver allows",
+        "blocks",
+        " in a cluster",
+        "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration",
+        at_launch=_cluster,
+    ),
+    "grid": Limit(
+        "A grid has more blocks along an axis than the driver allows",
+        "blocks",
+        " along one axis of its grid",
+        "Triton Error [CUDA]: invalid argument",
+        at_launch=_grid,
+    ),
+    "cooperative_grid": Limit(
+        "A cooperative grid has more blocks than the GPU runs at once",
+        "blocks",
+        " to run at once",
+        "Triton Error [CUDA]: too many blocks in cooperative launch",
+        at_launch=_cooperative,
+    ),
+    "registers": Limit("A block needs more registers than the GPU has", "registers", " for a block"),
+    "device_heap": Limit("A kernel allocates more than the device heap holds", phrase=" of heap"),
+    "address_space": Limit("An atomic reaches a thread's local memory"),
+}
 
 
 def judge(
@@ -265,7 +334,7 @@ def judge(
     launchable = [pair for pair, config in zip(pairs, launch.configs, strict=True) if config.fits]
     if launch.verdict == "fits" and any(is_undecided(*pair, device) for pair in launchable):
         return replace(launch, verdict="incomplete", problem=_UNKNOWN_CAPACITY)
-    unchecked = (resource for pair in launchable for resource in unchecked_limits(*pair, device))
+    unchecked = (resource for pair in launchable for resource in _unchecked_limits(*pair, device))
     return replace(launch, unchecked=tuple(dict.fromkeys(unchecked)))
 
 
@@ -285,7 +354,11 @@ def _with_refusals(launch: Launch, pairs: Sequence[tuple[Footprint, Dispatch]], 
     ]
     needs = [config.shared or 0 for config in configs if config.fits]
     if not fatal and any(config.fits is not False for config in configs):
-        return replace(launch, configs=configs, required=max(needs) if launch.verdict == "fits" else None)
+        if launch.verdict == "fits" and needs:
+            return replace(launch, configs=configs, required=max(needs))
+        # Under --quick, the one config that was seen to fit may be the one that is skipped.
+        problem = launch.problem or _NOT_MEASURED
+        return replace(launch, verdict="incomplete", configs=configs, required=None, problem=problem)
     first = next(filter(None, (*fatal, *refusals)))
     causes = (first.cause, _ONE_CONFIG) if needs else (first.cause,)
     failed = replace(launch, verdict="fails", configs=configs, causes=causes, remedy=first.remedy, problem=None)
@@ -296,7 +369,7 @@ def _judge_loading(launch: Launch, footprints: Sequence[Footprint], device: Devi
     configs = tuple(
         _measured(config, footprint, device) for config, footprint in zip(launch.configs, footprints, strict=True)
     )
-    launch = replace(launch, configs=configs, available=shared_limit(footprints[0], device), problem=None)
+    launch = replace(launch, configs=configs, available=_shared_limit(footprints[0], device), problem=None)
     problems = [footprint.problem for footprint in footprints if footprint.problem]
     fitting = [footprint for footprint in footprints if fits(footprint, device)]
     oversized = [(footprint, passed) for footprint in footprints if (passed := excess(footprint, device))]

@@ -48,6 +48,11 @@ class Device:
         return self.arch.startswith("gfx")
 
     @property
+    def kind(self) -> tuple[str, int]:
+        """Is shared by the GPUs that neither a fixes file nor a patch tells apart."""
+        return self.arch, self.shared_memory
+
+    @property
     def opt_in_shared(self) -> int:
         return self.shared_memory - self.oversized_shared
 

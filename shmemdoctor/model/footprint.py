@@ -1,11 +1,16 @@
-"""Describes what the compiler says about one setting of one kernel.
-
-Describes a heal, which changes only a kernel's binary, and how a case ran with a heal or an edit.
-"""
+"""Describes what the compiler says about one setting of one kernel, or about the heal that replaces its binary."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+Scalar = int | float | bool | str | None
+Setting = dict[str, Scalar]
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # a setting holds these beside its constexprs
+Depth = Literal["allocation", "binary"]
+SharedMode = Literal["default", "opt_in", "oversized"]
+_AtLoad = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
+Resource = Literal[_AtLoad, "grid", "cooperative_grid", "cluster", "global_scratch"]
+"""Each resource has a row in `LIMITS`, in analysis/verdicts.py."""
 HEALABLE = ("shared_memory", "tensor_memory")
 
 
@@ -53,15 +58,6 @@ class Heal:
         return changes
 
 
-Scalar = int | float | bool | str | None
-Setting = dict[str, Scalar]
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # a setting holds these beside its constexprs
-Depth = Literal["allocation", "binary"]
-SharedMode = Literal["default", "opt_in", "oversized"]
-_AtLoad = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
-Resource = Literal[_AtLoad, "grid", "cooperative_grid", "cluster", "global_scratch"]
-
-
 @dataclass(frozen=True)
 class Problem:
     """Describes why the compiler gave no answer."""
@@ -105,7 +101,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A figure that is None was not measured."""
+    """Describes what one setting needs. A figure that is None was not measured."""
 
     shared: int | None = None
     tensor_memory: int | None = None

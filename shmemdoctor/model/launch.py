@@ -5,6 +5,7 @@ from typing import Literal
 
 from shmemdoctor.model.fix import Choice, Fix, Recipe, Refusal, Veto
 from shmemdoctor.model.footprint import Buffer, Depth, Heal, Problem, Resource, Setting
+from shmemdoctor.model.identity import Identity
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 WITHOUT_TRITON = ("tilelang", "cute", "cuda")  # these languages have compilers of their own
@@ -99,85 +100,109 @@ class Ruling:
 
 @dataclass(frozen=True)
 class Launch:
+    """Describes a launch. Its language fills in the outline, `judge` the verdict, and the remedies the rest."""
+
     kernel: str
     site: str
     verdict: LaunchVerdict
+
+    # The outline, which is known before anything is measured.
+    language: str = "triton"
+    """The language is triton, tilelang, helion, cute or cuda."""
+    version: str | None = None
+    """The version of its language, unless that is Triton."""
+    definition: str | None = None
+    """The line where the kernel is written."""
+    module: str = ""
+    """Where the kernel is written, in a way that does not depend on where the project lies."""
+    generated: Generated | None = None
+    dtypes: tuple[str, ...] = ()
+    """The dtypes of its pointer arguments, each once."""
+    signature: str = ""
+    """A digest of its arguments' types and alignments."""
+    constants: Setting = field(default_factory=dict)
+    """The constexprs that all configs share."""
+    autotuned: bool = False
+    configs: tuple[Config, ...] = ()
+    """The settings that the author wrote. There is one if there is no autotuner."""
+
+    # Who makes the launch.
+    caller: str | None = None
+    """The nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
+    tests: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    """The ranks of a distributed program that make the launch."""
+
+    # The verdict's figures and reasons.
     resource: Resource | None = None
     required: int | None = None
-    """This is what Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
+    """The need that Triton's error prints; on a launch that fits, the largest need among the configs that fit."""
     available: int | None = None
-    """It and `required` are bytes, or columns of tensor memory, threads, registers or blocks."""
-    configs: tuple[Config, ...] = ()
-    """The author wrote these. There is one if there is no autotuner."""
-    buffers: tuple[Buffer, ...] = ()
-    """These belong to the config behind `required`."""
-    causes: tuple[Cause, ...] = ()
-    closest: Fix | None = None
-    """It differs least from what the author wrote."""
-    smallest: Fix | None = None
-    """It needs the least shared memory."""
-    least: int | None = None
-    """On a launch that fails, this is the least shared memory that any safe setting was seen to need."""
-    search: Literal["complete", "cut_short", "skipped"] = "skipped"
-    rejected: tuple[Refusal, ...] = ()
-    """These would change the result."""
-    unproven: tuple[Refusal, ...] = ()
-    """Whether these keep the result could not be judged."""
-    problem: Problem | None = None
-    """This is why the launch is broken or incomplete."""
-    observed: Observation | None = None
-    definition: str | None = None
-    """This is where the kernel is written."""
-    autotuned: bool = False
-    constants: Setting = field(default_factory=dict)
-    """These are the constexprs that all configs share."""
-    usage: Usage | None = None
-    """Only CUDA C++ has this."""
-    module: str = ""
-    """This is where the kernel is written, in a way that does not depend on where the project lies."""
-    dtypes: tuple[str, ...] = ()
-    """These are the dtypes of its pointer arguments, each once."""
-    signature: str = ""
-    """This is a digest of its arguments' types and alignments."""
-    caller: str | None = None
-    """This is the nearest line in the working folder that leads to the launch, where `site` is elsewhere."""
-    tests: tuple[str, ...] = ()
-    """These tests make it."""
-    excerpts: tuple[Excerpt, ...] = ()
-    """For a failure, these hold the source around its buffers and its site."""
-    ruling: Ruling | None = None
-    vetoes: tuple[Veto, ...] = ()
-    author_fix: Fix | None = None
-    """Where no safe setting fits, this one does. It changes what a tile means, so only the author can make it."""
-    remedy: str | None = None
-    """Where the driver refuses the launch itself, this says what to do."""
-    ranks: tuple[int, ...] = ()
-    """These ranks of a distributed program make it."""
-    generated: Generated | None = None
-    fastest: Fix | None = None
-    """It is the fastest, by an estimate or by its time."""
-    unmodelled: str | None = None
-    """This is why there is no `fastest`."""
-    untimed: str | None = None
-    """This is why the speeds are estimates, although the launch was made on a GPU."""
-    shortlist: tuple[Fix, ...] = ()
-    """Where a GPU can time them, these are the settings that may be the fastest."""
-    grid: tuple[int, ...] = field(default=(), repr=False, compare=False)
-    """This is its first config's grid, the first time that it is made."""
-    recommended: Choice | None = None
-    """Reports of the first release do not say, and mean `closest`."""
-    language: str = "triton"
-    """It is triton, tilelang, helion, cute or cuda."""
-    version: str | None = None
-    """This is the version of its language, unless that is Triton."""
-    error: str | None = None
-    """This is the line that a real launch would end in, unless that is Triton's."""
-    heal: Heal | None = None
-    """`run` would load this binary. On a launch that fits, a fixes file has asked for it."""
-    unhealed: str | None = None
-    """This is why there is no `heal`."""
+    """The limit. It and `required` are bytes, or columns of tensor memory, threads, registers or blocks."""
     unchecked: tuple[Resource, ...] = ()
-    """Its language gave no figure for these limits, so the verdict does not cover them."""
+    """The limits for which its language gave no figure, so that the verdict does not cover them."""
+    problem: Problem | None = None
+    """Why the launch is broken or incomplete."""
+    error: str | None = None
+    """The line that a real launch would end in, unless that is Triton's."""
+    usage: Usage | None = None
+    """Only CUDA C++ has a usage."""
+    buffers: tuple[Buffer, ...] = ()
+    """The memory map of the config behind `required`."""
+    excerpts: tuple[Excerpt, ...] = ()
+    """For a failure, the source around its buffers and its site."""
+    causes: tuple[Cause, ...] = ()
+    observed: Observation | None = None
+    ruling: Ruling | None = None
+
+    # The remedies.
+    heal: Heal | None = None
+    """The binary that `run` would load. On a launch that fits, a fixes file has asked for it."""
+    unhealed: str | None = None
+    """Why there is no `heal`."""
+    remedy: str | None = None
+    """What to do where the driver refuses the launch itself."""
+    search: Literal["complete", "cut_short", "skipped"] = "skipped"
+    recommended: Choice | None = None
+    """Which of the next three edits to make. Where none is named, it is `closest`."""
+    closest: Fix | None = None
+    """The edit that differs least from what the author wrote."""
+    smallest: Fix | None = None
+    """The edit that needs the least shared memory."""
+    fastest: Fix | None = None
+    """The edit that is fastest, by an estimate or by its time."""
+    unmodelled: str | None = None
+    """Why there is no `fastest`."""
+    untimed: str | None = None
+    """Why the speeds are estimates, although the launch was made on a GPU."""
+    author_fix: Fix | None = None
+    """An edit that fits where no safe one does. It changes what a tile means, so only the author can make it."""
+    least: int | None = None
+    """On a launch that fails, the least shared memory that any safe setting was seen to need."""
+    rejected: tuple[Refusal, ...] = ()
+    """The settings that would change the result."""
+    unproven: tuple[Refusal, ...] = ()
+    """The settings of which it could not be judged whether they keep the result."""
+
+    # What one step of a check leaves for a later one. No format but the JSON shows these.
+    grid: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """The grid of its first config, the first time that the launch is made."""
+    shortlist: tuple[Fix, ...] = ()
+    """The settings that may be the fastest, where a GPU can time them."""
+    vetoes: tuple[Veto, ...] = ()
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(
+            self.kernel,
+            self.module,
+            self.definition,
+            self.site,
+            self.dtypes,
+            self.signature,
+            self.constants,
+            tuple(config.setting for config in self.configs),
+        )
 
     @property
     def fix(self) -> Fix | None:
@@ -192,8 +217,7 @@ class Launch:
 
     @property
     def outline(self) -> str:
-        """Returns a text that tells it from a run's other launches, by what is known before it is measured."""
-        return repr((self.kernel, self.site, self.signature, self.constants, [one.setting for one in self.configs]))
+        return self.identity.outline
 
     @property
     def is_failure(self) -> bool:
@@ -201,6 +225,11 @@ class Launch:
         if self.ruling:
             return self.ruling.outcome in ("new", "grown", "tight")
         return self.verdict in ("fails", "broken")
+
+    @property
+    def is_excused(self) -> bool:
+        """Tells whether the project ignores it, or knows of it."""
+        return self.ruling is not None and not self.is_failure
 
     @property
     def is_refused(self) -> bool:

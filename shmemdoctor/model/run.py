@@ -84,9 +84,9 @@ class Run:
 
     @property
     def has_failure(self) -> bool:
-        return (
-            any(launch.is_failure for launch in self.launches) if self.launches else self.verdict in ("fails", "broken")
-        )
+        if not self.launches:
+            return self.verdict in ("fails", "broken")
+        return any(launch.is_failure for launch in self.launches)
 
     @property
     def is_complete(self) -> bool:
@@ -129,7 +129,7 @@ class Portable:
     """Each device's figure comes from a binary."""
     evidence: Evidence | None = None
     number: int | None = None
-    """So many launches of this kernel at this line come before it. Older reports do not say."""
+    """So many launches of this kernel at this line come before it. With None, it is about none of them."""
 
 
 @dataclass(frozen=True)

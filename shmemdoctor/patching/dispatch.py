@@ -10,9 +10,9 @@ import copy
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from shmemdoctor.analysis.merging import Answer, weight_of
+from shmemdoctor.analysis.merging import weight_of
 from shmemdoctor.model import Device, Fix, Launch
 from shmemdoctor.patching.source_files import Site, SourceFile, Splice, UnpatchableError
 
@@ -48,6 +48,13 @@ def {ARCHITECTURE}():
 
     return driver.active.get_current_target().arch""",
 }
+
+
+class Answer(NamedTuple):
+    """Holds the launch that decides a family's setting on one GPU."""
+
+    device: Device
+    launch: Launch
 
 
 def device_tests(choices: Mapping[Device, str | None]) -> Iterator[tuple[str, list[Device]]]:

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shmemdoctor.analysis.merging import Answer, leaders, needs_change
+from shmemdoctor.analysis.merging import families, needs_change, weight_of
 from shmemdoctor.model import Device, Fix, Launch, Run, Setting, Unpatched
-from shmemdoctor.patching.dispatch import chosen_by_gpu, helpers_for, passed_by, whom_for
+from shmemdoctor.model.identity import grouped
+from shmemdoctor.patching.dispatch import Answer, chosen_by_gpu, helpers_for, passed_by, whom_for
 from shmemdoctor.patching.source_files import Site, SourceFile, Splice, UnpatchableError
 from shmemdoctor.store.paths import installed_root
 
@@ -105,7 +106,7 @@ class Draft:
     """Holds the edits for one kernel, which stand or fall together."""
 
     kernel: str
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[Answer]
     """These are all of its launches, also those that fit."""
     edits: dict[SourceFile, list[Splice]] = field(default_factory=dict)
     sites: list[Site] = field(default_factory=list)
@@ -129,14 +130,11 @@ def drafts_for(runs: Sequence[Run], root: Path) -> tuple[list[Draft], list[Unpat
         path, _, line = site.rpartition(":")
         return read((root / path).resolve()), int(line)
 
-    kernels: dict[object, Draft] = {}
-    for run in runs:
-        for launch in leaders(run.launches):
-            draft = kernels.setdefault((launch.kernel, launch.definition), Draft(launch.kernel))
-            draft.answers.append(Answer(run.device, launch))
+    answers = (Answer(run.device, max(family, key=weight_of)) for run in runs for family in families(run.launches))
+    kernels = [Draft(own[0].launch.kernel, own) for own in grouped(answers, lambda one: one.launch.identity.source)]
     drafts: list[Draft] = []
     refused = []
-    for draft in (draft for draft in kernels.values() if draft.failing):
+    for draft in (draft for draft in kernels if draft.failing):
         try:
             _fill(draft, locate)
             edited_files([*drafts, draft])

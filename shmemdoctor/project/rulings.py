@@ -1,7 +1,4 @@
-"""Works out which launches count against a check, given the kernels to ignore, the headroom and the baseline.
-
-Finds what each launch was in the baseline, also where its tiles have changed since.
-"""
+"""Works out which launches count against a check, given the kernels to ignore, the headroom and the baseline."""
 
 import fnmatch
 from collections import defaultdict
@@ -15,71 +12,23 @@ from shmemdoctor.model import Device, Launch, Notice, Report, Ruling, Run
 from shmemdoctor.project.settings import Settings
 from shmemdoctor.store.baseline import Entry, entries_of
 
-
-def earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
-    """Returns one for each launch. An entry stands for one changed launch at most, and only if its own is gone."""
-    by_kernel: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-    for entry in _for(run, baseline):
-        by_kernel[entry.kernel, entry.module, entry.dtypes].append(entry)
-    now = entries_of(run)
-    options = [by_kernel[entry.kernel, entry.module, entry.dtypes] for entry in now]
-    found = [
-        min((old for old in olds if old.launch == new.launch), key=lambda old: _distance(new, old), default=None)
-        for new, olds in zip(now, options, strict=True)
-    ]
-    pairs = [
-        (_distance(new, old), index, old)
-        for index, new in enumerate(now)
-        if found[index] is None
-        for old in options[index]
-        if not set(old.origins).isdisjoint(new.origins)
-    ]
-    taken = set(found)
-    for _, index, old in sorted(pairs, key=lambda pair: pair[:2]):
-        if found[index] is None and old not in taken:
-            found[index] = old
-            taken.add(old)
-    return found
-
-
-def _distance(new: Entry, old: Entry) -> tuple[int, bool, bool, int]:
-    """In doubt, a launch is taken for one that used to fit, so that no failure is excused by mistake."""
-    differences = len(set(new.launch.split()) ^ set(old.launch.split()))
-    is_unchanged = not differences and (new.verdict, new.bytes) == (old.verdict, old.bytes)
-    return differences, not is_unchanged, old.verdict != "fits", abs((new.bytes or 0) - (old.bytes or 0))
-
-
-def _for(run: Run, baseline: Sequence[Entry]) -> Iterator[Entry]:
-    """A Triton that the baseline does not know is compared with the newest that it does."""
-    entries = [entry for entry in baseline if entry.arch == run.device.arch]
-    versions = {entry.triton for entry in entries}
-    triton = run.triton if run.triton in versions else max(versions, key=_version, default=None)
-    return (entry for entry in entries if entry.triton == triton)
-
-
-def _version(text: str) -> Version:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        return Version("0")
-
-
 _NOISE = 1024  # a share of a small need is a few bytes
 
 
 def ruled(report: Report, settings: Settings, baseline: Sequence[Entry] | None) -> Report:
     kernels = {launch.kernel for run in report.runs for launch in run.launches}
-    unused = [
-        Notice("unknown-kernel", f"no launched kernel matches {pattern}, which is to be ignored{hint}")
-        for pattern in (settings.ignore if kernels else ())
-        if not fnmatch.filter(kernels, pattern) and (hint := suggestion(pattern, kernels))
-    ]
+    unused = []
+    for pattern in settings.ignore if kernels else ():
+        hint = "" if fnmatch.filter(kernels, pattern) else suggestion(pattern, kernels)
+        if hint:
+            message = f"no launched kernel matches {pattern}, which is to be ignored{hint}"
+            unused.append(Notice("unknown-kernel", message))
     return replace(report, runs=tuple(_ruled_run(run, settings, baseline, unused) for run in report.runs))
 
 
 def _ruled_run(run: Run, settings: Settings, baseline: Sequence[Entry] | None, warnings: Sequence[Notice]) -> Run:
     launches, warnings = [], [*run.warnings, *warnings]
-    earlier = earlier_entries(run, baseline) if baseline else [None] * len(run.launches)
+    earlier = _earlier_entries(run, baseline) if baseline else [None] * len(run.launches)
     for launch, old in zip(run.launches, earlier, strict=True):
         launches.append(replace(launch, ruling=_ruling(launch, old, run.device, settings, baseline is not None)))
         if old and old.verdict != "fits" and launch.verdict == "fits":
@@ -119,3 +68,54 @@ def _ruling(launch: Launch, old: Entry | None, device: Device, settings: Setting
 def _allowed_growth(before: int, settings: Settings) -> int:
     growth = settings.max_growth
     return max(growth.of(before), _NOISE if growth.is_percent and growth.number else 0)
+
+
+def _earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
+    """Returns what each launch was in the baseline, also where its tiles have changed since.
+
+    An entry stands for one changed launch at most, and only if its own is gone.
+    """
+    by_lineage: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+    for entry in _comparable(run, baseline):
+        by_lineage[entry.lineage].append(entry)
+    now = entries_of(run)
+    options = [by_lineage[entry.lineage] for entry in now]
+    found = [
+        min((old for old in olds if old.launch == new.launch), key=lambda old: _distance(new, old), default=None)
+        for new, olds in zip(now, options, strict=True)
+    ]
+    pairs = [
+        (_distance(new, old), index, old)
+        for index, new in enumerate(now)
+        if found[index] is None
+        for old in options[index]
+        if not set(old.origins).isdisjoint(new.origins)
+    ]
+    taken = set(found)
+    for _, index, old in sorted(pairs, key=lambda pair: pair[:2]):
+        if found[index] is None and old not in taken:
+            found[index] = old
+            taken.add(old)
+    return found
+
+
+def _distance(new: Entry, old: Entry) -> tuple[int, bool, bool, int]:
+    """In doubt, a launch is taken for one that used to fit, so that no failure is excused by mistake."""
+    differences = len(set(new.launch.split()) ^ set(old.launch.split()))
+    is_unchanged = not differences and (new.verdict, new.bytes) == (old.verdict, old.bytes)
+    return differences, not is_unchanged, old.verdict != "fits", abs((new.bytes or 0) - (old.bytes or 0))
+
+
+def _comparable(run: Run, baseline: Sequence[Entry]) -> Iterator[Entry]:
+    """A Triton that the baseline does not know is compared with the newest that it does."""
+    entries = [entry for entry in baseline if entry.arch == run.device.arch]
+    versions = {entry.triton for entry in entries}
+    triton = run.triton if run.triton in versions else max(versions, key=_version, default=None)
+    return (entry for entry in entries if entry.triton == triton)
+
+
+def _version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return Version("0")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shmemdoctor.model import Device, Execution, Fix, Launch
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import words
 
 _CONFIRM = "Run your tests to confirm it."
@@ -126,7 +127,7 @@ def choices_of(launch: Launch) -> list[tuple[list[str], Fix]]:
     """Returns each working setting once, with the values of `--prefer` that choose it."""
     fixes = [(name, fix) for name in _NAMES if (fix := getattr(launch, name))]
     found = []
-    for group in words.grouped(fixes, lambda pair: repr(pair[1].setting)):
+    for group in grouped(fixes, lambda pair: repr(pair[1].setting)):
         speed = next((fix.speed for _, fix in group if fix.speed), None)
         found.append(([name for name, _ in group], replace(group[0][1], speed=speed)))
     return found

@@ -1,15 +1,9 @@
-"""Renders workflow commands, which GitHub Actions shows as annotations on the lines of a pull request.
+"""Renders the formats that tools read: GitHub's workflow commands, JUnit XML and SARIF 2.1.0."""
 
-Renders JUnit XML: a suite for each run, and a case for each launch, or for each test where there are tests.
-
-Renders SARIF 2.1.0, for code scanning.
-"""
-
-import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -17,19 +11,36 @@ from xml.etree import ElementTree
 
 from shmemdoctor._version import __version__
 from shmemdoctor.analysis.merging import numbered
+from shmemdoctor.analysis.verdicts import LIMITS
 from shmemdoctor.model import Launch, Report, Run
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import View, advice, summaries, words
 from shmemdoctor.report.remarks import Location, Remark, location_of, project_location, remarks_of
 from shmemdoctor.report.summaries import outcomes_of
+from shmemdoctor.system.digests import digest
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _MOST_IN_ONE = 8
 
+_TAGS = {"fails": "failure", "incomplete": "error", "excused": "skipped", "skipped": "skipped", "no_launch": "skipped"}
+_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_RULES = {
+    **{resource.replace("_", "-"): limit.summary for resource, limit in LIMITS.items()},
+    "compiler": "A kernel does not compile for the GPU",
+    "not-measured": "A launch could not be measured",
+    "growth": "A kernel's shared memory has grown past the baseline",
+    "headroom": "A kernel leaves less shared memory free than the project asks",
+}
+_BASELINE_STATES = {"new": "new", "grown": "updated"}
+
 
 def render_github(report: Report, view: View) -> str:
+    """Returns the commands that GitHub Actions shows as annotations on the lines of a pull request."""
     shown = [remark for remark in remarks_of(report) if view.verbose or not (remark.launch and remark.level == "note")]
     # GitHub shows ten annotations of a level for each step, so those on one line are joined.
-    groups = words.grouped(shown, lambda remark: (remark.level, remark.code, remark.location))
+    groups = grouped(shown, lambda remark: (remark.level, remark.code, remark.location))
     # Nothing of the user's is in the closing lines, which are no commands.
     closing = [f"shmemdoctor: {summaries.outcome(report)[1]}"]
     return "".join(f"{line}\n" for line in (*map(_command, groups), *closing))
@@ -39,10 +50,12 @@ def _command(remarks: Sequence[Remark]) -> str:
     first, properties = remarks[0], {}
     if first.location and not os.path.isabs(first.location.path):
         properties["file"] = first.location.path
-        properties.update({"line": str(first.location.line)} if first.location.line else {})
+        if first.location.line:
+            properties["line"] = str(first.location.line)
     properties["title"] = f"shmemdoctor[{first.code}]: {first.title}"
     texts = [remark.text for remark in remarks[:_MOST_IN_ONE]]
-    texts += [f"and {len(remarks) - len(texts)} more on this line"] if len(remarks) > len(texts) else []
+    if more := remarks[_MOST_IN_ONE:]:
+        texts.append(f"and {len(more)} more on this line")
     fields = ",".join(
         f"{name}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items()
     )
@@ -54,10 +67,6 @@ def _escaped(text: str) -> str:
     return words.printable(text).replace("→", "->").replace("%", "%25").replace("\n", "%0A")
 
 
-_TAGS = {"fails": "failure", "incomplete": "error", "excused": "skipped", "skipped": "skipped", "no_launch": "skipped"}
-_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
-
-
 @dataclass(frozen=True)
 class _Case:
     name: str
@@ -66,12 +75,11 @@ class _Case:
 
 
 def render_junit(report: Report, view: View) -> str:
+    """Returns a suite for each run, and a case for each launch, or for each test where there are tests."""
     root = ElementTree.Element("testsuites", name="shmemdoctor")
     for run in report.runs:
         compiler = f", Triton {run.triton}" if run.triton else ""
-        _add_suite(
-            root, f"{run.subject} on {run.device.label}{compiler}", list(_cases(run)), is_quick=not run.exhaustive
-        )
+        _add_suite(root, f"{run.subject} on {run.device.label}{compiler}", _cases(run), is_quick=not run.exhaustive)
     if report.expectations:
         statuses = {"holds": "fits", "violated": "fails", "unchecked": "incomplete"}
         cases = [
@@ -92,7 +100,7 @@ def _cases(run: Run) -> Iterator[_Case]:
         yield _Case(outcome.item.id, outcome.status, text)
     for name, launch in numbered(run).items():
         if not launch.tests:
-            yield _Case(name, _status(launch), advice.brief(launch, [run.device]))
+            yield _Case(name, summaries.status_of([launch]), advice.brief(launch, [run.device]))
     for gap in run.gaps:
         if not gap.tests:
             yield _Case(f"gap: {gap.code}", "incomplete", str(gap))
@@ -100,13 +108,7 @@ def _cases(run: Run) -> Iterator[_Case]:
         yield _Case("not applicable", "skipped", summaries.tally(run))
 
 
-def _status(launch: Launch) -> str:
-    if launch.is_failure or launch.is_unmeasured:
-        return "fails" if launch.is_failure else "incomplete"
-    return "fits" if launch.verdict == "fits" else "excused"
-
-
-def _add_suite(root: ElementTree.Element, name: str, cases: list[_Case], *, is_quick: bool = False) -> None:
+def _add_suite(root: ElementTree.Element, name: str, cases: Iterable[_Case], *, is_quick: bool = False) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=_text(name))
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="scope", value="only resources were checked")
@@ -129,31 +131,9 @@ def _text(text: str) -> str:
     return re.sub("[\ufffe\uffff]", "\ufffd", words.printable(text))
 
 
-_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-_RULES = {
-    "shared-memory": "A kernel needs more shared memory than the GPU has",
-    "tensor-memory": "A kernel needs more tensor memory than the GPU has",
-    "threads": "A block has more threads than the GPU allows",
-    "registers": "A block needs more registers than the GPU has",
-    "device-heap": "A kernel allocates more than the device heap holds",
-    "address-space": "An atomic reaches a thread's local memory",
-    "grid": "A grid has more blocks along an axis than the driver allows",
-    "cooperative-grid": "A cooperative grid has more blocks than the GPU runs at once",
-    "cluster": "A cluster has more blocks than the driver allows",
-    "global-scratch": "A kernel needs global scratch memory, and no allocator is set",
-    "compiler": "A kernel does not compile for the GPU",
-    "not-measured": "A launch could not be measured",
-    "growth": "A kernel's shared memory has grown past the baseline",
-    "headroom": "A kernel leaves less shared memory free than the project asks",
-}
-_BASELINE_STATES = {"new": "new", "grown": "updated"}
-
-
 def render_sarif(report: Report, view: View) -> str:
     # GitHub ignores `suppressions`, so a failure that the project has excused would become an open alert.
-    remarks = [
-        one for one in remarks_of(report) if not (one.launch and one.launch.ruling and not one.launch.is_failure)
-    ]
+    remarks = [one for one in remarks_of(report) if not (one.launch and one.launch.is_excused)]
     codes = list(dict.fromkeys(remark.code for remark in remarks))
     rules = [_rule(code) for code in codes]
     run = {
@@ -181,7 +161,7 @@ def _result(remark: Remark) -> dict[str, Any]:
 
 def _of_launch(launch: Launch, remark: Remark) -> dict[str, Any]:
     devices = [run.device.name for run in remark.runs]
-    identity = repr((launch.kernel, launch.constants, launch.signature, devices, remark.runs[0].sweep))
+    identity = repr((*launch.identity.specialization, devices, remark.runs[0].sweep))
     largest = sorted(launch.buffers, key=lambda buffer: -buffer.size)[:6]
     related = [
         {"id": number, "message": _message(f"{buffer.size} B: {words.buffer_text(buffer)}"), **_location(where)}
@@ -189,7 +169,7 @@ def _of_launch(launch: Launch, remark: Remark) -> dict[str, Any]:
         if (where := location_of([buffer.source]))
     ]
     fields = {
-        "partialFingerprints": {"launch/v1": hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]},
+        "partialFingerprints": {"launch/v1": digest(ascii(identity))[:32]},
         "relatedLocations": related,
         "properties": {
             "kernel": launch.kernel,

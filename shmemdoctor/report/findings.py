@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shmemdoctor.analysis.merging import families, weight_of
 from shmemdoctor.model import Device, Launch, Portable, Ruling, Run
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import advice, words
 
 
@@ -58,7 +59,7 @@ class Variant(NamedTuple):
 
     @property
     def names(self) -> str:
-        return words.listed(run.device.name for run in self.runs)
+        return words.run_names(self.runs)
 
     @property
     def alone(self) -> "Finding":
@@ -89,7 +90,7 @@ class Finding:
             for family in families(own):
                 leader = max(family, key=weight_of)
                 chosen += [(one, run) for one in family if one is leader or not _is_covered(one, leader)]
-        groups = words.grouped(chosen, lambda pair: id(pair[0]))
+        groups = grouped(chosen, lambda pair: id(pair[0]))
         return [Variant(group[0][0], [run for _, run in group]) for group in groups]
 
     @cached_property
@@ -166,7 +167,7 @@ class Finding:
         pairs = [(one.launch, run) for one in self.deciding for run in one.runs] + self.fitting
         pairs.sort(key=lambda pair: pair[1].device.shared_memory)
         cells = [(run.device.name, self.which(launch, run), *self._cells(launch)) for launch, run in pairs]
-        groups = words.grouped(dict.fromkeys(cells), lambda row: row[1:])
+        groups = grouped(dict.fromkeys(cells), lambda row: row[1:])
         rows = [[", ".join(row[0] for row in group), *group[0][1:]] for group in groups]
         if len(rows) < 2 and self.has_one_answer:
             return None
@@ -237,9 +238,9 @@ def findings_of(runs: Sequence[Run], portable: Sequence[Portable] = (), *, all_l
     """This is for the runs of one program with one Triton."""
     variants = itertools.starmap(Variant, words.findings(runs, all_launches=all_launches))
     found = []
-    for group in words.grouped(variants, _kind_of):
-        place = group[0].launch.kernel, group[0].launch.site
-        found.append(Finding(group, list(runs), [one for one in portable if (one.kernel, one.site) == place]))
+    for group in grouped(variants, _kind_of):
+        line = group[0].launch.identity.line
+        found.append(Finding(group, list(runs), [one for one in portable if (one.kernel, one.site) == line]))
     return found
 
 
@@ -248,7 +249,7 @@ def _kind_of(variant: Variant) -> Hashable:
     if launch.verdict == "fits":
         return id(launch)
     problem = launch.problem and launch.problem.message.partition("\n")[0]
-    return launch.kernel, launch.site, words.label_of(launch), problem
+    return launch.identity.line, words.label_of(launch), problem
 
 
 def _is_covered(launch: Launch, leader: Launch) -> bool:

@@ -1,8 +1,7 @@
-"""Renders the JSON report. Fields are added over time, and never renamed.
+"""Writes and reads the JSON report, and makes its schema. Fields are added over time, and never renamed.
 
-Reads a saved JSON report.
-
-Makes the report's JSON Schema from the records. `python -m shmemdoctor.report.json_report` prints it.
+What earlier releases wrote is brought up to date as it is read, so that no renderer knows of them.
+`python -m shmemdoctor.report.json_report` prints the schema.
 """
 
 import ast
@@ -18,10 +17,19 @@ from typing import Any, Literal
 from shmemdoctor._version import __version__
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.errors import UsageError
-from shmemdoctor.model import Device, Launch, Notice, Report, Run
+from shmemdoctor.model import Device, Launch, Notice, Portable, Report, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.report import DEVICE_FIELDS, SCHEMA, View
 from shmemdoctor.store.files import read_json
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+# Those of the contract, which every report of this schema has. Later fields may be missing from an older one.
+_ALWAYS = {
+    "Run": ("executed", "exhaustive", "gaps", "launches"),
+    "Launch": ("resource", "required", "available", "configs", "buffers", "closest", "smallest"),
+    "Config": ("shared", "fits", "measured"),
+    "Buffer": ("source",),
+}
 
 
 def render(report: Report, view: View) -> str:
@@ -66,11 +74,23 @@ def read_report(path: Path) -> Report:
             raise UsageError(
                 f"{path} is damaged: the verdict on {run.device.name} does not follow from its launches and gaps"
             )
-    return report
+    return dataclasses.replace(report, portable=tuple(_with_number(one, report.runs) for one in report.portable))
+
+
+def _with_number(portable: Portable, runs: tuple[Run, ...]) -> Portable:
+    """The first release does not say which of a line's launches a setting is for: the one with that fix."""
+    if portable.number is not None:
+        return portable
+    for run in (run for run in runs if (run.subject, run.triton) == (portable.subject, portable.triton)):
+        line = (launch for launch in run.launches if launch.identity.line == (portable.kernel, portable.site))
+        for number, launch in enumerate(line):
+            if any(fix and fix.setting == portable.setting for fix in (launch.closest, launch.smallest)):
+                return dataclasses.replace(portable, number=number)
+    return portable
 
 
 def _with_notices(run: Any) -> Any:
-    """The JSON has each gap and warning both as a line and as a record."""
+    """The JSON has each gap and warning both as a line and as a record. The first release has only the lines."""
     if not isinstance(run, dict):
         return run
     notices = {}
@@ -84,16 +104,6 @@ def _with_notices(run: Any) -> Any:
 def _is_whole(launch: Launch) -> bool:
     changes = (launch.closest, launch.smallest, launch.fastest, launch.author_fix, *launch.rejected, *launch.unproven)
     return bool(launch.configs) and all(one.changed_from.keys() <= one.setting.keys() for one in changes if one)
-
-
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-# Those of the contract, which every report of this schema has. Later fields may be missing from an older one.
-_ALWAYS = {
-    "Run": ("executed", "exhaustive", "gaps", "launches"),
-    "Launch": ("resource", "required", "available", "configs", "buffers", "closest", "smallest"),
-    "Config": ("shared", "fits", "measured"),
-    "Buffer": ("source",),
-}
 
 
 def report_schema() -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from shmemdoctor.analysis.merging import numbered
 from shmemdoctor.model import Device, Launch, Run
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import words
 from shmemdoctor.report.page import Page, Part, style_of
 
@@ -76,7 +77,7 @@ def by_kernel(runs: Sequence[Run], *, verbose: bool = False) -> Matrix:
     is_pooled = any(run.tests or len(run.launches) > _MOST_ROWS for run in runs)
     rows: dict[str, dict[str, Cell]] = {}
     for run in runs:
-        kernels = words.grouped(run.launches, lambda launch: launch.kernel)
+        kernels = grouped(run.launches, lambda launch: launch.kernel)
         launches = {same[0].kernel: max(same, key=_badness) for same in kernels} if is_pooled else numbered(run)
         for name, launch in launches.items():
             rows.setdefault(name, {})[run.device.label] = Cell(launch.verdict, launch, run.device)

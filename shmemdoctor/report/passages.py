@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from shmemdoctor.analysis.merging import needs_change, numbered, torch_pinning
 from shmemdoctor.model import CaseNote, Comparison, Expectation, Launch, Patch, Report, Run, VersionChange
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import diagnosis, words
 from shmemdoctor.report.findings import Finding
 from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page, Part
@@ -22,7 +23,7 @@ def draw(page: Page, report: Report) -> None:
     if len({run.triton for run in versioned}) < 2:
         return
     per_table = max(2, (page.view.width - _NAMES) // _COLUMN)
-    for runs in words.grouped(versioned, lambda run: (run.subject, run.device.label)):
+    for runs in grouped(versioned, lambda run: (run.subject, run.device.label)):
         subject, device = runs[0].subject, runs[0].device
         page.blank()
         page.line((f"{subject} on {device.label}, which has {device.shared_memory} B: need by Triton version", "bold"))
@@ -45,7 +46,7 @@ def _cell(launch: Launch | None) -> Part:
 
 
 def _changes(page: Page, changes: Sequence[VersionChange]) -> None:
-    for group in words.grouped(changes, lambda one: (one.change, one.before, one.after)):
+    for group in grouped(changes, lambda one: (one.change, one.before, one.after)):
         first, kernels = group[0], words.listed(one.kernel for one in group)
         verb = first.change.replace("_", " ") if len(group) == 1 else first.change.replace("s_", " ")
         pinned = f", which torch {first.torch} pins" if first.torch else ""
@@ -116,7 +117,7 @@ def draw_notices(page: Page, runs: Sequence[Run]) -> None:
     notices = words.notices(runs)
     shown = notices if page.view.verbose else notices[:_MOST_NOTICES]
     for kind, notice, where in shown:
-        some = f" (on {words.listed(run.device.name for run in where)})" if len(where) < len(runs) else ""
+        some = f" (on {words.run_names(where)})" if len(where) < len(runs) else ""
         page.blank()
         page.line((notice.message, "bold"), some, label=(f"{kind}[{notice.code}]: ", "bold yellow"))
         if notice.site:
@@ -133,9 +134,7 @@ def draw_notices(page: Page, runs: Sequence[Run]) -> None:
 def _draw_excused(page: Page, excused: Sequence[Finding]) -> None:
     if excused:
         page.blank()
-    for group in words.grouped(
-        excused, lambda one: (one.launch.kernel, one.launch.ruling and one.launch.ruling.outcome)
-    ):
+    for group in grouped(excused, lambda one: (one.launch.kernel, one.launch.ruling and one.launch.ruling.outcome)):
         launch, devices = group[0].launch, [device for one in group for device in one.devices]
         several = f"{launch.kernel} on {words.listed(one.name for one in devices)}"
         text = group[0].headline if len(group) == 1 else several

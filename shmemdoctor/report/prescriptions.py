@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from shmemdoctor.model import Evidence, Fix, Launch
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.findings import Finding, Variant
 from shmemdoctor.store.fixes import healed_as
@@ -28,7 +29,7 @@ def heal_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
     if not healed:
         return
     yield from command_for([finding]) if with_command else [Passage("answer", "`shmemdoctor run` heals it.")]
-    groups = words.grouped(healed, _heal_text)
+    groups = grouped(healed, _heal_text)
     is_alike = len(groups) == 1 and len(healed) == len(finding.deciding)
     for group in groups[:MOST_SHOWN]:
         where = "" if is_alike else f"{some([finding.caption(one) for one in group])}: "
@@ -40,7 +41,7 @@ def heal_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
 
 def unhealed_passages(finding: Finding) -> Iterator[Passage]:
     unhealed = [one for one in finding.deciding if one.launch.unhealed]
-    for group in words.grouped(unhealed, lambda one: one.launch.unhealed)[:MOST_SHOWN]:
+    for group in grouped(unhealed, lambda one: one.launch.unhealed)[:MOST_SHOWN]:
         where = "" if len(group) == len(finding.deciding) else f" on {some([one.names for one in group])}"
         yield Passage("plain", f"`shmemdoctor run` cannot heal it{where}, because {group[0].launch.unhealed}.")
 
@@ -196,7 +197,7 @@ def _several_answers(finding: Finding) -> Iterator[Passage]:
     yield from _portable(finding)
     yield from _sizes(finding)
     stuck = finding.stuck
-    for alike in words.grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:MOST_SHOWN]:
+    for alike in grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:MOST_SHOWN]:
         yield Passage(
             "plain", f"{some([finding.caption(one) for one in alike])}: {advice.no_fix_text(alike[0].launch)}"
         )
@@ -213,8 +214,8 @@ def _portable(finding: Finding) -> Iterator[Passage]:
     for variant in finding.deciding if finding.portable else ():
         launch, run = variant.launch, variant.runs[0]
         number, which = finding.siblings(run).number_of(launch), finding.which(launch, run)
-        for portable in (one for one in finding.portable if one.number in (number, None)):
-            if portable.setting is None and portable.number is not None:
+        for portable in (one for one in finding.portable if one.number == number):
+            if portable.setting is None:
                 texts.append(f"No one setting was found for all of these GPUs{which and f', for launch {which}'}.")
             fixes = (launch.fix, launch.closest, launch.smallest)
             if fix := next((one for one in fixes if one and one.setting == portable.setting), None):
@@ -244,7 +245,7 @@ def _ways_out(finding: Finding, variant: Variant) -> Iterator[Passage]:
 
 def _edits_of(fix: Fix, opening: str = "To make the change yourself,") -> list[Passage]:
     found: list[Passage] = []
-    for edits in words.grouped(fix.edits, lambda edit: edit.site):
+    for edits in grouped(fix.edits, lambda edit: edit.site):
         found.append(Passage("plain", f"{'And' if found else opening} at {words.short_site(edits[0].site)}:"))
         found += [Passage("code", edit.text) for edit in edits]
     return found
@@ -255,7 +256,7 @@ def _edits_for_each(finding: Finding) -> list[Passage]:
         return variant.launch.fix and variant.launch.fix.edits, finding.which(variant.launch, variant.runs[0])
 
     fixed = [one for one in finding.deciding if one.launch.fix and one.launch.fix.edits]
-    groups, found = words.grouped(fixed, kind), []
+    groups, found = grouped(fixed, kind), []
     for group in groups[:MOST_SHOWN]:
         launch, runs = group[0].launch, [run for one in group for run in one.runs]
         which = finding.which(launch, runs[0])

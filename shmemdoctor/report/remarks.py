@@ -98,7 +98,7 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         title = words.headline(launch, devices)
         yield Remark(level, words.code_of(launch), title, "\n".join(lines), location, launch, tuple(runs))
     for kind, notice, runs in words.notices(report.runs):
-        where = words.listed(run.device.name for run in runs)
+        where = words.run_names(runs)
         lines = [words.short_site(str(notice)), *([f"in {words.tests_text(notice.tests)}"] if notice.tests else [])]
         location = location_of([notice.site, *_test_sites(notice.tests, runs[0]), _script_site(runs[0])])
         title = f"not fully checked on {where}" if kind == "gap" else f"on {where}"

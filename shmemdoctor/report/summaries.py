@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmemdoctor.model import Launch, Notice, Report, Run, Sandbox, SuiteItem
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.model.launch import WITHOUT_TRITON
 from shmemdoctor.report import advice, matrix, words
 from shmemdoctor.report.findings import Finding, findings_of
 from shmemdoctor.report.matrix import Matrix
-from shmemdoctor.report.words import LANGUAGES, count, grouped, listed
+from shmemdoctor.report.words import LANGUAGES, count, listed
 
 _MOST_PATHS, _LONGEST_PATH, _MOST_KERNELS = 4, 48, 3
 
@@ -97,11 +98,11 @@ def caveats(report: Report) -> list[str]:
     notes = []
     executed = [run for run in report.runs if run.executed]
     if versions:
-        ran = f"executed for {listed(run.device.name for run in executed)} only" if executed else "nothing ran on a GPU"
+        ran = f"executed for {words.run_names(executed)} only" if executed else "nothing ran on a GPU"
         ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
         notes.append(f"Measured with the compiler of {compilers(report.runs)}; {ran}.")
     for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
-        card, names = runs[0].executed_on, listed(run.device.name for run in runs)
+        card, names = runs[0].executed_on, words.run_names(runs)
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
     notes += _unchecked_notes([launch for run in report.runs for launch in run.launches if launch.unchecked])
     notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox])
@@ -187,17 +188,21 @@ def outcomes_of(run: Run) -> Iterator[Outcome]:
         reasons = [advice.brief(launch, [run.device]) for launch in own if launch.is_failure or launch.is_unmeasured]
         reasons += [f"gap[{gap.code}] on {run.device.name}: {words.short_site(str(gap))}" for gap in gaps[item.id]]
         reasons += [item.detail] if item.end == "stopped" and item.detail else []
-        status = _status(item, own, gaps[item.id])
-        yield Outcome(item, "excused" if status == "no_launch" and item.id in expecting else status, tuple(reasons))
+        status = status_of(own)
+        if status != "fails" and (gaps[item.id] or item.end == "stopped"):
+            status = "incomplete"
+        elif status not in ("fails", "incomplete") and item.end == "skipped":
+            status = "skipped"
+        elif status == "no_launch" and item.id in expecting:
+            status = "excused"
+        yield Outcome(item, status, tuple(reasons))
 
 
-def _status(item: SuiteItem, launches: list[Launch], gaps: list[Notice]) -> Status:
+def status_of(launches: Sequence[Launch]) -> Status:
     if any(launch.is_failure for launch in launches):
         return "fails"
-    if gaps or item.end == "stopped" or any(launch.is_unmeasured for launch in launches):
+    if any(launch.is_unmeasured for launch in launches):
         return "incomplete"
-    if item.end == "skipped":
-        return "skipped"
     if any(launch.verdict != "fits" for launch in launches):
         return "excused"
     return "fits" if launches else "no_launch"
@@ -239,14 +244,12 @@ class Section:
     @property
     def verdicts(self) -> list[tuple[str, str]]:
         """Returns each verdict with the devices that have it, and their tally."""
-        groups = words.grouped(self.runs, lambda run: (run.verdict, _tally(run)))
-        return [
-            (runs[0].verdict, f"{words.listed(run.device.name for run in runs)}: {_tally(runs[0])}") for runs in groups
-        ]
+        groups = grouped(self.runs, lambda run: (run.verdict, _tally(run)))
+        return [(runs[0].verdict, f"{words.run_names(runs)}: {_tally(runs[0])}") for runs in groups]
 
 
 def sections_of(report: Report, *, verbose: bool = False, all_launches: bool = False) -> list[Section]:
-    groups = words.grouped(report.runs, lambda run: (run.subject, run.triton))
+    groups = grouped(report.runs, lambda run: (run.subject, run.triton))
     return [_section(runs, report, verbose, all_launches) for runs in groups]
 
 
@@ -254,7 +257,7 @@ def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
     """Groups the runs by Triton version, with a title for each group where there are several."""
     if len({run.triton for run in runs} - {None}) < 2:
         return [(None, list(runs))] if runs else []
-    groups = words.grouped(runs, lambda run: run.triton)
+    groups = grouped(runs, lambda run: run.triton)
     return [(f"Triton {group[0].triton}" if group[0].triton else "CUDA C++", group) for group in groups]
 
 
@@ -262,7 +265,7 @@ def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
     """Returns titled tables of subjects by devices, for the cases of a scan or the values of a sweep."""
     if report.command == "scan":
         return [(title or "Cases", matrix.by_subject(runs)) for title, runs in by_triton(report.runs)]
-    groups = words.grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))
+    groups = grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))
     return [(f"Sweep of {runs[0].program} with Triton {runs[0].triton}", matrix.by_sweep(runs)) for runs in groups]
 
 

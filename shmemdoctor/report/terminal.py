@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shmemdoctor.model import CaseNote, Launch, Report, Run
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import View, diagnosis, matrix, passages, summaries, words
 from shmemdoctor.report.findings import Variant, answer_of, findings_of
 from shmemdoctor.report.page import STYLES, Page
@@ -25,7 +26,7 @@ def draw(page: Page, run: Run) -> None:
     )
     ranked = sorted(run.launches, key=lambda launch: (launch.verdict == "fits", -(launch.configs[0].shared or 0)))
     # A library has hundreds of instances of one template: the neediest stands for them.
-    groups = words.grouped(ranked, lambda one: id(one) if page.view.verbose else (_template(one.kernel), one.verdict))
+    groups = grouped(ranked, lambda one: id(one) if page.view.verbose else (_template(one.kernel), one.verdict))
     shown = groups if page.view.verbose else groups[:_SHOWN]
     page.verbatim((f"  {'shared':>7} {'regs':>4} {'stack':>5} {'spills':>6} {'block':>5} {'room':>7}  kernel", "bold"))
     for launch, *others in shown:
@@ -169,7 +170,7 @@ def _case(page: Page, case: CaseNote, runs: Sequence[Run]) -> None:
         if finding.launch.verdict != "fails" or page.view.verbose:
             diagnosis.draw(page, finding, with_command=False)
             continue
-        for alike in words.grouped(finding.deciding, lambda one: answer_of(one.launch)):
+        for alike in grouped(finding.deciding, lambda one: answer_of(one.launch)):
             where = Variant(alike[0].launch, [run for one in alike for run in one.runs])
             page.line((f"{where.names}: ", STYLES["fails"]), answer_of(where.launch), indent=2, hang=4)
         for variant in finding.variants:

@@ -1,9 +1,7 @@
 """Reads and writes the baseline, which has one sorted line for each launch, with no folder or line number."""
 
-import hashlib
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +9,11 @@ from pathlib import Path
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Launch, LaunchVerdict, Report, Resource, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
+from shmemdoctor.model.identity import with_repeats
 from shmemdoctor.store.files import read_json, updating, write_text
 from shmemdoctor.store.paths import without_checkout
 from shmemdoctor.store.redaction import Redaction
+from shmemdoctor.system.digests import digest
 
 FORMAT = 1
 _MARK = "shmemdoctor_baseline"
@@ -36,8 +36,12 @@ class Entry:
     language: str = "triton"
 
     @property
+    def lineage(self) -> tuple[str, str, str]:
+        return self.kernel, self.module, self.dtypes
+
+    @property
     def key(self) -> tuple[str, ...]:
-        return self.kernel, self.module, self.arch, self.triton, self.dtypes, self.launch, self.language
+        return *self.lineage, self.arch, self.triton, self.launch, self.language
 
 
 @dataclass(frozen=True)
@@ -47,29 +51,31 @@ class _Document:
 
 def entries_of(run: Run) -> list[Entry]:
     """Returns an entry for each launch. Two that read alike, such as kernels from one factory, are numbered."""
-    seen: Counter[tuple[str, ...]] = Counter()
-    entries, script = [], _script_of(run)
-    for launch in run.launches:
-        entry = _entry_of(launch, run, script)
-        seen[entry.key] += 1
-        entries.append(entry if seen[entry.key] == 1 else replace(entry, launch=f"{entry.launch} #{seen[entry.key]}"))
-    return entries
+    script = _script_of(run)
+    entries = (_entry_of(launch, run, script) for launch in run.launches)
+    return [
+        replace(entry, launch=f"{entry.launch} #{earlier + 1}") if earlier else entry
+        for entry, earlier in with_repeats(entries, lambda entry: entry.key)
+    ]
 
 
 def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
-    settings = sorted(json.dumps(config.setting, sort_keys=True) for config in launch.configs)
-    values = {
-        **launch.constants,
-        **(launch.configs[0].setting if len(settings) == 1 else {"configs": _digest(settings)}),
-    }
+    identity = launch.identity
+    kernel, module, dtypes = identity.lineage
+    if len(identity.settings) == 1:
+        setting = identity.settings[0]
+    else:
+        configs = sorted(json.dumps(one, sort_keys=True) for one in identity.settings)
+        setting = {"configs": digest("\n".join(configs))[:8]}
+    values = identity.constants | setting
     words = (re.sub(r"\s| at 0x[0-9a-f]+", "", f"{name}={value}") for name, value in values.items())
     return Entry(
-        kernel=launch.kernel,
-        module=launch.module,
+        kernel=kernel,
+        module=module,
         arch=run.device.arch,
         triton=run.triton or "",
-        dtypes=" ".join(launch.dtypes),
-        launch=" ".join((*words, f"signature={launch.signature}")),
+        dtypes=dtypes,
+        launch=" ".join((*words, f"signature={identity.signature}")),
         verdict=launch.verdict,
         resource=launch.resource,
         bytes=launch.least_shared,
@@ -133,7 +139,8 @@ def _merged(fresh: Sequence[Entry], stored: Sequence[Entry], report: Report) -> 
         origins.setdefault(replace(entry, origins=()), set()).update(entry.origins)
     for entry in stored:
         unchecked = {one for one in entry.origins if (entry.arch, entry.triton, one) not in checked}
-        if unchecked and ((bare := replace(entry, origins=())) in origins or entry.key not in keys):
+        bare = replace(entry, origins=())
+        if unchecked and (bare in origins or entry.key not in keys):
             origins.setdefault(bare, set()).update(unchecked)
     return [replace(e, origins=tuple(sorted(own)[: 1 if e.verdict == "fits" else None])) for e, own in origins.items()]
 
@@ -146,7 +153,3 @@ def _wholly_checked(run: Run) -> Iterable[str]:
     if all(doubts):
         doubted = {test for doubt in doubts for test in doubt}
         yield from (item.id for item in run.tests if item.end == "finished" and item.id not in doubted)
-
-
-def _digest(texts: Sequence[str]) -> str:
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:8]

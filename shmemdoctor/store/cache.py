@@ -1,7 +1,6 @@
 """Caches each footprint or test outcome in a small file, which is written atomically and checked when it is read."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ import platformdirs
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.store.files import write_atomically
+from shmemdoctor.system.digests import digest
+from shmemdoctor.system.locks import lock_byte
 
 _FORMAT = "footprints-5"  # an older entry lacks some of the figures
 
@@ -51,16 +52,14 @@ class FootprintCache:
     @contextlib.contextmanager
     def claim(self, key: str) -> Iterator[None]:
         """Waits while another process of this probe measures the same thing."""
-        import fcntl  # Windows lacks it, and can still list the cache
-
         descriptor = os.open(self._locks, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             with contextlib.suppress(OSError):
-                fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, int(key[:12], 16))
+                lock_byte(descriptor, int(key[:12], 16))
             yield
         finally:
             os.close(descriptor)
 
 
 def _checksum(key: str, body: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + body).hexdigest().encode()
+    return digest(key.encode() + body).encode()

@@ -1,8 +1,6 @@
-"""Reads the files that people edit, and refuses a damaged one with a message that names the cause.
+"""Reads and writes the user's files.
 
-Writes files so that neither a crash nor a second writer loses anything.
-
-Reads the code of a Jupyter notebook.
+A damaged one is refused with a message that names the cause. Neither a crash nor a second writer loses anything.
 """
 
 import contextlib
@@ -16,7 +14,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import webencodings
 
@@ -40,20 +38,25 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*[\w-]+[ \t]*){{{_DEEPEST}}}")
+_LOCK_SECONDS = 10
 
 
 def read_text(path: Path, error: type[UsageError] = UsageError, errors: str = "strict") -> str:
-    """The file is UTF-8, or has a byte-order mark as PowerShell's UTF-16 does."""
+    """Reads a file that is UTF-8, or has a byte-order mark as PowerShell's UTF-16 does."""
     return _text_of(path, _MOST_MIB_OF_TOML if path.suffix == ".toml" else _MOST_MIB, error, errors)
 
 
 def _text_of(path: Path, most_mib: int, error: type[UsageError], errors: str = "strict") -> str:
+    too_large = error(f"{path} is too large: the limit for such a file is {most_mib} MiB")
     try:
         with path.open("rb") as file:
-            # A pipe or a device has no size, and may have no end.
-            data = None if path.stat().st_size > most_mib << 20 else _head_of(file, most_mib + 1)
-        if data is None or len(data) > most_mib << 20:
-            raise error(f"{path} is too large: the limit for such a file is {most_mib} MiB")
+            if path.stat().st_size > most_mib << 20:
+                raise too_large
+            # A pipe has no size, and may have no end. One `read` would take all that memory, however small the file.
+            chunks = iter(lambda: file.read(1 << 20), b"")
+            data = b"".join(itertools.islice(chunks, most_mib + 1))
+        if len(data) > most_mib << 20:
+            raise too_large
         text: str = webencodings.decode(data, "utf-8", errors)[0]
     except OSError as failure:
         raise error(f"cannot read {path}: {failure.strerror}") from None
@@ -63,11 +66,6 @@ def _text_of(path: Path, most_mib: int, error: type[UsageError], errors: str = "
     if "\0" in text:
         raise error(f"{path} is not a text file, or is UTF-16 with no byte-order mark: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _head_of(file: IO[bytes], mib: int) -> bytes:
-    """One `read` would take all that memory first, however small the file."""
-    return b"".join(itertools.islice(iter(lambda: file.read(1 << 20), b""), mib))
 
 
 def read_toml(path: Path, error: type[UsageError] = UsageError) -> dict[str, Any]:
@@ -108,11 +106,8 @@ def _excess_in(value: object, depth: int = 0) -> str | None:
     return _TOO_DEEP if depth == _DEEPEST else next(filter(None, inner), None)
 
 
-_LOCK_SECONDS = 10
-
-
 def require_writable(path: Path) -> None:
-    """This is checked before the work, which may take minutes."""
+    """Refuses a path that cannot be written, before the work starts, which may take minutes."""
     folder = path.resolve().parent
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")
@@ -123,7 +118,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, and never a part."""
+    """Replaces a file so that a reader sees the old content or the new, and never a part."""
     target = path.resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -6,11 +6,11 @@
 Any variable may hold a secret. Unless its name says so, four digits of a digest still tell two commands apart.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 
 from shmemdoctor.store.paths import without_checkout
+from shmemdoctor.system.digests import digest
 
 MASK = "***"
 _SECRET_NAME = re.compile(
@@ -96,8 +96,9 @@ class Redaction:
         self._without_shapes(value)
         if is_secret or not value.startswith(("/", ".", "~")):  # a path is of more use in a message than hidden
             self._remember(value.strip("'\""))
-        digest = hashlib.sha256(without_checkout(value).encode(errors="backslashreplace")).hexdigest()
-        return MASK if is_secret else MASK + digest[:4]
+        if is_secret:
+            return MASK
+        return MASK + digest(without_checkout(value).encode(errors="backslashreplace"))[:4]
 
     def _without_shapes(self, text: str) -> str:
         for shape in _SHAPES:

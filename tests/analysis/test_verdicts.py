@@ -1,8 +1,10 @@
+from typing import get_args
+
 import pytest
 
-from shmemdoctor.analysis.verdicts import blocks_per_sm, judge, max_threads, run_verdict
+from shmemdoctor.analysis.verdicts import LIMITS, blocks_per_sm, judge, max_threads, run_verdict
 from shmemdoctor.devices import find_device
-from shmemdoctor.model import Config, Footprint, Launch, Notice, Problem
+from shmemdoctor.model import Config, Dispatch, Footprint, Launch, Notice, Problem, Resource
 
 B200 = find_device("b200")
 LIMIT = B200.shared_memory
@@ -70,3 +72,13 @@ def test_blocks_per_sm_count_the_reserved_kibibyte():
     assert [blocks_per_sm(binary(size, threads=128, registers=32), ada) for size in (50176, 50177)] == [2, 1]
     assert blocks_per_sm(binary(0, threads=256, registers=255), ada) == 1
     assert blocks_per_sm(binary(0, threads=256, registers=32), find_device("mi300x")) is None
+
+
+def test_every_resource_has_a_row():
+    assert LIMITS.keys() == set(get_args(Resource))
+
+
+def test_a_quick_check_is_incomplete_if_its_one_fit_is_skipped():
+    outline = Launch("k", "a.py:1", "incomplete", configs=(Config({}),) * 2)
+    dispatches = [Dispatch(grid=(1, 70000, 1), skipped=("grid",)), Dispatch()]
+    assert judge(outline, [early(10), Footprint()], B200, dispatches, quick=True).verdict == "incomplete"

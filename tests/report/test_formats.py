@@ -140,6 +140,10 @@ def test_a_report_of_the_first_release_opens(name):
         assert is_within(json.loads(FIRST_RELEASE.read_text())["runs"], result.json["runs"])
 
 
+def test_a_setting_of_the_first_release_is_given_to_its_launch():
+    assert [one.number for one in read_report(RELEASED / "reports/check.json").portable] == [0, 0]
+
+
 def test_merging_joins_devices_and_never_loses_a_failure(saved, tmp_path):
     document = json.loads(saved.read_text())
     ada, hopper = document["runs"]
