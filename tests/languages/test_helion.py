@@ -62,7 +62,7 @@ helion.kernel(k.two_passes, configs=crowded)(k.halves(1 << 18))  # not launched
 """
 FITTING = """
 from triton.runtime.errors import OutOfResources
-from shmemdoctor.languages.helion.tiles.doubts import doubts_about
+from shmemdoctor.languages.helion.tiles import doubts_about
 
 ones = torch.ones(64, device="cuda")
 result = helion.kernel(k.doubled_in_place, configs=[Config(block_sizes=[16]), Config(block_sizes=[32])])(ones)

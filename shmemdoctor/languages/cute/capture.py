@@ -1,9 +1,4 @@
-"""Lets the DSL trace and compile as it would, and keeps what it has compiled from running.
-
-Stands in for a compiled `@cute.jit` function, whose calls report its launches and run nothing.
-
-Lets the libraries that are built on the DSL compile all of their kernels, with no GPU.
-"""
+"""Lets the DSL trace and compile as it would, and keeps what it has compiled from running."""
 
 import copy
 import functools
@@ -15,25 +10,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.cute import compilation, internals
-from shmemdoctor.languages.cute.compilation import Built, Kernel, Unbuilt, name_of, run_passes, traced
+from shmemdoctor.languages.cute.compilation import BuiltKernel, TracedKernel, UnbuiltKernel, name_of, run_passes, traced
 from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch, import_tensor
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-
-def install(patches: Monkeypatches, options: CaptureOptions) -> None:
-    """The libraries import the DSL before they read their variables."""
-    # A kernel or an autotune winner from an earlier run would hide launches.
-    variables = {
-        "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
-        "QUACK_CACHE_ENABLED": "0",
-        "QUACK_FORCE_CACHE_UPDATE": "1",
-    }
-    os.environ.update(variables)
-    if not options.device.is_amd:
-        patches.when_imported("cutlass.utils.hardware_info", lambda module: _answer_hardware(patches, options, module))
+# A library's kernel or autotune winner from an earlier run would hide launches.
+_NO_LIBRARY_CACHES = {
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
+    "QUACK_CACHE_ENABLED": "0",
+    "QUACK_FORCE_CACHE_UPDATE": "1",
+}
+_ARTIFACTS = ("__ptx__", "__cubin__", "__sass__", "__mlir__", "artifacts", "ir_module")
+_LAUNCH_NOTHING = (*_ARTIFACTS, "execution_args", "function_name", "generate_execution_args", "kernel_info")
+_NO_DRIVER = re.compile(r"cudaError(InsufficientDriver|NoDevice)")
+_OTHER_VERSION = f"check it with nvidia-cutlass-dsl {' or '.join(internals.KNOWN_TO_WORK)}, which are known to work"
 
 
 def _answer_hardware(patches: Monkeypatches, options: CaptureOptions, module: Any) -> None:
@@ -55,11 +49,13 @@ def _answer_hardware(patches: Monkeypatches, options: CaptureOptions, module: An
         patches.wrap(module.HardwareInfo, "get_max_active_clusters", clusters)
 
 
-_ARTIFACTS = ("__ptx__", "__cubin__", "__sass__", "__mlir__", "artifacts", "ir_module")
-_LAUNCH_NOTHING = (*_ARTIFACTS, "execution_args", "function_name", "generate_execution_args", "kernel_info")
+def _by_name(arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    return {f"argument {number}": value for number, value in enumerate(arguments, 1)} | keywords
 
 
 class CompiledFunction:
+    """Stands in for a compiled `@cute.jit` function. Its calls report its launches, and run nothing."""
+
     def __init__(
         self,
         real: Any,
@@ -73,7 +69,7 @@ class CompiledFunction:
         self._on_escape, self._arguments = on_escape, arguments
 
     def __call__(self, *arguments: Any, **keywords: Any) -> int:
-        return self._launch({f"argument {number}": value for number, value in enumerate(arguments, 1)} | keywords)
+        return self._launch(_by_name(arguments, keywords))
 
     def run_compiled_program(self, _packed: Any) -> int:
         return self._launch(self._arguments)
@@ -98,43 +94,41 @@ class CompiledFunction:
         return 0  # cudaSuccess
 
 
-_GAP = "cuda-extension"
-_NO_DRIVER = re.compile(r"cudaError(InsufficientDriver|NoDevice)")
-_OTHER_VERSION = f"check it with nvidia-cutlass-dsl {' or '.join(internals.KNOWN_TO_WORK)}, which are known to work"
-
-
 @dataclass
-class _Trace:
+class _JitCall:
     """Holds what is known of one call of a `@cute.jit` function, or of `cute.compile` for it."""
 
     name: str
     arguments: dict[str, Any] | None
     """This is None if it is only compiled."""
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[TracedKernel] = field(default_factory=list)
     is_compiled: bool = False
     is_reported: bool = False
     """Says whether its launches have reached the sink, which raises the error that a script expects."""
 
 
-class _Result(NamedTuple):
+class _Compiled(NamedTuple):
     function: Any
-    module: compilation.Lowered | None
+    module: compilation.LoweredModule | None
     error: Exception | None = None
 
 
-class _Thread(threading.local):
-    trace: _Trace | None = None
+class _TraceState(threading.local):
+    trace: _JitCall | None = None
 
 
 class Capture:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
-        self._options, self._sink, self._thread = options, sink, _Thread()
-        self._results: dict[str, _Result] = {}
+        self._options, self._sink, self._thread = options, sink, _TraceState()
+        self._results: dict[str, _Compiled] = {}
 
     def install(self, patches: Monkeypatches) -> None:
         hook = internals.moved_hook()  # before any is wrapped, which hides its parameters
         if not self._options.host:
-            install(patches, self._options)
+            os.environ.update(_NO_LIBRARY_CACHES)  # the libraries import the DSL before they read these
+            if not self._options.device.is_amd:
+                answer = functools.partial(_answer_hardware, patches, self._options)
+                patches.when_imported("cutlass.utils.hardware_info", answer)
             if internals.has(internals.TENSOR_HOOK):
                 patches.wrap(internals.find(internals.TENSOR), "__init__", import_tensor)
         if hook:
@@ -150,10 +144,10 @@ class Capture:
         patches.wrap(internals.find(internals.DSL), "generate_mlir", self._trace_function)
 
     def _gap(self, message: str, advice: str, site: str | None = None) -> None:
-        self._sink.gap(_GAP, message, site or self._options.sites.of(internals.user_frame()), advice)
+        self._sink.gap("cuda-extension", message, site or internals.users_line(self._options.sites), advice)
 
     def _leave_gap_on_use(self, patches: Monkeypatches, message: str, advice: str) -> None:
-        first_site = functools.cache(lambda: self._options.sites.of(internals.user_frame()))
+        first_site = functools.cache(lambda: internals.users_line(self._options.sites))
 
         def used(original: Any, *arguments: Any, **keywords: Any) -> Any:
             if self._options.host:
@@ -196,10 +190,9 @@ class Capture:
 
     def _trace_function(self, original: Any, dsl: Any, *arguments: Any, **keywords: Any) -> Any:
         given = inspect.signature(original).bind(dsl, *arguments, **keywords).arguments
-        values = {f"argument {number}": value for number, value in enumerate(given["args"], 1)} | given["kwonlyargs"]
-        trace = _Trace(name_of(given["funcBody"]), None if given["compile_only"] else values)
-        with Monkeypatches() as patches:
-            patches.set(self._thread, "trace", trace)
+        values = _by_name(given["args"], given["kwonlyargs"])
+        trace = _JitCall(name_of(given["funcBody"]), None if given["compile_only"] else values)
+        with assigned(self._thread, trace=trace), Monkeypatches() as patches:
             # On the instance, this comes before the overrides of every subclass.
             patches.wrap(dsl, "compile_and_cache", functools.partial(self._compile, dsl, trace))
             try:
@@ -214,7 +207,7 @@ class Capture:
             self._gap(message, "call it or use cute.compile, without CUTE_DSL_DRYRUN")
         return result
 
-    def _compile(self, dsl: Any, trace: _Trace, original: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _compile(self, dsl: Any, trace: _JitCall, original: Any, *arguments: Any, **keywords: Any) -> Any:
         if not (dsl.num_kernels or trace.kernels):
             return original(*arguments, **keywords)  # it is all host code, which can run
         trace.is_compiled = True
@@ -234,7 +227,7 @@ class Capture:
 
         return CompiledFunction(result.function, launches, self._sink, on_escape, trace.arguments)
 
-    def _result_of(self, dsl: Any, compile_: Any, call: inspect.BoundArguments) -> _Result:
+    def _result_of(self, dsl: Any, compile_: Any, call: inspect.BoundArguments) -> _Compiled:
         digest = call.arguments["module_hash"]
         if digest in self._results:
             return self._results[digest]
@@ -247,15 +240,15 @@ class Capture:
         except Exception as error:
             if not compilation.overflows_in(error):
                 raise
-            result = _Result(None, None, error)
+            result = _Compiled(None, None, error)
         else:
             with self._sink.blame():
-                result = _Result(function, compilation.read_module(str(function.ir_module)))
+                result = _Compiled(function, compilation.read_module(str(function.ir_module)))
         if digest:
             self._results[digest] = result
         return result
 
-    def _launches(self, dsl: Any, trace: _Trace, result: _Result) -> list[CuteLaunch]:
+    def _launches(self, dsl: Any, trace: _JitCall, result: _Compiled) -> list[CuteLaunch]:
         if reason := self._wrong_target(dsl):
             return [self._unmeasured(kernel, *reason) for kernel in trace.kernels]
         overflows = compilation.overflows_in(result.error) if result.error else {}
@@ -281,28 +274,31 @@ class Capture:
             return None
         return f"CuTe DSL compiles it for {target}, not {device.arch}", "leave out CUTE_DSL_ARCH and --gpu-arch"
 
-    def _built(self, kernel: Kernel, module: compilation.Lowered) -> CuteLaunch:
+    def _built(self, kernel: TracedKernel, module: compilation.LoweredModule) -> CuteLaunch:
         if kernel.symbol not in module.dynamic:
             return self._unmeasured(kernel, "its launch was not found in what CuTe DSL compiled", _OTHER_VERSION)
-        if (dynamic := module.dynamic[kernel.symbol]) is None:
+        dynamic = module.dynamic[kernel.symbol]
+        if dynamic is None:
             advice = "make the smem= of its launch a cutlass.Constexpr, or leave it out"
             return self._unmeasured(kernel, "its shared memory is only known at run time", advice)
         if kernel.symbol in module.undersized:
             reason = f"it allocates more than the {dynamic} B that its launch asks for"
             return self._unmeasured(kernel, reason, "leave out smem=, so that the DSL works it out")
-        built = Built(kernel.symbol, module.binary, dynamic, kernel.threads, kernel.shared_mode, self._options.device)
+        built = BuiltKernel(
+            kernel.symbol, module.binary, dynamic, kernel.threads, kernel.shared_mode, self._options.device
+        )
         return CuteLaunch(kernel, built, self._options, self._sink)
 
-    def _refused(self, kernel: Kernel, overflow: compilation.Overflow, error: Exception) -> CuteLaunch:
+    def _refused(self, kernel: TracedKernel, overflow: compilation.CompilerRefusal, error: Exception) -> CuteLaunch:
         # The compiler's limit can be below the GPU's, as it is for static shared memory.
         problem = None if overflow.size > self._options.device.shared_memory else Problem("error", overflow.message)
         footprint = Footprint(overflow.size, threads=kernel.threads, measured="allocation", problem=problem)
-        launch = RefusedLaunch(kernel, Unbuilt(kernel.symbol, kernel.site, footprint), self._options, self._sink)
+        launch = RefusedLaunch(kernel, UnbuiltKernel(kernel.symbol, kernel.site, footprint), self._options, self._sink)
         launch.error, launch.message = error, overflow.message
         return launch
 
-    def _unmeasured(self, kernel: Kernel, reason: str, advice: str, *, is_gap: bool = True) -> CuteLaunch:
+    def _unmeasured(self, kernel: TracedKernel, reason: str, advice: str, *, is_gap: bool = True) -> CuteLaunch:
         if is_gap:
             self._gap(f"the CuTe DSL kernel {kernel.name} was not checked, since {reason}", advice, kernel.site)
-        unbuilt = Unbuilt(kernel.symbol, kernel.site, Footprint(problem=Problem("fault", reason)))
+        unbuilt = UnbuiltKernel(kernel.symbol, kernel.site, Footprint(problem=Problem("fault", reason)))
         return CuteLaunch(kernel, unbuilt, self._options, self._sink)

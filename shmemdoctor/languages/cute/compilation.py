@@ -1,15 +1,11 @@
-"""Gives the footprint of one kernel, from what the DSL has compiled in the script's own process.
+"""Reads each kernel's footprint from what the DSL has traced and compiled in the script's own process.
 
-Reads what the DSL's compiler gives: a module of host code with the kernels' binary in it, or an error.
-
-Keeps what the DSL's pipeline of passes makes of a module in the footprint cache, since that is the slow part.
-
-Describes one `kernel(...).launch(...)` as the DSL traces it.
+The DSL's compiler gives a module of host code with the kernels' binary in it, or an error. Its pipeline of passes is
+the slow part, so what that makes of a module is kept in the footprint cache.
 """
 
 import base64
 import functools
-import hashlib
 import inspect
 import io
 import math
@@ -22,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from shmemdoctor.errors import UnsupportedSystemError, without_colours
+from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.cute import internals
 from shmemdoctor.languages.interface import Compilation, Goal, LaunchSink
 from shmemdoctor.model import Depth, Device, Dispatch, Footprint, Problem, Resource, Setting
@@ -29,17 +26,37 @@ from shmemdoctor.model.footprint import SharedMode
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.store.paths import module_of
 from shmemdoctor.system.cuobjdump import tools
+from shmemdoctor.system.digests import digest
 
 _RESERVED = 1024  # from sm_90 on, a binary counts what the driver reserves, which no block's limit includes
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(("cute", *parts)).encode()).hexdigest()
+_BINARY = re.compile(r'@kernels_binary\("([^"]*)"')
+_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
+# A launch fills in a cudaLaunchConfig_t, whose field 2 is dynamicSmemBytes, and then names its kernel.
+_LAUNCH_STEP = re.compile(
+    r"(?P<constant>%\w+) = llvm\.mlir\.constant\((?P<value>\d+) : i64\)"
+    r"|(?P<field>%\w+) = llvm\.getelementptr %\w+\[0, 2\] .*struct<\(array<3 x i32>, array<3 x i32>, i64,"
+    r"|llvm\.store (?P<stored>%\w+), (?P<target>%\w+) : i64"
+    r'|llvm\.mlir\.addressof @"?kernels_(?P<symbol>[^\s"]+)'
+    r"|(?P<launch>llvm\.call @_cudaLaunchKernel)"
+)
+# The text of this complaint always stays, but the code that prints it is folded away where the launch asks for enough.
+_UNDERSIZED = re.compile(r"""@(\w+)\("[^"]*shared memory usage in '@kernels::@(\S+?)' may exceed""")
+_ALLOCATOR_OVERFLOW = re.compile(
+    r"(?P<message>'[\w.]+' op Allocated smem size in bytes (?P<size>\d+) exceeds[^\n]*)"
+    r".*?failed to lower shared memory allocation in kernel: (?P<symbol>\S+)",
+    re.DOTALL,
+)
+_STATIC_OVERFLOW = re.compile(
+    r"(?P<message>Entry function '(?P<symbol>\S+)' uses too much shared data \((?P<size>0x\w+) bytes[^)]*\))"
+)
+_NO_PASSES = "builtin.module()"
+# No key covers a file that the passes read, and the script expects the files and the remarks that they write.
+_NAMES_FILE = re.compile(r"/|link-libraries|-path\b")
 
 
 @dataclass
-class Built(Compilation):
-    """Its need is the launch's dynamic shared memory, and the static that the binary declares."""
+class BuiltKernel(Compilation):
+    """A kernel needs its launch's dynamic shared memory, and the static that its binary declares."""
 
     symbol: str
     binary: bytes
@@ -50,12 +67,14 @@ class Built(Compilation):
 
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
-        binary = hashlib.sha256(self.binary).hexdigest()
-        return digest(self.symbol, binary, self.dynamic, self.threads, self.shared_mode, self.device.arch)
+        return cache_key(
+            self.symbol, digest(self.binary), self.dynamic, self.threads, self.shared_mode, self.device.arch
+        )
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         pattern = rf"Function {re.escape(self.symbol)}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
-        if not (found := re.search(pattern, self._usage(scratch))):
+        found = re.search(pattern, self._usage(scratch))
+        if not found:
             return Footprint(problem=Problem("fault", "cuobjdump could not read the kernel's static shared memory"))
         registers, stack, static = map(int, found.groups())
         if self.device.capability >= (9, 0) and static >= _RESERVED:
@@ -82,7 +101,7 @@ class Built(Compilation):
 
 
 @dataclass
-class Unbuilt(Compilation):
+class UnbuiltKernel(Compilation):
     """There is no binary to read: `footprint` holds the figure of the compiler's error, or why there is none."""
 
     symbol: str
@@ -91,35 +110,13 @@ class Unbuilt(Compilation):
 
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
-        return digest(self.symbol, self.site, self.footprint)
+        return cache_key(self.symbol, self.site, self.footprint)
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         return self.footprint
 
 
-_BINARY = re.compile(r'@kernels_binary\("([^"]*)"')
-_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
-# A launch fills in a cudaLaunchConfig_t, whose field 2 is dynamicSmemBytes, and then names its kernel.
-_LAUNCH_STEP = re.compile(
-    r"(?P<constant>%\w+) = llvm\.mlir\.constant\((?P<value>\d+) : i64\)"
-    r"|(?P<field>%\w+) = llvm\.getelementptr %\w+\[0, 2\] .*struct<\(array<3 x i32>, array<3 x i32>, i64,"
-    r"|llvm\.store (?P<stored>%\w+), (?P<target>%\w+) : i64"
-    r'|llvm\.mlir\.addressof @"?kernels_(?P<symbol>[^\s"]+)'
-    r"|(?P<launch>llvm\.call @_cudaLaunchKernel)"
-)
-# The text of this complaint always stays, but the code that prints it is folded away where the launch asks for enough.
-_UNDERSIZED = re.compile(r"""@(\w+)\("[^"]*shared memory usage in '@kernels::@(\S+?)' may exceed""")
-_ALLOCATOR_OVERFLOW = re.compile(
-    r"(?P<message>'[\w.]+' op Allocated smem size in bytes (?P<size>\d+) exceeds[^\n]*)"
-    r".*?failed to lower shared memory allocation in kernel: (?P<symbol>\S+)",
-    re.DOTALL,
-)
-_STATIC_OVERFLOW = re.compile(
-    r"(?P<message>Entry function '(?P<symbol>\S+)' uses too much shared data \((?P<size>0x\w+) bytes[^)]*\))"
-)
-
-
-class Lowered(NamedTuple):
+class LoweredModule(NamedTuple):
     binary: bytes
     dynamic: dict[str, int | None]
     """Each kernel is launched with this much dynamic shared memory. None is a size that the host works out."""
@@ -127,21 +124,22 @@ class Lowered(NamedTuple):
     """These kernels may allocate more than their launch asks for."""
 
 
-class Overflow(NamedTuple):
+class CompilerRefusal(NamedTuple):
     size: int
     message: str
 
 
-def read_module(text: str) -> Lowered:
+def read_module(text: str) -> LoweredModule:
     dynamic: dict[str, int | None] = {}
     for function in text.split("llvm.func ")[1:]:
         for symbol, size in _launches_in(function):
             earlier = dynamic.get(symbol, 0)  # an unrolled loop launches one kernel several times
             dynamic[symbol] = None if size is None or earlier is None else max(size, earlier)
-    escaped = found[1].encode() if (found := _BINARY.search(text)) else b""
+    found = _BINARY.search(text)
+    escaped = found[1].encode() if found else b""
     binary = _ESCAPE.sub(lambda code: code[1] if code[1] == b"\\" else bytes.fromhex(code[1].decode()), escaped)
     undersized = frozenset(symbol for name, symbol in _UNDERSIZED.findall(text) if f"addressof @{name} " in text)
-    return Lowered(binary, dynamic, undersized)
+    return LoweredModule(binary, dynamic, undersized)
 
 
 def _launches_in(function: str) -> list[tuple[str, int | None]]:
@@ -162,11 +160,11 @@ def _launches_in(function: str) -> list[tuple[str, int | None]]:
     return launches
 
 
-def overflows_in(error: Exception) -> dict[str, Overflow]:
+def overflows_in(error: Exception) -> dict[str, CompilerRefusal]:
     """Returns the kernels that the compiler has refused for their shared memory."""
     text = without_colours(f"{getattr(error, 'raw_error', '')}\n{getattr(error, 'ptxas_error', '')}")
     found = (*_ALLOCATOR_OVERFLOW.finditer(text), *_STATIC_OVERFLOW.finditer(text))
-    return {one["symbol"]: Overflow(int(one["size"], 0), one["message"]) for one in found}
+    return {one["symbol"]: CompilerRefusal(int(one["size"], 0), one["message"]) for one in found}
 
 
 def summary_of(error: Exception) -> str:
@@ -175,14 +173,9 @@ def summary_of(error: Exception) -> str:
     return f"{type(error).__name__}: {telling[-1]:.300}"
 
 
-_NO_PASSES = "builtin.module()"
-# No key covers a file that the passes read, and the script expects the files and the remarks that they write.
-_NAMES_FILE = re.compile(r"/|link-libraries|-path\b")
-
-
 @dataclass
 class _Passes(Compilation):
-    """Its footprint's `code` is the lowered module."""
+    """Runs the DSL's pipeline of passes. The footprint's `code` is the lowered module."""
 
     key: str
     compiler: Any
@@ -197,7 +190,8 @@ class _Passes(Compilation):
             self.run()
         except Exception as error:
             return Footprint(problem=Problem("error", type(error).__name__))
-        self.module.operation.write_bytecode(written := io.BytesIO())
+        written = io.BytesIO()
+        self.module.operation.write_bytecode(written)
         return Footprint(code=base64.b64encode(zlib.compress(written.getvalue(), 1)).decode())
 
 
@@ -211,7 +205,7 @@ def run_passes(sink: LaunchSink, dsl: Any, original: Any, module: Any, pipeline:
         return run()
     with sink.blame():
         # The DSL's hash covers the module, its own files, its variables and the options. The pipeline has the target.
-        key = digest(dsl.get_module_hash(module, ""), pipeline, rest, given)
+        key = cache_key(dsl.get_module_hash(module, ""), pipeline, rest, given)
         if code := sink.footprint(_Passes(key, dsl.compiler_provider, module, run), "allocation").code:
             _replace(module, type(module).parse(zlib.decompress(base64.b64decode(code)), module.context))
     return run(_NO_PASSES) if code else run()  # the script needs the error itself
@@ -230,7 +224,9 @@ def _replace(module: Any, lowered: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TracedKernel:
+    """Describes one `kernel(...).launch(...)` as the DSL traces it."""
+
     name: str
     symbol: str
     """The compiler knows it by this name."""
@@ -249,17 +245,17 @@ def name_of(function: Any) -> str:
     return str(function.__qualname__.rpartition("<locals>.")[2])
 
 
-def traced(launcher: Any, config: Any, sites: Sites) -> Kernel:
+def traced(launcher: Any, config: Any, sites: Sites) -> TracedKernel:
     """`launcher` has just been launched with this `LaunchConfig`, and that line is still on the stack."""
     function, code = launcher.funcBody, launcher.funcBody.__code__
     arguments = inspect.signature(function).bind(*launcher.func_args, **launcher.func_kwargs).arguments
     constants = {name: value for name, value in arguments.items() if type(value) in (int, bool, str)}
     types = (getattr(value, "element_type", None) for value in arguments.values())
     block = _axes(config.block)
-    return Kernel(
+    return TracedKernel(
         name=name_of(function),
         symbol=launcher._launch_name,
-        site=sites.of(internals.user_frame()),
+        site=internals.users_line(sites),
         definition=sites.show(code.co_filename, code.co_firstlineno),
         module=module_of(function),
         setting={**constants, "block": "x".join(str(size or "?") for size in block)},

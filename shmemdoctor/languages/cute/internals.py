@@ -1,13 +1,12 @@
 """Lists the private API of CuTe DSL that is hooked, and finds out whether the installed release has it."""
 
 import inspect
-import os
 import pkgutil
 import sys
-from types import FrameType
 from typing import Any
 
-from shmemdoctor.source import sites
+from shmemdoctor.languages.common import line_outside
+from shmemdoctor.source.sites import Sites
 
 KNOWN_TO_WORK = ("4.9.0", "4.9.1", "4.8.1", "4.7.1")  # CI tests the first
 DSL = "cutlass.base_dsl.dsl:BaseDSL"
@@ -49,7 +48,5 @@ def moved_hook() -> str | None:
     return next((name.partition(":")[2] for name in _HOOKS if not has(name)), None)
 
 
-def user_frame() -> FrameType | None:
-    """Returns the innermost frame that is neither the DSL's nor machinery."""
-    own = os.path.dirname(sys.modules["cutlass"].__file__ or "") + os.sep
-    return sites.user_frame_outside(lambda frame: frame.f_code.co_filename.startswith(own))
+def users_line(sites: Sites) -> str:
+    return line_outside("cutlass", sites)

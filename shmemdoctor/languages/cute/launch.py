@@ -1,18 +1,17 @@
-"""Describes one launch of a CuTe DSL kernel. Its tiles are constants in the user's Python, so it has no knobs.
-
-Hands the virtual GPU's tensors to the DSL, and finds them again among the arguments of a call.
-"""
+"""Describes one launch of a CuTe DSL kernel. Its tiles are constants in the user's Python, so it has no knobs."""
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 
 from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.analysis.verdicts import excess
+from shmemdoctor.languages.common import outline_of
 from shmemdoctor.languages.cute import internals
-from shmemdoctor.languages.cute.compilation import Kernel, summary_of
+from shmemdoctor.languages.cute.compilation import TracedKernel, summary_of
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Compilation, Effects, LaunchSink
 from shmemdoctor.model import Config, Dispatch, Excess, Launch
 from shmemdoctor.tensors import marks
@@ -48,23 +47,18 @@ class _OnGpu:
 
 
 def import_tensor(original: Any, imported: Any, tensor: Any, *rest: Any, **options: Any) -> None:
-    """Stands in for the constructor behind `from_dlpack`."""
+    """Hands a tensor of the virtual GPU to the DSL, in place of the constructor behind `from_dlpack`."""
     if not isinstance(tensor, torch.Tensor):
         original(imported, tensor, *rest, **options)
         return
-    if (place := marks.place_of(tensor)) is not None and (storage := marks.storage_of(tensor)) not in marks.exposed:
-        align(storage)
-        marks.exposed.add(storage)
+    place = marks.place_of(tensor)
+    if place is not None:
+        storage = marks.storage_of(tensor)
+        if storage not in marks.exposed:
+            align(storage)
+            marks.exposed.add(storage)
     original(imported, tensor if place is None else _OnGpu(tensor, place), *rest, **options)
     setattr(imported, _SOURCE, tensor)
-
-
-def effects_of(definition: str, arguments: Mapping[str, Any] | None) -> Effects:
-    """The kernel's code is not read, so it may write any tensor. None stands for arguments that are already packed."""
-    leaves = {name: tuple(_leaves(value)) for name, value in (arguments or {}).items()}
-    named = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
-    is_opaque = arguments is None or any(_may_hide_tensor(leaf) for found in leaves.values() for leaf in found)
-    return Effects(definition, named, written=named, constants=named, follows_addresses=is_opaque)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -87,37 +81,34 @@ def _driver_error() -> Exception:
 
 
 class CuteLaunch(CapturedLaunch):
-    """If it is too large, it compiles, and the driver refuses it."""
+    """Describes a kernel that compiles. If it is too large, the driver refuses it."""
 
     language, compiler, overflow_name = "cute", f"CuTe DSL {internals.version()}", "DSLCudaRuntimeError"
     schedule: ClassVar[dict[str, Kind]] = {}
     shrink: ClassVar[str] = "what the kernel allocates, or the smem= of its launch,"
 
-    def __init__(self, kernel: Kernel, compilation: Compilation, options: CaptureOptions, sink: LaunchSink) -> None:
+    def __init__(
+        self, kernel: TracedKernel, compilation: Compilation, options: CaptureOptions, sink: LaunchSink
+    ) -> None:
         self.name, self.configs = kernel.name, [compilation]
-        self.arguments: Mapping[str, Any] | None = None
+        self.arguments: Mapping[str, Any] | None = None  # None if they are already packed
         self._kernel, self._options, self._sink = kernel, options, sink
 
     def outline(self) -> Launch:
         kernel, sites = self._kernel, self._options.sites
-        return Launch(
-            kernel=kernel.name,
-            site=kernel.site,
-            verdict="incomplete",
-            available=self._options.device.shared_memory,
-            configs=(Config(kernel.setting),),
+        return replace(
+            outline_of(self, kernel.site, [Config(kernel.setting)], self._options.device),
             definition=kernel.definition,
             module=kernel.module,
             dtypes=kernel.dtypes,
-            caller=sites.caller() or sites.of(internals.user_frame()),
+            caller=sites.caller() or internals.users_line(sites),
             remedy=self._remedy(),
             grid=kernel.dispatch.grid,
-            language=self.language,
             version=internals.version(),
         )
 
     def _remedy(self) -> str | None:
-        """A launch that has one is not searched."""
+        """Says what to shrink. A launch with a remedy is not searched."""
         passed = excess(self._sink.footprint(self.configs[0], "allocation"), self._options.device)
         if passed is None:
             return None
@@ -141,7 +132,12 @@ class CuteLaunch(CapturedLaunch):
         return summary_of(_driver_error())
 
     def effects(self) -> Effects:
-        return effects_of(self._kernel.definition, self.arguments)
+        """The kernel's code is not read, so it may write any tensor."""
+        leaves = {name: tuple(_leaves(value)) for name, value in (self.arguments or {}).items()}
+        named = {name: found[0] if len(found) == 1 else found for name, found in leaves.items()}
+        may_hide = any(_may_hide_tensor(leaf) for found in leaves.values() for leaf in found)
+        is_opaque = self.arguments is None or may_hide
+        return Effects(self._kernel.definition, named, written=named, constants=named, follows_addresses=is_opaque)
 
 
 class RefusedLaunch(CuteLaunch):

@@ -1,10 +1,4 @@
-"""Reports each call of a Helion kernel with every config that its autotuner would time.
-
-Works out whether Helion's autotuner would survive, with nothing timed.
-
-It first computes the expected result, and ends the program if it cannot. It then skips each config that does not run,
-and ends the program if none is left. So a baseline and one config that run show that it survives.
-"""
+"""Reports each call of a Helion kernel, with every config that its autotuner would time."""
 
 import contextlib
 import functools
@@ -13,56 +7,63 @@ from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.verdicts import fits, is_undecided, refusal_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
-from shmemdoctor.languages.helion.compilation import Host, Variant, traced
+from shmemdoctor.languages.helion.compilation import HostFunction, HostLaunch, traced
 from shmemdoctor.languages.helion.launch import BaselineLaunch, HelionLaunch, OpenLaunch, TunedLaunch
 from shmemdoctor.languages.interface import CaptureOptions, Inheritance, LaunchSink, Rival
 from shmemdoctor.languages.triton import launcher_shims
-from shmemdoctor.model import Footprint
+from shmemdoctor.model import Depth, Footprint
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors.arguments import map_tensors, tensors_of
 
 _GIVE_A_CONFIG = "give the kernel a config"
 
 
-class Rivals(NamedTuple):
-    """These are measured as one launch of this kind. The first stands for the winner."""
+class Contenders(NamedTuple):
+    """Holds the configs that are measured as one launch of this kind. The first stands for the winner."""
 
     configs: list[Any]
     kind: type[HelionLaunch] = HelionLaunch
 
 
-class Search:
+class UntimedSearch:
+    """Works out whether Helion's autotuner would survive, with nothing timed.
+
+    The autotuner first computes the expected result, and ends the program if it cannot. It then skips each config that
+    does not run, and ends the program if none is left. So a baseline and one config that run show that it survives.
+    """
+
     def __init__(self, bound: Any, arguments: tuple[Any, ...], options: CaptureOptions, sink: LaunchSink) -> None:
         self._bound, self._options, self._sink = bound, options, sink
         self._site = internals.users_line(options.sites)
         with compilation.blanks_of(arguments, bound.env.device) as blanks:  # the program's own must be free to go
             self._arguments = blanks
 
-    def among(self, listed: list[Any], arguments: tuple[Any, ...]) -> Rivals:
+    def among(self, listed: list[Any], arguments: tuple[Any, ...]) -> Contenders:
         usable = list(self._generated(internals.filtered(self._bound, listed)))
         if not usable:
             self._gap("has no config left to time", "mend its configs, or its autotune_config_filter")
-            return Rivals(listed[:1], TunedLaunch)
+            return Contenders(listed[:1], TunedLaunch)
         winner = next(filter(self._runs, usable), None)
         if winner is None:
-            return Rivals(usable, TunedLaunch)
+            return Contenders(usable, TunedLaunch)
         if failed := self._failed_baseline(arguments):
             variants = [self._variant(config) for config in failed]
             self._sink.loaded(BaselineLaunch(variants, arguments, self._options))
-        return Rivals([winner, *(config for config in usable if config is not winner)], TunedLaunch)
+        return Contenders([winner, *(config for config in usable if config is not winner)], TunedLaunch)
 
-    def open(self, arguments: tuple[Any, ...]) -> Rivals:
+    def open(self, arguments: tuple[Any, ...]) -> Contenders:
         if failed := self._failed_baseline(arguments):
-            return Rivals(failed, BaselineLaunch)
+            return Contenders(failed, BaselineLaunch)
         certain = self._generated(internals.filtered(self._bound, internals.first_configs(self._bound)))
-        if (witness := next(filter(self._runs, certain), None)) is None:
+        witness = next(filter(self._runs, certain), None)
+        if witness is None:
             reason = "starts from no config that fits, so it ends the program unless it draws one at random"
             self._gap(reason, f"{_GIVE_A_CONFIG}, or add one that fits to its autotune_seed_configs")
             references = list(internals.reference_configs(self._bound))
             witness = next(filter(self._runs, references), references[-1])
-        return Rivals([witness], OpenLaunch)
+        return Contenders([witness], OpenLaunch)
 
-    def inheritance(self, later: list[Variant]) -> Inheritance | None:
+    def inheritance(self, later: list[HostLaunch]) -> Inheritance | None:
         """Returns the listed configs that can have won, unless this call launches them as the tuned one did."""
         pairs = [(one.host.rehearse(self._arguments), one) for one in later]
         if all((old.compilation.key, old.dispatch) == (new.compilation.key, new.dispatch) for old, new in pairs):
@@ -70,11 +71,10 @@ class Search:
         rivals = [
             Rival(old.compilation, new.compilation, new.dispatch) for old, new in pairs if self._runs(old.host.config)
         ]
-        return Inheritance(
-            self._site, ("Helion's specialization",), (), rivals, internals.users_line(self._options.sites)
-        )
+        later_site = internals.users_line(self._options.sites)
+        return Inheritance(self._site, ("Helion's specialization",), (), rivals, later_site)
 
-    def check_reuse(self, call: Variant, arguments: tuple[Any, ...]) -> None:
+    def check_reuse(self, call: HostLaunch, arguments: tuple[Any, ...]) -> None:
         """An open search's winner may fill the GPU, and also serves calls that Triton compiles in another way."""
         if call.compilation.key == call.host.rehearse(self._arguments).compilation.key:
             return
@@ -91,7 +91,8 @@ class Search:
 
     def _failed_baseline(self, arguments: tuple[Any, ...]) -> list[Any]:
         """Returns the configs that it would try for the expected result, unless one of them runs."""
-        if (baseline := self._bound.settings.autotune_baseline_fn) is not None:
+        baseline = self._bound.settings.autotune_baseline_fn
+        if baseline is not None:
             baseline(*map_tensors(arguments, lambda tensor: tensor.detach().clone()))  # it may launch kernels too
             return []
         failed = []
@@ -116,20 +117,18 @@ class Search:
     def _runs(self, config: Any) -> bool:
         variant, device = self._variant(config), self._options.device
         footprint = self._footprint(variant)
-        is_doubted = refusal_of(footprint, variant.dispatch, device) or is_undecided(
-            footprint, variant.dispatch, device
-        )
-        return fits(footprint, device) and not is_doubted
+        if refusal_of(footprint, variant.dispatch, device) or is_undecided(footprint, variant.dispatch, device):
+            return False
+        return fits(footprint, device)
 
-    def _footprint(self, variant: Variant) -> Footprint:
+    def _footprint(self, variant: HostLaunch) -> Footprint:
         """Only a binary shows how many blocks of a cooperative grid run at once."""
+        depth: Depth = "binary" if variant.dispatch.is_cooperative else "allocation"
         with self._sink.blame():
-            return self._sink.footprint(
-                variant.compilation, "binary" if variant.dispatch.is_cooperative else "allocation"
-            )
+            return self._sink.footprint(variant.compilation, depth)
 
-    def _variant(self, config: Any) -> Variant:
-        host: Host = self._bound.compile_config(config).hosts[0]
+    def _variant(self, config: Any) -> HostLaunch:
+        host: HostFunction = self._bound.compile_config(config).hosts[0]
         with self._sink.blame():
             return host.rehearse(self._arguments)
 
@@ -138,20 +137,21 @@ class Search:
         self._sink.gap("helion", message, internals.users_line(self._options.sites), advice)
 
 
-class Runner:
+class HostStandIn:
     """Stands where Helion keeps the host function of the config that it has chosen."""
 
     def __init__(
         self,
-        candidates: Sequence[Host],
+        candidates: Sequence[HostFunction],
         options: CaptureOptions,
         sink: LaunchSink,
         kind: type[HelionLaunch] = HelionLaunch,
-        search: Search | None = None,
+        search: UntimedSearch | None = None,
     ) -> None:
         """`search` is given if an autotuner chooses the config."""
-        self.hosts, self._kind, self._search, self._options, self._sink = candidates, kind, search, options, sink
-        self._others: dict[object, list[Variant]] = {}
+        self.hosts, self._kind, self._search = candidates, kind, search
+        self._options, self._sink = options, sink
+        self._others: dict[object, list[HostLaunch]] = {}
         functools.update_wrapper(self, candidates[0].function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -163,10 +163,11 @@ class Runner:
             launch = self._kind([host.rehearse(arguments) for host in self.hosts], arguments, self._options)
         self._sink.loaded(launch)
 
-    def _report(self, arguments: tuple[Any, ...], first: Variant) -> None:
+    def _report(self, arguments: tuple[Any, ...], first: HostLaunch) -> None:
         with self._sink.blame():
             key = (first.compilation.key, first.launch.grid, *(tensor.shape for tensor in tensors_of(arguments)))
-            if is_new := key not in self._others:
+            is_new = key not in self._others
+            if is_new:
                 self._others[key] = [host.rehearse(arguments) for host in self.hosts[1:]]
             variants = [first, *self._others[key]]
             launch = self._kind(variants, arguments, self._options)
@@ -196,7 +197,8 @@ class Capture:
             setattr(config, configs.WRITTEN_AT, internals.users_line(self._options.sites))
 
     def _bind(self, initialise: Any, bound: Any, kernel: Any, *arguments: Any, **keywords: Any) -> None:
-        if (backend := kernel.settings.backend) != "triton":
+        backend = kernel.settings.backend
+        if backend != "triton":
             self._gap(kernel, f"it uses Helion's {backend} backend", "give it the backend triton for this check")
         with self._gap_on_error(kernel), traced():
             initialise(bound, kernel, *arguments, **keywords)
@@ -213,23 +215,24 @@ class Capture:
             return compile_(bound, config, **keywords)
         with contextlib.nullcontext() if is_rival else self._gap_on_error(bound.kernel):
             config = bound._require_implicit_config() if config is None else configs.as_config(config)
-            host = Host(bound, config, functools.partial(compile_, **keywords), self._options)
+            host = HostFunction(bound, config, functools.partial(compile_, **keywords), self._options)
         if hasattr(config, configs.WON_FOR) and getattr(config, configs.WON_FOR) != _tuned_for(bound):
             reason = "it is given the winner of an autotune for other arguments, and that winner is not known"
             self._gap(bound.kernel, reason, "autotune it for these arguments too, or write the config down")
-        return Runner([host], self._options, self._sink)
+        return HostStandIn([host], self._options, self._sink)
 
     def _autotune(self, _: Any, bound: Any, arguments: Any, *, force: bool = True, **options: Any) -> Any:
         """Nothing is timed. The first config stands for the winner."""
         arguments = bound.kernel.normalize_args(*arguments)
         if bound.settings.backend != "triton":
-            bound.set_config(config := next(iter(bound.kernel.configs), None) or bound.config_spec.default_config())
+            config = next(iter(bound.kernel.configs), None) or bound.config_spec.default_config()
+            bound.set_config(config)
             return config
-        search = Search(bound, arguments, self._options, self._sink)
+        search = UntimedSearch(bound, arguments, self._options, self._sink)
         listed, kind = self._rivals(bound, search, arguments, force or bound.settings.force_autotune, options)
         bound.set_config(listed[0])
         candidates = [bound.compile_config(config).hosts[0] for config in listed]
-        bound._run = Runner(candidates, self._options, self._sink, kind, search)
+        bound._run = HostStandIn(candidates, self._options, self._sink, kind, search)
         if kind is not HelionLaunch and internals.is_fused_after_tuning(bound):
             reason = "torch.compile fuses other operators into whichever config wins"
             self._gap(bound.kernel, reason, "give the kernel a single config")
@@ -239,12 +242,12 @@ class Capture:
         return listed[0] if kind is HelionLaunch else configs.as_winner(listed[0], _tuned_for(bound))
 
     def _rivals(
-        self, bound: Any, search: Search, arguments: tuple[Any, ...], is_forced: bool, options: dict[str, Any]
-    ) -> Rivals:
+        self, bound: Any, search: UntimedSearch, arguments: tuple[Any, ...], is_forced: bool, options: dict[str, Any]
+    ) -> Contenders:
         listed = bound.kernel.configs
         if is_forced or not listed:
             if bound.settings.autotune_effort == "none":
-                return Rivals([bound.config_spec.default_config()])
+                return Contenders([bound.config_spec.default_config()])
             bound.settings.check_autotuning_disabled()
             with self._gap_on_error(bound.kernel):
                 listed = internals.own_choices(bound, arguments, options)
@@ -253,9 +256,9 @@ class Capture:
             if not listed:
                 reason = "a search of the program's own chooses its config, and any figure here is for the default one"
                 self._gap(bound.kernel, reason, "give the kernel the config that the search chooses")
-                return Rivals([bound.config_spec.default_config()], OpenLaunch)
+                return Contenders([bound.config_spec.default_config()], OpenLaunch)
         if len(listed) == 1:
-            return Rivals(listed)
+            return Contenders(listed)
         with self._gap_on_error(bound.kernel):
             return search.among(list(map(configs.as_config, listed)), arguments)
 

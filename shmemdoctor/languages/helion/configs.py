@@ -40,7 +40,8 @@ def shortened(bound: Any, config: Any) -> Any:
     for key in sorted(kept.keys() - {BLOCKS, "num_warps", "num_stages"}):
         rest = {name: value for name, value in kept.items() if name != key}
         with contextlib.suppress(Exception):  # Helion refuses the others without it
-            kept = rest if dict(completed(bound, rest)) == dict(full) else kept
+            if dict(completed(bound, rest)) == dict(full):
+                kept = rest
     return as_config(kept)
 
 

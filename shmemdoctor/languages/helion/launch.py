@@ -1,18 +1,15 @@
-"""Describes the call of a Helion kernel, and the kernel that Helion generates for any change of its config.
-
-Loads and launches Helion's kernels on the local GPU, as the Triton kernels that they become.
-"""
+"""Describes the call of a Helion kernel, and the kernel that Helion generates for any change of its config."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.languages.common import outline_of, signature_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
-from shmemdoctor.languages.helion.compilation import HelionCompilation, Variant
+from shmemdoctor.languages.helion.compilation import HelionCompilation, HostLaunch
 from shmemdoctor.languages.helion.tiles import REGISTERED, doubts_about
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, TileFacts
 from shmemdoctor.languages.triton import loader
@@ -38,13 +35,13 @@ class HelionLaunch(CapturedLaunch):
     configs: list[HelionCompilation]
     inherits: Inheritance | None = None
 
-    def __init__(self, variants: Sequence[Variant], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
+    def __init__(self, variants: Sequence[HostLaunch], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
         """The first variant is the one that the script's own tensors were given to."""
         self._variants, self._arguments, self._options = variants, arguments, options
         self._bound, self.configs = variants[0].host.bound, [variant.compilation for variant in variants]
         self.name = self._bound.kernel.name
         self._as_triton = self._triton_launch(variants[0])
-        self._changed: dict[Candidate, Variant | None] = {}
+        self._changed: dict[Candidate, HostLaunch | None] = {}
 
     @functools.cached_property
     def source(self) -> str:  # type: ignore[override]
@@ -54,20 +51,16 @@ class HelionLaunch(CapturedLaunch):
         request = self.configs[0].request
         # With static shapes, the sizes are part of the code, and so tell one launch from another.
         types = f"{request.argument_types} {fixes.layout_of(self._bound)}"
-        return Launch(
-            kernel=self.name,
-            site=self._written_at(0) or self._definition,
+        shown = [Config(variant.host.setting) for variant in self._variants]
+        return replace(
+            outline_of(self, self._written_at(0) or self._definition, shown, self._options.device),
             module=module_of(self._bound.kernel.fn),
             caller=internals.users_line(self._options.sites),
             dtypes=request.dtypes,
-            signature=hashlib.sha256(types.encode()).hexdigest()[:8],
-            verdict="incomplete",
-            available=self._options.device.shared_memory,
-            configs=tuple(Config(variant.host.setting) for variant in self._variants),
+            signature=signature_of(types),
             definition=self._definition,
             grid=self._variants[0].launch.grid,
             autotuned=isinstance(self, TunedLaunch),
-            language=self.language,
             version=internals.version(),
         )
 
@@ -104,7 +97,8 @@ class HelionLaunch(CapturedLaunch):
         return TileFacts("schedule_only")  # Helion derives the grid and the masks from the config itself
 
     def work(self, candidate: Candidate, code: str) -> Work:
-        if (variant := self._variant(candidate)) is None:
+        variant = self._variant(candidate)
+        if variant is None:
             raise UnmodelledError(_REFUSED.message)
         return self._triton_launch(variant).work(Candidate(0), code)
 
@@ -144,13 +138,12 @@ class HelionLaunch(CapturedLaunch):
         is_other_host = candidate.base and self._bound.config_spec.user_defined_tunables
         if is_other_host or not (real and variant and variant.launch.call):
             return None
-        turned = (
-            name for name, value in variant.host.setting.items() if value != self._variants[0].host.setting.get(name)
-        )
+        first = self._variants[0].host.setting
+        turned = (name for name, value in variant.host.setting.items() if value != first.get(name))
         is_known_to_host = any(self._doubts.get(name) == REGISTERED for name in turned)
         return None if is_known_to_host else compilation.with_tensors_of(real, variant.launch.call)
 
-    def _triton_launch(self, variant: Variant) -> TritonLaunch:
+    def _triton_launch(self, variant: HostLaunch) -> TritonLaunch:
         return TritonLaunch(InterceptedCall(None, [variant.launch]), self._options)
 
     @functools.cached_property
@@ -164,14 +157,14 @@ class HelionLaunch(CapturedLaunch):
     def _written_at(self, base: int) -> str | None:
         return getattr(self._variants[base].host.config, configs.WRITTEN_AT, None)
 
-    def _variant(self, candidate: Candidate) -> Variant | None:
+    def _variant(self, candidate: Candidate) -> HostLaunch | None:
         if not candidate.changes:
             return self._variants[candidate.base]
         if candidate not in self._changed:
             self._changed[candidate] = self._regenerate(candidate)
         return self._changed[candidate]
 
-    def _regenerate(self, candidate: Candidate) -> Variant | None:
+    def _regenerate(self, candidate: Candidate) -> HostLaunch | None:
         base, changes = self._variants[candidate.base].host, dict(candidate.changes)
         try:
             host = base.changed(changes)
@@ -208,13 +201,13 @@ class BaselineLaunch(OpenLaunch):
 
 
 class HelionLoader(TritonLoader):
+    """Launches Helion's kernels on the local GPU, as the Triton kernels that they become."""
+
     def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
         call = launch.real_call(candidate)
         if fix is None and call is None:
             candidate = Candidate(0)  # the host code has made its tensors for this config, which fits if any does
             call = launch.real_call(candidate)
-        return (
-            functools.partial(loader.launch_kernel, self.loadable(launch.compilation(candidate)), call)
-            if call
-            else None
-        )
+        if call is None:
+            return None
+        return functools.partial(loader.launch_kernel, self.loadable(launch.compilation(candidate)), call)

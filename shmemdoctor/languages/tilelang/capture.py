@@ -1,8 +1,6 @@
-"""Puts a stand-in where TileLang would compile, so that each call of a kernel is a launch that can be measured.
+"""Puts a stand-in where TileLang would compile, so that each call of a kernel is a launch that can be measured."""
 
-Reads an autotuner's configs, and builds the kernel of each as the autotuner would.
-"""
-
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -11,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shmemdoctor.languages.common import report_use_of_winner
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
-from shmemdoctor.languages.tilelang import compilation, factories, internals
+from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, Variant
+from shmemdoctor.languages.tilelang.launch import ConfigKernel, Invocation, TileLangLaunch, with_outputs
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
@@ -38,7 +37,7 @@ class UntimedWinner(dict[str, Any]):
 
 
 def configs_of(tuner: Any) -> list[dict[str, Any]]:
-    """Returns none where the caller has given a tuned argument, since the autotuner then stands aside."""
+    """Returns an autotuner's configs, or none where the caller gives a tuned argument, since it then stands aside."""
     arguments, keywords = tuner._kernel_parameters or ((), ())
     configs = tuner.configs
     if callable(configs):
@@ -50,27 +49,19 @@ def configs_of(tuner: Any) -> list[dict[str, Any]]:
 
 
 def kernel_of(tuner: Any, config: dict[str, Any]) -> Any:
+    """Builds the kernel of one config as the autotuner would."""
     reserved = getattr(inspect.getmodule(tuner), "_PASS_CONFIGS_KEY", "pass_configs")
     config = {reserved if name == "pass_configs" else name: value for name, value in config.items()}
     compile_ = tuner.jit_compile or getattr(tuner, "_default_compile", None)  # which 0.1.8 lacks
     kernel = compile_(**config) if compile_ else tuner.compile_args.compile_program(tuner.fn(**config))
     tuned = inspect.unwrap(getattr(tuner.fn, "orig_func", tuner.fn))
-    if (call := factories.call_of(kernel)) and call.code is not getattr(tuned, "__code__", None):
+    call = factories.call_of(kernel)
+    if call and call.code is not getattr(tuned, "__code__", None):
         factories.forget_call(kernel)  # a config cannot set the arguments of a factory that the tuned function calls
     return kernel
 
 
-def kernels_of(tuner: Any, configs: list[dict[str, Any]]) -> list[tuple[dict[str, Any], Any]]:
-    made = []
-    for config in configs:
-        try:
-            made.append((config, kernel_of(tuner, config)))
-        except Exception:  # the autotuner skips it too
-            continue
-    return made
-
-
-class StandIn:
+class AdapterStandIn:
     """Takes the place of a kernel's adapter, which would hold its binary."""
 
     def __init__(
@@ -83,11 +74,11 @@ class StandIn:
         listed = [outputs] if isinstance(outputs, int) else outputs or []
         self.result_idx = [int(index) % len(self.params) for index in listed]
         self.compilation = TileLangCompilation(kernel.prim_func, kernel.target, dict(kernel.pass_configs or {}))
-        self._rivals: list[Variant] = []
+        self._rivals: list[ConfigKernel] = []
         """An autotuner has chosen it from among these."""
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:
-        named = compilation.with_outputs(self.prim_func, self.result_idx, given)
+        named = with_outputs(self.prim_func, self.result_idx, given)
         blanks = [list(named.values())[index] for index in self.result_idx]
         invocation = Invocation(given, keywords, named, blanks[0] if len(blanks) == 1 else blanks)
         self._sink.launched(self._launch(invocation))
@@ -98,11 +89,13 @@ class StandIn:
         self._rivals = [kernel.adapter.as_rival(config) for config, kernel in made]
         self._sink.loaded(self._launch(None))
 
-    def as_rival(self, config: dict[str, Any]) -> Variant:
-        return Variant(replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, self._build)
+    def as_rival(self, config: dict[str, Any]) -> ConfigKernel:
+        return ConfigKernel(
+            replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, self._build
+        )
 
     def _launch(self, invocation: Invocation | None) -> TileLangLaunch:
-        variants = self._rivals or [Variant(self.compilation, factories.call_of(self._kernel), {}, self._build)]
+        variants = self._rivals or [ConfigKernel(self.compilation, factories.call_of(self._kernel), {}, self._build)]
         return TileLangLaunch(variants, self._options, invocation)
 
     def _real_adapter(self, changes: tuple[tuple[str, int], ...]) -> Any:
@@ -123,11 +116,8 @@ class Capture:
 
     def watch(self, jit: Any) -> None:
         """Any use of TileLang leaves a gap, unless it is measured."""
-        entries = [
-            (getattr(jit, kind, None), name) for kind, name in (("JITImpl", "__call__"), ("JITKernel", "__init__"))
-        ]
-        for kind, name in entries:
-            if kind:
+        for class_name, name in (("JITImpl", "__call__"), ("JITKernel", "__init__")):
+            if kind := getattr(jit, class_name, None):
                 self._patches.wrap(kind, name, self._used)
             else:
                 self._unmeasured()
@@ -151,9 +141,8 @@ class Capture:
 
     def _unmeasured(self) -> None:
         if self._options.is_impersonated:
-            self._gap(
-                "TileLang's kernels cannot be executed as those of another GPU", "leave out --execute to measure them"
-            )
+            message = "TileLang's kernels cannot be executed as those of another GPU"
+            self._gap(message, "leave out --execute to measure them")
         elif self._options.device.is_amd:
             self._gap("TileLang's kernels are not measured for AMD GPUs", "switch TileLang off for this check")
         else:
@@ -171,16 +160,18 @@ class Capture:
         with self._sink.blame():
             if str(kernel.target.attrs.get("arch", "sm_50")) == "sm_50":  # which TVM assumes when it finds no GPU
                 kernel.target = internals.target_for(self._options.device.capability)
-            return StandIn(kernel, outputs, original, self._options, self._sink)
+            return AdapterStandIn(kernel, outputs, original, self._options, self._sink)
 
     def _tune(self, _: Any, tuner: Any, /, *__: Any, **___: Any) -> Any:
         """Nothing is timed: all configs are one launch, and the script goes on with the first that compiles."""
-        configs = configs_of(tuner)
-        made = kernels_of(tuner, configs)
+        configs, made = configs_of(tuner), []
+        for config in configs:
+            with contextlib.suppress(Exception):  # the autotuner skips it too
+                made.append((config, kernel_of(tuner, config)))
         if configs and not made:
             raise RuntimeError(internals.NO_CONFIG)
         config, kernel = made[0] if made else ({}, kernel_of(tuner, {}))
-        if made and isinstance(kernel.adapter, StandIn):
+        if made and isinstance(kernel.adapter, AdapterStandIn):
             kernel.adapter.announce(made)  # tuning alone launches every config
         result = importlib.import_module("tilelang.autotuner.param").AutotuneResult
         if len(made) > 1:
@@ -188,5 +179,5 @@ class Capture:
         return result(latency=1.0, config=config or None, libcode="", func=kernel.prim_func, kernel=kernel)
 
     def _depends_on_winner(self) -> None:
-        message = "the program uses the config that TileLang's autotuner finds fastest, and only one was followed"
-        self._sink.gap("decided-by-timing", message, self._options.sites.here(), "check it with one config at a time")
+        use = "uses the config that TileLang's autotuner finds fastest, and only one was followed"
+        report_use_of_winner(self._sink, self._options.sites, use)

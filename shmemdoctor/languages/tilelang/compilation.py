@@ -1,39 +1,29 @@
-"""Lowers one TileLang function until its shared memory is laid out. That needs neither a GPU nor nvcc.
-
-Reads a kernel's shared memory from its IR, before and after TileLang has merged its buffers.
-
-Reads the grid, the cluster and the block of each kernel in a TileLang function, as its author wrote them.
-
-Works out a launch's tensors from its function: the outputs that TileLang would allocate, and what it writes.
-"""
+"""Lowers one TileLang function until its shared memory is laid out, and reads that. It needs no GPU and no nvcc."""
 
 import ast
 import functools
-import hashlib
 import itertools
 import linecache
 import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
-import torch
-
-from shmemdoctor._version import __version__
-from shmemdoctor.analysis.verdicts import shape_refusal
+from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
-from shmemdoctor.model import Buffer, Device, Dispatch, Footprint, Problem, Resource
+from shmemdoctor.model import Buffer, Footprint, Problem
 from shmemdoctor.source.syntax import parse_file
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _DYNAMIC = "shared.dyn"
 _DYNAMIC_ALIGNMENT = 1024  # as the generated code declares it, so the static part is padded to this
 _STATIC_ALIGNMENT = 16
+_WITHOUT_EFFECT = ("CACHE", "TMP_DIR", "AUTO_TUNING", "PRINT")
 
 
 class _Allocation(NamedTuple):
@@ -41,8 +31,8 @@ class _Allocation(NamedTuple):
     size: int
 
 
-def footprint_of(written: Any, before: Any, after: Any) -> Footprint:
-    """The arguments are the author's function, and one of its kernels on both sides of the merge."""
+def _footprint_of(written: Any, before: Any, after: Any) -> Footprint:
+    """Reads one kernel of the `written` function, from its IR before and after TileLang has merged its buffers."""
     merged = _allocations(after)
     dynamic = sum(one.size for one in merged.values() if one.scope == _DYNAMIC)
     tiles, buffers, end = _tiles(written), [], 0
@@ -93,11 +83,15 @@ def _allocations(function: Any) -> dict[str, _Allocation]:
 
 def _placed(before: Any, after: Any, total: int) -> list[Buffer]:
     sizes = {name: one.size for name, one in _allocations(before).items() if one.scope == _DYNAMIC}
-    offsets = dict.fromkeys(sizes, 0) if len(sizes) < 2 else _bound_offsets(after) or _moved_accesses(before, after)
+    offsets = dict.fromkeys(sizes, 0)
+    if len(sizes) > 1:
+        offsets = _bound_offsets(after) or _moved_accesses(before, after)
     buffers = [Buffer(offsets[name], size, "allocation", name=name) for name, size in sizes.items() if name in offsets]
     buffers = [one for one in buffers if one.offset >= 0 and one.offset + one.size <= total]
     end = max((one.offset + one.size for one in buffers), default=0)
-    return [*buffers, *([Buffer(end, total - end, "unattributed")] if end < total else [])]
+    if end < total:
+        buffers.append(Buffer(end, total - end, "unattributed"))
+    return buffers
 
 
 def _bound_offsets(after: Any) -> dict[str, int]:
@@ -109,11 +103,14 @@ def _bound_offsets(after: Any) -> dict[str, int]:
 def _moved_accesses(before: Any, after: Any) -> dict[str, int]:
     """0.1.8 adds a buffer's offset to each access, so the accesses on both sides are paired."""
     old, new, analyzer = _accesses(before), _accesses(after), package().tvm.arith.Analyzer()
+    if len(old) != len(new):
+        return {}
     offsets: dict[str, int] = {}
-    for (name, index, dtype), (_, moved, _) in zip(old, new, strict=True) if len(old) == len(new) else ():
+    for (name, index, dtype), (_, moved, _) in zip(old, new, strict=True):
         if name not in offsets:
             shift = analyzer.simplify(getattr(moved, "base", moved) - getattr(index, "base", index))
-            offsets |= {name: _bytes([shift], dtype)} if kind_of(shift) == "IntImm" else {}
+            if kind_of(shift) == "IntImm":
+                offsets[name] = _bytes([shift], dtype)
     return offsets
 
 
@@ -139,7 +136,8 @@ def _tiles(written: Any) -> dict[str, Any]:
 
 
 def _described(buffer: Buffer, tiles: Mapping[str, Any]) -> Buffer:
-    if (tile := tiles.get(buffer.name or "")) is None:
+    tile = tiles.get(buffer.name or "")
+    if tile is None:
         return buffer
     copies, rest = divmod(buffer.size, _bytes(tile.shape, tile.dtype))
     kind = "pipelined_load" if copies > 1 and not rest and buffer.kind == "allocation" else buffer.kind
@@ -169,15 +167,12 @@ def _tensor_memory(function: Any) -> int:
 
 def _bytes(shape: Any, dtype: Any) -> int:
     kind = package().tvm.DataType(dtype)
-    bits = max(kind.bits, 8 * (str(dtype) == "bool"))
+    bits = 8 if str(dtype) == "bool" else kind.bits
     return -(-math.prod(map(int, shape)) * int(bits * kind.lanes) // 8)
 
 
 def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
-
-
-_WITHOUT_EFFECT = ("CACHE", "TMP_DIR", "AUTO_TUNING", "PRINT")
 
 
 class _Merged(BaseException):
@@ -200,9 +195,8 @@ class TileLangCompilation(Compilation):
         variables = {k: v for k, v in os.environ.items() if k.startswith(("TILELANG_", "TL_")) and "PATH" not in k}
         settings = {k: v for k, v in variables.items() if not any(word in k for word in _WITHOUT_EFFECT)}
         options = sorted(map(str, {**self.pass_configs, **settings}.items()))
-        parts = (__version__, internals.version(), self.target, options, self.is_tuned, self._sites)
         text = self.function.script(show_meta=True)  # the metadata holds the layouts that the author gives
-        return hashlib.sha256(f"{parts}\n{text}".encode(errors="replace")).hexdigest()
+        return cache_key(internals.version(), self.target, options, self.is_tuned, self._sites, text)
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         try:
@@ -212,7 +206,7 @@ class TileLangCompilation(Compilation):
         except Exception as error:
             return Footprint(problem=Problem("rejected" if self.is_tuned else "error", reason_of(error)))
         try:
-            kernels = [footprint_of(self.function, before[name], one) for name, one in after.functions.items()]
+            kernels = [_footprint_of(self.function, before[name], one) for name, one in after.functions.items()]
         except TypeError:
             return Footprint(problem=Problem("fault", "the size of its shared memory is known only at run time"))
         largest = max(kernels, key=lambda one: one.shared or 0)
@@ -246,7 +240,8 @@ class TileLangCompilation(Compilation):
     @functools.cached_property
     def _sites(self) -> dict[str, tuple[str, int]]:
         """Returns the line that allocates each buffer, which the IR does not keep."""
-        if (code := getattr(getattr(self.function, "orig_func", None), "__code__", None)) is None:
+        code = internals.written_code(self.function)
+        if code is None:
             return {}
         nodes = [node for node in ast.walk(parse_file(code.co_filename)) if isinstance(node, ast.Assign)]
         found = {}
@@ -256,7 +251,8 @@ class TileLangCompilation(Compilation):
         return found
 
     def _with_source(self, buffer: Buffer) -> Buffer:
-        if (site := self._sites.get(buffer.name or "")) is None:
+        site = self._sites.get(buffer.name or "")
+        if site is None:
             return buffer
         return replace(buffer, source="{}:{}".format(*site), code=linecache.getline(*site).strip())
 
@@ -265,129 +261,3 @@ def reason_of(error: Exception) -> str:
     """A stack of TVM's may come before the reason, and an excerpt of the source after it."""
     text = str(error).partition("\n  --> ")[0].strip()
     return f"{type(error).__name__}: {' '.join(text.splitlines()[-1:])[:400]}"
-
-
-_TAKES_ADDRESS = re.compile(r"address_of|access_ptr|atomic|copy|fill|region|extern|store|stg")
-_READ_ONLY = 1
-
-
-def with_outputs(function: Any, outputs: Sequence[int], given: Sequence[Any]) -> dict[str, Any]:
-    """Returns every argument by name. An output's shape may depend on the sizes of the inputs."""
-    inputs = [parameter for number, parameter in enumerate(function.params) if number not in outputs]
-    if len(given) != len(inputs):
-        raise ValueError(f"Kernel expected {len(inputs)} inputs, but {len(given)} are provided.")
-    passed = {_name(function, parameter): value for parameter, value in zip(inputs, given, strict=True)}
-    blanks = {_name(function, function.params[n]): _allocated(function, function.params[n], passed) for n in outputs}
-    arguments, in_order = passed | blanks, (_name(function, one) for one in function.params)
-    return {name: arguments[name] for name in in_order}
-
-
-def evaluated(size: Any, function: Any, arguments: Mapping[str, Any]) -> int | None:
-    """Works out an expression of the function's scalars and dynamic shapes, or returns None if it needs more."""
-    if not isinstance(size, int) and kind_of(size) != "IntImm":
-        size = tir().stmt_functor.substitute(size, _variables(function, arguments))
-        size = package().tvm.arith.Analyzer().simplify(size)
-    return int(size) if isinstance(size, int) or kind_of(size) == "IntImm" else None
-
-
-def written_by(function: Any) -> set[str]:
-    stored = set()
-    for node in nodes_of(function.body):
-        if kind_of(node) == "BufferStore":
-            stored.add(node.buffer.data.name)
-        elif name := operator_of(node):
-            stored |= {one.name for one in node.args if kind_of(one) == "Var"}
-            is_read = name.endswith("region") and int(node.args[1]) == _READ_ONLY
-            if _TAKES_ADDRESS.search(name) and not is_read:
-                stored |= {one.buffer.data.name for one in node.args if kind_of(one) in ("BufferLoad", "BufferRegion")}
-    return {str(buffer.name) for buffer in function.buffer_map.values() if buffer.data.name in stored}
-
-
-def dtypes_of(function: Any) -> tuple[str, ...]:
-    names = (dtype_name(function.buffer_map[one].dtype) for one in function.params if one in function.buffer_map)
-    return tuple(dict.fromkeys(names))
-
-
-def _name(function: Any, parameter: Any) -> str:
-    return str(function.buffer_map.get(parameter, parameter).name)
-
-
-def _variables(function: Any, arguments: Mapping[str, Any]) -> dict[Any, Any]:
-    sizes = {}
-    for parameter in function.params:
-        value = arguments.get(_name(function, parameter))
-        if parameter not in function.buffer_map:
-            sizes[parameter] = value
-        elif isinstance(value, torch.Tensor):
-            declared = zip(function.buffer_map[parameter].shape, value.shape, strict=False)
-            sizes.update({size: actual for size, actual in declared if kind_of(size) in ("Var", "SizeVar")})
-    return {size: tir().IntImm(size.dtype, value) for size, value in sizes.items() if type(value) is int}
-
-
-def _allocated(function: Any, parameter: Any, arguments: Mapping[str, Any]) -> Any:
-    buffer = function.buffer_map[parameter]
-    shape = [evaluated(size, function, arguments) for size in buffer.shape]
-    dtype = package().engine.param.KernelParam.from_buffer(buffer).torch_dtype()
-    return torch.empty(shape, dtype=dtype, device="cuda")
-
-
-_GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
-_ANY_REFUSAL: tuple[Resource, ...] = ("grid", "cluster", "cooperative_grid", "threads")
-
-
-@dataclass
-class _Kernel:
-    extents: dict[str, Any] = field(default_factory=dict)
-    """These are expressions, by the name of their axis."""
-    cluster: tuple[int, ...] = (1, 1, 1)
-    is_cooperative: bool = False
-
-
-def dispatch_of(compilation: TileLangCompilation, arguments: Mapping[str, Any] | None, device: Device) -> Dispatch:
-    """Returns the dispatch of the kernel that is nearest to being refused. There are no `arguments` before a call."""
-
-    def demand(dispatch: Dispatch) -> tuple[bool, bool, bool, int]:
-        is_refused = shape_refusal(dispatch, device, threads=1) is not None
-        return is_refused, dispatch.is_cooperative, bool(dispatch.unknown), math.prod(dispatch.grid)
-
-    dispatches = [_dispatch(kernel, compilation, arguments) for kernel in _kernels(compilation)]
-    return max(dispatches, key=demand, default=Dispatch(unknown=("grid", "cluster", "cooperative_grid")))
-
-
-def _dispatch(kernel: _Kernel, compilation: TileLangCompilation, arguments: Mapping[str, Any] | None) -> Dispatch:
-    def size_of(axis: str) -> int | None:
-        return evaluated(kernel.extents.get(axis, 1), compilation.function, arguments or {})
-
-    sizes = [size_of(axis) for axis in _GRID_AXES]
-    # A dynamic grid may have been accepted while the autotuner chose, and be refused only now.
-    is_static = all(kind_of(extent) in ("int", "IntImm") for extent in kernel.extents.values())
-    return Dispatch(
-        grid=tuple(width if size is None else size for size, width in zip(sizes, kernel.cluster, strict=True)),
-        cluster=kernel.cluster,
-        is_cooperative=kernel.is_cooperative,
-        block_depth=size_of("threadIdx.z") or 1,
-        skipped=_ANY_REFUSAL if compilation.is_tuned and is_static else (),
-        unknown=("grid",) if None in sizes and arguments is not None else (),
-    )
-
-
-@functools.cache
-def _kernels(compilation: TileLangCompilation) -> list[_Kernel]:
-    """Inner nodes come first, and a kernel's outermost one is the first axis of its grid."""
-    kernels, kernel = [], _Kernel()
-    for node in nodes_of(compilation.function.body):
-        notes = getattr(node, "annotations", None) or {}
-        if "cluster_dims" in notes:
-            kernel.cluster = tuple(map(int, notes["cluster_dims"]))
-        if "tl.launch_threads" in notes:
-            kernel.extents["threadIdx.z"] = notes["tl.launch_threads"][2]
-        if operator_of(node) == "tl.sync_grid":
-            kernel.is_cooperative = True
-        if kind_of(node) == "For" and node.thread_binding is not None:
-            kernel.extents[str(node.thread_binding.thread_tag)] = node.extent
-        elif getattr(node, "attr_key", None) == "thread_extent":  # as older releases write it
-            kernel.extents[str(node.node.thread_tag)] = node.value
-        if _GRID_AXES[0] in kernel.extents:
-            kernels.append(kernel)
-            kernel = _Kernel()
-    return kernels

@@ -1,28 +1,31 @@
-"""Describes a factory, which is a function that makes a kernel, and one call of it.
+"""Remembers which call of a factory made each kernel, so that it can be made again with other arguments.
 
-Hooks the ways to compile a kernel, and remembers the call that made each.
-
-Finds the call behind a function that is given to `tilelang.compile`, whose factory has no decorator to hook.
+A factory is a function that returns a kernel. One under `tilelang.jit` is hooked there. One whose function is given to
+`tilelang.compile` has no decorator, and is rebuilt from its frame as it defines that function.
 """
 
 import ast
-import contextvars
 import functools
 import inspect
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
+from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.model import Setting
 from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import called_name, definition_at, local_names
 from shmemdoctor.store.fixes import digest_of
 from shmemdoctor.system.monkeypatches import Monkeypatches
+
+rewriters: "list[Callable[[FactoryCall], FactoryCall]]" = []
+"""Each call of a factory passes through these before it is compiled."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +61,16 @@ class FactoryCall:
 
     @functools.cached_property
     def values(self) -> Setting:
-        bound = self._bound()
+        signature = self.factory.signature
+        known = {name: value for name, value in self.keywords.items() if name in signature.parameters}
+        bound = signature.bind_partial(*self.arguments, **known)
+        bound.arguments.update(self.keywords)  # an eager kernel also takes its `T.const` sizes so
         bound.apply_defaults()
         return {name: _plain(value) for name, value in bound.arguments.items()}
 
     @functools.cached_property
     def identity(self) -> str:
-        """It is empty if the call fails. The arguments would miss the sizes that come from around the factory."""
+        """Digests the function, which also has the sizes from around the factory. It is empty if the call fails."""
         try:
             return digest_of(self.function().script(show_meta=True))
         except Exception:  # raised by the user's own code
@@ -82,13 +88,6 @@ class FactoryCall:
     def kernel(self) -> Any:
         return self.factory.kernel(*self.arguments, **self.keywords)
 
-    def _bound(self) -> inspect.BoundArguments:
-        signature = self.factory.signature
-        known = {name: value for name, value in self.keywords.items() if name in signature.parameters}
-        bound = signature.bind_partial(*self.arguments, **known)
-        bound.arguments.update(self.keywords)  # an eager kernel also takes its `T.const` sizes so
-        return bound
-
 
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     """Returns None for a function with no source."""
@@ -96,7 +95,7 @@ def definition_of(code: CodeType) -> ast.FunctionDef | None:
     return found if isinstance(found, ast.FunctionDef) and found.name == code.co_name else None
 
 
-def site_of(frame: FrameType | None) -> str:
+def _site_of(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "unknown:0"
 
 
@@ -108,7 +107,11 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
-_is_remaking = contextvars.ContextVar("is_remaking", default=False)
+class _FactoryState(threading.local):
+    is_remaking = is_under_jit = False
+
+
+_thread = _FactoryState()
 
 
 class _Remade(BaseException):
@@ -116,28 +119,29 @@ class _Remade(BaseException):
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _FactoryFrame:
     factory: types.FunctionType
     arguments: dict[str, Any]
     definition: ast.FunctionDef
     site: str
 
 
-def note_definition(original: Any, defined: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """This runs within `T.prim_func`, while the factory's frame still has its arguments."""
+def _note_definition(original: Any, defined: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Notes the factory of a function. This runs within `T.prim_func`, while its frame still has the arguments."""
     frame = sites.user_frame()
-    if frame and (definition := _factory_in(frame.f_code, getattr(defined, "__code__", None))):
+    definition = _factory_in(frame.f_code, getattr(defined, "__code__", None)) if frame else None
+    if frame and definition:
         code, known = frame.f_code, frame.f_locals
         cells = tuple(types.CellType(known[name]) if name in known else types.CellType() for name in code.co_freevars)
         factory = types.FunctionType(code, frame.f_globals, closure=cells)
         given = {name: known.get(name) for name in inspect.signature(factory).parameters}
-        site = site_of(sites.user_frame_above(frame))
-        defined._shmemdoctor_origin = _Origin(factory, given, definition, site)
+        site = _site_of(sites.user_frame_above(frame))
+        defined._shmemdoctor_origin = _FactoryFrame(factory, given, definition, site)
     return original(defined, *arguments, **keywords)
 
 
-def call_behind(function: Any, compile_: Callable[[Any], Any], pass_configs: Any) -> FactoryCall | None:
-    origin: _Origin | None = getattr(getattr(function, "orig_func", None), "_shmemdoctor_origin", None)
+def _call_behind(function: Any, compile_: Callable[[Any], Any], pass_configs: Any) -> FactoryCall | None:
+    origin: _FactoryFrame | None = getattr(getattr(function, "orig_func", None), "_shmemdoctor_origin", None)
     if origin is None:
         return None
 
@@ -159,27 +163,21 @@ def call_behind(function: Any, compile_: Callable[[Any], Any], pass_configs: Any
     return FactoryCall(factory, (), origin.arguments, origin.site)
 
 
-def stop_if_remaking(function: Any) -> None:
-    if _is_remaking.get():
-        raise _Remade(function)
-
-
 def _remake(factory: types.FunctionType, arguments: dict[str, Any]) -> Any:
-    token = _is_remaking.set(True)
     try:
-        return factory(**arguments)
+        with assigned(_thread, is_remaking=True):
+            return factory(**arguments)
     except _Remade as stopped:
         return stopped.args[0]
-    finally:
-        _is_remaking.reset(token)
 
 
 @functools.cache
 def _factory_in(code: types.CodeType, defined: types.CodeType | None) -> ast.FunctionDef | None:
-    """It must return the function that it defines, or any code around a kernel would be run again."""
-    if defined not in code.co_consts or defined is None or (definition := definition_of(code)) is None:
+    """A factory must return the function that it defines, or any code around a kernel would be run again."""
+    if defined is None or defined not in code.co_consts:
         return None
-    if definition.args.posonlyargs or definition.args.vararg or definition.args.kwarg:
+    definition = definition_of(code)
+    if definition is None or definition.args.posonlyargs or definition.args.vararg or definition.args.kwarg:
         return None
     returned = (one.value for one in ast.walk(definition) if isinstance(one, ast.Return))
     return definition if any(_gives(one, defined.co_name) for one in returned) else None
@@ -205,13 +203,8 @@ def _gives(returned: ast.expr | None, name: str) -> bool:
     return isinstance(returned, ast.Name) and returned.id == name
 
 
-rewriters: list[Callable[[FactoryCall], FactoryCall]] = []
-"""Each call of a factory passes through these before it is compiled."""
-_is_under_jit = contextvars.ContextVar("is_under_jit", default=False)
-
-
 def call_of(kernel: Any) -> FactoryCall | None:
-    """It also takes the error of a kernel that could not be built."""
+    """Returns the call that made a kernel, or that raised an error instead."""
     call: FactoryCall | None = vars(kernel).get("_shmemdoctor_call")
     return call
 
@@ -222,10 +215,10 @@ def forget_call(kernel: Any) -> None:
 
 @functools.cache
 def follow() -> None:
-    """This lasts as long as the process."""
+    """Hooks the ways to compile a kernel, for as long as the process lasts."""
     patches = Monkeypatches()
     patches.wrap(internals.jit_class(), "compile", _compile_decorated)
-    patches.wrap(sys.modules[internals.BUILDER], "mutate", note_definition)
+    patches.wrap(sys.modules[internals.BUILDER], "mutate", _note_definition)
     patches.wrap(sys.modules["tilelang.jit"], "cached", _compile_function)
 
 
@@ -234,29 +227,27 @@ def _compile_decorated(original: Any, jit: Any, /, *arguments: Any, **keywords: 
         return original(jit, *arguments, **keywords)
     code, options = jit.func.orig_func.__code__, jit.pass_configs
     factory = Factory(code, jit.func_source, jit.signature, jit.get_tir, jit.compile, options)
-    call = _rewritten(FactoryCall(factory, arguments, keywords, site_of(sites.user_frame())))
-    token = _is_under_jit.set(True)
-    try:
-        kernel = original(jit, *call.arguments, **call.keywords)
-    except Exception as error:
-        vars(error)["_shmemdoctor_call"] = call
-        raise
-    finally:
-        _is_under_jit.reset(token)
-    kernel._shmemdoctor_call = call
-    return kernel
+    call = _rewritten(FactoryCall(factory, arguments, keywords, _site_of(sites.user_frame())))
+    with assigned(_thread, is_under_jit=True):
+        return _built_for(call, lambda: original(jit, *call.arguments, **call.keywords))
 
 
 def _compile_function(original: Any, /, func: Any, **options: Any) -> Any:
     """`tilelang.compile` ends here, with a function that is already made."""
-    stop_if_remaking(func)
+    if _thread.is_remaking:
+        raise _Remade(func)
     compile_ = functools.partial(_compile_function, original, **options)
-    written = None if _is_under_jit.get() else call_behind(func, compile_, options.get("pass_configs"))
+    written = None if _thread.is_under_jit else _call_behind(func, compile_, options.get("pass_configs"))
     if written is None:
         return original(func, **options)
     call = _rewritten(written)
+    return _built_for(call, lambda: original(func if call is written else call.function(), **options))
+
+
+def _built_for(call: FactoryCall, build: Callable[[], Any]) -> Any:
+    """Builds a kernel, and marks it or its error for `call_of`."""
     try:
-        kernel = original(func if call is written else call.function(), **options)
+        kernel = build()
     except Exception as error:
         vars(error)["_shmemdoctor_call"] = call
         raise

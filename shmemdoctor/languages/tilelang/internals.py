@@ -2,9 +2,10 @@
 
 import re
 import sys
+from types import CodeType
 from typing import Any
 
-from shmemdoctor.source.syntax import UNRESOLVED, resolve
+from shmemdoctor.system.monkeypatches import lack_in
 
 KNOWN_VERSIONS = "0.1.8, 0.1.12 and 0.1.16"
 OVERFLOW = "Failed to set the allowed dynamic shared memory size to"
@@ -12,12 +13,16 @@ _NVRTC_OVERFLOW = "Failed to set max dynamic shared memory size to"
 NO_CONFIG = "Auto-tuning failed: No configuration successfully compiled and passed benchmarking/validation."
 BUILDER = "tilelang.language.eager.builder"
 _HOOKS = (
-    "JITKernel._compile_and_create_adapter",
-    "autotuner.AutoTuner.run",
-    "transform.MergeSharedMemoryAllocations",
-    "env.is_cache_enabled",
-    "contrib.nvcc.find_cuda_path",
-    "lower",
+    "tilelang:JITKernel._compile_and_create_adapter",
+    "tilelang:autotuner.AutoTuner.run",
+    "tilelang:transform.MergeSharedMemoryAllocations",
+    "tilelang:env.is_cache_enabled",
+    "tilelang:contrib.nvcc.find_cuda_path",
+    "tilelang:lower",
+    "tilelang.jit:JITImpl.compile",
+    "tilelang.jit:JITImpl.get_tir",
+    "tilelang.jit:cached",
+    f"{BUILDER}:mutate",
 )
 
 
@@ -46,10 +51,12 @@ def tir() -> Any:
 
 
 def has_hooks() -> bool:
-    paths = (tuple(hook.split(".")) for hook in _HOOKS)
-    is_whole = all(resolve(path, vars(package())) is not UNRESOLVED for path in paths)
-    hidden = (jit_class(), "compile"), (jit_class(), "get_tir"), (sys.modules.get("tilelang.jit"), "cached")
-    return is_whole and all(hasattr(*one) for one in hidden) and hasattr(sys.modules.get(BUILDER), "mutate")
+    return lack_in("TileLang", _HOOKS) is None
+
+
+def written_code(function: Any) -> CodeType | None:
+    """Returns the code of the Python function that a TileLang function was traced from."""
+    return getattr(getattr(function, "orig_func", None), "__code__", None)
 
 
 def nodes_of(statement: Any) -> list[Any]:
@@ -72,5 +79,5 @@ def target_for(capability: tuple[int, int]) -> Any:
 
 
 def dtype_name(dtype: Any) -> str:
-    """Spells it as reports do."""
+    """Spells a dtype as reports do."""
     return re.sub("^float", "fp", str(dtype)).replace("bfloat", "bf")

@@ -1,32 +1,51 @@
-"""Describes a launch of a TileLang kernel, and the kernel that a change of its factory's arguments gives.
-
-Decides which arguments of a factory may be turned, and how far.
-"""
+"""Describes a launch of a TileLang kernel, and the kernel that a change of its factory's arguments gives."""
 
 import ast
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
+from shmemdoctor.analysis.verdicts import shape_refusal
+from shmemdoctor.languages.common import (
+    MIN_TILE,
+    halvings,
+    listed_values,
+    named_tile_knob,
+    outline_of,
+    signature_of,
+    stages_knob,
+)
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects
-from shmemdoctor.languages.tilelang import compilation as parameters
 from shmemdoctor.languages.tilelang import internals
-from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dispatch_of, dynamic_part, written_bytes
+from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dynamic_part, written_bytes
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
-from shmemdoctor.model import Config, Dispatch, Edit, Excess, Fix, Launch, Problem, Recipe, Setting
-from shmemdoctor.store.fixes import digest_of
+from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
+from shmemdoctor.model import Config, Device, Dispatch, Edit, Excess, Fix, Launch, Problem, Recipe, Resource, Setting
 from shmemdoctor.store.paths import project_path
 
 _ROLES: dict[tuple[str, str], Kind] = {("Pipelined", "num_stages"): "stages", ("Kernel", "threads"): "warps"}
 _COUNTS_THREADS = re.compile(
     r"get_(thread|warp|lane)|thread_binding|\.ws\(|alloc_(local|barrier)|shfl|warp_reduce|Fragment\("
 )
-_LEAST_THREADS, LEAST_TILE = 128, 16
+_LEAST_THREADS = 128
+_NAMELESS = ("main", "kernel", "func")  # as a whole library may call the functions that its factories return
+_REFUSED = Problem("error", "its factory refuses this setting")
+_DRIVER_ERRORS: dict[str | None, str] = {
+    "cluster": "CUDA_ERROR_INVALID_CLUSTER_SIZE",
+    "cooperative_grid": "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
+}
+_TAKES_ADDRESS = re.compile(r"address_of|access_ptr|atomic|copy|fill|region|extern|store|stg")
+_READ_ONLY = 1
+_GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+_ANY_REFUSAL: tuple[Resource, ...] = ("grid", "cluster", "cooperative_grid", "threads")
 
 
 def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
@@ -48,18 +67,19 @@ def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
     return {name: kind for name, kind in found.items() if not (kind == "warps" and is_by_thread)}
 
 
-def knobs_for(bases: Sequence[Setting], schedule: dict[str, Kind], named: Collection[str]) -> list[Knob]:
+def _knobs_for(bases: Sequence[Setting], schedule: dict[str, Kind], named: Collection[str]) -> list[Knob]:
     """A tile takes the values that the author's configs list, and halvings if the user has `named` it."""
-    knobs = []
-    for name in bases[0]:
-        listed = {value for base in bases if type(value := base.get(name)) is int and value > 0}
+    knobs, values = [], listed_values(bases)
+    for name in (name for name in bases[0] if name in values):
+        listed = values[name]
         if schedule.get(name) == "stages":
-            listed |= set(range(1, max(listed, default=0)))
-        elif name in schedule or name in named:
-            least = _LEAST_THREADS if name in schedule else LEAST_TILE if min(listed, default=0) >= LEAST_TILE else 1
-            halves = (value >> steps for value in listed for steps in range(1, (value & -value).bit_length()))
-            listed |= {value for value in halves if value >= least}
-        knobs.append(Knob(name, schedule.get(name, "tile"), tuple(sorted(listed))))
+            knobs.append(stages_knob(name, listed))
+        elif name in schedule:
+            knobs.append(Knob(name, "warps", halvings(listed, _LEAST_THREADS)))
+        elif name in named:
+            knobs.append(named_tile_knob(name, listed))
+        else:
+            knobs.append(Knob(name, "tile", tuple(sorted(listed))))
     return [knob for knob in knobs if len(knob.values) > 1]
 
 
@@ -67,16 +87,8 @@ def _is_constant(nodes: Sequence[ast.expr]) -> bool:
     return all(isinstance(node, ast.Constant) for node in nodes)
 
 
-_NAMELESS = ("main", "kernel", "func")  # as a whole library may call the functions that its factories return
-_REFUSED = Problem("error", "its factory refuses this setting")
-_DRIVER_ERRORS: dict[str | None, str] = {
-    "cluster": "CUDA_ERROR_INVALID_CLUSTER_SIZE",
-    "cooperative_grid": "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
-}
-
-
 @dataclass(frozen=True)
-class Variant:
+class ConfigKernel:
     """Describes the kernel of one config. One whose factory is not known has no call."""
 
     compilation: TileLangCompilation
@@ -105,7 +117,9 @@ class Invocation:
 class TileLangLaunch(CapturedLaunch):
     language, overflow_name = "tilelang", "InternalError"
 
-    def __init__(self, variants: Sequence[Variant], options: CaptureOptions, invocation: Invocation | None) -> None:
+    def __init__(
+        self, variants: Sequence[ConfigKernel], options: CaptureOptions, invocation: Invocation | None
+    ) -> None:
         self._variants, self._options, self._invocation = variants, options, invocation
         self.configs: list[TileLangCompilation] = [variant.compilation for variant in variants]
         self._call, self._function = variants[0].call, variants[0].compilation.function
@@ -124,27 +138,22 @@ class TileLangLaunch(CapturedLaunch):
 
     def outline(self) -> Launch:
         sites, settings = self._options.sites, self._settings
-        code = self._call.code if self._call else getattr(getattr(self._function, "orig_func", None), "__code__", None)
+        code = self._call.code if self._call else internals.written_code(self._function)
         given = self._call.values if self._call else {}
-        return Launch(
-            kernel=self.name,
-            site=sites.here(),
+        return replace(
+            outline_of(self, sites.here(), map(Config, settings), self._options.device),
             caller=sites.caller(),
-            verdict="incomplete",
-            available=self._options.device.shared_memory,
-            configs=tuple(map(Config, settings)),
             definition=code and sites.show(code.co_filename, code.co_firstlineno),
             module=_module_of(code.co_filename) if code else "",
             autotuned=self._is_tuned,
             constants={name: value for name, value in given.items() if name not in settings[0]},
-            dtypes=parameters.dtypes_of(self._function),
-            signature=digest_of(_shapes(self._function))[:8],
-            language=self.language,
+            dtypes=_dtypes_of(self._function),
+            signature=signature_of(_shapes(self._function)),
             version=internals.version(),
         )
 
     def space(self, usable: Sequence[int], *, below_listed: bool = False) -> Space:
-        knobs = knobs_for(self._settings, self.schedule, self._options.tune) if self._call else []
+        knobs = _knobs_for(self._settings, self.schedule, self._options.tune) if self._call else []
         return Space(self._settings, knobs, usable)
 
     def compilation(self, candidate: Candidate) -> TileLangCompilation | Problem:
@@ -159,14 +168,14 @@ class TileLangLaunch(CapturedLaunch):
     def dispatch(self, candidate: Candidate) -> Dispatch:
         changed = self.compilation(candidate)
         compilation = self.configs[candidate.base] if isinstance(changed, Problem) else changed
-        return dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
+        return _dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
 
     def untried_tiles(self, config: int) -> list[str]:
-        """Half of such an argument gives smaller buffers for the same tensors."""
+        """Returns the arguments that give smaller buffers for the same tensors when they are halved."""
         call, written = self._variants[config].call, self.configs[config].function
         knobs, found = {*self.space([config]).knobs, *self.schedule, *self._options.tune}, []
         for name, value in call.values.items() if call else ():
-            if name not in knobs and type(value) is int and value % (2 * LEAST_TILE) == 0 and value > 0:
+            if name not in knobs and type(value) is int and value % (2 * MIN_TILE) == 0 and value > 0:
                 halved = self.compilation(Candidate(config, ((name, value // 2),)))
                 if not isinstance(halved, Problem) and _is_retiled(halved.function, written):
                     found.append(name)
@@ -201,7 +210,7 @@ class TileLangLaunch(CapturedLaunch):
             return RuntimeError(internals.NO_CONFIG)
         if excess.resource == "shared_memory" and excess.available == self._options.device.static_shared:
             return RuntimeError(self._static_overflow)
-        error: Exception = internals.package().tvm.error.InternalError(f"{internals.OVERFLOW} {excess.required}")
+        error: Exception = package().tvm.error.InternalError(f"{internals.OVERFLOW} {excess.required}")
         return error
 
     def is_refusal(self, error: Exception) -> bool:
@@ -227,7 +236,8 @@ class TileLangLaunch(CapturedLaunch):
         return Effects(f"{self.name} {self.source}", self._invocation.named, _written_by(self.configs[0]), (), False)
 
     def launcher(self, candidate: Candidate) -> Callable[[], None] | None:
-        if (invocation := self._invocation) is None:
+        invocation = self._invocation
+        if invocation is None:
             return None
         adapter = self._variants[candidate.base].build(candidate.changes)
 
@@ -260,7 +270,7 @@ def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
     )
 
 
-def _config_to_add(variant: Variant, changes: Mapping[str, int]) -> str:
+def _config_to_add(variant: ConfigKernel, changes: Mapping[str, int]) -> str:
     """An object among a config's values cannot be printed as source, and the fix was measured with it."""
     if len(variant.config) < len(variant.written_config):
         return f"add a copy of the config dict({_keywords(variant.config)}, ...) with {_keywords(changes)}"
@@ -276,7 +286,7 @@ def _shapes(function: Any) -> list[str]:
 
 
 def _is_pipelined(function: Any) -> bool:
-    loops = (node for node in internals.nodes_of(function.body) if internals.kind_of(node) == "For")
+    loops = (node for node in nodes_of(function.body) if kind_of(node) == "For")
     return any(int(loop.annotations.get("num_stages", 0)) > 1 for loop in loops)
 
 
@@ -284,11 +294,128 @@ def _is_retiled(function: Any, written: Any) -> bool:
     return _shapes(function) == _shapes(written) and written_bytes(function) < written_bytes(written)
 
 
-@functools.cache
-def _written_by(compilation: TileLangCompilation) -> set[str]:
-    return parameters.written_by(compilation.function)
-
-
 def _module_of(path: str) -> str:
     _, found, inside = path.rpartition("-packages" + os.sep)
     return inside.removesuffix(".py").replace(os.sep, ".") if found else project_path(Path(path))
+
+
+def with_outputs(function: Any, outputs: Sequence[int], given: Sequence[Any]) -> dict[str, Any]:
+    """Returns every argument by name. An output's shape may depend on the sizes of the inputs."""
+    inputs = [parameter for number, parameter in enumerate(function.params) if number not in outputs]
+    if len(given) != len(inputs):
+        raise ValueError(f"Kernel expected {len(inputs)} inputs, but {len(given)} are provided.")
+    passed = {_name(function, parameter): value for parameter, value in zip(inputs, given, strict=True)}
+    blanks = {_name(function, function.params[n]): _allocated(function, function.params[n], passed) for n in outputs}
+    arguments, in_order = passed | blanks, (_name(function, one) for one in function.params)
+    return {name: arguments[name] for name in in_order}
+
+
+def _evaluated(size: Any, function: Any, arguments: Mapping[str, Any]) -> int | None:
+    """Works out an expression of the function's scalars and dynamic shapes, or returns None if it needs more."""
+    if not isinstance(size, int) and kind_of(size) != "IntImm":
+        size = tir().stmt_functor.substitute(size, _variables(function, arguments))
+        size = package().tvm.arith.Analyzer().simplify(size)
+    return int(size) if isinstance(size, int) or kind_of(size) == "IntImm" else None
+
+
+@functools.cache
+def _written_by(compilation: TileLangCompilation) -> set[str]:
+    """Returns the arguments that the kernel may write to."""
+    function, stored = compilation.function, set()
+    for node in nodes_of(function.body):
+        if kind_of(node) == "BufferStore":
+            stored.add(node.buffer.data.name)
+        elif name := operator_of(node):
+            stored |= {one.name for one in node.args if kind_of(one) == "Var"}
+            is_read = name.endswith("region") and int(node.args[1]) == _READ_ONLY
+            if _TAKES_ADDRESS.search(name) and not is_read:
+                stored |= {one.buffer.data.name for one in node.args if kind_of(one) in ("BufferLoad", "BufferRegion")}
+    return {str(buffer.name) for buffer in function.buffer_map.values() if buffer.data.name in stored}
+
+
+def _dtypes_of(function: Any) -> tuple[str, ...]:
+    names = (dtype_name(function.buffer_map[one].dtype) for one in function.params if one in function.buffer_map)
+    return tuple(dict.fromkeys(names))
+
+
+def _name(function: Any, parameter: Any) -> str:
+    return str(function.buffer_map.get(parameter, parameter).name)
+
+
+def _variables(function: Any, arguments: Mapping[str, Any]) -> dict[Any, Any]:
+    sizes = {}
+    for parameter in function.params:
+        value = arguments.get(_name(function, parameter))
+        if parameter not in function.buffer_map:
+            sizes[parameter] = value
+        elif isinstance(value, torch.Tensor):
+            declared = zip(function.buffer_map[parameter].shape, value.shape, strict=False)
+            sizes.update({size: actual for size, actual in declared if kind_of(size) in ("Var", "SizeVar")})
+    return {size: tir().IntImm(size.dtype, value) for size, value in sizes.items() if type(value) is int}
+
+
+def _allocated(function: Any, parameter: Any, arguments: Mapping[str, Any]) -> Any:
+    buffer = function.buffer_map[parameter]
+    shape = [_evaluated(size, function, arguments) for size in buffer.shape]
+    dtype = package().engine.param.KernelParam.from_buffer(buffer).torch_dtype()
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+@dataclass
+class _WrittenKernel:
+    extents: dict[str, Any] = field(default_factory=dict)
+    """These are expressions, by the name of their axis."""
+    cluster: tuple[int, ...] = (1, 1, 1)
+    is_cooperative: bool = False
+
+
+def _dispatch_of(compilation: TileLangCompilation, arguments: Mapping[str, Any] | None, device: Device) -> Dispatch:
+    """Returns the dispatch of the kernel that is nearest to being refused. There are no `arguments` before a call."""
+
+    def demand(dispatch: Dispatch) -> tuple[bool, bool, bool, int]:
+        is_refused = shape_refusal(dispatch, device, threads=1) is not None
+        return is_refused, dispatch.is_cooperative, bool(dispatch.unknown), math.prod(dispatch.grid)
+
+    dispatches = [_dispatch(kernel, compilation, arguments) for kernel in _kernels(compilation)]
+    return max(dispatches, key=demand, default=Dispatch(unknown=("grid", "cluster", "cooperative_grid")))
+
+
+def _dispatch(
+    kernel: _WrittenKernel, compilation: TileLangCompilation, arguments: Mapping[str, Any] | None
+) -> Dispatch:
+    def size_of(axis: str) -> int | None:
+        return _evaluated(kernel.extents.get(axis, 1), compilation.function, arguments or {})
+
+    sizes = [size_of(axis) for axis in _GRID_AXES]
+    # A dynamic grid may have been accepted while the autotuner chose, and be refused only now.
+    is_static = all(kind_of(extent) in ("int", "IntImm") for extent in kernel.extents.values())
+    return Dispatch(
+        grid=tuple(width if size is None else size for size, width in zip(sizes, kernel.cluster, strict=True)),
+        cluster=kernel.cluster,
+        is_cooperative=kernel.is_cooperative,
+        block_depth=size_of("threadIdx.z") or 1,
+        skipped=_ANY_REFUSAL if compilation.is_tuned and is_static else (),
+        unknown=("grid",) if None in sizes and arguments is not None else (),
+    )
+
+
+@functools.cache
+def _kernels(compilation: TileLangCompilation) -> list[_WrittenKernel]:
+    """Inner nodes come first, and a kernel's outermost one is the first axis of its grid."""
+    kernels, kernel = [], _WrittenKernel()
+    for node in nodes_of(compilation.function.body):
+        notes = getattr(node, "annotations", None) or {}
+        if "cluster_dims" in notes:
+            kernel.cluster = tuple(map(int, notes["cluster_dims"]))
+        if "tl.launch_threads" in notes:
+            kernel.extents["threadIdx.z"] = notes["tl.launch_threads"][2]
+        if operator_of(node) == "tl.sync_grid":
+            kernel.is_cooperative = True
+        if kind_of(node) == "For" and node.thread_binding is not None:
+            kernel.extents[str(node.thread_binding.thread_tag)] = node.extent
+        elif getattr(node, "attr_key", None) == "thread_extent":  # as older releases write it
+            kernel.extents[str(node.node.thread_tag)] = node.value
+        if _GRID_AXES[0] in kernel.extents:
+            kernels.append(kernel)
+            kernel = _WrittenKernel()
+    return kernels

@@ -1,9 +1,7 @@
 """Records every Triton launch, with each autotune config, while the real binder, heuristics and pruning run.
 
 No config is ever timed. The autotuner is interrupted when it starts to benchmark, so there are no made-up timings
-that it, or a subclass, could save.
-
-Answers `best_config` for an autotuner that has timed nothing, in a way that stands for every config that can win.
+that it, or a subclass, could save. Its `best_config` then stands for every config that can win.
 """
 
 import contextlib
@@ -18,14 +16,21 @@ import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 from shmemdoctor.analysis.space import bulk_of
+from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.triton import launcher_shims
 from shmemdoctor.languages.triton.driver import StandIn
 from shmemdoctor.languages.triton.launcher_shims import Call, changed_config, config_keywords, grid_of, layers_of
 from shmemdoctor.made_up.timed import Race, as_won_by, races_in
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
+_REMEMBERED_TUNINGS = 512
 
-class Judge(Protocol):
+
+class LaunchListener(Protocol):
+    def launched(self, intercepted: "InterceptedCall") -> None: ...
+
+    def here(self) -> str: ...
+
     def fits(self, bound: "BoundConfig") -> bool: ...
 
     def decided_by_timing(self, kernel: str) -> None:
@@ -33,28 +38,27 @@ class Judge(Protocol):
 
 
 class Winners:
-    """They are worked out only if they are asked for, since that must wait for the compiler."""
+    """Holds the configs that can win. They are worked out only on demand, since that waits for the compiler."""
 
-    def __init__(self, configs: "list[BoundConfig]", judge: Judge) -> None:
-        self._configs, self._judge = configs, judge
+    def __init__(self, configs: "list[BoundConfig]", listener: LaunchListener) -> None:
+        self._configs, self._listener = configs, listener
 
     @functools.cached_property
     def possible(self) -> list[Any]:
-        """The program goes on with the first, which has the largest tiles."""
+        """Returns the configs that fit. The program goes on with the first, which has the largest tiles."""
         by_bulk = sorted(self._configs, key=_bulk, reverse=True)
-        return [bound.config for bound in by_bulk if self._judge.fits(bound)] or [self._configs[0].config]
+        return [bound.config for bound in by_bulk if self._listener.fits(bound)] or [self._configs[0].config]
 
     @functools.cached_property
     def best_config(self) -> Any:
-        """Its numbers carry those of the other winners with them."""
+        """Returns the first winner, whose numbers carry those of the others with them."""
         configs = self.possible
         if len(configs) == 1:
             return configs[0]
-        race = Race(len(configs), functools.partial(self._judge.decided_by_timing, self._configs[0].kernel.name))
+        race = Race(len(configs), functools.partial(self._listener.decided_by_timing, self._configs[0].kernel.name))
         settings = [config_keywords(config) for config in configs]
-        best = changed_config(
-            configs[0], {name: race.timed([one.get(name) for one in settings]) for name in settings[0]}
-        )
+        numbers = {name: race.timed([one.get(name) for one in settings]) for name in settings[0]}
+        best = changed_config(configs[0], numbers)
 
         class Config(type(best)):  # type: ignore[misc]
             def __eq__(self, other: object) -> bool:
@@ -74,9 +78,6 @@ def _bulk(bound: "BoundConfig") -> int:
     return bulk_of((*bound.config.kwargs.values(), bound.config.num_stages))
 
 
-_REMEMBERED_TUNINGS = 512
-
-
 @dataclass(frozen=True)
 class BoundConfig:
     """Describes one config of a launch."""
@@ -88,7 +89,7 @@ class BoundConfig:
     grid: tuple[int, ...] = (1, 1, 1)
 
 
-class Tuned(NamedTuple):
+class FirstTuning(NamedTuple):
     """Describes the first launch with an autotune key."""
 
     site: str
@@ -106,7 +107,7 @@ class InterceptedCall:
     tuner: Any = None
     winners: Winners | None = None
     """This is set where the autotuner would time its configs."""
-    earlier: Tuned | None = None
+    earlier: FirstTuning | None = None
     """The winner of this launch, which had the same autotune key, serves here too."""
     reused: list[BoundConfig | None] = field(default_factory=list)
     """These are the earlier launch's configs as this call binds them, or None where it does not."""
@@ -121,43 +122,32 @@ class _TuningStarts(BaseException):
         self.call, self.config = call, config
 
 
-class _Thread(threading.local):
+class _LaunchState(threading.local):
     captured: InterceptedCall | None = None
     config: Any = None
     pruned: list[Any] | None = None
     muted = is_alternative = False
 
 
-_thread = _Thread()
+_thread = _LaunchState()
 
 
 def is_launching() -> bool:
     return _thread.captured is not None or _thread.muted
 
 
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
+def muted() -> contextlib.AbstractContextManager[None]:
     """The launches that are made inside this block are not reported."""
-    before, _thread.muted = _thread.muted, True
-    try:
-        yield
-    finally:
-        _thread.muted = before
-
-
-class Host(Judge, Protocol):
-    def launched(self, intercepted: InterceptedCall) -> None: ...
-
-    def here(self) -> str: ...
+    return assigned(_thread, muted=True)
 
 
 class Capture:
     """While this is installed, `triton.compile` must return a `StandIn`."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, listener: LaunchListener) -> None:
+        self._listener = listener
         self._tunings: OrderedDict[object, tuple[list[BoundConfig], Winners]] = OrderedDict()
-        self._first_with_key: dict[str, Tuned] = {}
+        self._first_with_key: dict[str, FirstTuning] = {}
 
     def install(self, patches: Monkeypatches) -> None:
         launcher_shims.wrap_run(patches, _for_each_winner(self._run_function))
@@ -169,19 +159,17 @@ class Capture:
     @contextlib.contextmanager
     def _within(self, call: Call) -> Iterator[InterceptedCall]:
         """Returns the launch that this call is part of. The outermost layer reports it."""
-        outer, config = _thread.captured, _thread.config
+        outer = _thread.captured
         if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
             yield outer
             return
-        _thread.captured, _thread.config = InterceptedCall(call, warmup=bool(call.keywords.get("warmup"))), None
-        captured = _thread.captured
-        captured.is_alternative = _thread.is_alternative
-        try:
+        captured = InterceptedCall(
+            call, warmup=bool(call.keywords.get("warmup")), is_alternative=_thread.is_alternative
+        )
+        with assigned(_thread, captured=captured, config=None):
             yield captured
-        finally:
-            _thread.captured, _thread.config = outer, config
         if captured.configs and not _thread.muted:
-            self._host.launched(captured)
+            self._listener.launched(captured)
 
     def _run_layer(self, run: Callable[..., Any], layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         with self._within(Call(layer, arguments, keywords)):
@@ -231,8 +219,14 @@ class Capture:
         """Binds every config, and those that an earlier launch with the same key may have chosen."""
         tuner, key = call.layer, launcher_shims.tuning_key(call.layer, call.named)
         self._bind(call, configs[0])
-        outline = (key, captured.configs[0].kernel.hash, len(configs), captured.configs[0].grid, _outline(call))
-        if known := self._tunings.get(outline):
+        situation = (
+            key,
+            captured.configs[0].kernel.hash,
+            len(configs),
+            captured.configs[0].grid,
+            _visible_arguments(call),
+        )
+        if known := self._tunings.get(situation):
             captured.configs[1:], captured.winners = known
         else:
             for config in configs[1:]:
@@ -241,11 +235,10 @@ class Capture:
             if earlier := self._first_with_key.get(key):
                 captured.earlier, captured.reused = earlier, self._reused(captured, call, earlier)
             else:
-                self._first_with_key[key] = Tuned(
-                    self._host.here(), kept, (tuner, launcher_shims.key_values(tuner, call.named))
-                )
-            captured.winners = Winners(kept, self._host)
-            self._tunings[outline] = kept[1:], captured.winners
+                kept_alive = tuner, launcher_shims.key_values(tuner, call.named)
+                self._first_with_key[key] = FirstTuning(self._listener.here(), kept, kept_alive)
+            captured.winners = Winners(kept, self._listener)
+            self._tunings[situation] = kept[1:], captured.winners
             if len(self._tunings) > _REMEMBERED_TUNINGS:
                 self._tunings.popitem(last=False)
         tuner.best_config = captured.winners
@@ -254,7 +247,7 @@ class Capture:
         tuner.nargs = None
         return kernel
 
-    def _reused(self, captured: InterceptedCall, call: Call, earlier: Tuned) -> list[BoundConfig | None]:
+    def _reused(self, captured: InterceptedCall, call: Call, earlier: FirstTuning) -> list[BoundConfig | None]:
         own, reused = captured.configs, []
         for tried in earlier.configs:
             captured.configs = [bound for bound in own if bound.config is tried.config]
@@ -317,20 +310,23 @@ def _config_behind(tuner: Any, keywords: dict[str, Any]) -> Any:
     if tuner is None:
         return None
     known = vars(tuner).get("best_config")
-    configs = (known if not isinstance(known, Winners) else None, *tuner.configs)
-    return next((c for c in configs if c and all(keywords.get(k) == v for k, v in config_keywords(c).items())), None)
+    configs = tuner.configs if isinstance(known, Winners) else (known, *tuner.configs)
+    for config in filter(None, configs):
+        if all(keywords.get(name) == value for name, value in config_keywords(config).items()):
+            return config
+    return None
 
 
-def _outline(call: Call) -> str:
+def _visible_arguments(call: Call) -> str:
     """Returns all that a heuristic or Triton's binder can see of the arguments, short of the values in tensors."""
 
-    def outline(value: Any) -> object:
+    def visible(value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
         if isinstance(value, (tuple, list)):
-            return [outline(item) for item in value]
-        return outline(list(vars(value).values())) if hasattr(value, "block_shape") else value
+            return [visible(item) for item in value]
+        return visible(list(vars(value).values())) if hasattr(value, "block_shape") else value
 
     with torch._C.DisableTorchFunction():
-        keywords = [(name, outline(value)) for name, value in call.keywords.items() if name != "grid"]
-        return repr((outline(call.arguments), keywords))
+        keywords = [(name, visible(value)) for name, value in call.keywords.items() if name != "grid"]
+        return repr((visible(call.arguments), keywords))

@@ -1,12 +1,6 @@
-"""Keys one Triton kernel with one setting for the cache, and compiles it in a disposable process.
-
-Measures the heal of a Triton kernel, in a disposable process, with the code that `run` uses.
-
-Finds the compiler's real reason among the pages of IR that it prints when it fails.
-"""
+"""Keys one Triton kernel with one setting, and compiles it in a disposable process, as written or healed."""
 
 import functools
-import hashlib
 import os
 import re
 import shutil
@@ -17,10 +11,10 @@ from typing import Any, ClassVar, Literal
 
 import triton
 
-from shmemdoctor._version import __version__
 from shmemdoctor.healing import early_stop
 from shmemdoctor.healing.remembered import key_of
 from shmemdoctor.healing.room import Room
+from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton import buffers, compiler_shims, ir, triton2
 from shmemdoctor.languages.triton.compiler_shims import Request, is_swallowed
@@ -35,20 +29,25 @@ _TELLING = re.compile(
 _GENERIC = "Failures have been detected while processing an MLIR pass pipeline"
 _MAX_LINES = 5
 _MAX_WIDTH = 300
+build_identity = functools.cache(compiler_shims.build_identity)
+_TOO_LONG = 2**17  # a dot of 256×256×256 on four warps, which did not compile in the 600 s that a heal may take
+_NOT_IN_TIME = "its dots get no tensor cores, and are unrolled into more code than compiles within the time for a heal"
 
 
-def mark_stage(stage: str) -> None:
+def _mark_stage(stage: str) -> None:
     """Writes the stage beside the compiler's own output, so that it is known even after an abort."""
     os.write(2, f"\n{_STAGE}{stage}\n".encode())
 
 
-def describe(error: BaseException) -> str:
+def _innermost_cause(error: BaseException) -> str:
     """Describes the innermost cause, since Triton wraps an error once for each function that it passes through."""
     position = ""
     while True:
-        node, source = getattr(error, "node", None), getattr(error, "src", None)
-        if isinstance(source, str) and 0 < getattr(node, "lineno", 0) <= len(lines := source.splitlines()):
-            position = f"\nat: {lines[getattr(node, 'lineno', 0) - 1].strip()}"
+        source = getattr(error, "src", None)
+        lines = source.splitlines() if isinstance(source, str) else []
+        number = getattr(getattr(error, "node", None), "lineno", 0)
+        if 0 < number <= len(lines):
+            position = f"\nat: {lines[number - 1].strip()}"
         if error.__cause__ is None:
             break
         error = error.__cause__
@@ -57,8 +56,8 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {_few(kept)}{position}"
 
 
-def with_reason(problem: Problem, output: str) -> Problem:
-    """Adds the stage, and what the compiler printed about the failure."""
+def _with_reason(problem: Problem, output: str) -> Problem:
+    """Adds the stage, and the few lines that give the reason among the pages of IR that the compiler prints."""
     lines = output.splitlines()
     stage = next((line.removeprefix(_STAGE) for line in reversed(lines) if line.startswith(_STAGE)), None)
     telling = []
@@ -81,9 +80,6 @@ def _few(lines: list[str]) -> str:
     return "\n".join(shortened)
 
 
-build_identity = functools.cache(compiler_shims.build_identity)
-
-
 class _CodeReady(BaseException):
     """Carries the IR out of the compiler, which would catch an Exception."""
 
@@ -103,11 +99,10 @@ class TritonCompilation(Compilation):
         cls, request: Request, warp_size: int, run_id: str, source: Identity | None = None
     ) -> "TritonCompilation":
         source = source or identity_of(request.function, request.constants.values())
-        parts = (
-            __version__,
+        key = cache_key(
             build_identity(),
             compiler_shims.compiler_environment(),
-            str(request.target),
+            request.target,
             source.digest,
             source.positions,
             request.argument_types,
@@ -115,7 +110,6 @@ class TritonCompilation(Compilation):
             describe_value(request.options),
             run_id if source.volatile or compiler_shims.has_custom_pipeline() else "",  # no digest can capture these
         )
-        key = hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()
         return cls(request, key, warp_size)
 
     def pack(self) -> Sequence[object]:
@@ -125,30 +119,31 @@ class TritonCompilation(Compilation):
         return (self, self.request, *([source] if type(source).__name__.endswith("ASTSource") else []))
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
-        folder, patches = own_folder(scratch), Monkeypatches()
-        mark_stage("frontend")
+        folder, patches = _own_folder(scratch), Monkeypatches()
+        _mark_stage("frontend")
+        measure = _on_triton2 if triton2.IS_ACTIVE else _on_triton3
         try:
-            return (_on_triton2 if triton2.IS_ACTIVE else _on_triton3)(patches, self.request, goal, self.warp_size)
+            return measure(patches, self.request, goal, self.warp_size)
         except MemoryError:
             raise
         except OSError as error:
             return Footprint(problem=Problem("fault", f"the compiler could not run: {error}"))
         except Exception as error:
             kind: Literal["rejected", "error"] = "rejected" if is_swallowed(error) else "error"
-            return Footprint(problem=Problem(kind, describe(error)))
+            return Footprint(problem=Problem(kind, _innermost_cause(error)))
         finally:
             patches.close()
             shutil.rmtree(folder, ignore_errors=True)
 
     def explain(self, problem: Problem, compiler_output: str) -> Problem:
-        return with_reason(problem, compiler_output)
+        return _with_reason(problem, compiler_output)
 
 
 def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     multiplied: set[str] = set()
 
     def on_stage(stage: str, module: Any) -> None:
-        mark_stage(stage)
+        _mark_stage(stage)
         if goal == "code" and stage == "ttgir":
             raise _CodeReady(ir.without_locations(ir.text_of(module)))
         if goal == "map" and stage == "ttgir":
@@ -170,10 +165,11 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
         warps = early_stop.module_figure(progress.module, "total-num-warps") or request.options["num_warps"]
         shared = early_stop.module_figure(progress.module, "shared")
         mapped = buffers.read(progress, shared, multiplied) if goal == "map" and shared else ()
-        if (
-            shared is not None and (least := request.options.get("min_shared_mem") or 0) > shared
-        ):  # added after lowering
-            mapped, shared = (*mapped, Buffer(shared, least - shared, "minimum")) if goal == "map" else (), least
+        least = request.options.get("min_shared_mem") or 0  # Triton adds this after lowering
+        if shared is not None and least > shared:
+            if goal == "map":
+                mapped = (*mapped, Buffer(shared, least - shared, "minimum"))
+            shared = least
         return Footprint(
             shared=shared,
             scratch=early_stop.scratch_of(progress.module),
@@ -187,7 +183,7 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
     if goal in ("code", "map"):
         return Footprint()
-    shared, cubin = triton2.measure(patches, request.compile, mark_stage, whole=goal == "binary")
+    shared, cubin = triton2.measure(patches, request.compile, _mark_stage, whole=goal == "binary")
     registers, spills = buffers.nvidia_usage(cubin) if cubin else (None, None)
     threads = request.options["num_warps"] * warp_size
     return Footprint(shared, None, threads, "binary" if cubin else "allocation", registers, spills)
@@ -195,19 +191,15 @@ def _on_triton2(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
 
 def artifacts_of(request: Request, scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the metadata and the code of each stage."""
-    own_folder(scratch)
+    _own_folder(scratch)
     kernel = request.compile()
     return kernel.metadata._asdict(), dict(kernel.asm)
 
 
-def own_folder(scratch: str) -> str:
+def _own_folder(scratch: str) -> str:
     folder = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
     compiler_shims.use_folder(folder)
     return folder
-
-
-_TOO_LONG = 2**17  # a dot of 256×256×256 on four warps, which did not compile in the 600 s that a heal may take
-_NOT_IN_TIME = "its dots get no tensor cores, and are unrolled into more code than compiles within the time for a heal"
 
 
 @dataclass(frozen=True)
@@ -227,7 +219,7 @@ class HealCompilation(Compilation):
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         from shmemdoctor.healing import building, kernels, lowering  # Triton 2.x cannot import these
 
-        request, folder = self.written.request, own_folder(scratch)
+        request, folder = self.written.request, _own_folder(scratch)
         try:
             with Monkeypatches() as patches:
                 patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)

@@ -1,18 +1,11 @@
-"""Before 3.5, Triton wants ROCm's `ld.lld` to name its AMD backend and to link. No figure depends on the linking.
+"""Reaches into Triton's compiler, whose private parts differ between releases.
 
-Keeps Triton away from the user's caches, and from work that only serves a cache.
-
-Works out which of Triton's errors its autotuner swallows.
-
-Names a device to Triton's compiler.
-
-Catches what Triton's launcher hands to its compiler, so that it can be compiled later and elsewhere.
+What the launcher hands to the compiler is caught as a `Request`, so that it can be compiled later and elsewhere.
 """
 
 import contextlib
 import copy
 import functools
-import hashlib
 import inspect
 import os
 import re
@@ -31,10 +24,20 @@ from triton.runtime.autotuner import Autotuner
 
 from shmemdoctor.languages.triton import triton2
 from shmemdoctor.model import Device
+from shmemdoctor.system.digests import digest
 from shmemdoctor.system.monkeypatches import Monkeypatches
+
+_SAMPLE = 1 << 18
+_ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
+_COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
+_WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
+_bench = Autotuner._bench
+TRITON_VERSION: str = triton.__version__
+_compile = triton.compiler.compile
 
 
 def do_without() -> None:
+    """Before 3.5, Triton wants ROCm's `ld.lld` to name its AMD backend and to link. No figure depends on linking."""
     with contextlib.suppress(ImportError, KeyError):
         from triton._C.libtriton import amd
         from triton.backends import backends
@@ -49,12 +52,6 @@ def do_without() -> None:
             backend.make_hsaco = staticmethod(
                 lambda assembly, _, options: amd.assemble_amdgcn(assembly, options.arch, "")
             )
-
-
-_SAMPLE = 1 << 18
-_ELSEWHERE = ("TRITON_CACHE_MANAGER", "TRITON_REMOTE_CACHE_BACKEND", "TRITON_KERNEL_DUMP", "TRITON_KERNEL_OVERRIDE")
-_COMPILER_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "PTXAS_", "DISABLE_", "ENABLE_", "USE_")
-_WITHOUT_EFFECT = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_PRINT_AUTOTUNING", "TRITON_CACHE_AUTOTUNING")
 
 
 def use_folder(folder: str) -> None:
@@ -90,18 +87,18 @@ def skip_saving_ir(patches: Monkeypatches) -> None:
 
 def build_identity() -> str:
     """Tells apart two builds or edited copies of one version, but not two installs of one wheel, as in CI."""
-    root, digest = Path(triton.__file__).parent, hashlib.sha256(triton.__version__.encode())
-    for folder, subfolders, names in os.walk(root):
+    samples = [triton.__version__]
+    for folder, subfolders, names in os.walk(Path(triton.__file__).parent):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "include"})
-        for name in sorted(names):
-            digest.update(os.fsencode(name) + _sample_of(Path(folder, name)))
-    return digest.hexdigest()
+        samples += [digest(os.fsencode(name) + _sample_of(Path(folder, name))) for name in sorted(names)]
+    return digest(" ".join(samples))
 
 
 def _sample_of(path: Path) -> bytes:
     """Returns a source file whole, and of a binary its size and its ends, which hold its build ID and its tables."""
     with path.open("rb") as file:
-        if (size := path.stat().st_size) <= 2 * _SAMPLE or path.suffix == ".py":
+        size = path.stat().st_size
+        if size <= 2 * _SAMPLE or path.suffix == ".py":
             return file.read()
         head = file.read(_SAMPLE)
         file.seek(-_SAMPLE, os.SEEK_END)
@@ -119,16 +116,17 @@ def compiler_environment() -> str:
 
 
 def _tool_identity(path: str) -> str:
-    """Another ptxas may be installed at the same path."""
+    """Identifies a tool by its content too, since another ptxas may be installed at the same path."""
     with contextlib.suppress(OSError):
-        status = os.stat(found := shutil.which(path) or path)
+        found = shutil.which(path) or path
+        status = os.stat(found)
         return f"{path} {_digest_of(found, (status.st_ino, status.st_size, status.st_ctime_ns))}"
     return path
 
 
 @functools.cache
 def _digest_of(path: str, _version: object) -> str:
-    return hashlib.sha256(_sample_of(Path(path))).hexdigest()
+    return digest(_sample_of(Path(path)))
 
 
 def has_custom_pipeline() -> bool:
@@ -137,17 +135,11 @@ def has_custom_pipeline() -> bool:
     return getattr(runtime, "add_stages_inspection_hook", None) is not None
 
 
-_bench = Autotuner._bench
-
-
 def is_swallowed(error: BaseException) -> bool:
-    """This is read from the autotuner itself, since the list has grown from release to release."""
+    """Tells whether the autotuner skips a config for this error. Its source is read, since each release adds some."""
     handlers = " ".join(re.findall(r"^        except (.*):$", inspect.getsource(_bench), re.MULTILINE))
     caught = set(re.findall(r"\w+", handlers))
     return any(kind.__name__ in caught for kind in type(error).__mro__)
-
-
-TRITON_VERSION: str = triton.__version__
 
 
 def arch_of(target: Any) -> str:
@@ -182,9 +174,6 @@ def target_of(device: Device) -> Any:
     return GPUTarget(backend, arch, device.warp_size)
 
 
-_compile = triton.compiler.compile
-
-
 @dataclass(frozen=True)
 class Request:
     """Describes one kernel with its real specialization and options."""
@@ -195,7 +184,7 @@ class Request:
 
     @property
     def function(self) -> Any:
-        """This is the JIT function, or None for a kernel that is given as a file of IR."""
+        """Returns the JIT function, or None for a kernel that is given as a file of IR."""
         return getattr(self.source, "fn", None)
 
     @property
@@ -266,7 +255,20 @@ class Request:
 def default_options(target: Any) -> dict[str, Any]:
     if triton2.IS_ACTIVE:
         return {"num_warps": 4, "num_stages": 3 if target.arch >= 75 else 2}
-    return dict(vars(triton.compiler.make_backend(target).parse_options({})))
+    return _parsed_options(target, {})
+
+
+def _parsed_options(target: Any, options: dict[str, Any]) -> dict[str, Any]:
+    return dict(vars(triton.compiler.make_backend(target).parse_options(options)))
+
+
+def _request_of(source: Any, target: Any, options: Any, others: dict[str, Any]) -> Request:
+    """Reads the arguments of `triton.compile`."""
+    if triton2.IS_ACTIVE:
+        source, parsed = triton2.source_and_options(source, options, others)
+        return Request(source, current_target(), parsed)
+    target = target or current_target()
+    return Request(source, target, _parsed_options(target, dict(options or {})))
 
 
 @contextlib.contextmanager
@@ -278,17 +280,10 @@ def intercept(handle: Callable[[Request], Any], wanted: Callable[[Any], bool] = 
     before = triton.compiler.compile
 
     def compile_instead(src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
-        if wanted(src if hasattr(src, "arg_names") else getattr(src, "fn", None)):
-            if triton2.IS_ACTIVE:
-                source, parsed = triton2.source_and_options(src, options, others)
-                request = Request(source, current_target(), parsed)
-            else:
-                chosen = target or current_target()
-                request = Request(
-                    src, chosen, dict(vars(triton.compiler.make_backend(chosen).parse_options(dict(options or {}))))
-                )
-            if (kernel := handle(request)) is not None:
-                return kernel
+        function = src if hasattr(src, "arg_names") else getattr(src, "fn", None)  # before 2.3 it comes bare
+        kernel = handle(_request_of(src, target, options, others)) if wanted(function) else None
+        if kernel is not None:
+            return kernel
         given = {name: value for name, value in (("target", target), ("options", options)) if value is not None}
         return before(src, **given, **others)
 

@@ -1,7 +1,4 @@
-"""Implements a Triton driver for a device that is not there.
-
-Defines what a script gets in place of a compiled kernel.
-"""
+"""Gives Triton a driver for a device that is not there, and the script a stand-in for each compiled kernel."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -18,11 +15,21 @@ from shmemdoctor.source.sites import user_frame
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _DRIVER_HOMES = (("_obj",), ("_active", "_default"))
+_FIXED_ANSWERS: dict[str, object] = {
+    "is_active": True,
+    "get_current_device": 0,
+    "get_current_stream": 0,
+    "get_device_interface": torch.cuda,
+    "set_current_device": None,
+    "clear_cache": None,
+    "fill_1d_tma_descriptor": None,  # 3.2 and 3.3 have these two
+    "fill_2d_tma_descriptor": None,
+}
 
 
 def install_driver(patches: Monkeypatches, device: Device) -> None:
     config = triton.runtime.driver
-    driver = _Driver(device)
+    driver = _VirtualDriver(device)
     # Reading the driver would look for the real one. It moved in 3.0, and became a property in 3.4.
     homes = next((names for names in _DRIVER_HOMES if names[0] in vars(config)), ("active", "default"))
     for name in homes:
@@ -38,14 +45,11 @@ def _run_once(fn: Callable[[], object], *_: Any, quantiles: Any = None, return_m
     return [1.0] if return_mode == "all" else 1.0
 
 
-class _Driver:
+class _VirtualDriver:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.utils = self
-        answers: dict[str, Any] = {"get_current_device": 0, "get_current_stream": 0}
-        answers |= {"set_current_device": None, "clear_cache": None}
-        answers |= {"get_device_interface": torch.cuda, "get_benchmarker": _run_once, "is_active": True}
-        answers |= dict.fromkeys(("fill_1d_tma_descriptor", "fill_2d_tma_descriptor"))  # 3.2 and 3.3
+        answers = {**_FIXED_ANSWERS, "get_benchmarker": _run_once}
         vars(self).update({name: lambda *_, _answer=answer: _answer for name, answer in answers.items()})
 
     def get_current_target(self, *_: Any) -> Any:
@@ -92,12 +96,13 @@ class KernelHost(Protocol):
 
 
 class StandIn:
-    """It compiles only if the script asks for something that needs the compiler."""
+    """Takes the place of a compiled kernel. It compiles only if the script asks for what needs the compiler."""
 
     function = module = packed_metadata = None
 
     def __init__(self, compilation: TritonCompilation, host: KernelHost) -> None:
-        self.compilation, self.request, self.hash, self._host = compilation, compilation.request, compilation.key, host
+        self.compilation, self._host = compilation, host
+        self.request, self.hash = compilation.request, compilation.key
         self.name, self.src = self.request.name, self.request.source
         self.metadata = _Metadata(self, host)
 

@@ -5,6 +5,7 @@ import linecache
 from typing import Any
 
 from shmemdoctor.analysis.verdicts import fits
+from shmemdoctor.languages.common import report_use_of_winner
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
@@ -12,7 +13,7 @@ from shmemdoctor.languages.triton.compilation import TritonCompilation, artifact
 from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.driver import StandIn
 from shmemdoctor.languages.triton.launch import TritonLaunch
-from shmemdoctor.languages.triton.launcher_shims import Call, padded
+from shmemdoctor.languages.triton.launcher_shims import Call, padded, variable_names
 from shmemdoctor.languages.triton.own_tuning import OwnTuning
 from shmemdoctor.model import Depth, Footprint
 from shmemdoctor.source.sites import user_frame
@@ -33,11 +34,9 @@ class TritonHost:
         with self._sink.blame() if self._sink else contextlib.nullcontext():
             return StandIn(TritonCompilation.of(request, self._options), self)
 
-    def by_handle(self, bound: BoundConfig, arguments: tuple[Any, ...] = ()) -> TritonLaunch:
-        return TritonLaunch(InterceptedCall(None, [bound], arguments=arguments), self._options)
-
     def fits(self, bound: BoundConfig) -> bool:
-        if (key := bound.kernel.hash) not in self._fits:
+        key = bound.kernel.hash
+        if key not in self._fits:
             self._fits[key] = fits(self._sink.footprint(bound.kernel.compilation, "allocation"), self._options.device)
         return self._fits[key]
 
@@ -48,18 +47,21 @@ class TritonHost:
         frame = user_frame()
         if frame and linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("assert "):
             return  # its other way ends the program
-        message = f"the program branches on which config of {kernel} is the fastest, and only one way was followed"
-        self._sink.gap("decided-by-timing", message, self.here(), "check it with one config at a time")
+        use = f"branches on which config of {kernel} is the fastest, and only one way was followed"
+        report_use_of_winner(self._sink, self._options.sites, use)
 
     def launched(self, intercepted: InterceptedCall) -> None:
         launch = TritonLaunch(intercepted, self._options)
         if intercepted.is_alternative and not intercepted.warmup:
             self._sink.loaded(launch)
-        else:
-            self._pass_on(launch)
+            return
+        self._sink.launched(launch, warmup=intercepted.warmup)
+        with self._sink.blame():
+            self._own_tuning.follow(launch)
 
     def footprint(self, kernel: StandIn, depth: Depth) -> Footprint:
-        if (footprint := self._sink.footprint(kernel.compilation, depth)).problem:
+        footprint = self._sink.footprint(kernel.compilation, depth)
+        if footprint.problem:
             raise RuntimeError(f"{kernel.name} does not compile: {footprint.problem.message}")
         return footprint
 
@@ -72,22 +74,16 @@ class TritonHost:
         return self._artifacts[kernel.hash]
 
     def load(self, kernel: StandIn) -> None:
-        self._sink.loaded(self.by_handle(BoundConfig(kernel)))
+        self._sink.loaded(TritonLaunch(InterceptedCall(None, [BoundConfig(kernel)]), self._options))
 
     def launch(self, kernel: StandIn, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         if self.is_launching:
             return
         function, call = kernel.request.function, None
         if function is not None:
-            names = function.arg_names
-            if len(arguments) < len(names):  # before 3.3 the constexprs are left out
-                names = [name for index, name in enumerate(names) if index not in function.constexprs]
+            names = variable_names(function) if len(arguments) < len(function.arg_names) else function.arg_names
             given = dict(zip(names, arguments, strict=False))
             # What was compiled in counts, whatever the host passes in a constexpr's place.
             call = Call(function, (), {**given, **kernel.request.constants, "grid": grid})
-        self._pass_on(self.by_handle(BoundConfig(kernel, call=call, grid=padded(grid)), arguments))
-
-    def _pass_on(self, launch: TritonLaunch) -> None:
-        self._sink.launched(launch, warmup=launch.intercepted.warmup)
-        with self._sink.blame():
-            self._own_tuning.follow(launch)
+        bound = BoundConfig(kernel, call=call, grid=padded(grid))
+        self.launched(InterceptedCall(None, [bound], arguments=arguments))

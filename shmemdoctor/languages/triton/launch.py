@@ -1,11 +1,7 @@
-"""Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives.
-
-Decides which values of a Triton launch may be turned, and how far.
-"""
+"""Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +11,15 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
+from shmemdoctor.languages.common import (
+    MIN_TILE,
+    halvings,
+    listed_values,
+    named_tile_knob,
+    outline_of,
+    signature_of,
+    stages_knob,
+)
 from shmemdoctor.languages.interface import (
     CapturedLaunch,
     CaptureOptions,
@@ -30,7 +35,14 @@ from shmemdoctor.languages.triton.compilation import HealCompilation, TritonComp
 from shmemdoctor.languages.triton.compiler_shims import target_of
 from shmemdoctor.languages.triton.identity import identity_of, plain
 from shmemdoctor.languages.triton.interpreter import Experiment
-from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend, dispatch_of, grid_of
+from shmemdoctor.languages.triton.launcher_shims import (
+    Call,
+    bound_arguments,
+    constexpr_names,
+    descend,
+    dispatch_of,
+    grid_of,
+)
 from shmemdoctor.languages.triton.roles import Roles, roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
@@ -41,8 +53,11 @@ from shmemdoctor.store.fixes import DIGEST_LENGTH
 from shmemdoctor.store.paths import module_of
 from shmemdoctor.tensors.arguments import tensors_of
 
-MIN_TILE = 16  # the least that tl.dot takes on every Triton
 _WARPS = (1, 2, 4, 8)
+_REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
+_OTHER_WINNER = Cause(
+    "other-winner", "its setting is taken from a best_config, and is launched if that config is the fastest"
+)
 
 
 def knobs_for(
@@ -53,54 +68,29 @@ def knobs_for(
     Tiles only shrink: those `named` by the user, those `found` in the kernel, and the `autotuned` ones, which stay
     within the range that the author listed. `depths` are the constexprs that give a loop's number of stages.
     """
-    listed = _integer_values(bases)
+    listed = listed_values(bases)
     knobs: dict[str, Knob] = {}
     for name in found:
         if name in listed:
-            knobs[name] = Knob(name, "tile", _halvings(listed[name]), declared=False)
+            knobs[name] = Knob(name, "tile", halvings(listed[name], MIN_TILE), declared=False)
     for name in autotuned:
-        if name in listed and len(listed[name]) > 1:
+        if len(listed.get(name, ())) > 1:
             knobs[name] = Knob(name, "tile", _within(listed[name]), declared=False)
-    for name in named:
-        if name in listed:
-            knobs[name] = Knob(name, "tile", _halvings(listed[name], floor=1 if min(listed[name]) < MIN_TILE else None))
-    for name in ("num_stages", *sorted(depths)):
-        if name in listed:
-            knobs[name] = Knob(name, "stages", tuple(range(1, max(listed[name]) + 1)))
+    knobs |= {name: named_tile_knob(name, listed[name]) for name in named if name in listed}
+    knobs |= {name: stages_knob(name, listed[name]) for name in ("num_stages", *sorted(depths)) if name in listed}
     if "num_warps" in listed:
-        warps = {*_WARPS, *listed["num_warps"], *([16] if max(listed["num_warps"]) >= 8 else [])}
+        warps = {*_WARPS, *listed["num_warps"]}
+        if max(listed["num_warps"]) >= 8:
+            warps.add(16)
         knobs["num_warps"] = Knob("num_warps", "warps", tuple(sorted(warps)), may_grow=True)
     return [knob for knob in knobs.values() if len(knob.values) > 1]
 
 
-def _integer_values(bases: Sequence[Setting]) -> Mapping[str, set[int]]:
-    values: dict[str, set[int]] = {}
-    for base in bases:
-        for name, value in base.items():
-            if type(value) is int and value > 0:
-                values.setdefault(name, set()).add(value)
-    return values
-
-
-def _halvings(listed: set[int], floor: int | None = None) -> tuple[int, ...]:
-    values = set(listed)
-    for value in listed:
-        while value % 2 == 0 and value // 2 >= (floor or MIN_TILE):
-            value //= 2
-            values.add(value)
-    return tuple(sorted(values))
-
-
 def _within(listed: set[int]) -> tuple[int, ...]:
+    """Returns the listed values, with the powers of two between them if they are all powers of two."""
     if any(value & (value - 1) for value in listed):
         return tuple(sorted(listed))
-    return _halvings(listed, floor=min(listed))
-
-
-_REFUSED = Problem("error", "a heuristic or a hook refuses this setting")
-_OTHER_WINNER = Cause(
-    "other-winner", "its setting is taken from a best_config, and is launched if that config is the fastest"
-)
+    return halvings(listed, floor=min(listed))
 
 
 class TritonLaunch(CapturedLaunch):
@@ -125,16 +115,12 @@ class TritonLaunch(CapturedLaunch):
     def outline(self) -> Launch:
         code, sites = self.function.fn.__code__ if self.function else None, self._options.sites
         configs, request = self._shown_configs(self.intercepted.configs), self.configs[0].request
-        return Launch(
-            kernel=self.name,
-            site=sites.here(),
+        return replace(
+            outline_of(self, sites.here(), configs, self._options.device),
             module=module_of(self.function.fn) if self.function else "",
             caller=sites.caller(),
             dtypes=request.dtypes,
-            signature=hashlib.sha256(request.argument_types.encode()).hexdigest()[:8],
-            verdict="incomplete",
-            available=self._options.device.shared_memory,
-            configs=configs,
+            signature=signature_of(request.argument_types),
             causes=(_OTHER_WINNER,) if self.intercepted.is_alternative else (),
             definition=code and sites.show(code.co_filename, code.co_firstlineno),
             grid=self.intercepted.configs[0].grid,
@@ -150,7 +136,8 @@ class TritonLaunch(CapturedLaunch):
         return grid_of(self.changed_call(candidate)) if is_regridded else self.intercepted.configs[candidate.base].grid
 
     def inheritance(self) -> Inheritance | None:
-        if (earlier := self.intercepted.earlier) is None:
+        earlier = self.intercepted.earlier
+        if earlier is None:
             return None
         rivals: list[Rival] = []
         differing: dict[str, None] = {}
@@ -165,9 +152,8 @@ class TritonLaunch(CapturedLaunch):
         is_unchanged = all(one.reused and one.reused.key == one.tried.key for one in rivals)
         if is_unchanged and not any(shape_refusal(one.dispatch, self._options.device) for one in rivals):
             return None
-        return Inheritance(
-            earlier.site, tuple(launcher_shims.key_names(self.intercepted.tuner)), tuple(differing), rivals
-        )
+        key = tuple(launcher_shims.key_names(self.intercepted.tuner))
+        return Inheritance(earlier.site, key, tuple(differing), rivals)
 
     def overflow_error(self, excess: Excess) -> Exception:
         return overflow_error(excess)
@@ -213,9 +199,8 @@ class TritonLaunch(CapturedLaunch):
         return facts_of(self._retiling(candidate), self.call(Candidate(candidate.base)))
 
     def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
-        original = self.call(Candidate(candidate.base)).with_tensors(
-            lambda tensor: tensor
-        )  # a hook changes descriptors
+        # This copies the descriptors, which the candidate's hook changes.
+        original = self.call(Candidate(candidate.base)).with_tensors(lambda tensor: tensor)
         if original.keywords.get("warmup"):
             return TestResult("unknown", "a warm-up has no tensors to run on")
         experiment = Experiment(original, self.changed_call(candidate), self._retiling(candidate))
@@ -235,22 +220,22 @@ class TritonLaunch(CapturedLaunch):
         """The setting gets the names that a config shows, and the values that heuristics derive."""
         call, config = self.intercepted.call, self.intercepted.configs[candidate.base].config
         changed = self.kernel(candidate).request
-        names = [
-            name for name in fix.setting if name in launch.configs[candidate.base].setting or name in fix.changed_from
-        ]
+        shown = {*launch.configs[candidate.base].setting, *fix.changed_from}
         values = {**fix.setting, **{name: value for name, value in changed.constants.items() if type(value) is int}}
-        fix = replace(fix, setting={name: values[name] for name in names})
-        if not (call and self.is_replayable):
-            fix = replace(fix, wiring=edits.wiring(call, config, fix, Retiling(()), ()))
-            return replace(fix, edits=tuple(edits.edits(config, fix, launch, Retiling(()))))
-        retiling = self._retiling(candidate)
-        recipe = edits.recipe(call, config, fix, launch, retiling, self.configs[0].request, changed)
-        wiring = edits.wiring(call, config, fix, retiling, self._grid(candidate))
-        fix = replace(fix, wiring=wiring, recipe=recipe)
+        fix = replace(fix, setting={name: values[name] for name in fix.setting if name in shown})
+        if call and self.is_replayable:
+            retiling = self._retiling(candidate)
+            recipe = edits.recipe(call, config, fix, launch, retiling, self.configs[0].request, changed)
+            wiring = edits.wiring(call, config, fix, retiling, self._grid(candidate))
+            fix = replace(fix, wiring=wiring, recipe=recipe)
+        else:
+            retiling = Retiling(())
+            fix = replace(fix, wiring=edits.wiring(call, config, fix, retiling, ()))
         return replace(fix, edits=tuple(edits.edits(config, fix, launch, retiling)))
 
     def effects(self) -> Effects | None:
-        if (call := self.intercepted.configs[0].call) is None:
+        call = self.intercepted.configs[0].call
+        if call is None:
             given = {str(number): value for number, value in enumerate(self.intercepted.arguments)}
             return Effects(self.name, given, given.keys(), (), follows_addresses=True) if given else None
         code, roles = call.layer.fn.__code__, roles_of(call.layer)
@@ -259,13 +244,15 @@ class TritonLaunch(CapturedLaunch):
 
     def interpreter(self) -> Callable[[Sequence[Any], float], None]:
         own = self.intercepted
-        if (first := own.configs[0].call) is None:
+        first = own.configs[0].call
+        if first is None:
             return super().interpreter()
         winner = own.winners.possible[0] if own.winners else None  # the script may lay out results by its tiles
 
         def interpret(storages: Sequence[Any], seconds: float) -> None:
             is_other = winner is not None and winner is not own.configs[0].config and self.is_replayable
-            interpreter.interpret(descend(own.call, winner, {}) if own.call and is_other else first, storages, seconds)
+            call = descend(own.call, winner, {}) if own.call and is_other else first
+            interpreter.interpret(call, storages, seconds)
 
         return interpret
 
@@ -301,9 +288,8 @@ class TritonLaunch(CapturedLaunch):
             return self.configs[candidate.base]
         if self.is_replayable:
             return self._bind(candidate)
-        return TritonCompilation.of(
-            self.configs[candidate.base].request.with_options(dict(candidate.changes)), self._options
-        )
+        request = self.configs[candidate.base].request.with_options(dict(candidate.changes))
+        return TritonCompilation.of(request, self._options)
 
     def _is_pruned(self, candidate: Candidate) -> bool:
         """Tells whether the author's own `early_config_prune` rules this tile out."""
@@ -345,16 +331,16 @@ class TritonLaunch(CapturedLaunch):
 
     def integer_constexprs(self, names: set[str]) -> list[str]:
         """Returns those of `names` that are integer constexprs, in the kernel's order."""
-        if self.function is None:
-            return []
         constants = self.configs[0].request.constants
-        declared = (self.function.arg_names[index] for index in self.function.constexprs)
-        return [name for name in declared if name in names and type(constants.get(name)) is int]
+        return [name for name in self._constexprs if name in names and type(constants.get(name)) is int]
+
+    @property
+    def _constexprs(self) -> list[str]:
+        return constexpr_names(self.function) if self.function else []
 
     def _shared_constants(self) -> Setting:
         first, *others = (kernel.request.constants for kernel in self.configs)
-        declared = [self.function.arg_names[index] for index in self.function.constexprs] if self.function else []
-        shown = {name: plain(first[name]) for name in declared if name in first}
+        shown = {name: plain(first[name]) for name in self._constexprs if name in first}
         return {name: value for name, value in shown.items() if all(plain(o.get(name)) == value for o in others)}
 
 
@@ -371,7 +357,7 @@ def _setting(bound: BoundConfig, names: Sequence[str]) -> Setting:
 
 
 def _fp32_inputs(call: Call | None, roles: Roles) -> list[tuple[str, ...]]:
-    """The large ones come first, since small tensors of statistics and scales stay fp32 in 16-bit models."""
+    """Returns the large fp32 tensors, and then all, since small statistics and scales stay fp32 in 16-bit models."""
     tensors = {name: tensor for name, value in (call.named if call else {}).items() for tensor in tensors_of([value])}
     inputs = {name: tensor for name, tensor in tensors.items() if name not in roles.written} or tensors
     largest = max((tensor.numel() for tensor in inputs.values()), default=0)

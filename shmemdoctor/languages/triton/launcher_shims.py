@@ -1,10 +1,6 @@
-"""Describes a kernel as the user calls it: heuristics and an autotuner, in any order, around a JIT function.
+"""Reaches into Triton's launcher and autotuner, whose private parts differ between releases.
 
-Wraps a JIT function's launcher, and copies the function without its cache of compiled kernels.
-
-Reaches into the autotuner's private parts.
-
-Reads what Triton's launcher would ask of the driver.
+A kernel, as the user calls it, is layers: heuristics and an autotuner, in any order, around a JIT function.
 """
 
 import copy
@@ -29,6 +25,7 @@ from shmemdoctor.tensors.arguments import map_tensors
 
 _ALL_AXES = slice(3)
 _NEVER = 1 << 30  # the position of an option or a keyword-only parameter
+_CHECKS_THREADS = Version(triton.__version__).release >= (3, 4)
 
 
 @dataclass(frozen=True)
@@ -66,6 +63,17 @@ def positional_names(function: Any) -> list[str]:
     return list(function.arg_names[: inspect.unwrap(function.fn).__code__.co_argcount])
 
 
+def constexpr_names(function: Any) -> list[str]:
+    """Returns the parameters that a JIT function declares as constexprs, in its own order."""
+    return [function.arg_names[index] for index in function.constexprs]
+
+
+def variable_names(function: Any) -> list[str]:
+    """Returns the other parameters. Before 3.3, a compiled kernel is launched with only these."""
+    constexprs = constexpr_names(function)
+    return [name for name in function.arg_names if name not in constexprs]
+
+
 def position_of(name: str, function: Any) -> int:
     names = positional_names(function)
     return names.index(name) if name in names else _NEVER
@@ -77,9 +85,10 @@ def starred_name(function: Any) -> str | None:
 
 
 def config_keywords(config: Any) -> dict[str, Any]:
+    """Returns a config's constexprs and options. Before 3.0, it cannot list them itself."""
     if hasattr(config, "all_kwargs"):
         return dict(config.all_kwargs())
-    options = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")  # before 3.0
+    options = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
     return {**config.kwargs, **{name: getattr(config, name) for name in options if hasattr(config, name)}}
 
 
@@ -133,6 +142,7 @@ class OtherLaunchError(Exception):
 
 
 def descend(call: Call, config: Any, changes: Mapping[str, Any], *, runs_hook: bool = True) -> Call:
+    """Returns the call that reaches the JIT function if `config` wins and `changes` are made."""
     route = Route(call.layer, config, changes)
     return Call(route.function, *route.follow(call.arguments, call.keywords, runs_hook=runs_hook))
 
@@ -164,8 +174,8 @@ def padded(grid: Any) -> tuple[int, ...]:
 
 def bound_arguments(call: Call) -> dict[str, Any]:
     named = call.named
-    parameters = (getattr(call.layer, "signature", None) or inspect.signature(call.layer.fn)).parameters  # not in 2.1
-    return {name: named.get(name, parameter.default) for name, parameter in parameters.items()}
+    signature = getattr(call.layer, "signature", None) or inspect.signature(call.layer.fn)  # 2.1 keeps none
+    return {name: named.get(name, parameter.default) for name, parameter in signature.parameters.items()}
 
 
 def private_copy(function: Any) -> Any:
@@ -173,22 +183,20 @@ def private_copy(function: Any) -> Any:
     twin = copy.copy(function)
     vars(twin).pop("run", None)
     twin.pre_run_hooks = []
-    _forget_kernels(twin)
+    # The old cache is kept alive, since a kernel unloads itself when it is freed, and a fork must not do that.
+    if hasattr(twin, "device_caches"):  # from 3.3
+        twin.old_caches = twin.device_caches
+        twin.device_caches = defaultdict(twin.create_binder)
+    else:
+        twin.old_caches = twin.cache
+        twin.cache, twin.binder = defaultdict(dict), None
+    if hasattr(twin, "_make_launcher"):  # 2.1
+        twin.run = twin._make_launcher()
     return twin
 
 
-def _forget_kernels(function: Any) -> None:
-    """The old cache is kept alive, since a kernel unloads itself when it is freed, and a fork must not do that."""
-    if hasattr(function, "device_caches"):  # from 3.3
-        function.old_caches, function.device_caches = function.device_caches, defaultdict(function.create_binder)
-    else:
-        function.old_caches, function.cache, function.binder = function.cache, defaultdict(dict), None
-    if hasattr(function, "_make_launcher"):
-        function.run = function._make_launcher()
-
-
 def wrap_run(patches: Monkeypatches, wrapper: Callable[..., Any]) -> None:
-    """Every launch goes to `wrapper(run, function, ...)`."""
+    """Sends every launch to `wrapper(run, function, ...)`."""
 
     def make_wrapped(make: Any, function: Any) -> Any:
         launcher = make(function)
@@ -214,7 +222,7 @@ def changed_config(base: Any, change: dict[str, Any]) -> Any:
 def early_prune(
     tuner: Autotuner, configs: list[Any], positional: dict[str, Any], keywords: dict[str, Any]
 ) -> list[Any]:
-    """The author's function is given the keywords only from 3.0."""
+    """Calls the author's `early_config_prune`, which is given the keywords only from 3.0."""
     takes_keywords = hasattr(triton.Config, "all_kwargs")
     return list(tuner.early_config_prune(configs, positional, **(keywords if takes_keywords else {})))
 
@@ -230,7 +238,7 @@ def key_values(tuner: Autotuner, named: dict[str, Any]) -> list[Any]:
 
 
 def tuning_key(tuner: Autotuner, named: dict[str, Any]) -> str:
-    """Launches with equal keys are served by one cached winner."""
+    """Returns a text that is equal for the launches that one cached winner serves."""
     values = key_values(tuner, named)
     dtypes = [named[name].dtype for name in tuner.arg_names if hasattr(named.get(name), "dtype")]
     return repr([id(tuner), [id(value) if hasattr(value, "data_ptr") else value for value in values], dtypes])
@@ -244,15 +252,13 @@ def reset_if_new(tuner: Autotuner, arguments: tuple[Any, ...], named: dict[str, 
     seen = vars(tuner).setdefault("shmemdoctor_keys", set())
     if key not in tuner.cache and key not in seen:
         seen.add(key)
-        tuner.pre_hook(arguments if hasattr(tuner, "key_idx") else named, reset_only=True)
+        given = arguments if hasattr(tuner, "key_idx") else named  # by name from 3.2
+        tuner.pre_hook(given, reset_only=True)
 
 
 def resets(tuner: Autotuner) -> bool:
     has_hook = any(getattr(tuner, name, None) for name in ("reset_to_zero", "reset_idx", "user_defined_pre_hook"))
     return has_hook and len(tuner.configs) > 1
-
-
-_CHECKS_THREADS = Version(triton.__version__).release >= (3, 4)
 
 
 def dispatch_of(options: Mapping[str, Any], grid: tuple[int, ...]) -> Dispatch:
@@ -262,6 +268,8 @@ def dispatch_of(options: Mapping[str, Any], grid: tuple[int, ...]) -> Dispatch:
 
 
 def _has_allocator() -> bool:
-    """It came with 3.3, and later became a context variable, which a new thread does not inherit."""
+    """The allocator of scratch memory came with 3.3, and later became a context variable, which threads lack."""
     allocator: Any = getattr(sys.modules.get("triton.runtime._allocation"), "_allocator", None)
-    return type(allocator.get() if hasattr(allocator, "get") else allocator).__name__ != "NullAllocator"
+    if hasattr(allocator, "get"):
+        allocator = allocator.get()
+    return type(allocator).__name__ != "NullAllocator"

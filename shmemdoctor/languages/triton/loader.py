@@ -1,7 +1,4 @@
-"""Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits.
-
-Loads and launches a compiled kernel through Triton's real driver.
-"""
+"""Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits."""
 
 import copy
 import functools
@@ -22,15 +19,18 @@ from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import target_of
 from shmemdoctor.languages.triton.edits import sizes_of
 from shmemdoctor.languages.triton.launch import TritonLaunch
-from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of, variable_names
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.model import Device, Fix, Observation
 from shmemdoctor.store.fixes import COMPILED
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
+HEALER = Healer(Policy(named={COMPILED}), remembers=False)
+"""This is `run`'s own healer. It heals Inductor's kernels as they load, and others when it is told to."""
+
 
 def aim_driver(patches: Monkeypatches, device: Device) -> None:
-    """Triton generates code for `device`, and refuses a kernel that passes its limit."""
+    """Makes Triton generate code for `device`, and refuse a kernel that passes its limit."""
     driver = triton.runtime.driver.active
     # Fixed even for the card itself: a kernel can ask for the target while a fork compiles it.
     patches.set(driver, "get_current_target", lambda: target_of(device))
@@ -55,14 +55,9 @@ def load_all_from_ptx(patches: Monkeypatches) -> None:
 
 
 def launch_kernel(compiled: Any, call: Call) -> None:
-    function, values = call.layer, list(bound_arguments(call).values())
-    if not hasattr(function, "device_caches"):  # before 3.3 the constexprs are left out
-        values = [value for index, value in enumerate(values) if index not in function.constexprs]
-    compiled[grid_of(call)](*values)
-
-
-HEALER = Healer(Policy(named={COMPILED}), remembers=False)
-"""This is `run`'s own healer. It heals Inductor's kernels as they load, and others when it is told to."""
+    function, values = call.layer, bound_arguments(call)
+    names = values if hasattr(function, "device_caches") else variable_names(function)  # the first from 3.3
+    compiled[grid_of(call)](*(values[name] for name in names))
 
 
 class TritonLoader:
@@ -120,7 +115,10 @@ class TritonLoader:
         if recipe and recipe.sizes and recipe.sizes != sizes_of(launch.call(Candidate(candidate.base))):
             return None
         try:
-            call = launch.changed_call(candidate) if recipe else launch.call(candidate) if replays else bound.call
+            if recipe:
+                call: Call | None = launch.changed_call(candidate)
+            else:
+                call = launch.call(candidate) if replays else bound.call
         except GridError:
             return None
         if call is None:

@@ -33,7 +33,8 @@ class _Contest:
 
     def enter(self, launch: TritonLaunch, timing: Timing) -> None:
         # Launches that are timed together are steps of one piece of work, and no rivals.
-        if timing is not self.last and (numbers := _numbers_of(launch)) not in self.settings:
+        numbers = _numbers_of(launch)
+        if timing is not self.last and numbers not in self.settings:
             self.settings[numbers] = launch.configs[0]
             self.cleared.clear()
         self.last = timing
@@ -79,27 +80,24 @@ class OwnTuning:
         if any(own.key == timed.key for timed in rivals.values()) and not launch.is_replayable:
             return  # it is the very binary that was timed, as any other winner would be
         for tuned, timed in rivals.items():
-            if (doubt := self._doubt(launch, tuned)) and self._fits(timed):
+            doubt = self._doubt(launch, tuned)
+            if doubt and self._fits(timed):
                 self._leave_gap(launch.name, contest, tuned, doubt)
                 return
 
     def _doubt(self, launch: TritonLaunch, tuned: Numbers) -> str | None:
         """Says why the launch is not known to fit in this setting."""
         changes_tiles = any(name not in launch.schedule for name, _ in tuned - _numbers_of(launch))
-        if (
-            changes_tiles and not launch.is_replayable
-        ):  # as by a handle, where only the compiler's options can be turned
+        if changes_tiles and not launch.is_replayable:  # as by a handle, where only the options can be turned
             return "could not be measured here"
         here = launch.compilation(Candidate(0).changed(**dict(tuned)))
-        return "does not fit here" if self._overflows(here) else None
+        if isinstance(here, Problem):
+            return None
+        passed = excess(self._sink.footprint(here, "allocation"), self._options.device)
+        return None if passed is None else "does not fit here"
 
     def _fits(self, compilation: TritonCompilation) -> bool:
         return fits(self._sink.footprint(compilation, "allocation"), self._options.device)
-
-    def _overflows(self, compilation: TritonCompilation | Problem) -> bool:
-        if isinstance(compilation, Problem):
-            return False
-        return excess(self._sink.footprint(compilation, "allocation"), self._options.device) is not None
 
     def _leave_gap(self, kernel: str, contest: _Contest, tuned: Numbers, doubt: str) -> None:
         setting = " ".join(f"{name}={value}" for name, value in sorted(tuned))

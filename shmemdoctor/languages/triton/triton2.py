@@ -1,5 +1,6 @@
 """Supports Triton 2.x, which allocates shared memory inside one C++ call, so its early stop follows the LLVM IR."""
 
+import functools
 import importlib
 import os
 import re
@@ -15,6 +16,7 @@ from shmemdoctor.system.processes import was_killed_from_outside
 
 IS_ACTIVE = not hasattr(triton.compiler, "make_backend")
 _HAS_SOURCES = hasattr(triton.compiler, "ASTSource")  # from 2.3
+_NOT_OPTIONS = ("signature", "constants", "configs", "device")
 _STAGES = {"optimize_ttgir": "ttgir", "translate_triton_gpu_to_llvmir": "llir", "translate_llvmir_to_ptx": "ptx"}
 
 
@@ -33,17 +35,15 @@ class LooseASTSource:
     attrs: Any
 
 
-class _Stop(BaseException):
-    pass
+class _Measured(BaseException):
+    """Ends the compile, which would catch an Exception."""
 
 
 def source_and_options(source: Any, options: Any, others: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if _HAS_SOURCES:
         return source, dict(options or {})
     loose = LooseASTSource(source, others["signature"], others.get("constants", {}), others["configs"][0])
-    return loose, {
-        name: value for name, value in others.items() if name not in ("signature", "constants", "configs", "device")
-    }
+    return loose, {name: value for name, value in others.items() if name not in _NOT_OPTIONS}
 
 
 def compile_with(compile_: Callable[..., Any], source: Any, target: Target, options: dict[str, Any]) -> Any:
@@ -62,28 +62,26 @@ def measure(
     home = importlib.import_module("triton.compiler.backends.cuda" if _HAS_SOURCES else "triton.compiler.compiler")
     found: list[Any] = []
 
-    def keeping(is_last: bool) -> Callable[..., Any]:
-        def keep(original: Any, *arguments: Any) -> Any:
-            found.append(original(*arguments))
-            if is_last:
-                raise _Stop
-            return found[-1]
+    def keep(is_last: bool, original: Any, *arguments: Any) -> Any:
+        found.append(original(*arguments))
+        if is_last:
+            raise _Measured
+        return found[-1]
 
-        return keep
-
-    def announcing(stage: str) -> Callable[..., Any]:
-        return lambda original, *arguments: (on_stage(stage), original(*arguments))[1]
+    def announce(stage: str, original: Any, *arguments: Any) -> Any:
+        on_stage(stage)
+        return original(*arguments)
 
     for name, stage in _STAGES.items():
         if hasattr(home, name):
-            patches.wrap(home, name, announcing(stage))
-    patches.wrap(home, "get_shared_memory_size", keeping(not whole))
-    patches.wrap(home, "compile_ptx_to_cubin", keeping(True))
+            patches.wrap(home, name, functools.partial(announce, stage))
+    patches.wrap(home, "get_shared_memory_size", functools.partial(keep, not whole))
+    patches.wrap(home, "compile_ptx_to_cubin", functools.partial(keep, True))
     patches.set(home, "make_stub", lambda *_, **__: "")
     os.environ["HOME"] = os.environ["TRITON_CACHE_DIR"]  # 2.2 writes every stage below ~/.triton
     try:
         compile_()
-    except _Stop:
+    except _Measured:
         return int(found[0]), found[-1] if whole else None
     except RuntimeError as error:
         # C++ runs ptxas here, and prints 0 for a signal that no shell has turned into a status.
