@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.verdicts import fits, is_undecided, refusal_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
-from shmemdoctor.languages.helion.compilation import HostFunction, HostLaunch, traced
+from shmemdoctor.languages.helion.compilation import HelionVariant, HostFunction, traced
 from shmemdoctor.languages.helion.launch import BaselineLaunch, HelionLaunch, OpenLaunch, TunedLaunch
 from shmemdoctor.languages.interface import CaptureOptions, Inheritance, LaunchSink, Rival
 from shmemdoctor.languages.triton import launcher_shims
@@ -63,7 +63,7 @@ class UntimedSearch:
             witness = next(filter(self._runs, references), references[-1])
         return Contenders([witness], OpenLaunch)
 
-    def inheritance(self, later: list[HostLaunch]) -> Inheritance | None:
+    def inheritance(self, later: list[HelionVariant]) -> Inheritance | None:
         """Returns the listed configs that can have won, unless this call launches them as the tuned one did."""
         pairs = [(one.host.rehearse(self._arguments), one) for one in later]
         if all((old.compilation.key, old.dispatch) == (new.compilation.key, new.dispatch) for old, new in pairs):
@@ -74,7 +74,7 @@ class UntimedSearch:
         later_site = internals.users_line(self._options.sites)
         return Inheritance(self._site, ("Helion's specialization",), (), rivals, later_site)
 
-    def check_reuse(self, call: HostLaunch, arguments: tuple[Any, ...]) -> None:
+    def check_reuse(self, call: HelionVariant, arguments: tuple[Any, ...]) -> None:
         """An open search's winner may fill the GPU, and also serves calls that Triton compiles in another way."""
         if call.compilation.key == call.host.rehearse(self._arguments).compilation.key:
             return
@@ -121,13 +121,13 @@ class UntimedSearch:
             return False
         return fits(footprint, device)
 
-    def _footprint(self, variant: HostLaunch) -> Footprint:
+    def _footprint(self, variant: HelionVariant) -> Footprint:
         """Only a binary shows how many blocks of a cooperative grid run at once."""
         depth: Depth = "binary" if variant.dispatch.is_cooperative else "allocation"
         with self._sink.blame():
             return self._sink.footprint(variant.compilation, depth)
 
-    def _variant(self, config: Any) -> HostLaunch:
+    def _variant(self, config: Any) -> HelionVariant:
         host: HostFunction = self._bound.compile_config(config).hosts[0]
         with self._sink.blame():
             return host.rehearse(self._arguments)
@@ -151,7 +151,7 @@ class HostStandIn:
         """`search` is given if an autotuner chooses the config."""
         self.hosts, self._kind, self._search = candidates, kind, search
         self._options, self._sink = options, sink
-        self._others: dict[object, list[HostLaunch]] = {}
+        self._others: dict[object, list[HelionVariant]] = {}
         functools.update_wrapper(self, candidates[0].function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -163,7 +163,7 @@ class HostStandIn:
             launch = self._kind([host.rehearse(arguments) for host in self.hosts], arguments, self._options)
         self._sink.loaded(launch)
 
-    def _report(self, arguments: tuple[Any, ...], first: HostLaunch) -> None:
+    def _report(self, arguments: tuple[Any, ...], first: HelionVariant) -> None:
         with self._sink.blame():
             key = (first.compilation.key, first.launch.grid, *(tensor.shape for tensor in tensors_of(arguments)))
             is_new = key not in self._others

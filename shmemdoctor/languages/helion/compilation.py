@@ -154,7 +154,7 @@ def _blank(tensor: Any, device: Any) -> Any:
 
 class _HostState(threading.local):
     running: "HostFunction | None" = None
-    report: "Callable[[HostLaunch], None] | None" = None
+    report: "Callable[[HelionVariant], None] | None" = None
 
 
 class _LaunchReached(BaseException):
@@ -165,7 +165,7 @@ _thread = _HostState()
 
 
 @dataclass(frozen=True)
-class HostLaunch:
+class HelionVariant:
     """Describes the launch that one config gives for one call."""
 
     host: "HostFunction"
@@ -191,34 +191,33 @@ class HostFunction:
         return configs.setting_of(self.bound, self.config)
 
     def changed(self, changes: dict[str, int]) -> "HostFunction":
-        return HostFunction(
-            self.bound, configs.changed(self.bound, self.config, changes), self._generate, self._options
-        )
+        config = configs.changed(self.bound, self.config, changes)
+        return HostFunction(self.bound, config, self._generate, self._options)
 
-    def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any], report: Callable[[HostLaunch], None]) -> Any:
+    def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any], report: Callable[[HelionVariant], None]) -> Any:
         with assigned(_thread, running=self, report=report):
             return self.function(*arguments, **keywords)
 
-    def rehearse(self, arguments: tuple[Any, ...]) -> HostLaunch:
+    def rehearse(self, arguments: tuple[Any, ...]) -> HelionVariant:
         """Stops at the launch. The host's own code may write to its arguments, so it is given blank ones."""
 
-        def stop(variant: HostLaunch) -> None:
+        def stop(variant: HelionVariant) -> None:
             raise _LaunchReached(variant)
 
         try:
             with blanks_of(arguments, self.bound.env.device) as blanks:
                 self.run(blanks, keywords={}, report=stop)
         except _LaunchReached as reached:
-            variant: HostLaunch = reached.args[0]
+            variant: HelionVariant = reached.args[0]
             return variant
         raise RuntimeError("the kernel launches nothing with this config")
 
-    def launch_of(self, launch: BoundConfig) -> HostLaunch:
+    def launch_of(self, launch: BoundConfig) -> HelionVariant:
         key = launch.kernel.hash
         if key not in self._compilations:
             request, kernel = launch.kernel.request, self.bound.kernel
             self._compilations[key] = HelionCompilation.of_code(request, self.code, kernel, self._options)
-        return HostLaunch(self, launch, self._compilations[key])
+        return HelionVariant(self, launch, self._compilations[key])
 
 
 def divert(run: Callable[..., Any], function: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -9,7 +9,7 @@ from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.common import outline_of, signature_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
-from shmemdoctor.languages.helion.compilation import HelionCompilation, HostLaunch
+from shmemdoctor.languages.helion.compilation import HelionCompilation, HelionVariant
 from shmemdoctor.languages.helion.tiles import REGISTERED, doubts_about
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, TileFacts
 from shmemdoctor.languages.triton import loader
@@ -35,13 +35,13 @@ class HelionLaunch(CapturedLaunch):
     configs: list[HelionCompilation]
     inherits: Inheritance | None = None
 
-    def __init__(self, variants: Sequence[HostLaunch], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
+    def __init__(self, variants: Sequence[HelionVariant], arguments: tuple[Any, ...], options: CaptureOptions) -> None:
         """The first variant is the one that the script's own tensors were given to."""
         self._variants, self._arguments, self._options = variants, arguments, options
         self._bound, self.configs = variants[0].host.bound, [variant.compilation for variant in variants]
         self.name = self._bound.kernel.name
         self._as_triton = self._triton_launch(variants[0])
-        self._changed: dict[Candidate, HostLaunch | None] = {}
+        self._changed: dict[Candidate, HelionVariant | None] = {}
 
     @functools.cached_property
     def source(self) -> str:  # type: ignore[override]
@@ -143,7 +143,7 @@ class HelionLaunch(CapturedLaunch):
         is_known_to_host = any(self._doubts.get(name) == REGISTERED for name in turned)
         return None if is_known_to_host else compilation.with_tensors_of(real, variant.launch.call)
 
-    def _triton_launch(self, variant: HostLaunch) -> TritonLaunch:
+    def _triton_launch(self, variant: HelionVariant) -> TritonLaunch:
         return TritonLaunch(InterceptedCall(None, [variant.launch]), self._options)
 
     @functools.cached_property
@@ -157,14 +157,14 @@ class HelionLaunch(CapturedLaunch):
     def _written_at(self, base: int) -> str | None:
         return getattr(self._variants[base].host.config, configs.WRITTEN_AT, None)
 
-    def _variant(self, candidate: Candidate) -> HostLaunch | None:
+    def _variant(self, candidate: Candidate) -> HelionVariant | None:
         if not candidate.changes:
             return self._variants[candidate.base]
         if candidate not in self._changed:
             self._changed[candidate] = self._regenerate(candidate)
         return self._changed[candidate]
 
-    def _regenerate(self, candidate: Candidate) -> HostLaunch | None:
+    def _regenerate(self, candidate: Candidate) -> HelionVariant | None:
         base, changes = self._variants[candidate.base].host, dict(candidate.changes)
         try:
             host = base.changed(changes)

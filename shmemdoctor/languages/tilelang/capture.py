@@ -13,7 +13,7 @@ from shmemdoctor.languages.common import report_use_of_winner
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.launch import ConfigKernel, Invocation, TileLangLaunch, with_outputs
+from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, TileLangVariant, with_outputs
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
@@ -74,7 +74,7 @@ class AdapterStandIn:
         listed = [outputs] if isinstance(outputs, int) else outputs or []
         self.result_idx = [int(index) % len(self.params) for index in listed]
         self.compilation = TileLangCompilation(kernel.prim_func, kernel.target, dict(kernel.pass_configs or {}))
-        self._rivals: list[ConfigKernel] = []
+        self._rivals: list[TileLangVariant] = []
         """An autotuner has chosen it from among these."""
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:
@@ -89,13 +89,13 @@ class AdapterStandIn:
         self._rivals = [kernel.adapter.as_rival(config) for config, kernel in made]
         self._sink.loaded(self._launch(None))
 
-    def as_rival(self, config: dict[str, Any]) -> ConfigKernel:
-        return ConfigKernel(
+    def as_rival(self, config: dict[str, Any]) -> TileLangVariant:
+        return TileLangVariant(
             replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, self._build
         )
 
     def _launch(self, invocation: Invocation | None) -> TileLangLaunch:
-        variants = self._rivals or [ConfigKernel(self.compilation, factories.call_of(self._kernel), {}, self._build)]
+        variants = self._rivals or [TileLangVariant(self.compilation, factories.call_of(self._kernel), {}, self._build)]
         return TileLangLaunch(variants, self._options, invocation)
 
     def _real_adapter(self, changes: tuple[tuple[str, int], ...]) -> Any:

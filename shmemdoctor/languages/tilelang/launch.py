@@ -14,15 +14,7 @@ import torch
 
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
-from shmemdoctor.languages.common import (
-    MIN_TILE,
-    halvings,
-    listed_values,
-    named_tile_knob,
-    outline_of,
-    signature_of,
-    stages_knob,
-)
+from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dynamic_part, written_bytes
@@ -69,15 +61,17 @@ def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
 
 def _knobs_for(bases: Sequence[Setting], schedule: dict[str, Kind], named: Collection[str]) -> list[Knob]:
     """A tile takes the values that the author's configs list, and halvings if the user has `named` it."""
-    knobs, values = [], listed_values(bases)
-    for name in (name for name in bases[0] if name in values):
-        listed = values[name]
+    knobs, values = [], common.listed_values(bases)
+    for name in bases[0]:
+        listed = values.get(name)
+        if not listed:
+            continue
         if schedule.get(name) == "stages":
-            knobs.append(stages_knob(name, listed))
+            knobs.append(common.stages_knob(name, listed))
         elif name in schedule:
-            knobs.append(Knob(name, "warps", halvings(listed, _LEAST_THREADS)))
+            knobs.append(Knob(name, "warps", common.halvings(listed, _LEAST_THREADS)))
         elif name in named:
-            knobs.append(named_tile_knob(name, listed))
+            knobs.append(common.named_tile_knob(name, listed))
         else:
             knobs.append(Knob(name, "tile", tuple(sorted(listed))))
     return [knob for knob in knobs if len(knob.values) > 1]
@@ -88,7 +82,7 @@ def _is_constant(nodes: Sequence[ast.expr]) -> bool:
 
 
 @dataclass(frozen=True)
-class ConfigKernel:
+class TileLangVariant:
     """Describes the kernel of one config. One whose factory is not known has no call."""
 
     compilation: TileLangCompilation
@@ -118,7 +112,7 @@ class TileLangLaunch(CapturedLaunch):
     language, overflow_name = "tilelang", "InternalError"
 
     def __init__(
-        self, variants: Sequence[ConfigKernel], options: CaptureOptions, invocation: Invocation | None
+        self, variants: Sequence[TileLangVariant], options: CaptureOptions, invocation: Invocation | None
     ) -> None:
         self._variants, self._options, self._invocation = variants, options, invocation
         self.configs: list[TileLangCompilation] = [variant.compilation for variant in variants]
@@ -141,14 +135,14 @@ class TileLangLaunch(CapturedLaunch):
         code = self._call.code if self._call else internals.written_code(self._function)
         given = self._call.values if self._call else {}
         return replace(
-            outline_of(self, sites.here(), map(Config, settings), self._options.device),
+            common.outline_of(self, sites.here(), map(Config, settings), self._options.device),
             caller=sites.caller(),
             definition=code and sites.show(code.co_filename, code.co_firstlineno),
             module=_module_of(code.co_filename) if code else "",
             autotuned=self._is_tuned,
             constants={name: value for name, value in given.items() if name not in settings[0]},
             dtypes=_dtypes_of(self._function),
-            signature=signature_of(_shapes(self._function)),
+            signature=common.signature_of(_shapes(self._function)),
             version=internals.version(),
         )
 
@@ -175,7 +169,7 @@ class TileLangLaunch(CapturedLaunch):
         call, written = self._variants[config].call, self.configs[config].function
         knobs, found = {*self.space([config]).knobs, *self.schedule, *self._options.tune}, []
         for name, value in call.values.items() if call else ():
-            if name not in knobs and type(value) is int and value % (2 * MIN_TILE) == 0 and value > 0:
+            if name not in knobs and type(value) is int and value % (2 * common.MIN_TILE) == 0 and value > 0:
                 halved = self.compilation(Candidate(config, ((name, value // 2),)))
                 if not isinstance(halved, Problem) and _is_retiled(halved.function, written):
                     found.append(name)
@@ -270,7 +264,7 @@ def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
     )
 
 
-def _config_to_add(variant: ConfigKernel, changes: Mapping[str, int]) -> str:
+def _config_to_add(variant: TileLangVariant, changes: Mapping[str, int]) -> str:
     """An object among a config's values cannot be printed as source, and the fix was measured with it."""
     if len(variant.config) < len(variant.written_config):
         return f"add a copy of the config dict({_keywords(variant.config)}, ...) with {_keywords(changes)}"

@@ -26,27 +26,40 @@ from shmemdoctor.system.monkeypatches import Monkeypatches
 _REMEMBERED_TUNINGS = 512
 
 
-class LaunchListener(Protocol):
-    def launched(self, intercepted: "InterceptedCall") -> None: ...
+@dataclass(frozen=True)
+class BoundConfig:
+    """Describes one config of a launch."""
 
-    def here(self) -> str: ...
+    kernel: StandIn
+    config: Any = None
+    call: Call | None = None
+    """This is the call as it reached the JIT function."""
+    grid: tuple[int, ...] = (1, 1, 1)
 
-    def fits(self, bound: "BoundConfig") -> bool: ...
+    @property
+    def bulk(self) -> int:
+        return bulk_of((*self.config.kwargs.values(), self.config.num_stages))
 
-    def decided_by_timing(self, kernel: str) -> None:
-        """The program does what depends on which of this kernel's configs is the fastest."""
+
+class FirstTuning(NamedTuple):
+    """Describes the first launch with an autotune key."""
+
+    site: str
+    configs: list[BoundConfig]
+    kept_alive: object
+    """The key holds the ids of these objects, which must not pass to others."""
 
 
 class Winners:
     """Holds the configs that can win. They are worked out only on demand, since that waits for the compiler."""
 
-    def __init__(self, configs: "list[BoundConfig]", listener: LaunchListener) -> None:
+    def __init__(self, configs: list[BoundConfig], listener: "LaunchListener") -> None:
         self._configs, self._listener = configs, listener
 
     @functools.cached_property
     def possible(self) -> list[Any]:
         """Returns the configs that fit. The program goes on with the first, which has the largest tiles."""
-        by_bulk = sorted(self._configs, key=_bulk, reverse=True)
+        by_bulk = sorted(self._configs, key=lambda bound: bound.bulk, reverse=True)
         return [bound.config for bound in by_bulk if self._listener.fits(bound)] or [self._configs[0].config]
 
     @functools.cached_property
@@ -74,30 +87,6 @@ class Winners:
         return best
 
 
-def _bulk(bound: "BoundConfig") -> int:
-    return bulk_of((*bound.config.kwargs.values(), bound.config.num_stages))
-
-
-@dataclass(frozen=True)
-class BoundConfig:
-    """Describes one config of a launch."""
-
-    kernel: StandIn
-    config: Any = None
-    call: Call | None = None
-    """This is the call as it reached the JIT function."""
-    grid: tuple[int, ...] = (1, 1, 1)
-
-
-class FirstTuning(NamedTuple):
-    """Describes the first launch with an autotune key."""
-
-    site: str
-    configs: list[BoundConfig]
-    kept_alive: object
-    """The key holds the ids of these objects, which must not pass to others."""
-
-
 @dataclass
 class InterceptedCall:
     call: Call | None
@@ -117,7 +106,20 @@ class InterceptedCall:
     """A kernel that was compiled from a file of IR has these in place of a call."""
 
 
+class LaunchListener(Protocol):
+    def launched(self, intercepted: InterceptedCall) -> None: ...
+
+    def here(self) -> str: ...
+
+    def fits(self, bound: BoundConfig) -> bool: ...
+
+    def decided_by_timing(self, kernel: str) -> None:
+        """The program does what depends on which of this kernel's configs is the fastest."""
+
+
 class _TuningStarts(BaseException):
+    """Interrupts the autotuner at its first benchmark."""
+
     def __init__(self, call: Call, config: Any) -> None:
         self.call, self.config = call, config
 
@@ -163,9 +165,8 @@ class Capture:
         if outer and outer.call and any(call.layer is layer for layer in layers_of(outer.call.layer)):
             yield outer
             return
-        captured = InterceptedCall(
-            call, warmup=bool(call.keywords.get("warmup")), is_alternative=_thread.is_alternative
-        )
+        is_warmup = bool(call.keywords.get("warmup"))
+        captured = InterceptedCall(call, warmup=is_warmup, is_alternative=_thread.is_alternative)
         with assigned(_thread, captured=captured, config=None):
             yield captured
         if captured.configs and not _thread.muted:
@@ -219,13 +220,8 @@ class Capture:
         """Binds every config, and those that an earlier launch with the same key may have chosen."""
         tuner, key = call.layer, launcher_shims.tuning_key(call.layer, call.named)
         self._bind(call, configs[0])
-        situation = (
-            key,
-            captured.configs[0].kernel.hash,
-            len(configs),
-            captured.configs[0].grid,
-            _visible_arguments(call),
-        )
+        first = captured.configs[0]
+        situation = (key, first.kernel.hash, first.grid, len(configs), _visible_arguments(call))
         if known := self._tunings.get(situation):
             captured.configs[1:], captured.winners = known
         else:
@@ -243,7 +239,7 @@ class Capture:
                 self._tunings.popitem(last=False)
         tuner.best_config = captured.winners
         # Again, since the hooks of the other configs may have changed the arguments.
-        kernel = captured.configs[0].kernel if known else self._bind(call, configs[0])
+        kernel = first.kernel if known else self._bind(call, configs[0])
         tuner.nargs = None
         return kernel
 

@@ -287,11 +287,7 @@ def intercept(handle: Callable[[Request], Any], wanted: Callable[[Any], bool] = 
         given = {name: value for name, value in (("target", target), ("options", options)) if value is not None}
         return before(src, **given, **others)
 
-    homes: list[Any] = [triton, triton.compiler, sys.modules["triton.compiler.compiler"]]
-    for home in homes:
-        home.compile = compile_instead
-    try:
+    with Monkeypatches() as patches:
+        for home in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
+            patches.set(home, "compile", compile_instead)
         yield
-    finally:
-        for home in homes:
-            home.compile = before

@@ -11,15 +11,7 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
-from shmemdoctor.languages.common import (
-    MIN_TILE,
-    halvings,
-    listed_values,
-    named_tile_knob,
-    outline_of,
-    signature_of,
-    stages_knob,
-)
+from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import (
     CapturedLaunch,
     CaptureOptions,
@@ -68,16 +60,20 @@ def knobs_for(
     Tiles only shrink: those `named` by the user, those `found` in the kernel, and the `autotuned` ones, which stay
     within the range that the author listed. `depths` are the constexprs that give a loop's number of stages.
     """
-    listed = listed_values(bases)
+    listed = common.listed_values(bases)
     knobs: dict[str, Knob] = {}
     for name in found:
         if name in listed:
-            knobs[name] = Knob(name, "tile", halvings(listed[name], MIN_TILE), declared=False)
+            knobs[name] = Knob(name, "tile", common.halvings(listed[name], common.MIN_TILE), declared=False)
     for name in autotuned:
         if len(listed.get(name, ())) > 1:
             knobs[name] = Knob(name, "tile", _within(listed[name]), declared=False)
-    knobs |= {name: named_tile_knob(name, listed[name]) for name in named if name in listed}
-    knobs |= {name: stages_knob(name, listed[name]) for name in ("num_stages", *sorted(depths)) if name in listed}
+    for name in named:
+        if name in listed:
+            knobs[name] = common.named_tile_knob(name, listed[name])
+    for name in ("num_stages", *sorted(depths)):
+        if name in listed:
+            knobs[name] = common.stages_knob(name, listed[name])
     if "num_warps" in listed:
         warps = {*_WARPS, *listed["num_warps"]}
         if max(listed["num_warps"]) >= 8:
@@ -90,7 +86,7 @@ def _within(listed: set[int]) -> tuple[int, ...]:
     """Returns the listed values, with the powers of two between them if they are all powers of two."""
     if any(value & (value - 1) for value in listed):
         return tuple(sorted(listed))
-    return halvings(listed, floor=min(listed))
+    return common.halvings(listed, floor=min(listed))
 
 
 class TritonLaunch(CapturedLaunch):
@@ -116,11 +112,11 @@ class TritonLaunch(CapturedLaunch):
         code, sites = self.function.fn.__code__ if self.function else None, self._options.sites
         configs, request = self._shown_configs(self.intercepted.configs), self.configs[0].request
         return replace(
-            outline_of(self, sites.here(), configs, self._options.device),
+            common.outline_of(self, sites.here(), configs, self._options.device),
             module=module_of(self.function.fn) if self.function else "",
             caller=sites.caller(),
             dtypes=request.dtypes,
-            signature=signature_of(request.argument_types),
+            signature=common.signature_of(request.argument_types),
             causes=(_OTHER_WINNER,) if self.intercepted.is_alternative else (),
             definition=code and sites.show(code.co_filename, code.co_firstlineno),
             grid=self.intercepted.configs[0].grid,
