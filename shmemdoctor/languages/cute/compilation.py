@@ -10,25 +10,22 @@ import inspect
 import io
 import math
 import re
-import subprocess
-import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from shmemdoctor.errors import UnsupportedSystemError, without_colours
+from shmemdoctor.errors import without_colours
 from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.cute import internals
 from shmemdoctor.languages.interface import Compilation, Goal, LaunchSink
-from shmemdoctor.model import Depth, Device, Dispatch, Footprint, Problem, Resource, Setting
+from shmemdoctor.model import Device, Dispatch, Footprint, Problem, Resource, Setting
 from shmemdoctor.model.footprint import SharedMode
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.store.paths import module_of
-from shmemdoctor.system.cuobjdump import tools
+from shmemdoctor.system import cuobjdump
 from shmemdoctor.system.digests import digest
 
-_RESERVED = 1024  # from sm_90 on, a binary counts what the driver reserves, which no block's limit includes
 _BINARY = re.compile(r'@kernels_binary\("([^"]*)"')
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 # A launch fills in a cudaLaunchConfig_t, whose field 2 is dynamicSmemBytes, and then names its kernel.
@@ -72,32 +69,17 @@ class BuiltKernel(Compilation):
         )
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
-        pattern = rf"Function {re.escape(self.symbol)}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
-        found = re.search(pattern, self._usage(scratch))
-        if not found:
+        usage = next((one for one in cuobjdump.usage_of(self.binary, scratch) if one.name == self.symbol), None)
+        if usage is None:
             return Footprint(problem=Problem("fault", "cuobjdump could not read the kernel's static shared memory"))
-        registers, stack, static = map(int, found.groups())
-        if self.device.capability >= (9, 0) and static >= _RESERVED:
-            static -= _RESERVED
-        depth: Depth = "binary" if goal == "binary" else "allocation"
         return Footprint(
-            self.dynamic + static,
+            self.dynamic + usage.static_shared(self.device.capability[0]),
             threads=self.threads,
-            measured=depth,
-            registers=registers,
-            spills=stack,
+            measured="binary" if goal == "binary" else "allocation",
+            registers=usage.registers,
+            spills=usage.stack,
             shared_mode=self.shared_mode,
         )
-
-    def _usage(self, scratch: str) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".fatbin", dir=scratch) as file:
-            file.write(self.binary)
-            file.flush()
-            try:
-                command = [tools("cuobjdump")[0], "-res-usage", file.name]
-                return subprocess.run(command, capture_output=True, text=True).stdout
-            except (OSError, UnsupportedSystemError):
-                return ""
 
 
 @dataclass

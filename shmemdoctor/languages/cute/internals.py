@@ -41,7 +41,8 @@ def find(name: str) -> Any:
 
 
 def has(name: str) -> bool:
-    return (hook := find(name)) is not None and _HOOKS[name] <= inspect.signature(hook).parameters.keys()
+    hook = find(name)
+    return hook is not None and _HOOKS[name] <= inspect.signature(hook).parameters.keys()
 
 
 def moved_hook() -> str | None:
