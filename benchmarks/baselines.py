@@ -9,14 +9,15 @@ import sys
 import tempfile
 
 from shmemdoctor.devices import find_device
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Channel, Plan, Program, Task
 
 
 def capture(task: Task) -> None:
     from shmemdoctor.checking.progress import Progress
-    from shmemdoctor.checking.session import Effort, run_tasks
+    from shmemdoctor.checking.session import run_tasks
 
-    (run,) = run_tasks([task], Effort("capture"), Progress())
+    (run,) = run_tasks([task], Options(only_captures=True), Progress())
     assert run.launches and not run.gaps, run.gaps
 
 
@@ -39,7 +40,7 @@ def stock(task: Task, folder: str) -> None:
         def examine(self, index, launch):
             compiled.extend(config.request.compile().metadata.shared for config in launch.configs)
 
-    plan = Plan((task,), folder, folder, 1, 3600, "capture")
+    plan = Plan((task,), folder, folder, 1, 3600, Options(only_captures=True, timeout=3600))
     context = Context(plan, task, Channel(folder, 0), Sites("/"), load_all())
     context.scope.pid = os.getpid()
     round_ = Round(folder, {}, is_last=True)

@@ -14,12 +14,13 @@ from packaging.requirements import Requirement
 
 from shmemdoctor.checking import machine
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import Detection, detect, torch_build
 from shmemdoctor.languages import SELF_TEST
 from shmemdoctor.model import Device
-from shmemdoctor.protocol import Allowances, Program, Task
+from shmemdoctor.options import Options
+from shmemdoctor.protocol import Program, Task
 from shmemdoctor.store.cache import cache_folder
 
 
@@ -86,7 +87,7 @@ def _ability(name: str, test: Callable[[], str]) -> Ability:
 
 def _self_test(device: Device, host: Device | None) -> str:
     task = Task("self-test", Program("script", str(SELF_TEST)), device, host=host)
-    (run,) = run_tasks([task], Effort(timeout=120, allowances=Allowances(has_sandbox=False)), Progress())
+    (run,) = run_tasks([task], Options(timeout=120, sandbox=False), Progress())
     if run.verdict != "fits":
         problems = [launch.problem.message for launch in run.launches if launch.problem]
         raise RuntimeError([*problems, *(gap.message for gap in run.gaps), run.verdict][0])
@@ -95,7 +96,7 @@ def _self_test(device: Device, host: Device | None) -> str:
 
 def _sandbox_test() -> str:
     task = Task("self-test", Program("command", "true"), find_device("a100"))
-    (run,) = run_tasks([task], Effort("capture", timeout=120), Progress())
+    (run,) = run_tasks([task], Options(only_captures=True, timeout=120), Progress())
     has_wall = run.sandbox and run.sandbox.protection == "full"
     return f"writes are redirected, {'with' if has_wall else 'without'} Landlock as a wall"
 
@@ -123,7 +124,9 @@ def _triton_wanted() -> Requirement | None:
 def _build_name(build: dict[str, Any]) -> str | None:
     if not build:
         return None
-    return f"ROCm {build['hip']}" if build.get("hip") else f"CUDA {build['cuda']}" if build.get("cuda") else "CPU only"
+    if build.get("hip"):
+        return f"ROCm {build['hip']}"
+    return f"CUDA {build['cuda']}" if build.get("cuda") else "CPU only"
 
 
 def _without_home(text: str) -> str:

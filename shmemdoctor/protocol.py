@@ -7,15 +7,15 @@ its own descriptors, and what was written survives a crash.
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from shmemdoctor.model import Choice, Device, Launch, Notice, Paste, Protection, Setting, SuiteItem, Veto
+from shmemdoctor.model import Device, Launch, Notice, Paste, Protection, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
+from shmemdoctor.options import Options, decode_options, encode_options
 
-DEFAULT_TIMEOUT = 600.0
-Thoroughness = Literal["capture", "quick", "default", "confirm"]
+DEFAULT_TIMEOUT = Options.timeout
 Ending = Literal["ended", "abandoned", "timeout", "quiet", "interrupted"]
 
 
@@ -50,78 +50,88 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Task:
-    """Describes one program on one device."""
+class Rerun:
+    """Says what differs when a program is run again, to confirm a fix. In a first run nothing does."""
 
-    subject: str
-    program: Program
-    device: Device
-    tune: tuple[str, ...] = ()
-    fixes: str | None = None
-    """This is a file of fixes to apply."""
-    healed: tuple[str, ...] = ()
-    """That file has these kernels healed, so a launch of theirs that has a heal fits."""
-    always_healed: tuple[str, ...] = ()
-    """These are healed even where the program catches the error."""
-    retiles: bool = False
-    """Says whether an executed launch goes on with its recommended edit, and not its heal."""
-    trials: tuple[Trial, ...] = ()
-    """If there are any, nothing else is examined."""
-    host: Device | None = None
-    """This is the local GPU that executes it."""
-    tolerance: tuple[float, ...] = ()
-    """A case that is executed may differ from its reference by these, relative and absolute."""
-    headroom: int = 0
-    """A recommended setting should leave this many bytes free."""
-    spread: Spread = Spread()
     vetoes: tuple[Veto, ...] = ()
-    roomier: tuple[Device, ...] = ()
-    """A launch for which nothing fits is also measured for these devices."""
-    gpus: int | None = None
-    """The virtual machine has this many. By default it has one for each of a launcher's local processes."""
+    """The first runs have ruled out these knobs."""
     pastes: tuple[Paste, ...] = ()
     """The program is compiled as if these were written into it."""
-    prefer: Choice | None = None
-    """This setting is recommended. By default that is the fastest if it is clearly faster, or else the closest."""
-    diagnoses: bool = True
-    """Says whether a failure gets its memory map, causes and fixes. If not, it also ends the run's compiling."""
-    finds_fastest: bool = True
-    finds_heal: bool = True
-    uses_torch_compile: bool = False
-    """If this is known beforehand, the runs share one import of it."""
+    trials: tuple[Trial, ...] = ()
+    """Only these settings are examined, if there are any."""
     overlay: str | None = None
     """This folder holds patched files under their whole paths. The program runs those in place of its own."""
 
 
 @dataclass(frozen=True)
+class Task:
+    """Describes one program on one device. What holds for all the tasks of a command is in `Options`."""
+
+    subject: str
+    program: Program
+    device: Device
+    tune: tuple[str, ...] = ()
+    """A case's manifest says that these constexprs are safe to make smaller."""
+    host: Device | None = None
+    """This local GPU executes the program."""
+    tolerance: tuple[float, ...] = ()
+    """A case that is executed may differ from its reference by these, relative and absolute."""
+    spread: Spread = Spread()
+    roomier: tuple[Device, ...] = ()
+    """A launch for which nothing fits is also measured for these devices."""
+    diagnoses: bool = True
+    """Says whether a failure gets its memory map, causes and fixes. If not, it also ends the run's compiling."""
+    uses_torch_compile: bool = False
+    """If this is known beforehand, the runs share one import of it."""
+    rerun: Rerun = Rerun()
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject} on {self.device.name}"
+
+
+@dataclass(frozen=True)
 class Allowances:
-    """Holds what the user lets a checked program do for real."""
+    """Holds what the user lets a checked program do for real, which is all that the sandbox knows of the options."""
 
     paths: tuple[str, ...] = ()
     """Changes at and below these are real. They have no links."""
     network: bool = False
     has_sandbox: bool = True
 
+    @classmethod
+    def of(cls, options: Options) -> "Allowances":
+        return cls(options.allow_write, options.allow_network, options.sandbox)
+
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds all that one probe is given."""
+
     tasks: tuple[Task, ...]
     folder: str
     """The folder is private to this probe, and is removed after it."""
     cache: str
     jobs: int
+    """This machine can compile so many kernels at once, within what the options ask."""
     timeout: float
-    thoroughness: Thoroughness = "default"
-    map_all: bool = False
-    """Says whether launches that fit get a memory map too."""
-    until_quiet: float | None = None
-    """A program is stopped when it has launched nothing new for so many seconds."""
-    allowances: Allowances = Allowances()
+    """The compiles take their time limit from this."""
+    options: Options = field(default_factory=Options)
 
     @property
     def stop_file(self) -> Path:
         """The runner makes this file to stop the programs. What they have launched is still measured."""
         return Path(self.folder, "stop")
+
+    def write(self) -> None:
+        data = {**encode(self), "options": encode_options(self.options)}
+        Path(self.folder, "plan.json").write_text(json.dumps(data))
+
+    @classmethod
+    def read(cls, folder: str) -> "Plan":
+        data = json.loads(Path(folder, "plan.json").read_text())
+        options = decode_options(data.pop("options"))
+        return replace(decode(cls, data), options=options)
 
 
 @dataclass(frozen=True)

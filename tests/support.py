@@ -16,9 +16,10 @@ import pytest
 
 from shmemdoctor.checking import packages
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.known_cases.registry import find_case, load_cases
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Program, Task
 
 ROOT = Path(__file__).parent.parent
@@ -101,21 +102,18 @@ def line_of(path, text):
 class Batch(Progress):
     """Checks many small scripts in one probe, since importing torch takes longer than most of them."""
 
-    def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, gpus=None, heals=False, **effort):
+    def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, gpus=None, heals=False, **options):
         self.output = dict.fromkeys(bodies, "")
         self.paths = {name: write_script(folder, body, f"{name}_script.py") for name, body in bodies.items()}
+        devices, tune = devices or {}, tune or {}
         tasks = [
-            Task(
-                name,
-                Program("script", str(path)),
-                find_device((devices or {}).get(name, device)),
-                (tune or {}).get(name, ()),
-                gpus=gpus,
-                finds_heal=heals,
-            )
+            Task(name, Program("script", str(path)), find_device(devices.get(name, device)), tune.get(name, ()))
             for name, path in self.paths.items()
         ]
-        self.runs = {run.subject: run for run in run_tasks(tasks, Effort(**effort), self)}
+        depth = options.pop("thoroughness", "default")
+        options |= {"quick": depth == "quick", "confirm": depth == "confirm", "only_captures": depth == "capture"}
+        runs = run_tasks(tasks, Options(gpus=gpus, finds_heal=heals, **options), self)
+        self.runs = {run.subject: run for run in runs}
 
     def printed(self, run, text):
         self.output[run.partition(" on ")[0]] += text

@@ -28,9 +28,9 @@ LAYERS = [
     {"languages"},
     {"healing", "made_up"},
     {"analysis", "ptx", "source", "tensors", "protocol"},
-    {"store"},
+    {"store", "options"},
     {"system", "model"},
-    {"errors", "_version"},
+    {"errors", "flags", "_version"},
 ]
 # Any Python may load these by their paths, even one that lacks this package.
 STANDALONE = {f"system.{name}" for name in ("startup.sitecustomize", "gpu_tool", "outlets", "overlay", "shortcut")}

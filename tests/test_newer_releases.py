@@ -7,7 +7,7 @@ from support import Batch, cli, write_script
 
 from shmemdoctor.checking import measurement
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort
+from shmemdoctor.options import Options
 
 LAUNCH = "copied(torch.ones(8, device='cuda'))"
 # An autotuner that takes its first config by a way of its own, so that no hook sees the others.
@@ -44,5 +44,5 @@ def test_hooks_that_work_pass_and_are_tested_once(tmp_path, monkeypatch):
     monkeypatch.setattr(measurement, "NEWEST_TESTED", {"Triton": (2, 0), "torch": (2, 0)})
     run = Batch(tmp_path, {"plain": LAUNCH}, thoroughness="quick")["plain"]
     for _ in range(2):
-        assert measurement.with_hooks_tested([run], Effort(), Progress()) == [run]
+        assert measurement.with_hooks_tested([run], Options(), Progress()) == [run]
     assert sum("a self-test runs once" in note for note in notes) == 1

@@ -14,9 +14,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import detect
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Program, Task
 
 FOLDER = Path(__file__).parent
@@ -63,7 +64,7 @@ def summary(values):
 def replay(name, table, options):
     pairs = list(tasks_of(table, options.starts, detect().gpus[0] if options.execute else None))
     found = []
-    for (start, task), run in zip(pairs, run_tasks([task for _, task in pairs], Effort(), Progress()), strict=True):
+    for (start, task), run in zip(pairs, run_tasks([task for _, task in pairs], Options(), Progress()), strict=True):
         launch = run.launches[-1]
         if launch.fix:
             found.append(ratios(table["rows"], start, launch))
@@ -79,16 +80,16 @@ def replay(name, table, options):
 def cost(name, table, options):
     """Times a cold search with and without `fastest`. A check that searches nothing is taken off both."""
 
-    def seconds(task, thoroughness, **changes):
+    def seconds(task, **options):
         with tempfile.TemporaryDirectory() as os.environ["SHMEMDOCTOR_CACHE_DIR"]:
             began = time.perf_counter()
-            run_tasks([replace(task, **changes)], Effort(thoroughness), Progress())
+            run_tasks([task], Options(**options), Progress())
             return time.perf_counter() - began
 
     found = []
     for _, task in tasks_of(table, options.starts, None):
-        bare = seconds(task, "quick")
-        found.append((seconds(task, "default", finds_fastest=False) - bare, seconds(task, "default") - bare))
+        bare = seconds(task, quick=True)
+        found.append((seconds(task, finds_fastest=False) - bare, seconds(task) - bare))
     times = ", ".join(f"{before:.1f} s to {after:.1f} s" for before, after in found)
     print(f"{name}: the search goes from {times}", flush=True)
     return [after / before for before, after in found]

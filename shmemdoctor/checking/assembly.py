@@ -18,6 +18,7 @@ from shmemdoctor.analysis.verdicts import NO_BINARY, run_verdict
 from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run, Sandbox, SuiteItem
 from shmemdoctor.model.launch import WITHOUT_TRITON
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import (
     Collected,
     Contained,
@@ -28,7 +29,6 @@ from shmemdoctor.protocol import (
     LaunchInTest,
     SuiteEvent,
     Task,
-    Thoroughness,
 )
 
 _MOST_LISTED = 100
@@ -103,8 +103,8 @@ _INTERRUPTED = Problem("fault", "the check was interrupted before it was measure
 
 
 class Assembly:
-    def __init__(self, task: Task, thoroughness: Thoroughness, until_quiet: float | None = None) -> None:
-        self._task, self._thoroughness, self._until_quiet = task, thoroughness, until_quiet
+    def __init__(self, task: Task, options: Options) -> None:
+        self._task, self._options = task, options
         self._finished = False
         self.ending: Ending | None = None
         self.kernels: set[str] = set()
@@ -181,7 +181,7 @@ class Assembly:
             launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
         gaps += self._suite.gaps(gaps, self._found)
         constexprs = {name for launch in launches for name in (*launch.constants, *launch.configs[0].setting)}
-        for name in self._task.tune if launches else ():
+        for name in (*self._options.tune, *self._task.tune) if launches else ():
             if name not in constexprs:
                 message = f"no launched kernel has a constexpr named {name} to tune{suggestion(name, constexprs)}"
                 warnings.append(Notice("unknown-knob", message))
@@ -212,7 +212,7 @@ class Assembly:
             verdict=run_verdict(launches, gaps),
             executed=executed,
             executed_on=self._task.host.name if executed and self._task.host else None,
-            exhaustive=self._thoroughness in ("default", "confirm"),
+            exhaustive=self._options.is_exhaustive,
             gaps=merged_notices(gaps),
             warnings=merged_notices(warnings),
             launches=self._suite.in_order(launches)
@@ -220,7 +220,7 @@ class Assembly:
             else with_next_failures(launches),
             tests=self._suite.items(),
             compilations=self._compilations,
-            stopped_when_quiet=self._until_quiet if self.ending == "quiet" else None,
+            stopped_when_quiet=self._options.until_quiet if self.ending == "quiet" else None,
             sandbox=sandbox_of(self._contained),
         )
 

@@ -1,9 +1,8 @@
 """Turns tasks into a report, with each Triton in turn.
 
-Tests the hooks in a Triton or torch that is newer than any that was tested, since one can fail silently.
+A Triton or torch that is newer than any that was tested also gets a self-test, since a hook can fail silently there.
 """
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from shmemdoctor._version import __version__
 from shmemdoctor.analysis.merging import version_changes
 from shmemdoctor.analysis.ranking import with_one_answer_for_each_kind
 from shmemdoctor.analysis.verdicts import run_verdict
-from shmemdoctor.checking.packages import Toolchain, specifier_of
+from shmemdoctor.checking.packages import Toolchain
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.reruns import (
     portable_settings,
@@ -25,13 +24,14 @@ from shmemdoctor.checking.reruns import (
     without_unconfirmed,
     without_vetoed,
 )
-from shmemdoctor.checking.session import Effort, Interrupted, run_tasks
+from shmemdoctor.checking.session import Interrupted, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import torch_build
-from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Device, Notice, Portable, Report, Run
-from shmemdoctor.protocol import Allowances, Program, Task, Thoroughness
+from shmemdoctor.options import Options
+from shmemdoctor.protocol import Program, Task
 from shmemdoctor.store.cache import FootprintCache, cache_folder
+from shmemdoctor.system.digests import digest
 
 NEWEST_TESTED = {"Triton": (3, 9), "torch": (2, 14)}
 _SCRIPT = Path(__file__).parents[1] / "languages" / "triton" / "hook_test.py"
@@ -44,14 +44,15 @@ class _Passed:
     versions: str
 
 
-def with_hooks_tested(runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
+def with_hooks_tested(runs: Sequence[Run], options: Options, progress: Progress) -> list[Run]:
     """The runs come from one probe. Each gets a gap if the test fails."""
     measured = next((run for run in runs if run.launches and run.triton), None)
     if measured is None:
         return list(runs)
     versions = {"Triton": str(measured.triton), "torch": str(torch_build().get("__version__", "0"))}
     untested = [name for name, version in versions.items() if Version(version).release[:2] > NEWEST_TESTED[name]]
-    if not untested or not (fault := _fault(versions, untested, measured.device, effort, progress)):
+    fault = _fault(versions, untested, measured.device, options, progress) if untested else ""
+    if not fault:
         return list(runs)
     names = " and ".join(f"{name} {versions[name]}" for name in untested)
     tested = " and ".join("{} {}.{}".format(name, *NEWEST_TESTED[name]) for name in untested)
@@ -60,14 +61,14 @@ def with_hooks_tested(runs: Sequence[Run], effort: Effort, progress: Progress) -
     return [replace(run, gaps=(*run.gaps, gap), verdict=run_verdict(run.launches, [gap])) for run in runs]
 
 
-def _fault(versions: dict[str, str], untested: list[str], device: Device, effort: Effort, progress: Progress) -> str:
+def _fault(versions: dict[str, str], untested: list[str], device: Device, options: Options, progress: Progress) -> str:
     cache, passed = FootprintCache(str(cache_folder()), str(cache_folder())), _Passed(repr(versions))
-    key = hashlib.sha256(repr((__version__, passed, effort.paths, device.is_amd)).encode()).hexdigest()
+    key = digest(repr((__version__, passed, options.paths, device.is_amd)))
     if cache.get(key, _Passed):
         return ""
     progress.note(f"note: this {' and '.join(untested)} is newer than any that was tested, so a self-test runs once")
     compiles = "torch" in untested
-    run = _self_test(find_device("mi300x" if device.is_amd else "a100"), effort, compiles=compiles)
+    run = _self_test(find_device("mi300x" if device.is_amd else "a100"), options, compiles=compiles)
     if run.triton != versions["Triton"]:
         return "it belongs to another environment. Install shmemdoctor in that one"
     fault = next(_surprises(run, compiles=compiles), "")
@@ -76,11 +77,12 @@ def _fault(versions: dict[str, str], untested: list[str], device: Device, effort
     return fault
 
 
-def _self_test(device: Device, effort: Effort, *, compiles: bool) -> Run:
+def _self_test(device: Device, options: Options, *, compiles: bool) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         script = shutil.copy(_SCRIPT, folder)  # inside the package, it would not count as a user's code
         program = Program("script", script, ("compile",) if compiles else ())
-        own = Effort("quick", effort.jobs, paths=effort.paths, allowances=effort.allowances)
+        own = Options(quick=True, jobs=options.jobs, paths=options.paths, sandbox=options.sandbox)
+        own = replace(own, allow_write=options.allow_write, allow_network=options.allow_network)
         (run,) = run_tasks([Task("self-test", program, device, diagnoses=False)], own, Progress())
     return run
 
@@ -101,33 +103,19 @@ def _surprises(run: Run, *, compiles: bool) -> Iterator[str]:
         yield "the kernels of torch.compile are not seen"
 
 
-def effort_for(
-    thoroughness: Thoroughness,
-    jobs: int | None,
-    timeout: float,
-    triton: Sequence[str],
-    allowances: Allowances,
-    until_quiet: float | None = None,
-) -> Effort:
-    """Wrong usage is refused before anything is detected, downloaded or said."""
-    for name in triton:
-        specifier_of(name)
-    if jobs is not None and jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, not {jobs}")
-    for flag, seconds in (("--timeout", timeout), ("--until-quiet", until_quiet)):
-        if seconds is not None and not 0 < seconds < float("inf"):
-            raise UsageError(f"{flag} must be a positive number of seconds, not {seconds:g}")
-    return Effort(thoroughness, jobs, timeout, until_quiet=until_quiet, allowances=allowances)
-
-
 def measure(
-    tasks: Sequence[Task], effort: Effort, toolchains: Sequence[Toolchain], progress: Progress, *, portable: bool = True
+    tasks: Sequence[Task],
+    options: Options,
+    toolchains: Sequence[Toolchain],
+    progress: Progress,
+    *,
+    portable: bool = True,
 ) -> Report:
     """With `portable`, a program that fails is run again, to confirm one setting for all of its devices."""
     runs: list[Run] = []
     settings: list[Portable] = []
     for toolchain in toolchains:
-        own = replace(effort, paths=(*toolchain.paths, *effort.paths))
+        own = options.with_paths(toolchain.paths)
         runnable = list(tasks) if toolchain.can_execute else [replace(task, host=None) for task in tasks]
         if runnable != list(tasks):
             progress.note(
@@ -142,12 +130,12 @@ def measure(
             found = with_hooks_tested(found, own, progress)
             for subject in dict.fromkeys(task.subject for task in tasks) if portable else ():
                 its_tasks = [task for task in runnable if task.subject == subject]
-                settings += portable_settings(
-                    its_tasks, [run for run in found if run.subject == subject], own, progress
-                )
+                its_runs = [run for run in found if run.subject == subject]
+                settings += portable_settings(its_tasks, its_runs, own, progress)
         except KeyboardInterrupt as interrupt:
             so_far = found or (interrupt.report.runs if isinstance(interrupt, Interrupted) else ())
-            if not (runs := [*runs, *without_unconfirmed(without_vetoed(so_far))]):
+            runs += without_unconfirmed(without_vetoed(so_far))
+            if not runs:
                 raise
             raise Interrupted(Report(tuple(runs), portable=tuple(settings))) from None
         runs += found

@@ -26,17 +26,3 @@ class Progress:
 
     def note(self, text: str) -> None:
         """The user should know this, but it is no part of the report."""
-
-
-class Quiet(Progress):
-    """Follows a second run of a script, which has already said what it has to say."""
-
-    def __init__(self, outer: Progress, purpose: str) -> None:
-        self._outer, self._purpose = outer, purpose
-
-    def planned(self, runs: int) -> None:
-        self._outer.planned(runs)
-        self._outer.working(self._purpose)
-
-    def finished(self) -> None:
-        self._outer.finished()

@@ -1,15 +1,14 @@
-"""Confirms the fixes for kernels of `torch.compile`, by compiling the program again with their options.
+"""Confirms fixes by running the program again. Every such run goes through `run_again`, and `Rerun` says what differs.
 
-Writes a patch, once the patched program has been checked on every device.
-
-Finds one setting for all devices. Libraries branch on the GPU, so each confirms it in a run of its own.
-
-Makes a knob that is ruled out at one launch count as ruled out at every launch of that kernel, on every device.
+- vetoes: a knob that is ruled out at one launch counts as ruled out at every launch of that kernel, on every device.
+- pastes: the fixes for kernels of `torch.compile` are options, which only compiling the program again can confirm.
+- trials: libraries branch on the GPU, so each device confirms the one setting for all devices in a run of its own.
+- overlay: a patch is written once the patched program has been checked on every device.
 """
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -17,28 +16,66 @@ from typing import Literal
 from shmemdoctor.analysis.merging import distinct, merged, needs_change
 from shmemdoctor.analysis.ranking import with_recommendation
 from shmemdoctor.checking.packages import Toolchain
-from shmemdoctor.checking.progress import Progress, Quiet
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.progress import Progress
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
+from shmemdoctor.options import Options
 from shmemdoctor.patching.dispatch import passed_by
 from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
-from shmemdoctor.protocol import Task, Trial
+from shmemdoctor.protocol import Rerun, Task, Trial
 from shmemdoctor.store.files import write_bytes
+from shmemdoctor.system import debug
 
-_MAX_TRIES = 4
-_Call = tuple[Literal["kernel_options", "options"], str]
+_PASTE_TRIES, _PORTABLE_TRIES = 4, 3
 _CUTS_SHORT = ("torch-compile", "script-died", "timeout", "tool-fault")
+_Call = tuple[Literal["kernel_options", "options"], str]
+"""The keyword that takes options, and the site of the call."""
+_Place = tuple[str, str, int]
+"""A kernel, a site, and how many launches of that kernel came from there before."""
 
 
-def with_pastes_confirmed(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
-    trials = [_Trial(task, run) for task, run in zip(tasks, runs, strict=True)]
-    for _ in range(_MAX_TRIES if effort.thoroughness in ("default", "confirm") else 0):
-        if not (asked := [trial for trial in trials if trial.task.diagnoses and trial.has_news()]):
+def run_again(
+    purpose: str, tasks: Sequence[Task], reruns: Mapping[int, Rerun], options: Options, progress: Progress
+) -> dict[int, Run]:
+    """Runs the tasks with these indices once more. That is always on the virtual GPU, since only figures are wanted."""
+    if not reruns:
+        return {}
+    again = [replace(tasks[index], host=None, rerun=rerun) for index, rerun in reruns.items()]
+    debug.log("start", f"a rerun, to check {purpose}")
+    runs = run_tasks(again, options, _Quiet(progress, purpose))
+    return dict(zip(reruns, runs, strict=True))
+
+
+class _Quiet(Progress):
+    """Follows a second run of a script, which has already said what it has to say."""
+
+    def __init__(self, outer: Progress, purpose: str) -> None:
+        self._outer, self._purpose = outer, purpose
+
+    def planned(self, runs: int) -> None:
+        self._outer.planned(runs)
+        self._outer.working(self._purpose)
+
+    def finished(self) -> None:
+        self._outer.finished()
+
+
+def with_pastes_confirmed(
+    tasks: Sequence[Task], runs: Sequence[Run], options: Options, progress: Progress
+) -> list[Run]:
+    searches = [_PasteSearch(run) for run in runs]
+    options = replace(options, finds_heal=False)
+    for _ in range(_PASTE_TRIES if options.is_exhaustive else 0):
+        reruns = {
+            index: Rerun(pastes=search.pastes())
+            for index, search in enumerate(searches)
+            if tasks[index].diagnoses and search.has_news()
+        }
+        if not reruns:
             break
-        again = [replace(trial.task, pastes=trial.pastes(), host=None, finds_heal=False) for trial in asked]
-        for trial, run in zip(asked, run_tasks(again, effort, Quiet(progress, "the script with its fix")), strict=True):
-            trial.last = run
-    return [trial.conclusion() for trial in trials]
+        for index, run in run_again("the script with its fix", tasks, reruns, options, progress).items():
+            searches[index].last = run
+    return [search.conclusion() for search in searches]
 
 
 def without_unconfirmed(runs: Sequence[Run]) -> list[Run]:
@@ -47,11 +84,11 @@ def without_unconfirmed(runs: Sequence[Run]) -> list[Run]:
     ]
 
 
-class _Trial:
+class _PasteSearch:
     """Holds the options that are being tried for one run. One call gets one set, whatever kernels it makes."""
 
-    def __init__(self, task: Task, run: Run) -> None:
-        self.task, self._first, self.last = task, run, run
+    def __init__(self, run: Run) -> None:
+        self._first = self.last = run
         self._chosen: dict[_Call, Setting] = {}
         self._tried: dict[_Call, list[Setting]] = {}
         self._aims: dict[_Call, tuple[str, int | None]] = {}
@@ -106,10 +143,12 @@ class _Trial:
     def _obstacle(self, related: Sequence[Launch], *, is_needed: bool) -> str | None:
         """An option of Inductor may leave no kernel at all, where flex attention must still be seen."""
         known = {gap.message for gap in self._first.gaps}
-        if gap := next((one for one in self.last.gaps if one.code in _CUTS_SHORT and one.message not in known), None):
-            return gap.message
-        if failing := next((launch for launch in related if launch.verdict != "fits"), None):
-            return f"{failing.kernel} does not fit"
+        for gap in self.last.gaps:
+            if gap.code in _CUTS_SHORT and gap.message not in known:
+                return gap.message
+        for launch in related:
+            if launch.verdict != "fits":
+                return f"{launch.kernel} does not fit"
         return "flex attention was not reached" if is_needed and not related else None
 
 
@@ -141,14 +180,15 @@ def _withdrawn(launch: Launch, reason: str) -> Launch:
 def _edit_text(paste: Paste, *, has_own: bool) -> str:
     if paste.keyword == "kernel_options":
         return f"pass {paste}"
-    return f"compile this function with {paste}{', in place of its mode or options' * has_own}"
+    text = f"compile this function with {paste}"
+    return f"{text}, in place of its mode or options" if has_own else text
 
 
 def write_patch(
     path: Path,
     tasks: Sequence[Task],
     runs: Sequence[Run],
-    effort: Effort,
+    options: Options,
     toolchains: Sequence[Toolchain],
     progress: Progress,
 ) -> Patch:
@@ -158,12 +198,13 @@ def write_patch(
     roots = Counter(root_of(file.path, working) for draft in drafts for file in draft.edits)
     root = working if working in roots else max(roots, key=roots.__getitem__, default=working)
     elsewhere = f"it lies outside {root}, and a patch is applied in one folder: apply this one, and write another"
-    objections = [elsewhere * any(root_of(file.path, working) != root for file in one.edits) for one in drafts]
+    objections = [elsewhere if any(root_of(file.path, working) != root for file in one.edits) else "" for one in drafts]
     while True:
         left += [draft.refused(reason) for draft, reason in zip(drafts, objections, strict=True) if reason]
-        if not (drafts := [draft for draft, reason in zip(drafts, objections, strict=True) if not reason]):
+        drafts = [draft for draft, reason in zip(drafts, objections, strict=True) if not reason]
+        if not drafts:
             return Patch(str(path), "", (), tuple(left))
-        patched = _runs_with(drafts, tasks, effort, toolchains, Quiet(progress, "the patched code"))
+        patched = _runs_with(drafts, tasks, options, toolchains, progress)
         objections = _objections(drafts, list(zip(runs, patched, strict=True)))
         if not any(objections):
             break
@@ -174,15 +215,23 @@ def write_patch(
 
 
 def _runs_with(
-    drafts: Sequence[Draft], tasks: Sequence[Task], effort: Effort, toolchains: Sequence[Toolchain], progress: Progress
+    drafts: Sequence[Draft],
+    tasks: Sequence[Task],
+    options: Options,
+    toolchains: Sequence[Toolchain],
+    progress: Progress,
 ) -> list[Run]:
     with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as overlay:
         for file, data in edited_files(drafts).items():
-            (copy := Path(f"{overlay}{file.path}")).parent.mkdir(parents=True, exist_ok=True)
+            copy = Path(f"{overlay}{file.path}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
-        again = [replace(task, overlay=overlay, host=None, finds_fastest=False, finds_heal=False) for task in tasks]
-        efforts = (replace(effort, paths=(*toolchain.paths, *effort.paths)) for toolchain in toolchains)
-        return [run for own in efforts for run in run_tasks(again, own, progress)]
+        reruns = dict.fromkeys(range(len(tasks)), Rerun(overlay=overlay))
+        options = replace(options, finds_fastest=False, finds_heal=False)
+        runs: list[Run] = []
+        for toolchain in toolchains:
+            runs += run_again("the patched code", tasks, reruns, options.with_paths(toolchain.paths), progress).values()
+        return runs
 
 
 def _objections(drafts: Sequence[Draft], pairs: Sequence[tuple[Run, Run]]) -> list[str]:
@@ -220,17 +269,16 @@ def _is_as_fixed(launch: Launch, patched: Launch) -> bool:
     return passed_by(launch.fix).items() <= has.items() and (patched.grid == wiring.grid or not is_regridded)
 
 
-def with_vetoes_shared(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Run]:
+def with_vetoes_shared(tasks: Sequence[Task], runs: Sequence[Run], options: Options, progress: Progress) -> list[Run]:
     """Launches are examined side by side, so a run whose fix turns such a knob is made again, knowing of it."""
-    runs, vetoes = list(runs), vetoes_in(runs)
-    again = [n for n, run in enumerate(runs) if not tasks[n].host and _withdrawn_vetoes(run, vetoes) != run]
-    if again:
-        informed = [replace(tasks[n], vetoes=(*tasks[n].vetoes, *vetoes)) for n in again]
-        for number, run in zip(
-            again, run_tasks(informed, effort, Quiet(progress, "fixes that no launch rules out")), strict=True
-        ):
-            runs[number] = run
-    return without_vetoed(runs, vetoes)
+    vetoes = vetoes_in(runs)
+    reruns = {
+        index: Rerun(vetoes=vetoes)
+        for index, run in enumerate(runs)
+        if not tasks[index].host and _withdrawn_vetoes(run, vetoes) != run
+    }
+    informed = run_again("fixes that no launch rules out", tasks, reruns, options, progress)
+    return without_vetoed([informed.get(index, run) for index, run in enumerate(runs)], vetoes)
 
 
 def without_vetoed(runs: Sequence[Run], others: Sequence[Veto] = ()) -> list[Run]:
@@ -271,36 +319,32 @@ def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
     return with_recommendation(launch, launch.recommended)
 
 
-_PORTABILITY_MAX_TRIES = 3
-_Place = tuple[str, str, int]
-
-
-def portable_settings(tasks: Sequence[Task], runs: Sequence[Run], effort: Effort, progress: Progress) -> list[Portable]:
-    """This is for one program, and `runs` are those of `tasks`."""
+def portable_settings(
+    tasks: Sequence[Task], runs: Sequence[Run], options: Options, progress: Progress
+) -> list[Portable]:
+    """Finds for each launch of one program a setting that fits all its devices. `runs` are those of `tasks`."""
     launches = [dict(_by_place(run)) for run in runs]
-    hosts = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
-    options = {
-        place: _options([launches[i][place] for i in indices]) for place, indices in hosts.items() if len(indices) > 1
+    makers = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
+    candidates = {
+        place: _candidates([launches[i][place] for i in indices]) for place, indices in makers.items() if indices[1:]
     }
-    options = {place: settings for place, settings in options.items() if settings}
     subject = runs[0].subject, runs[0].triton
-    found = {place: Portable(*subject, *place[:2], None, {}, number=place[2]) for place in options}
-    for attempt in range(_PORTABILITY_MAX_TRIES):
+    found = {
+        place: Portable(*subject, *place[:2], None, {}, number=place[2]) for place in candidates if candidates[place]
+    }
+    for attempt in range(_PORTABLE_TRIES):
         trials = {
-            place: own[attempt] for place, own in options.items() if attempt < len(own) and not found[place].setting
+            place: own[attempt] for place, own in candidates.items() if attempt < len(own) and not found[place].setting
         }
-        asked = {index: task for index, task in enumerate(tasks) if any(index in hosts[place] for place in trials)}
-        if not asked:
-            break
-        wanted = {index: tuple(_trials(launches[index], trials)) for index in asked}
-        answers = run_tasks(
-            [replace(task, trials=wanted[index], host=None, vetoes=vetoes_in(runs)) for index, task in asked.items()],
-            effort,
-            Quiet(progress, "one setting for all devices"),
-        )
-        confirmed = {index: dict(_by_place(run)) for index, run in zip(asked, answers, strict=True)}
+        reruns = {
+            index: Rerun(vetoes=vetoes_in(runs), trials=tuple(_trials(own, trials)))
+            for index, own in enumerate(launches)
+            if own.keys() & trials.keys()
+        }
+        answers = run_again("one setting for all devices", tasks, reruns, options, progress)
+        confirmed = {index: dict(_by_place(run)) for index, run in answers.items()}
         for place, setting in trials.items():
-            tried = {runs[i].device.name: confirmed[i].get(place) for i in hosts[place]}
+            tried = {runs[i].device.name: confirmed[i].get(place) for i in makers[place]}
             fixes = {name: launch.closest for name, launch in tried.items() if launch and launch.closest}
             if len(fixes) == len(tried):
                 shared = {name: fix.shared for name, fix in fixes.items()}
@@ -326,10 +370,10 @@ def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
         seen[launch.kernel, launch.site] += 1
 
 
-def _options(launches: Sequence[Launch]) -> list[Setting]:
+def _candidates(launches: Sequence[Launch]) -> list[Setting]:
     """Returns the recommendations, that of the tightest device first, and last the smallest setting."""
     tightest = sorted(launches, key=lambda launch: (launch.available, launch.fix.shared if launch.fix else 0))
     fixes = [*[launch.fix for launch in tightest if launch.fix][:1], *(launch.closest for launch in tightest)]
     recommended = distinct([fix.setting for fix in fixes if fix])
     smallest = [launch.smallest.setting for launch in tightest if launch.smallest]
-    return list(distinct([*recommended[: _PORTABILITY_MAX_TRIES - 1], *smallest]))
+    return list(distinct([*recommended[: _PORTABLE_TRIES - 1], *smallest]))

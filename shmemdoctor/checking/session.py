@@ -1,7 +1,6 @@
 """Runs tasks in one probe process."""
 
 import contextlib
-import json
 import math
 import os
 import signal
@@ -9,7 +8,6 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -20,29 +18,18 @@ from shmemdoctor.checking.assembly import Assembly
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
 from shmemdoctor.model import Report, Run
-from shmemdoctor.model.codec import encode
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Allowances, Channel, Inbox, Plan, Task, Thoroughness
+from shmemdoctor.options import Options
+from shmemdoctor.protocol import Allowances, Channel, Inbox, Plan, Task
 from shmemdoctor.sandbox.policy import switches_for
 from shmemdoctor.sandbox.scratch import scratch_folder
 from shmemdoctor.store.cache import cache_folder
+from shmemdoctor.system import debug
 from shmemdoctor.system.starting import python_calling
 from shmemdoctor.system.startup.sitecustomize import ROUND, RUN
 
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", ROUND, RUN)
 _SECONDS_TO_FINISH = 8  # after Ctrl-C, for the program to clean up, and for the launches that are being measured
 _MADE_UP = "note: with no GPU, the numbers that the program prints below are made up"
-
-
-@dataclass(frozen=True)
-class Effort:
-    thoroughness: Thoroughness = "default"
-    jobs: int | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    map_all: bool = False
-    paths: tuple[str, ...] = ()
-    """These folders are put first on the probe's path."""
-    until_quiet: float | None = None
-    allowances: Allowances = field(default_factory=Allowances)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -53,16 +40,55 @@ class Interrupted(KeyboardInterrupt):
         self.report = report
 
 
-def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
+class Workspace:
+    """The scratch folder of a probe or a worker, with the debug log that the processes below it write there."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._log = Path(folder, "debug.log")
+        self._relayed = 0
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {debug.FILE: str(self._log)} if debug.channels() else {}
+
+    def relay_log(self) -> None:
+        """Copies the log's new lines to standard error."""
+        with contextlib.suppress(OSError), self._log.open("rb") as file:
+            file.seek(self._relayed)
+            lines, end, _ = file.read().rpartition(b"\n")
+            self._relayed += os.write(2, lines + end)
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Workspace]:
+    with scratch_folder() as folder:
+        space = Workspace(folder)
+        try:
+            yield space
+        finally:
+            if debug.channels():
+                space.relay_log()
+                _keep(Path(folder))
+
+
+def _keep(folder: Path) -> None:
+    """Under another name, a scratch folder is not removed now, nor taken for a stale one later."""
+    with contextlib.suppress(OSError):
+        kept = folder.rename(folder.with_name(f"kept-{folder.name}"))
+        os.write(2, b"shmemdoctor debug: the scratch folder is kept in " + os.fsencode(kept) + b"\n")
+
+
+def run_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> list[Run]:
     machine.require_linux()
     progress.planned(len(tasks))
-    with scratch_folder() as folder:
-        limits = str(cache_folder()), machine.usable_jobs(effort.jobs), effort.timeout
-        plan = Plan(
-            tuple(tasks), folder, *limits, effort.thoroughness, effort.map_all, effort.until_quiet, effort.allowances
-        )
-        listener, log, is_interrupted = _Listener(plan, progress), Path(folder, "log"), False
-        with _probe(plan, log, effort.paths) as probe:
+    is_interrupted = False
+    with workspace() as space:
+        jobs = machine.usable_jobs(options.jobs)
+        plan = Plan(tuple(tasks), space.folder, str(cache_folder()), jobs, options.timeout, options)
+        listener = _Listener(plan, space, progress)
+        log = Path(space.folder, "log")
+        with _probe(plan, log, space.variables) as probe:
             try:
                 listener.follow(probe)
             except KeyboardInterrupt:
@@ -84,9 +110,10 @@ def run_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list
 
 
 class _Listener:
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: Plan, space: Workspace, progress: Progress) -> None:
+        self._space = space
         self._tasks, self._progress, self._inbox = plan.tasks, progress, Inbox(Channel(plan.folder))
-        self.assemblies = [Assembly(task, plan.thoroughness, plan.until_quiet) for task in plan.tasks]
+        self.assemblies = [Assembly(task, plan.options) for task in plan.tasks]
         self.triton: str | None = None
         self._has_warned = False
         self._unread: deque[tuple[int, protocol.Event]] = deque()
@@ -96,6 +123,7 @@ class _Listener:
         while not has_ended and time.monotonic() < deadline:
             time.sleep(0.03)  # a wait with a timeout would wake up six times as often
             has_ended = probe.poll() is not None
+            self._space.relay_log()
             self._unread += self._inbox.receive()  # so that Ctrl-C loses none
             while self._unread:
                 self._take(*self._unread.popleft())
@@ -116,16 +144,15 @@ class _Listener:
                 self._progress.measured(self.assemblies[index].run(self.triton, ""))
 
     def _tell_of_running(self) -> None:
-        pairs = zip(self._tasks, self.assemblies, strict=True)
-        running = (pair for pair in pairs if pair[1].kernels and not pair[1].ending and pair[0].program.kind != "suite")
-        if found := next(running, None):
-            self._progress.watching(found[0].device.name, len(found[1].kernels), time.monotonic() - found[1].last_news)
+        for task, assembly in zip(self._tasks, self.assemblies, strict=True):
+            if assembly.kernels and not assembly.ending and task.program.kind != "suite":
+                self._progress.watching(task.device.name, len(assembly.kernels), time.monotonic() - assembly.last_news)
+                return
 
 
 def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> None:
-    name = f"{task.subject} on {task.device.name}"
     if isinstance(event, protocol.Printed):
-        progress.printed(name, event.text)
+        progress.printed(task.name, event.text)
     elif isinstance(event, protocol.Restarted):
         progress.note(f"note: the program starts again for {task.device.name}: at {assembly.read_at} {event.reason}")
     elif isinstance(event, protocol.ItemEnded):
@@ -138,16 +165,16 @@ def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> 
 
 
 @contextlib.contextmanager
-def _probe(plan: Plan, log: Path, paths: Sequence[str]) -> Iterator["subprocess.Popen[bytes]"]:
-    plan_file = Path(plan.folder, "plan.json")
-    plan_file.write_text(json.dumps(encode(plan)))
+def _probe(plan: Plan, log: Path, variables: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+    plan.write()
+    debug.log("start", f"a probe, in {plan.folder}, for: {'; '.join(task.name for task in plan.tasks)}")
     with log.open("wb") as output:
         probe = subprocess.Popen(
-            [*python_calling("shmemdoctor.probe.server"), str(plan_file)],
+            [*python_calling("shmemdoctor.probe.server"), plan.folder],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_environment(plan, paths),
+            env=_environment(plan) | variables,
             start_new_session=True,
         )
     try:
@@ -173,13 +200,14 @@ def _kill_strays(plan: Plan) -> None:
     psutil.wait_procs(strays, timeout=2)
 
 
-def _environment(plan: Plan, paths: Sequence[str]) -> dict[str, str]:
+def _environment(plan: Plan) -> dict[str, str]:
+    paths = plan.options.paths
     # Each downloaded package has a folder of its own, where another's shared libraries do not look for it.
     libraries = [str(folder) for path in paths for folder in Path(path).glob("*/lib") if any(folder.glob("*.so*"))]
     linked = os.pathsep.join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")]))
     return {
         **{name: value for name, value in os.environ.items() if name not in _UNWANTED},
-        **switches_for(plan.allowances),
+        **switches_for(Allowances.of(plan.options)),
         **({"LD_LIBRARY_PATH": linked} if libraries else {}),
         "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
         "TRITON_HOME": plan.folder,

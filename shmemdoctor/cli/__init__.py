@@ -3,16 +3,16 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import check_command, commands, run_command
-from shmemdoctor.cli.flags import TakesCommand
+from shmemdoctor.cli import commands, programs
 from shmemdoctor.cli.output import Exit
+from shmemdoctor.cli.parsing import TakesCommand, with_its_flags
 from shmemdoctor.errors import ShmemdoctorError
+from shmemdoctor.options import require_known_channels
 from shmemdoctor.report.words import printable
 
 app = typer.Typer(
@@ -21,21 +21,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_SCRIPT_TAKES_THE_REST = {"allow_interspersed_args": False}
-# With no flags there is nothing to parse, and loading typer's parser takes longer than these do.
-_BARE: dict[tuple[str, ...], Callable[[], None]] = {("cases",): commands.cases, ("devices",): commands.devices}
+_TAKES_A_PROGRAM: dict[str, Any] = {"cls": TakesCommand, "context_settings": {"allow_interspersed_args": False}}
 
-app.command()(commands.scan)
-app.command()(commands.reproduce)
-app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(check_command.check)
-app.command(cls=TakesCommand, context_settings=_SCRIPT_TAKES_THE_REST)(run_command.run)
-app.command()(commands.inspect)
-app.command()(commands.explain)
-app.command()(commands.report)
-app.command()(commands.cases)
-app.command()(commands.devices)
-app.command()(commands.env)
-app.command()(commands.cache)
+for _command in (
+    commands.scan,
+    commands.reproduce,
+    programs.check,
+    programs.run,
+    commands.inspect,
+    commands.explain,
+    commands.report,
+    commands.cases,
+    commands.devices,
+    commands.env,
+    commands.cache,
+):
+    app.command(**_TAKES_A_PROGRAM if _command in (programs.check, programs.run) else {})(with_its_flags(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -49,13 +50,13 @@ def _root(
     if context.invoked_subcommand is None:
         print(context.get_help())
         raise typer.Exit(Exit.USAGE)
+    require_known_channels()
 
 
 def main() -> NoReturn:
     """This is the one place where exceptions become messages."""
     try:
-        bare = _BARE.get(tuple(sys.argv[1:]))
-        code = bare() if bare else app(prog_name="shmemdoctor", standalone_mode=False)
+        code = app(prog_name="shmemdoctor", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         code = Exit.INTERRUPTED

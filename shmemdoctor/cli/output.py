@@ -1,24 +1,23 @@
-"""Sends a report to a file or to standard output, where nothing else is written.
-
-Holds the exit codes.
-
-Makes SIGTERM and a closed terminal end a check as Ctrl-C does.
-"""
+"""Delivers what a command makes: its report, never over a file that the command uses, and its exit code."""
 
 import contextlib
 import enum
 import os
+import re
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError, suggestion
 from shmemdoctor.model import Report
-from shmemdoctor.project.settings import require_spared
+from shmemdoctor.project.settings import Settings
 from shmemdoctor.report import View, render
 from shmemdoctor.store.files import require_writable, write_text
+
+_MIN_WIDTH, _MAX_WIDTH = 40, 120
+_SEPARATORS = re.compile(r"""[\s=,:;'"<>|&()@]+""")
 
 
 class Exit(enum.IntEnum):
@@ -30,7 +29,9 @@ class Exit(enum.IntEnum):
 
 
 def exit_for(*, failed: bool, complete: bool) -> Exit:
-    return Exit.FAILURE if failed else Exit.OK if complete else Exit.INCOMPLETE
+    if failed:
+        return Exit.FAILURE
+    return Exit.OK if complete else Exit.INCOMPLETE
 
 
 def exit_of_check(report: Report) -> Exit:
@@ -38,7 +39,7 @@ def exit_of_check(report: Report) -> Exit:
 
 
 class Interrupts(contextlib.ExitStack):
-    """This context manager remembers which signal came, for the exit code."""
+    """Makes SIGTERM and a closed terminal end a check as Ctrl-C does, and remembers which came, for the exit code."""
 
     code: int = Exit.INTERRUPTED
 
@@ -53,11 +54,8 @@ class Interrupts(contextlib.ExitStack):
         raise KeyboardInterrupt
 
 
-_MIN_WIDTH, _MAX_WIDTH = 40, 120
-
-
 class Destination:
-    """It is made before the work starts, so that a wrong format or path costs no time."""
+    """The place and format of a report. It is made before the work starts, so that a wrong one costs no time."""
 
     def __init__(self, format_name: str, path: Path | None, formats: Collection[str], *, verbose: bool = False) -> None:
         if format_name not in formats:
@@ -85,10 +83,13 @@ class Destination:
                 report = work(progress=progress)
         except KeyboardInterrupt as interrupt:
             if is_useful_in_part and isinstance(interrupt, Interrupted):
-                self.write(render(interrupt.report, self.format, self.view))
+                self.write_report(interrupt.report)
             raise SystemExit(interrupts.code) from None
-        self.write(render(report, self.format, self.view))
+        self.write_report(report)
         return report
+
+    def write_report(self, report: Report) -> None:
+        self.write(render(report, self.format, self.view))
 
     def write(self, text: str) -> None:
         if self._path is None:
@@ -120,3 +121,40 @@ def _print(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         if not isinstance(error, BrokenPipeError):
             raise UsageError(f"cannot write the report: {error.strerror}") from None
+
+
+def files_named(words: Iterable[str], folder: Path | None = None) -> Iterator[Path]:
+    """Yields whatever a word may name: itself, a part as in `--config=a.yaml` or a shell's line, or a module.
+
+    A name that leads nowhere stays relative, since the command may change its folder or its `PYTHONPATH`.
+    """
+    for word in words:
+        for part in filter(None, dict.fromkeys([word, word.partition("=")[2], *_SEPARATORS.split(word)])):
+            module = part.replace(".", os.sep)
+            for name in (os.path.expanduser(part), f"{module}.py", f"{module}/__main__.py"):
+                path = Path(folder or "", name)
+                if os.path.isfile(path):
+                    yield path
+                elif not os.path.isabs(name) and not os.path.exists(path):
+                    yield Path(name)
+
+
+def files_of_scripts(settings: Settings) -> Iterator[Path]:
+    for script in settings.scripts:
+        for _, arguments in script.variants():
+            yield from files_named((script.target, *arguments), script.folder)
+
+
+def files_read_by(settings: Settings) -> list[Path | None]:
+    return [settings.file, settings.baseline, settings.fixes, *files_of_scripts(settings)]
+
+
+def require_spared(what: str, output: Path | None, used: Iterable[str | Path | None]) -> None:
+    if output and any(path and _may_mean(path, output) for path in used):
+        raise UsageError(f"{what} would overwrite {output}, which this command uses: write it elsewhere")
+
+
+def _may_mean(path: str | Path, output: Path) -> bool:
+    if os.path.isfile(output) and not os.path.exists(path):
+        return os.path.abspath(output).endswith(f"{os.sep}{os.path.normpath(path)}")
+    return os.path.realpath(path) == os.path.realpath(output)

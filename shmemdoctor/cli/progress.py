@@ -8,6 +8,7 @@ from shmemdoctor.checking.progress import Progress
 from shmemdoctor.model import Run
 from shmemdoctor.report import View
 from shmemdoctor.report.words import count, printable
+from shmemdoctor.system import debug
 
 _COLORS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE = 1 << 16
@@ -147,6 +148,7 @@ def _found(device: str, kernels: int, quiet_seconds: float) -> str:
 
 def terminal_progress(table: View | None = None) -> PlainProgress:
     """With a view for `table`, results are shown as they come."""
+    has_bar = sys.stderr.isatty() and not debug.channels()  # a bar would draw over the log
     if table:
-        return LiveScan(table) if sys.stderr.isatty() else PlainScan()
-    return BarProgress() if sys.stderr.isatty() else PlainProgress()
+        return LiveScan(table) if has_bar else PlainScan()
+    return BarProgress() if has_bar else PlainProgress()

@@ -1,6 +1,6 @@
 """Measures and executes the CUDA C++ cases, and gives the same records as for the others.
 
-Puts questions to the worker that runs a CUDA C++ case, each time in a new process and a new sandbox.
+A worker runs the case, and answers each question in a new process and a new sandbox.
 """
 
 import json
@@ -17,15 +17,24 @@ from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.checking import machine
 from shmemdoctor.checking.assembly import sandbox_of
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort
+from shmemdoctor.checking.session import Workspace, workspace
 from shmemdoctor.cuda.nvrtc import HOW_TO_GET
 from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.model import Device, Execution, Launch, Notice, Observation, Refusal, Run
 from shmemdoctor.model.codec import decode, encode
-from shmemdoctor.protocol import Channel, Contained, Event, Inbox, Noticed, Task, Unusable
+from shmemdoctor.options import Options
+from shmemdoctor.protocol import Allowances, Channel, Contained, Event, Inbox, Noticed, Task, Unusable
 from shmemdoctor.sandbox.policy import switches_for
-from shmemdoctor.sandbox.scratch import scratch_folder
+from shmemdoctor.system import debug
 from shmemdoctor.system.starting import python_calling
+
+_ERRORS = {
+    "shared_memory": ("too much shared data", "error 1 "),
+    "threads": ("error 1 ", "error 701"),
+    "registers": ("error 701",),
+    "device_heap": ("error 700",),
+    "address_space": ("error 717",),
+}
 
 
 class WorkerError(Exception):
@@ -33,17 +42,17 @@ class WorkerError(Exception):
 
 
 class Asker:
-    def __init__(self, effort: Effort) -> None:
-        self._effort = effort
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._events: list[Event] = []
 
     def ask(self, task: Task, question: dict[str, Any], gpu: Device | None = None) -> dict[str, Any]:
-        with scratch_folder() as folder:
-            last_words = self._run_worker(folder, task, question, gpu)
-            self._events += (event for _, event in Inbox(Channel(folder)).receive())
+        with workspace() as space:
+            last_words = self._run_worker(space, task, question, gpu)
+            self._events += (event for _, event in Inbox(Channel(space.folder)).receive())
             if unusable := next((event for event in self._events if isinstance(event, Unusable)), None):
                 raise UnsupportedSystemError(unusable.reason)
-            answer = Path(folder, "answer.json")
+            answer = Path(space.folder, "answer.json")
             if not answer.exists():
                 raise WorkerError(f"the case died with {last_words[:300]}")
             return dict(json.loads(answer.read_text()))
@@ -54,17 +63,19 @@ class Asker:
         sandbox = sandbox_of([event for event in self._events if isinstance(event, Contained)])
         return replace(run, gaps=gaps, verdict=run_verdict(run.launches, gaps), sandbox=sandbox)
 
-    def _run_worker(self, folder: str, task: Task, question: dict[str, Any], gpu: Device | None) -> str:
+    def _run_worker(self, space: Workspace, task: Task, question: dict[str, Any], gpu: Device | None) -> str:
         """Returns the last line of its errors."""
-        allowances, timeout = self._effort.allowances, self._effort.timeout
-        arguments = [folder, task.program.target, json.dumps(question), json.dumps(encode(allowances))]
+        allowances, timeout = Allowances.of(self._options), self._options.timeout
+        arguments = [space.folder, task.program.target, json.dumps(question), json.dumps(encode(allowances))]
         chosen = gpu.entry_in(os.environ.get("CUDA_VISIBLE_DEVICES")) if gpu else "-1"
+        debug.log("start", f"a worker, in {space.folder}, for the CUDA C++ case {task.subject}")
         try:
             done = subprocess.run(
                 [*python_calling("shmemdoctor.cuda.worker"), *arguments],
                 env={
                     **os.environ,
                     **switches_for(allowances),
+                    **space.variables,
                     "CUDA_VISIBLE_DEVICES": chosen,
                     "CUDA_CACHE_DISABLE": "1",
                 },
@@ -77,21 +88,12 @@ class Asker:
         return done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
 
 
-_ERRORS = {
-    "shared_memory": ("too much shared data", "error 1 "),
-    "threads": ("error 1 ", "error 701"),
-    "registers": ("error 701",),
-    "device_heap": ("error 700",),
-    "address_space": ("error 717",),
-}
-
-
-def run_cuda_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) -> list[Run]:
+def run_cuda_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> list[Run]:
     """A case that cannot be compiled here for want of NVRTC is left out, with a note."""
     subjects = list(dict.fromkeys(task.subject for task in tasks))
-    with ThreadPoolExecutor(machine.usable_jobs(effort.jobs)) as threads:
+    with ThreadPoolExecutor(machine.usable_jobs(options.jobs)) as threads:
         results = []
-        for runs in threads.map(lambda name: _case([t for t in tasks if t.subject == name], effort), subjects):
+        for runs in threads.map(lambda name: _case([t for t in tasks if t.subject == name], options), subjects):
             results.append(runs)
             for run in runs:
                 progress.measured(run)
@@ -100,9 +102,9 @@ def run_cuda_tasks(tasks: Sequence[Task], effort: Effort, progress: Progress) ->
     return [run for runs in results for run in runs]
 
 
-def _case(tasks: Sequence[Task], effort: Effort) -> list[Run]:
+def _case(tasks: Sequence[Task], options: Options) -> list[Run]:
     nvidia = [task for task in tasks if not task.device.is_amd]
-    asker = Asker(effort)
+    asker = Asker(options)
     runs = {task.device: Run(task.subject, task.device, None, "not_applicable") for task in tasks}
     try:
         answer = asker.ask(tasks[0], {"devices": encode([task.device for task in nvidia])})

@@ -18,6 +18,7 @@ from typing import Literal
 
 from shmemdoctor.languages.interface import CaptureOptions, Language
 from shmemdoctor.model import Device, Notice, Veto
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system.processes import pause_after
@@ -52,8 +53,12 @@ class Context:
     """A process that waits for its examiners keeps their vetoes here, for the next ones."""
 
     @property
+    def options(self) -> Options:
+        return self.plan.options
+
+    @property
     def vetoes(self) -> tuple[Veto, ...]:
-        return (*self.task.vetoes, *self.learnt)
+        return (*self.options.vetoes, *self.task.rerun.vetoes, *self.learnt)
 
     @property
     def device(self) -> Device:
@@ -70,13 +75,14 @@ class Context:
         program = self.task.program
         flag = _LAUNCHER.search(" ".join((program.target, *program.arguments, *sys.orig_argv)))
         sizes = (*(os.environ.get(name, "") for name in _LOCAL_WORLD_SIZES), flag[1] if flag else "")
-        return self.task.gpus or next((int(size) for size in sizes if size.isdecimal()), 1) or 1
+        return self.options.gpus or next((int(size) for size in sizes if size.isdecimal()), 1) or 1
 
     def capture_options(self, folder: str | os.PathLike[str]) -> CaptureOptions:
         run_id = f"{self.plan.folder} {self.channel.task}"
-        task = self.task
+        task, options = self.task, self.options
+        tune = (*options.tune, *task.tune)
         return CaptureOptions(
-            self.device, self.sites, str(folder), run_id, task.tune, task.host, task.pastes, task.prefer
+            self.device, self.sites, str(folder), run_id, tune, task.host, task.rerun.pastes, options.prefer
         )
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:

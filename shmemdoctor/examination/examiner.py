@@ -98,7 +98,7 @@ class Examiner:
         self._measurer.may_compile = False
         try:
             self._judge()
-            return not self._wants_diagnosis and not self._context.plan.map_all
+            return not self._wants_diagnosis and not self._context.options.verbose
         except NotCachedError:
             return False
         finally:
@@ -123,7 +123,7 @@ class Examiner:
         # Only a binary shows how many blocks run at once.
         is_cooperative = any(one.is_cooperative for one in dispatches)
         refusable = [one for one in dispatches if _may_be_refused(one, device)]
-        quick = self._context.plan.thoroughness == "quick"
+        quick = self._context.options.quick
         if is_cooperative or not quick:
             footprints = self._all_configs(whole=is_cooperative or any(one.skipped for one in refusable))
         elif refusable:  # one config that the driver refuses ends an autotune
@@ -131,7 +131,7 @@ class Examiner:
         else:
             footprints = self._first_fit()
         launch = judge(self._launch, footprints, device, dispatches, quick=quick)
-        if self._captured.healed_as in self._context.task.healed and (healed := self._heal(launch, footprints)).heal:
+        if self._captured.healed_as in self._context.options.healed and (healed := self._heal(launch, footprints)).heal:
             self.found, footprints = replace(self.found, as_written=launch), healed.footprints
             launch = replace(judge(launch, footprints, device, dispatches, quick=quick), heal=healed.heal)
             launch = replace(launch, resource=None) if launch.verdict == "fits" else launch
@@ -140,13 +140,13 @@ class Examiner:
         return footprints
 
     def _heal(self, launch: Launch, footprints: list[Footprint]) -> Healed:
-        return heal_of(launch, self._captured, footprints, self._measurer, self._context.task.prefer)
+        return heal_of(launch, self._captured, footprints, self._measurer, self._context.options.prefer)
 
     def _examine(self) -> None:
         footprints = self._judge()
         if self._wants_diagnosis:
             self._diagnose(footprints)
-        elif self._context.plan.map_all and _has_map(self._launch):
+        elif self._context.options.verbose and _has_map(self._launch):
             self._publish(buffers=self._map([found.shared for found in footprints].index(self._launch.required)))
 
     @property
@@ -156,7 +156,7 @@ class Examiner:
     @property
     def _wants_diagnosis(self) -> bool:
         context = self._context
-        return context.task.diagnoses and context.plan.thoroughness != "quick" and _may_have_fix(self._launch)
+        return context.task.diagnoses and not context.options.quick and _may_have_fix(self._launch)
 
     def _publish(self, **findings: Any) -> None:
         launch = replace(self._launch, **findings)
@@ -187,9 +187,9 @@ class Examiner:
         if fitting and not whole and not self._needs_binary():
             return footprints
         fitting.sort(key=lambda i: _effort(footprints[i]))
-        if fitting and self._context.plan.thoroughness == "confirm":
+        if fitting and self._context.options.confirm:
             footprints = self._with_crashes_of_oversized(footprints)
-        batches = [fitting] if whole or self._context.plan.thoroughness == "confirm" else [[index] for index in fitting]
+        batches = [fitting] if whole or self._context.options.confirm else [[index] for index in fitting]
         for batch in batches:
             binaries = self._measurer.measure([kernels[index] for index in batch], "binary")
             for index, binary in zip(batch, binaries, strict=True):
@@ -215,7 +215,7 @@ class Examiner:
         device, overflows = self._context.device, self._launch.verdict == "fails"
         first = next((index for index, found in enumerate(footprints) if excess(found, device)), 0)
         self._publish(search="cut_short", buffers=self._map(first) if overflows else ())
-        if self._context.task.finds_heal:
+        if self._context.options.finds_heal:
             healed = self._heal(self._launch, footprints)
             self._publish(heal=healed.heal, unhealed=healed.reason)
         usable = [index for index, found in enumerate(footprints) if not (overflows and found.problem)]
@@ -232,8 +232,9 @@ class Examiner:
             self._publish(causes=(*self._launch.causes, next_), remedy=refused.remedy)
 
     def _prescribe(self, usable: list[int]) -> Search:
-        prescriber, task = Prescriber(self._captured, self._launch, self._measurer, self._context), self._context.task
-        is_timed = task.host is not None and task.retiles
+        prescriber = Prescriber(self._captured, self._launch, self._measurer, self._context)
+        options = self._context.options
+        is_timed = self._context.task.host is not None and options.retiles
         while True:  # looking for the smallest or the fastest setting may rule out a knob of another
             search, closest = prescriber.closest(usable)
             self._publish(closest=closest, smallest=None)
@@ -244,12 +245,12 @@ class Examiner:
                 closest = smallest
             self._publish(closest=closest, smallest=smallest)
             shortlist = Shortlist(search, [])
-            if closest and task.finds_fastest:
+            if closest and options.finds_fastest:
                 shortlist = prescriber.shortlist(usable, search, closest, is_timed=is_timed)
             if not prescriber.vetoes_any((closest, smallest, *shortlist.fixes), shortlist.search):
                 break
         launch = shortlist.added_to(prescriber.with_findings(self._launch, search), is_timed=is_timed)
-        self.found = replace(self.found, launch=with_recommendation(launch, task.prefer))
+        self.found = replace(self.found, launch=with_recommendation(launch, options.prefer))
         self._publish()
         found = [(search.candidate_of(fix), fix) for fix in (closest, smallest) if fix]
         self.candidates = {key_of(fix): candidate for candidate, fix in (*found, *shortlist.entries)}

@@ -112,7 +112,8 @@ class Prescriber:
     def closest(self, usable: Sequence[int]) -> tuple[Search, Fix | None]:
         """Tiles below those that the author listed come second, and a fit that leaves no headroom comes last."""
         listed, smaller = (self._captured.space(usable, below_listed=below) for below in (False, True))
-        for headroom in dict.fromkeys((self._context.task.headroom, 0)):
+        wanted = self._context.options.headroom.of(self._context.device.shared_memory)
+        for headroom in dict.fromkeys((wanted, 0)):
             for space in (listed, smaller) if listed.knobs != smaller.knobs else (listed,):
                 search = self.search_in(space, headroom)
                 search.screen()

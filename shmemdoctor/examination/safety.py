@@ -85,7 +85,7 @@ class LaunchEvaluator:
         """With no `safety`, every candidate passes. That is for finding what the kernel's author could change."""
         self._captured, self._launch, self._measurer, self._safety = captured, launch, measurer, safety
         self._device, plan = context.device, context.plan
-        self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, plan.timeout * plan.jobs)
+        self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, context.options.timeout * plan.jobs)
 
     def measure(self, candidates: Sequence[Candidate], goal: Goal = "allocation") -> list[Footprint]:
         kernels = [self._captured.compilation(candidate) for candidate in candidates]

@@ -26,6 +26,7 @@ from shmemdoctor.probe.census import has_loaded, is_alive
 from shmemdoctor.program import gpu_tools
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import Trace
+from shmemdoctor.protocol import Allowances
 from shmemdoctor.sandbox.enclosure import start
 from shmemdoctor.sandbox.policy import Policy, Witness
 from shmemdoctor.source.sites import is_authored
@@ -169,7 +170,7 @@ def start_contained(context: Context, round_: Round, program: Callable[[], None]
     plan, words = context.plan, context.task.program.arguments
     gpu_files = {} if context.task.host else gpu_tools.substitutes(round_.folder, context.device, context.gpus)
     caches, substitutes = (footprints_in(plan.cache),), {**gpu_files, **census.hidden_clusters()}
-    policy = Policy(plan.folder, plan.allowances, caches, _libraries(plan.cache), words, substitutes)
+    policy = Policy(plan.folder, Allowances.of(context.options), caches, _libraries(plan.cache), words, substitutes)
     return start(program, policy, round_.folder, _Reporter(context, round_))
 
 

@@ -67,7 +67,7 @@ class Card:
         """Loads one config, and returns what the driver did."""
         loader, compilation, plan = self.loaders[launch.language], launch.configs[config], self._context.plan
         if is_oversized:  # which can hang or crash the compiler, so a worker builds it first
-            seconds = min(_OVERSIZED_SECONDS, plan.timeout)
+            seconds = min(_OVERSIZED_SECONDS, plan.options.timeout)
             outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(loader.build(compilation)), seconds)
             if not outcome.value:
                 return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
@@ -134,7 +134,7 @@ class Executor:
             return self._card.launcher(captured.with_tensors(copy), candidates[key_of(fix)], fix)
 
         with self._card.alone():
-            launch = timed(self.findings(index), captured.effects(), launcher_of, self._context.task.prefer)
+            launch = timed(self.findings(index), captured.effects(), launcher_of, self._context.options.prefer)
         self.publish(index, launch)
 
     def _observe(self, index: int, captured: CapturedLaunch) -> None:
@@ -172,7 +172,7 @@ class Executor:
 
     def _edit_for(self, launch: Launch) -> Fix | None:
         """Returns the edit that a launch goes on with. Unless one is asked for, that is at most fewer stages."""
-        if self.choice == "heal" or not (self.choice or self._context.task.retiles):
+        if self.choice == "heal" or not (self.choice or self._context.options.retiles):
             return None if launch.heal else launch.fewer_stages
         chosen: Fix | None = getattr(launch, self.choice or "fix")
         return chosen or launch.fix

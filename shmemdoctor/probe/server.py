@@ -2,15 +2,12 @@
 
 import functools
 import gc
-import json
 import os
 import select
 import signal
 import sys
-from pathlib import Path
 
 from shmemdoctor.languages import load_all
-from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 from shmemdoctor.sandbox.scratch import remove_scratch
 from shmemdoctor.system import processes
@@ -20,7 +17,7 @@ _NO_TRITON = "Triton is not installed, since this build of torch brings none: ru
 
 
 def main() -> None:
-    plan = decode(Plan, json.loads(Path(sys.argv[1]).read_text()))
+    plan = Plan.read(sys.argv[1])
     # The runner holds the other end of standard input: when it goes, however it goes, so does everything here.
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

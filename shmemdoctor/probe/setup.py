@@ -19,7 +19,7 @@ from shmemdoctor.program import children
 from shmemdoctor.program.recorder import Recorder
 from shmemdoctor.program.rounds import Firsts, Round
 from shmemdoctor.program.script import Deaths, Trace, run_program
-from shmemdoctor.protocol import Channel, Plan
+from shmemdoctor.protocol import Allowances, Channel, Plan
 from shmemdoctor.running.edits import apply_edits
 from shmemdoctor.sandbox.policy import switches_for
 from shmemdoctor.source.sites import Sites
@@ -89,9 +89,9 @@ def _prepare(context: Context, round_: Round) -> int:
     Trace(round_.folder, context.sites, pid).arm()
     if context.task.host:
         select_card(context)
-    if context.task.overlay:
-        (round_.folder / OVERLAY).symlink_to(context.task.overlay)
-        overlay.install(context.task.overlay)
+    if context.task.rerun.overlay:
+        (round_.folder / OVERLAY).symlink_to(context.task.rerun.overlay)
+        overlay.install(context.task.rerun.overlay)
     children.invite(context, round_)
     return pid
 
@@ -120,11 +120,11 @@ def _on_real_gpu(context: Context, round_: Round) -> Executor | None:
 
 
 def _follow(context: Context, round_: Round) -> None:
-    os.environ.update(switches_for(context.plan.allowances))  # again, since the command may have set its own
+    os.environ.update(switches_for(Allowances.of(context.options)))  # again, since the command may have set its own
     children.Children(context, round_).install(_patches)
     distributed.install(_patches, round_)
-    if context.task.fixes:
-        edits = read_fixes(Path(context.task.fixes)).edits
+    if context.options.fixes:
+        edits = read_fixes(context.options.fixes).edits
         apply_edits(edits, on_stale=lambda text: context.warn("stale-fix", text))
 
 
@@ -133,7 +133,8 @@ def attach(folder: str) -> None:
     if written["version"] != __version__:
         raise RuntimeError(f"it has version {__version__}, and the check runs with {written['version']}")
     ticket = decode(children.Ticket, written)
-    plan = decode(Plan, json.loads(Path(ticket.probe, "plan.json").read_text()))
+    os.environ.update(ticket.debug_variables)
+    plan = Plan.read(ticket.probe)
     task, firsts, languages = plan.tasks[ticket.task], Firsts(Path(ticket.firsts)), load_all()
     for language in languages.values():
         language.prepare(plan.folder)

@@ -8,7 +8,6 @@ Checks that each compiler supports the device at all. An early stop gives number
 import codecs
 import contextlib
 import functools
-import hashlib
 import os
 import select
 import signal
@@ -31,7 +30,8 @@ from shmemdoctor.program.script import Trace
 from shmemdoctor.protocol import Channel, Ending, Finished, Noticed, Plan, Printed, Restarted, Stopped
 from shmemdoctor.sandbox.process_calls import ask_to_stop
 from shmemdoctor.source.sites import Sites
-from shmemdoctor.system import processes
+from shmemdoctor.system import debug, processes
+from shmemdoctor.system.digests import digest
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.processes import pause_after
 from shmemdoctor.virtual_gpu import answer_for_device
@@ -71,7 +71,7 @@ class Output:
 
 def start_target_check(context: Context) -> set[int]:
     """Returns the process that checks, unless another run of this probe has found its device to be supported."""
-    name = hashlib.sha256(repr((context.device, context.task.host)).encode()).hexdigest()
+    name = digest(repr((context.device, context.task.host)))
     passed = Path(context.plan.folder, f"target-{name}")
     return set() if passed.exists() else {processes.fork(functools.partial(_check, context, passed))}
 
@@ -115,7 +115,7 @@ def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None
     root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
     context = Context(plan, task, Channel(plan.folder, index), Sites(root), languages)
     processes.adopt_orphans()
-    helpers = set() if context.plan.thoroughness == "capture" else start_target_check(context)
+    helpers = set() if context.options.only_captures else start_target_check(context)
     (_supervise_suite if context.task.program.kind == "suite" else _supervise_script)(context, helpers)
     context.channel.send(Finished())
 
@@ -124,7 +124,9 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
     wanted: dict[str, str] = {}
     owed: dict[str, str] = {}
     run = run_command if context.task.program.kind == "command" else run_script
+    why = ""
     for number in range(1, MAX_ROUNDS + 1):
+        debug.log("start", f"round {number} of {context.task.name}{why}")
         round_ = Round(context.plan.folder, wanted, is_last=number == MAX_ROUNDS)
         ending = _Watch(context, round_, helpers).see_through(functools.partial(run, context, round_))
         if ending != "abandoned":
@@ -134,7 +136,9 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
         shown = ", ".join(names[:_MOST_NAMES]) + (
             f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
         )
-        context.channel.send(Restarted(f"it reads what {shown} would compute, so that now runs on the CPU"))
+        reason = f"it reads what {shown} would compute, so that now runs on the CPU"
+        context.channel.send(Restarted(reason))
+        why = f", since {reason}"
     skipped = ", ".join(name for key, name in owed.items() if key not in round_.launched())
     if skipped and (round_.has_ended or ending == "quiet"):
         message = f"the script depends on a value from {skipped}, but did not launch that when it was started again"
@@ -159,14 +163,16 @@ def _supervise_worker(context: Context, share: Share, number: int) -> None:
     """
     processes.end_with_parent()
     processes.adopt_orphans()
-    repeat = None
+    repeat, why = None, ""
     while True:
+        debug.log("start", f"worker {number} of {context.task.name}{why}")
         attempts = Attempts(context.plan.folder, share)
         run = functools.partial(run_suite, context, attempts, share, number, repeat)
         ending = _Watch(context, attempts, set()).see_through(run)
         repeat = attempts.take_repeat()
         if ending == "interrupted" or not (repeat or (attempts.running and not attempts.has_ended)):
             return
+        why = ", again, to repeat a test" if repeat else ", again, after a test that crashed or hung"
 
 
 class _Watch:
@@ -216,25 +222,26 @@ class _Watch:
             self._output.forward(pause_after(started))
 
     def _wait(self) -> Ending:
-        plan, round_, census_due, grace = self._context.plan, self._round, time.monotonic() + _CENSUS_SECONDS, None
-        while not plan.stop_file.exists():
+        options, round_ = self._context.options, self._round
+        census_due, grace = time.monotonic() + _CENSUS_SECONDS, None
+        while not self._context.plan.stop_file.exists():
             self._output.forward(pause_after(self._started))
             round_.tick()
             if self._reap() or time.monotonic() > census_due:
                 self._context.scope.test, census_due = round_.running, time.monotonic() + _CENSUS_SECONDS
                 self._census.take()
-                if self._clusters.report_new() and plan.allowances.has_sandbox and not plan.allowances.network:
+                if self._clusters.report_new() and options.sandbox and not options.allow_network:
                     return "ended"  # the sandbox refuses the connection, and Ray would try again for minutes
             if round_.is_abandoned:
                 # It may go on for a while on wrong values, to show what else it reads.
-                grace = grace or min(plan.timeout, round_.seconds + max(_LEAST_GRACE, round_.seconds))
+                grace = grace or min(options.timeout, round_.seconds + max(_LEAST_GRACE, round_.seconds))
                 if self._status is not None or round_.seconds > grace:
                     return "abandoned"
             elif self._status is not None and (self._status or round_.has_death or self._census.is_idle):
                 return "ended"
-            elif plan.until_quiet and round_.quiet_seconds > plan.until_quiet:
+            elif options.until_quiet and round_.quiet_seconds > options.until_quiet:
                 return "quiet"
-            elif round_.seconds > plan.timeout:
+            elif round_.seconds > options.timeout:
                 return "timeout"
         return "interrupted"
 
@@ -263,7 +270,7 @@ class _Watch:
             advice = (
                 "raise --timeout, or make it do less" if kind == "suite" else "raise --timeout, or use --until-quiet"
             )
-            context.gap("timeout", f"{who} did not finish in {context.plan.timeout:g} s", site, advice)
+            context.gap("timeout", f"{who} did not finish in {context.options.timeout:g} s", site, advice)
         elif self._status is None:
             pass
         elif round_.has_ended or (was_replaced and not self._status):

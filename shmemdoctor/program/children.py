@@ -19,7 +19,7 @@ from shmemdoctor.program.gpu_tools import holds_kernels
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import Trace
 from shmemdoctor.sandbox.process_calls import ELSEWHERE
-from shmemdoctor.system import processes
+from shmemdoctor.system import debug, processes
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup import sitecustomize as hook
 
@@ -36,12 +36,15 @@ class Ticket:
     wanted: dict[str, str]
     is_last: bool
     firsts: str
+    debug_variables: dict[str, str]
+    """The program may start a child without these, whose log would be lost, or would pass for its output."""
 
 
 def invite(context: Context, round_: Round) -> None:
     """Makes every Python below this process load the hook."""
     place = context.plan.folder, context.channel.task, context.sites.root
-    ticket = Ticket(__version__, *place, round_.wanted, round_.is_last, str(round_.firsts.folder))
+    logging = {name: os.environ[name] for name in (debug.SWITCH, debug.FILE) if name in os.environ}
+    ticket = Ticket(__version__, *place, round_.wanted, round_.is_last, str(round_.firsts.folder), logging)
     (round_.folder / "ticket").write_text(json.dumps(encode(ticket)))
     if context.task.host != context.device:
         gpu_tools.install(round_.folder, context.device, context.gpus)
@@ -56,7 +59,10 @@ def invite(context: Context, round_: Round) -> None:
 def join(context: Context, round_: Round) -> Trace:
     """Enters this child in the round, so that its death is noticed."""
     context.scope.pid = pid = os.getpid()
-    (trace := Trace(round_.folder, context.sites, pid)).arm()
+    trace = Trace(round_.folder, context.sites, pid)
+    trace.arm()
+    site = os.environ.get(hook.SITE) or "the command"
+    debug.log("start", f"a child of process {os.getppid()} joins {context.task.name}, from {site}")
     round_.journal("members").append(pid, os.getpgrp(), os.environ.get(hook.SITE), context.scope.test)
     return trace
 
@@ -90,8 +96,8 @@ def report_unwatched(context: Context, what: str, site: str | None, advice: str 
 
 def report_elsewhere(context: Context, name: str, site: str | None) -> None:
     """The sandbox names those that it does not start."""
-    allowed = context.plan.allowances
-    if name in ELSEWHERE and (allowed.network or not allowed.has_sandbox or not shutil.which(name)):
+    options = context.options
+    if name in ELSEWHERE and (options.allow_network or not options.sandbox or not shutil.which(name)):
         report_unwatched(context, f"{name} starts a process elsewhere", site, "run shmemdoctor there")
 
 

@@ -110,7 +110,7 @@ class Recorder:
         return self._context.blame()
 
     def isolated(self, work: Callable[[], T]) -> Outcome[T]:
-        return self._measurer.pool.run_alone(work, self._context.plan.timeout)
+        return self._measurer.pool.run_alone(work, self._context.options.timeout)
 
     def _record(self, launch: CapturedLaunch, *, tentative: bool) -> int:
         """Returns the launch's index, or -1 in a round that no longer counts."""
@@ -144,7 +144,7 @@ class Recorder:
         if self._context.task.program.kind == "suite" and tie not in self._ties:
             self._ties.add(tie)
             self._context.channel.send(tie)
-        if (inheritance := launch.inheritance()) and self._context.plan.thoroughness != "capture":
+        if (inheritance := launch.inheritance()) and not self._context.options.only_captures:
             check_winners(launch, inheritance, lambda all_: self._measure_now(all_, "allocation"), self._context)
         return index
 
@@ -195,7 +195,9 @@ class Recorder:
         if index not in self._loaded:
             self._loaded.add(index)
             with self._context.blame():
-                if launch.healed_as not in self._context.task.always_healed and tries_another_way(launch.overflow_name):
+                if launch.healed_as not in self._context.options.always_healed and tries_another_way(
+                    launch.overflow_name
+                ):
                     self._context.channel.send(LaunchCaught(index))
 
     def _note_choice(self, index: int, *, is_guarded: bool) -> None:
@@ -207,8 +209,8 @@ class Recorder:
             self._context.channel.send(LaunchRelied(index, tentative=True))
 
     def _is_healed(self, launch: CapturedLaunch) -> bool:
-        task, name = self._context.task, launch.healed_as
-        return name in task.always_healed or (name in task.healed and not tries_another_way(launch.overflow_name))
+        options, name = self._context.options, launch.healed_as
+        return name in options.always_healed or (name in options.healed and not tries_another_way(launch.overflow_name))
 
 
 def _rank() -> int | None:
@@ -228,11 +230,11 @@ class BackgroundExaminers:
     def examine(self, index: int, captured: CapturedLaunch) -> None:
         context, launch = self._context, captured.outline()
         context.channel.send(Found(index, launch))
-        place, trials = launch.outline, context.task.trials
+        place, trials = launch.outline, context.task.rerun.trials
         trial = next((t for t in trials if (t.launch, t.ordinal) == (place, self._ordinals[place])), None)
         self._ordinals[place] += 1
-        is_beside_the_point = context.task.pastes and not launch.generated
-        if context.plan.thoroughness == "capture" or (trials and not trial) or is_beside_the_point:
+        is_beside_the_point = context.task.rerun.pastes and not launch.generated
+        if context.options.only_captures or (trials and not trial) or is_beside_the_point:
             return
         examiner = Examiner(index, launch, captured, context, trial, self._needs_binary)
         if self._outlook:

@@ -1,6 +1,6 @@
 """Runs in the user's pytest, and imports none of their code. The probe runs the suite, and this reports it.
 
-Gives each test one result over all devices. None is called "passed", since no result was compared.
+Each test gets one result over all devices. None is called "passed", since no result was compared.
 """
 
 import contextlib
@@ -16,14 +16,23 @@ from typing import Any
 
 import pytest
 
-from shmemdoctor.api import Check
+from shmemdoctor.api import check_suite
 from shmemdoctor.checking import machine
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import Interrupted
-from shmemdoctor.cli.output import Destination, Interrupts, exit_of_check, terminal_view
+from shmemdoctor.cli.output import (
+    Destination,
+    Interrupts,
+    exit_of_check,
+    files_named,
+    files_read_by,
+    require_spared,
+    terminal_view,
+)
 from shmemdoctor.errors import ShmemdoctorError, UsageError
+from shmemdoctor.flags import flags_of, given_flags
 from shmemdoctor.model import Report
-from shmemdoctor.project.settings import chosen_settings, files_named, require_spared
+from shmemdoctor.project.settings import chosen_settings
 from shmemdoctor.protocol import Spread
 from shmemdoctor.report import FORMATS, render, words
 from shmemdoctor.report.summaries import Outcome, outcomes_of
@@ -37,6 +46,9 @@ STATUSES: dict[str, tuple[str, str, Any]] = {
     "incomplete": ("incomplete", "?", ("INCOMPLETE", {"yellow": True})),
 }
 _WORST_FIRST = ("fails", "incomplete", "excused", "fits", "no_launch", "skipped")
+_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|format|write-baseline|no-config|no-sandbox)\b)"
+_SECONDS_BETWEEN_NEWS = 15
+_OUTPUT_KEPT = 1 << 13
 
 
 def reports_of(report: Report, root: Path) -> Iterator[list[pytest.TestReport]]:
@@ -65,13 +77,6 @@ def _phases(outcomes: list[Outcome], root: Path) -> list[pytest.TestReport]:
     else:
         call = phase("call")
     return [phase("setup"), call, phase("teardown")]
-
-
-_SETTINGS = ("triton", "tune", "ignore", "headroom", "baseline", "max_growth", "fixes", "timeout")
-_ALLOWANCES = ("allow_write", "allow_network")
-_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|jobs|timeout|format|write-baseline|no-config|no-sandbox)\b)"
-_SECONDS_BETWEEN_NEWS = 15
-_OUTPUT_KEPT = 1 << 13
 
 
 def take_over(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
@@ -113,19 +118,15 @@ class Controller(Progress):
             if getattr(option, "usepdb", False) or getattr(option, "trace", False):
                 raise UsageError("the tests run in other processes, so --pdb and --trace cannot reach them")
             machine.require_linux()
-            flags = {name: getattr(option, f"shmem_{name}") for name in (*_SETTINGS, *_ALLOWANCES)}
-            flags |= {"devices": option.shmem_device, "has_sandbox": not option.shmem_no_sandbox}
-            new_baseline = Path(option.shmem_write_baseline) if option.shmem_write_baseline else None
-            settings = chosen_settings(option.shmem_config, option.shmem_no_config, new_baseline, "--shmem-", **flags)
-            effort = {"quick": option.shmem_quick, "confirm": option.shmem_confirm, "jobs": option.shmem_jobs}
-            self._check = Check(settings, map_all=option.shmem_verbose, new_baseline=new_baseline, **effort)
-            output = Path(option.shmem_output) if option.shmem_output else None
-            self._destination = Destination(
-                option.shmem_format or "text", output, FORMATS, verbose=option.shmem_verbose
-            )
+            parsed = {flag.keyword: getattr(option, f"shmem_{flag.keyword}") for flag in flags_of("pytest")}
+            flags = given_flags("pytest", parsed)
+            format_name, output = flags.pop("format_name") or "text", flags.pop("output", None)
+            settings = self._settings = chosen_settings("--shmem-", **flags)
+            path = Path(output) if output else None
+            self._destination = Destination(format_name, path, FORMATS, verbose=settings.verbose)
             named = [self._config.inipath, *files_named(self._words_for_pytest())]
-            require_spared("--shmem-write-baseline", new_baseline, named)
-            self._destination.spare(*settings.files, new_baseline, *named)
+            require_spared("--shmem-write-baseline", settings.write_baseline, named)
+            self._destination.spare(*files_read_by(settings), settings.write_baseline, *named)
         if hasattr(self._config, "cache"):  # or --lf would take these outcomes for real ones
             vars(self._config.cache)["set"] = lambda *_: None
 
@@ -151,9 +152,10 @@ class Controller(Progress):
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         config = self._config
         spread = Spread(self._workers(), self._dist, tuple(os.path.abspath(entry) for entry in sys.path))
+        arguments = list(map(os.fspath, config.invocation_params.args))
         with _as_usage_error(), Interrupts():
             try:
-                self._report = self._check.of_suite(list(map(os.fspath, config.invocation_params.args)), spread, self)
+                self._report = check_suite(self._settings, arguments, spread, self)
             except Interrupted as interrupt:
                 self._report = interrupt.report
                 raise
@@ -184,7 +186,7 @@ class Controller(Progress):
         if _pytest_ended(report):
             terminalreporter.section("pytest on the virtual GPU")
             terminalreporter.write_line(words.printable(self._output.strip()))
-        view = replace(terminal_view(self._check.map_all), color=self._config.get_terminal_writer().hasmarkup)
+        view = replace(terminal_view(self._settings.verbose), color=self._config.get_terminal_writer().hasmarkup)
         terminalreporter.section("shmemdoctor")
         terminalreporter.write(render(report, "text", view))
 
@@ -196,7 +198,7 @@ class Controller(Progress):
         option = self._config.option
         if report and (option.shmem_output or self._destination.format != "text"):
             try:
-                self._destination.write(render(report, self._destination.format, self._destination.view))
+                self._destination.write_report(report)
             except ShmemdoctorError as error:
                 self.note(f"error: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
@@ -204,17 +206,14 @@ class Controller(Progress):
     def printed(self, run: str, text: str) -> None:
         self._output = (self._output + text)[-_OUTPUT_KEPT:]
         if self._config.option.capture == "no":
-            self._say(text.rstrip("\n"))
+            self.note(text.rstrip("\n"))
 
     def working(self, what: str) -> None:
         if time.monotonic() - self._last_news > _SECONDS_BETWEEN_NEWS:
             self._last_news = time.monotonic()
-            self._say(what)
+            self.note(what)
 
     def note(self, text: str) -> None:
-        self._say(text)
-
-    def _say(self, text: str) -> None:
         print(words.printable(text), file=sys.stderr, flush=True)
 
 

@@ -137,9 +137,9 @@ class Kernels:
         """Computes the outputs on the CPU, and returns what prevented that, if anything did."""
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             return "its output is too large for the CPU interpreter"
-        if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.plan.timeout):
+        if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.options.timeout):
             return "the time for the CPU interpreter is used up"
-        seconds = min(_SECONDS_PER_LAUNCH, self._context.plan.timeout)
+        seconds = min(_SECONDS_PER_LAUNCH, self._context.options.timeout)
 
         try:
             interpret = launch.interpreter()

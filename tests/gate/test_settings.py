@@ -2,7 +2,8 @@ import pytest
 from support import cli
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.project.settings import Amount, find_settings
+from shmemdoctor.options import Amount
+from shmemdoctor.project.settings import find_settings
 from shmemdoctor.project.sweeps import Script, parse_sweep, swept
 
 

@@ -10,8 +10,8 @@ from support import Batch, cli, line_of, write_script
 from shmemdoctor.checking.measurement import measure
 from shmemdoctor.checking.packages import Toolchain
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort
 from shmemdoctor.devices import find_device
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Program, Task
 
 LIBRARY = """\
@@ -291,7 +291,7 @@ def test_a_fused_kernel_is_fixed_by_an_option_of_inductor(tmp_path):
     """On a real device, this torch finds a way by itself, so the device is made smaller."""
     script = write_script(tmp_path, "torch.compile(lambda x: x + x.T)(torch.ones(1024, 1024, device='cuda'))")
     task = Task("transposes", Program("script", str(script)), replace(find_device("rtx4090"), shared_memory=2048))
-    (run,) = measure([task], Effort(), [Toolchain()], Progress()).runs
+    (run,) = measure([task], Options(), [Toolchain()], Progress()).runs
     (launch,) = run.launches
     (paste,) = launch.closest.pastes
     assert launch.closest.shared <= 2048 < launch.required

@@ -137,7 +137,7 @@ def main(folder, *formats):
     for pid in round_.spared():
         if os.path.exists(f"/proc/{pid}"):
             os.waitpid(pid, 0)
-    assembly = Assembly(task, "default")
+    assembly = Assembly(task, context.options)
     for event in (*(event for _, event in Inbox(channel).receive()), Finished()):
         assembly.take(event)
     report = Report((assembly.run(None, ""),))

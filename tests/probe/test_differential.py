@@ -8,8 +8,9 @@ import sys
 from probe import carriers
 
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.devices import find_device
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Program, Task
 
 SEED, COUNT = map(int, os.environ.get("SHMEMDOCTOR_TEST_PROGRAMS", "0 48").split())
@@ -23,7 +24,7 @@ def test_no_program_hides_a_launch_behind_a_made_up_value(tmp_path):
     done = subprocess.run([sys.executable, carriers.__file__, *programs], capture_output=True, env=environment)
     assert done.returncode == 0, done.stderr.decode()
     tasks = [Task(path.name, Program("script", str(path)), find_device("rtx4090")) for path in programs]
-    runs = run_tasks(tasks, Effort("capture"), Progress())
+    runs = run_tasks(tasks, Options(only_captures=True), Progress())
     missed, gaps = [], []
     for (_, steps), run, (size,) in zip(programs.values(), runs, json.loads(done.stdout), strict=True):
         if [launch.constants["BLOCK"] for launch in run.launches if launch.kernel == "sized"] != [size]:

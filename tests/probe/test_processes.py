@@ -9,7 +9,6 @@ import pytest
 from support import COMMAND, SCRIPTS, Batch, cli, marked_environment, processes_of, write_script
 
 import shmemdoctor
-from shmemdoctor.protocol import Allowances
 
 pytestmark = pytest.mark.xdist_group("processes")
 
@@ -130,7 +129,7 @@ def test_work_that_goes_to_a_process_of_anothers_is_a_gap_even_where_the_network
             "server": f"socket.create_connection(('127.0.0.1', {port}))",
         }
         bodies = {name: head + body for name, body in bodies.items()}
-        runs = Batch(tmp_path, bodies, thoroughness="quick", allowances=Allowances(network=True)).runs
+        runs = Batch(tmp_path, bodies, thoroughness="quick", allow_network=True).runs
         service.kill()
     assert {name: [gap.message.partition(" is not")[0] for gap in run.gaps] for name, run in runs.items()} == {
         "bare": [],

@@ -52,7 +52,7 @@ def generate(seed):
 def batch(tmp_path_factory):
     devices = {seed: TARGETS[index % len(TARGETS)] for index, seed in enumerate(SEEDS)}
     return Batch(
-        tmp_path_factory.mktemp("properties"), {seed: generate(seed) for seed in SEEDS}, devices=devices, map_all=True
+        tmp_path_factory.mktemp("properties"), {seed: generate(seed) for seed in SEEDS}, devices=devices, verbose=True
     )
 
 

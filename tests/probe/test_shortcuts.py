@@ -10,9 +10,10 @@ from support import Batch, write_script
 
 import shmemdoctor
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import Effort, run_tasks
+from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.model import Report
+from shmemdoctor.options import Options
 from shmemdoctor.protocol import Program, Task
 from shmemdoctor.system import processes
 
@@ -67,7 +68,7 @@ def undiagnosed(tmp_path_factory):
     tasks = [task_for(folder, name, body, diagnoses=False) for name, body in bodies.items()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHMEMDOCTOR_CACHE_DIR", str(folder / "cache"))
-        return {run.subject: run for run in run_tasks(tasks, Effort(), Progress())}
+        return {run.subject: run for run in run_tasks(tasks, Options(), Progress())}
 
 
 @pytest.mark.parametrize(("name", "launches"), [("fitting", 5), ("trying", 6)])
@@ -110,7 +111,7 @@ def test_only_the_plain_table_of_scan_goes_without_diagnoses(flags, diagnoses, m
 def test_devices_that_share_an_import_of_torch_compile_get_their_own_answers(tmp_path):
     shared = [task_for(tmp_path, "script", COMPILES, device, uses_torch_compile=True) for device in ("t4", "h100")]
     alone = replace(shared[1], uses_torch_compile=False, device=replace(shared[1].device, name="alone"))
-    t4, h100, reference = run_tasks([*shared, alone], Effort("quick"), output := Printed())
+    t4, h100, reference = run_tasks([*shared, alone], Options(quick=True), output := Printed())
     assert (t4.verdict, h100.verdict) == ("fits", "fits")
     assert h100.launches == reference.launches
     assert output.by_device["T4"].split() == ["preloaded", "Tesla", "T4", "7"]
@@ -121,7 +122,7 @@ def test_an_import_that_asks_about_the_device_is_not_shared(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ASKS_ON_IMPORT)
     body = "import torch._inductor.compile_fx; print(torch.kept)"
     tasks = [task_for(tmp_path, "script", body, device, uses_torch_compile=True) for device in ("t4", "h100")]
-    run_tasks(tasks, Effort("quick", paths=(str(tmp_path),)), output := Printed())
+    run_tasks(tasks, Options(quick=True, paths=(str(tmp_path),)), output := Printed())
     assert all(name in output.by_device[name] for name in ("T4", "H100"))
 
 
