@@ -48,10 +48,17 @@ class Abilities:
     """An edit of a tile is compared with the original on the CPU."""
     ranks_edits: bool = False
     """Edits are ranked by their speed."""
+    why_unranked: str = "only the speed of kernels in Triton and Helion is modelled"
     stores_edits: bool = False
     """`--write-fixes` stores an edit, and `run --fixes` applies it."""
     patches_edits: bool = False
     """`--write-patch` writes an edit as a diff."""
+    why_unpatched: str = "only Triton's own kernels are patched"
+    edits_are_options: bool = False
+    """An edit is an option of a code generator. Only compiling the program again confirms it, for that one device.
+
+    So `--execute` launches no such edit, and the search offers no other choice beside `closest`.
+    """
 
     executes: bool = False
     """`check --execute` launches its kernels on the local GPU."""

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.model import (
     Choice,
     Depth,
@@ -26,7 +27,6 @@ from shmemdoctor.model import (
 )
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.store.cache import FootprintCache
-from shmemdoctor.store.fixes import Entry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.workers import Outcome
 
@@ -44,6 +44,8 @@ class OutOfBoundsError(InterpreterError):
 
 @dataclass(frozen=True)
 class CaptureOptions:
+    """Holds what a language must know of the run in which it captures launches."""
+
     device: Device
     sites: Sites
     folder: str
@@ -303,12 +305,10 @@ class Loader(Protocol):
 
 
 class Language(ABC):
-    """Its module must not import a library that is no dependency: it waits until the program does."""
+    """Hooks one kernel language. Its module waits for the program to import any library that is no dependency."""
 
     name: str
     version: str
-    writes: str | None = None
-    """Its kernels count as those of this other language."""
     asserts: Sequence[tuple[Any, str]] = ()
     """Tests compare tensors with these functions, each given as a module and a name."""
 
@@ -343,5 +343,8 @@ class Language(ABC):
         """Returns a kernel that compiles wherever the language supports the device at all."""
         return None
 
-    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
-        """Makes the launches that the fixes name use their settings, for the rest of this process."""
+    def apply(self, fixes: StoredFixes, measure: Measure) -> None:
+        """Makes the launches that the fixes name use their settings, for the rest of this process.
+
+        There is at least one entry. `measure` compiles in a disposable process.
+        """

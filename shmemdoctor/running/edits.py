@@ -1,11 +1,7 @@
-"""Applies the edits of a fixes file in the user's own process.
-
-Makes the local GPU pass for another device.
-"""
+"""Sets the languages up in the user's own process: with the edits of a fixes file, or as on another device."""
 
 import contextlib
 import functools
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shmemdoctor import languages
+from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.model import Device, Footprint
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
@@ -26,11 +23,11 @@ if TYPE_CHECKING:
 
 def apply_edits(entries: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
     for name, language in languages.load_all().items():
-        own = [entry for entry in entries if entry.recipe.language == (language.writes or name)]
-        language.apply(own, measure_apart, on_stale)
+        if own := [entry for entry in entries if entry.applied_by == name]:
+            language.apply(StoredFixes(languages.abilities_of(name).title, own, on_stale), _measure_apart)
 
 
-def measure_apart(compilation: "Compilation", goal: "Goal") -> Footprint:
+def _measure_apart(compilation: "Compilation", goal: "Goal") -> Footprint:
     """A launch that no entry has seen may crash the compiler, so it is measured in a disposable fork."""
     from shmemdoctor.examination.measuring import Measurer
 
@@ -41,16 +38,16 @@ def measure_apart(compilation: "Compilation", goal: "Goal") -> Footprint:
 
 
 def execute_as(device: object, host: object) -> None:
-    """Both are given as JSON. This holds for the rest of the process, and does not start CUDA."""
-    patches, devices = Monkeypatches(), [decode(Device, one) for one in (device, host)]
-    os.environ["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"  # that one cannot load PTX
-    describe_as(patches, devices[0])
+    """Makes `host` pass for `device` from now on, without starting CUDA. Both are given as JSON."""
+    patches = Monkeypatches()
+    pretended, real = decode(Device, device), decode(Device, host)
+    describe_as(patches, pretended)
     for language in languages.load_all().values():
-        language.execute_as(patches, *devices)
+        language.execute_as(patches, pretended, real)
 
 
 def describe_as(patches: Monkeypatches, device: Device) -> None:
-    """Libraries choose their tiles by these answers."""
+    """Makes torch give the device's name and limits, by which libraries choose their tiles."""
     real = functools.cache(functools.partial(torch.cuda.get_device_properties, 0))
 
     class Properties:

@@ -1,21 +1,22 @@
 """Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
 
-import hashlib
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tomli_w
 
 from shmemdoctor.model import Fix, Launch, Paste, Recipe, Report, Run, Setting, Veto
 from shmemdoctor.store.files import read_toml, require_writable, updating, write_text
 from shmemdoctor.store.tables import Table
+from shmemdoctor.system.digests import digest
 
 FORMAT = 3
 _FIRST_WITH_HEALS = 3
 DIGEST_LENGTH = 24
 COMPILED = "torch.compile"  # the `file` of an edit that holds options for Inductor, and the name of all its kernels
+GRAPH_OPTIONS = "options"  # the `kernel` of such an edit, if its options are for a whole graph
 _HEADER = """\
 # Heals and edits for GPU kernels, written by shmemdoctor with `--write-fixes`.
 # Apply them with `shmemdoctor run --fixes FILE -- COMMAND`, or `shmemdoctor.apply_fixes(FILE)`.
@@ -38,10 +39,12 @@ _LISTS = ("grid_follows", "dtypes", "tested")
 
 @dataclass(frozen=True)
 class Entry:
+    """Holds one edit, and the architecture and compiler for which it was found."""
+
     recipe: Recipe
     arch: str
     triton: str
-    """This is the version of the recipe's language."""
+    """This is the version of the recipe's language, which may be Helion or TileLang."""
     note: str = ""
     limit: int = 0
     """This is the device's shared memory, against which other launches of the kernel are measured."""
@@ -49,18 +52,45 @@ class Entry:
     """Says whether it is applied only where no heal exists, since it was written before edits had to be asked for."""
 
     @property
-    def launch(self) -> tuple[str, ...]:
+    def is_for_torch_compile(self) -> bool:
+        """Tells whether the recipe names no file, and holds torch's version as `source` and options as `config`."""
+        return self.recipe.file == COMPILED
+
+    @property
+    def applied_by(self) -> str:
+        """Returns the name of the language that puts the edit on a launch."""
+        return "inductor" if self.is_for_torch_compile else self.recipe.language
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """Returns what tells launches apart. A file holds one entry for each key."""
         recipe = self.recipe
-        scope = self.change if recipe.file == COMPILED else recipe.sizes  # several masks may have one signature
+        scope = self.change if self.is_for_torch_compile else recipe.sizes  # several masks may have one signature
         return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers), scope
 
     @property
+    def subject(self) -> str:
+        """Returns the name of what is changed, for a message."""
+        return COMPILED if self._keyword == "options" else self.recipe.kernel
+
+    @property
     def change(self) -> str:
+        """Returns the edit in words."""
         recipe = self.recipe
-        if recipe.file == COMPILED and recipe.kernel.startswith(("options", "flex_attention")):
-            return str(Paste("options" if recipe.kernel == "options" else "kernel_options", "", recipe.config))
-        changes = ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in recipe.change.items())
-        return changes or f"the config {' '.join(f'{name}={value}' for name, value in recipe.config.items())}"
+        if self._keyword:
+            return str(Paste(self._keyword, "", recipe.config))
+        if recipe.change:
+            return ", ".join(f"{name} {recipe.was[name]} -> {value}" for name, value in recipe.change.items())
+        return "the config " + " ".join(f"{name}={value}" for name, value in recipe.config.items())
+
+    @property
+    def _keyword(self) -> Literal["options", "kernel_options"] | None:
+        """Returns the keyword by which a user would pass the edit, to `torch.compile` or to flex attention."""
+        if not self.is_for_torch_compile:
+            return None
+        if self.recipe.kernel.startswith("flex_attention"):
+            return "kernel_options"
+        return "options" if self.recipe.kernel == GRAPH_OPTIONS else None
 
 
 @dataclass(frozen=True)
@@ -74,6 +104,8 @@ class HealEntry:
 
 
 class Fixes(NamedTuple):
+    """Holds all that a fixes file says."""
+
     edits: Sequence[Entry] = ()
     heals: Sequence[HealEntry] = ()
     vetoes: Sequence[Veto] = ()
@@ -89,23 +121,20 @@ class Fixes(NamedTuple):
     @property
     def _healed_first(self) -> list[str]:
         """The edit that such a heal replaces was applied whether or not the program would catch the error."""
-        recipes = (entry.recipe for entry in self.edits if entry.heal_first)
-        return [COMPILED if recipe.file == COMPILED else recipe.kernel for recipe in recipes]
+        replaced = (entry for entry in self.edits if entry.heal_first)
+        return [COMPILED if entry.is_for_torch_compile else entry.recipe.kernel for entry in replaced]
 
 
 def digest_of(value: object) -> str:
-    return hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:DIGEST_LENGTH]
+    return digest(str(value))[:DIGEST_LENGTH]
 
 
 def read_fixes(path: Path) -> Fixes:
     document = Table(read_toml(path), str(path))
     document.require_format(FORMAT)
     document.allow_only("format", "heal", "fix", "veto")
-    keys = [field.name for field in fields(Veto)]
-    for table in document.tables("veto"):
-        table.allow_only(*keys)
-    vetoes = [Veto(*(table.get(key, str) for key in keys)) for table in document.tables("veto")]
-    knobs = {(veto.kernel, veto.source, veto.knob) for veto in vetoes}
+    vetoes = list(map(_veto, document.tables("veto")))
+    knobs = _by_knob(vetoes)
     edits = [entry for entry in map(_entry, document.tables("fix")) if not _is_vetoed(entry, knobs)]
     if document.get("format", int) < _FIRST_WITH_HEALS:
         edits = list(map(_migrated, edits))
@@ -126,7 +155,10 @@ def write_fixes(report: Report, path: str | Path, *, retile: bool = False) -> in
 
 
 def entry_for(run: Run, launch: Launch, *, retile: bool) -> Entry | HealEntry | None:
-    """A tile that `--tune` has named was asked for. Where no heal exists, fewer stages need no asking either."""
+    """Returns what is stored for a launch: an edit that was asked for, else its heal, else fewer stages.
+
+    A tile that `--tune` has named counts as asked for.
+    """
     if not run.triton:
         return None
     fix = launch.fix
@@ -153,23 +185,27 @@ def start_fixes(path: Path) -> None:
 
 def add_fixes(new: Sequence[Entry | HealEntry], found: Sequence[Veto], path: Path) -> int:
     """Returns how many of the entries the file then holds. What is vetoed is taken out."""
-    fresh = {entry.launch: entry for entry in new if isinstance(entry, Entry)}
+    fresh = {entry.key: entry for entry in new if isinstance(entry, Entry)}
     fresh_heals = [entry for entry in new if isinstance(entry, HealEntry)]
     with updating(path):
         stored = stored_fixes(path)
-        by_knob = {(veto.kernel, veto.source, veto.knob): veto for veto in (*stored.vetoes, *found)}
-        edits = {one.launch: one for one in (*stored.edits, *fresh.values()) if not _is_vetoed(one, by_knob)}
+        by_knob = _by_knob([*stored.vetoes, *found])
+        edits = {one.key: one for one in (*stored.edits, *fresh.values()) if not _is_vetoed(one, by_knob)}
         # Of the entries for one kernel the last counts, and one that heals always comes last.
         heals = {one.kernel: one for one in sorted((*stored.heals, *fresh_heals), key=lambda one: one.always)}
         document = {
             "format": FORMAT,
-            "fix": [_table_of(edits[launch]) for launch in sorted(edits)],
+            "fix": [_table_of(edits[key]) for key in sorted(edits)],
             "veto": [vars(by_knob[knob]) for knob in sorted(by_knob)],
         }
         text = tomli_w.dumps({key: value for key, value in document.items() if value})
         write_text(path, _HEADER + text + "".join(_heal_text(heals[name]) for name in sorted(heals)))
-    kept = [entry for launch, entry in fresh.items() if edits.get(launch) is entry]
+    kept = [entry for key, entry in fresh.items() if edits.get(key) is entry]
     return len(kept) + len({entry.kernel for entry in fresh_heals})
+
+
+def _by_knob(vetoes: Sequence[Veto]) -> dict[tuple[str, str, str], Veto]:
+    return {(veto.kernel, veto.source, veto.knob): veto for veto in vetoes}
 
 
 def _is_vetoed(entry: Entry, knobs: Container[tuple[str, str, str]]) -> bool:
@@ -202,6 +238,12 @@ def _entry(table: Table) -> Entry:
     return Entry(recipe, *place, table.get("note", str, ""), limit, table.get("heal_first", bool, False))
 
 
+def _veto(table: Table) -> Veto:
+    keys = [field.name for field in fields(Veto)]
+    table.allow_only(*keys)
+    return Veto(*(table.get(key, str) for key in keys))
+
+
 def _heal_entry(table: Table) -> HealEntry:
     table.allow_only(*(field.name for field in fields(HealEntry)))
     return HealEntry(table.get("kernel", str), table.get("always", bool, False), table.get("note", str, ""))
@@ -215,11 +257,12 @@ def _heal_text(entry: HealEntry) -> str:
 def _migrated(entry: Entry) -> Entry:
     """Before format 3, tiles and warps were changed unasked. A compiler that crashes, and TileLang, have no heal."""
     recipe = entry.recipe
-    if recipe.file == COMPILED:
+    if entry.is_for_torch_compile:
         is_edit = any("BLOCK_" in name or name.endswith("num_warps") for name in recipe.config)
     else:
         lowered = [name for name, value in recipe.change.items() if int(value or 0) < int(recipe.was[name] or 0)]
-        is_edit = not recipe.change or any("num_stages" not in name or name not in lowered for name in recipe.change)
+        lowers_only_stages = all("num_stages" in name and name in lowered for name in recipe.change)
+        is_edit = not (recipe.change and lowers_only_stages)
     return replace(entry, heal_first=is_edit and not recipe.crashes and recipe.language != "tilelang")
 
 

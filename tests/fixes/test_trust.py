@@ -1,9 +1,11 @@
 """A fix is right for every launch that it reaches. The scripts read their results, so the fixed kernels are interpreted."""
 
+from dataclasses import replace
+
 import pytest
 from support import Batch, cli, write_script
 
-from shmemdoctor.store.fixes import read_fixes
+from shmemdoctor.store.fixes import add_fixes, read_fixes
 
 pytestmark = pytest.mark.xdist_group("trust")
 
@@ -76,6 +78,21 @@ def test_a_rejection_vetoes_the_knob_at_other_launches_and_in_the_file_for_good(
         assert [launch["closest"] for launch in run["launches"]] == [None] * (1 + len(arguments))
         assert read_fixes(copy).edits == []
         assert "the program's id" in {veto.knob: veto.reason for veto in read_fixes(copy).vetoes}["ROWS"]
+
+
+def test_an_entry_of_format_1_serves_only_a_grid_that_follows_its_tile(fixed, tmp_path):
+    (entry,) = read_fixes(fixed[1]).edits
+    old = replace(entry, recipe=replace(entry.recipe, reach="launch", grid_follows=("ROWS",)))
+    add_fixes([old], (), tmp_path / "old.toml")
+    launches = """
+    x, w = (torch.empty(shape, dtype=torch.float16, device="cuda") for shape in ((256, 512), (512, 16)))
+    out = torch.empty(256, 16, device="cuda")
+    project[lambda meta: (triton.cdiv(256, meta["ROWS"]),)](x, w, out, 256, ROWS=128, WIDTH=512)
+    project[(2,)](x, w, out, 256, ROWS=128, WIDTH=512)
+    """
+    script = write_script(tmp_path, PROJECTION + launches)
+    (run,) = check(script, "--quick", "--fixes", tmp_path / "old.toml").json["runs"]
+    assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fails"]
 
 
 NEAREST = """

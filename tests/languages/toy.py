@@ -57,7 +57,11 @@ class BareLaunch(CapturedLaunch):
 
     def outline(self):
         return Launch(
-            self.name, f"program.py:{len(self.name)}", "incomplete", configs=(Config(self.configs[0].setting),)
+            self.name,
+            f"program.py:{len(self.name)}",
+            "incomplete",
+            configs=(Config(self.configs[0].setting),),
+            language=self.language,
         )
 
     def space(self, usable, *, below_listed=False):

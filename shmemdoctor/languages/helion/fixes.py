@@ -2,15 +2,16 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from shmemdoctor.healing.telling import Message
 from shmemdoctor.languages.helion import configs, internals
+from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
 from shmemdoctor.languages.triton.compiler_shims import current_arch
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Fix, Recipe
 from shmemdoctor.store.fixes import Entry, digest_of
-from shmemdoctor.store.staleness import current_entries, say, stale_text, warn
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors.arguments import tensors_of
 
@@ -44,50 +45,51 @@ def recipe_for(bound: Any, code: str, changed_code: str, fix: Fix) -> Recipe:
     )
 
 
-def install(entries: Sequence[Entry], on_stale: Callable[[str], object] | None) -> None:
-    complain = on_stale or warn
-
+def install(fixes: StoredFixes) -> None:
     def compile_config(compile_: Any, bound: Any, config: Any = None, **keywords: Any) -> Any:
-        own = [one for one in entries if (one.recipe.kernel, one.recipe.file) == (bound.kernel.name, _file_of(bound))]
-        own = [one for one in own if not (one.heal_first and config is not None and _has_heal(bound, config))]
-        if own and config is not None and (found := fixed(bound, config, _current(bound, own, complain), complain)):
-            entry, config = found
-            say(f"{bound.kernel.name} is launched with {entry.change}")
+        if config is not None:
+            config = _fixed(bound, config, fixes)
         return compile_(bound, config, **keywords)
 
     def follow(_: object) -> None:
         if obstacle := internals.obstacle():
-            complain(f"the fixes for Helion's kernels are not applied, since {obstacle}")
+            fixes.warn(Message.NO_HELION_FIXES.text(obstacle=obstacle))
         else:
             _active.wrap(internals.bound_kernel(), "compile_config", compile_config)
 
     internals.when_loaded(_active, follow)
 
 
-def _has_heal(bound: Any, config: Any) -> bool:
+def _has_heal(bound: Any) -> bool:
     """Swap serves any of Helion's kernels on NVIDIA, and only its open search is not healed."""
     is_open_search = internals.is_running("autotune") and not bound.kernel.configs
     return current_arch().startswith("sm_") and not is_open_search
 
 
-def _current(bound: Any, entries: list[Entry], complain: Callable[[str], object]) -> list[Entry]:
-    arch, source = current_arch(), source_of(bound.kernel)
-    return current_entries(entries, arch, "Helion", internals.version(), lambda stored: stored == source, complain)
+def _current(bound: Any, fixes: StoredFixes) -> list[Entry]:
+    named = fixes.of_kernel(bound.kernel.name, _file_of(bound))
+    needed = [entry for entry in named if not (entry.heal_first and _has_heal(bound))]
+    if not needed:
+        return []
+    return fixes.current(needed, Conditions(current_arch(), internals.version(), source_of(bound.kernel)))
 
 
-def fixed(
-    bound: Any, config: Any, entries: Sequence[Entry], complain: Callable[[str], object]
-) -> tuple[Entry, Any] | None:
-    """Returns the entry that was measured for this config, and the config that it makes of it."""
-    setting = configs.setting_of(bound, config)
-    if entries := [entry for entry in entries if entry.recipe.was.items() <= setting.items()]:
-        original = _specialization(bound, bound.to_triton_code(config))
-        for entry in (entry for entry in entries if entry.recipe.original == original):
-            changed = configs.changed(bound, config, entry.recipe.change)
-            if _specialization(bound, bound.to_triton_code(changed)) == entry.recipe.specialization:
-                return entry, changed
-            complain(stale_text(bound.kernel.name, "no longer gives the kernel that was measured"))
-    return None
+def _fixed(bound: Any, config: Any, fixes: StoredFixes) -> Any:
+    """Returns the config as the entry that was measured for it changes it, or as it is if there is none."""
+    entries = _current(bound, fixes)
+    setting = configs.setting_of(bound, config) if entries else {}
+    alike = [entry for entry in entries if entry.recipe.was.items() <= setting.items()]
+    if not alike:
+        return config
+    original = _specialization(bound, bound.to_triton_code(config))
+    for entry in (entry for entry in alike if entry.recipe.original == original):
+        changed = configs.changed(bound, config, entry.recipe.change)
+        if _specialization(bound, bound.to_triton_code(changed)) == entry.recipe.specialization:
+            tell_of_use(entry)
+            return changed
+        reason = "no longer gives the kernel that was measured"
+        fixes.warn(Message.STALE_FIX.text(kernel=bound.kernel.name, reason=reason))
+    return config
 
 
 def _specialization(bound: Any, code: str) -> str:

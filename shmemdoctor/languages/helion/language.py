@@ -1,10 +1,8 @@
 """Defines Helion's side of the language interface. The rest is loaded only when the program imports Helion."""
 
-from collections.abc import Callable, Sequence
-
 from shmemdoctor.languages.helion import internals
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Loader, Measure
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
@@ -32,11 +30,10 @@ class Helion(Language):
 
         return HelionLoader(options)
 
-    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
-        if fixes:
-            from shmemdoctor.languages.helion.fixes import install
+    def apply(self, fixes: StoredFixes, measure: Measure) -> None:
+        from shmemdoctor.languages.helion.fixes import install
 
-            install(fixes, on_stale)
+        install(fixes)
 
 
 LANGUAGE = Helion()

@@ -16,7 +16,10 @@ ABILITIES = Abilities(
     },
     foresees_heals=True,
     searches_edits=True,
+    why_unranked="its grid and arguments are in the hands of torch.compile",
     stores_edits=True,
+    why_unpatched="torch.compile makes its launch",
+    edits_are_options=True,
     executes=True,
     runs_as_device=True,
 )

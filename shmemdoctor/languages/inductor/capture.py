@@ -1,9 +1,4 @@
-"""Reports the kernels that Inductor loads and launches, which it does without Triton's launcher or autotuner.
-
-Answers, on the virtual GPU, what Inductor decides by timing, so that no other answer could hide a failure.
-
-Coordinate descent needs no answer: it starts from a config that loads, and skips every other that raises an error.
-"""
+"""Reports the kernels that Inductor loads and launches, which it does without Triton's launcher or autotuner."""
 
 import contextlib
 import functools
@@ -16,10 +11,10 @@ import torch
 
 from shmemdoctor.analysis.verdicts import excess, fits
 from shmemdoctor.healing import inductor_hooks
-from shmemdoctor.languages.inductor import generation, internals
-from shmemdoctor.languages.inductor import launch as loading
+from shmemdoctor.languages.inductor import generation, internals, loading
 from shmemdoctor.languages.inductor.generation import GENERATION
-from shmemdoctor.languages.inductor.launch import GeneratedCompilation, GeneratedLaunch, code_of, launch_of, retry_text
+from shmemdoctor.languages.inductor.launch import GeneratedLaunch, launch_of, retry_text
+from shmemdoctor.languages.inductor.loading import GeneratedCompilation, code_of
 from shmemdoctor.languages.inductor.provenance import Graph, Provenance, operators_of
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import compiler_shims
@@ -28,10 +23,30 @@ from shmemdoctor.model import Excess
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-SWITCHED_OFF = ("benchmark_fusion", "coordinate_descent_tuning", "triton.autotune_at_compile_time")
+# With these, every kernel is generated anew, in this process, and nothing of the user's is read or written.
+_IN_SIGHT = {
+    "compile_threads": 1,
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+    "autotune_local_cache": False,
+    "autotune_remote_cache": False,
+    "bundled_autotune_remote_cache": False,
+    "force_disable_caches": False,
+    "autotune_in_subproc": False,
+    "cpp_wrapper": False,
+    **loading.OWN_LAUNCHER,
+}
+_NEEDS_HARDWARE = dict.fromkeys(
+    ("benchmark_fusion", "coordinate_descent_tuning", "triton.autotune_at_compile_time", "cpp.vec_isa_ok"), False
+)
 
 
-class Outcomes:
+class _TimedDecisions:
+    """Answers, on the virtual GPU, what Inductor decides by timing, so that no other answer could hide a failure.
+
+    Coordinate descent needs no answer: it starts from a config that loads, and skips every other that raises an error.
+    """
+
     def __init__(
         self, load: Callable[[Any], object], loads: Callable[[Any], bool], options: CaptureOptions, sink: LaunchSink
     ) -> None:
@@ -68,12 +83,12 @@ class Outcomes:
     def _fuse(self, generate: Any, scheduling: Any, template: Any, after: Any, before: Any, **keywords: Any) -> Any:
         buffer = template.node
         own = buffer.make_kernel_render
-        code_of = functools.partial(generate, scheduling, template, after, before, only_gen_src_code=True)
+        fused_code = functools.partial(generate, scheduling, template, after, before, only_gen_src_code=True)
         rivals = self._rivals.pop(own, []) if own and (after or before) else []
         with self._sink.blame():
             for rival in rivals:
                 buffer.make_kernel_render = rival.make_kernel_render
-                if not self._loads(_autotuner_in(code_of())) and self._loads(autotuner_of(rival)):
+                if not self._loads(_autotuner_in(fused_code())) and self._loads(_autotuner_of(rival)):
                     message = f"max-autotune may choose {rival.name}, which overflows once operators are fused into it"
                     self._gap(message, f"switch {'epilogue' if after else 'prologue'}_fusion off")
                     break
@@ -86,39 +101,32 @@ class Outcomes:
         self._sink.gap("decided-by-timing", message, site, f"{advice}, or check it on the GPU with --execute")
 
 
-def fuses_untimed(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """Takes what follows the choices in a call of max-autotune. It otherwise keeps only a fusion that has run."""
+def _fuses_untimed(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Tells whether max-autotune fuses into its winner with no trial, given the arguments that follow its choices."""
     given = dict(zip(("input_nodes", "layout", "input_gen_fns"), arguments, strict=False), **keywords)
     config = torch._inductor.config
     is_deferred = given.get("return_multi_template") and (config.max_autotune or config.max_autotune_gemm)
     return not is_deferred or given.get("input_gen_fns") is not None
 
 
-def autotuner_of(choice: Any) -> Any:
+def _autotuner_of(choice: Any) -> Any:
     request = choice.bmreq
     module = torch._inductor.codecache.PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
     return getattr(module, request.kernel_name)
 
 
 def _autotuner_in(code: str) -> Any:
-    """The kernel has no name yet."""
+    """Loads the code of a kernel that has no name yet."""
     named = code.replace(str(torch._inductor.utils.Placeholder.KERNEL_NAME), "triton_")
     return torch._inductor.codecache.PyCodeCache.load(named).triton_
 
 
-# With these, every kernel is generated anew, in this process, and nothing of the user's is read or written.
-_IN_SIGHT = {"compile_threads": 1, "fx_graph_cache": False, "fx_graph_remote_cache": False, **loading.OWN_LAUNCHER}
-_IN_SIGHT |= dict.fromkeys(("autotune_local_cache", "autotune_remote_cache", "bundled_autotune_remote_cache"), False)
-_IN_SIGHT |= dict.fromkeys(("force_disable_caches", "autotune_in_subproc", "cpp_wrapper"), False)
-_NEEDS_HARDWARE = dict.fromkeys((*SWITCHED_OFF, "cpp.vec_isa_ok"), False)
-
-
-class Capture:
+class InductorCapture:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
         self._options, self._sink, self._is_virtual = options, sink, options.host is None
         self._launches: weakref.WeakKeyDictionary[Any, GeneratedLaunch] = weakref.WeakKeyDictionary()
         self._have_run: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._outcomes = Outcomes(self._load, self._loads, options, sink)
+        self._decisions = _TimedDecisions(self._load, self._loads, options, sink)
 
     def install(self, patches: Monkeypatches) -> None:
         inductor = torch._inductor
@@ -135,7 +143,7 @@ class Capture:
                 inductor.codecache.torch_key.set(internals.VERSION.encode())
             internals.names_in_run()  # they are read before it is replaced
             patches.wrap(autotuner, "run", self._run)
-            self._outcomes.install(patches)
+            self._decisions.install(patches)
         else:
             patches.enter_context(compiler_shims.intercept(self._build))
             inductor_hooks.hook_launchers(patches, HEALER)
@@ -144,7 +152,7 @@ class Capture:
         forced = internals.known(_IN_SIGHT | (_NEEDS_HARDWARE if self._is_virtual else {}))
         given = keywords.get("config_patches") or {}
         if self._is_virtual:
-            self._outcomes.check_options(given)
+            self._decisions.check_options(given)
         if given:
             GENERATION.places.note_options(given)
             keywords["config_patches"] = {**given, **forced}
@@ -161,10 +169,11 @@ class Capture:
 
     def _load(self, autotuner: Any) -> GeneratedLaunch:
         with self._sink.blame():
-            origin, loaded = self._origin_of(autotuner), self._loaded(autotuner, self._overflow)
+            origin = self._origin_of(autotuner)
+            loaded = self._loaded(autotuner, self._overflow)
             launch = self._launches[autotuner] = launch_of([loaded], autotuner.inductor_meta, origin, self._options)
         if self._is_virtual:
-            self._outcomes.check_kernel(autotuner)
+            self._decisions.check_kernel(autotuner)
         if self._is_virtual and origin.graph.is_ahead:
             return launch
         if loaded.abandoned and not self._overflow(launch.configs[0]):
@@ -183,15 +192,14 @@ class Capture:
             internals.leave_allocator(is_first_run=autotuner not in self._have_run)
         self._have_run.add(autotuner)
         with self._sink.blame():
-            called = launch.called(
-                arguments, {k: v for k, v in keywords.items() if k not in ("stream", "benchmark_run")}
-            )
+            own = {name: value for name, value in keywords.items() if name not in ("stream", "benchmark_run")}
+            called = launch.called(arguments, own)
         self._sink.launched(called)
 
     def _select(self, select: Any, cache: Any, name: str, choices: list[Any], *arguments: Any, **keywords: Any) -> Any:
         is_timed = len(choices) > 1 and not internals.setting("deterministic")
         if is_timed and generation.thread.graph:
-            is_fused_untimed = self._is_virtual and fuses_untimed(arguments, keywords)
+            is_fused_untimed = self._is_virtual and _fuses_untimed(arguments, keywords)
             with self._sink.blame():
                 stand_in = self._report_candidates(name, choices, generation.thread.graph, is_fused_untimed)
             choices = [stand_in] if self._is_virtual else choices
@@ -201,12 +209,12 @@ class Capture:
         """Returns a choice that could win, or else the one that comes nearest to fitting."""
         kind = torch._inductor.select_algorithm.TritonTemplateCaller
         templates = [one for one in choices if isinstance(one, kind)]
-        others = sorted(
-            (one for one in choices if not isinstance(one, kind)), key=lambda one: "Extern" not in type(one).__name__
-        )
-        winner, parts, needs = None if is_fused_untimed else next(iter(others), None), [], []
+        others = [one for one in choices if not isinstance(one, kind)]
+        fallback = min(others, key=lambda one: "Extern" not in type(one).__name__, default=None)
+        winner = None if is_fused_untimed else fallback
+        parts, needs = [], []
         for choice in templates:
-            autotuner = autotuner_of(choice)
+            autotuner = _autotuner_of(choice)
             parts.append(self._loaded(autotuner, (lambda _: None) if winner else self._overflow, is_candidate=True))
             if winner is None:
                 needs.append(self._sink.footprint(parts[-1].kernels[0].compilation, "allocation"))
@@ -214,8 +222,9 @@ class Capture:
         if call := generation.thread.call:
             call.candidates = len(choices)
         if winner and is_fused_untimed:  # only a template shows what is fused
-            self._outcomes.note_rivals(winner, templates)
-        if (winner := winner or next(iter(others), None)) is None:
+            self._decisions.note_rivals(winner, templates)
+        winner = winner or fallback
+        if winner is None:
             return min(zip(templates, needs, strict=True), key=lambda pair: pair[1].shared or float("inf"))[0]
         if parts:
             nodes = list(filter(None, [internals.graph().current_node]))

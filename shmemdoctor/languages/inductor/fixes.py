@@ -1,117 +1,66 @@
-"""Holds the options that this process adds to what it compiles, from a fixes file or on trial.
-
-Lists the options of Inductor that make it generate a kernel in another way. None is shown until it is confirmed.
-"""
+"""Holds the options that this process adds to what it compiles, from a fixes file or on trial."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from shmemdoctor.analysis.merging import merged
-from shmemdoctor.languages.inductor import flex, internals
+from shmemdoctor.healing import telling
+from shmemdoctor.healing.telling import Message, Text
+from shmemdoctor.languages.inductor import ABILITIES, internals
 from shmemdoctor.languages.inductor.flex import FlexCall
-from shmemdoctor.languages.inductor.provenance import Graph, Provenance, digest_of
+from shmemdoctor.languages.inductor.provenance import Graph, signature_of
+from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
 from shmemdoctor.languages.triton.compiler_shims import TRITON_VERSION, current_arch
 from shmemdoctor.model import Paste, Setting
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, Entry
 
 
-class Fixes:
+class AddedOptions:
     def __init__(self) -> None:
         self.pastes: Sequence[Paste] = ()
-        self.stored: Sequence[Entry] = ()
-        self.on_stale: Callable[[str], object] = lambda text: _say(f"warning: {text}")
-        self._told: set[object] = set()
+        self._fixes = StoredFixes(ABILITIES.title)
+
+    def include(self, fixes: StoredFixes) -> None:
+        """Adds the entries of one more file."""
+        entries = (*self._fixes.entries, *fixes.entries)
+        self._fixes = replace(fixes, entries=entries, on_warning=fixes.on_warning or self._fixes.on_warning)
 
     def for_graph(self, graph: Graph) -> Setting:
-        return {**self._found("options", graph.digest), **self._pasted("options", graph.site)}
+        return self.stored(GRAPH_OPTIONS, graph.digest) | self._pasted("options", graph.site)
 
     def for_flex(self, call: FlexCall) -> Setting:
-        return {**self._found(call.name, digest_of(call.outline)), **self._pasted("kernel_options", call.line)}
+        return self.stored(call.name, signature_of(call.outline)) | self._pasted("kernel_options", call.line)
 
-    def for_kernel(self, name: str, signature: str) -> Setting:
-        return self._found(name, signature)
-
-    @contextlib.contextmanager
-    def sparing_the_program(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._once("fault", _say, f"warning: no fix can be applied to a kernel of torch.compile ({error!r:.200})")
+    def stored(self, name: str, signature: str) -> Setting:
+        """Returns what the fixes files give a graph, a call of flex attention or a hand-written kernel."""
+        named = self._fixes.of_kernel(name, COMPILED)
+        # Inductor tries one stage by itself, so a heal exists just where swap does.
+        needed = [entry for entry in named if not (entry.heal_first and entry.arch.startswith("sm_"))]
+        if not needed:
+            return {}
+        now = Conditions(current_arch(), TRITON_VERSION, source=internals.VERSION)
+        current = self._fixes.current(needed, now, _why_stale)
+        serving = [entry for entry in current if entry.recipe.original == signature]
+        for entry in serving:
+            tell_of_use(entry, Message.APPLIED_FIX)
+        return merged(entry.recipe.config for entry in serving)
 
     def _pasted(self, keyword: str, site: str) -> Setting:
         return merged(paste.values for paste in self.pastes if (paste.keyword, paste.site) == (keyword, site))
 
-    def _found(self, name: str, signature: str) -> Setting:
-        stored = [entry for entry in self._current(name) if entry.recipe.original == signature]
-        for entry in stored:
-            self._once(entry.launch, _say, f"applied {entry.change} to {_subject(name)}")
-        return merged(entry.recipe.config for entry in stored)
 
-    def _current(self, name: str) -> Iterable[Entry]:
-        # Inductor tries one stage by itself, so a heal exists just where swap does.
-        own = [one for one in self.stored if one.recipe.kernel == name]
-        own = [one for one in own if not (one.heal_first and one.arch.startswith("sm_"))]
-        here = (internals.VERSION, TRITON_VERSION, current_arch()) if own else None
-        current = [entry for entry in own if (entry.recipe.source, entry.triton, entry.arch) == here]
-        if here and not current:
-            written, now = _place(own[0].recipe.source, own[0].triton, own[0].arch), _place(*here)
-            self._once(
-                name, self.on_stale, f"the fix for {_subject(name)} is for {written}, not {now}, and is not applied"
-            )
-        return current
-
-    def _once(self, key: object, tell: Callable[[str], object], text: str) -> None:
-        if key not in self._told:
-            self._told.add(key)
-            tell(text)
+@contextlib.contextmanager
+def sparing_the_program() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        telling.warn(Message.NO_INDUCTOR_FIXES.text(error=f"{error!r:.200}"))
 
 
-def _subject(name: str) -> str:
-    return "torch.compile" if name == "options" else name
+def _why_stale(entry: Entry, now: Conditions) -> Text:
+    def words(conditions: Conditions) -> str:
+        return f"torch {conditions.source} with Triton {conditions.version} on {conditions.arch}"
 
-
-def _place(torch: str, triton: str, arch: str) -> str:
-    return f"torch {torch} with Triton {triton} on {arch}"
-
-
-def _say(text: str) -> None:
-    print(f"shmemdoctor: {text}", file=sys.stderr)
-
-
-def suggestions_for(origin: Provenance, meta: Mapping[str, Any], code: str) -> Iterator[Setting]:
-    """`meta` is what Inductor has noted of the kernel. The option that changes least comes first."""
-    if origin.flex:
-        if flex.is_decoding(code) and "BACKEND" not in origin.flex.written:
-            yield {flex.NOT_DECODING: True}
-    elif not origin.hand_written:
-        options = _for_template() if origin.is_template else _for_fused(meta, code)
-        yield from (one for one in options if _changes_something(one))
-
-
-def _changes_something(options: Setting) -> bool:
-    return any(internals.setting(name) != options[name] for name in internals.known(options))
-
-
-def _for_template() -> Iterator[Setting]:
-    yield {"epilogue_fusion": False, "prologue_fusion": False}
-    yield {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
-
-
-def _for_fused(meta: Mapping[str, Any], code: str) -> Iterator[Setting]:
-    if meta.get("RSPLIT_SIZE") is not None:
-        yield {"triton.mix_order_reduction": False}
-    if meta.get("combo_grid_meta"):
-        yield {"combo_kernels": False}
-    if "tl.dot(" in code:
-        yield {"triton.native_matmul": False}
-    if meta.get("grid_type") == "CooperativeReductionGrid":
-        yield {"triton.cooperative_reductions": False}
-    if "R0_BLOCK: tl.constexpr =" in code:
-        yield {"triton.persistent_reductions": False}
-    if "YBLOCK" in code:
-        yield {"triton.max_tiles": 1}
-    # With one operator a kernel, this is a graph break between each two, without the cost of leaving the graph.
-    yield {"max_fusion_size": 8}
-    yield {"max_fusion_size": 1}
+    written = words(Conditions.of(entry))
+    return Message.FIX_FOR_OTHER_VERSIONS.text(subject=entry.subject, written=written, now=words(now))

@@ -16,12 +16,18 @@ from shmemdoctor.model import Setting
 
 NOT_DECODING = "FORCE_USE_FLEX_ATTENTION"
 _OPTIONS_AT = {False: 6, True: 11}  # among the arguments of the forward's lowering, and of the backward's
-_SET_BY_TORCH = {"BACKEND": "AUTO", "PRESCALE_QK": False, "ROWS_GUARANTEED_SAFE": False, "WRITE_DQ": True}
-_SET_BY_TORCH |= {"BLOCKS_ARE_CONTIGUOUS": False}
+_SET_BY_TORCH = {
+    "BACKEND": "AUTO",
+    "PRESCALE_QK": False,
+    "ROWS_GUARANTEED_SAFE": False,
+    "WRITE_DQ": True,
+    "BLOCKS_ARE_CONTIGUOUS": False,
+}
 _DEFINE = re.compile(r"^( +)(\w+) : tl\.constexpr = (.*)$", re.MULTILINE)
 # The backward is two loops that share their memory, so a tile of one is only worth halving with its twin in the other.
 _TILES = ("BLOCK_M", "BLOCK_N", "BLOCK_M1/BLOCK_N2", "BLOCK_N1/BLOCK_M2")
-_FORWARD_TILES, _BACKWARD_TILES = _TILES[:2], "/".join(_TILES[2:]).split("/")
+_FORWARD_TILES = ("BLOCK_M", "BLOCK_N")
+_BACKWARD_TILES = ("BLOCK_M1", "BLOCK_N2", "BLOCK_N1", "BLOCK_M2")
 MULTIPLES = (("BLOCK_N1", "BLOCK_M1"), ("BLOCK_M2", "BLOCK_N2"))
 _LEAST_TILE, _LONG_QUERY = 16, 128
 
@@ -43,7 +49,9 @@ class FlexCall:
         at = _OPTIONS_AT[is_backward]
         query, key, value = (one.meta["val"] for one in internals.graph().current_node.args[:3])
         own = ((name, one) for name, one in arguments[at].items() if not name.startswith("OUTPUT_"))
-        written = {name: one for name, one in own if _SET_BY_TORCH.get(name) != one and _is_plain(one)}
+        written: Setting = {
+            name: one for name, one in own if _SET_BY_TORCH.get(name) != one and isinstance(one, (int, float, str))
+        }
         sizes = query.shape[-1], value.shape[-1], query.shape[1] // key.shape[1], *arguments[at - 2][-3:-1]
         is_short = _hint(query.shape[2]) < _LONG_QUERY
         outline = is_backward, str(query.dtype), *map(_hint, sizes), is_short, sorted(written.items())
@@ -140,10 +148,6 @@ def canonical(source: str) -> str:
     return re.sub(
         r"(?:^ +\w+ : tl\.constexpr = .*\n)+", lambda run: "".join(sorted(run[0].splitlines(True))), source, flags=re.M
     )
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, (int, float, str))
 
 
 def _hint(size: Any) -> int:

@@ -12,8 +12,8 @@ import torch
 
 from shmemdoctor.healing.inductor_hooks import bulk_of_candidate
 from shmemdoctor.languages.inductor import flex, internals
-from shmemdoctor.languages.inductor.fixes import Fixes
-from shmemdoctor.languages.inductor.provenance import Graph, Places, Provenance, digest_of, operators_of, origins_of
+from shmemdoctor.languages.inductor.fixes import AddedOptions, sparing_the_program
+from shmemdoctor.languages.inductor.provenance import Graph, Places, Provenance, operators_of, origins_of, signature_of
 from shmemdoctor.languages.triton.identity import identity_of, plain
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -29,13 +29,14 @@ thread = _Thread()
 
 class Generation:
     def __init__(self) -> None:
-        self.fixes, self.places = Fixes(), Places(Sites(os.getcwd()))
-        self.guard: Callable[[], contextlib.AbstractContextManager[object]] = self.fixes.sparing_the_program
+        self.added = AddedOptions()
+        self.places = Places(Sites(os.getcwd()))
+        self.guard: Callable[[], contextlib.AbstractContextManager[object]] = sparing_the_program
         """Whatever only takes notes is done inside this."""
         self._patches = Monkeypatches()
 
     def start(self) -> None:
-        """Nothing is loaded until the program compiles."""
+        """Installs the hooks once the program compiles, and loads nothing before."""
         self._patches.when_imported("torch._inductor.compile_fx", lambda _: self._install())
 
     @functools.cache  # noqa: B019  there is one of these in a process
@@ -43,21 +44,25 @@ class Generation:
         if internals.obstacle():
             return
         inductor, wrap = torch._inductor, self._patches.wrap
-        wrap(inductor.compile_fx, "fx_codegen_and_compile", self._compile)
-        wrap(inductor.codegen.triton.TritonScheduling, "define_kernel", self._define)
-        wrap(inductor.codegen.wrapper.PythonWrapperCodegen, "define_user_defined_triton_kernel", self._copy)
+        wrap(inductor.compile_fx, "fx_codegen_and_compile", self._compile_graph)
+        wrap(inductor.codegen.triton.TritonScheduling, "define_kernel", self._define_kernel)
+        wrap(
+            inductor.codegen.wrapper.PythonWrapperCodegen,
+            "define_user_defined_triton_kernel",
+            self._define_hand_written,
+        )
         wrap(inductor.select_algorithm.AlgorithmSelectorCache, "__call__", _select)
         operators, lowerings = torch.ops.higher_order, inductor.lowering.lowerings
-        for is_backward, operator in enumerate((operators.flex_attention, operators.flex_attention_backward)):
-            lowerings[operator] = self._lowering(lowerings[operator], is_backward=bool(is_backward))
+        for operator, is_backward in ((operators.flex_attention, False), (operators.flex_attention_backward, True)):
+            lowerings[operator] = self._lowering(lowerings[operator], is_backward=is_backward)
 
-    def _compile(self, compile_: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _compile_graph(self, compile_: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
         graph = Graph("", None, "", is_backward=False)
         with self.guard():
             graph = self.places.graph_of(module, is_backward=bool(keywords.get("is_backward")))
         before, thread.graph = thread.graph, graph
         try:
-            with torch._inductor.config.patch(internals.known(self.fixes.for_graph(graph))):
+            with torch._inductor.config.patch(internals.known(self.added.for_graph(graph))):
                 return compile_(module, *arguments, **keywords)
         finally:
             thread.graph = before
@@ -72,7 +77,8 @@ class Generation:
                     call = flex.FlexCall.of(arguments, line, is_backward=is_backward)
             if not (graph and call):
                 return lower(*arguments)
-            options, known = self.fixes.for_flex(call), len(lowering.operations)
+            options = self.added.for_flex(call)
+            known = len(lowering.operations)
             thread.call = call
             try:
                 result = lower(*call.with_options(arguments, options))
@@ -83,7 +89,9 @@ class Generation:
 
         return lower_with_fixes
 
-    def _define(self, define: Any, scheduling: Any, code: str, schedule: Any, *others: Any, **keywords: Any) -> Any:
+    def _define_kernel(
+        self, define: Any, scheduling: Any, code: str, schedule: Any, *others: Any, **keywords: Any
+    ) -> Any:
         name = define(scheduling, code, schedule, *others, **keywords)
         with self.guard():
             if graph := thread.graph:
@@ -95,15 +103,17 @@ class Generation:
         template = next((one.node for one in schedule if getattr(one, "is_template", bool)()), None)
         call = template and graph.flex_calls.get(template.get_name())
         origin = graph.kernels.setdefault(name, Provenance(graph, operators_of(nodes), (), bool(template), call))
-        origin.lines = tuple(dict.fromkeys((*origin.lines, *([call.line] if call else self.places.lines_of(nodes)))))
+        lines = (call.line,) if call else self.places.lines_of(nodes)
+        origin.lines = tuple(dict.fromkeys(origin.lines + lines))
 
-    def _copy(
+    def _define_hand_written(
         self, define: Any, wrapper: Any, kernel: Any, configs: Any, named: Any, *others: Any, **keywords: Any
     ) -> Any:
         graph, signature = thread.graph, ""
         with self.guard():
             signature = _signature(kernel, configs, named) if graph else ""
-        if setting := signature and self.fixes.for_kernel(kernel.__name__, signature):
+        setting = self.added.stored(kernel.__name__, signature) if signature else {}
+        if setting:
             configs = [_rescheduled(config, setting) for config in configs]
         defined = define(wrapper, kernel, configs, named, *others, **keywords)
         with self.guard():
@@ -118,7 +128,7 @@ class Generation:
 def _signature(kernel: Any, configs: Any, named: Any) -> str:
     constants = [plain(named.get(kernel.arg_names[index])) for index in kernel.constexprs]
     types = [str(value.get_dtype()) for value in named.values() if hasattr(value, "get_dtype")]
-    return digest_of(identity_of(kernel).digest, constants, types, list(map(str, configs)))
+    return signature_of(identity_of(kernel).digest, constants, types, list(map(str, configs)))
 
 
 def _select(select: Any, cache: Any, name: str, choices: list[Any], *arguments: Any, **keywords: Any) -> Any:

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.model import Excess
 from shmemdoctor.tensors.torch_internals import obstacle_to
 
 VERSION = str(torch.__version__).partition("+")[0]
-_EXCESS = re.compile(r"out of resource: ([\w ]+?),? Required: (\d+),? Hardware limit: ?(\d+)")
+_OVERFLOW = re.compile(r"No valid triton configs|out of resource: [\w ]+?,? Required: \d+,? Hardware limit: ?\d+")
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
 _HOOKS = (
     f"{_AUTOTUNER}.precompile",
@@ -52,7 +51,7 @@ _IMPORTED_ON_THE_WAY = (
 
 @functools.cache
 def obstacle() -> str | None:
-    """This imports Inductor."""
+    """Returns why this torch's Inductor cannot be hooked, if it cannot. This imports Inductor."""
     return obstacle_to(_HOOKS)
 
 
@@ -70,7 +69,7 @@ def known(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def setting(name: str) -> Any:
-    """Returns None if this Inductor does not have it."""
+    """Returns the value of one of Inductor's settings, or None if this release lacks it."""
     return getattr(torch._inductor.config, name) if known({name: None}) else None
 
 
@@ -98,12 +97,4 @@ def leave_allocator(*, is_first_run: bool) -> None:
 
 
 def is_overflow(error: BaseException) -> bool:
-    return "No valid triton configs" in str(error) or excess_in(error) is not None
-
-
-def excess_in(error: BaseException) -> Excess | None:
-    """Inductor's own launcher names the kernel where Triton names the resource."""
-    if not (found := _EXCESS.search(str(error))):
-        return None
-    resource: Any = found[1].replace(" ", "_") if found[1] in ("tensor memory", "threads") else "shared_memory"
-    return Excess(resource, int(found[2]), int(found[3]))
+    return _OVERFLOW.search(str(error)) is not None

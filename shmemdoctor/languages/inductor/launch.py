@@ -1,207 +1,38 @@
-"""Describes the launch of a kernel that Inductor has generated or copied, and the changes that the user can make.
-
-Keys a generated kernel by its code, and keeps its temporary file out of the results.
-
-Has Inductor load a kernel with no compiler and no driver, to see which configs it tries or falls back to.
-"""
+"""Describes the launch of a kernel that Inductor has generated or copied, and the changes that the user can make."""
 
 import copy
 import functools
-import hashlib
-import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.inductor import flex, internals
-from shmemdoctor.languages.inductor.fixes import suggestions_for
-from shmemdoctor.languages.inductor.provenance import Provenance, digest_of
-from shmemdoctor.languages.interface import CaptureOptions, Effects, Goal, TileFacts
-from shmemdoctor.languages.triton import compiler_shims
+from shmemdoctor.languages.inductor.loading import GeneratedCompilation, Loaded, source_of
+from shmemdoctor.languages.inductor.provenance import Provenance, signature_of
+from shmemdoctor.languages.interface import CaptureOptions, Effects, TileFacts
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
-from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import Request
-from shmemdoctor.languages.triton.driver import StandIn
-from shmemdoctor.languages.triton.identity import Identity, plain
-from shmemdoctor.languages.triton.launch import TritonLaunch, overflow_error
+from shmemdoctor.languages.triton.identity import plain
+from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.languages.triton.launcher_shims import Call, padded
 from shmemdoctor.model import (
-    Buffer,
     Cause,
     Config,
-    Depth,
     Device,
     Dispatch,
     Edit,
     Excess,
     Fix,
-    Footprint,
     Generated,
     Launch,
     Problem,
     Recipe,
     Setting,
 )
-from shmemdoctor.store.fixes import COMPILED, DIGEST_LENGTH
-
-GENERATED = "generated code"
-# It holds the device's index and the settings of the process, none of which reach the compiler.
-_DECORATOR = re.compile(r"^@triton_heuristics\.\w+\(.*?^\)\n", re.DOTALL | re.MULTILINE)
-
-
-def code_of(function: Any) -> str:
-    """Returns the module that Inductor has written for a kernel, without its autotuner."""
-    with open(function.fn.__code__.co_filename, encoding="utf-8") as file:
-        return without_autotuner(file.read())
-
-
-def without_autotuner(module: str) -> str:
-    return _DECORATOR.sub(lambda found: "\n" * found[0].count("\n"), module)
-
-
-def source_of(code: str) -> str:
-    """A launch and its failure must agree on this, since heals and vetoes are found by it."""
-    return _digest_of(code)[:DIGEST_LENGTH]
-
-
-def _digest_of(code: str) -> str:
-    lines = (line for line in flex.canonical(code).splitlines() if line.strip())
-    return hashlib.sha256("\n".join((internals.VERSION, *lines)).encode()).hexdigest()
-
-
-@dataclass(frozen=True)
-class GeneratedCompilation(TritonCompilation):
-    code: str
-    is_candidate: bool
-    """Max-autotune skips one of its candidates whatever its error."""
-
-    @classmethod
-    def of_code(
-        cls, request: Request, code: str, device: Device, run_id: str, *, is_candidate: bool = False
-    ) -> "GeneratedCompilation":
-        source = Identity(_digest_of(code), f"generated {is_candidate}", volatile=False)
-        key = TritonCompilation.keyed(request, device.warp_size, run_id, source).key
-        return cls(request, key, device.warp_size, code, is_candidate)
-
-    @property
-    def stages(self) -> int:
-        """A kernel may pipeline its loop by a constant instead of the option."""
-        return int(max(self.request.options["num_stages"], self.request.constants.get("NUM_STAGES", 1)))
-
-    def measure(self, goal: Goal, scratch: str) -> Footprint:
-        found = super().measure(goal, scratch)
-        return replace(found, buffers=tuple(map(self._without_file, found.buffers)))
-
-    def explain(self, problem: Problem, compiler_output: str) -> Problem:
-        problem = super().explain(problem, compiler_output)
-        problem = replace(problem, message=problem.message.replace(self._file, GENERATED))
-        if problem.kind in ("rejected", "error"):
-            is_skipped = self.is_candidate or (problem.kind == "rejected" and "ptxas" in problem.message.lower())
-            return replace(problem, kind="rejected" if is_skipped else "error")
-        return problem
-
-    @property
-    def _file(self) -> str:
-        return str(self.request.function.fn.__code__.co_filename)
-
-    def _without_file(self, buffer: Buffer) -> Buffer:
-        return replace(buffer, source=buffer.source and buffer.source.replace(self._file, GENERATED))
-
-
-OWN_LAUNCHER = dict.fromkeys(("use_static_cuda_launcher", "use_static_triton_launcher"), False)
-Overflow = Callable[[GeneratedCompilation], Excess | None]
-
-
-class _Thread(threading.local):
-    is_loading = False
-
-
-thread = _Thread()
-
-
-@dataclass
-class Loaded:
-    kernels: list[StandIn]
-    """The first is the one whose need an error would print."""
-    configs: list[Any]
-    launchers: list[Any]
-    abandoned: tuple[GeneratedCompilation, Excess] | None
-    """Inductor has tried this first, and has made the kernels from it because it overflows."""
-    host: "_Host"
-
-    def launches(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[tuple[Any, ...]]:
-        """Returns each config's grid and the arguments of its kernel, as Inductor's own launcher works them out."""
-        return [launcher(*arguments, **keywords, stream=0) or self.host.last for launcher in self.launchers]
-
-
-@dataclass
-class _Host:
-    overflow: Overflow
-    overflowed: list[tuple[GeneratedCompilation, Excess]] = field(default_factory=list)
-    has_fit: bool = False
-    last: tuple[Any, ...] = ()
-    is_launching: bool = True
-
-    def load(self, kernel: StandIn) -> None:
-        """Only a pipelined kernel is tried again, so no other keeps the script waiting for its figure."""
-        compilation: Any = kernel.compilation
-        if compilation.stages > 1 and not self.has_fit and (passed := self.overflow(compilation)):
-            self.overflowed.append((compilation, passed))
-            raise overflow_error(passed)
-        self.has_fit = True
-
-    def footprint(self, kernel: StandIn, depth: Depth) -> Footprint:
-        return Footprint()
-
-    def artifacts(self, kernel: StandIn) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {}, {}
-
-    def launch(self, kernel: StandIn, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        self.last = grid, arguments
-
-
-def load(autotuner: Any, device: Device, run_id: str, overflow: Overflow, *, is_candidate: bool = False) -> Loaded:
-    """The autotuner itself is left as it is."""
-    code, host = code_of(autotuner.fn), _Host(overflow)
-
-    def stand_in(request: compiler_shims.Request) -> StandIn:
-        return StandIn(GeneratedCompilation.of_code(request, code, device, run_id, is_candidate=is_candidate), host)
-
-    with compiler_shims.intercept(stand_in), torch._inductor.config.patch(internals.known(OWN_LAUNCHER)):
-        results = _precompiled(autotuner)
-        is_retried = bool(results) and not any(results[0].config is config for config in autotuner.configs)
-        abandoned = host.overflowed[-1] if is_retried and host.overflowed else None
-        host.has_fit = True
-        results = results[-1:] + results[:-1] if len(host.overflowed) >= len(results) else results
-        launchers = [_launcher_of(result, autotuner) for result in results]
-    return Loaded([one.kernel for one in results], [one.config for one in results], launchers, abandoned, host)
-
-
-def _launcher_of(result: Any, autotuner: Any) -> Any:
-    launcher = result.make_launcher()
-    if not (complete := getattr(autotuner, "_get_args_with_constexprs", None)):  # torch 2.8 passes the tiles too
-        return launcher
-    return lambda *arguments, **keywords: launcher(*complete(arguments, launcher), **keywords)
-
-
-def _precompiled(autotuner: Any) -> list[Any]:
-    twin = object.__new__(type(autotuner))
-    vars(twin).update(vars(autotuner), compile_results=[], launchers=[], lock=threading.Lock())
-    twin._dynamic_scale_rblock = lambda: None  # it only adds smaller tiles to a kernel that fits
-    before, thread.is_loading = thread.is_loading, True
-    try:
-        twin.precompile()
-    except Exception as error:
-        if not internals.is_overflow(error):
-            raise
-    finally:
-        thread.is_loading = before
-    return list(twin.compile_results)
-
+from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS
 
 _INVALID = Problem("error", "flex attention refuses these tiles")
 
@@ -221,7 +52,7 @@ class GeneratedLaunch(TritonLaunch):
         pairs = (pair for part in parts for pair in zip(part.kernels, part.configs, strict=True))
         super().__init__(InterceptedCall(None, [BoundConfig(*pair) for pair in pairs]), options)
         self._loaded, self._origin, self.source = parts[0], origin, source_of(self.configs[0].code)
-        self._suggested = list(suggestions_for(origin, meta, self.configs[0].code))
+        self._suggested = list(_suggestions_for(origin, meta, self.configs[0].code))
 
     @property
     def is_backward(self) -> bool:
@@ -256,7 +87,7 @@ class GeneratedLaunch(TritonLaunch):
         )
 
     def recipe(self, options: Setting) -> Recipe:
-        return recipe_for("options", self._origin.graph.digest, config=options)
+        return recipe_for(GRAPH_OPTIONS, self._origin.graph.digest, config=options)
 
     def dispatch(self, candidate: Candidate) -> Dispatch:
         dispatch = super().dispatch(candidate)
@@ -342,7 +173,7 @@ class FlexLaunch(GeneratedLaunch):
         return self._origin.flex
 
     def recipe(self, options: Setting) -> Recipe:
-        return recipe_for(self._call.name, digest_of(self._call.outline), config=options)
+        return recipe_for(self._call.name, signature_of(self._call.outline), config=options)
 
     def space(self, usable: Sequence[int], *, below_listed: bool = False) -> Space:
         bases = [flex.paired(self._setting(base)) for base in range(len(self.configs))]
@@ -391,12 +222,24 @@ class FlexLaunch(GeneratedLaunch):
 def launch_of(
     parts: Sequence[Loaded], meta: dict[str, Any], origin: Provenance, options: CaptureOptions
 ) -> GeneratedLaunch:
-    kind = FlexLaunch if origin.flex else HandWrittenLaunch if origin.hand_written else GeneratedLaunch
+    if origin.flex:
+        return FlexLaunch(parts, meta, origin, options)
+    kind = HandWrittenLaunch if origin.hand_written else GeneratedLaunch
     return kind(parts, meta, origin, options)
 
 
 def recipe_for(name: str, signature: str, *, config: Setting) -> Recipe:
-    return Recipe(name, COMPILED, internals.VERSION, signature, signature, 0, {}, {}, config=config)
+    return Recipe(
+        kernel=name,
+        file=COMPILED,
+        source=internals.VERSION,
+        specialization=signature,
+        original=signature,
+        layers=0,
+        change={},
+        was={},
+        config=config,
+    )
 
 
 def retry_text(loaded: Loaded) -> str:
@@ -404,3 +247,43 @@ def retry_text(loaded: Loaded) -> str:
     first, passed = loaded.abandoned
     need = f"with {first.stages} stages it needs {passed.required} B"
     return f"{need}, so torch {internals.VERSION} compiles it again with one"
+
+
+def _suggestions_for(origin: Provenance, meta: Mapping[str, Any], code: str) -> Iterator[Setting]:
+    """Yields options that make Inductor generate the kernel in another way, the least change first.
+
+    None is shown until it is confirmed. `meta` is what Inductor has noted of the kernel.
+    """
+    if origin.flex:
+        if flex.is_decoding(code) and "BACKEND" not in origin.flex.written:
+            yield {flex.NOT_DECODING: True}
+    elif not origin.hand_written:
+        options = _for_template() if origin.is_template else _for_fused(meta, code)
+        yield from (one for one in options if _changes_something(one))
+
+
+def _changes_something(options: Setting) -> bool:
+    return any(internals.setting(name) != options[name] for name in internals.known(options))
+
+
+def _for_template() -> Iterator[Setting]:
+    yield {"epilogue_fusion": False, "prologue_fusion": False}
+    yield {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
+
+
+def _for_fused(meta: Mapping[str, Any], code: str) -> Iterator[Setting]:
+    if meta.get("RSPLIT_SIZE") is not None:
+        yield {"triton.mix_order_reduction": False}
+    if meta.get("combo_grid_meta"):
+        yield {"combo_kernels": False}
+    if "tl.dot(" in code:
+        yield {"triton.native_matmul": False}
+    if meta.get("grid_type") == "CooperativeReductionGrid":
+        yield {"triton.cooperative_reductions": False}
+    if "R0_BLOCK: tl.constexpr =" in code:
+        yield {"triton.persistent_reductions": False}
+    if "YBLOCK" in code:
+        yield {"triton.max_tiles": 1}
+    # With one operator a kernel, this is a graph break between each two, without the cost of leaving the graph.
+    yield {"max_fusion_size": 8}
+    yield {"max_fusion_size": 1}

@@ -1,6 +1,5 @@
 """Says where a generated kernel comes from, in the user's terms."""
 
-import hashlib
 import itertools
 import os
 import re
@@ -14,7 +13,7 @@ from shmemdoctor.languages.inductor import internals
 from shmemdoctor.languages.inductor.flex import FlexCall
 from shmemdoctor.model import Setting
 from shmemdoctor.source import sites
-from shmemdoctor.store.fixes import DIGEST_LENGTH
+from shmemdoctor.store.fixes import digest_of
 
 _TRACED_LINE = re.compile(r'File "(.+)", line (\d+)')
 _NO_WORK = {"view", "_unsafe_view", "reshape", "permute", "transpose", "t", "unsqueeze", "squeeze", "expand", "alias"}
@@ -41,6 +40,8 @@ class Graph:
 
 @dataclass
 class Provenance:
+    """Describes where one kernel of a graph comes from."""
+
     graph: Graph
     operators: tuple[str, ...] = ()
     lines: tuple[str, ...] = ()
@@ -73,7 +74,7 @@ class Places:
         targets = (node.target for node in module.graph.nodes if node.op == "call_function")
         operators = sorted({str(one) for one in targets if hasattr(one, "_schema") and "sym_" not in str(one)})
         is_ahead = is_backward and torch._C._current_graph_task_id() < 0
-        return Graph(*self._known[name], digest_of(operators), is_backward, self._options.get(name, {}), is_ahead)
+        return Graph(*self._known[name], signature_of(operators), is_backward, self._options.get(name, {}), is_ahead)
 
     def _calling_line(self) -> tuple[str, str | None]:
         outer = itertools.dropwhile(lambda frame: frame.f_code.co_name != "compile_wrapper", sites.frames())
@@ -92,7 +93,7 @@ class Places:
 
 
 def _compilation() -> str:
-    """A graph and its backward have the same one."""
+    """Returns the id of the running compile, which a graph shares with its backward."""
     return str(torch._guards.CompileContext.current_compile_id())
 
 
@@ -109,5 +110,6 @@ def operators_of(nodes: Iterable[Any]) -> tuple[str, ...]:
     return tuple(name for name in names if name not in _NO_WORK and name != "getitem") or names
 
 
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(repr((internals.VERSION, parts)).encode()).hexdigest()[:DIGEST_LENGTH]
+def signature_of(*parts: object) -> str:
+    """Returns the digest by which a stored fix finds what it serves, with this torch."""
+    return digest_of((internals.VERSION, parts))

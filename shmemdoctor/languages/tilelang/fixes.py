@@ -1,38 +1,40 @@
 """Makes the factories that a fixes file names build their kernels with working arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from shmemdoctor.healing.telling import Message
 from shmemdoctor.languages.interface import Measure
+from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
 from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
 from shmemdoctor.languages.tilelang.factories import FactoryCall
 from shmemdoctor.store.fixes import Entry
-from shmemdoctor.store.staleness import current_entries, say
 
 
-def install(entries: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object]) -> None:
+def install(fixes: StoredFixes, measure: Measure) -> None:
     def rewritten(call: FactoryCall) -> FactoryCall:
         """An autotuner compiles each of its configs through here, so one of them becomes the working one."""
-        own = [one for one in entries if (one.recipe.kernel, one.recipe.file) == (call.code.co_name, call.file)]
-        own = own and current_entries(
-            own, current_arch(), "TileLang", internals.version(), call.source.__eq__, on_stale
-        )
-        if (entry := entry_for(call, own, measure)) is None:
+        named = fixes.of_kernel(call.code.co_name, call.file)
+        if not named:
             return call
-        say(f"{entry.recipe.kernel} is built with {entry.change}")
+        current = fixes.current(named, Conditions(current_arch(), internals.version(), call.source))
+        entry = _entry_serving(call, current, measure)
+        if entry is None:
+            return call
+        tell_of_use(entry, Message.BUILT_WITH_FIX)
         return call.changed(entry.recipe.change)
 
     if internals.has_hooks():
         factories.follow()
         factories.rewriters.append(rewritten)
     else:
-        on_stale(f"no fix is applied to TileLang {internals.version()}; {internals.KNOWN_VERSIONS} work")
+        fixes.warn(Message.NO_TILELANG_FIXES.text(version=internals.version(), known=internals.KNOWN_VERSIONS))
 
 
-def entry_for(call: FactoryCall, entries: Sequence[Entry], measure: Measure) -> Entry | None:
-    """The entries are for this factory's source, on this GPU."""
+def _entry_serving(call: FactoryCall, entries: Sequence[Entry], measure: Measure) -> Entry | None:
+    """Returns the entry that was measured for this very call, or else one that also serves it."""
     alike = [one for one in entries if {**one.recipe.config, **one.recipe.was}.items() <= call.values.items()]
     exact = (entry for entry in alike if _was_measured(entry, call))
     return next(exact, None) or next((entry for entry in alike if _also_serves(entry, call, measure)), None)
@@ -57,7 +59,7 @@ def _also_serves(entry: Entry, call: FactoryCall, measure: Measure) -> bool:
 
 
 def need_of(call: FactoryCall, measure: Measure) -> int:
-    """Returns -1 if it is not known."""
+    """Returns the shared memory that the call's kernel needs, or -1 if that is not known."""
     target = internals.target_for(torch.cuda.get_device_capability())
     try:
         compilation = TileLangCompilation(call.function(), target, dict(call.factory.pass_configs or {}))

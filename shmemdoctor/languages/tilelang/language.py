@@ -2,13 +2,12 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
+from shmemdoctor.healing import telling
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Measure
+from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.model import Device
-from shmemdoctor.store.fixes import Entry
-from shmemdoctor.store.staleness import warn
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
@@ -22,15 +21,11 @@ class TileLang(Language):
 
     def execute_as(self, patches: Monkeypatches, device: Device, host: Device) -> None:
         if device.arch != host.arch:
-            text = f"TileLang's kernels for {device.name} cannot run on the local {host.name}; leave out --device"
-            patches.when_imported("tilelang", lambda _: warn(text))
+            text = telling.Message.TILELANG_ON_OTHER_DEVICE.text(device=device.name, host=host.name)
+            patches.when_imported("tilelang", lambda _: telling.warn(text))
 
-    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
-        def install(_: object) -> None:
-            _part("fixes").install(fixes, measure, on_stale or warn)
-
-        if fixes:
-            Monkeypatches().when_imported("tilelang", install)
+    def apply(self, fixes: StoredFixes, measure: Measure) -> None:
+        Monkeypatches().when_imported("tilelang", lambda _: _part("fixes").install(fixes, measure))
 
 
 def _part(name: str) -> Any:

@@ -1,7 +1,7 @@
 """Writes a fix down, as an edit for the kernel's author and as a recipe for those who only use the library."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmemdoctor.languages.triton.compiler_shims import Request
@@ -16,8 +16,8 @@ from shmemdoctor.languages.triton.launcher_shims import (
     layers_of,
     origin_of,
 )
-from shmemdoctor.languages.triton.roles import Roles, roles_of
-from shmemdoctor.languages.triton.tiles.retiling import Retiling
+from shmemdoctor.languages.triton.roles import roles_of
+from shmemdoctor.languages.triton.tiles.retiling import Retiling, Step
 from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
 from shmemdoctor.store.fixes import DIGEST_LENGTH, digest_of
 from shmemdoctor.tensors.arguments import map_tensors, tensors_of
@@ -25,27 +25,35 @@ from shmemdoctor.tensors.marks import storage_of
 
 
 def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: tuple[int, ...]) -> Wiring:
-    axes = {}
-    for step in retiling.steps if call else ():
-        assert call is not None
-        counting, original = () if step.cover and step.cover.is_persistent else step.axes, descend(call, config, {})
-        axes[step.name] = tuple(one for one in counting if not grid_follows(original, step.name, slice(one, one + 1)))
-    origins = {name: origin_of(call, config, name) if call else "call" for name in fix.changed_from}
-    roles, tensors = (roles_of(layers_of(call.layer)[-1]), call.named) if call else (Roles(), {})
-    written, read = (
-        {id(storage_of(one)) for one in tensors_of(map(tensors.get, names))} for names in (roles.written, roles.read)
-    )
-    return Wiring(
-        is_in_place=bool(written & read) or roles.follows_addresses,
-        turns=tuple(Turn(name, origin, axes.get(name, ())) for name, origin in origins.items()),
-        grid=grid,
-        pre_hook=getattr(config.pre_hook, "__name__", "") if config and config.pre_hook else None,
-        absent=tuple(name for name, value in (call.named if call else {}).items() if value is None),
-    )
+    """Returns how the fix's knobs reach the kernel. A kernel that is compiled by hand has no `call`."""
+    pre_hook = getattr(config.pre_hook, "__name__", "") if config and config.pre_hook else None
+    if call is None:
+        return Wiring(tuple(Turn(name, "call") for name in fix.changed_from), grid, pre_hook)
+    axes = {step.name: _fixed_axes(descend(call, config, {}), step) for step in retiling.steps}
+    turns = tuple(Turn(name, origin_of(call, config, name), axes.get(name, ())) for name in fix.changed_from)
+    absent = tuple(name for name, value in call.named.items() if value is None)
+    return Wiring(turns, grid, pre_hook, absent, _is_in_place(call))
+
+
+def _fixed_axes(original: Call, step: Step) -> tuple[int, ...]:
+    """Returns the axes of the grid that count a tile, but are not computed from it."""
+    if step.cover and step.cover.is_persistent:
+        return ()
+    return tuple(axis for axis in step.axes if not grid_follows(original, step.name, slice(axis, axis + 1)))
+
+
+def _is_in_place(call: Call) -> bool:
+    def storages(names: Iterable[str]) -> set[int]:
+        return {id(storage_of(tensor)) for tensor in tensors_of(map(call.named.get, names))}
+
+    roles = roles_of(layers_of(call.layer)[-1])
+    return bool(storages(roles.written) & storages(roles.read)) or roles.follows_addresses
 
 
 def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator[Edit]:
-    changes, was = {name: fix.setting[name] for name in fix.changed_from}, fix.changed_from
+    """Yields each line that the author would write or change."""
+    was = fix.changed_from
+    changes = {name: fix.setting[name] for name in was}
     assert fix.wiring is not None
     origins = {turn.knob: turn.origin for turn in fix.wiring.turns}
     definition = launch.definition or launch.site
@@ -57,8 +65,9 @@ def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator
         tiles = ", ".join(f'"{name}": {changes.get(name, value)!r}' for name, value in config.kwargs.items())
         options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
         shown = [f"{k}={v!r}" for k, v in options.items() if k not in config.kwargs and (k, v) != ("num_ctas", 1)]
-        if (name := fix.wiring.pre_hook) is not None:
-            shown.append(f"pre_hook={name if name.isidentifier() else 'the_same_pre_hook'}")
+        hook = fix.wiring.pre_hook
+        if hook is not None:
+            shown.append(f"pre_hook={hook if hook.isidentifier() else 'the_same_pre_hook'}")
         yield Edit(definition, f"add triton.Config({{{tiles}}}, {', '.join(shown)})")
     for name in (name for name, origin in origins.items() if origin == "heuristic"):
         yield Edit(definition, f"make the heuristic for {name} give {changes[name]} here, not {was[name]}")
@@ -78,7 +87,8 @@ def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator
 def recipe(
     call: Call, config: Any, fix: Fix, launch: Launch, retiling: Retiling, original: Request, changed: Request
 ) -> Recipe:
-    function, is_general = original.function, fix.basis in ("schedule", "code", "code_and_test")
+    function = original.function
+    is_general = fix.basis in ("schedule", "code", "code_and_test")
     constexprs = {function.arg_names[index] for index in function.constexprs} - fix.changed_from.keys()
     chosen = config_keywords(config) if config else {}
     return Recipe(

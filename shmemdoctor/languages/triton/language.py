@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import triton
 import triton.testing
 
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader, Measure
+from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.languages.triton import compiler_shims, loader
 from shmemdoctor.languages.triton.capture import Capture
 from shmemdoctor.languages.triton.compilation import build_identity
@@ -20,7 +20,6 @@ from shmemdoctor.languages.triton.host import TritonHost
 from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.self_test import store_one
 from shmemdoctor.model import Device
-from shmemdoctor.store.fixes import COMPILED, Entry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _IMPORTED_ON_FIRST_USE = ("compiler.code_generator", "experimental.gluon", "language.extra.cuda.libdevice")
@@ -63,8 +62,8 @@ class Triton(Language):
             compilation: Compilation = store_one.warmup(torch.float32, grid=(1,)).compilation
         return compilation
 
-    def apply(self, fixes: Sequence[Entry], measure: Measure, on_stale: Callable[[str], object] | None) -> None:
-        install_fixes([entry for entry in fixes if entry.recipe.file != COMPILED], measure, on_stale)
+    def apply(self, fixes: StoredFixes, measure: Measure) -> None:
+        install_fixes(fixes, measure)
 
 
 LANGUAGE = Triton()

@@ -1,40 +1,170 @@
-"""Sends the launches that one fix reaches to its working setting, each with the grid that its tiles need.
+"""Sends the launches that one entry of a fixes file reaches to its setting, each with the grid that its tiles need.
 
-Wraps the compiled kernel that a fixed launch returns, so that a host which launches it never uses a stale grid.
-
-Lets a kernel's heuristics run once for each launch, although an edit must ask them more often than that.
-
-A heuristic may draw a seed, or count. It is only asked again where a value that it has read is another.
+Whether the entry reaches a launch is decided once for each specialization, by `Admission`. Working out the
+specialization at every launch would cost more than the launch. So the changed call goes to a private copy of the JIT
+function that compiles only what was admitted, and Triton's own cache remembers the decision.
 """
 
 import contextlib
 import copy
 import functools
 import inspect
-import threading
-from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import triton
-from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.autotuner import Autotuner
 
+from shmemdoctor.analysis.verdicts import fits
+from shmemdoctor.healing.telling import Message, Text
 from shmemdoctor.languages.interface import Measure
+from shmemdoctor.languages.stored_fixes import tell_of_use
 from shmemdoctor.languages.triton import compiler_shims, launcher_shims
-from shmemdoctor.languages.triton.admission import REFUSED, Admission, UndecidedError
-from shmemdoctor.languages.triton.compiler_shims import current_target
+from shmemdoctor.languages.triton.compilation import TritonCompilation, healing_of
+from shmemdoctor.languages.triton.compiler_shims import Request, arch_of, current_limit, current_target
 from shmemdoctor.languages.triton.edits import sizes_of
-from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, Route, config_keywords, layers_of
+from shmemdoctor.languages.triton.identity import specialization_of
+from shmemdoctor.languages.triton.launcher_shims import (
+    Call,
+    OtherLaunchError,
+    Route,
+    config_keywords,
+    descend,
+    layers_of,
+    private_copy,
+)
 from shmemdoctor.languages.triton.roles import roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
-from shmemdoctor.model import Recipe
+from shmemdoctor.model import Device, Footprint, Recipe
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.store.fixes import Entry
 
+_descend = functools.partial(descend, runs_hook=False)  # the author's hook may change the real tensors
 
-class Handle:
-    """The host sees the author's tiles, and so computes the author's grid, which `regrid` turns into the right one."""
+
+class _UndecidedError(Exception):
+    """Carries a request out of Triton's launcher, before anything is compiled or cached."""
+
+    def __init__(self, request: Request | None = None) -> None:
+        self.request = request
+
+
+class _NotAdmitted:
+    """Stands in Triton's cache for every other specialization. Any use of it is a launch that must go the usual way."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "result" or name.startswith("__"):
+            raise AttributeError(name)
+        raise OtherLaunchError
+
+
+_NOT_ADMITTED = _NotAdmitted()
+
+
+def is_guarded(function: Any) -> bool:
+    return hasattr(function, "shmemdoctor_admitted")
+
+
+def guard(request: Request) -> _NotAdmitted | None:
+    is_admitted = request.function.shmemdoctor_admitted.get(specialization_of(request))
+    if is_admitted is None:
+        raise _UndecidedError(request)
+    return None if is_admitted else _NOT_ADMITTED
+
+
+class Admission:
+    """Decides, for each specialization of a kernel, whether one entry is applied to it."""
+
+    def __init__(self, function: Any, entry: Entry, measure: Measure, taken: tuple[str, ...]) -> None:
+        """Other entries were found for the launches with the digests in `taken`, and suit them better."""
+        self._entry, self._recipe, self._measure, self._taken = entry, entry.recipe, measure, taken
+        self.function, self._undecided = private_copy(function), private_copy(function)
+        self.function.shmemdoctor_admitted, self._undecided.shmemdoctor_admitted = {}, {}
+        self.complaints: list[Text] = []
+        """These are said only if no other entry takes the launch."""
+
+    def decide(self, call: Call, base: Any, configs: Sequence[Any]) -> Retiling | None:
+        """Returns what the change means for this call, or None if it is refused. The call may use `configs`."""
+        entry, recipe = self._entry, self._recipe
+        changes = {name: int(value or 0) for name, value in recipe.change.items()}
+        is_read = recipe.reach != "launch"  # an entry of format 1 was not made from the kernel's code
+        retiling = Retiling.of(lambda some: _descend(call, base, some), changes) if is_read else Retiling(())
+        changed = self._request(_descend(call, base, changes))
+        specialization = specialization_of(changed)
+        is_own = specialization.startswith(recipe.specialization)
+        is_other = not is_own and recipe.reach == "kernel"
+
+        is_needless = is_other and (self._is_taken(call, configs) or not self._fails(call, configs))
+        if is_needless or (entry.heal_first and self._has_heal(call, base)):
+            self.function.shmemdoctor_admitted[specialization] = False
+            return None
+
+        is_same_arch = arch_of(changed.target) == entry.arch
+        is_admitted = is_same_arch and (is_own or (is_other and self._also_serves(changed, retiling)))
+        self.function.shmemdoctor_admitted[specialization] = is_admitted
+        if not is_admitted:
+            self.complaints.append(Message.FIX_WITHOUT_EVIDENCE.text(change=entry.change, kernel=recipe.kernel))
+            return None
+        tell_of_use(entry)
+        return retiling
+
+    def _also_serves(self, changed: Request, retiling: Retiling) -> bool:
+        """Tells whether the entry's evidence holds for another specialization, and that one then fits."""
+        is_pure = not retiling.objections and retiling.doubts <= set(self._recipe.tested)
+        return is_pure and changed.dtypes == self._recipe.dtypes and self._works(changed)
+
+    def _request(self, call: Call) -> Request:
+        try:
+            self._undecided.run(*call.arguments, **{**call.keywords, "warmup": True, "grid": (1,)})
+        except _UndecidedError as caught:
+            if caught.request:
+                return caught.request
+        raise OtherLaunchError
+
+    def _is_taken(self, call: Call, configs: Sequence[Any]) -> bool:
+        written = (self._request(_descend(call, config, {})) for config in configs)
+        return bool(self._taken) and any(specialization_of(request).startswith(self._taken) for request in written)
+
+    def _fails(self, call: Call, configs: Sequence[Any]) -> bool:
+        """Tells whether the launch as written would fail: with every config, or by crashing the compiler with one."""
+        requests = (self._request(_descend(call, config, {})) for config in configs)
+        if not self._recipe.crashes:
+            return not any(map(self._works, requests))
+        footprints = [self._footprint(request) for request in requests]
+        is_broken = any(one.problem and one.problem.kind in ("error", "crash") for one in footprints)
+        return is_broken or not any(fits(one, self._device()) for one in footprints)
+
+    def _has_heal(self, call: Call, config: Any) -> bool:
+        written = self._compilation(self._request(_descend(call, config, {})))
+        # An entry of format 1 does not give the limit.
+        healing = healing_of(written, replace(self._device(), shared_memory=self._entry.limit or current_limit()), None)
+        return healing is not None and self._measure(healing, "binary").heal is not None
+
+    def _compilation(self, request: Request) -> TritonCompilation:
+        return TritonCompilation.keyed(request, getattr(request.target, "warp_size", 32), uuid.uuid4().hex)
+
+    def _works(self, request: Request) -> bool:
+        return fits(self._footprint(request), self._device())
+
+    def _footprint(self, request: Request) -> Footprint:
+        compilation = self._compilation(request)
+        footprint = self._measure(compilation, "allocation")
+        is_enough = not self._recipe.crashes or not fits(footprint, self._device())
+        return footprint if is_enough else self._measure(compilation, "binary")
+
+    def _device(self) -> Device:
+        columns = 576 if self._entry.arch == "sm_107" else 512  # as Triton's own check has it
+        return Device("", self._entry.arch, self._entry.limit, tensor_memory_columns=columns)
+
+
+class _RegriddedKernel:
+    """Wraps the compiled kernel that a changed launch returns, so that a host which keeps it never uses a stale grid.
+
+    The host sees the author's tiles, and so computes the author's grid, which `regrid` turns into the right one.
+    """
 
     def __init__(self, kernel: Any, recipe: Recipe, regrid: Callable[[Any, Sequence[Any]], tuple[int, ...]]) -> None:
         self._kernel, self._recipe, self._regrid = kernel, recipe, regrid
@@ -50,7 +180,8 @@ class Handle:
 
     @property
     def src(self) -> Any:
-        source, names = copy.copy(self._kernel.src), self._kernel.src.fn.arg_names
+        source = copy.copy(self._kernel.src)
+        names = source.fn.arg_names
         was = {key: value for name, value in self._recipe.was.items() if name in names for key in _keys(name, names)}
         source.constants = {key: was.get(key, value) for key, value in source.constants.items()}
         return source
@@ -64,11 +195,14 @@ def _keys(name: str, names: Sequence[str]) -> tuple[object, ...]:
     return name, names.index(name), (names.index(name),)
 
 
-class _Expected:
+class _ExpectedValues:
     """Tells quickly whether a call has these values, whether it passes them or relies on their defaults."""
 
     def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], function: Any) -> None:
-        self._checks = [(k, launcher_shims.position_of(k, function), v, defaults.get(k, v)) for k, v in values.items()]
+        self._checks = [
+            (name, launcher_shims.position_of(name, function), value, defaults.get(name, value))
+            for name, value in values.items()
+        ]
 
     def holds(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         count = len(arguments)
@@ -79,34 +213,36 @@ class _Expected:
 
 
 class Override:
-    def __init__(self, layer: Any, entry: Entry, measure: Measure, on_use: Callable[[Entry], object]) -> None:
-        self._layer, self._recipe = layer, entry.recipe
-        recipe, (*wrappers, function) = entry.recipe, launcher_shims.layers_of(layer)
-        self._tuner = next((one for one in wrappers if isinstance(one, Autotuner)), None)
-        self._base = self._tuner and (listed_config(self._tuner, recipe.config) or _own_config(recipe.config))
-        self._best = self._base and launcher_shims.changed_config(self._base, recipe.change)
-        self._route = Route(layer, self._base, recipe.change, recipe.was)
-        self.admission = Admission(function, entry, measure, on_use)
+    """Launches one kernel with the setting of one entry. `layer` is the kernel as the program calls it."""
+
+    def __init__(self, layer: Any, entry: Entry, measure: Measure, taken: tuple[str, ...]) -> None:
+        recipe = entry.recipe
+        *wrappers, function = layers_of(layer)
+        self._layer, self._recipe = layer, recipe
+        self.admission = Admission(function, entry, measure, taken)
         self._function, self._names = self.admission.function, function.arg_names
         self._constexprs = [self._names[index] for index in function.constexprs]
-        parameters = inspect.signature(function.fn).parameters.values()
-        defaults = compiler_shims.default_options(current_target())
-        defaults |= {one.name: one.default for one in parameters if one.default is not one.empty}
-        given = (name for name in defaults if launcher_shims.origin_of(Call(layer, (), {}), self._base, name) == "call")
-        defaults = {name: defaults[name] for name in given}
-        self._was, self._when = (_Expected(values, defaults, function) for values in (recipe.was, recipe.when))
+        self._before_run = getattr(function, "pre_run_hooks", [])
+
+        self._tuner = next((one for one in wrappers if isinstance(one, Autotuner)), None)
+        self._base = self._tuner and _config_with(recipe.config, self._tuner)
+        self._best = self._base and launcher_shims.changed_config(self._base, recipe.change)
+        self._route = Route(layer, self._base, recipe.change, recipe.was)
+        self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
+        self._resets = bool(self._tuner and launcher_shims.resets(self._tuner))
+
+        defaults = _defaults_of_call(layer, self._base)
+        self._was = _ExpectedValues(recipe.was, defaults, function)
+        self._when = _ExpectedValues(recipe.when, defaults, function)
         tiles = set(self._constexprs) - roles_of(function).depths
         self._regrids = recipe.reach != "launch" and not tiles.isdisjoint(recipe.change)
         # More stages are safe only in code that was read for them, and other constexprs may select other code.
-        self._deepens = any(
-            int(new or 0) > int(recipe.was[k] or 0) for k, new in recipe.change.items() if k != "num_warps"
-        )
+        raised = {name for name, value in recipe.change.items() if int(value or 0) > int(recipe.was[name] or 0)}
+        self._deepens = bool(raised - {"num_warps"})
+
         self._retilings: dict[object, Retiling | None] = {}
-        self._grids: dict[object, bool] = {}
+        self._following_grids: dict[object, bool] = {}
         self._surviving: dict[str, list[Any]] = {}
-        self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
-        self._resets = bool(self._tuner and launcher_shims.resets(self._tuner))
-        self._before_run = getattr(function, "pre_run_hooks", [])
 
     def matches(self, arguments: tuple[Any, ...], keywords: dict[str, Any], is_exact: bool) -> bool:
         """Tells whether the call has the author's values, and with `is_exact` the fixed launch's other constexprs."""
@@ -135,13 +271,12 @@ class Override:
     def _decided(self, arguments: tuple[Any, ...], keywords: dict[str, Any], *, is_dry: bool) -> Any:
         try:
             return self._launch(arguments, keywords, is_dry=is_dry)
-        except UndecidedError:
+        except _UndecidedError:
             call = Call(self._layer, arguments, keywords)
             changed, final = self._route.follow(arguments, keywords, runs_hook=False)
             key = self._key(launcher_shims.bound_arguments(Call(self._function, changed, final)))
-            retiling = self.admission.decide(
-                call, self._base, self._configs(arguments, final) if self._tuner else [None]
-            )
+            configs = self._configs(arguments, final) if self._tuner else [None]
+            retiling = self.admission.decide(call, self._base, configs)
             self._retilings[key] = retiling or self._retilings.get(key)
         return self._launch(arguments, keywords, is_dry=is_dry)
 
@@ -150,9 +285,7 @@ class Override:
     ) -> Any:
         """A dry launch only shows whether the entry takes it."""
         recipe = self._recipe
-        if recipe.sizes and recipe.sizes != sizes_of(
-            launcher_shims.descend(Call(self._layer, arguments, keywords), self._base, {}, runs_hook=False)
-        ):
+        if recipe.sizes and recipe.sizes != sizes_of(_descend(Call(self._layer, arguments, keywords), self._base, {})):
             raise OtherLaunchError
         changed, final = self._route.follow(arguments, keywords, runs_hook=runs_hook)
         if recipe.grid_follows and not self._grid_follows(changed, final):
@@ -166,26 +299,21 @@ class Override:
         for hook in self._before_run:
             hook(*changed, **{name: value for name, value in final.items() if name not in ("grid", "warmup")})
         kernel = self._function.run(*changed, **final)
-        if kernel is REFUSED:  # a warm-up, which launches nothing
+        if kernel is _NOT_ADMITTED:  # a warm-up, which launches nothing
             raise OtherLaunchError
         if self._tuner:
             self._tuner.best_config = self._best
         if self._regrids or recipe.grid_follows:
             named = Call(self._function, changed, final).named
-            return Handle(
-                kernel,
-                recipe,
-                functools.partial(self._grid_of_handle, {k: named[k] for k in self._constexprs if k in named}),
-            )
+            constants = {name: named[name] for name in self._constexprs if name in named}
+            return _RegriddedKernel(kernel, recipe, functools.partial(self._grid_of_handle, constants))
         return kernel
 
     def _try(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if self._function.run(*arguments, **{**keywords, "warmup": True}) is REFUSED:
+        if self._function.run(*arguments, **{**keywords, "warmup": True}) is _NOT_ADMITTED:
             raise OtherLaunchError
-        if self._regrids and not keywords.get("warmup"):
-            launcher_shims.grid_of(
-                Call(self._function, arguments, keywords)
-            )  # a grid that cannot be converted refuses it too
+        if self._regrids and not keywords.get("warmup"):  # a grid that cannot be converted refuses it too
+            launcher_shims.grid_of(Call(self._function, arguments, keywords))
 
     def _key(self, bound: Mapping[str, Any]) -> object:
         key = tuple(map(bound.get, self._constexprs))
@@ -197,27 +325,27 @@ class Override:
 
     def _grid(self, given: Any, bound: dict[str, Any]) -> Any:
         """Triton calls this in place of the author's grid, with the changed launch's arguments."""
-        if (key := self._key(bound)) not in self._retilings:
-            raise UndecidedError
-        if (retiling := self._retilings[key]) is None:
+        key = self._key(bound)
+        if key not in self._retilings:
+            raise _UndecidedError
+        retiling = self._retilings[key]
+        if retiling is None:
             raise OtherLaunchError
         if retiling.objections:  # the code was not understood, and the tile was vouched for with the author's own grid
             return given(bound) if callable(given) else given
+        written = given({**bound, **self._recipe.was}) if callable(given) else given
         try:
-            return retiling.grid(
-                launcher_shims.padded(given({**bound, **self._recipe.was}) if callable(given) else given), bound
-            )
+            return retiling.grid(launcher_shims.padded(written), bound)
         except GridError as error:
-            self.admission.complaints.append(f"the fix for {self._recipe.kernel} is not applied to a launch: {error}")
+            self.admission.complaints.append(Message.FIX_WITHOUT_GRID.text(kernel=self._recipe.kernel, error=error))
             raise OtherLaunchError from None
 
     def _grid_of_handle(self, constants: dict[str, Any], grid: Any, arguments: Sequence[Any]) -> tuple[int, ...]:
-        names = (
-            self._names if len(arguments) == len(self._names) else [n for n in self._names if n not in self._constexprs]
-        )
-        bound = launcher_shims.bound_arguments(
-            Call(self._function, (), {**dict(zip(names, arguments, strict=False)), **constants})
-        )
+        names = self._names
+        if len(arguments) != len(names):
+            names = [name for name in names if name not in self._constexprs]
+        given = dict(zip(names, arguments, strict=False))
+        bound = launcher_shims.bound_arguments(Call(self._function, (), given | constants))
         retiling = self._retilings.get(self._key(bound))
         # With an autotuner, the host may have computed its grid from `best_config`, which shows the new tile.
         if self._recipe.reach == "kernel" and retiling and not (self._tuner and retiling.axes):
@@ -229,15 +357,20 @@ class Override:
         )
 
     def _grid_follows(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        """The same kernel may be launched elsewhere with a fixed grid."""
+        """Tells whether the author's grid is computed from the changed tiles, as an entry of format 1 requires.
+
+        Such an entry was not made from the kernel's code, so no grid is converted for it. Only a launch shows its grid.
+        """
         grid = keywords["grid"]
         if not callable(grid):
             return False
         code = getattr(grid, "__code__", None)
-        if code is None or not self._grids.get(code):
+        if code is None or not self._following_grids.get(code):
             call = Call(self._function, arguments, keywords)
-            self._grids[code] = all(launcher_shims.grid_follows(call, name) for name in self._recipe.grid_follows)
-        return self._grids[code]
+            self._following_grids[code] = all(
+                launcher_shims.grid_follows(call, name) for name in self._recipe.grid_follows
+            )
+        return self._following_grids[code]
 
     def _configs(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         """The author may rule configs out for some sizes. Like the autotuner, this asks once for each key."""
@@ -253,79 +386,21 @@ class Override:
         return self._surviving[key]
 
 
-def listed_config(tuner: Any, setting: dict[str, Any]) -> Any:
+def _config_with(setting: dict[str, Any], tuner: Any) -> Any:
+    """Returns the autotune config that an entry changes."""
     for config in tuner.configs:
         chosen = config_keywords(config)
         if all(chosen.get(name) == value or str(chosen.get(name)) == value for name, value in setting.items()):
             return config
-    return None
-
-
-def _own_config(setting: dict[str, Any]) -> Any:
-    """An autotuner's subclass may have taken it from a table of its own."""
+    # An autotuner's subclass may have taken it from a table of its own.
     options = {name: value for name, value in setting.items() if name in LAUNCH_OPTIONS}
     return triton.Config({name: value for name, value in setting.items() if name not in options}, **options)
 
 
-_ABSENT = object()
-
-
-class _Thread(threading.local):
-    answers: list[tuple[object, dict[str, Any], Any]] | None = None
-    """During a launch, this holds each heuristic that has run, what it has read, and its answer."""
-
-
-_thread = _Thread()
-
-
-class _Watched(UserDict[str, Any]):
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self.data = arguments
-        self.read: dict[str, Any] = {}
-
-    def __contains__(self, name: Any) -> bool:
-        self.read[name] = self.data.get(name, _ABSENT)
-        return name in self.data
-
-    def __getitem__(self, name: str) -> Any:
-        self.read[name] = self.data.get(name, _ABSENT)
-        return self.data[name]
-
-    def copy(self) -> Any:
-        return dict(self)
-
-
-def remember_answers(kernel: Any) -> bool:
-    """Returns whether the kernel has any heuristics."""
-    layers = [layer for layer in layers_of(kernel) if isinstance(layer, Heuristics)]
-    for layer in layers:
-        layer.values = {name: functools.partial(_answer, heuristic) for name, heuristic in layer.values.items()}
-    return bool(layers)
-
-
-@contextlib.contextmanager
-def one_launch() -> Iterator[None]:
-    before = _thread.answers
-    _thread.answers = [] if before is None else before  # an inner layer of the kernel may have edits too
-    try:
-        yield
-    finally:
-        _thread.answers = before
-
-
-def _answer(heuristic: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-    if _thread.answers is None:
-        return heuristic(arguments)
-    for asked, read, answer in _thread.answers:
-        if asked is heuristic and all(_is_same(arguments.get(name, _ABSENT), value) for name, value in read.items()):
-            return answer
-    watched = _Watched(arguments)
-    answer = heuristic(watched)
-    _thread.answers.append((heuristic, watched.read, answer))
-    return answer
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if type(one) in (int, bool, float, str):
-        return type(one) is type(other) and one == other
-    return one is other and not hasattr(one, "block_shape")  # a config's hook changes a descriptor in place
+def _defaults_of_call(layer: Any, config: Any) -> dict[str, Any]:
+    """Returns the values that a call gets by leaving them out, unless the config or a heuristic sets them."""
+    parameters = inspect.signature(layers_of(layer)[-1].fn).parameters.values()
+    defaults = compiler_shims.default_options(current_target())
+    defaults |= {one.name: one.default for one in parameters if one.default is not one.empty}
+    call = Call(layer, (), {})
+    return {name: value for name, value in defaults.items() if launcher_shims.origin_of(call, config, name) == "call"}
