@@ -31,6 +31,8 @@ class Abilities:
     """A program that imports one of these modules uses the language."""
     compiles_with_triton: bool = False
     measured_on: tuple[Vendor, ...] = ()
+    overflow_prefix: str = ""
+    """The language puts this before Triton's own error."""
     by_hand: str = ""
     """This advice tells a user how to make a kernel need less shared memory."""
 

@@ -7,6 +7,7 @@ ABILITIES = Abilities(
     libraries=("torch._inductor.compile_fx",),
     compiles_with_triton=True,
     measured_on=("nvidia", "amd"),
+    overflow_prefix="InductorError: RuntimeError: No valid triton configs. ",
     by_hand="Leave that part uncompiled with torch.compiler.disable, or try another release of torch.",
     fewer_stages_on=("nvidia", "amd"),
     swap_on=("nvidia",),
