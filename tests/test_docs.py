@@ -81,7 +81,9 @@ def test_the_commands_work(project, commands, shown):
         shows_a_failure = "layer-norm-bwd/standalone.py" in command and " --fixes " not in command
         assert done.returncode == shows_a_failure, f"{command}\n{done.stdout}\n{done.stderr}"
         printed += done.stdout.splitlines()
-    assert set(shown) <= set(printed) or not HAS_THE_MANUALS_TRITON
+    if shown and not HAS_THE_MANUALS_TRITON:
+        pytest.skip("the commands work, but the figures that the manual shows are those of Triton 3.8.0")
+    assert set(shown) <= set(printed)
 
 
 def test_the_readme_leads_from_a_log_to_a_confirmed_fix(project):

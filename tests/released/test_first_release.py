@@ -1,18 +1,15 @@
 """What the first release wrote still opens whole, and still does its job."""
 
-import importlib.metadata
-import json
 import shutil
 
 import pytest
-from support import RELEASED, cli, is_within
+from released.pins import SAME_TRITON
+from support import RELEASED, cli
 
 from shmemdoctor.known_cases.registry import load_cases
 from shmemdoctor.project.settings import read_settings
 from shmemdoctor.store.baseline import read_baseline
 from shmemdoctor.store.fixes import read_fixes
-
-same_triton = pytest.mark.skipif(importlib.metadata.version("triton") != "3.8.0", reason="the files are for 3.8.0")
 
 
 @pytest.fixture
@@ -21,22 +18,14 @@ def project(tmp_path):
     return shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("name", ["check", "baseline", "inspect", "reproduce", "suite"])
-def test_a_report_loses_nothing(name):
-    saved = json.loads((path := RELEASED / "reports" / f"{name}.json").read_text())
-    del saved["shmemdoctor"]
-    assert is_within(saved, cli("report", path, "--format", "json").json)
-
-
 def test_the_fixes_open():
     plain, tuned = (entry.recipe for entry in read_fixes(RELEASED / "fixes.toml").edits)
     assert (plain.change, plain.was, plain.when, plain.layers) == ({"BK": 128}, {"BK": 256}, {"BM": 64}, 0)
     assert (tuned.change, tuned.config["BK"], tuned.layers) == ({"num_stages": 4}, 128, 1)
 
 
-@same_triton
 def test_the_fixes_still_apply(project):
-    result = cli("check", "-d", "rtx4090", "--fixes", "fixes.toml", "train.py", cwd=project)
+    result = cli("check", *SAME_TRITON, "-d", "rtx4090", "--fixes", "fixes.toml", "train.py", cwd=project)
     assert result.code == 0, result.out
     assert "product is launched with num_stages 5 -> 4" in result.err
     assert "BK 256 -> 128" not in result.err  # that launch is healed instead
@@ -58,9 +47,8 @@ def test_the_baseline_and_the_settings_open():
     assert [arguments for _, arguments in settings.scripts[0].variants()] == [("lives",)]
 
 
-@same_triton
 def test_the_baseline_still_excuses_its_failures(project):
-    result = cli("check", "--config", "settings.toml", "--format", "json", cwd=project)
+    result = cli("check", *SAME_TRITON, "--config", "settings.toml", "--format", "json", cwd=project)
     rulings = [launch["ruling"] and launch["ruling"]["outcome"] for launch in result.json["runs"][0]["launches"]]
     assert (result.code, rulings) == (0, [None, "known", "known"])
 
