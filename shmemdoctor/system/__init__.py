@@ -1,1 +1,1 @@
-"""Gets into Python processes, by replacing attributes and starting programs. It needs only the standard library."""
+"""Holds the plumbing: processes, workers, locks, digests, monkeypatches, the debug log and the start-up hook."""

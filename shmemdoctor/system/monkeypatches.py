@@ -1,7 +1,4 @@
-"""Replaces attributes of other packages, in a way that can be undone.
-
-Finds out whether a library has the private parts that are hooked. Each is named as `module:attribute`.
-"""
+"""Replaces attributes of other packages, in a way that can be undone, and probes for the private ones."""
 
 import contextlib
 import importlib.abc
@@ -12,11 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+from shmemdoctor.system import debug
+
 _ABSENT = object()
 
 
 class Monkeypatches(contextlib.ExitStack):
     def set(self, owner: Any, name: str, value: Any) -> None:
+        debug.log("patch", f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         if original is _ABSENT:
@@ -92,7 +92,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
 
 
 def lack_in(library: str, hooks: Iterable[str]) -> str | None:
-    """Imports each, and names the first that is not there."""
+    """Imports each hook, given as `module:attribute`, and names the first that is not there."""
     for name in hooks:
         try:
             pkgutil.resolve_name(name)

@@ -1,7 +1,4 @@
-"""Starts Python programs: this package's own in a new process, and the user's in this one.
-
-Holds what the user's pytest and the probe's both do to their options.
-"""
+"""Starts Python programs: this package's own in a new process, and the user's script or pytest in this one."""
 
 import os
 import runpy
@@ -9,6 +6,9 @@ import signal
 import sys
 from pathlib import Path
 from typing import Any
+
+WORKER = "shmemdoctor-worker"
+"""A pytest that runs inside the probe has a plugin of this name."""
 
 
 def python_calling(module: str) -> list[str]:
@@ -32,10 +32,6 @@ def run_as_main(target: str, *, is_module: bool) -> None:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(target, run_name="__main__")
-
-
-WORKER = "shmemdoctor-worker"
-"""This is the plugin that a pytest has if it runs inside the probe."""
 
 
 def run_in_one_process(config: Any) -> None:

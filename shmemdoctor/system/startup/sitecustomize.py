@@ -159,8 +159,10 @@ def _watch_for_check(folder: str) -> _Watcher:
 
 def _watch_for_run(settings: str) -> _Watcher:
     def join() -> bool:
+        import json
+
         has_language = any(name in sys.modules for name in _LANGUAGES)
-        if not has_language and '"device": null' in settings:  # torch alone must only describe another GPU
+        if not has_language and not json.loads(settings)["device"]:  # torch alone must only describe another GPU
             return False
         if problem := _attach("running.attach", settings):
             text = f"it does nothing in this process ({problem}); install shmemdoctor for {sys.executable}"
