@@ -1,7 +1,4 @@
-"""Edits a Python file by the positions of its syntax, and keeps its encoding, its line ends and all else.
-
-Finds a launch in the source, and the expression that gives each of its kernel's arguments.
-"""
+"""Finds a launch and its arguments in a Python file, and edits the file, keeping its encoding and its line ends."""
 
 import ast
 import difflib
@@ -11,6 +8,14 @@ import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from shmemdoctor.source.syntax import called_name
+
+# A call of one of these has no effect, so a patch may make it a second time.
+_BUILT_IN = {"min", "max", "len", "int", "bool", "abs", "getattr", "isinstance", "hasattr", "str", "float", "get"}
+_ARITHMETIC = {"cdiv", "next_power_of_2", "ceil", "log2", "bit_length"}
+_OF_TENSORS = {"size", "stride", "dim", "numel", "element_size", "is_contiguous"}
+_PURE_CALLS = _BUILT_IN | _ARITHMETIC | _OF_TENSORS
 
 
 class UnpatchableError(Exception):
@@ -54,7 +59,7 @@ class SourceFile:
         return self._starts[line - 1] if line <= len(self._starts) else len(self.text)
 
     def indent_of(self, node: Any) -> str | None:
-        """Returns None if something else stands before it on its line."""
+        """Returns a node's indent, or None if something else stands before it on its line."""
         before = self.text[self.line_start(node.lineno) : self.span(node)[0]]
         return None if before.strip() else before
 
@@ -70,7 +75,8 @@ class SourceFile:
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yields what holds the node, from the inside out."""
         while node in self._parents:
-            yield (node := self._parents[node])
+            node = self._parents[node]
+            yield node
 
     def edited(self, splices: Iterable[Splice]) -> bytes:
         text, limit = self.text, len(self.text)
@@ -98,28 +104,9 @@ def _quoted(name: str) -> bytes:
     return b'"%s"' % escaped if escaped != data or b" " in data else data
 
 
-_PURE_CALLS = (
-    "min",
-    "max",
-    "len",
-    "int",
-    "bool",
-    "abs",
-    "getattr",
-    "isinstance",
-    "hasattr",
-    "str",
-    "float",
-    "cdiv",
-    "next_power_of_2",
-    "ceil",
-    "log2",
-    "get",
-)
-_PURE_METHODS = ("size", "stride", "dim", "numel", "element_size", "bit_length", "is_contiguous")
-
-
 class Site:
+    """Holds a launch in the source, and the expression that gives each of its kernel's arguments."""
+
     def __init__(self, file: SourceFile, line: int, signature: ast.arguments) -> None:
         parameters = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
         defaults: list[tuple[str, Any]] = list(zip(reversed(parameters), reversed(signature.defaults), strict=False))
@@ -135,9 +122,8 @@ class Site:
             raise UnpatchableError("the launch is part of a larger expression")
         if file.indent_of(self.statement) is None:
             raise UnpatchableError("the launch does not start its line")
-        self.scope = next(
-            node for node in around if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module))
-        )
+        scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+        self.scope = next(node for node in around if isinstance(node, scopes))
         if self._may_vary(self.call.func.value):
             raise UnpatchableError("its line may launch other kernels too")
         self.top = [self.statement, *around][-2]
@@ -166,12 +152,11 @@ class Site:
             root = root.value
         if not isinstance(root, ast.Name):
             return True
-        nodes = list(ast.walk(self.scope))
-        if not isinstance(self.scope, ast.Module) and any(
-            getattr(node, "arg", None) == root.id for node in ast.walk(self.scope.args)
-        ):
+        parameters = () if isinstance(self.scope, ast.Module) else ast.walk(self.scope.args)
+        if any(getattr(node, "arg", None) == root.id for node in parameters):
             return True
-        stores = [node for node in nodes if getattr(node, "id", None) == root.id and isinstance(node.ctx, ast.Store)]  # type: ignore[attr-defined]
+        names = (node for node in ast.walk(self.scope) if isinstance(node, ast.Name))
+        stores = [node for node in names if node.id == root.id and isinstance(node.ctx, ast.Store)]
         values = [getattr(next(self.file.around(node)), "value", None) for node in stores]
         is_made_here = isinstance(self.scope, ast.Module) and all(isinstance(value, ast.Call) for value in values)
         return bool(stores) and not (len(stores) == 1 and is_made_here)
@@ -179,8 +164,8 @@ class Site:
     def again(self, node: ast.expr) -> str:
         """Returns the expression as an operand. It will be evaluated once more, so it must have no effect."""
         for part in ast.walk(node):
-            name = getattr(part.func, "attr", getattr(part.func, "id", "")) if isinstance(part, ast.Call) else "min"
-            if name not in (*_PURE_CALLS, *_PURE_METHODS) or isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield)):
+            may_have_effect = isinstance(part, ast.Call) and called_name(part) not in _PURE_CALLS
+            if may_have_effect or isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield)):
                 raise UnpatchableError(f"`{ast.unparse(node)}` would have to be evaluated twice")
         is_loose = isinstance(node, (ast.IfExp, ast.BoolOp, ast.Compare, ast.UnaryOp, ast.Lambda))
         return f"({ast.unparse(node)})" if is_loose else ast.unparse(node)

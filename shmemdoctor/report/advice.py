@@ -19,14 +19,15 @@ _GROUNDS = {
 }
 _DOUBTS = {"test": "only tested", "vouched": "NO EVIDENCE", "unchecked": "CHANGES THE RESULT"}
 _NAMES = {"fastest": "the most speed", "closest": "the least change", "smallest": "the least memory"}
+FITS = "fits as written"
 OTHER_TRITONS = "Another Triton may need less. That was not measured: --triton VERSION compares them."
 
 
-def change_of(fix: Fix) -> str:
+def _change_of(fix: Fix) -> str:
     return words.change_text(fix) or f"use only the kernel's own config {words.setting_text(fix.setting)}"
 
 
-def config_of(fix: Fix, launch: Launch) -> str:
+def _config_of(fix: Fix, launch: Launch) -> str:
     """Names the autotune config that the fix starts from, where the same change to another may not fit."""
     varying = (name for name in fix.setting if words.varies(name, launch))
     others = {name: fix.setting[name] for name in varying if name not in fix.changed_from}
@@ -34,7 +35,7 @@ def config_of(fix: Fix, launch: Launch) -> str:
 
 
 def whole_change_of(fix: Fix, launch: Launch) -> str:
-    return change_of(fix) + config_of(fix, launch)
+    return _change_of(fix) + _config_of(fix, launch)
 
 
 def effect_of(fix: Fix, launch: Launch) -> str:
@@ -43,13 +44,18 @@ def effect_of(fix: Fix, launch: Launch) -> str:
     return "It then compiles and fits." if launch.verdict == "broken" else "It then fits."
 
 
+def evidence_text(fix: Fix, launch: Launch) -> str:
+    """Says what the fix rests on, and how fast it is."""
+    return " ".join([*_grounds_of(fix), *_speed_of(fix, launch)])
+
+
 def doubts_of(fix: Fix) -> list[str]:
     """Returns what a reader must know even where there is room for only a word."""
-    return [*filter(None, [_DOUBTS.get(fix.basis or "")]), *["slow: spills heavily"] * fix.spills_heavily]
+    doubts = [_DOUBTS[fix.basis]] if fix.basis in _DOUBTS else []
+    return [*doubts, "slow: spills heavily"] if fix.spills_heavily else doubts
 
 
-def grounds_of(fix: Fix) -> list[str]:
-    """Returns what the fix rests on."""
+def _grounds_of(fix: Fix) -> list[str]:
     reason = words.short_site(fix.reason.removeprefix("is unproven: "))
     found = [_GROUNDS[fix.basis].format(reason=reason and f": {reason}")] if fix.basis else []
     if fix.has_only_fewer_stages:
@@ -92,15 +98,16 @@ def heal_text(launch: Launch, *, with_space: bool = True) -> str:
     return " ".join(sentences)
 
 
-def speed_of(fix: Fix, launch: Launch) -> list[str]:
+def _speed_of(fix: Fix, launch: Launch) -> list[str]:
     found = []
-    if (speed := fix.speed) and speed.milliseconds is not None:
+    speed = fix.speed
+    if speed and speed.milliseconds is not None:
         found.append(f"It took {speed.milliseconds:.3g} ms on the {speed.card}.")
     elif fix.execution and fix.execution.milliseconds is not None:
         found.append(f"It took {fix.execution.milliseconds:.3g} ms.")
     if speed and speed.gain != 1 and launch.closest:
         how = f"By an estimate for the {speed.card}, it is" if speed.method == "estimated" else "That is"
-        found.append(f"{how} {speed.factor} times as fast as the least change ({change_of(launch.closest)}).")
+        found.append(f"{how} {speed.factor} times as fast as the least change ({_change_of(launch.closest)}).")
         if speed.is_small_launch:
             found.append(
                 "This launch leaves most of the GPU idle, which favours small tiles. "
@@ -115,17 +122,20 @@ def speed_of(fix: Fix, launch: Launch) -> list[str]:
 
 def details_of(fix: Fix) -> str:
     facts = [words.setting_text(fix.setting), f"{fix.shared} B of shared memory"]
-    facts += [f"{fix.registers} registers"] if fix.registers is not None else []
+    if fix.registers is not None:
+        facts.append(f"{fix.registers} registers")
     if fix.spills is not None:
         facts.append(f"{fix.spills} B spilled a thread" if fix.spills else "no spills")
-    facts += [f"{words.count(fix.blocks_per_sm, 'block')} per SM"] if fix.blocks_per_sm is not None else []
-    facts += [] if fix.listed else ["these tiles and warps are not among the kernel's own configs"]
+    if fix.blocks_per_sm is not None:
+        facts.append(f"{words.count(fix.blocks_per_sm, 'block')} per SM")
+    if not fix.listed:
+        facts.append("these tiles and warps are not among the kernel's own configs")
     return "; ".join(facts)
 
 
 def choices_of(launch: Launch) -> list[tuple[list[str], Fix]]:
     """Returns each working setting once, with the values of `--prefer` that choose it."""
-    fixes = [(name, fix) for name in _NAMES if (fix := getattr(launch, name))]
+    fixes = [(name, getattr(launch, name)) for name in _NAMES if getattr(launch, name)]
     found = []
     for group in grouped(fixes, lambda pair: repr(pair[1].setting)):
         speed = next((fix.speed for _, fix in group if fix.speed), None)
@@ -145,9 +155,7 @@ def no_fix_text(launch: Launch) -> str:
     least = f" The smallest that was tried needs {words.kibibytes(launch.least)} KiB." if launch.least else ""
     if launch.search == "cut_short":
         return f"The search was cut short before it found a safe setting.{least}"
-    if launch.generated and launch.generated.kind == "hand_written":
-        return f"No stages or warps fit.{least} To search its tiles, check a launch of it outside torch.compile."
-    return f"No {'option that was tried' if launch.generated else 'safe setting'} fits.{least}"
+    return words.nothing_fits_text(launch, least)
 
 
 def brief(launch: Launch, devices: Sequence[Device]) -> str:
@@ -155,17 +163,34 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
     lines = [words.headline(launch, devices), f"at {words.short_site(launch.site)}"]
     if launch.required is not None:
         lines[1] += f": {words.figures_text(launch)}"
-    lines += [origin] if (origin := words.origin_text(launch)) and not launch.tests else []
-    lines += [words.generated_text(launch)] if launch.generated else []
-    lines += [f"{launch.ruling.outcome}: {launch.ruling.message}"] if launch.ruling else []
-    lines += [launch.problem.message] if launch.problem else []
+    lines += filter(None, ("" if launch.tests else words.origin_text(launch), words.generated_text(launch)))
+    if launch.ruling:
+        lines.append(f"{launch.ruling.outcome}: {launch.ruling.message}")
+    if launch.problem:
+        lines.append(launch.problem.message)
     if launch.heal and launch.verdict != "fits":
         lines.append(f"fix: start the program with `shmemdoctor run -- COMMAND`. {heal_text(launch, with_space=False)}")
     elif launch.verdict == "fails" and not (launch.fix or launch.remedy):
         lines.append(no_fix_text(launch))
     for label, fix in (("edit" if launch.heal else "fix", launch.fix), ("fix for the author", launch.author_fix)):
         if fix:
-            sentences = [effect_of(fix, launch), *grounds_of(fix), *speed_of(fix, launch)]
-            lines.append(f"{label}: {whole_change_of(fix, launch)}. {' '.join(sentences)}")
+            text = f"{whole_change_of(fix, launch)}. {effect_of(fix, launch)} {evidence_text(fix, launch)}"
+            lines.append(f"{label}: {text}")
             lines += [f"  {words.short_site(edit.site)}: {edit.text}" for edit in fix.edits]
-    return "\n".join([*lines, *([f"fix: {launch.remedy}"] if launch.remedy else [])])
+    if launch.remedy:
+        lines.append(f"fix: {launch.remedy}")
+    return "\n".join(lines)
+
+
+def answer_of(launch: Launch) -> str:
+    """Returns what to do about a launch, in a few words."""
+    if fix := launch.fix:
+        doubts = ["in one autotune config", *doubts_of(fix)] if _config_of(fix, launch) else doubts_of(fix)
+        return _change_of(fix) + (f" ({', '.join(doubts)})" if doubts else "")
+    if launch.verdict == "fits":
+        return FITS
+    if launch.remedy or launch.search == "skipped":
+        return launch.remedy or "no fix was searched for"
+    if launch.heal:
+        return "no edit; run heals it"
+    return "only its author can fix it" if launch.author_fix else "no fix was found"

@@ -1,7 +1,4 @@
-"""Joins the launches that fail in one way at one line, on all GPUs, into one entry of a report.
-
-Tells apart the launches that one line makes in one run.
-"""
+"""Joins the launches that fail in one way at one line, on all GPUs, into one entry of a report."""
 
 import itertools
 from collections import Counter
@@ -15,8 +12,12 @@ from shmemdoctor.model import Device, Launch, Portable, Ruling, Run
 from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import advice, words
 
+_MOST_ROWS, _MOST_RULINGS, _MOST_NAMES = 16, 3, 3
+
 
 class Siblings:
+    """Tells apart the launches that one line makes in one run."""
+
     def __init__(self, run: Run, kernel: str, site: str) -> None:
         same_kernel = [one for one in run.launches if one.kernel == kernel]
         self.launches = [one for one in same_kernel if one.site == site]
@@ -44,14 +45,11 @@ def _varying(groups: Sequence[Sequence[object]]) -> set[str]:
     return set.union(*sets) - set.intersection(*sets) if sets else set()
 
 
-_FITS = "fits as written"
-_MOST_ROWS, _MOST_RULINGS, _MOST_NAMES = 16, 3, 3
-
-
 class Variant(NamedTuple):
+    """Holds a launch, and the runs in which it came out the same."""
+
     launch: Launch
     runs: list[Run]
-    """The launch came out the same in all of these."""
 
     @property
     def devices(self) -> list[Device]:
@@ -83,7 +81,7 @@ class Finding:
 
     @cached_property
     def deciding(self) -> list[Variant]:
-        """The source holds one setting for all sizes of a launch, so the largest stands for those that need no more."""
+        """Returns the variants that need an answer. In a family, the largest stands for those that need no more."""
         chosen = []
         for run in self.runs:
             own = [one.launch for one in self.variants if any(run is other for other in one.runs)]
@@ -95,7 +93,7 @@ class Finding:
 
     @cached_property
     def launch(self) -> Launch:
-        """This one is shown in detail. It has the tests and the ranks of them all."""
+        """Returns the launch that is shown in detail, with the tests and the ranks of all the variants."""
         tests = dict.fromkeys(test for one in self.variants for test in one.launch.tests)
         ranks = sorted({rank for one in self.variants for rank in one.launch.ranks})
         return replace(self.deciding[0].launch, tests=tuple(tests), ranks=tuple(ranks))
@@ -132,8 +130,9 @@ class Finding:
         if self.launch.verdict == "broken" and not self.has_fix:
             return "it does not compile"
         if self.has_one_answer:
-            return answer_of(self.launch)
-        return f"the change depends on the {self.varies_by}{', and some have none' * bool(self.stuck)}"
+            return advice.answer_of(self.launch)
+        text = f"the change depends on the {self.varies_by}"
+        return f"{text}, and some have none" if self.stuck else text
 
     @property
     def has_fix(self) -> bool:
@@ -145,7 +144,7 @@ class Finding:
 
     @property
     def stuck(self) -> list[Variant]:
-        """Returns those that have neither a fix nor a remedy."""
+        """Returns the deciding variants that have neither a fix nor a remedy."""
         return [one for one in self.deciding if not (one.launch.fix or one.launch.remedy)]
 
     @property
@@ -155,7 +154,8 @@ class Finding:
     @cached_property
     def has_one_answer(self) -> bool:
         def answer(launch: Launch) -> object:
-            return answer_of(launch), (launch.fix.basis, launch.fix.edits) if launch.fix else advice.no_fix_text(launch)
+            detail = (launch.fix.basis, launch.fix.edits) if launch.fix else advice.no_fix_text(launch)
+            return advice.answer_of(launch), detail
 
         return len({answer(one.launch) for one in self.deciding}) == 1
 
@@ -172,7 +172,7 @@ class Finding:
         if len(rows) < 2 and self.has_one_answer:
             return None
         if len(rows) > _MOST_ROWS:
-            rows.sort(key=lambda row: bool(row[-1]) or row[-2] == _FITS)  # those with no fix must be seen
+            rows.sort(key=lambda row: bool(row[-1]) or row[-2] == advice.FITS)  # those with no fix must be seen
         header = ["GPU", "launch", "has", "needs", "change", "after"]
         used = [index for index in range(len(header)) if any(row[index] for row in rows)]
         figures = [place for place, index in enumerate(used) if header[index] in ("has", "needs", "after")]
@@ -188,7 +188,7 @@ class Finding:
 
     def caption(self, variant: Variant) -> str:
         which = self.which(variant.launch, variant.runs[0], is_needed=True)
-        return f"On {variant.names}{which and f', launch {which}'}"
+        return f"On {variant.names}, launch {which}" if which else f"On {variant.names}"
 
     def which(self, launch: Launch, run: Run, *, is_needed: bool = False) -> str:
         """Tells a launch from the others of its line that the run makes."""
@@ -198,7 +198,7 @@ class Finding:
 
     @cached_property
     def _siblings(self) -> dict[int, Siblings]:
-        return {id(run): Siblings(run, self.launch.kernel, self.launch.site) for run in self.runs}
+        return {id(run): Siblings(run, *self.launch.identity.line) for run in self.runs}
 
     @cached_property
     def _deciding_in(self) -> Counter[int]:
@@ -217,25 +217,12 @@ class Finding:
     def _cells(self, launch: Launch) -> tuple[str, str, str, str]:
         has, needs = (words.figure(one, launch.resource) for one in (launch.available, launch.required))
         is_measured = launch.fix and launch.fix.shared and launch.resource in (None, "shared_memory")
-        return has, needs, answer_of(launch), words.figure(launch.fix.shared) if launch.fix and is_measured else ""
-
-
-def answer_of(launch: Launch) -> str:
-    """Returns what to do about a launch, in a few words."""
-    if fix := launch.fix:
-        doubts = ["in one autotune config"] * bool(advice.config_of(fix, launch)) + advice.doubts_of(fix)
-        return advice.change_of(fix) + (f" ({', '.join(doubts)})" if doubts else "")
-    if launch.verdict == "fits":
-        return _FITS
-    if launch.remedy or launch.search == "skipped":
-        return launch.remedy or "no fix was searched for"
-    if launch.heal:
-        return "no edit; run heals it"
-    return "only its author can fix it" if launch.author_fix else "no fix was found"
+        after = words.figure(launch.fix.shared) if launch.fix and is_measured else ""
+        return has, needs, advice.answer_of(launch), after
 
 
 def findings_of(runs: Sequence[Run], portable: Sequence[Portable] = (), *, all_launches: bool = False) -> list[Finding]:
-    """This is for the runs of one program with one Triton."""
+    """Returns the findings in the runs of one program with one Triton."""
     variants = itertools.starmap(Variant, words.findings(runs, all_launches=all_launches))
     found = []
     for group in grouped(variants, _kind_of):

@@ -1,16 +1,16 @@
 """Renders one self-contained page with no script: the fixes, the memory maps beside their source, and a heat map."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
 from shmemdoctor._version import __version__
-from shmemdoctor.model import Buffer, Device, Launch, Report
-from shmemdoctor.report import View, advice, diagnosis, matrix, passages, prescriptions, summaries, words
-from shmemdoctor.report.page import Page
+from shmemdoctor.model import Buffer, Device, Excerpt, Launch, Report
+from shmemdoctor.report import View, advice, drawing, matrix, prescriptions, summaries, words
+from shmemdoctor.report.page import quoted
 from shmemdoctor.report.summaries import Section, overviews_of, sections_of
 
 _COLORS, _MOST_FINDINGS, _MOST_VARIANTS = 6, 200, 8
@@ -37,23 +37,17 @@ def render(report: Report, view: View) -> str:
     )
     sections = sections_of(report, verbose=view.verbose)
     limit = None if view.verbose else _MOST_FINDINGS
-    anchors: dict[int, str] = {}
-    for number, section in enumerate(sections):
-        named = [(finding, f"f{number}-{index}") for index, finding in enumerate(section.findings[:limit])]
-        by_launch = {words.as_shown(one.launch): name for finding, name in named for one in finding.variants}
-        sites = {finding.launch.site for finding, _ in named}
-        launches = (one for run in section.runs for one in run.launches if one.site in sites)
-        anchors |= {id(finding): name for finding, name in named}
-        anchors |= {id(one): name for one in launches if (name := by_launch.get(words.as_shown(one)))}
+    anchors = _anchors(sections, limit)
+    wide = View(width=120, verbose=view.verbose)
     helpers: dict[str, Any] = {
         "words": words,
         "summaries": summaries,
         "matrix": matrix,
         "anchor": lambda shown: anchors.get(id(shown)),
         "heat": _heat,
-        "shown_buffers": functools.partial(diagnosis.largest, verbose=view.verbose, most=2 * _COLORS),
+        "shown_buffers": functools.partial(drawing.largest_buffers, verbose=view.verbose, most=2 * _COLORS),
         "listing": _listing,
-        "after": lambda section: _after(section, report, view),
+        "after": lambda section: quoted(wide, lambda page: drawing.draw_after_findings(page, section, report)),
         "advice": advice,
         "prescriptions": prescriptions,
         "most_variants": None if view.verbose else _MOST_VARIANTS,
@@ -65,42 +59,50 @@ def render(report: Report, view: View) -> str:
         overviews=overviews_of(report),
         sections=sections,
         limit=limit,
-        closing=_text(view, lambda page: passages.draw_closing(page, report)),
+        closing=quoted(wide, lambda page: drawing.draw_closing(page, report)),
         version=__version__,
     )
     # As ASCII it is right in whatever encoding it is printed.
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
 
 
+def _anchors(sections: list[Section], limit: int | None) -> dict[int, str]:
+    """Names the card of each finding that is shown, by the `id` of the finding and of each of its launches."""
+    anchors: dict[int, str] = {}
+    for number, section in enumerate(sections):
+        named = [(finding, f"f{number}-{index}") for index, finding in enumerate(section.findings[:limit])]
+        by_launch = {words.as_shown(one.launch): name for finding, name in named for one in finding.variants}
+        sites = {finding.launch.site for finding, _ in named}
+        launches = (one for run in section.runs for one in run.launches if one.site in sites)
+        anchors |= {id(finding): name for finding, name in named}
+        anchors |= {id(one): by_launch.get(words.as_shown(one), "") for one in launches}
+    return anchors
+
+
 def _heat(cell: matrix.Cell, device: Device) -> str:
-    if cell.verdict != "fits" or cell.is_failure:
-        return "fails" if cell.is_failure else "excused" if cell.verdict in ("fails", "broken") else cell.verdict
+    if cell.is_failure:
+        return "fails"
+    if cell.verdict != "fits":
+        return "excused" if cell.verdict in ("fails", "broken") else cell.verdict
     share = (cell.launch.required or 0) / max(device.shared_memory, 1) if cell.launch else 0
     return f"heat{sum(share > step for step in _HEAT)}"
 
 
-def _listing(launch: Launch, buffers: list[Buffer]) -> list[tuple[str, list[_Line]]]:
-    """A report from before excerpts were saved still has each buffer's own line."""
-    stretches = [(one.file, one.line, one.text.split("\n")) for one in launch.excerpts]
-    for buffer in () if stretches else {one.source: one for one in buffers}.values():
+def _listing(launch: Launch, buffers: list[Buffer]) -> Iterator[tuple[str, list[_Line]]]:
+    """Yields each stretch of source that holds the launch or causes one of the buffers."""
+    for excerpt in launch.excerpts or _own_lines(buffers):
+        lines = []
+        for number, text in enumerate(excerpt.text.split("\n"), excerpt.line):
+            site = f"{excerpt.file}:{number}"
+            caused = [index for index, buffer in enumerate(buffers) if buffer.source == site]
+            lines.append(_Line(number, text, caused, site == launch.site))
+        if any(line.buffers or line.is_site for line in lines):
+            yield excerpt.file, lines
+
+
+def _own_lines(buffers: list[Buffer]) -> Iterator[Excerpt]:
+    """A launch that fits has no excerpts, but each of its buffers has its own line."""
+    for buffer in {one.source: one for one in buffers}.values():
         file, _, line = (buffer.source or "").rpartition(":")
-        stretches += [(file, int(line), [buffer.code])] if buffer.code and line.isdecimal() else []
-    listing = []
-    for file, first, texts in stretches:
-        lines = [
-            _Line(number, text, [n for n, one in enumerate(buffers) if one.source == site], site == launch.site)
-            for number, text in enumerate(texts, first)
-            for site in [f"{file}:{number}"]
-        ]
-        listing += [(file, lines)] if any(line.buffers or line.is_site for line in lines) else []
-    return listing
-
-
-def _after(section: Section, report: Report, view: View) -> str:
-    return _text(view, lambda page: passages.draw_after_findings(page, section, report))
-
-
-def _text(view: View, draw: Callable[[Page], None]) -> str:
-    page = Page(View(width=120, verbose=view.verbose))
-    draw(page)
-    return page.finish().strip("\n")
+        if buffer.code and line.isdecimal():
+            yield Excerpt(file, int(line), buffer.code)

@@ -1,7 +1,4 @@
-"""Renders what `devices`, `cases` and `cache` print.
-
-Renders what `env` prints. It is meant to be pasted into a bug report.
-"""
+"""Renders what `devices`, `cases`, `cache` and `env` print."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -30,8 +27,7 @@ def devices_text(products: Sequence[Device], architectures: Sequence[Device], co
         limit = f"{architecture.shared_memory} B {words.kibibytes(architecture.shared_memory):>4} KiB"
         names = ", ".join(product.name for product in products if product.arch == architecture.arch)
         page.line(names, label=(f"{architecture.arch:8}{limit:>18}  ", "cyan"), hang=28)
-    page.blank()
-    page.line(", ".join(common), label=("common: ", "bold"))
+    page.paragraph(", ".join(common), label=("common: ", "bold"))
     return page.finish()
 
 
@@ -81,6 +77,7 @@ def as_text(found: "Environment", view: View) -> str:
         f"{gpu.multiprocessors} multiprocessors, {gpu.memory / 2**30:.0f} GiB"
         for gpu in found.gpus
     ]
+    access = "" if found.cache_writable else ", read-only"
     facts = [
         ("shmemdoctor", __version__),
         ("python", f"{found.python} on {found.system}"),
@@ -88,10 +85,7 @@ def as_text(found: "Environment", view: View) -> str:
         ("triton", f"{found.triton}; {match}" if found.triton else "not installed"),
         ("driver", found.driver or "none found"),
         *(("gpu", gpu) for gpu in gpus or ["none found"]),
-        (
-            "cache",
-            f"{found.cache} ({words.mebibytes(found.cache_bytes)}{'' if found.cache_writable else ', read-only'})",
-        ),
+        ("cache", f"{found.cache} ({words.mebibytes(found.cache_bytes)}{access})"),
     ]
     for name, text in facts:
         page.line(text, label=(f"{name:13}", "bold"))

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Report
-from shmemdoctor.report import View, diagnosis, matrix, passages, summaries, words
+from shmemdoctor.report import View, drawing, matrix, summaries, words
 from shmemdoctor.report.findings import Finding
 from shmemdoctor.report.matrix import Matrix
-from shmemdoctor.report.page import Page
+from shmemdoctor.report.page import Page, quoted
 from shmemdoctor.report.summaries import Section, overviews_of, sections_of
 
 _MOST_FINDINGS = 30  # GitHub takes 1 MiB as a job summary
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!@]|^[-+]|:(?=\S)|(?<=www)\.")
 
 
 def render(report: Report, view: View) -> str:
@@ -22,7 +23,7 @@ def render(report: Report, view: View) -> str:
         blocks += [f"### {_plain(title)}", *_table(overview)]
     for section in sections_of(report, verbose=view.verbose):
         blocks += _section(section, report, view)
-    blocks += _fenced(view, lambda page: passages.draw_closing(page, report))
+    blocks += _fenced(view, lambda page: drawing.draw_closing(page, report))
     blocks += [_plain(caveat) for caveat in (*summaries.caveats(report), f"shmemdoctor {__version__}.")]
     return "\n\n".join(blocks) + "\n"
 
@@ -30,13 +31,13 @@ def render(report: Report, view: View) -> str:
 def _section(section: Section, report: Report, view: View) -> Iterator[str]:
     yield f"### {_code(section.subject)}{_plain(section.compiler)}"
     yield "\n".join(f"- **{verdict.replace('_', ' ')}**: {_plain(tally)}" for verdict, tally in section.verdicts)
-    yield from _fenced(view, lambda page: passages.draw_overview(page, section, with_command=not report.cases))
+    yield from _fenced(view, lambda page: drawing.draw_overview(page, section, with_command=not report.cases))
     shown = section.findings if view.verbose else section.findings[:_MOST_FINDINGS]
     for finding in shown:
         yield from _finding(finding, view, with_command=not (section.overview or report.cases))
     if len(shown) < len(section.findings):
         yield f"And {len(section.findings) - len(shown)} more; `--verbose` lists them."
-    yield from _fenced(view, lambda page: passages.draw_after_findings(page, section, report))
+    yield from _fenced(view, lambda page: drawing.draw_after_findings(page, section, report))
     if report.command != "scan":
         yield from _table(section.matrix)
 
@@ -46,8 +47,11 @@ def _finding(finding: Finding, view: View, *, with_command: bool) -> Iterator[st
         rule = ["--:" if index in table.figures else "---" for index in range(len(table.header))]
         yield f"**{_plain(finding.headline)}**"
         yield _rows([table.header, rule, *(list(map(_plain, row)) for row in table.rows)])
-        yield from [f"And {table.omitted} more; `--verbose` shows them."] if table.omitted else []
-    yield from _fenced(view, lambda page: diagnosis.draw(page, finding, with_command=with_command, with_table=False))
+        if table.omitted:
+            yield f"And {table.omitted} more; `--verbose` shows them."
+    yield from _fenced(
+        view, lambda page: drawing.draw_finding(page, finding, with_command=with_command, with_table=False)
+    )
 
 
 def _table(grid: Matrix) -> Iterator[str]:
@@ -77,9 +81,7 @@ def _rows(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _fenced(view: View, draw: Callable[[Page], None]) -> Iterator[str]:
-    page = Page(view)
-    draw(page)
-    if text := page.finish().strip("\n"):
+    if text := quoted(view, draw):
         fence = "`" * max(3, _longest_ticks(text) + 1)
         yield f"{fence}text\n{text}\n{fence}"
 
@@ -90,9 +92,7 @@ def _code(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    return re.sub(
-        r"[\\`*_\[\]<>|&#~$!@]|^[-+]|:(?=\S)|(?<=www)\.", r"\\\g<0>", " ".join(words.printable(text).split("\n"))
-    )
+    return _MARKUP.sub(r"\\\g<0>", words.printable(text).replace("\n", " "))
 
 
 def _longest_ticks(text: str) -> int:

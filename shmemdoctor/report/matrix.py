@@ -113,13 +113,16 @@ def legend(matrix: Matrix) -> list[str]:
         entries.append("- not run there")
     if any(cell.launch and cell.launch.tests for cell in cells):
         entries.append("each kernel's worst launch")
-    return entries + ([f"{matrix.omitted} smaller kernels are listed by --verbose"] if matrix.omitted else [])
+    if matrix.omitted:
+        entries.append(f"{matrix.omitted} smaller kernels are listed by --verbose")
+    return entries
 
 
 def draw(page: Page, matrix: Matrix, *, with_legend: bool = True) -> None:
     if not matrix.rows:
         return
-    gap, is_narrow = 1 if len(matrix.devices) > 5 else 2, len(matrix.devices) > 2
+    gap = 1 if len(matrix.devices) > 5 else 2
+    is_narrow = len(matrix.devices) > 2
     columns = {
         device.label: [
             (words.kibibytes(device.shared_memory), "bold"),

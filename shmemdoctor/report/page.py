@@ -1,7 +1,7 @@
 """Collects styled, wrapped lines of plain text. Nothing that is written here is ever read as markup."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.cells import cell_len
 
@@ -31,17 +31,18 @@ def style_of(verdict: str, *, is_failure: bool) -> str:
 
 
 class Page:
-    """Most of rich is loaded only for colour and tables, so that the listings start at once."""
+    """Collects the lines. Most of rich is loaded only for colour and tables, so that listings start at once."""
 
     def __init__(self, view: View) -> None:
         self.view = view
         self._lines: list[str] = []
 
     def line(self, *parts: Part, indent: int = 0, label: Part = "", hang: int | None = None) -> None:
-        """Later lines hang below the first, clear of the label. Paths and numbers are never broken."""
+        """Wraps a text, so that later lines hang clear of the label. Paths and numbers are never broken."""
         current = [self._safe(" " * indent), self._safe(label)]
         width = sum(cell_len(text) for text, _ in current)
-        hang, is_fresh = hang or (width if width <= _LONGEST_HANG else indent + 2), True
+        hang = hang or (width if width <= _LONGEST_HANG else indent + 2)
+        is_fresh = True
         for text, style in map(self._safe, parts):
             for word in _WORD.findall(text):
                 if word == "\n" or (not is_fresh and width + cell_len(word.rstrip()) > self.view.width):
@@ -50,6 +51,11 @@ class Page:
                 current.append((word, style))
                 width, is_fresh = width + cell_len(word), not word
         self._emit(current)
+
+    def paragraph(self, *parts: Part, label: Part = "", indent: int = 0) -> None:
+        """Writes a line below a blank one."""
+        self.blank()
+        self.line(*parts, label=label, indent=indent)
 
     def verbatim(self, *parts: Part) -> None:
         self._emit([self._safe(part) for part in parts])
@@ -98,4 +104,13 @@ class Page:
     def _safe(self, part: Part) -> tuple[str, str]:
         text, style = (part, "") if isinstance(part, str) else part
         text = printable(text).expandtabs(4)
-        return text if self.view.unicode else text.translate(_ASCII).encode("ascii", "backslashreplace").decode(), style
+        if not self.view.unicode:
+            text = text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+        return text, style
+
+
+def quoted(view: View, draw: Callable[[Page], None]) -> str:
+    """Returns what `draw` puts on a page of its own, for another format to quote."""
+    page = Page(view)
+    draw(page)
+    return page.finish().strip("\n")

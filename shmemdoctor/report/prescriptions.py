@@ -1,19 +1,18 @@
-"""Decides what a finding tells the reader to do, in an order that every format keeps.
-
-Puts a finding's heal into passages, which come before its edits.
-"""
+"""Decides what a finding tells the reader to do, in an order that every format keeps."""
 
 import shlex
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
+from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Evidence, Fix, Launch
 from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import advice, words
 from shmemdoctor.report.findings import Finding, Variant
 from shmemdoctor.store.fixes import healed_as
 
-MOST_SHOWN = 3
+_MOST_SHOWN = 3
+WAYS_OUT = ("half-precision-fits", "unsearched", "untried-tiles", "fits-elsewhere")
 
 
 class Passage(NamedTuple):
@@ -24,44 +23,53 @@ class Passage(NamedTuple):
     """This word starts a new part of the prescription."""
 
 
-def heal_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
+def prescription_of(finding: Finding, *, with_command: bool = True) -> list[Passage]:
+    """The heal comes first, since it needs no evidence. The edit follows as the way to more speed."""
+    heal = list(_heal_passages(finding, with_command=with_command))
+    edit = list(_edit_passages(finding, with_command=with_command))
+    if heal and edit:
+        edit[0] = edit[0]._replace(label="faster" if _is_edit_faster(finding) else "edit")
+    return [*heal, *edit, *_unhealed_passages(finding)]
+
+
+def _heal_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
     healed = [one for one in finding.deciding if one.launch.heal and one.launch.verdict != "fits"]
     if not healed:
         return
-    yield from command_for([finding]) if with_command else [Passage("answer", "`shmemdoctor run` heals it.")]
+    yield _command_for([finding]) if with_command else Passage("answer", "`shmemdoctor run` heals it.")
     groups = grouped(healed, _heal_text)
     is_alike = len(groups) == 1 and len(healed) == len(finding.deciding)
-    for group in groups[:MOST_SHOWN]:
-        where = "" if is_alike else f"{some([finding.caption(one) for one in group])}: "
+    for group in groups[:_MOST_SHOWN]:
+        where = "" if is_alike else f"{_some(map(finding.caption, group))}: "
         yield Passage("plain", where + _heal_text(group[0]))
-    if groups[MOST_SHOWN:]:
+    if groups[_MOST_SHOWN:]:
         yield Passage("plain", "--verbose shows the other heals.")
     yield Passage("plain", "Its launch, tiles and warps stay as they are.")
 
 
-def unhealed_passages(finding: Finding) -> Iterator[Passage]:
+def _unhealed_passages(finding: Finding) -> Iterator[Passage]:
     unhealed = [one for one in finding.deciding if one.launch.unhealed]
-    for group in grouped(unhealed, lambda one: one.launch.unhealed)[:MOST_SHOWN]:
-        where = "" if len(group) == len(finding.deciding) else f" on {some([one.names for one in group])}"
+    for group in grouped(unhealed, lambda one: one.launch.unhealed)[:_MOST_SHOWN]:
+        where = "" if len(group) == len(finding.deciding) else f" on {_some(one.names for one in group)}"
         yield Passage("plain", f"`shmemdoctor run` cannot heal it{where}, because {group[0].launch.unhealed}.")
 
 
-def command_for(findings: Sequence[Finding]) -> list[Passage]:
+def _command_for(findings: Sequence[Finding]) -> Passage:
     """Returns the line that starts the program with these findings healed."""
     caught = [finding.launch for finding in findings if _is_caught(finding)]
     always = list(dict.fromkeys(map(healed_as, caught)))
     run = findings[0].runs[0]
     if (run.program or "").endswith(".ipynb"):
         arguments = f"always={always}" if always else ""
-        return [Passage("code", f"import shmemdoctor; shmemdoctor.heal({arguments})  # in the first cell")]
+        return Passage("code", f"import shmemdoctor; shmemdoctor.heal({arguments})  # in the first cell")
     flags = "".join(f"--always {shlex.quote(name)} " for name in always)
-    return [Passage("code", f"shmemdoctor run {flags}-- {words.command_text(run)}")]
+    return Passage("code", f"shmemdoctor run {flags}-- {words.command_text(run)}")
 
 
-def some(names: Sequence[str]) -> str:
+def _some(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
-    more = len(distinct) - MOST_SHOWN
-    return "; ".join(distinct[:MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    more = len(distinct) - _MOST_SHOWN
+    return "; ".join(distinct[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
 def _is_caught(finding: Finding) -> bool:
@@ -75,44 +83,38 @@ def _heal_text(variant: Variant) -> str:
     return advice.heal_text(variant.launch, with_space=len(variant.runs) == 1)
 
 
-WAYS_OUT = ("half-precision-fits", "unsearched", "untried-tiles", "fits-elsewhere")
-
-
-def prescription_of(finding: Finding, *, with_command: bool = True) -> list[Passage]:
-    """The heal comes first, since it needs no evidence. The edit follows as the way to more speed."""
-    heal = list(heal_passages(finding, with_command=with_command))
-    edit = _edit_passages(finding, with_command=with_command)
-    if heal and edit:
-        edit[0] = edit[0]._replace(label="faster" if _is_edit_faster(finding) else "edit")
-    return [*heal, *edit, *unhealed_passages(finding)]
-
-
 def _is_edit_faster(finding: Finding) -> bool:
     launches = [one.launch for one in finding.deciding]
     pairs = [(launch.heal, launch.fix) for launch in launches if launch.heal and launch.fix]
     return any(heal.swapped or (fix.speed and fix.speed.gain > 1) for heal, fix in pairs)
 
 
-def _edit_passages(finding: Finding, *, with_command: bool) -> list[Passage]:
+def _edit_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
     launch = finding.launch
     if launch.verdict != "fails" and not finding.has_fix:
-        curable = [one for one in finding.variants if any(config.fits for config in one.launch.configs)]
-        if launch.verdict != "broken" or not curable:
-            return []
-        where = "" if len(curable) == len(finding.variants) else f" {some([finding.caption(one) for one in curable])}."
-        text = "Remove the config that does not compile. It ends the whole autotune, though others fit."
-        return [Passage("answer", text), *([Passage("warning", f"That is enough only here:{where}")] if where else [])]
-    found = list(_one_answer(finding) if finding.has_one_answer else _several_answers(finding))
-    found += _without_heals([finding]) if with_command else []
-    found += _edits_of(launch.fix) if finding.has_one_answer and launch.fix else _edits_for_each(finding)
-    remedies = dict.fromkeys(one.launch.remedy for one in finding.deciding if one.launch.fix and one.launch.remedy)
-    found += [Passage("warning", f"The driver then refuses the launch: {remedy}") for remedy in remedies]
-    return found + _for_the_author(finding)
+        yield from _broken_config(finding)
+        return
+    yield from _one_answer(finding) if finding.has_one_answer else _several_answers(finding)
+    if with_command:
+        yield from _without_heals([finding])
+    yield from _edits_of(launch.fix) if finding.has_one_answer and launch.fix else _edits_for_each(finding)
+    for remedy in dict.fromkeys(one.launch.remedy for one in finding.deciding if one.launch.fix and one.launch.remedy):
+        yield Passage("warning", f"The driver then refuses the launch: {remedy}")
+    yield from _for_the_author(finding)
+
+
+def _broken_config(finding: Finding) -> Iterator[Passage]:
+    curable = [one for one in finding.variants if any(config.fits for config in one.launch.configs)]
+    if finding.launch.verdict != "broken" or not curable:
+        return
+    yield Passage("answer", "Remove the config that does not compile. It ends the whole autotune, though others fit.")
+    if len(curable) < len(finding.variants):
+        yield Passage("warning", f"That is enough only here: {_some(map(finding.caption, curable))}.")
 
 
 def fix_of(fix: Fix, launch: Launch, purpose: str = "") -> list[Passage]:
     answer = f"{purpose}{advice.whole_change_of(fix, launch)}. {advice.effect_of(fix, launch)}"
-    sentences = " ".join([*advice.grounds_of(fix), *advice.speed_of(fix, launch)])
+    sentences = advice.evidence_text(fix, launch)
     return [Passage("answer", answer), Passage("warning" if advice.doubts_of(fix) else "plain", sentences)]
 
 
@@ -123,20 +125,21 @@ def how_to_apply(findings: Sequence[Finding]) -> list[Passage]:
     if not any(finding.has_heal for finding in findings):
         return []
     opening = Passage("plain", "To have them healed, start the program on the GPU like this:")
-    return [opening, *command_for(findings), *_still_failing(findings, lambda launch: launch.heal is not None)]
+    return [opening, _command_for(findings), *_still_failing(findings, lambda launch: launch.heal is not None)]
 
 
 def _without_heals(findings: Sequence[Finding]) -> list[Passage]:
     """Says how to apply, from outside, the edits of launches that have no heal."""
     launches = (one.launch for finding in findings for one in finding.deciding)
-    if not (ready := [launch for launch in launches if _has_recipe(launch) and not launch.heal]):
+    ready = [launch for launch in launches if _has_recipe(launch) and not launch.heal]
+    if not ready:
         return []
     run = findings[0].runs[0]
     opening = f"To get the {'fix' if len(findings) == 1 else 'fixes'} with no edit"
     still = _still_failing(findings, lambda launch: launch.heal is not None or _has_recipe(launch))
     needs_retile = not all(launch.fix is launch.fewer_stages for launch in ready)
-    if not needs_retile and all(launch.language == "tilelang" for launch in ready):
-        return [Passage("plain", f"{opening}, start the program on the GPU like this:"), *command_for(findings), *still]
+    if not needs_retile and all(map(_is_healed_unforeseen, ready)):
+        return [Passage("plain", f"{opening}, start the program on the GPU like this:"), _command_for(findings), *still]
     if (run.program or "").endswith(".ipynb"):
         return []
     flags = "--retile --write-fixes" if needs_retile else "--write-fixes"
@@ -145,17 +148,23 @@ def _without_heals(findings: Sequence[Finding]) -> list[Passage]:
     return [Passage("plain", text), Passage("code", command), *still]
 
 
+def _is_healed_unforeseen(launch: Launch) -> bool:
+    """Tells whether `run` lowers the stages in this language, although `check` builds no heal to show for it."""
+    abilities = abilities_for(launch)
+    return bool(abilities.fewer_stages_on) and not abilities.foresees_heals
+
+
 def _still_failing(findings: Sequence[Finding], is_served: Callable[[Launch], bool]) -> list[Passage]:
     pairs = [(finding, one) for finding in findings for one in finding.deciding]
     stuck = [(finding, one) for finding, one in pairs if one.launch.remedy or not is_served(one.launch)]
     left = [f"{finding.title} on {one.names}" for finding, one in stuck]
-    return [Passage("warning", f"That still leaves a failure of {some(left)}.")] if left else []
+    return [Passage("warning", f"That still leaves a failure of {_some(left)}.")] if left else []
 
 
 def others_text(finding: Finding, *, with_alternatives: bool = True) -> str:
     """Counts what `--verbose` would add."""
     launch, parts = finding.launch, []
-    if number := len(advice.alternatives_of(launch)) * with_alternatives:
+    if number := len(advice.alternatives_of(launch)) if with_alternatives else 0:
         parts.append(f"{words.count(number, 'other setting')} that {'fits' if number == 1 else 'fit'}")
     if number := len(launch.rejected) + len(launch.unproven):
         parts.append(f"{words.count(number, 'setting')} that {'was' if number == 1 else 'were'} ruled out")
@@ -180,7 +189,8 @@ def _one_answer(finding: Finding) -> Iterator[Passage]:
         yield Passage("table", f"It was seen to fit as written on {words.listed(fitting)}." if is_simple else "")
     yield from _portable(finding)
     yield from _sizes(finding)
-    yield from () if fixed else _ways_out(finding, finding.deciding[0])
+    if not fixed:
+        yield from _ways_out(finding, finding.deciding[0])
 
 
 def _several_answers(finding: Finding) -> Iterator[Passage]:
@@ -197,11 +207,10 @@ def _several_answers(finding: Finding) -> Iterator[Passage]:
     yield from _portable(finding)
     yield from _sizes(finding)
     stuck = finding.stuck
-    for alike in grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:MOST_SHOWN]:
-        yield Passage(
-            "plain", f"{some([finding.caption(one) for one in alike])}: {advice.no_fix_text(alike[0].launch)}"
-        )
-    yield from _ways_out(finding, stuck[0]) if stuck else ()
+    for alike in grouped(stuck, lambda one: advice.no_fix_text(one.launch))[:_MOST_SHOWN]:
+        yield Passage("plain", f"{_some(map(finding.caption, alike))}: {advice.no_fix_text(alike[0].launch)}")
+    if stuck:
+        yield from _ways_out(finding, stuck[0])
 
 
 def _sizes(finding: Finding) -> Iterator[Passage]:
@@ -209,32 +218,36 @@ def _sizes(finding: Finding) -> Iterator[Passage]:
         yield Passage("plain", "The line fails at several sizes. This is for the largest; --verbose has the rest.")
 
 
-def _portable(finding: Finding) -> Iterator[Passage]:
-    texts = []
-    for variant in finding.deciding if finding.portable else ():
-        launch, run = variant.launch, variant.runs[0]
-        number, which = finding.siblings(run).number_of(launch), finding.which(launch, run)
-        for portable in (one for one in finding.portable if one.number == number):
-            if portable.setting is None:
-                texts.append(f"No one setting was found for all of these GPUs{which and f', for launch {which}'}.")
-            fixes = (launch.fix, launch.closest, launch.smallest)
-            if fix := next((one for one in fixes if one and one.setting == portable.setting), None):
-                change = advice.whole_change_of(fix, launch)
-                change += "".join(f" ({doubt})" for doubt in advice.doubts_of(fix))
-                is_everywhere = portable.shared.keys() >= {one.device.name for one in finding.runs}
-                where = "all of the GPUs that were checked" if is_everywhere else ", ".join(portable.shared)
-                where = f"{f'launch {which} on' if which else 'on'} {where}"
-                is_said = finding.has_one_answer and fix is launch.fix
-                texts.append(f"The fix fits {where}." if is_said else f"One setting fits {where}: {change}.")
-    return (Passage("plain", text) for text in list(dict.fromkeys(texts))[:MOST_SHOWN])
+def _portable(finding: Finding) -> list[Passage]:
+    if not finding.portable:
+        return []
+    texts = dict.fromkeys(text for variant in finding.deciding for text in _portable_texts(finding, variant))
+    return [Passage("plain", text) for text in texts][:_MOST_SHOWN]
+
+
+def _portable_texts(finding: Finding, variant: Variant) -> Iterator[str]:
+    launch, run = variant.launch, variant.runs[0]
+    number, which = finding.siblings(run).number_of(launch), finding.which(launch, run)
+    for portable in (one for one in finding.portable if one.number == number):
+        if portable.setting is None:
+            whose = f", for launch {which}" if which else ""
+            yield f"No one setting was found for all of these GPUs{whose}."
+        fixes = (launch.fix, launch.closest, launch.smallest)
+        if fix := next((one for one in fixes if one and one.setting == portable.setting), None):
+            is_everywhere = portable.shared.keys() >= {one.device.name for one in finding.runs}
+            gpus = "all of the GPUs that were checked" if is_everywhere else ", ".join(portable.shared)
+            where = f"launch {which} on {gpus}" if which else f"on {gpus}"
+            change = advice.whole_change_of(fix, launch) + "".join(f" ({doubt})" for doubt in advice.doubts_of(fix))
+            is_said = finding.has_one_answer and fix is launch.fix
+            yield f"The fix fits {where}." if is_said else f"One setting fits {where}: {change}."
 
 
 def _ways_out(finding: Finding, variant: Variant) -> Iterator[Passage]:
     launch, where = variant.launch, f"{finding.caption(variant)}, " if len(finding.deciding) > 1 else ""
     if launch.remedy:
         return
-    if refusal := next(iter((*launch.rejected, *launch.unproven)), None):
-        yield Passage("plain", f"{where}{words.refusal_text(refusal, launch)}.")
+    if refusals := launch.rejected or launch.unproven:
+        yield Passage("plain", f"{where}{words.refusal_text(refusals[0], launch)}.")
     for cause in launch.causes:
         if cause.code in WAYS_OUT:
             text = f"{where}{cause.message}."
@@ -243,29 +256,25 @@ def _ways_out(finding: Finding, variant: Variant) -> Iterator[Passage]:
         yield Passage("plain", advice.OTHER_TRITONS)
 
 
-def _edits_of(fix: Fix, opening: str = "To make the change yourself,") -> list[Passage]:
-    found: list[Passage] = []
+def _edits_of(fix: Fix, opening: str = "To make the change yourself,") -> Iterator[Passage]:
     for edits in grouped(fix.edits, lambda edit: edit.site):
-        found.append(Passage("plain", f"{'And' if found else opening} at {words.short_site(edits[0].site)}:"))
-        found += [Passage("code", edit.text) for edit in edits]
-    return found
+        yield Passage("plain", f"{opening} at {words.short_site(edits[0].site)}:")
+        yield from (Passage("code", edit.text) for edit in edits)
+        opening = "And"
 
 
-def _edits_for_each(finding: Finding) -> list[Passage]:
-    def kind(variant: Variant) -> Hashable:
-        return variant.launch.fix and variant.launch.fix.edits, finding.which(variant.launch, variant.runs[0])
-
-    fixed = [one for one in finding.deciding if one.launch.fix and one.launch.fix.edits]
-    groups, found = grouped(fixed, kind), []
-    for group in groups[:MOST_SHOWN]:
-        launch, runs = group[0].launch, [run for one in group for run in one.runs]
-        which = finding.which(launch, runs[0])
-        opening = f"The edit for {Variant(launch, runs).names}{which and f', launch {which},'} is"
-        found += _edits_of(launch.fix, opening) if launch.fix else []
-    found += [Passage("plain", "--verbose shows the other edits.")] if groups[MOST_SHOWN:] else []
-    if not finding.runs[0].tests and any(one.launch.fix and one.launch.fix.wiring for one in fixed):
-        found.append(Passage("plain", "--write-patch FILE writes such edits as one diff, where it safely can."))
-    return found
+def _edits_for_each(finding: Finding) -> Iterator[Passage]:
+    fixed = [(one, one.launch.fix) for one in finding.deciding if one.launch.fix and one.launch.fix.edits]
+    groups = grouped(fixed, lambda pair: (pair[1].edits, finding.which(pair[0].launch, pair[0].runs[0])))
+    for group in groups[:_MOST_SHOWN]:
+        first, fix = group[0]
+        names = words.run_names(run for variant, _ in group for run in variant.runs)
+        which = finding.which(first.launch, first.runs[0])
+        yield from _edits_of(fix, f"The edit for {names}, launch {which}, is" if which else f"The edit for {names} is")
+    if groups[_MOST_SHOWN:]:
+        yield Passage("plain", "--verbose shows the other edits.")
+    if not finding.runs[0].tests and any(fix.wiring for _, fix in fixed):
+        yield Passage("plain", "--write-patch FILE writes such edits as one diff, where it safely can.")
 
 
 def _for_the_author(finding: Finding) -> list[Passage]:

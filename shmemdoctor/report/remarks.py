@@ -1,7 +1,4 @@
-"""Turns a report into a flat list of remarks on lines of code, for the formats that tools read.
-
-Sites as paths in the repository, which is what a code host needs to put a remark on a line.
-"""
+"""Turns a report into a flat list of remarks on lines of the repository, for the formats that tools read."""
 
 import contextlib
 import filecmp
@@ -12,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shmemdoctor.model import Launch, Report, Run
+from shmemdoctor.model import Launch, Notice, Report, Run
 from shmemdoctor.report import advice, words
 from shmemdoctor.store.paths import project_root
 
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "README.md")
+
+Level = Literal["error", "warning", "note"]
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,6 @@ def _is_copy(source: Path, installed: Path) -> bool:
     return not installed.exists() or filecmp.cmp(source, installed, shallow=False)
 
 
-Level = Literal["error", "warning", "note"]
-
-
 @dataclass(frozen=True)
 class Remark:
     level: Level
@@ -82,48 +78,52 @@ class Remark:
     text: str
     location: Location | None = None
     launch: Launch | None = None
-    runs: tuple[Run, ...] = ()
+    runs: Sequence[Run] = ()
+    """The launch came out the same in these runs."""
 
 
 def remarks_of(report: Report) -> Iterator[Remark]:
-    """What was not checked is a warning. A failure that the project has excused is a note."""
+    """Yields the remarks. What was not checked is a warning, and a failure that the project has excused is a note."""
     several = len({(run.subject, run.triton) for run in report.runs}) > 1
     for launch, runs in words.findings(report.runs):
         devices, run = [run.device for run in runs], runs[0]
-        level: Level = "error" if launch.is_failure else "warning" if launch.is_unmeasured else "note"
-        lines = [advice.brief(launch, devices)]
-        lines += [f"in {run.subject}" + (f" with Triton {run.triton}" if run.triton else "")] if several else []
-        lines += [f"in {words.tests_text(launch.tests)}"] if launch.tests else []
-        location = location_of([launch.site, launch.caller, *_test_sites(launch.tests, run), _script_site(run)])
+        text = advice.brief(launch, devices)
+        if several:
+            text += f"\nin {run.subject} with Triton {run.triton}" if run.triton else f"\nin {run.subject}"
+        location = location_of([launch.site, launch.caller, *_other_sites(launch.tests, run)])
         title = words.headline(launch, devices)
-        yield Remark(level, words.code_of(launch), title, "\n".join(lines), location, launch, tuple(runs))
+        yield Remark(_level(launch), words.code_of(launch), title, _with_tests(text, launch), location, launch, runs)
     for kind, notice, runs in words.notices(report.runs):
         where = words.run_names(runs)
-        lines = [words.short_site(str(notice)), *([f"in {words.tests_text(notice.tests)}"] if notice.tests else [])]
-        location = location_of([notice.site, *_test_sites(notice.tests, runs[0]), _script_site(runs[0])])
         title = f"not fully checked on {where}" if kind == "gap" else f"on {where}"
-        text = "\n".join([*lines[:1], title, *lines[1:]])
-        yield Remark("warning" if kind == "gap" else "note", notice.code, title, text, location, runs=tuple(runs))
-    for expectation in report.expectations:
-        if expectation.outcome != "holds":
-            level = "error" if expectation.outcome == "violated" else "warning"
-            yield Remark(
-                level, "expectation", f"{expectation.case}: {expectation.outcome}", words.expectation_text(expectation)
-            )
-    for comparison in report.reported:
-        if comparison.matches is False:
-            text = (
-                f"{comparison.case} gives {comparison.required}, and was reported with {comparison.reported_required}"
-            )
-            yield Remark("error", "as-reported", f"{comparison.case} differs from its report", text)
+        text = _with_tests(f"{words.short_site(str(notice))}\n{title}", notice)
+        location = location_of([notice.site, *_other_sites(notice.tests, runs[0])])
+        yield Remark("warning" if kind == "gap" else "note", notice.code, title, text, location)
+    for found in report.expectations:
+        if found.outcome != "holds":
+            level: Level = "error" if found.outcome == "violated" else "warning"
+            yield Remark(level, "expectation", f"{found.case}: {found.outcome}", words.expectation_text(found))
+    for one in report.reported:
+        if one.matches is False:
+            text = f"{one.case} gives {one.required}, and was reported with {one.reported_required}"
+            yield Remark("error", "as-reported", f"{one.case} differs from its report", text)
 
 
-def _test_sites(tests: tuple[str, ...], run: Run) -> list[str | None]:
-    if not tests:
-        return []
-    return [next((item.site for item in run.tests if item.id == tests[0]), None), f"{tests[0].partition('::')[0]}:1"]
+def _level(launch: Launch) -> Level:
+    if launch.is_failure:
+        return "error"
+    return "warning" if launch.is_unmeasured else "note"
 
 
-def _script_site(run: Run) -> str | None:
+def _with_tests(text: str, subject: Launch | Notice) -> str:
+    return f"{text}\nin {words.tests_text(subject.tests)}" if subject.tests else text
+
+
+def _other_sites(tests: tuple[str, ...], run: Run) -> Iterator[str | None]:
+    """Yields where a remark can go whose own line is not in the repository: to its first test, or to the script."""
+    if tests:
+        yield next((item.site for item in run.tests if item.id == tests[0]), None)
+        yield f"{tests[0].partition('::')[0]}:1"
     script = run.program or run.subject
-    return f"{script}:1" if script.endswith(".py") else None
+    if script.endswith(".py"):
+        yield f"{script}:1"

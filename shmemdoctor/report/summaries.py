@@ -1,24 +1,29 @@
-"""Works out what a run or a whole report came to, and what that does not cover.
-
-Works out what each test of a suite came to, as far as resources go.
-
-Divides a report into sections, for the formats that people read.
-"""
+"""Sums a report up: what it, each run and each test came to, what that does not cover, and its sections."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Launch, Notice, Report, Run, Sandbox, SuiteItem
 from shmemdoctor.model.identity import grouped
-from shmemdoctor.model.launch import WITHOUT_TRITON
 from shmemdoctor.report import advice, matrix, words
 from shmemdoctor.report.findings import Finding, findings_of
 from shmemdoctor.report.matrix import Matrix
-from shmemdoctor.report.words import LANGUAGES, count, listed
+from shmemdoctor.report.words import count, listed
 
 _MOST_PATHS, _LONGEST_PATH, _MOST_KERNELS = 4, 48, 3
+
+Status = Literal["fails", "incomplete", "excused", "fits", "no_launch", "skipped"]
+_PHRASES: dict[Status, str] = {
+    "fits": "fit",
+    "fails": "failed",
+    "excused": "excused",
+    "incomplete": "incomplete",
+    "no_launch": "without a launch",
+    "skipped": "skipped",
+}
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -63,12 +68,13 @@ def tally(run: Run) -> str:
         return "CUDA C++ does not run there"
     total = len(run.launches)
     states = {"fails": "cannot fit", "broken": "cannot be compiled", "incomplete": "could not be measured"}
+    verdicts: Counter[str] = Counter(launch.verdict for launch in run.launches)
     is_static = total > 0 and all(map(_is_static, run.launches))
     noun = "kernel" if is_static else "launch"
     parts = [
-        f"the one {noun} {phrase}" if total == 1 else f"{number} of {count(total, noun)} {phrase}"
+        f"the one {noun} {phrase}" if total == 1 else f"{verdicts[verdict]} of {count(total, noun)} {phrase}"
         for verdict, phrase in states.items()
-        if (number := sum(launch.verdict == verdict for launch in run.launches))
+        if verdicts[verdict]
     ]
     if not parts and total:
         which = f"the one {noun}" if total == 1 else f"all {count(total, noun)}"
@@ -85,22 +91,22 @@ def tally(run: Run) -> str:
     return "; ".join(parts)
 
 
-def compilers(runs: Sequence[Run]) -> str:
-    """Names Triton too, unless every launch is in a language that does without it."""
+def _compilers(runs: Sequence[Run]) -> str:
+    """Names the compilers: also Triton, unless every launch is in a language that does without it."""
     launches = [launch for run in runs for launch in run.launches]
-    names = [f"{LANGUAGES.get(one.language, one.language)} {one.version}" for one in launches if one.version]
-    has_triton = not names or any(launch.language not in WITHOUT_TRITON for launch in launches)
-    return listed([f"Triton {listed(run.triton for run in runs if run.triton)}"] * has_triton + names)
+    names = [f"{abilities_of(one.language).title} {one.version}" for one in launches if one.version]
+    if not names or any(abilities_of(one.language).compiles_with_triton for one in launches):
+        names.insert(0, f"Triton {listed(run.triton for run in runs if run.triton)}")
+    return listed(names)
 
 
 def caveats(report: Report) -> list[str]:
-    versions = [run.triton for run in report.runs if run.triton]
     notes = []
     executed = [run for run in report.runs if run.executed]
-    if versions:
+    if any(run.triton for run in report.runs):
         ran = f"executed for {words.run_names(executed)} only" if executed else "nothing ran on a GPU"
         ran = "executed on a GPU" if len(executed) == len(report.runs) else ran
-        notes.append(f"Measured with the compiler of {compilers(report.runs)}; {ran}.")
+        notes.append(f"Measured with the compiler of {_compilers(report.runs)}; {ran}.")
     for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
         card, names = runs[0].executed_on, words.run_names(runs)
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
@@ -121,7 +127,7 @@ def caveats(report: Report) -> list[str]:
 
 def _unbuilt_configs(run: Run) -> int:
     """Counts the configs that an autotuner would compile to the end, in launches that have passed on another."""
-    passed = (one for one in run.launches if one.verdict == "fits" and one.language not in WITHOUT_TRITON)
+    passed = (one for one in run.launches if one.verdict == "fits" and abilities_of(one.language).compiles_with_triton)
     return sum(config.measured == "allocation" for launch in passed for config in launch.configs)
 
 
@@ -130,8 +136,7 @@ def _unchecked_notes(launches: Sequence[Launch]) -> Iterator[str]:
         limits = listed(resource.replace("_", " ") for resource in alike[0].unchecked)
         kernels = list(dict.fromkeys(launch.kernel for launch in alike))
         which = listed(kernels) if len(kernels) <= _MOST_KERNELS else count(len(kernels), "kernel")
-        language = LANGUAGES.get(alike[0].language, alike[0].language)
-        yield f"Not checked, since {language} gave no figure: the {limits} of {which}."
+        yield f"Not checked, since {abilities_of(alike[0].language).title} gave no figure: the {limits} of {which}."
 
 
 def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
@@ -139,7 +144,9 @@ def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
     if paths:
         shown = sorted(paths, key=lambda path: len(path) > _LONGEST_PATH)[:_MOST_PATHS]  # long ones are of caches
         others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - len(shown)
-        names = [*dict.fromkeys(map(_shortened, shown)), *([count(others, "other path")] if others else [])]
+        names = [_shortened(path) for path in shown]
+        if others:
+            names.append(count(others, "other path"))
         yield f"The sandbox discarded the changes to {listed(names)}."
     protections = {sandbox.protection for sandbox in sandboxes}
     if "no_wall" in protections:
@@ -153,17 +160,6 @@ def _shortened(path: str) -> str:
         return path
     folder = path[:_LONGEST_PATH].rpartition("/")[0]
     return f"{folder}/…" if folder else f"{path[:_LONGEST_PATH]}…"
-
-
-Status = Literal["fails", "incomplete", "excused", "fits", "no_launch", "skipped"]
-_PHRASES: dict[Status, str] = {
-    "fits": "fit",
-    "fails": "failed",
-    "excused": "excused",
-    "incomplete": "incomplete",
-    "no_launch": "without a launch",
-    "skipped": "skipped",
-}
 
 
 @dataclass(frozen=True)
@@ -187,7 +183,8 @@ def outcomes_of(run: Run) -> Iterator[Outcome]:
         own = launches[item.id]
         reasons = [advice.brief(launch, [run.device]) for launch in own if launch.is_failure or launch.is_unmeasured]
         reasons += [f"gap[{gap.code}] on {run.device.name}: {words.short_site(str(gap))}" for gap in gaps[item.id]]
-        reasons += [item.detail] if item.end == "stopped" and item.detail else []
+        if item.end == "stopped" and item.detail:
+            reasons.append(item.detail)
         status = status_of(own)
         if status != "fails" and (gaps[item.id] or item.end == "stopped"):
             status = "incomplete"
@@ -208,10 +205,12 @@ def status_of(launches: Sequence[Launch]) -> Status:
     return "fits" if launches else "no_launch"
 
 
-def tally_tests(run: Run) -> str:
+def _tally_with_tests(run: Run) -> str:
+    if not run.tests:
+        return tally(run)
     counts = Counter(outcome.status for outcome in outcomes_of(run))
     parts = (f"{counts[status]} {phrase}" for status, phrase in _PHRASES.items() if counts[status])
-    return f"tests: {', '.join(parts)}" if counts else "no tests"
+    return f"{tally(run)}; tests: {', '.join(parts)}"
 
 
 @dataclass(frozen=True)
@@ -239,18 +238,24 @@ class Section:
 
     @property
     def compiler(self) -> str:
-        return f" with {compilers(self.runs)}" if self.runs[0].triton else ""
+        return f" with {_compilers(self.runs)}" if self.runs[0].triton else ""
 
     @property
     def verdicts(self) -> list[tuple[str, str]]:
         """Returns each verdict with the devices that have it, and their tally."""
-        groups = grouped(self.runs, lambda run: (run.verdict, _tally(run)))
-        return [(runs[0].verdict, f"{words.run_names(runs)}: {_tally(runs[0])}") for runs in groups]
+        groups = grouped(self.runs, lambda run: (run.verdict, _tally_with_tests(run)))
+        return [(runs[0].verdict, f"{words.run_names(runs)}: {_tally_with_tests(runs[0])}") for runs in groups]
 
 
 def sections_of(report: Report, *, verbose: bool = False, all_launches: bool = False) -> list[Section]:
-    groups = grouped(report.runs, lambda run: (run.subject, run.triton))
-    return [_section(runs, report, verbose, all_launches) for runs in groups]
+    sections = []
+    for runs in grouped(report.runs, lambda run: (run.subject, run.triton)):
+        portable = [one for one in report.portable if (one.subject, one.triton) == (runs[0].subject, runs[0].triton)]
+        findings = findings_of(runs, portable, all_launches=verbose or all_launches)
+        shown = [one for one in findings if verbose or not one.launch.is_excused]
+        excused = [one for one in findings if not verbose and one.launch.is_excused]
+        sections.append(Section(runs, shown, excused, verbose))
+    return sections
 
 
 def by_triton(runs: Sequence[Run]) -> list[tuple[str | None, list[Run]]]:
@@ -267,16 +272,3 @@ def overviews_of(report: Report) -> list[tuple[str, Matrix]]:
         return [(title or "Cases", matrix.by_subject(runs)) for title, runs in by_triton(report.runs)]
     groups = grouped((run for run in report.runs if run.sweep), lambda run: (run.program, run.triton))
     return [(f"Sweep of {runs[0].program} with Triton {runs[0].triton}", matrix.by_sweep(runs)) for runs in groups]
-
-
-def _section(runs: list[Run], report: Report, verbose: bool, all_launches: bool) -> Section:
-    portable = [one for one in report.portable if (one.subject, one.triton) == (runs[0].subject, runs[0].triton)]
-    findings, excused = list[Finding](), list[Finding]()
-    for finding in findings_of(runs, portable, all_launches=verbose or all_launches):
-        is_excused = finding.launch.ruling and not finding.launch.is_failure and not verbose
-        (excused if is_excused else findings).append(finding)
-    return Section(runs, findings, excused, verbose)
-
-
-def _tally(run: Run) -> str:
-    return f"{tally(run)}; {tally_tests(run)}" if run.tests else tally(run)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from shmemdoctor.analysis.verdicts import LIMITS, Limit
+from shmemdoctor.languages import all_abilities
 from shmemdoctor.model import (
     Buffer,
     Choice,
@@ -33,7 +34,7 @@ _WHY_LESS = {
     "no-opt-in": " without opting in",
     "not-oversized": " outside the oversized mode",
 }
-LANGUAGES = {"tilelang": "TileLang", "helion": "Helion", "cute": "CuTe DSL"}
+LANGUAGES = {name: abilities.title for name, abilities in all_abilities().items()}
 
 
 def printable(text: str) -> str:
@@ -42,7 +43,7 @@ def printable(text: str) -> str:
 
 
 def kibibytes(size: int) -> str:
-    """The size is rounded up, so that an overflow never looks equal to its limit."""
+    """Writes a size in KiB, rounded up, so that an overflow never looks equal to its limit."""
     return f"{-(-size * 10 // 1024) / 10:.1f}".removesuffix(".0")
 
 
@@ -71,7 +72,8 @@ def figure(value: int | None, resource: Resource | None = None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun.endswith(('ch', 'x')) else 's'}"
+    ending = "es" if noun.endswith(("ch", "x")) else "s"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}{ending}"
 
 
 def listed(names: Iterable[str]) -> str:
@@ -116,8 +118,13 @@ def code_of(launch: Launch) -> str:
 
 
 def label_of(launch: Launch) -> str:
-    excused = launch.ruling.outcome if launch.ruling else {"incomplete": "incomplete", "fits": "ok"}.get(launch.verdict)
-    return f"{'error' if launch.is_failure else excused}[{code_of(launch)}]"
+    if launch.is_failure:
+        level = "error"
+    elif launch.ruling:
+        level = launch.ruling.outcome
+    else:
+        level = "ok" if launch.verdict == "fits" else "incomplete"
+    return f"{level}[{code_of(launch)}]"
 
 
 def tests_text(tests: Sequence[str]) -> str:
@@ -132,6 +139,9 @@ def origin_text(launch: Launch) -> str:
     if launch.ranks:
         parts.append(f"on {'ranks' if launch.ranks[1:] else 'rank'} {listed(map(str, launch.ranks))}")
     return " ".join(parts)
+
+
+# Only the next three functions word a launch of `torch.compile` differently.
 
 
 def generated_text(launch: Launch) -> str:
@@ -150,6 +160,28 @@ def generated_text(launch: Launch) -> str:
     if lines := [short_site(line) for line in origin.lines if line != launch.site]:
         text += f" at {', '.join(lines[:_MOST_LINES])}"
     return text
+
+
+def nothing_fits_text(launch: Launch, least: str) -> str:
+    """Says that a whole search found nothing, in terms of what it could change."""
+    if launch.generated is None:
+        return f"No safe setting fits.{least}"
+    if launch.generated.kind == "hand_written":
+        return f"No stages or warps fit.{least} To search its tiles, check a launch of it outside torch.compile."
+    return f"No option that was tried fits.{least}"
+
+
+def error_line(launch: Launch) -> str:
+    """Returns the line that the user would see."""
+    if launch.error:
+        return launch.error
+    if error := _limit_of(launch.resource).driver_error:
+        return f"RuntimeError: {error}"
+    line = (
+        f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
+        f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
+    )
+    return f"InductorError: RuntimeError: No valid triton configs. {line}" if launch.generated else line
 
 
 def figures_text(launch: Launch) -> str:
@@ -189,19 +221,6 @@ def limit_text(launch: Launch) -> str:
 
 def _need_text(launch: Launch) -> str:
     return figure(launch.required, launch.resource) + _limit_of(launch.resource).phrase
-
-
-def error_line(launch: Launch) -> str:
-    """Returns the line that the user would see."""
-    if launch.error:
-        return launch.error
-    if error := _limit_of(launch.resource).driver_error:
-        return f"RuntimeError: {error}"
-    return (
-        f"{'InductorError: RuntimeError: No valid triton configs. ' if launch.generated else ''}"
-        f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
-        f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
-    )
 
 
 def config_state(config: Config) -> str:
