@@ -1,9 +1,4 @@
-"""Builds one run from the events of its task.
-
-Builds a run's list of tests from the events of its suite.
-
-Sums up what the sandboxes of a run have thrown away.
-"""
+"""Builds one run from the events of its task: its launches, its gaps, its tests, and what its sandboxes discarded."""
 
 import os
 import time
@@ -19,23 +14,16 @@ from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Launch, Notice, Problem, Run, Sandbox, SuiteItem
 from shmemdoctor.model.launch import WITHOUT_TRITON
 from shmemdoctor.options import Options
-from shmemdoctor.protocol import (
-    Collected,
-    Contained,
-    Ending,
-    Event,
-    Found,
-    LaunchInProcess,
-    LaunchInTest,
-    SuiteEvent,
-    Task,
-)
+from shmemdoctor.protocol import Collected, Contained, Ending, Event, Found, LaunchInProcess, LaunchInTest, Task
 
+_NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
+_NO_LAUNCH = "no kernel of Triton, TileLang, Helion or CuTe DSL was launched"
+_INTERRUPTED = Problem("fault", "the check was interrupted before it was measured")
 _MOST_LISTED = 100
 
 
 def sandbox_of(starts: Sequence[Contained]) -> Sandbox | None:
-    """The paths in the working folder come first, since they are the likeliest to be the program's results."""
+    """Sums up the starts. Paths in the working folder come first, as the likeliest to be the program's results."""
     if not starts:
         return None
     paths = {_shown(Path(path)) for start in starts for path in start.discarded}
@@ -51,20 +39,21 @@ def _shown(path: Path) -> str:
 
 
 class SuiteAssembly:
-    """Everything comes out in the order of collection, however the workers shared the tests."""
+    """Builds the tests of a run. They come out in the order of collection, however the workers shared the tests."""
 
     def __init__(self) -> None:
         self._order: dict[str, int] = {}
         self._ended: dict[str, SuiteItem] = {}
         self._ties: dict[int, set[LaunchInTest]] = {}
 
-    def take(self, event: SuiteEvent) -> None:
+    def take(self, event: protocol.SuiteEvent) -> None:
         if isinstance(event, LaunchInTest):
             self._ties.setdefault(event.index, set()).add(event)
-            return
-        for test in event.tests if isinstance(event, Collected) else (event.item.id,):
-            self._order.setdefault(test, len(self._order))
-        if not isinstance(event, Collected):
+        elif isinstance(event, Collected):
+            for test in event.tests:
+                self._order.setdefault(test, len(self._order))
+        else:
+            self._order.setdefault(event.item.id, len(self._order))
             self._ended[event.item.id] = event.item
 
     @property
@@ -88,18 +77,14 @@ class SuiteAssembly:
     def gaps(self, known: Sequence[Notice], found: Collection[int]) -> Iterator[Notice]:
         """Yields a gap for whatever a dead worker took with it."""
         explained = {test for gap in known for test in gap.tests}
-        if lost := tuple(item.id for item in self.items() if item.end == "stopped" and item.id not in explained):
+        lost = tuple(item.id for item in self.items() if item.end == "stopped" and item.id not in explained)
+        if lost:
             yield Notice("test-stopped", "the test did not run to its end", tests=lost)
         for index in self._ties.keys() - set(found):
             yield Notice("tool-fault", "a launch was lost with the process that made it", tests=self.tests_of(index))
 
     def _position(self, test: str) -> int:
         return self._order.get(test, len(self._order))
-
-
-_NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
-_NO_LAUNCH = "no kernel of Triton, TileLang, Helion or CuTe DSL was launched"
-_INTERRUPTED = Problem("fault", "the check was interrupted before it was measured")
 
 
 class Assembly:
@@ -111,17 +96,13 @@ class Assembly:
         self.last_news, self.read_at = 0.0, ""
         self._compilations = 0
         self._no_target: Notice | None = None
-        self._suite = SuiteAssembly()
+        self.suite = SuiteAssembly()
         self._gaps: list[Notice] = []
         self._warnings: list[Notice] = []
-        self._contained: list[protocol.Contained] = []
+        self._contained: list[Contained] = []
         self._earlier: list[Launch] = []
         """Abandoned rounds found these launches while their values were still right."""
         self._start_round()
-
-    @property
-    def tests_done(self) -> tuple[int, int]:
-        return self._suite.progress
 
     def _start_round(self) -> None:
         self._found: dict[int, Found] = {}
@@ -140,7 +121,8 @@ class Assembly:
             self._found[event.index] = event
         elif isinstance(event, protocol.LaunchRelied):
             (self._tried if event.tentative else self._relied).add(event.index)
-            self._survived.update([event.index] if event.survived else [])
+            if event.survived:
+                self._survived.add(event.index)
         elif isinstance(event, protocol.LaunchCaught):
             self._caught.add(event.index)
         elif isinstance(event, protocol.LaunchInProcess):
@@ -164,7 +146,7 @@ class Assembly:
         elif isinstance(event, protocol.Finished):
             self._finished = True
         elif isinstance(event, protocol.SuiteEvent):
-            self._suite.take(event)
+            self.suite.take(event)
 
     def run(self, triton: str, last_words: str, *, is_interrupted: bool = False) -> Run:
         is_cut_off = is_interrupted and not self._finished
@@ -173,37 +155,28 @@ class Assembly:
         for index in self._in_order():
             launch = self._launch(index, _INTERRUPTED if is_cut_off else _NEVER_MEASURED)
             if self._was_only_tried(index):
-                warnings.append(_fallback_notice(launch, self._suite.tests_of(index)))
+                warnings.append(_fallback_notice(launch, self.suite.tests_of(index)))
             else:
-                launches.append(replace(launch, tests=self._suite.tests_of(index)))
+                launches.append(replace(launch, tests=self.suite.tests_of(index)))
         launches = _merged(self._earlier, launches)
         if not self._task.diagnoses and any(launch.verdict == "fails" for launch in launches):
             launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
-        gaps += self._suite.gaps(gaps, self._found)
-        constexprs = {name for launch in launches for name in (*launch.constants, *launch.configs[0].setting)}
-        for name in (*self._options.tune, *self._task.tune) if launches else ():
-            if name not in constexprs:
-                message = f"no launched kernel has a constexpr named {name} to tune{suggestion(name, constexprs)}"
-                warnings.append(Notice("unknown-knob", message))
+        gaps += self.suite.gaps(gaps, self._found)
+        warnings += self._unknown_knobs(launches)
         if self._no_target and not (launches and all(launch.language in WITHOUT_TRITON for launch in launches)):
             gaps, warnings, launches = [self._no_target], [], []
         tritons = sorted({one.triton for makers in self._makers.values() for one in makers if one.triton})
         if tritons[1:]:
             message = f"its processes use Triton {' and '.join(tritons)}, and a report is for one Triton"
-            gaps.append(
-                Notice("child-process", message, advice="check each environment's work by a command of its own")
-            )
+            advice = "check each environment's work by a command of its own"
+            gaps.append(Notice("child-process", message, advice=advice))
         if is_cut_off or self.ending == "interrupted":
             gaps.append(Notice("interrupted", "the check was interrupted, so this is only what it had found by then"))
         elif not self._finished:
             gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
         if not launches and not gaps:
-            noun = self._task.program.kind if self._task.program.kind in ("command", "notebook") else "script"
-            what = (
-                "tests are selected, and call their" if self._task.program.kind == "suite" else f"the {noun} calls its"
-            )
-            advice = f"make sure that {what} kernels on device='cuda'"
-            gaps.append(Notice("no-launch", _NO_LAUNCH, advice=advice))
+            gaps.append(_no_launch(self._task.program.kind))
+        in_order = self.suite.in_order if self._task.program.kind == "suite" else with_next_failures
         executed = any(found.launch.observed for found in self._found.values())
         return Run(
             subject=self._task.subject,
@@ -215,23 +188,26 @@ class Assembly:
             exhaustive=self._options.is_exhaustive,
             gaps=merged_notices(gaps),
             warnings=merged_notices(warnings),
-            launches=self._suite.in_order(launches)
-            if self._task.program.kind == "suite"
-            else with_next_failures(launches),
-            tests=self._suite.items(),
+            launches=in_order(launches),
+            tests=self.suite.items(),
             compilations=self._compilations,
             stopped_when_quiet=self._options.until_quiet if self.ending == "quiet" else None,
             sandbox=sandbox_of(self._contained),
         )
 
+    def _unknown_knobs(self, launches: Sequence[Launch]) -> Iterator[Notice]:
+        constexprs = {name for launch in launches for name in (*launch.constants, *launch.configs[0].setting)}
+        for name in (*self._options.tune, *self._task.tune):
+            if launches and name not in constexprs:
+                message = f"no launched kernel has a constexpr named {name} to tune{suggestion(name, constexprs)}"
+                yield Notice("unknown-knob", message)
+
     def _in_order(self) -> list[int]:
         """Ranks launch side by side, so each rank's own order is the one that holds from run to run."""
 
         def place(index: int) -> tuple[int, int]:
-            return min(
-                ((one.rank, one.ordinal) for one in self._makers.get(index, ()) if one.rank is not None),
-                default=(-1, index),
-            )
+            ranked = [(one.rank, one.ordinal) for one in self._makers.get(index, ()) if one.rank is not None]
+            return min(ranked, default=(-1, index))
 
         return sorted(self._found, key=lambda index: (place(index), index))
 
@@ -256,7 +232,7 @@ class Assembly:
         if index in self._survived and index not in self._relied:
             return tried.verdict in ("fails", "broken")
         if self._task.program.kind == "suite":
-            return tried.verdict == "fails" and self._suite.only_tries(index)
+            return tried.verdict == "fails" and self.suite.only_tries(index)
         if tried.verdict != "fails" or not self._is_tentative(index):
             return False
         return any(
@@ -269,6 +245,12 @@ class Assembly:
 def _merged(earlier: list[Launch], later: list[Launch]) -> list[Launch]:
     repeated = {(launch.outline, launch.remedy) for launch in later}
     return [*(launch for launch in earlier if (launch.outline, launch.remedy) not in repeated), *later]
+
+
+def _no_launch(kind: str) -> Notice:
+    noun = kind if kind in ("command", "notebook") else "script"
+    what = "tests are selected, and call their" if kind == "suite" else f"the {noun} calls its"
+    return Notice("no-launch", _NO_LAUNCH, advice=f"make sure that {what} kernels on device='cuda'")
 
 
 def _fallback_notice(launch: Launch, tests: tuple[str, ...]) -> Notice:

@@ -1,7 +1,4 @@
-"""Works out what this machine lets the tool use.
-
-Works out which devices a command is for, and which local GPU, if any, executes each.
-"""
+"""Works out what this machine lets a command use: how many CPUs, and which local GPU, if any, executes each device."""
 
 import contextlib
 import functools
@@ -19,6 +16,7 @@ from shmemdoctor.devices.detection import Detection, detect
 from shmemdoctor.errors import UnknownDeviceError, UnsupportedSystemError, UsageError
 from shmemdoctor.model import Device
 
+_FIRST_SPECIFIC_TARGET = (9, 0)
 _MEMORY_PER_JOB = 1 << 30
 _MAX_DEFAULT_JOBS = 32
 
@@ -70,11 +68,8 @@ def _memory_limits(root: Path) -> Iterator[int]:
                 yield int((group / name).read_text())
 
 
-_FIRST_SPECIFIC_TARGET = (9, 0)
-
-
 class Placement:
-    """`execute` is True for every device, None for the local ones, and False for none."""
+    """The devices that a command is for. `execute` is True for all, None for the local ones, and False for none."""
 
     def __init__(
         self, names: str | Sequence[str], execute: bool | None, progress: Progress, flag: str = "--execute"

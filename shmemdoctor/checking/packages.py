@@ -1,8 +1,6 @@
-"""Installs a package into the tool's own cache, from the user's package index. Their environment is never changed.
+"""Keeps the tool's own cache: installs the Tritons and libraries that go first on a probe's path, and lists and clears.
 
-Works out which Triton, and which other packages, go first on a probe's path.
-
-Lists and clears what the cache folder holds.
+They come from the user's package index. The user's environment is never changed.
 """
 
 import contextlib
@@ -32,6 +30,7 @@ from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.system.locks import wait_for_lock
 
 FOLDER = "packages"
+OLDEST = Version("2.1")
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _OFFLINE = re.compile(
     r"NewConnectionError|ConnectTimeout|ProxyError|SSLError|Name or service|name resolution|Connection (refused|reset)"
@@ -72,11 +71,6 @@ def newest_on_index(name: str) -> str | None:
     done = subprocess.run([*_pip(), "index", "versions", name, "--retries=1"], capture_output=True, text=True)
     found = re.match(r"\S+ \((\S+)\)", done.stdout)
     return found[1] if found else None
-
-
-def provide_newest(name: str, progress: Progress) -> Path:
-    with _exclusive():
-        return install(Requirement(name), progress, [], {})
 
 
 def install(
@@ -172,9 +166,6 @@ def _reason(requirement: Requirement, lines: list[str]) -> str:
     return re.sub(r"://[^/@\s]*@", "://", [*errors, *lines[-1:], "the installer failed"][0])
 
 
-OLDEST = Version("2.1")
-
-
 @dataclass(frozen=True)
 class Toolchain:
     version: Version | None = None
@@ -212,21 +203,24 @@ def own_version() -> Version | None:
     """Returns the version of the Triton that a probe gets by itself, without importing it."""
     with contextlib.suppress(OSError, ValueError):
         spec = importlib.util.find_spec("triton")
-        if (
-            spec
-            and spec.origin
-            and (found := re.search(r"__version__ = ['\"](.+?)['\"]", Path(spec.origin).read_text()))
-        ):
+        source = Path(spec.origin).read_text() if spec and spec.origin else ""
+        if found := re.search(r"__version__ = ['\"](.+?)['\"]", source):
             return Version(found[1])
     return None
 
 
 def _provide(specifier: str | None, progress: Progress) -> Toolchain:
-    if specifier is None and (newest := newest_on_index("triton")):
-        specifier = f"=={newest}"
-    if specifier and (own := own_version()) and own in SpecifierSet(specifier):
+    if specifier is None:
+        newest = newest_on_index("triton")
+        specifier = newest and f"=={newest}"
+    own = own_version()
+    if specifier and own and own in SpecifierSet(specifier):
         return Toolchain(own)
-    folder = provide(f"triton{specifier}", progress) if specifier else provide_newest("triton", progress)
+    if specifier:
+        folder = provide(f"triton{specifier}", progress)
+    else:  # a stored Triton may not be the latest, and only installing tells which is
+        with _exclusive():
+            folder = install(Requirement("triton"), progress, [], {})
     return Toolchain(Version(folder.name.partition("==")[2]), (str(folder),))
 
 
@@ -238,18 +232,13 @@ class Stored:
 
 def contents() -> list[Stored]:
     cache = cache_folder()
-    measurements = [
-        Stored(f"measurements ({folder.name})", machine.size_of(folder)) for folder in cache.glob("footprints-*")
-    ]
-    installed = sorted(cache.glob("packages/*/*==*"))
-    healed = sorted(
-        (Stored(_heal_text(built), size) for built, size in remembered.remembered()), key=lambda one: one.name
-    )
-    return [
-        *healed,
-        *measurements,
-        *(Stored(f"{folder.name} ({folder.parent.name})", machine.size_of(folder)) for folder in installed),
-    ]
+    heals = [Stored(_heal_text(built), size) for built, size in remembered.remembered()]
+    found = sorted(heals, key=lambda one: one.name)
+    for folder in cache.glob("footprints-*"):
+        found.append(Stored(f"measurements ({folder.name})", machine.size_of(folder)))
+    for folder in sorted(cache.glob("packages/*/*==*")):
+        found.append(Stored(f"{folder.name} ({folder.parent.name})", machine.size_of(folder)))
+    return found
 
 
 def _heal_text(built: remembered.Built) -> str:

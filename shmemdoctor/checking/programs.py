@@ -1,7 +1,4 @@
-"""Checks the script, module, notebook or command that the user named, and describes it for a probe.
-
-Names each program of a check as the report will show it, which is without the secrets on its command line.
-"""
+"""Checks the programs that the user named, and describes each: whole for a probe, and without secrets for a report."""
 
 import os
 import shlex
@@ -18,6 +15,8 @@ from shmemdoctor.store.files import read_cells
 from shmemdoctor.store.paths import project_path
 from shmemdoctor.store.redaction import Redaction
 
+_STARTS = {"script": ("python",), "module": ("python", "-m"), "command": ()}
+
 
 def program_for(
     script: str | Path, arguments: Sequence[str], *, module: bool, command: bool = False, folder: Path | None = None
@@ -30,7 +29,8 @@ def program_for(
         return Program("module", str(script), words, where)
     path = folder / script if folder else Path(script)
     name = path if folder else script
-    if command and (start := _command_for(str(script), path)):
+    start = _command_for(str(script), path) if command else None
+    if start:
         return Program("command", start[0], (*start[1:], *words), where)
     if not path.is_file():
         hint = "; put -- before a command" if shutil.which(str(script)) else ""
@@ -66,11 +66,10 @@ def _command_for(word: str, path: Path) -> list[str] | None:
     return ["bash", absolute] if path.suffix in (".sh", ".bash") else None
 
 
-_STARTS = {"script": ("python",), "module": ("python", "-m"), "command": ()}
-
-
 @dataclass(frozen=True)
 class Subject:
+    """A program of a check, as its report will show it."""
+
     program: Program
     """Only this has the words as they were given."""
     redaction: Redaction

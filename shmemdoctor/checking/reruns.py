@@ -238,8 +238,9 @@ def _objections(drafts: Sequence[Draft], pairs: Sequence[tuple[Run, Run]]) -> li
     """Returns for each draft what the patched program has shown against it, or an empty text."""
     for before, after in pairs:
         known = Counter(gap.code for gap in before.gaps)
-        if code := next(iter(Counter(gap.code for gap in after.gaps) - known), None):
-            message = next(gap.message for gap in after.gaps if gap.code == code)
+        new = Counter(gap.code for gap in after.gaps) - known
+        if new:
+            message = next(gap.message for gap in after.gaps if gap.code in new)
             return [f"the patched program could not be checked on {before.device.name}: {message}"] * len(drafts)
     return [next(filter(None, (_objection(draft, *pair) for pair in pairs)), "") for draft in drafts]
 

@@ -156,7 +156,7 @@ def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> 
     elif isinstance(event, protocol.Restarted):
         progress.note(f"note: the program starts again for {task.device.name}: at {assembly.read_at} {event.reason}")
     elif isinstance(event, protocol.ItemEnded):
-        done, total = assembly.tests_done
+        done, total = assembly.suite.progress
         progress.working(f"{task.device.name}: {done} of {total} tests")
     elif isinstance(event, protocol.Found) and task.program.kind != "suite":
         progress.working(f"{task.device.name}: {event.launch.kernel}")

@@ -54,7 +54,7 @@ def _root(
 
 
 def main() -> NoReturn:
-    """This is the one place where exceptions become messages."""
+    """Runs the command line. Only here do exceptions become messages."""
     try:
         code = app(prog_name="shmemdoctor", standalone_mode=False)
         sys.stdout.flush()

@@ -78,9 +78,8 @@ def explain(
     if log == "-" and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D.", file=sys.stderr)
     found = shmemdoctor.explain(sys.stdin.buffer if log == "-" else log, cases=cases)
-    destination.write(
-        explanation.as_json(found) if format_name == "json" else explanation.as_text(found, destination.view)
-    )
+    is_json = format_name == "json"
+    destination.write(explanation.as_json(found) if is_json else explanation.as_text(found, destination.view))
     return Exit.OK if found.findings else Exit.INCOMPLETE
 
 

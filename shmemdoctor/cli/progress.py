@@ -36,7 +36,8 @@ class PlainProgress(Progress):
         self._runs += runs
 
     def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
-        if (periods := quiet_seconds // _SECONDS_BETWEEN_NOTES) > self._quiet_periods:
+        periods = quiet_seconds // _SECONDS_BETWEEN_NOTES
+        if periods > self._quiet_periods:
             self._show(f"{_found(device, kernels, quiet_seconds)}; --until-quiet stops a program that goes on")
         self._quiet_periods = periods
 

@@ -38,10 +38,12 @@ _ERRORS = {
 
 
 class WorkerError(Exception):
-    pass
+    """The worker has ended without an answer."""
 
 
 class Asker:
+    """Puts questions to the workers of one case, and remembers what their sandboxes report."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._events: list[Event] = []
@@ -68,17 +70,13 @@ class Asker:
         allowances, timeout = Allowances.of(self._options), self._options.timeout
         arguments = [space.folder, task.program.target, json.dumps(question), json.dumps(encode(allowances))]
         chosen = gpu.entry_in(os.environ.get("CUDA_VISIBLE_DEVICES")) if gpu else "-1"
+        environment = {**os.environ, **switches_for(allowances), **space.variables}
+        environment |= {"CUDA_VISIBLE_DEVICES": chosen, "CUDA_CACHE_DISABLE": "1"}
         debug.log("start", f"a worker, in {space.folder}, for the CUDA C++ case {task.subject}")
         try:
             done = subprocess.run(
                 [*python_calling("shmemdoctor.cuda.worker"), *arguments],
-                env={
-                    **os.environ,
-                    **switches_for(allowances),
-                    **space.variables,
-                    "CUDA_VISIBLE_DEVICES": chosen,
-                    "CUDA_CACHE_DISABLE": "1",
-                },
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=timeout,
@@ -129,9 +127,8 @@ def _run(task: Task, launch: Launch, fixed: Any, asker: Asker) -> Run:
         agrees = any(sign in (error or "") for sign in _ERRORS[launch.resource]) if launch.resource else not error
         launch = replace(launch, observed=Observation(not error, error=error, agrees=agrees))
         if not agrees:
-            gaps.append(
-                Notice("prediction-differs", f"THE PREDICTION WAS WRONG: on the GPU, {error or 'it ran'}", launch.site)
-            )
+            message = f"THE PREDICTION WAS WRONG: on the GPU, {error or 'it ran'}"
+            gaps.append(Notice("prediction-differs", message, launch.site))
         repaired = asker.ask(task, {"kernel": fixed, "tolerance": task.tolerance}, task.host) if fixed else own
         if (fixed or not error) and not repaired.get("correct"):
             reason = repaired.get("error") or "the result differs from the reference"
@@ -143,7 +140,8 @@ def _run(task: Task, launch: Launch, fixed: Any, asker: Asker) -> Run:
 
 
 def _with_result(launch: Launch, result: dict[str, Any]) -> Launch:
-    if (fix := launch.closest) is None:
+    fix = launch.closest
+    if fix is None:
         return launch
     if not result.get("correct"):
         refusal = Refusal(fix.setting, fix.changed_from, None, "does not give the right result on the GPU")

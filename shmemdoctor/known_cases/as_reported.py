@@ -1,10 +1,6 @@
-"""Runs a case as its reporter had it, with the real library at the pinned version, for their GPU.
-
-Sets what a case's manifest says against what was measured.
-"""
+"""Sets what was measured against a case's manifest: what it expects, and what its reporter saw."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -24,9 +20,10 @@ def report_of(case: Case) -> Reported:
 
 
 def library_paths(reported: Reported, progress: Progress) -> tuple[str, ...]:
-    build: dict[str, Any] = {"built_with": reported.built_with, "environment": reported.build_environment}
     folders = [packages.provide(requirement, progress) for requirement in reported.packages]
-    folders += [packages.provide(requirement, progress, **build) for requirement in reported.built]
+    for requirement in reported.built:
+        tools, variables = reported.built_with, reported.build_environment
+        folders.append(packages.provide(requirement, progress, built_with=tools, environment=variables))
     return tuple(map(str, folders))
 
 

@@ -106,7 +106,9 @@ def find_settings(start: Path) -> Settings:
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         # Another tool's broken file is not ours to refuse.
-        if path.is_file() and _ANY_SPELLING.search(read_text(path, errors="replace")) and (table := _table_in(path)):
+        is_ours = path.is_file() and _ANY_SPELLING.search(read_text(path, errors="replace"))
+        table = _table_in(path) if is_ours else None
+        if table:
             return _settings(table, path)
         if (folder / ".git").exists():
             break
@@ -114,7 +116,8 @@ def find_settings(start: Path) -> Settings:
 
 
 def read_settings(path: Path) -> Settings:
-    if (table := _table_in(path)) is None:
+    table = _table_in(path)
+    if table is None:
         raise UsageError(f"{path} has no [tool.{_NAME}] table")
     return _settings(table, path.absolute())
 
@@ -190,7 +193,8 @@ def _script(entry: object, parent: Table, folder: Path) -> Script:
 def _command(entry: object, parent: Table, folder: Path) -> Script:
     table = Table(entry if isinstance(entry, dict) else {"command": entry}, f"{parent.where}, commands")
     table.allow_only("command", "sweep")
-    if not (words := _words(table, "command")):
+    words = _words(table, "command")
+    if not words:
         table.fail("a command is empty")
     return _with_sweep(Script(words[0], tuple(words[1:]), folder=folder, is_command=True), table)
 

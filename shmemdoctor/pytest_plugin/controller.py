@@ -181,7 +181,8 @@ class Controller(Progress):
         return STATUSES.get(getattr(report, "shmem_status", "")) if report.when == "call" else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if not (report := self._report):
+        report = self._report
+        if not report:
             return
         if _pytest_ended(report):
             terminalreporter.section("pytest on the virtual GPU")
@@ -192,7 +193,8 @@ class Controller(Progress):
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
-        if (report := self._report) and session.exitstatus != pytest.ExitCode.INTERRUPTED:
+        report = self._report
+        if report and session.exitstatus != pytest.ExitCode.INTERRUPTED:
             session.exitstatus = _status_of(report)
         yield
         option = self._config.option

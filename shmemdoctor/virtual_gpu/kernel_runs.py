@@ -1,6 +1,6 @@
 """Stands in for a kernel's run: its outputs are marked, or are computed if the script needs them.
 
-Keeps track of the tensors whose address the script has taken, and finds those that a kernel can reach by it.
+Its outputs include the tensors that it can reach by an address that the script has taken, so those are tracked too.
 """
 
 import ctypes
@@ -26,6 +26,9 @@ from shmemdoctor.tensors.lazy import align
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _LARGEST_TABLE = 1 << 23  # bytes
+_SECONDS_PER_LAUNCH = 20
+_SECONDS_PER_RUN = 90
+_MAX_OUTPUT = 1 << 28
 _FORWARDERS = ("torch.overrides", "torch.storage", "torch._tensor", "torch.utils._device")
 
 
@@ -62,12 +65,12 @@ def reached_by(effects: Effects) -> list[Any]:
     numbers = np.concatenate([np.array(list(_integers(effects.arguments.values())), np.int64), *parts])
     reached = _holding(numbers, exposed)
     for tensor in tensors:
-        if (own := marks.storage_of(tensor)) in marks.exposed:
+        own = marks.storage_of(tensor)
+        if own in marks.exposed:
             start, others = own.data_ptr(), [storage for storage in exposed if storage is not own]
             far = numbers[(numbers < 0) | (numbers * tensor.element_size() > 2 * own.nbytes())]
-            reached += _holding(
-                np.concatenate([start + far, start + far * tensor.element_size()]), others, exactly=True
-            )
+            addresses = np.concatenate([start + far, start + far * tensor.element_size()])
+            reached += _holding(addresses, others, exactly=True)
     return reached
 
 
@@ -86,14 +89,9 @@ def _integers(values: Iterable[Any]) -> Iterable[int]:
 
 def _holding(addresses: Any, storages: list[Any], *, exactly: bool = False) -> list[Any]:
     ordered = np.sort(addresses)
-    spans = [(start := one.data_ptr(), start + (1 if exactly else one.nbytes())) for one in storages]
+    spans = [(one.data_ptr(), one.data_ptr() + (1 if exactly else one.nbytes())) for one in storages]
     counts = np.diff(np.searchsorted(ordered, np.array(spans, np.int64).reshape(-1, 2)))
     return [storage for storage, count in zip(storages, counts, strict=True) if count]
-
-
-_SECONDS_PER_LAUNCH = 20
-_SECONDS_PER_RUN = 90
-_MAX_OUTPUT = 1 << 28
 
 
 class Kernels:
@@ -103,7 +101,8 @@ class Kernels:
         self._obstacles: dict[str, str] = {}
 
     def execute(self, launch: CapturedLaunch) -> None:
-        if (effects := launch.effects()) is None:
+        effects = launch.effects()
+        if effects is None:
             return
         named, key = effects.arguments, launch.configs[0].key
         inputs = _storages(named.values())

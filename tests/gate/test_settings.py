@@ -2,9 +2,11 @@ import pytest
 from support import cli
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.options import Amount
+from shmemdoctor.flags import flags_of
+from shmemdoctor.options import Amount, Options
 from shmemdoctor.project.settings import find_settings
 from shmemdoctor.project.sweeps import Script, parse_sweep, swept
+from shmemdoctor.protocol import Plan
 
 
 def settings_of(folder, text):
@@ -105,3 +107,16 @@ def test_wrong_usage(tmp_path, arguments, message):
     (tmp_path / "a.py").write_text("x = 1")
     result = cli("check", *arguments, cwd=tmp_path)
     assert (result.code, message in result.err, (tmp_path / "a.py").read_text()) == (2, True, "x = 1")
+
+
+def test_each_flag_of_the_plugin_and_the_settings_is_an_option():
+    keywords = {flag.keyword for place in ("pytest", "settings") for flag in flags_of(place)}
+    assert keywords - set(vars(Options())) == {"config", "no_config", "format_name", "output"}
+
+
+def test_the_options_reach_the_probe_whole(tmp_path):
+    settings = settings_of(tmp_path, 'fixes = "f.toml"\nheadroom = "5%"\nallow-write = "out"\nscripts = ["a.py"]')
+    Plan((), str(tmp_path), "cache", 1, 600, settings).write()
+    assert vars(Plan.read(str(tmp_path)).options) | {"scripts": settings.scripts, "file": settings.file} == vars(
+        settings
+    )
