@@ -164,9 +164,8 @@ def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | N
     if found.problem or not found.code:
         launch = replace(launch, required=None, problem=found.problem)
         return replace(launch, verdict="incomplete" if fits is None else "broken"), None
-    launch = replace(
-        launch, usage=usage_on(found.code, device), causes=tuple(_causes(kernel, found.code, found, device))
-    )
+    causes = tuple(_causes(kernel, found.code, found, device))
+    launch = replace(launch, usage=usage_on(found.code, device), causes=causes)
     if resource is None:
         return launch, None
     launch = replace(launch, verdict="fails", resource=resource, search="complete", required=None, available=None)

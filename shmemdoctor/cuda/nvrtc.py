@@ -11,7 +11,7 @@ HOW_TO_GET = "pip install cuda-bindings nvidia-cuda-nvrtc, or install shmemdocto
 
 
 @dataclass(frozen=True)
-class Compiled:
+class NvrtcResult:
     log: str
     """The log includes what the assembler says of each kernel."""
     ptx: str = ""
@@ -45,7 +45,7 @@ def target_for(arch: str) -> str | None:
 @functools.lru_cache(maxsize=256)
 def compile_source(
     source: str, arch: str, macros: tuple[tuple[str, int], ...] = (), includes: tuple[str, ...] = ()
-) -> Compiled:
+) -> NvrtcResult:
     nvrtc = _binding()
     program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])[1]
 
@@ -64,8 +64,8 @@ def compile_source(
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = result("ProgramLog").decode(errors="replace").replace("\0", "")
         if int(status):
-            return Compiled(log)
-        return Compiled(log, result("PTX").decode(errors="replace").rstrip("\0"), result("CUBIN"))
+            return NvrtcResult(log)
+        return NvrtcResult(log, result("PTX").decode(errors="replace").rstrip("\0"), result("CUBIN"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

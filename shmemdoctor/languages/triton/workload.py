@@ -1,10 +1,7 @@
 """Works out what a launch does, from its kernel's IR, its real arguments and its real grid.
 
-Tells whether a deeper pipeline could change a result, by moving a load ahead of an earlier trip's store.
-
-Counts what one pass through a block of IR loads, stores and computes, and what a program holds in registers.
-
-Follows one program through a kernel's scalar arithmetic, to count how often each block of its IR runs.
+`stretch_of` counts what one pass through a block of IR loads, stores and computes. A `_Follower` takes a sample of
+programs through the kernel's scalar arithmetic, to count how often each block runs. `work_of` puts the two together.
 """
 
 import itertools
@@ -19,57 +16,115 @@ from typing import Any
 import torch
 
 from shmemdoctor.analysis.estimate import Product, Stretch, UnmodelledError, Work
-from shmemdoctor.languages.triton.ir import Block, Statement, Value, kernel_of, tiles_in
+from shmemdoctor.languages.triton.ir import Block, IrValue, Operation, kernel_of, tiles_in
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, on_plain_cpu, tensors_of
 
-LOOPS = ("scf.for", "scf.while")
-LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather", "tt.experimental_descriptor_load")
-STORES = ("tt.store", "tt.atomic_", "tt.descriptor_store", "tt.descriptor_reduce", "tt.experimental_descriptor_store")
+_LOOPS = ("scf.for", "scf.while")
+_LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather", "tt.experimental_descriptor_load")
+_STORES = ("tt.store", "tt.atomic_", "tt.descriptor_store", "tt.descriptor_reduce", "tt.experimental_descriptor_store")
 _VIEWS = ("tt.trans", "tt.reshape", "tt.broadcast", "tt.expand_dims", "tt.splat", "tt.bitcast", "arith.constant")
 _SLOW = ("math.", "arith.divf", "tt.extern_elementwise", "tt.precise_")
 _KEEP_STRIDE = ("tt.addptr", "tt.broadcast", "tt.expand_dims", "arith.addi", "arith.ext", "arith.rem", "arith.select")
 _LINE_BYTES = 128
 _SLOW_COST = 8  # a multiprocessor has one unit for such functions to every eight for a multiplication
 _PASSES = {"tf32": 1, "tf32x3": 3, "bf16x3": 2, "bf16x6": 3}
+_KEEP_MEMORY = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast", "tt.make_tensor_descriptor")
+_SAMPLED_PROGRAMS = 96
+_MOST_TRIPS_FOLLOWED = 8
+_MOST_TRIPS_IN_ORDER = 128
+_MOST_TRIPS_OF_WHILE = 2048
+_MOST_STEPS = 200_000
+_UNKNOWN_LENGTH = "the length of one of its loops depends on values that are not known"
+# So many of the first operands of each of these decide where the program goes.
+_CONDITIONS = {"scf.for": 3, "scf.if": 1, "scf.condition": 1, "cf.cond_br": 1}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{f"{name}i": getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "xor")},
+    "shli": operator.lshift,
+    "ceildivsi": lambda whole, divisor: -(-whole // divisor),
+    **dict.fromkeys(("divsi", "divui"), lambda whole, divisor: int(whole / divisor)),
+    **dict.fromkeys(("remsi", "remui"), lambda whole, divisor: whole - int(whole / divisor) * divisor),
+    **dict.fromkeys(("shrsi", "shrui"), operator.rshift),
+    **dict.fromkeys(("minsi", "minui"), min),
+    **dict.fromkeys(("maxsi", "maxui"), max),
+    **dict.fromkeys(("extsi", "extui", "trunci", "index_cast", "bitcast"), int),
+    "select": lambda condition, first, second: first if condition else second,
+    "addptr": lambda pointer, offset: lambda at: pointer(at + offset),
+    "load": lambda pointer, mask=True, other=0: pointer(0) if mask else other,
+}
+
+_Elements = Callable[[int], int | None]
+"""Gives the element of an integer tensor at an offset, or None where that is not known."""
+
+
+def work_of(code: str, arguments: Mapping[str, Any], constants: Mapping[str, Any], grid: Sequence[int]) -> Work:
+    """Counts a launch's work. `constants` names the arguments that were compiled in, and are not in the IR."""
+    if not all(grid):
+        raise UnmodelledError("its grid is empty")
+    if "#ttg." in code:
+        raise UnmodelledError("it is written in Gluon, below the IR that is read")
+    kernel = kernel_of(code)
+    operations = list(kernel.inside())
+    if any(one.name == "tt.call" for one in operations):
+        raise UnmodelledError("it calls a function that is not inlined")
+    stretches = {block: stretch_of(block, is_loop=False) for block in kernel.blocks}
+    for one in (one for one in operations if one.name.startswith("scf.")):
+        stretches |= {block: stretch_of(block, is_loop=one.name in _LOOPS) for block in one.blocks}
+    passed = [value for name, given in arguments.items() for value in _passed(name, given, constants)]
+    names = kernel.blocks[0].arguments
+    parameters = _spread(passed, len(names))
+    with on_plain_cpu():
+        follower = _Follower(kernel, [one if isinstance(one, int) else _elements_of(one) for one in parameters], grid)
+        storages = {name: _storage(one) for name, one in zip(names, parameters, strict=True)}
+        runs = [follower.runs(program) for program in _sample(grid)]
+        data = sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(passed))
+    rows = tuple(tuple(found[block] for block in stretches) for found in runs)
+    held = max(map(most_held, kernel.blocks))
+    has_hazard = any(may_load_own_stores(one, storages) for one in operations)
+    return Work(math.prod(grid), tuple(stretches.values()), rows, held, data, has_hazard)
 
 
 def stretch_of(block: Block, *, is_loop: bool) -> Stretch:
-    """Leaves out the loops and branches inside the block, which are stretches of their own."""
-    own = [one for one in block.statements if not one.name.startswith("scf.")]
-    loads = [value for one in own if one.name in LOADS for value in one.results if value.tile]
+    """Counts one pass through a block, without the loops and branches in it, which are stretches of their own."""
+    own = [one for one in block.operations if not one.name.startswith("scf.")]
+    loads = [value for one in own if one.name in _LOADS for value in one.results if value.tile]
     return Stretch(
         loaded=sum(map(_bytes_fetched, loads)),
-        stored=sum(tile.bytes for one in own if one.name.startswith(STORES) for tile in tiles_in(one.text)[-1:]),
+        stored=sum(tile.bytes for one in own if one.name.startswith(_STORES) for tile in tiles_in(one.text)[-1:]),
         staged=_bytes(filter(_feeds_product, loads)),
         products=tuple(_product(one) for one in own if one.name.startswith("tt.dot")),
-        operations=sum(map(_operations, own)),
+        operations=sum(map(_arithmetic_in, own)),
         reductions=sum(one.name in ("tt.reduce", "tt.scan") for one in own),
-        is_innermost_loop=is_loop and not any(one.name in LOOPS for one in block.walk()),
+        is_innermost_loop=is_loop and not any(one.name in _LOOPS for one in block.walk()),
     )
 
 
-def most_held(block: Block, after: frozenset[Value] = frozenset()) -> float:
+def most_held(block: Block, after: frozenset[IrValue] = frozenset()) -> float:
     """Returns the most bytes that are in use at once, given the values that are still needed after the block."""
     live, most = set(after), 0.0
-    for statement in reversed(block.statements):
+    for operation in reversed(block.operations):
         most = max(most, _bytes(filter(_is_in_registers, live)))
-        live -= set(statement.results)
-        if statement.name.startswith("scf.") and statement.blocks:
-            inside = [one for inner in statement.blocks for one in inner.walk()]
-            own = {value for one in (statement, *inside) for inner in one.blocks for value in inner.arguments}
+        live -= set(operation.results)
+        if _is_control(operation):
+            inside = list(operation.inside())
+            own = {value for one in (operation, *inside) for inner in one.blocks for value in inner.arguments}
             own |= {value for one in inside for value in one.results}
             live |= {value for one in inside for value in one.operands} - own
-            most = max(most, *(most_held(inner, frozenset(live)) for inner in statement.blocks))
-        live |= set(statement.operands)
+            most = max(most, *(most_held(inner, frozenset(live)) for inner in operation.blocks))
+        live |= set(operation.operands)
     return most
 
 
-def _bytes(values: Iterable[Value]) -> float:
+def _is_control(operation: Operation) -> bool:
+    """Tells whether the operation is a loop or a branch."""
+    return operation.name.startswith("scf.") and bool(operation.blocks)
+
+
+def _bytes(values: Iterable[IrValue]) -> float:
     return sum(value.tile.bytes for value in values if value.tile)
 
 
-def _bytes_fetched(loaded: Value) -> float:
+def _bytes_fetched(loaded: IrValue) -> float:
     """Memory is fetched in whole lines, also where a tile's rows are shorter."""
     assert loaded.tile is not None
     assert loaded.maker is not None
@@ -78,9 +133,10 @@ def _bytes_fetched(loaded: Value) -> float:
     return loaded.tile.bytes * max(1, _LINE_BYTES / row)
 
 
-def _dense_axes(address: Value) -> set[int]:
+def _dense_axes(address: IrValue) -> set[int]:
     """Returns the axes along which addresses follow one another. A stride of one leaves no product in the IR."""
-    if (maker := address.maker) is None or address.tile is None:
+    maker = address.maker
+    if maker is None or address.tile is None:
         return _dense_axes(address.start) if address.start else set()
     if maker.name == "tt.make_range":
         return {0}
@@ -91,37 +147,37 @@ def _dense_axes(address: Value) -> set[int]:
     return {axis + (axis >= int(added[1])) for axis in axes} if added else axes
 
 
-def _product(statement: Statement) -> Product:
-    left, *_, result = tiles_in(statement.text)
+def _product(operation: Operation) -> Product:
+    left, *_, result = tiles_in(operation.text)
     *batch, rows, columns = result.shape
-    precision = re.search(r"inputPrecision = (\w+)", statement.text)
+    precision = re.search(r"inputPrecision = (\w+)", operation.text)
     passes = _PASSES.get(precision[1] if precision else "", 0) if left.width == 4 else 1
-    is_computed = not _is_loaded(statement.operands[0])
+    is_computed = not _is_loaded(operation.operands[0])
     return Product(rows * (batch[0] if batch else 1), columns, left.shape[-1], left.width, passes, is_computed)
 
 
-def _operations(statement: Statement) -> float:
+def _arithmetic_in(operation: Operation) -> float:
     """Integer arithmetic is left out: it makes addresses, and the compiler folds most of that away."""
-    if statement.name in (*LOADS, *_VIEWS) or statement.name.startswith(("tt.dot", *STORES)):
+    if operation.name in (*_LOADS, *_VIEWS) or operation.name.startswith(("tt.dot", *_STORES)):
         return 0
-    tiles = [value.tile for value in (*statement.operands, *statement.results) if value.tile]
+    tiles = [value.tile for value in (*operation.operands, *operation.results) if value.tile]
     elements = max((tile.elements for tile in tiles if tile.is_float and not tile.is_pointer), default=0)
-    return elements * (_SLOW_COST if statement.name.startswith(_SLOW) else 1)
+    return elements * (_SLOW_COST if operation.name.startswith(_SLOW) else 1)
 
 
-def _is_loaded(value: Value) -> bool:
+def _is_loaded(value: IrValue) -> bool:
     maker = value.maker
-    return maker is not None and (maker.name in LOADS or (maker.name == "tt.trans" and _is_loaded(maker.operands[0])))
+    return maker is not None and (maker.name in _LOADS or (maker.name == "tt.trans" and _is_loaded(maker.operands[0])))
 
 
-def _feeds_product(value: Value, steps: int = 4) -> bool:
+def _feeds_product(value: IrValue, steps: int = 4) -> bool:
     return any(
         user.name.startswith("tt.dot") or (steps and any(_feeds_product(one, steps - 1) for one in user.results))
         for user in value.users
     )
 
 
-def _is_in_registers(value: Value) -> bool:
+def _is_in_registers(value: IrValue) -> bool:
     """What is only multiplied as it was loaded stays in shared memory."""
     if value.tile is None or value.tile.is_pointer or not value.tile.is_float:
         return False
@@ -130,70 +186,42 @@ def _is_in_registers(value: Value) -> bool:
     return not (_is_loaded(value) and all(user.name.startswith(("tt.dot", "tt.trans")) for user in value.users))
 
 
-_KEEP_MEMORY = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast", "tt.make_tensor_descriptor")
+def may_load_own_stores(loop: Operation, storages: Mapping[IrValue, int | None]) -> bool:
+    """Tells whether a deeper pipeline could change a result, by moving a load ahead of an earlier trip's store.
 
-
-def may_load_own_stores(loop: Statement, storages: Mapping[Value, int | None]) -> bool:
-    """`storages` says which memory each parameter of the kernel points into."""
-    inside = [one for block in loop.blocks for one in block.walk()] if loop.name in LOOPS else []
+    `storages` says which memory each parameter of the kernel points into.
+    """
+    inside = list(loop.inside()) if loop.name in _LOOPS else []
     is_asked_for = "tt.num_stages" in loop.closing or "tt.flatten" in loop.closing
-    if not is_asked_for and any(one.name in LOOPS for one in inside):  # only an innermost loop is pipelined unasked
+    if not is_asked_for and any(one.name in _LOOPS for one in inside):  # only an innermost loop is pipelined unasked
         return False
     if any(one.name.startswith("tt.atomic_") or "pure = false" in one.text for one in inside):
         return True  # it may wait for another program's stores
     loaded, stored = (
         {storages.get(_parameter_of(one.operands[0])) for one in inside if one.name.startswith(names)}
-        for names in (LOADS, STORES)
+        for names in (_LOADS, _STORES)
     )
     return bool(loaded and stored and (loaded & stored or None in loaded | stored))
 
 
-def _parameter_of(pointer: Value) -> Value:
-    """Returns something else where the pointer is chosen or loaded."""
+def _parameter_of(pointer: IrValue) -> IrValue:
+    """Returns the parameter that a pointer comes from, or another value if the pointer is chosen or loaded."""
     if pointer.start and any(user.name == "tt.addptr" for user in pointer.users):
         return _parameter_of(pointer.start)
-    is_kept = pointer.maker is not None and pointer.maker.name in _KEEP_MEMORY
-    return _parameter_of(pointer.maker.operands[0]) if pointer.maker and is_kept else pointer
+    maker = pointer.maker
+    return _parameter_of(maker.operands[0]) if maker and maker.name in _KEEP_MEMORY else pointer
 
 
-Reader = Callable[[int], int | None]
-"""Gives the element of an integer tensor at an offset, or None where that is not known."""
+class _Follower:
+    """Follows one program at a time through a kernel's scalar arithmetic, to count how often each block runs."""
 
-_MOST_TRIPS_FOLLOWED = 8
-_MOST_TRIPS_IN_ORDER = 128
-_MOST_TRIPS_OF_WHILE = 2048
-_MOST_STEPS = 200_000
-_UNKNOWN_LENGTH = "the length of one of its loops depends on values that are not known"
-
-
-def _quotient(whole: int, divisor: int) -> int:
-    return int(whole / divisor)
-
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{f"{name}i": getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "xor")},
-    "shli": operator.lshift,
-    "ceildivsi": lambda whole, divisor: -(-whole // divisor),
-    **dict.fromkeys(("divsi", "divui"), _quotient),
-    **dict.fromkeys(("remsi", "remui"), lambda whole, divisor: whole - _quotient(whole, divisor) * divisor),
-    **dict.fromkeys(("shrsi", "shrui"), operator.rshift),
-    **dict.fromkeys(("minsi", "minui"), min),
-    **dict.fromkeys(("maxsi", "maxui"), max),
-    **dict.fromkeys(("extsi", "extui", "trunci", "index_cast", "bitcast"), int),
-    "select": lambda condition, first, second: first if condition else second,
-    "addptr": lambda pointer, offset: lambda at: pointer(at + offset),
-    "load": lambda pointer, mask=True, other=0: pointer(0) if mask else other,
-}
-
-
-class Tracer:
-    def __init__(self, kernel: Statement, arguments: Sequence[int | Reader | None], grid: Sequence[int]) -> None:
+    def __init__(self, kernel: Operation, arguments: Sequence[int | _Elements | None], grid: Sequence[int]) -> None:
         self._kernel, self._grid = kernel, grid
         self._arguments = dict(zip(kernel.blocks[0].arguments, arguments, strict=True))
-        self._known: dict[Value, Any] = {}
+        self._known: dict[IrValue, Any] = {}
         self._runs: dict[Block, float] = {}
         self._program: Sequence[int] = ()
-        self._followed: dict[Block, list[Statement]] = {}
+        self._followed: dict[Block, list[Operation]] = {}
         self._steps = 0
         self._deciding = _deciding_values(kernel)
 
@@ -202,12 +230,13 @@ class Tracer:
         labelled, block = {one.label: one for one in self._kernel.blocks}, self._kernel.blocks[0]
         for _ in self._kernel.blocks:
             self._run(block, (), 1)
-            last = block.statements[-1]
-            if not (targets := [labelled[label] for label in re.findall(r"\^\w+", last.text)]):
+            last = block.operations[-1]
+            targets = [labelled[label] for label in re.findall(r"\^\w+", last.text)]
+            if not targets:
                 break
             condition = self._known.get(last.operands[0]) if len(targets) > 1 else True
             # A program that may or may not return early is taken to do its work.
-            block = max(targets, key=lambda one: len(one.statements)) if condition is None else targets[not condition]
+            block = max(targets, key=lambda one: len(one.operations)) if condition is None else targets[not condition]
         return self._runs
 
     def _run(self, block: Block, arguments: Sequence[Any], weight: float) -> list[Any]:
@@ -218,22 +247,21 @@ class Tracer:
             raise UnmodelledError("its loops take too long to follow")
         self._known.update(zip(block.arguments, arguments, strict=False))
         if block not in self._followed:
-            self._followed[block] = [one for one in block.statements if self._decides(one)]
-        for statement in self._followed[block]:
-            given = [self._known.get(one) for one in statement.operands]
-            control = {"scf.for": self._for, "scf.while": self._while, "scf.if": self._if}.get(statement.name)
-            results = control(statement, given, weight) if control else [self._scalar(statement, given)]
-            self._known.update(dict.fromkeys(statement.results))
-            self._known.update(zip(statement.results, results, strict=False))
-        last = block.statements[-1:]
+            self._followed[block] = [one for one in block.operations if self._decides(one)]
+        for operation in self._followed[block]:
+            given = [self._known.get(one) for one in operation.operands]
+            control = {"scf.for": self._for, "scf.while": self._while, "scf.if": self._if}.get(operation.name)
+            results = control(operation, given, weight) if control else [self._scalar(operation, given)]
+            self._known.update(dict.fromkeys(operation.results))
+            self._known.update(zip(operation.results, results, strict=False))
+        last = block.operations[-1:]
         return [self._known.get(value) for one in last if one.name.startswith("scf.") for value in one.operands]
 
-    def _decides(self, statement: Statement) -> bool:
-        is_control = statement.name.startswith("scf.") and bool(statement.blocks)
-        return is_control or not self._deciding.isdisjoint(statement.results)
+    def _decides(self, operation: Operation) -> bool:
+        return _is_control(operation) or not self._deciding.isdisjoint(operation.results)
 
-    def _scalar(self, statement: Statement, given: list[Any]) -> Any:
-        name, word = statement.name.partition(".")[2], statement.text.strip().partition(" ")[0].rstrip(",")
+    def _scalar(self, operation: Operation, given: list[Any]) -> Any:
+        name, word = operation.name.partition(".")[2], operation.text.strip().partition(" ")[0].rstrip(",")
         if name == "constant":
             return int(word) if word.lstrip("-").isdigit() else {"true": True, "false": False}.get(word)
         if name in ("get_program_id", "get_num_programs"):
@@ -244,22 +272,22 @@ class Tracer:
         except (ZeroDivisionError, ValueError):
             return None
 
-    def _if(self, statement: Statement, given: list[Any], weight: float) -> list[Any]:
+    def _if(self, operation: Operation, given: list[Any], weight: float) -> list[Any]:
         if given[0] is None:
-            for block in statement.blocks:
+            for block in operation.blocks:
                 self._run(block, (), weight / 2)
             return []
-        taken = statement.blocks[:1] if given[0] else statement.blocks[1:]
+        taken = operation.blocks[:1] if given[0] else operation.blocks[1:]
         return self._run(taken[0], (), weight) if taken else []
 
-    def _for(self, statement: Statement, given: list[Any], weight: float) -> list[Any]:
-        (start, end, step, *carried), (body,) = given, statement.blocks
+    def _for(self, operation: Operation, given: list[Any], weight: float) -> list[Any]:
+        (start, end, step, *carried), (body,) = given, operation.blocks
         if start is None or end is None or not step:
             raise UnmodelledError(_UNKNOWN_LENGTH)
         trips = range(start, end, step)
-        if not self._deciding.isdisjoint((*body.arguments[1:], *statement.results)):  # each trip needs the last
+        if not self._deciding.isdisjoint((*body.arguments[1:], *operation.results)):  # each trip needs the last
             followed = trips[:_MOST_TRIPS_IN_ORDER]
-        elif any(one.name.startswith("scf.") and one.blocks for one in body.statements):
+        elif any(_is_control(one) for one in body.operations):
             followed = trips[:: max(1, len(trips) // _MOST_TRIPS_FOLLOWED)]
         else:
             followed = trips[:1]
@@ -267,8 +295,8 @@ class Tracer:
             carried = self._run(body, [counter, *carried], weight * len(trips) / len(followed))
         return carried if len(followed) == len(trips) else []
 
-    def _while(self, statement: Statement, given: list[Any], weight: float) -> list[Any]:
-        test, body = statement.blocks
+    def _while(self, operation: Operation, given: list[Any], weight: float) -> list[Any]:
+        test, body = operation.blocks
         for _ in range(_MOST_TRIPS_OF_WHILE):
             goes_on, *given = self._run(test, given, weight)
             if goes_on is None and any(value.tile for one in body.walk() for value in one.results):
@@ -279,58 +307,31 @@ class Tracer:
         raise UnmodelledError(f"one of its loops makes more than {_MOST_TRIPS_OF_WHILE} trips of unknown step")
 
 
-def _deciding_values(kernel: Statement) -> set[Value]:
+def _deciding_values(kernel: Operation) -> set[IrValue]:
     """Returns the scalars on which a loop's length or a branch depends. Nothing else is worked out."""
-    statements = [one for block in kernel.blocks for one in block.walk()]
-    sources: dict[Value, list[Value]] = defaultdict(list)
+    sources: dict[IrValue, list[IrValue]] = defaultdict(list)
     pending = []
-    for one in statements:
-        pending += one.operands[: {"scf.for": 3, "scf.if": 1, "scf.condition": 1, "cf.cond_br": 1}.get(one.name, 0)]
-        if one.name.startswith("scf.") and one.blocks:
-            ends = [block.statements[-1].operands for block in one.blocks if block.statements]
-            rows = [one.operands, one.results, *ends, *(block.arguments for block in one.blocks)]
+    for one in kernel.inside():
+        pending += one.operands[: _CONDITIONS.get(one.name, 0)]
+        if _is_control(one):
+            ends = [block.operations[-1].operands for block in one.blocks if block.operations]
+            rows = [one.results, *ends, *(block.arguments for block in one.blocks)]
+            if one.name != "scf.if":  # whose only operand is its condition
+                rows.append(one.operands)
             # Counted from the end, the values at one place are the forms of one variable.
             for place in range(1, len(one.results) + 1):
-                forms = [row[-place] for row in rows[one.name == "scf.if" :] if len(row) >= place]
+                forms = [row[-place] for row in rows if len(row) >= place]
                 for form in (value for value in forms if value.maker in (None, one)):
                     sources[form] += forms
         else:
             sources.update(dict.fromkeys(one.results, one.operands))
-    found: set[Value] = set()
+    found: set[IrValue] = set()
     while pending:
-        if (value := pending.pop()) not in found and value.tile is None:
+        value = pending.pop()
+        if value not in found and value.tile is None:
             found.add(value)
             pending += sources[value]
     return found
-
-
-_SAMPLED_PROGRAMS = 96
-
-
-def work_of(code: str, arguments: Mapping[str, Any], constants: Mapping[str, Any], grid: Sequence[int]) -> Work:
-    """`constants` names the arguments that were compiled in, and so are no parameters of the IR."""
-    if not all(grid):
-        raise UnmodelledError("its grid is empty")
-    if "#ttg." in code:
-        raise UnmodelledError("it is written in Gluon, below the IR that is read")
-    kernel = kernel_of(code)
-    statements = [one for block in kernel.blocks for one in block.walk()]
-    if any(one.name == "tt.call" for one in statements):
-        raise UnmodelledError("it calls a function that is not inlined")
-    stretches = {block: stretch_of(block, is_loop=False) for block in kernel.blocks}
-    for one in (one for one in statements if one.name.startswith("scf.")):
-        stretches |= {block: stretch_of(block, is_loop=one.name in LOOPS) for block in one.blocks}
-    passed = [value for name, given in arguments.items() for value in _passed(name, given, constants)]
-    names = kernel.blocks[0].arguments
-    parameters = _spread(passed, len(names))
-    with on_plain_cpu():
-        tracer = Tracer(kernel, [one if isinstance(one, int) else _reader(one) for one in parameters], grid)
-        storages = {name: _storage(one) for name, one in zip(names, parameters, strict=True)}
-        runs = [tracer.runs(program) for program in _sample(grid)]
-        data = sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(passed))
-    rows = tuple(tuple(found[block] for block in stretches) for found in runs)
-    held, stores = max(map(most_held, kernel.blocks)), any(may_load_own_stores(one, storages) for one in statements)
-    return Work(math.prod(grid), tuple(stretches.values()), rows, held, data, stores)
 
 
 def _passed(name: str, value: Any, constants: Mapping[str, Any]) -> Iterator[Any]:
@@ -359,7 +360,7 @@ def _storage(argument: Any) -> int | None:
     return next((marks.storage_of(tensor).data_ptr() for tensor in tensors_of([argument])), None)
 
 
-def _reader(tensor: Any) -> Reader | None:
+def _elements_of(tensor: Any) -> _Elements | None:
     if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point():
         return None
     storage = marks.storage_of(tensor)
