@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 
+from shmemdoctor.languages.triton import tiles
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
@@ -203,3 +204,15 @@ def test_a_grid_that_would_pass_the_drivers_limit_is_no_fix(read):
     assert facts.kind == "unsuitable"
     with pytest.raises(GridError, match="axis 1 of the grid would need 80000 programs"):
         grid()
+
+
+def test_the_worked_example_is_true(tmp_path):
+    path = tmp_path / "example.py"
+    path.write_text(HEAD + textwrap.dedent(tiles.__doc__.partition("::\n")[2].split("\n\n")[0]) + "\n")
+    arguments = (*torch.zeros(2, 4), 200, 64)
+    call = Call(runpy.run_path(str(path))["row_sums"], arguments, {"ROWS": 64, "COLUMNS": 64, "grid": (4,)})
+    rows, columns = (Retiling.of(functools.partial(descend, call, None), {name: 16}) for name in ("ROWS", "COLUMNS"))
+    assert rows.grid((4, 1, 1), bound_arguments(call)) == (13, 1, 1)
+    for retiling in (rows, columns):
+        reason = facts_of(retiling, call).reason.partition(", line")[0]
+        assert f'"{reason}"' in " ".join(tiles.__doc__.split())

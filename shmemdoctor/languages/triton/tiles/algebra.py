@@ -1,7 +1,7 @@
 """Represents the values in a kernel as polynomials over atoms, which stand for all that is not a sum or a product."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -24,6 +24,12 @@ class Partial(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Atom:
+    """A factor of a polynomial. It equals only itself.
+
+    Its `kind` is "tile", "lane", "position", "program" (an id), "programs" (their number), "counter" (of a loop),
+    "argument", "constant", one of COMPOUNDS, or "data" for a value that is not followed, such as a loaded one.
+    """
+
     kind: str
     name: Any = None
     operands: tuple["Poly", ...] = ()
@@ -32,9 +38,9 @@ class Atom:
     """As a mask, it is false wherever the position of one of these indexes is not below its bound."""
     serial: int = field(default_factory=lambda: next(_serials))
     leaves: frozenset["Atom"] = field(init=False, repr=False)
-    """These are the atoms that a compound is made of. Any other atom is its own leaf."""
+    """The atoms that a compound is made of. Any other atom is its own leaf."""
     origins: frozenset["Atom"] = field(init=False, repr=False)
-    """These are all the atoms that it is computed from, through loads too."""
+    """All the atoms that it is computed from, through loads too."""
 
     def __post_init__(self) -> None:
         inner = [atom for operand in self.operands for atom in operand.atoms]
@@ -52,6 +58,8 @@ Term = tuple[Atom, ...]
 
 
 class Poly:
+    """A polynomial: a weight for each product of atoms."""
+
     __slots__ = ("atoms", "terms")
 
     def __init__(self, terms: Mapping[Term, Fraction]) -> None:
@@ -123,8 +131,8 @@ class Poly:
             quotient = quotient.coefficient(atom)
         return quotient * Poly.of(1 / weight) if len(quotient.terms) == len(self.terms) else None
 
-    def replaced(self, change: Callable[[Atom], "Poly | None"]) -> "Poly":
-        changes = {atom: new for atom in self.atoms if (new := change(atom)) is not None}
+    def replaced(self, changes: Mapping[Atom, "Poly"]) -> "Poly":
+        changes = {atom: new for atom, new in changes.items() if atom in self.atoms}
         if not changes:
             return self
         total = ZERO
@@ -136,10 +144,10 @@ class Poly:
         return total
 
     def at(self, tile: int) -> "Poly":
-        return self.replaced(lambda atom: Poly.of(tile) if atom is TILE else None)
+        return self.replaced({TILE: Poly.of(tile)})
 
     def is_multiple(self, divisor: "Poly", tile: int) -> bool:
-        """Tells whether that holds for this value of the tile, whatever the other atoms are."""
+        """Tells whether the divisor divides it for this value of the tile, whatever the other atoms are."""
         quotient = self.at(tile).divided_by(divisor.at(tile))
         return quotient is not None and all(weight.denominator == 1 for weight in quotient.terms.values())
 
@@ -148,3 +156,8 @@ TILE = Atom("tile")
 LANES = tuple(Atom("lane", number) for number in range(8))
 """`LANES[k]` is `arange(TILE)` along a tensor's k-th axis from the right, which broadcasting leaves in place."""
 ZERO, ONE, TILE_SIZE = Poly({}), Poly.of(1), Poly.of(TILE)
+
+
+def opaque(name: str | None = None, *operands: Poly, partials: Iterable[Partial] = ()) -> Poly:
+    """Returns a new unknown, of which only its operands and the partial results in it are kept."""
+    return Poly.of(Atom("data", name, operands, frozenset(partials)))

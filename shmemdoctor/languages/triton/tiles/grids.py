@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmemdoctor.analysis.verdicts import GRID_LIMITS
 from shmemdoctor.languages.triton.tiles.algebra import TILE, TILE_SIZE, Atom, Poly
@@ -13,9 +14,16 @@ from shmemdoctor.languages.triton.tiles.ranges import Ranges, is_size
 from shmemdoctor.languages.triton.tiles.reading import NotUnderstoodError, Reading
 
 Grid = tuple[int, ...]
+_Rows = NDArray[np.int64]
 _MOST_PROGRAMS, _MOST_REMEMBERED = 1 << 23, 4096
-_FUNCTIONS: dict[str, Any] = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
-_FUNCTIONS |= {"cdiv": lambda whole, divisor: -np.floor_divide(-whole, divisor), "group": lambda value: value}
+_FUNCTIONS: dict[str, Any] = {
+    "floordiv": np.floor_divide,
+    "cdiv": lambda whole, divisor: -np.floor_divide(-whole, divisor),
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "group": lambda value: value,
+}
 
 
 class GridError(Exception):
@@ -23,37 +31,37 @@ class GridError(Exception):
 
 
 class Cover:
-    """Knows how a kernel's programs map to tiles. An axis may count tiles directly, or a flat one may be split up."""
+    """Knows how a kernel's programs map to tiles.
+
+    An axis of the grid is *direct* if its id is the index of a tile, and then only grows with the tiles' number. An
+    index is *flat* if it is computed, as `pid % cdiv(N, TILE)` is. Then sizes are tried for the axes that it comes
+    from, until the list of every program's tile is the old list, cut finer.
+    """
 
     def __init__(self, reading: Reading, ranges: Ranges) -> None:
         self._old, self._new, self._factor = reading.old, reading.new, reading.old // reading.new
-        self._spread, self._multiples = ranges.spread, ranges.multiples
+        self._multiples = ranges.multiples
         self._direct = {index.name: _extents(index, reading) for index in ranges.gridded if index.kind == "program"}
         self._flat = [index for index in ranges.gridded if index.kind != "program"]
+        # The program ids, persistent loops and axes from which a flat index, or another use of the tile, is computed.
         tiled = [*self._flat, *(atom for atom in reading.coordinates if TILE in atom.leaves)]
         self._sources = {source for atom in tiled for source in atom.sources}
         self._loops = [loop for counter, loop in ranges.spread.items() if counter in self._sources]
         self._sources |= {atom for loop in self._loops for atom in loop.start.atoms}
         self._axes = sorted({source.name for source in self._sources if source.kind != "counter"})
         self._coordinates = list(dict.fromkeys(part for atom in reading.coordinates for part in self._evaluable(atom)))
+        # The sizes that are cut into tiles. Their old and new numbers of tiles suggest the sizes of the axes.
         self._sizes = [size for index in self._flat for size in _extents(index, reading)]
         roots = [*map(Poly.of, tiled), *(loop.end for loop in self._loops)]
         counts = (part for root in roots for part in root.origins if part.kind in ("cdiv", "floordiv"))
         self._sizes += [one.operands[0] for one in counts if one.operands[1] == TILE_SIZE and is_size(one.operands[0])]
+        # All of that must follow from a launch's grid and its scalar arguments.
         used = [*map(Poly.of, (*self._flat, *self._coordinates)), *self._sizes, *self._multiples]
-        used += [
-            *(bound for loop in self._loops for bound in (loop.end, loop.step)),
-            *itertools.chain(*self._direct.values()),
-        ]
+        used += [bound for loop in self._loops for bound in (loop.end, loop.step)]
+        used += [size for sizes in self._direct.values() for size in sizes]
         leaves = {leaf for poly in used for leaf in poly.leaves}
-        if (
-            self._direct.keys() & self._axes
-            or not all(map(is_size, self._multiples))
-            or any(
-                leaf.kind in ("data", "constant") or (leaf.kind == "counter" and leaf not in ranges.spread)
-                for leaf in leaves
-            )
-        ):
+        has_unknowns = any(leaf.kind in ("data", "constant", "counter") for leaf in leaves - ranges.spread.keys())
+        if has_unknowns or self._direct.keys() & self._axes or not all(map(is_size, self._multiples)):
             raise NotUnderstoodError("how the programs and loops map to tiles")
         self._names = sorted(leaf.name for leaf in leaves if leaf.kind == "argument")
         self._remembered: dict[object, Grid] = {}
@@ -122,7 +130,7 @@ class Cover:
                 return new
         raise GridError("no grid was found whose programs cover the same tiles")
 
-    def _covers(self, before: Any, after: Any, counts: list[tuple[int, int]]) -> bool:
+    def _covers(self, before: _Rows, after: _Rows, counts: list[tuple[int, int]]) -> bool:
         """Tells whether each old tile is cut into new ones, each done once. Only a masked tail may be left out."""
         pieces = np.ones(len(before), np.int64)
         for column in range(len(self._flat)):
@@ -135,10 +143,11 @@ class Cover:
         wanted, found = np.repeat(before, pieces, axis=0), self._coarse(after)
         return bool(np.array_equal(wanted[np.lexsort(wanted.T)], found[np.lexsort(found.T)]))
 
-    def _coarse(self, tiles: Any) -> Any:
+    def _coarse(self, tiles: _Rows) -> _Rows:
+        """Replaces the index of each new tile by that of the old tile that holds it."""
         return tiles // np.array([self._factor] * len(self._flat) + [1] * (tiles.shape[1] - len(self._flat)))
 
-    def _tiles(self, grid: Grid, tile: int, arguments: Mapping[str, Any]) -> Any:
+    def _tiles(self, grid: Grid, tile: int, arguments: Mapping[str, Any]) -> _Rows:
         """Returns a row for each piece of work, with the indexes of its tiles and then its other coordinates."""
         shape = [grid[axis] for axis in self._axes]
         if math.prod(shape) > _MOST_PROGRAMS:
@@ -171,7 +180,7 @@ def _extents(index: Atom, reading: Reading) -> list[Poly]:
     return list(set.intersection(*masked)) if masked else []
 
 
-def _distinct(rows: Any) -> int:
+def _distinct(rows: _Rows) -> int:
     return len(np.unique(rows, axis=0))
 
 
@@ -181,8 +190,10 @@ def _number(poly: Poly, arguments: Mapping[str, Any]) -> int:
 
 def _evaluate(poly: Poly, known: Mapping[Atom, Any], arguments: Mapping[str, Any], grid: Grid) -> Any:
     def value_of(atom: Atom) -> Any:
-        if atom in known or atom.kind == "programs":
-            return known[atom] if atom in known else grid[atom.name]
+        if atom in known:
+            return known[atom]
+        if atom.kind == "programs":
+            return grid[atom.name]
         if atom.kind == "argument" and isinstance(arguments[atom.name], int):
             return arguments[atom.name]
         if atom.kind not in _FUNCTIONS:

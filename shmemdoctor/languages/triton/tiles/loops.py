@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, TILE_SIZE, Atom, Partial, Poly
-from shmemdoctor.languages.triton.tiles.reading import Axis, Loop, Reading, Value
+from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, TILE_SIZE, Atom, Partial, Poly, opaque
+from shmemdoctor.languages.triton.tiles.reading import Loop, Reading, Symbol, tuple_like
 
 Variables = dict[str, Any]
 Slot = tuple[Any, ...]
@@ -29,7 +29,7 @@ class LoopReader:
             if name in before
             for slot, value in _slots((name,), before[name])
         }
-        self._steps: dict[Slot, Value] = {}
+        self._steps: dict[Slot, Symbol] = {}
 
     def read(self) -> Variables:
         """Returns the variables as they are after the loop."""
@@ -46,28 +46,29 @@ class LoopReader:
         reading.place = loop.place
         last = {slot: reading.settled(last[slot]) for slot in carried}
         if loop.counter in reading.tried_indexes:
-            _Merging(
-                reading, loop.counter, {slot: value.poly.atoms[0] for slot, value in carried.items()}, last
-            ).check()
+            old = {slot: value.poly.atoms[0] for slot, value in carried.items()}
+            _Merging(reading, loop.counter, old, last).check()
         ends = {slot: self._after(last[slot], carried[slot]) for slot in carried}
         return _filled(self._before, {**ends, **self._stepped(loop.end, is_end=True)})
 
-    def _run(self, carried: dict[Slot, Value]) -> dict[Slot, Value]:
+    def _run(self, carried: dict[Slot, Symbol]) -> dict[Slot, Symbol]:
         after = self._body(_filled(self._before, {**self._stepped(variable_of(self._loop)), **carried}))
         found = dict(pair for name in {slot[0] for slot in self._first} for pair in _slots((name,), after[name]))
         return {slot: self._reading.lift(found[slot]) for slot in self._first}
 
     def _find_steps(self) -> None:
+        """Finds the variables to which every trip adds the same, as to a pointer that advances."""
         self._first = {slot: value for slot, value in self._first.items() if "block_shape" not in slot}
         born = Atom("data").serial
-        marks = {slot: Value(Poly.of(Atom("data")), value.axes) for slot, value in self._first.items()}
+        marks = {slot: Symbol(opaque(), value.axes) for slot, value in self._first.items()}
         for slot, last in self._run(marks).items():
             step = last.poly - marks[slot].poly
             is_new = (atom.kind == "data" and atom.serial > born for atom in step.leaves)
             if not any(is_new) and self._loop.counter not in step.origins:
-                self._steps[slot] = Value(step, last.axes)
+                self._steps[slot] = Symbol(step, last.axes)
 
-    def _stepped(self, reached: Poly, *, is_end: bool = False) -> dict[Slot, Value]:
+    def _stepped(self, reached: Poly, *, is_end: bool = False) -> dict[Slot, Symbol]:
+        """Returns what the stepping variables hold once the loop's own variable has reached a value."""
         reading, loop, values = self._reading, self._loop, {}
         distance = reached - loop.start
         is_exact = not is_end or all(distance.is_multiple(loop.step, tile) for tile in (reading.old, reading.new))
@@ -75,10 +76,10 @@ class LoopReader:
             rate = step.poly.divided_by(loop.step) if is_exact else None
             trips = reading.named("cdiv", None, distance, loop.step)
             moved = step.poly * trips if rate is None else rate * distance
-            values[slot] = Value(self._first[slot].poly + moved, self._first[slot].axes or step.axes)
+            values[slot] = Symbol(self._first[slot].poly + moved, self._first[slot].axes or step.axes)
         return values
 
-    def _carried(self, last: dict[Slot, Value]) -> dict[Slot, Value]:
+    def _carried(self, last: dict[Slot, Symbol]) -> dict[Slot, Symbol]:
         """Returns what stands, at the start of a trip, for each variable that does not simply step."""
         carried, counter = {}, self._loop.counter
         for slot in (slot for slot in self._first if slot not in self._steps):
@@ -88,11 +89,11 @@ class LoopReader:
             partials = {one for one in first.poly.partials | later.poly.partials if one.over is not counter}
             if counter in later.indexes or any(one.over is counter for one in later.poly.partials):
                 partials.add(Partial(counter, "running"))
-            atom = Atom("data", "carried", (first.poly, later.poly), frozenset(partials))
-            carried[slot] = Value(Poly.of(atom), self._reading.broadcast(first.axes, later.axes))
+            poly = opaque("carried", first.poly, later.poly, partials=partials)
+            carried[slot] = Symbol(poly, self._reading.broadcast(first.axes, later.axes))
         return carried
 
-    def _counts_trips(self, last: Value, old: Atom) -> bool:
+    def _counts_trips(self, last: Symbol, old: Atom) -> bool:
         """Tells whether a trip changes the variable even where a mask on the tile's positions leaves nothing to do."""
         if self._loop.counter in self._reading.tried_indexes:  # `_Merging` has judged it
             return False
@@ -102,18 +103,19 @@ class LoopReader:
         factors = ([atom for atom in term if atom is not old] for term in changes)
         return not all(any(one.kind == "position" for atom in term for one in atom.origins) for term in factors)
 
-    def _after(self, last: Value, carried: Value) -> Value:
+    def _after(self, last: Symbol, carried: Symbol) -> Symbol:
+        """Returns what a carried variable holds after the loop, from its values at a trip's end and start."""
         counter = self._loop.counter
         old, hows = carried.poly.atoms[0], {one.how for one in last.poly.partials if one.over is counter}
         is_last_tiles = old not in last.poly.origins and (bool(hows - {"running"}) or counter in last.indexes)
         if is_last_tiles or (TILE in (self._loop.end - self._loop.start).leaves and self._counts_trips(last, old)):
-            return Value(self._reading.named("group", None, Poly.of(Atom("data")) * TILE_SIZE), last.axes)
+            return self._reading.tile_dependent(last.axes)
         partials = {one for one in last.poly.partials | carried.poly.partials if one.over is not counter}
         if counter in last.indexes:
             partials.add(Partial(counter, "lanes"))
-        name = "sum" if last.poly.coefficient(carried.poly.atoms[0]) == ONE else "carried"
-        axes: tuple[Axis, ...] = self._reading.broadcast(last.axes, carried.axes)
-        return Value(Poly.of(Atom("data", name, (last.poly, carried.poly), frozenset(partials))), axes)
+        name = "sum" if last.poly.coefficient(old) == ONE else "carried"
+        axes = self._reading.broadcast(last.axes, carried.axes)
+        return Symbol(opaque(name, last.poly, carried.poly, partials=partials), axes)
 
 
 def variable_of(loop: Loop) -> Poly:
@@ -124,7 +126,7 @@ def variable_of(loop: Loop) -> Poly:
 class _Merging:
     """Checks how a loop over tiles updates its variables. Sums, extremes and the running softmax are understood."""
 
-    def __init__(self, reading: Reading, counter: Atom, old: dict[Slot, Atom], new: dict[Slot, Value]) -> None:
+    def __init__(self, reading: Reading, counter: Atom, old: dict[Slot, Atom], new: dict[Slot, Symbol]) -> None:
         self._reading, self._counter, self._old, self._new = reading, counter, old, new
 
     def check(self) -> None:
@@ -134,6 +136,7 @@ class _Merging:
             self._check_sum(self._old[slot], self._new[slot])
 
     def _hows(self, *atoms: Atom) -> set[str]:
+        """Returns the kinds of partial results, over this loop's tile, that the atoms hold."""
         return {one.how for atom in atoms for one in atom.partials if one.over is self._counter}
 
     def _is_extreme(self, slot: Slot) -> bool:
@@ -149,7 +152,8 @@ class _Merging:
         power = factor.atom.operands[0]
         return any(power == power.coefficient(new) * rise for rise in self._rises for new in rise.atoms)
 
-    def _check_sum(self, old: Atom, new: Value) -> None:
+    def _check_sum(self, old: Atom, new: Symbol) -> None:
+        """Checks `new = factor * old + added`. The factor must be 1 or a rescaling, and `added` a tile's sum."""
         factor = new.poly.coefficient(old)
         added = new.poly - factor * Poly.of(old)
         is_lanewise, is_rescaled = self._counter in new.indexes, self._is_rescaling(factor)
@@ -172,16 +176,15 @@ def _slots(path: Slot, value: Any) -> Iterator[tuple[Slot, Any]]:
     if isinstance(value, (tuple, list)):
         for key, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
             yield from _slots((*path, key), item)
-    elif isinstance(value, (Value, int, float)):
+    elif isinstance(value, (Symbol, int, float)):
         yield path, value
 
 
-def _filled(variables: Variables, values: dict[Slot, Value]) -> Variables:
+def _filled(variables: Variables, values: dict[Slot, Symbol]) -> Variables:
     def fill(path: Slot, value: Any) -> Any:
         if not isinstance(value, (tuple, list)):
             return values.get(path, value)
         keys = getattr(value, "_fields", range(len(value)))
-        items = [fill((*path, key), item) for key, item in zip(keys, value, strict=True)]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return tuple_like(value, [fill((*path, key), item) for key, item in zip(keys, value, strict=True)])
 
     return {name: fill((name,), value) for name, value in variables.items()}

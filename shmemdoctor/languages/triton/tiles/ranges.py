@@ -3,12 +3,20 @@
 from collections.abc import Iterator
 
 from shmemdoctor.languages.triton.tiles.algebra import COMPOUNDS, ONE, TILE, TILE_SIZE, ZERO, Atom, Poly
-from shmemdoctor.languages.triton.tiles.reading import Loop, Place, Reading, Write
+from shmemdoctor.languages.triton.tiles.reading import Loop, Reading, SourceLine, Write
 
 _MOST_TILES_OF_SLACK = 2  # a bound may be rounded by a tile or two; more than that is a size counted in tiles
+_DECIDES_TRIPS = "decides how many times a loop runs"
+_TRIPS_DO_NOT_FOLLOW = "has a loop whose number of trips does not follow it"
 
 
 class Ranges:
+    """Checks a finished reading, and adds its objections and doubts to it.
+
+    Most checks are of units. A bound counts either positions, as `n` does, or tiles, as `cdiv(n, TILE)` does. A loop
+    over tiles must have bounds in the unit of its step, and any other loop must have them in positions.
+    """
+
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self.spread = {loop.counter: loop for loop in reading.loops if _is_spread(loop)}
@@ -52,7 +60,7 @@ class Ranges:
         parts = set(_parts(poly))
         return TILE in parts or bool(parts & self._reading.indexes.keys()) or any(map(self._counts_programs, parts))
 
-    def _use(self, poly: Poly, place: Place) -> None:
+    def _use(self, poly: Poly, place: SourceLine) -> None:
         """Notes the coordinates in a bound or a condition, apart from the indexes of tiles."""
         for atom in poly.atoms:
             if atom.kind in COMPOUNDS and atom not in self._reading.indexes and not _is_coordinate(atom):
@@ -78,9 +86,7 @@ class Ranges:
             return 1
         if atom in self._reading.indexes or self._counts_programs(atom):
             return -1
-        if atom.kind not in COMPOUNDS or (
-            _is_coordinate(atom) and not self._reading.indexes.keys() & set(_parts(Poly.of(atom)))
-        ):
+        if atom.kind not in COMPOUNDS or _is_coordinate(atom):
             return 0
         powers = [self._power(operand) for operand in atom.operands if operand != ZERO]
         if atom.kind in ("floordiv", "cdiv") and len(powers) == 2:
@@ -92,7 +98,7 @@ class Ranges:
         if loop.counter in self.spread:
             counts_tiles = any(loop.counter in one.sources for one in self.gridded)
             if self._depends_on_tile(loop.end) and not counts_tiles:
-                reading.object_to("decides how many times a loop runs", place=loop.place)
+                reading.object_to(_DECIDES_TRIPS, place=loop.place)
             elif counts_tiles and not self._depends_on_tile(loop.end):
                 reading.object_to("has a loop whose number of trips the host works out", "chunk", loop.place)
             return
@@ -106,16 +112,11 @@ class Ranges:
         bounds = [bound for bound in (loop.start, loop.end) if bound != ZERO and (unit or self._depends_on_tile(bound))]
         is_fixed_count = is_index and self._power(loop.end - loop.start) == unit + 1
         if any(self._power(bound) != unit for bound in bounds) or is_fixed_count:
-            what = (
-                "has a loop whose number of trips does not follow it"
-                if is_index
-                else "decides how many times a loop runs"
-            )
-            reading.object_to(what, place=loop.place)
-        else:
-            self._check_ends(loop)
-            if is_index:
-                self._check_last_tile(loop)
+            reading.object_to(_TRIPS_DO_NOT_FOLLOW if is_index else _DECIDES_TRIPS, place=loop.place)
+            return
+        self._check_ends(loop)
+        if is_index:
+            self._check_last_tile(loop)
 
     def _check_last_tile(self, loop: Loop) -> None:
         """The last tile may reach past the loop's end, and a larger one further. A mask must hide that part."""
@@ -149,21 +150,19 @@ class Ranges:
         ends = [] if any(other is not loop and _meets(other, loop) for other in loops) else [loop.start]
         if not following and not self._is_whole_range(loop):
             ends.append(loop.end)
-        # A mask can hide what a loop does too much, but cannot make up for what it leaves out.
-        if any(
-            _leaves_out(end, 1 if end is loop.end else -1, loop.step == ONE)
-            for end in ends
-            if self._depends_on_tile(end)
-        ):
-            reading.object_to("decides how much a loop leaves out", place=loop.place)
         moving = [end for end in ends if self._depends_on_tile(end)]
+        # A mask can hide what a loop does too much, but cannot make up for what it leaves out.
+        if any(_leaves_out(end, 1 if end is loop.end else -1, loop.step == ONE) for end in moving):
+            reading.object_to("decides how much a loop leaves out", place=loop.place)
         if moving or (following and self._depends_on_tile(following.start)):
             reading.doubt("a loop's bounds are derived from the tile", loop.place)
         wanted = {reading.position(atom).atom for end in moving for atom in _parts(end) if atom in reading.indexes}
         counters = {other.counter for other in loops if other is loop or _meets(loop, other) or _meets(other, loop)}
-        compared = {one.difference for one in reading.comparisons if not one.is_scalar}
-        masks = [mask for mask in compared if mask.origins & counters and wanted <= mask.origins]
-        if len(masks) + any(atom.name == "abs" for mask in masks for atom in mask.atoms) < len(moving):
+        masks = {mask for mask in reading.masks if mask.origins & counters and wanted <= mask.origins}
+        masked_ends = len(masks)
+        if any(atom.name == "abs" for mask in masks for atom in mask.atoms):  # it bounds a distance on both sides
+            masked_ends += 1
+        if masked_ends < len(moving):
             reading.object_to("decides where a loop starts or ends, and no mask makes up for that", place=loop.place)
 
     def _is_whole_range(self, loop: Loop) -> bool:
@@ -173,10 +172,11 @@ class Ranges:
             return False
         if self._depends_on_tile(count.operands[0]):
             return False
-        self.multiples += count.operands[:1] if count.kind == "floordiv" else ()
+        if count.kind == "floordiv":
+            self.multiples.append(count.operands[0])
         return True
 
-    def _check_branch(self, difference: Poly, place: Place) -> None:
+    def _check_branch(self, difference: Poly, place: SourceLine) -> None:
         reading = self._reading
         self._use(difference, place)
         if not self._depends_on_tile(difference):
@@ -187,12 +187,13 @@ class Ranges:
             reading.object_to("decides a branch", place=place)
         # Skipping the tiles beyond a size is right only if a mask leaves out the rest of the tile that holds it.
         sizes = {leaf for leaf in difference.leaves if leaf.kind in ("argument", "data")}
-        masks = (one.difference.origins for one in reading.comparisons if not one.is_scalar)
+        masks = (mask.origins for mask in reading.masks)
         if sizes and not any(sizes & mask and any(reading.position(i).atom in mask for i in indexes) for mask in masks):
             reading.object_to("decides which tiles are skipped, and no mask makes up for that", place=place)
         reading.doubt("a branch depends on the tile's edge", place)
 
     def _check_write(self, write: Write) -> None:
+        """A write must hold no partial result, and must go to another place for each tile that makes it."""
         reading, partials = self._reading, write.value.poly.partials
         around = {*self.gridded, *(counter for counter in write.counters if counter in reading.indexes)}
         combines = write.operation.removeprefix("atomic_").replace("add", "sum")
@@ -210,6 +211,7 @@ class Ranges:
 
 
 def _is_spread(loop: Loop) -> bool:
+    """Tells whether the loop is a persistent one, which starts at the program's id and skips the others' tiles."""
     start = loop.start.atom
     return start is not None and start.kind == "program" and loop.step != ONE and TILE not in loop.step.leaves
 
@@ -240,8 +242,9 @@ def _leaves_out(bound: Poly, outward: int, counts_tiles: bool) -> bool:
 
 def _alternatives(poly: Poly) -> list[Poly]:
     atom = poly.atom
-    is_choice = atom is not None and atom.kind in ("min", "max", "either")
-    return [one for operand in atom.operands for one in _alternatives(operand)] if atom and is_choice else [poly]
+    if atom is None or atom.kind not in ("min", "max", "either"):
+        return [poly]
+    return [one for operand in atom.operands for one in _alternatives(operand)]
 
 
 def is_size(poly: Poly) -> bool:

@@ -1,22 +1,22 @@
 """Keeps what a reading of a kernel has found, and checks each value that is used against the rule of positions."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shmemdoctor.languages.triton.tiles.algebra import LANES, ONE, TILE, TILE_SIZE, ZERO, Atom, Partial, Poly
+from shmemdoctor.languages.triton.tiles.algebra import LANES, ONE, TILE, TILE_SIZE, ZERO, Atom, Partial, Poly, opaque
 
 
 class NotUnderstoodError(Exception):
     """The kernel does something that the reading has no rule for."""
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
     label: str
-    """This names the line within its function, so it stays the same when the file around it changes."""
+    """Names the line within its function, and so stays the same when the file around it changes."""
 
 
 class Objection(NamedTuple):
@@ -28,7 +28,7 @@ class Objection(NamedTuple):
 
     kind: str
     text: str
-    place: Place
+    place: SourceLine
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Value:
+class Symbol:
+    """What a scalar or a tensor of the kernel holds."""
+
     poly: Poly
     axes: tuple[Axis, ...] = ()
 
@@ -58,49 +60,60 @@ class Loop:
     start: Poly
     end: Poly
     step: Poly
-    place: Place
+    place: SourceLine
 
 
 class Write(NamedTuple):
     operation: str
-    address: Value
-    value: Value
+    address: Symbol
+    value: Symbol
     limits: frozenset[tuple[Atom, Poly]]
     counters: tuple[Atom, ...]
-    """These are the counters of the loops around it."""
-    place: Place
+    """The counters of the loops around it."""
+    place: SourceLine
 
 
-class Comparison(NamedTuple):
+class Condition(NamedTuple):
+    """A comparison, as its left side less its right. A scalar one decides a branch, and any other is a mask."""
+
     difference: Poly
     is_scalar: bool
-    place: Place
+    place: SourceLine
 
 
 @dataclass
 class Reading:
+    """The findings of one pass over a kernel, in which the tile changes from `old` to `new`."""
+
     old: int
     new: int
-    place: Place = field(default=Place("", 0, ""))
+    place: SourceLine = field(default=SourceLine("", 0, ""))
     is_trial: bool = False
     """While this is set, a loop's body is read only to learn what it carries, and no finding is kept."""
     objections: list[Objection] = field(default_factory=list)
-    doubts: dict[Place, str] = field(default_factory=dict)
+    doubts: dict[SourceLine, str] = field(default_factory=dict)
     """At these places the code looks right, but only a test can tell."""
-    indexes: dict[Atom, Place] = field(default_factory=dict)
-    coordinates: dict[Atom, Place] = field(default_factory=dict)
+    indexes: dict[Atom, SourceLine] = field(default_factory=dict)
+    """Each `index` that was met in `index * TILE + lane`."""
+    coordinates: dict[Atom, SourceLine] = field(default_factory=dict)
     """These functions of program ids and counters are used as they are, not as the index of a tile."""
     loops: list[Loop] = field(default_factory=list)
     counters: list[Atom] = field(default_factory=list)
+    """The counters of the loops around the present line."""
     writes: list[Write] = field(default_factory=list)
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[Condition] = field(default_factory=list)
     tried_indexes: set[Atom] = field(default_factory=set)
+    """Like `indexes`, with those that were met in a trial."""
     _interned: dict[object, Atom] = field(default_factory=dict)
 
-    def object_to(self, text: str, kind: str = "meaning", place: Place | None = None) -> None:
+    @property
+    def masks(self) -> list[Poly]:
+        return [one.difference for one in self.comparisons if not one.is_scalar]
+
+    def object_to(self, text: str, kind: str = "meaning", place: SourceLine | None = None) -> None:
         self.keep(self.objections, Objection(kind, text, place or self.place))
 
-    def doubt(self, text: str, place: Place | None = None) -> None:
+    def doubt(self, text: str, place: SourceLine | None = None) -> None:
         if not self.is_trial:
             self.doubts.setdefault(place or self.place, text)
 
@@ -126,14 +139,18 @@ class Reading:
     def position(self, index: Atom) -> Poly:
         return self.named("position", None, Poly.of(index))
 
-    def lift(self, value: Any) -> Value:
-        if isinstance(value, Value):
+    def tile_dependent(self, axes: tuple[Axis, ...] = ()) -> Symbol:
+        """Returns an unknown that changes with the tile, so that any use of it is objected to."""
+        return Symbol(self.named("group", None, opaque() * TILE_SIZE), axes)
+
+    def lift(self, value: Any) -> Symbol:
+        if isinstance(value, Symbol):
             return value
         if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-            return Value(Poly.of(int(value)))
+            return Symbol(Poly.of(int(value)))
         if isinstance(value, (tuple, list)):
             raise NotUnderstoodError("a tuple in arithmetic")
-        return Value(self.named("constant", repr(value)))
+        return Symbol(self.named("constant", repr(value)))
 
     def broadcast(self, *shapes: Sequence[Axis]) -> tuple[Axis, ...]:
         axes = []
@@ -147,13 +164,14 @@ class Reading:
             axes.append(Axis(real[0].size, next(iter(indexes), None)) if real else Axis())
         return tuple(axes)
 
-    def settled(self, given: Any) -> Value:
+    def settled(self, given: Any) -> Symbol:
         """Returns the value with each lane and its tile's start replaced by their position. No tile may be left."""
         value = self.lift(given)
         poly, axes = value.poly, list(value.axes)
         for lane in (lane for lane in LANES if lane in value.poly.atoms):
-            axis, weight, starts = axes[-1 - lane.name], poly.coefficient(lane), poly.coefficient(TILE)
-            scale = axis.size.coefficient(TILE)
+            # In `weight * (index * scale * TILE + lane)`, the index is among the `starts`, which multiply the tile.
+            axis = axes[-1 - lane.name]
+            weight, starts, scale = poly.coefficient(lane), poly.coefficient(TILE), axis.size.coefficient(TILE)
             found = [atom for atom in starts.atoms if starts.coefficient(atom) == weight * scale and _may_index(atom)]
             if not found or any(map(_is_vector, starts.atoms)):  # what multiplies a vector of rows is a row's length
                 self.object_to("is used as arange() alone, which neither the grid nor a loop follows", "extent")
@@ -173,17 +191,21 @@ class Reading:
                 self.coordinates.setdefault(atom, self.place)
             elif not atom.sources and TILE in atom.leaves:
                 self.object_to("reaches an address or a value by itself", "stride" if atom is TILE else "meaning")
-        return Value(
-            poly.replaced(lambda atom: ZERO if TILE in atom.leaves and not atom.sources else None), tuple(axes)
-        )
+        objected_to = {atom: ZERO for atom in poly.atoms if TILE in atom.leaves and not atom.sources}
+        return Symbol(poly.replaced(objected_to), tuple(axes))
 
-    def computed(self, operation: str, *given: Any, **fields: Any) -> Value:
+    def computed(self, operation: str, *given: Any, **fields: Any) -> Symbol:
         """Returns the result of an elementwise operation that is neither a sum nor a product."""
         operands = [self.settled(value) for value in given]
         found = frozenset().union(*(operand.poly.partials for operand in operands))
         fields.setdefault("partials", frozenset(map(_through_a_function, found)))
         atom = Atom("data", operation, tuple(operand.poly for operand in operands), **fields)
-        return self.settled(Value(Poly.of(atom), self.broadcast(*(operand.axes for operand in operands))))
+        return self.settled(Symbol(Poly.of(atom), self.broadcast(*(operand.axes for operand in operands))))
+
+
+def tuple_like(original: Any, items: Iterable[Any]) -> tuple[Any, ...]:
+    """Returns the items as a tuple, which is a named one if the original is."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
 def _may_index(atom: Atom) -> bool:

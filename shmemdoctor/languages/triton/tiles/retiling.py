@@ -1,7 +1,4 @@
-"""Says whether changing some constexprs of a launch keeps its result, and which grid the changed launch needs.
-
-Puts what the code says of a change into words, each with its line.
-"""
+"""Says whether changing some constexprs of a launch keeps its result, why, and which grid the new launch needs."""
 
 import inspect
 import itertools
@@ -15,45 +12,56 @@ from shmemdoctor.languages.interface import TileFacts
 from shmemdoctor.languages.triton.identity import describe_value
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
 from shmemdoctor.languages.triton.roles import roles_of
-from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, Atom, Poly
+from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, opaque
 from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
-from shmemdoctor.languages.triton.tiles.operations import Block
+from shmemdoctor.languages.triton.tiles.operations import BlockPointer
 from shmemdoctor.languages.triton.tiles.ranges import Ranges
-from shmemdoctor.languages.triton.tiles.reading import NotUnderstoodError, Objection, Place, Reading, Value
+from shmemdoctor.languages.triton.tiles.reading import (
+    NotUnderstoodError,
+    Objection,
+    Reading,
+    SourceLine,
+    Symbol,
+    tuple_like,
+)
 from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
 
 _STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
 _MOST_ORDERS = 6
-_steps: dict[object, "Step"] = {}
+_steps: dict[object, "TileChange"] = {}
 
 
 @dataclass(frozen=True)
-class Step:
+class TileChange:
     """Describes the change of one constexpr, with all the others held still."""
 
     name: str
     objection: Objection | None = None
-    doubts: dict[Place, str] = field(default_factory=dict)
+    doubts: dict[SourceLine, str] = field(default_factory=dict)
     cover: Cover | None = None
     axes: tuple[int, ...] = ()
     """These axes of the grid count the tiles."""
-    loops: tuple[Place, ...] = ()
+    loops: tuple[SourceLine, ...] = ()
     """These loops run over the tiles."""
 
 
 @dataclass(frozen=True)
 class Retiling:
-    steps: tuple[Step, ...]
+    steps: tuple[TileChange, ...]
 
     @classmethod
     def of(cls, call_with: Callable[[dict[str, int]], Call], changes: Mapping[str, int]) -> "Retiling":
-        """`call_with` gives the call to the JIT function with some changes made. They are judged one after another."""
+        """Judges the changes one after another. `call_with` gives the call to the JIT function with some of them made.
+
+        Where one tile must stay a multiple of another, only some orders pass, so a few are tried.
+        """
         tries = []
         for order in itertools.islice(itertools.permutations(changes), _MOST_ORDERS):
             stages = [_described(call_with({name: changes[name] for name in order[:n]})) for n in range(len(order) + 1)]
             function = call_with({}).layer
             found = (_step(function, name, *pair) for name, pair in zip(order, itertools.pairwise(stages), strict=True))
-            tries.append(retiling := cls(tuple(step for step in found if step)))
+            retiling = cls(tuple(step for step in found if step))
+            tries.append(retiling)
             if not retiling.objections or any(one.kind != "value" for _, one in retiling.objections):
                 return retiling
         return tries[0]
@@ -96,10 +104,11 @@ class _Runtime:
 
 
 def _described(call: Call) -> dict[str, Any]:
+    """Returns the arguments as the compiler sees them. The depth of a pipeline cannot affect a result."""
+
     def outline(value: Any) -> Any:
         if isinstance(value, tuple):
-            items = list(map(outline, value))
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+            return tuple_like(value, map(outline, value))
         if value is None or type(value).__name__ == "constexpr" or isinstance(value, str) or callable(value):
             return unwrapped(value)
         return _Runtime(tuple(getattr(value, "block_shape", ())))
@@ -110,8 +119,8 @@ def _described(call: Call) -> dict[str, Any]:
     return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
 
 
-def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step | None:
-    """Returns None if the kernel is given the same as before, so that only its schedule changes."""
+def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange | None:
+    """Judges one change. Returns None if the kernel is given the same as before, so only its schedule changes."""
     key = id(function.fn), function.src, name, describe_value(before), describe_value(after)
     if key[-2] == key[-1]:
         return None
@@ -120,18 +129,22 @@ def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     return _steps[key]
 
 
-def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step:
+def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange:
     code = function.fn.__code__
-    reading = Reading(before.get(name) or 1, after.get(name) or 1, Place(code.co_filename, code.co_firstlineno, ""))
+    reading = Reading(
+        before.get(name) or 1, after.get(name) or 1, SourceLine(code.co_filename, code.co_firstlineno, "")
+    )
     start, cover = reading.place, None
     try:
         given = {
             other: _symbolic(reading, other, value, after[other]) for other, value in before.items() if other != name
         }
-        given |= {name: Value(TILE_SIZE)} if name in before else {}
+        if name in before:
+            given[name] = Symbol(TILE_SIZE)
         bound = inspect.BoundArguments(inspect.signature(function.fn), OrderedDict(given))
         Walker(reading, function).call(bound.args, bound.kwargs)
-        (ranges := Ranges(reading)).check()
+        ranges = Ranges(reading)
+        ranges.check()
         cover = Cover(reading, ranges)
         if reading.old % reading.new and (reading.indexes or cover.axes):
             reading.object_to(f"can only be changed to a divisor of {reading.old}", "value", start)
@@ -140,61 +153,57 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     except Exception as error:  # code that the compiler would skip or refuse, or a use that no rule foresaw
         reading.objections.append(Objection("unknown", f"this code ({type(error).__name__})", reading.place))
     axes = {source.name for index in reading.indexes for source in index.sources if source.kind == "program"}
+    counting = tuple(cover.axes if cover else axes)
     loops = tuple(dict.fromkeys(loop.place for loop in reading.loops if loop.counter in reading.indexes))
     objection = _chief_objection(reading)
-    return Step(
-        name, objection, reading.doubts, None if objection else cover, tuple(cover.axes if cover else axes), loops
-    )
+    return TileChange(name, objection, reading.doubts, None if objection else cover, counting, loops)
 
 
 def _chief_objection(reading: Reading) -> Objection | None:
     chief = min(reading.objections, key=lambda one: _STRONGEST_FIRST.index(one.kind), default=None)
-    is_followed = bool(reading.indexes)
-    if (
-        chief
-        and not is_followed
-        and (extent := next((one for one in reading.objections if one.kind == "extent"), None))
-    ):
+    extent = next((one for one in reading.objections if one.kind == "extent"), None)
+    if extent and not reading.indexes:
         return Objection("extent", "must cover a whole row, since neither the grid nor a loop follows it", extent.place)
     # Only a range with a size of its own can be cut into other chunks. Otherwise the constant may be a model's width.
-    masks = (one.difference for one in reading.comparisons if not one.is_scalar)
-    is_bounded = any([atom.kind for atom in mask.atoms].count("position") == 1 for mask in masks)
+    is_bounded = any([atom.kind for atom in mask.atoms].count("position") == 1 for mask in reading.masks)
     return chief._replace(kind="meaning") if chief and chief.kind == "chunk" and not is_bounded else chief
 
 
 def _symbolic(reading: Reading, name: str, before: Any, after: Any) -> Any:
+    """Returns what the walker is given for an argument other than the tile, from its old and its new value."""
     if isinstance(before, _Runtime) and before.block_shape:
         pairs = zip(before.block_shape, after.block_shape, strict=True)
         block_shape = [
-            Value(TILE_SIZE) if pair == (reading.old, reading.new) else _symbolic(reading, name, *pair)
+            Symbol(TILE_SIZE) if pair == (reading.old, reading.new) else _symbolic(reading, name, *pair)
             for pair in pairs
         ]
-        base, *sizes = (Value(Poly.of(Atom("data"))) for _ in range(1 + 2 * len(block_shape)))
-        return Block(base, sizes[::2], sizes[1::2], [0] * len(block_shape), block_shape)
+        base, *sizes = (Symbol(opaque()) for _ in range(1 + 2 * len(block_shape)))
+        return BlockPointer(base, sizes[::2], sizes[1::2], [0] * len(block_shape), block_shape)
     if isinstance(before, _Runtime):
-        return Value(reading.named("argument", name) if name.isidentifier() else Poly.of(Atom("data")))
+        return Symbol(reading.named("argument", name) if name.isidentifier() else opaque())
     if isinstance(before, tuple):
         items = [_symbolic(reading, f"{name}.{n}", *pair) for n, pair in enumerate(zip(before, after, strict=True))]
-        return type(before)(*items) if hasattr(before, "_fields") else tuple(items)
+        return tuple_like(before, items)
     if describe_value(before) == describe_value(after):
         return before
     if isinstance(before, bool):  # such as EVEN_K: both of its branches must hold
         reading.doubt(f"{name} changes with the tile", reading.place._replace(label=name))
-        return Value(Poly.of(Atom("data", name)))
+        return Symbol(opaque(name))
     raise NotUnderstoodError(f"how {name} follows it")
 
 
 def facts_of(retiling: Retiling, original: Call) -> TileFacts:
-    """`original` is the call to the JIT function as the author wrote it."""
+    """Puts what the code says of a change into words. `original` is the author's call to the JIT function."""
     if not retiling.steps:
         return TileFacts("schedule_only")
 
-    def line(place: Place) -> str:
+    def line(place: SourceLine) -> str:
         is_own = place.file == original.layer.fn.__code__.co_filename
         return f"line {place.line}" + ("" if is_own else f" of {os.path.basename(place.file)}")
 
     objecting = [(step, step.objection) for step in retiling.steps if step.objection]
-    for step, objection in sorted(objecting, key=lambda pair: (pair[1].kind == "unknown", pair[1].kind == "value")):
+    if objecting:
+        step, objection = min(objecting, key=lambda pair: (pair[1].kind == "unknown", pair[1].kind == "value"))
         if objection.kind == "unknown":
             what = f"{objection.text} on {line(objection.place)}"
             reason = f"{step.name} is not shown to be a tile, since {what} is not understood"
@@ -209,13 +218,14 @@ def facts_of(retiling: Retiling, original: Call) -> TileFacts:
     except GridError as error:
         return TileFacts("unsuitable", str(error))
 
-    def role(step: Step) -> str:
-        loops = [f"the loop on {line(place)}" for place in step.loops[:2]]
-        cuts = " and ".join([*(["the grid"] if step.axes else []), *loops])
+    def role(step: TileChange) -> str:
+        parts = ["the grid"] if step.axes else []
+        parts += [f"the loop on {line(place)}" for place in step.loops[:2]]
+        cuts = " and ".join(parts)
         doubt = next((f", but {text} on {line(place)}" for place, text in step.doubts.items()), "")
         return f"{step.name} only cuts up {cuts}{doubt}" if cuts else f"{step.name} does not reach the result"
 
-    def has_twin(step: Step) -> bool:
+    def has_twin(step: TileChange) -> bool:
         others = (other for other in retiling.steps if other is not step)
         is_mixed = any(one.cover is None or one.cover.is_persistent for one in retiling.steps)
         return any(is_mixed or (step.axes and other.axes) or (step.loops and other.loops) for other in others)

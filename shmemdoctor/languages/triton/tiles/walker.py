@@ -11,26 +11,37 @@ from typing import Any
 
 from shmemdoctor.languages.triton.identity import belongs_to_triton, is_kernel
 from shmemdoctor.languages.triton.tiles import operations
-from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, Atom, Poly
+from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, Atom, Poly, opaque
 from shmemdoctor.languages.triton.tiles.loops import LoopReader, Variables, variable_of
-from shmemdoctor.languages.triton.tiles.operations import Block, Operations
-from shmemdoctor.languages.triton.tiles.reading import Loop, NotUnderstoodError, Place, Reading, Value
+from shmemdoctor.languages.triton.tiles.operations import BlockPointer, Builtins
+from shmemdoctor.languages.triton.tiles.reading import Loop, NotUnderstoodError, Reading, SourceLine, Symbol
 from shmemdoctor.source import syntax
 
 _DEEPEST_CALL, _MOST_UNROLLED = 16, 16
 _RETURNED = "<returned>"
-_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"}
-_OPERATORS |= {ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.LShift: "lshift", ast.RShift: "rshift"}
-_OPERATORS |= {ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.And: "and_", ast.Or: "or_"}
-_OPERATORS |= {
+# The names are those of the module `operator`.
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.Pow: "pow",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor",
+    ast.And: "and_",
+    ast.Or: "or_",
     ast.USub: "neg",
     ast.UAdd: "pos",
     ast.Invert: "invert",
     ast.Not: "not_",
     ast.Is: "is_",
     ast.IsNot: "is_not",
-}
-_COMPARISONS: dict[type, str] = {
     ast.Lt: "lt",
     ast.LtE: "le",
     ast.Gt: "gt",
@@ -38,13 +49,14 @@ _COMPARISONS: dict[type, str] = {
     ast.Eq: "eq",
     ast.NotEq: "ne",
 }
-_OPERATORS |= _COMPARISONS
 
 
 class Walker:
+    """Reads one call of one JIT function. A variable holds a `Symbol`, or whatever the compiler would know."""
+
     def __init__(self, reading: Reading, function: Any, depth: int = 0) -> None:
         self._reading, self._function, self._depth = reading, function, depth
-        self._operations, self._scope = Operations(reading), syntax.scope_of(function.fn)
+        self._operations, self._scope = Builtins(reading), syntax.scope_of(function.fn)
         self._variables: Variables = {}
 
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -71,8 +83,9 @@ class Walker:
         return self._variables
 
     def _branch(self, node: ast.If, rest: Sequence[ast.stmt]) -> Variables:
+        """Reads an `if` and the statements after it, which an arm that returns does not reach."""
         condition, before = self._value(node.test), self._variables
-        if not isinstance(condition, Value):
+        if not isinstance(condition, Symbol):
             return self._block([*(node.body if condition else node.orelse), *rest], before)
         condition = self._reading.computed("branch", condition)
         for partial in condition.poly.partials:
@@ -86,7 +99,7 @@ class Walker:
         both = {name: self._merged(condition, one[name], other[name]) for name in one if name in other}
         return self._block(rest, {**one, **other, **both})
 
-    def _merged(self, condition: Value, one: Any, other: Any) -> Any:
+    def _merged(self, condition: Symbol, one: Any, other: Any) -> Any:
         return operations.merged(self._reading, condition, one, other)
 
     def _statement(self, node: ast.stmt) -> None:
@@ -118,9 +131,7 @@ class Walker:
 
     def _loop(self, node: ast.For | ast.While) -> None:
         reading, counter = self._reading, Atom("counter")
-        bounds, is_static = (
-            self._bounds(node) if isinstance(node, ast.For) else ([0, Value(Poly.of(Atom("data"))), 1], False)
-        )
+        bounds, is_static = self._bounds(node) if isinstance(node, ast.For) else ([0, Symbol(opaque()), 1], False)
 
         def trip(at: Any, variables: Variables) -> Variables:
             self._variables = dict(variables)
@@ -140,17 +151,20 @@ class Walker:
         if step == ONE and (_is_choice(end, "min", start) or _is_choice(start, "max", end)):
             return  # it never runs
         loop, assigned = Loop(counter, start, end, step, place), syntax.local_names(ast.Module(node.body, []))
-        body = functools.partial(trip, Value(variable_of(loop)))
+        body = functools.partial(trip, Symbol(variable_of(loop)))
         assigned -= syntax.local_names(node.target) if isinstance(node, ast.For) else set()
         self._variables = LoopReader(reading, loop, self._variables, sorted(assigned), body).read()
 
     def _bounds(self, node: ast.For) -> tuple[list[Any], bool]:
+        """Returns the start, the end and the step of a loop, and whether the compiler unrolls it."""
         call = node.iter
         name = getattr(self._value(call.func), "__name__", "") if isinstance(call, ast.Call) else ""
         if not isinstance(call, ast.Call) or name not in ("range", "static_range"):
             raise NotUnderstoodError("a loop over something other than a range")
         given = [*map(self._value, call.args), *(self._value(one.value) for one in call.keywords if one.arg == "step")]
-        return [*([0] if len(given) == 1 else []), *given, 1][:3], name == "static_range"
+        if len(given) == 1:
+            given.insert(0, 0)
+        return [*given, 1][:3], name == "static_range"
 
     def _value(self, node: ast.expr | None) -> Any:
         if node is None or isinstance(node, ast.Constant):
@@ -168,7 +182,8 @@ class Walker:
         if isinstance(node, ast.BoolOp):
             return self._logic(node)
         if isinstance(node, ast.IfExp):
-            if isinstance(condition := self._value(node.test), Value):
+            condition = self._value(node.test)
+            if isinstance(condition, Symbol):
                 return self._merged(condition, self._value(node.body), self._value(node.orelse))
             return self._value(node.body if condition else node.orelse)
         if isinstance(node, ast.Attribute):
@@ -191,7 +206,7 @@ class Walker:
     def _logic(self, node: ast.BoolOp) -> Any:
         symbolic = []
         for value in map(self._value, node.values):
-            if isinstance(value, Value):
+            if isinstance(value, Symbol):
                 symbolic.append(value)
             elif bool(value) == isinstance(node.op, ast.Or):
                 return value
@@ -199,30 +214,26 @@ class Walker:
 
     def _apply(self, kind: ast.AST, *given: Any) -> Any:
         reading, name = self._reading, _OPERATORS[type(kind)]
-        if name.startswith("is_") or not any(isinstance(value, Value) for value in given):
+        if name.startswith("is_") or not any(isinstance(value, Symbol) for value in given):
             return getattr(operator, name)(*given)
         if name not in ("add", "sub", "mul", "floordiv", "neg", "pos") and all(map(_is_known, given)):
             return self._for_both_tiles(getattr(operator, name), given)
         left, right = reading.lift(given[0]), reading.lift(given[-1])
         if name in ("neg", "sub"):
-            name, right = ("add" if name == "sub" else "pos"), Value(-right.poly, right.axes)
+            right = Symbol(-right.poly, right.axes)
+        if name in ("neg", "pos"):
+            return right
         if name in ("floordiv", "mod"):
             return operations.divide(reading, name, left, right)
-        if name in _COMPARISONS.values():
+        if name in _COMPARISONS:
             return operations.compare(reading, name, left, right)
-        rules = {"add": operations.add, "mul": operations.multiply, "and_": operations.both}
-        return (
-            right
-            if name == "pos"
-            else rules[name](reading, left, right)
-            if name in rules
-            else reading.computed(name, *given)
-        )
+        rules = {"add": operations.add, "sub": operations.add, "mul": operations.multiply, "and_": operations.both}
+        return rules[name](reading, left, right) if name in rules else reading.computed(name, *given)
 
     def _for_both_tiles(self, function: Callable[..., Any], given: Sequence[Any]) -> Any:
         """A function of constexprs is a constant only if the old tile and the new give the same."""
         old, new = (
-            function(*(int(one.poly.at(tile).offset) if isinstance(one, Value) else one for one in given))
+            function(*(int(one.poly.at(tile).offset) if isinstance(one, Symbol) else one for one in given))
             for tile in (self._reading.old, self._reading.new)
         )
         if old == new:
@@ -230,30 +241,32 @@ class Walker:
         if isinstance(old, bool):
             self._reading.object_to("selects other code at this size", "value")
             return old
-        return Value(self._reading.named("group", None, Poly.of(TILE) * Poly.of(Atom("data"))))
+        return self._reading.tile_dependent()
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, Value) and name == "shape":
-            return tuple(Value(axis.size) if axis.size.atoms else int(axis.size.offset) for axis in owner.axes)
-        if isinstance(owner, Value) and name == "T":
+        if isinstance(owner, Symbol) and name == "shape":
+            return tuple(Symbol(axis.size) if axis.size.atoms else int(axis.size.offset) for axis in owner.axes)
+        if isinstance(owner, Symbol) and name == "T":
             return self._operations.trans(owner)
-        if not isinstance(owner, (Value, Block)) or name in getattr(owner, "_fields", ()):
+        if not isinstance(owner, (Symbol, BlockPointer)) or name in getattr(owner, "_fields", ()):
             is_cast = name == "to" and isinstance(owner, (int, float))
             return (lambda *_, **__: owner) if is_cast else unwrapped(getattr(owner, name))
         if method := self._operations.find(name):
             return functools.partial(method, owner)
         if name == "value":
             return owner
-        if name in ("dtype", "type") or (isinstance(owner, Value) and getattr(owner.poly.atom, "name", None) == "type"):
+        if name in ("dtype", "type") or (
+            isinstance(owner, Symbol) and getattr(owner.poly.atom, "name", None) == "type"
+        ):
             if name in ("shape", "numel"):
                 raise NotUnderstoodError("the shape of a type")
-            return Value(Poly.of(Atom("data", "type")))
+            return Symbol(opaque("type"))
         raise NotUnderstoodError(f"`.{name}`")
 
     def _call(self, callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         name, module = getattr(callee, "__name__", ""), str(getattr(callee, "__module__", ""))
         given = [*arguments, *keywords.values()]
-        if isinstance(callee, Value):  # a question about a type
+        if isinstance(callee, Symbol):  # a question about a type
             return callee
         if isinstance(callee, functools.partial) or module == __name__:
             return callee(*arguments, **keywords)
@@ -262,12 +275,12 @@ class Walker:
             return operation(*arguments, **keywords)
         if is_kernel(callee):
             return Walker(self._reading, callee, self._depth + 1).call(arguments, keywords)
-        if callee in (min, max) and any(isinstance(value, Value) for value in given):
+        if callee in (min, max) and any(isinstance(value, Symbol) for value in given):
             return functools.reduce(getattr(self._operations, f"{name}imum"), arguments)
         if callee in (len, tuple, list, isinstance, hasattr, print):
             return None if callee is print else callee(*arguments)
         if name == "pointer_type":
-            return Value(Poly.of(Atom("data", "type")))
+            return Symbol(opaque("type"))
         if all(map(_is_known, given)) and not getattr(callee, "__triton_builtin__", False):
             return self._for_both_tiles(functools.partial(callee, **keywords), arguments)
         raise NotUnderstoodError(f"`{name}`")
@@ -284,12 +297,12 @@ def _is_choice(bound: Poly, kind: str, option: Poly) -> bool:
 def _is_known(value: Any) -> bool:
     """Tells whether the compiler knows the value."""
     if isinstance(value, (tuple, list)):
-        return not any(isinstance(item, Value) for item in value)
-    return not isinstance(value, Value) or (not value.axes and value.poly.atoms == (TILE,))
+        return not any(isinstance(item, Symbol) for item in value)
+    return not isinstance(value, Symbol) or (not value.axes and value.poly.atoms == (TILE,))
 
 
 def _item(owner: Any, key: Any) -> Any:
-    if not isinstance(owner, Value):
+    if not isinstance(owner, Symbol):
         return unwrapped(owner[key])
     axes = iter(range(len(owner.axes)))
     order = [None if part is None else next(axes) for part in (key if isinstance(key, tuple) else (key,))]
@@ -297,9 +310,9 @@ def _item(owner: Any, key: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _place_of(function: Any, line: int) -> Place:
+def _place_of(function: Any, line: int) -> SourceLine:
     """A JIT function's source starts at its `def`, and its code at its first decorator."""
     code = function.__code__
     lines = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :], code.co_firstlineno)
     first = next((number for number, text in lines if re.match(r"\s*def ", text)), code.co_firstlineno)
-    return Place(code.co_filename, first + line - 1, f"{function.__name__}+{line - 1}")
+    return SourceLine(code.co_filename, first + line - 1, f"{function.__name__}+{line - 1}")
