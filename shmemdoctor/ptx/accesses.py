@@ -1,9 +1,6 @@
-"""The closed list of ways in which a kernel may use shared memory, and the bytes that each use can touch.
+"""Lists the ways in which a kernel uses shared memory, and the bytes that each use can touch.
 
-The bytes that `wgmma` and `tcgen05` read through a matrix descriptor.
-
-A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a leading offset at bit 16 and a stride at bit
-32. The layouts are those of "Canonical Layouts" in the PTX ISA.
+The list of ways is closed: a kernel with any other is refused.
 """
 
 import re
@@ -11,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from shmemdoctor.ptx.bounds import Flow, results
+from shmemdoctor.ptx.bounds import RegisterFlow, results
 from shmemdoctor.ptx.syntax import NAME, Function, Instruction, Module, UnswappableError, integer
 
 UNIT = 16
@@ -22,63 +19,6 @@ _DENSE_TCGEN05 = re.compile(r"tcgen05\.mma\.cta_group::1\.kind::(f16|tf32|i8|f8f
 _ABSOLUTE_LEADING = 1 << 52  # the leading offset is a second address, which is not translated
 _WIDE_ATOMS = 1 << 61  # a swizzle that only tcgen05 has
 _SWIZZLE_BYTES = (16, 128, 64, 32)
-
-
-def descriptor_spans(instruction: Instruction, flow: Flow) -> dict[int, range]:
-    """The position of each descriptor among an instruction's operands, with the bytes that its matrix can cover."""
-    operands = instruction.operands
-    # Both instructions have the operands d, a and b. Matrix a may be in registers or tensor memory instead.
-    positions = [at for at in (1, 2) if at < len(operands) and operands[at][0] not in "{["]
-    return {at: _span(instruction, at, flow) for at in positions}
-
-
-def check_reach(descriptor: str, at: Instruction, flow: Flow, pointers: set[str]) -> None:
-    """Refuse a descriptor that may be made from an address too large for it, since its top bits are then lost."""
-    for step in flow.history(descriptor, at):
-        if step.family not in ("mov", "add", "or", "selp"):
-            addresses = pointers.intersection(NAME.findall(step.arguments.partition(",")[2]))
-            if any(flow.value(address, step, 32).bounds(signed=False)[1] >= REACH for address in addresses):
-                raise UnswappableError(f"its buffers for {at.family} lie beyond the reach of that instruction")
-
-
-def _span(instruction: Instruction, position: int, flow: Flow) -> range:
-    """The bytes that the matrix of one descriptor can cover."""
-    low, high = flow.value(instruction.operands[position], instruction, 64).bounds(signed=False)
-    if low >> 16 != high >> 16 or (high & 0xFFFF) * UNIT >= REACH or low & _ABSOLUTE_LEADING:
-        return range(ENDLESS)
-    first, last = (low & 0xFFFF) * UNIT, (high & 0xFFFF) * UNIT
-    shape = _shape(instruction, position, flow)
-    return range(first, last + _extent(low, *shape) if shape and not low & _WIDE_ATOMS else ENDLESS)
-
-
-def _shape(instruction: Instruction, position: int, flow: Flow) -> tuple[int, bool] | None:
-    """The rows of a dense matrix and whether it is transposed. None leaves only the start of a matrix known."""
-    operands = instruction.operands
-    if found := _DENSE_WGMMA.match(instruction.opcode):
-        # Only elements of 16 bits can be transposed. The last two operands say so, for a and then for b.
-        transposed = found[2] == "16" and integer(operands[position - 3]) != 0
-        return 64 if position == 1 else int(found[1]), transposed
-    found = _DENSE_TCGEN05.fullmatch(instruction.opcode)
-    if found and (settings := flow.value(operands[3], instruction, 32).exact) is not None:
-        rows = (settings >> 24 & 0x1F) * 16 if position == 1 else (settings >> 17 & 0x3F) * 8
-        transposed = bool(settings >> (15 if position == 1 else 16) & 1)
-        if found[1] == "f16" or not transposed:
-            return rows, transposed
-    return None
-
-
-def _extent(descriptor: int, rows: int, transposed: bool) -> int:
-    """The distance from the address of a matrix to its end, apart from the swizzle within 128 bytes."""
-    leading = (descriptor >> 16 & 0x3FFF) * UNIT
-    stride = (descriptor >> 32 & 0x3FFF) * UNIT
-    line = _SWIZZLE_BYTES[descriptor >> 62]
-    if line == UNIT:  # no swizzle: cores of 128 bytes, two along K
-        return (rows // 8 - 1) * stride + leading + 128
-    if transposed:  # 16 lines along K in two groups, each with as many rows as fit
-        return (2 * rows - 1) // line * leading + stride + 7 * line + min(line, 2 * rows)
-    return (rows // 8 - 1) * stride + 7 * line + 32  # a line for each row, of which K takes 32 bytes
-
-
 _ARRAY = re.compile(r"\.extern\s+\.shared\s+(?:\.align\s+\d+\s+)?\.b8\s+([\w$]+)\s*\[\s*\]\s*;")
 _ADDRESS = re.compile(r"\[([\w$%]+)(?:\+?([-+]\w+))?\]")
 _CLUSTER = re.compile(r"^(mapa|getctarank|barrier\.cluster|clusterlaunchcontrol)|multicast|cta_group::2")
@@ -101,11 +41,7 @@ _PINNED: list[tuple[str, str, list[int | None]]] = [
     (r"tensormap\.replace\..*shared", "tensor maps", [128]),
     (r"tensormap\.cp_fenceproxy\.global\.shared", "tensor maps", [None, 128]),
     (r"cp\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.shared::\w+\.global", "bulk copies", [ENDLESS, None, 8]),
-    (
-        r"cp(\.reduce)?\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.global\.shared",
-        "bulk copies",
-        [None, ENDLESS],
-    ),
+    (r"cp(\.reduce)?\.async\.bulk(\.tensor\.\dd)?(\.[\w:]+)?\.global\.shared", "bulk copies", [None, ENDLESS]),
     # In global memory, these would flush subnormal numbers to zero.
     (r"(atom|red)(\.\w+)*\.shared(::cta)?(\.\w+)*\.f32", "atomic sums", [4]),
 ]
@@ -144,7 +80,7 @@ def shared_array(module: Module) -> str:
     return name
 
 
-def find_accesses(kernel: Function, base: str, flow: Flow, shared: int) -> list[Access]:
+def find_accesses(kernel: Function, base: str, flow: RegisterFlow, shared: int) -> list[Access]:
     """Every access of a kernel to shared memory, in order."""
     opcodes = dict.fromkeys(instruction.opcode for instruction in kernel.instructions)
     if any(_CLUSTER.search(opcode) for opcode in opcodes):
@@ -157,7 +93,7 @@ def find_accesses(kernel: Function, base: str, flow: Flow, shared: int) -> list[
     pointers = _follow_base(kernel, base, users)
     for access in accesses:
         if access.is_descriptor and shared > REACH:
-            check_reach(access.register, access.instruction, flow, pointers)
+            _check_reach(access.register, access.instruction, flow, pointers)
     return accesses
 
 
@@ -188,11 +124,11 @@ def _ends_launch(instruction: Instruction, following: Instruction) -> bool:
     return instruction.opcode == "trap" or (instruction.family == "call" and "__assertfail" in instruction.operands)
 
 
-def _accesses_of(instruction: Instruction, base: str, flow: Flow) -> list[Access]:
+def _accesses_of(instruction: Instruction, base: str, flow: RegisterFlow) -> list[Access]:
     """The accesses of an instruction that uses shared memory."""
     opcode, operands = instruction.opcode, instruction.operands
     if _MATRICES.match(opcode):
-        spans = descriptor_spans(instruction, flow)
+        spans = _descriptor_spans(instruction, flow)
         return [Access(instruction, at, operands[at], 0, span, instruction.family, True) for at, span in spans.items()]
     addresses = [at for at, operand in enumerate(operands) if operand.startswith("[")]
     for pattern, reason, sizes in _PINNED:
@@ -204,7 +140,7 @@ def _accesses_of(instruction: Instruction, base: str, flow: Flow) -> list[Access
     raise UnswappableError(f"it uses shared memory through {opcode}, which cannot be followed")
 
 
-def _access(instruction: Instruction, operand: int, base: str, flow: Flow, size: int, pinned_by: str) -> Access:
+def _access(instruction: Instruction, operand: int, base: str, flow: RegisterFlow, size: int, pinned_by: str) -> Access:
     """The access of an operand such as `[%r1+4]`."""
     found = _ADDRESS.fullmatch(instruction.operands[operand])
     offset = integer((found[2] or "0").removeprefix("+")) if found else None
@@ -240,3 +176,63 @@ def _escapes(pointer: str, reader: Instruction, users: set[str]) -> bool:
     if reader.family == "ld" and pointer in results(reader) and NAME.findall(reader.arguments).count(pointer) == 1:
         return False  # it is only overwritten
     return reader.opcode not in users and not reader.opcode.startswith(("setp.", "st.param.", "st.local."))
+
+
+def _descriptor_spans(instruction: Instruction, flow: RegisterFlow) -> dict[int, range]:
+    """The position of each descriptor among an instruction's operands, with the bytes that its matrix can cover.
+
+    A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a leading offset at bit 16 and a stride
+    at bit 32. The layouts are those of "Canonical Layouts" in the PTX ISA.
+    """
+    operands = instruction.operands
+    # Both instructions have the operands d, a and b. Matrix a may be in registers or tensor memory instead.
+    positions = [at for at in (1, 2) if at < len(operands) and operands[at][0] not in "{["]
+    return {at: _span(instruction, at, flow) for at in positions}
+
+
+def _check_reach(descriptor: str, at: Instruction, flow: RegisterFlow, pointers: set[str]) -> None:
+    """Refuse a descriptor that may be made from an address too large for it, since its top bits are then lost."""
+    for step in flow.history(descriptor, at):
+        if step.family not in ("mov", "add", "or", "selp"):
+            addresses = pointers.intersection(NAME.findall(step.arguments.partition(",")[2]))
+            if any(flow.value(address, step, 32).bounds(signed=False)[1] >= REACH for address in addresses):
+                raise UnswappableError(f"its buffers for {at.family} lie beyond the reach of that instruction")
+
+
+def _span(instruction: Instruction, position: int, flow: RegisterFlow) -> range:
+    """The bytes that the matrix of one descriptor can cover."""
+    low, high = flow.value(instruction.operands[position], instruction, 64).bounds(signed=False)
+    if low >> 16 != high >> 16 or (high & 0xFFFF) * UNIT >= REACH or low & _ABSOLUTE_LEADING:
+        return range(ENDLESS)
+    first, last = (low & 0xFFFF) * UNIT, (high & 0xFFFF) * UNIT
+    shape = _shape(instruction, position, flow)
+    return range(first, last + _extent(low, *shape) if shape and not low & _WIDE_ATOMS else ENDLESS)
+
+
+def _shape(instruction: Instruction, position: int, flow: RegisterFlow) -> tuple[int, bool] | None:
+    """The rows of a dense matrix and whether it is transposed. None leaves only the start of a matrix known."""
+    operands = instruction.operands
+    if found := _DENSE_WGMMA.match(instruction.opcode):
+        # Only elements of 16 bits can be transposed. The last two operands say so, for a and then for b.
+        transposed = found[2] == "16" and integer(operands[position - 3]) != 0
+        return 64 if position == 1 else int(found[1]), transposed
+    found = _DENSE_TCGEN05.fullmatch(instruction.opcode)
+    settings = flow.value(operands[3], instruction, 32).exact if found else None
+    if found and settings is not None:
+        rows = (settings >> 24 & 0x1F) * 16 if position == 1 else (settings >> 17 & 0x3F) * 8
+        transposed = bool(settings >> (15 if position == 1 else 16) & 1)
+        if found[1] == "f16" or not transposed:
+            return rows, transposed
+    return None
+
+
+def _extent(descriptor: int, rows: int, transposed: bool) -> int:
+    """The distance from the address of a matrix to its end, apart from the swizzle within 128 bytes."""
+    leading = (descriptor >> 16 & 0x3FFF) * UNIT
+    stride = (descriptor >> 32 & 0x3FFF) * UNIT
+    line = _SWIZZLE_BYTES[descriptor >> 62]
+    if line == UNIT:  # no swizzle: cores of 128 bytes, two along K
+        return (rows // 8 - 1) * stride + leading + 128
+    if transposed:  # 16 lines along K in two groups, each with as many rows as fit
+        return (2 * rows - 1) // line * leading + stride + 7 * line + min(line, 2 * rows)
+    return (rows // 8 - 1) * stride + 7 * line + 32  # a line for each row, of which K takes 32 bytes

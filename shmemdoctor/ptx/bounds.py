@@ -1,6 +1,7 @@
-"""What is known of an integer: an interval and some of its bits. Each operation covers every concrete result.
+"""Bounds the value of any operand of a kernel, over all its threads and all turns of its loops.
 
-Bound the value of any operand of a kernel, over all its threads and all turns of its loops.
+A `Value` is what is known of an integer: an interval and some of its bits. Each operation on values covers every
+concrete result. So `%tid.x` of 128 threads lies in 0..127, and after `shl.b32` by 4 in 0..2032 with four clear bits.
 
 A register holds what the last unguarded definition in the same block gave it, or else what any of its definitions can
 give. Only the definitions that a question depends on are evaluated, again and again until nothing changes.
@@ -15,6 +16,18 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from shmemdoctor.ptx.syntax import NAME, Function, Instruction, integer
+
+# An instruction stands for its result, and a register's name for the results of all its definitions.
+Source = Instruction | str
+
+_ARITHMETIC = re.compile(
+    r"(mov|add|sub|neg|not|and|or|xor|shl|shr|bfe|selp|(?:mul|mad)\.(?:lo|wide)|shfl\.sync\.idx|cvt\.[su]\d+)"
+    r"\.([bsu])(8|16|32|64)"
+)
+_COMPARISON = re.compile(r"setp\.(lt|le|gt|ge|eq|ne)\.([bsu])(16|32|64)")
+_OPPOSITE = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
+# A value that has grown this often is given up. The index of a pipeline's buffer grows once for each stage.
+_PATIENCE = 24
 
 
 class Value(NamedTuple):
@@ -169,19 +182,8 @@ def restrict(a: Value, comparison: str, b: Value, signed: bool) -> Value | None:
     return narrowed if narrowed.low <= narrowed.high and not narrowed.ones & ~narrowed.maybe else None
 
 
-# An instruction stands for its result, and a register's name for the results of all its definitions.
-Source = Instruction | str
-
-_ARITHMETIC = re.compile(
-    r"(mov|add|sub|neg|not|and|or|xor|shl|shr|bfe|selp|(?:mul|mad)\.(?:lo|wide)|shfl\.sync\.idx|cvt\.[su]\d+)"
-    r"\.([bsu])(8|16|32|64)"
-)
-_COMPARISON = re.compile(r"setp\.(lt|le|gt|ge|eq|ne)\.([bsu])(16|32|64)")
-_OPPOSITE = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
 _UNARY: dict[str, Callable[[Value], Value]] = {"neg": negate, "not": invert}
 _BINARY = {"add": add, "sub": subtract, "and": both, "or": either, "xor": differing}
-# A value that has grown this often is given up. The index of a pipeline's buffer grows once for each stage.
-_PATIENCE = 24
 _UNKNOWN = unknown(64)
 
 
@@ -198,7 +200,7 @@ def results(instruction: Instruction) -> list[str]:
     return NAME.findall(first.partition(end)[0])
 
 
-class Flow:
+class RegisterFlow:
     """The values of a kernel's registers, where the array `base` has the address 0."""
 
     def __init__(self, kernel: Function, base: str) -> None:
@@ -250,9 +252,11 @@ class Flow:
         if not _ARITHMETIC.fullmatch(source.opcode):
             return []
         reads = [(name, source) for operand in source.operands[1:] for name in NAME.findall(operand)]
-        if source.family == "selp" and (test := self._test(source)):
+        test = self._test(source) if source.family == "selp" else None
+        if test:
             reads += [(operand, test) for operand in test.operands[1:]]
-        return [found for operand, at in reads if (found := self._source(operand, at))]
+        sources = (self._source(operand, at) for operand, at in reads)
+        return [found for found in sources if found]
 
     def _readers(self, goal: Source, skip: dict[Source, Value | None]) -> dict[Source, list[Source]]:
         """Every source that `goal` depends on, with the sources that read it."""
@@ -290,9 +294,10 @@ class Flow:
 
     def _read(self, operand: str, at: Instruction, width: int) -> Value:
         """The value that an operand has so far."""
-        if (source := self._source(operand, at)) is not None:
+        source, number = self._source(operand, at), integer(operand)
+        if source is not None:
             value = self._known[source]
-        elif (number := integer(operand)) is not None:
+        elif number is not None:
             value = constant(width, number)
         else:
             value = self._fixed.get(operand, _UNKNOWN)

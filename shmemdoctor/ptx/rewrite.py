@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 
 from shmemdoctor.ptx.accesses import find_accesses, shared_array
-from shmemdoctor.ptx.bounds import Flow
+from shmemdoctor.ptx.bounds import RegisterFlow
 from shmemdoctor.ptx.syntax import Function, Instruction, UnswappableError, parse
 from shmemdoctor.ptx.translation import (
     GIVE_BACK,
     MAILBOX_BYTES,
     ROW_BYTES,
-    Slots,
+    SwapSpace,
     Translator,
     needs_staging,
     resident_blocks,
@@ -43,7 +43,7 @@ def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: i
     module = parse(ptx)
     kernel = module.kernel
     base = shared_array(module)
-    flow = Flow(kernel, base)
+    flow = RegisterFlow(kernel, base)
     accesses = find_accesses(kernel, base, flow, shared)
 
     staging = kernel.threads * ROW_BYTES if any(needs_staging(access.instruction) for access in accesses) else 0
@@ -52,7 +52,7 @@ def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: i
         raise UnswappableError(f"even a swapped kernel needs {staging + MAILBOX_BYTES} bytes of shared memory")
     window = choose_window(accesses, kernel.loops, shared, room)
     kept = round_up(max(window.kept(shared), MAILBOX_BYTES), ROW_BYTES)
-    slots = Slots(max(1, multiprocessors), resident_blocks(kernel.threads, kept + staging, capacity), window.size)
+    slots = SwapSpace(max(1, multiprocessors), resident_blocks(kernel.threads, kept + staging, capacity), window.size)
 
     translator = Translator(kernel, flow, window)
     edits = _body_edits(kernel, base, translator.translate(accesses))

@@ -118,7 +118,8 @@ def parse(ptx: str) -> Module:
             function.instructions.append(instruction)
             if instruction.opcode.startswith(("bra", "brx")):
                 block += 1
-                if (target := instruction.arguments.strip()) in labels:
+                target = instruction.arguments.strip()
+                if target in labels:
                     function.loops.append(range(labels[target], position))
         elif kind == "label":
             labels[found[kind]] = start

@@ -1,11 +1,4 @@
-"""Write the instructions that stand in for each access to shared memory.
-
-The swap space: an array in the module, of which each running block holds one slot.
-
-A slot's lock counts the threads that may still use it. One thread takes a free slot for its whole block, and every
-thread gives up its own share as it ends, so early returns need no barrier. The locks are all zero again after a launch.
-The multiprocessor's number is only where the search begins, since a block can move when it is preempted.
-"""
+"""Writes the instructions that stand in for each access to shared memory, and those that lend a block its slot."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from shmemdoctor.ptx.accesses import UNIT, Access
-from shmemdoctor.ptx.bounds import Flow
+from shmemdoctor.ptx.bounds import RegisterFlow
 from shmemdoctor.ptx.syntax import Function, Instruction
-from shmemdoctor.ptx.window import Place, Window
+from shmemdoctor.ptx.window import Side, Window
 
 ROW_BYTES = 16  # of every matrix that ldmatrix and stmatrix know
 _SHUFFLED = re.compile(r"\.m8n8\..*\.b16")
@@ -23,6 +16,14 @@ _SHARED = re.compile(r"\.shared(::cta)?")
 _CACHE_HINT = ".L2::cache_hint"
 _WARP_BARRIER = "bar.warp.sync -1;"
 _WORDS = ["%swap_w0", "%swap_w1", "%swap_w2", "%swap_w3"]
+_LOCK_BYTES = 128  # a cache line for each
+# No multiprocessor from sm_70 on holds more.
+_MOST_BLOCKS = 32
+_MOST_THREADS = 2048
+
+# Releasing here and acquiring in `SwapSpace.take` orders one block's accesses before the next one's, wherever it runs.
+GIVE_BACK = "red.release.gpu.global.add.s32 [%swap_lock], -1;"
+MAILBOX_BYTES = 16  # the shared memory through which a block's threads learn their slot
 
 
 def needs_staging(instruction: Instruction) -> bool:
@@ -37,7 +38,7 @@ def _is_matrix(instruction: Instruction) -> bool:
 class Translator:
     """The stand-ins of one kernel for one window."""
 
-    def __init__(self, kernel: Function, flow: Flow, window: Window) -> None:
+    def __init__(self, kernel: Function, flow: RegisterFlow, window: Window) -> None:
         self._kernel = kernel
         self._flow = flow
         self._window = window
@@ -66,7 +67,7 @@ class Translator:
         moved = []
         for instruction, group in groupby(accesses, lambda access: access.instruction):
             own = list(group)
-            if self._window.place(own[0].span) in (Place.BELOW, Place.ABOVE):
+            if self._window.place(own[0].span) in (Side.BELOW, Side.ABOVE):
                 code[instruction] = list(self._real(instruction, own))
             else:
                 code[instruction] = list(self._moved(own[0]))
@@ -88,7 +89,7 @@ class Translator:
         """The same instruction, for accesses that stay in shared memory."""
         operands = instruction.operands
         for at, access in enumerate(accesses):
-            shift = self._window.size if self._window.place(access.span) is Place.ABOVE else 0
+            shift = self._window.size if self._window.place(access.span) is Side.ABOVE else 0
             if access.is_descriptor:
                 yield f"add.s64 %swap_d{at}, {access.register}, %swap_origin;"
                 yield f"sub.s64 %swap_d{at}, %swap_d{at}, {shift // UNIT};"
@@ -130,7 +131,7 @@ class Translator:
 
     def _locate(self, access: Access, register: str) -> tuple[list[str], str, str]:
         """Code that translates the address in `register`, with the state space and the operand to use after it."""
-        if self._window.place(access.span) is Place.INSIDE:
+        if self._window.place(access.span) is Side.INSIDE:
             code = [f"cvt.s64.s32 %swap_global, {register};", "add.s64 %swap_global, %swap_global, %swap_slot;"]
             return code, ".global", f"[%swap_global+{access.offset - self._window.start}]"
         code = [
@@ -146,7 +147,7 @@ class Translator:
 
     def _unless_real(self, access: Access, stand_in: Callable[[Access], Iterator[str]]) -> Iterator[str]:
         """A slow stand-in, which is skipped at run time if the real instruction will do."""
-        if self._window.place(access.span) is Place.INSIDE:
+        if self._window.place(access.span) is Side.INSIDE:
             yield from stand_in(access)
             return
         instruction = access.instruction
@@ -181,7 +182,7 @@ class Translator:
         """Matrices of any shape. The real instruction works on copies of the rows."""
         instruction = access.instruction
         modifiers = instruction.opcode.split(".")
-        matrices = 4 if "x4" in modifiers else 2 if "x2" in modifiers else 1
+        matrices = next((count for count in (4, 2) if f"x{count}" in modifiers), 1)
         rows = matrices * (16 if "m16n16" in modifiers else 8)
         real = instruction.written(_with_address(access, "[%swap_staging]"))
         row = _vector(_WORDS)
@@ -254,24 +255,19 @@ def _with_address(access: Access, address: str) -> list[str]:
     return operands
 
 
-_LOCK_BYTES = 128  # a cache line for each
-# No multiprocessor from sm_70 on holds more.
-_MOST_BLOCKS = 32
-_MOST_THREADS = 2048
-
-# Releasing here and acquiring in `Slots.take` orders one block's accesses before the next one's, on any multiprocessor.
-GIVE_BACK = "red.release.gpu.global.add.s32 [%swap_lock], -1;"
-MAILBOX_BYTES = 16  # the shared memory through which a block's threads learn their slot
-
-
 def resident_blocks(threads: int, shared: int, capacity: int) -> int:
     """An upper bound on the blocks that one multiprocessor runs at a time."""
     return max(1, min(_MOST_BLOCKS, _MOST_THREADS // threads, capacity // shared))
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The layout of the swap space."""
+class SwapSpace:
+    """An array in the module, of which each running block holds one slot.
+
+    A slot's lock counts the threads that may still use it. One thread takes a free slot for its whole block, and every
+    thread gives up its own share as it ends, so early returns need no barrier. The locks are all zero again after a
+    launch. The multiprocessor's number is only where the search begins, since a block can move when it is preempted.
+    """
 
     multiprocessors: int
     blocks_each: int

@@ -11,7 +11,7 @@ GRAIN = 1024  # swizzled buffers need this alignment, and keep it when they shif
 _LOOP_WEIGHT = 16
 
 
-class Place(Enum):
+class Side(Enum):
     """Where an access falls, in every thread and at all times."""
 
     BELOW = auto()
@@ -20,7 +20,7 @@ class Place(Enum):
     UNKNOWN = auto()
 
 
-_COST = {Place.BELOW: 0, Place.ABOVE: 0, Place.INSIDE: 2, Place.UNKNOWN: 3}
+_COST = {Side.BELOW: 0, Side.ABOVE: 0, Side.INSIDE: 2, Side.UNKNOWN: 3}
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,15 @@ class Window:
     start: int
     size: int
 
-    def place(self, span: range) -> Place:
+    def place(self, span: range) -> Side:
         """Where the bytes of a span fall."""
         if span.stop <= self.start:
-            return Place.BELOW
+            return Side.BELOW
         if span.start >= self.start + self.size:
-            return Place.ABOVE
+            return Side.ABOVE
         if self.start <= span.start and span.stop <= self.start + self.size:
-            return Place.INSIDE
-        return Place.UNKNOWN
+            return Side.INSIDE
+        return Side.UNKNOWN
 
     def kept(self, shared: int) -> int:
         """How many of `shared` bytes stay in shared memory."""

@@ -12,7 +12,7 @@ from ptx.programs import THREADS, RandomProgram, module
 
 from shmemdoctor.ptx import bounds, rewrite, swap
 from shmemdoctor.ptx.accesses import ENDLESS, _extent, find_accesses
-from shmemdoctor.ptx.bounds import Flow
+from shmemdoctor.ptx.bounds import RegisterFlow
 from shmemdoctor.ptx.syntax import parse
 
 WIDTHS = {"%rs": 16, "%r": 32, "%rd": 64}
@@ -26,14 +26,14 @@ def covers(value, number):
 
 def accesses_of(ptx, shared=16384):
     kernel = parse(ptx).kernel
-    return kernel, find_accesses(kernel, "global_smem", Flow(kernel, "global_smem"), shared)
+    return kernel, find_accesses(kernel, "global_smem", RegisterFlow(kernel, "global_smem"), shared)
 
 
 def misjudged_operands(ptx, threads):
     """The registers whose value, when some thread reads them, is not among those that the analysis allows."""
     kernel, program = parse(ptx).kernel, read_program(ptx)
     assert [one.opcode for one in kernel.instructions] == [".".join(step.opcode) for step in program[0]]
-    analysis = Flow(kernel, "global_smem")
+    analysis = RegisterFlow(kernel, "global_smem")
     claims = [
         [
             (operand, analysis.value(operand, instruction, WIDTHS[operand.rstrip("0123456789")]))

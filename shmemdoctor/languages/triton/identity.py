@@ -7,7 +7,6 @@ attributes of modules, and what a plain Python helper does.
 import ast
 import enum
 import functools
-import hashlib
 import inspect
 import sys
 from collections.abc import Iterable, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 
 from shmemdoctor.model import Scalar
 from shmemdoctor.source import syntax
+from shmemdoctor.system.digests import digest
 
 _PURE_MODULES = {"builtins", "math", "operator", "enum", "typing"}
 _PURE_MODULES |= {"collections", "dataclasses", "functools", "itertools"}
@@ -25,9 +25,9 @@ _MAX_DEPTH = 40
 @dataclass(frozen=True)
 class Identity:
     digest: str
-    """The digest is the same wherever the source lies."""
+    """The same wherever the source lies."""
     positions: str
-    """These are the files and lines, which results quote."""
+    """The files and lines, which results quote."""
     volatile: bool
     """Says whether the kernel consults something, such as the environment, that the digest cannot hold."""
 
@@ -47,31 +47,34 @@ def belongs_to_triton(value: object) -> bool:
 
 
 def identity_of(function: Any, constants: Iterable[Any] = ()) -> Identity:
-    walker = _Walker()
-    text = walker.describe(function)
-    walker.describe(list(constants))
-    return Identity(hashlib.sha256(text.encode(errors="replace")).hexdigest(), str(walker.positions), walker.volatile)
+    describer = _Describer()
+    text = describer.describe(function)
+    describer.describe(list(constants))
+    return Identity(digest(text), str(describer.positions), describer.volatile)
 
 
 def specialization_of(request: Any) -> str:
     """Returns a digest of what a kernel is compiled with, the same on any machine."""
     options = {name: value for name, value in request.options.items() if name not in ("extern_libs", "arch")}
     text = f"{request.argument_types} {describe_value(request.constants)} {describe_value(sorted(options.items()))}"
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    return digest(text)
 
 
 def describe_value(value: Any) -> str:
     """Works like repr, but goes by content and is the same in every process."""
-    return _Walker().describe(value)
+    return _Describer().describe(value)
 
 
 def plain(value: Any) -> Scalar:
+    """Returns a value that JSON can hold: the value itself, or else its name."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and abs(value) < float("inf")):
         return value  # type: ignore[no-any-return]
     return str(getattr(value, "__name__", value))[:80]
 
 
-class _Walker:
+class _Describer:
+    """Writes values out as text. Users' files hold digests of that text, so it must never change."""
+
     def __init__(self) -> None:
         self.positions: list[tuple[str, int]] = []
         self.volatile = False
@@ -107,8 +110,8 @@ class _Walker:
             return value.__name__
         if inspect.isroutine(value) or inspect.isclass(value) or is_jit(value):
             return self._describe_code(value)
-        if belongs_to_triton(value) and " at 0x" not in (text := repr(value)):
-            return text
+        if belongs_to_triton(value) and " at 0x" not in repr(value):
+            return repr(value)
         if not hasattr(value, "__dict__") or str(type(value).__module__).startswith(("torch", "os")):
             self.volatile = True
             return kind
@@ -138,7 +141,7 @@ class _Walker:
         self.positions.append((function.__code__.co_filename, function.__code__.co_firstlineno))
         parts = [source, self.describe(function.__defaults__), str(getattr(value, "noinline", None))]
         parts += [self._describe_reference(names, scope) for names in references]
-        return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()
+        return digest("\n".join(parts))
 
     def _describe_reference(self, names: tuple[str, ...], scope: Mapping[str, Any]) -> str:
         # Follow modules to the attribute that is used; any other object counts with all that it holds.
@@ -149,6 +152,7 @@ class _Walker:
         return "" if value is syntax.UNRESOLVED else self.describe(value)
 
     def _visit_once(self, value: Any) -> str | None:
+        """Returns None at the first visit of an object, and its number at any later one."""
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
         self._seen[id(value)] = len(self._seen), value
@@ -157,6 +161,7 @@ class _Walker:
 
 @functools.lru_cache(maxsize=1024)
 def _references(source: str) -> list[tuple[str, ...]]:
+    """Returns the dotted names that a function may look up outside itself."""
     tree = syntax.parse(source)
     if isinstance(tree, ast.FunctionDef):
         tree = ast.Module([ast.Expr(ast.Lambda(tree.args, ast.Constant(None))), *tree.body], [])  # no decorators

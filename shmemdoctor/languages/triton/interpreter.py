@@ -1,12 +1,10 @@
-"""Runs a launch on Triton's CPU interpreter, in place. Use a disposable process, as nothing here is undone.
+"""Runs a launch on Triton's CPU interpreter, and so compares a candidate with its base config on a sample of programs.
 
-Compares a candidate with its base config on a sample of programs. This runs in a disposable process.
-
-The work is counted and not timed, so the answer does not depend on the grid's size or on how busy the machine is.
+Use a disposable process, as nothing here is undone. A comparison's work is counted and not timed, so its answer does
+not depend on the grid's size or on how busy the machine is.
 """
 
 import functools
-import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,22 +19,32 @@ from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, g
 from shmemdoctor.languages.triton.tiles.grids import Grid
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
 from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
 from shmemdoctor.tensors.comparison import Verdict, compare, differ_at_all
 from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError
 
+# A load or a store counts as one step, and as one more for each so many elements.
+_STEPS, _ELEMENTS_PER_STEP = 12_000, 4096
+_STEPS_IF_PURE = 3_000  # the code has decided, and the test is only a second opinion
+_SMALL_GRID, _HASHED_BYTES = 64, 1 << 16
+_INSTEAD_OF_ZERO = 0.25
+_SECOND_TRIES: dict[str, Data] = {"empty": "positive", "unclear": "positive", "integers": "jittered"}
+
 
 def interpret(
-    call: Call, storages: Sequence[Any], seconds: float, programs: Sequence[Any] | None = None, observer: Any = None
+    call: Call,
+    storages: Sequence[Any],
+    seconds: float,
+    programs: Sequence[Grid] | None = None,
+    observer: "_Run | None" = None,
 ) -> None:
-    """`call` is to the JIT function, which may touch only `storages`. An `observer` is told of each access."""
+    """Runs a call to a JIT function in place. It may touch only `storages`. An `observer` is told of each access."""
     try:
         from shmemdoctor.languages.triton import interpreter_patches
     except (ImportError, AttributeError) as error:
         raise InterpreterError("this Triton has no CPU interpreter") from error
-    from shmemdoctor.languages.triton.interpreter_patches import guards
-
     if not interpreter_patches.works():
         raise InterpreterError(f"this Triton's CPU interpreter does not work with NumPy {np.__version__}")
     if getattr(call.layer, "is_gluon", bool)():
@@ -44,8 +52,8 @@ def interpret(
     try:
         with on_plain_cpu(), np.errstate(all="ignore"):
             grid = grid_of(call)
-            guards().watch(storages, math.prod(grid) if programs is None else len(programs), seconds, observer)
-            interpreter_patches.run(call.layer, bound_arguments(call), grid, programs)
+            watch = interpreter_patches.Watch(grid, programs, storages, seconds, observer)
+            interpreter_patches.run(call.layer, bound_arguments(call), watch)
     except Exception as error:
         cause: BaseException = error
         while not isinstance(cause, InterpreterError) and cause.__cause__:
@@ -54,14 +62,6 @@ def interpret(
             raise cause from None
         summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:160]
         raise InterpreterError(f"the CPU interpreter stopped with {summary}") from error
-
-
-# A load or a store counts as one step, and as one more for each so many elements.
-_STEPS, _ELEMENTS_PER_STEP = 12_000, 4096
-_STEPS_IF_PURE = 3_000  # the code has decided, and the test is only a second opinion
-_SMALL_GRID, _HASHED_BYTES = 64, 1 << 16
-_INSTEAD_OF_ZERO = 0.25
-_SECOND_TRIES: dict[str, Data] = {"empty": "positive", "unclear": "positive", "integers": "jittered"}
 
 
 class _OutOfStepsError(InterpreterError):
@@ -88,9 +88,8 @@ class _Run:
         arguments: dict[str, Any] = {"grid": grid_of(call)}
         for name, value in bound_arguments(call).items():
             is_gate = type(value) is float and value == 0 and name not in constexprs  # it would hide what it scales
-            arguments[name] = (
-                _INSTEAD_OF_ZERO if is_gate else map_tensors(value, functools.partial(self.memory.view, name))
-            )
+            view = functools.partial(self.memory.view, name)
+            arguments[name] = _INSTEAD_OF_ZERO if is_gate else map_tensors(value, view)
         storages = [shadow.storage for shadow in self.memory.shadows]
         interpret(Call(call.layer, (), arguments), storages, math.inf, programs, self)
 
@@ -107,25 +106,28 @@ class _Run:
             except UncomputedError as error:
                 raise InterpreterError(str(error)) from None
             self.accesses[-1] += 1
-            self.loads += not writes
-            self.writers.update([len(self.accesses)] * writes)
+            if writes:
+                self.writers.add(len(self.accesses))
+            else:
+                self.loads += 1
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`original` and `changed` are calls to the JIT function, each with its own grid."""
+    """A test of an edit. `original` and `changed` are calls to the JIT function, each with its own grid."""
 
     original: Call
     changed: Call
     retiling: Retiling
 
     def conclude(self, cache: FootprintCache, kernels: str) -> TestResult:
-        """`kernels` identifies the two kernels, and the compiler, for the cache."""
+        """Runs the test, unless the cache has its result. `kernels` identifies the two kernels and the compiler."""
         with on_plain_cpu():
-            key = hashlib.sha256(f"{kernels} {self._outline()}".encode(errors="replace")).hexdigest()
+            key = digest(f"{kernels} {self._outline()}")
             result: TestResult | None = cache.get(f"{key}-test", TestResult)
             if result is None:
-                cache.put(f"{key}-test", result := self._sampled())
+                result = self._sampled()
+                cache.put(f"{key}-test", result)
         return result
 
     def _sampled(self) -> TestResult:
@@ -136,17 +138,16 @@ class Experiment:
             try:
                 verdict, crosses = self._compared(old, new, same_work, budget, has_crossed=crossed)
             except InterpreterError as error:
-                return (
-                    TestResult("same")
-                    if crossed and isinstance(error, _OutOfStepsError)
-                    else TestResult("unknown", str(error))
-                )
+                if crossed and isinstance(error, _OutOfStepsError):
+                    break
+                return TestResult("unknown", str(error))
             if verdict.outcome in ("different", "integers"):
                 return TestResult("different", f"changes the result ({verdict.reason})")
             if verdict.outcome == "unclear":
                 return TestResult("unknown", verdict.reason)
             crossed |= crosses and verdict.outcome == "same"
-            reason = f"{verdict.reason}, which proves nothing" if verdict.outcome == "empty" and crosses else reason
+            if crosses and verdict.outcome == "empty":
+                reason = f"{verdict.reason}, which proves nothing"
         return TestResult("same") if crossed else TestResult("unknown", reason)
 
     def _samples(self) -> list[tuple[list[Grid], list[Grid], bool]]:
@@ -184,12 +185,8 @@ class Experiment:
             verdict = compare(expected.memory, actual.memory, self.original.layer.src, same_work=same_work)
             is_one_program = len(old) == 1 and same_work
             crosses = self._crosses(expected, actual, is_one_program)
-            if (
-                crosses
-                and is_one_program
-                and not has_crossed
-                and any(s.loops and s.doubts for s in self.retiling.steps)
-            ):
+            doubts_a_loop = any(step.loops and step.doubts for step in self.retiling.steps)
+            if crosses and is_one_program and doubts_a_loop and not has_crossed:
                 crosses = self._later_tiles_matter(new, data, budget, expected.loads)
             return verdict, crosses
 
@@ -219,7 +216,7 @@ class Experiment:
             storage = marks.storage_of(tensor)
             content = b"" if tensor.is_floating_point() else bytes_of(storage)[:_HASHED_BYTES].tobytes()
             layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), storage.nbytes()
-            return f"{layout} {bool(marks.origins_of([storage]))} {hashlib.sha256(content).hexdigest()}"
+            return f"{layout} {bool(marks.origins_of([storage]))} {digest(content)}"
 
         arguments = {name: map_tensors(value, outline) for name, value in bound_arguments(self.original).items()}
         return f"{describe_value(arguments)} {grid_of(self.original)} {grid_of(self.changed)}"

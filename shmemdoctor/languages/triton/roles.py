@@ -27,6 +27,7 @@ _SHAPE_ARGUMENTS = {
     "make_tensor_descriptor": (3, "block_shape"),
     "allocate_shared_memory": (1, "shape"),
 }
+_in_progress: set[Any] = set()
 
 
 @dataclass
@@ -47,9 +48,6 @@ def roles_of(function: Any) -> Roles:
     return _roles(function.fn, function.src)
 
 
-_in_progress: set[Any] = set()
-
-
 @functools.lru_cache(maxsize=1024)
 def _roles(function: Any, source: str) -> Roles:
     tree = syntax.parse(source)
@@ -58,23 +56,21 @@ def _roles(function: Any, source: str) -> Roles:
         return Roles(written=everything, returned=everything)
     _in_progress.add(function)
     try:
-        return _Reader(function, tree).read()
+        return _RoleFinder(function, tree).read()
     finally:
         _in_progress.remove(function)
 
 
-class _Reader:
+class _RoleFinder:
     def __init__(self, function: Any, tree: ast.AST) -> None:
         self._tree = tree
         self._locals = syntax.local_names(tree)
         self._scope = syntax.scope_of(function)
-        self._parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
-        self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in self._parameters})
+        parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
+        self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in parameters})
         self._roles = Roles()
-        loads = (
-            node for node in ast.walk(tree) if isinstance(node, ast.Call) and syntax.called_name(node) in _ACCESSES
-        )
-        self._addresses = [call.args[0] for call in loads if call.args]
+        self._calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        self._addresses = [call.args[0] for call in self._calls if call.args and syntax.called_name(call) in _ACCESSES]
 
     def read(self) -> Roles:
         nodes = list(ast.walk(self._tree))
@@ -86,12 +82,13 @@ class _Reader:
             elif isinstance(node, ast.Return):
                 self._roles.returned |= self._of(node.value)
         # A depth that is also used for anything else is not only a matter of scheduling.
-        as_depth = [k.value for n in nodes if isinstance(n, ast.Call) for k in n.keywords if k.arg == "num_stages"]
-        otherwise = {n.id for n in nodes if isinstance(n, ast.Name) and not any(n is depth for depth in as_depth)}
-        self._roles.depths = {n.id for n in as_depth if isinstance(n, ast.Name)} - otherwise
+        as_depth = [one.value for call in self._calls for one in call.keywords if one.arg == "num_stages"]
+        otherwise = {node.id for node in nodes if isinstance(node, ast.Name) and node not in as_depth}
+        self._roles.depths = {node.id for node in as_depth if isinstance(node, ast.Name)} - otherwise
         return self._roles
 
     def _propagate(self, node: ast.AST) -> bool:
+        """Passes the parameters of an assigned value on to its targets, and tells whether any was new."""
         if isinstance(node, ast.Assign):
             targets, sources = node.targets, self._of(node.value)
         elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
@@ -123,7 +120,7 @@ class _Reader:
     def _callee(self, call: ast.Call) -> tuple[str, Any]:
         names = syntax.dotted(call.func)
         callee = syntax.resolve(names, self._scope) if names and names[0] not in self._locals else syntax.UNRESOLVED
-        written_name = call.func.attr if isinstance(call.func, ast.Attribute) else names[0] if names else ""
+        written_name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
         return str(getattr(callee, "__name__", written_name)), callee
 
     def _passed_as(self, parameters: set[str], callee: Any, call: ast.Call) -> set[str]:
@@ -143,7 +140,7 @@ class _Reader:
     def _read_call(self, call: ast.Call) -> None:
         (name, callee), roles = self._callee(call), self._roles
         receiver = self._of(call.func)
-        if _READS.search(name) or name.startswith("atomic_"):
+        if _READS.search(name):
             roles.read |= receiver | self._argument(call, 0, "pointer")
         if is_kernel(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
@@ -162,11 +159,7 @@ class _Reader:
     def _is_parameters_type(self, node: ast.AST) -> bool:
         """A cast to `pointer.dtype` makes a pointer, where one to `pointer.dtype.element_ty` does not."""
         names = syntax.dotted(node) or ()
-        return (
-            len(names) == 2
-            and names[1] in ("dtype", "type")
-            and any(names[0] in self._of(one) for one in self._addresses)
-        )
+        return names[1:] in (("dtype",), ("type",)) and any(names[0] in self._of(one) for one in self._addresses)
 
     def _is_known(self, name: str, callee: Any, call: ast.Call) -> bool:
         if callee is syntax.UNRESOLVED:  # a function that is passed in may have any name

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmemdoctor.analysis.verdicts import GRID_LIMITS
 from shmemdoctor.languages.triton.tiles.algebra import TILE, TILE_SIZE, Atom, Poly
@@ -14,7 +13,6 @@ from shmemdoctor.languages.triton.tiles.ranges import Ranges, is_size
 from shmemdoctor.languages.triton.tiles.reading import NotUnderstoodError, Reading
 
 Grid = tuple[int, ...]
-_Rows = NDArray[np.int64]
 _MOST_PROGRAMS, _MOST_REMEMBERED = 1 << 23, 4096
 _FUNCTIONS: dict[str, Any] = {
     "floordiv": np.floor_divide,
@@ -130,7 +128,7 @@ class Cover:
                 return new
         raise GridError("no grid was found whose programs cover the same tiles")
 
-    def _covers(self, before: _Rows, after: _Rows, counts: list[tuple[int, int]]) -> bool:
+    def _covers(self, before: Any, after: Any, counts: list[tuple[int, int]]) -> bool:
         """Tells whether each old tile is cut into new ones, each done once. Only a masked tail may be left out."""
         pieces = np.ones(len(before), np.int64)
         for column in range(len(self._flat)):
@@ -143,11 +141,11 @@ class Cover:
         wanted, found = np.repeat(before, pieces, axis=0), self._coarse(after)
         return bool(np.array_equal(wanted[np.lexsort(wanted.T)], found[np.lexsort(found.T)]))
 
-    def _coarse(self, tiles: _Rows) -> _Rows:
+    def _coarse(self, tiles: Any) -> Any:
         """Replaces the index of each new tile by that of the old tile that holds it."""
         return tiles // np.array([self._factor] * len(self._flat) + [1] * (tiles.shape[1] - len(self._flat)))
 
-    def _tiles(self, grid: Grid, tile: int, arguments: Mapping[str, Any]) -> _Rows:
+    def _tiles(self, grid: Grid, tile: int, arguments: Mapping[str, Any]) -> Any:
         """Returns a row for each piece of work, with the indexes of its tiles and then its other coordinates."""
         shape = [grid[axis] for axis in self._axes]
         if math.prod(shape) > _MOST_PROGRAMS:
@@ -180,7 +178,7 @@ def _extents(index: Atom, reading: Reading) -> list[Poly]:
     return list(set.intersection(*masked)) if masked else []
 
 
-def _distinct(rows: _Rows) -> int:
+def _distinct(rows: Any) -> int:
     return len(np.unique(rows, axis=0))
 
 
