@@ -27,6 +27,17 @@ def test_a_kernel_that_fits_is_left_alone():
     assert swapped("anything", 100, 100) == Swapped("anything", 100, 0, 0)
 
 
+def test_the_worked_example_is_true():
+    below, inside, above, top = (f"ld.shared.b32 %r2, [%r1+{kib * 1024}];" for kib in (15, 20, 48, 80))
+    body = f"{BASE} {inside} ld.shared.b32 %r2, [%r9]; again: {below} {above} {top} @%p0 bra again;"
+    result = swapped(module(body), 98304, 65536, multiprocessors=40)
+    assert (result.shared, result.swapped) == (65536, 32768)
+    assert f"ld.shared.b32 %r2, [%swap_a0+{15 * 1024}]" in result.ptx
+    assert f"ld.global.b32 %r2, [%swap_global+{(20 - 16) * 1024}]" in result.ptx
+    assert f"ld.shared.b32 %r2, [%swap_a0+{(48 - 32) * 1024}]" in result.ptx
+    assert "ld.b32 %r2, [%swap_generic]" in result.ptx
+
+
 def test_the_result_is_the_same_every_time():
     ptx = RandomProgram(0).ptx
     assert swapped(ptx) == swapped(ptx)

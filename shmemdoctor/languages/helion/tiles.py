@@ -22,10 +22,10 @@ from shmemdoctor.languages.helion.configs import BLOCKS, element
 REGISTERED = "it comes from hl.register_block_size, so the kernel may size its buffers by it"
 _WHOLE, _CUT = [(0, 1, 2)], [(0,), (1, 2)]
 _DRAWS, _DRAWS_WITH_EXTREMES = 2, 64  # which operand is the extreme differs from draw to draw
-LOOPS = {"_for_loop", "_for_loop_step"}
-CASTS = {"convert_element_type", "_to_copy"}
-RESHAPES = {"view", "reshape", "_unsafe_view", "subscript", "squeeze", "unsqueeze"}
-COPIES = {"_new_var", "_mask_to", "clone", "alias"}
+_LOOPS = {"_for_loop", "_for_loop_step"}
+_CASTS = {"convert_element_type", "_to_copy"}
+_RESHAPES = {"view", "reshape", "_unsafe_view", "subscript", "squeeze", "unsqueeze"}
+_COPIES = {"_new_var", "_mask_to", "clone", "alias"}
 _EXTREMES: dict[str, Callable[..., float]] = {"maximum": max, "minimum": min}
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
@@ -36,14 +36,14 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 _FOLDS: dict[str, Callable[..., float]] = {"sum": sum, "amax": max, "amin": min}
 _ATOMICS = {"atomic_add": _FOLDS["sum"], "atomic_max": _FOLDS["amax"], "atomic_min": _FOLDS["amin"]}
-PICKS = {*_EXTREMES, "amax", "amin", "atomic_max", "atomic_min"}
+_PICKS = {*_EXTREMES, "amax", "amin", "atomic_max", "atomic_min"}
 _FACTORS = {"mm": 0, "bmm": 0, "dot": 0, "addmm": 1, "baddbmm": 1}  # where the first stands among the arguments
 _ACCUMULATORS = {"dot": 2, "addmm": 0, "baddbmm": 0}
 _OPAQUE = {"inline_triton", "triton_kernel", "_while_loop"}
 # Like pointwise operators, these keep a tile's elements apart, provided that their result still has its axis.
 _APART = {"load", "full", "expand", "permute", "stack", "join", "split", "getitem", "_phi", "_inductor_lowering_extra"}
 _APART |= {"mean", "var", "var_mean", "prod", "argmax", "argmin", "_reduce", "dot_scaled", *_FOLDS, *_FACTORS}
-_APART |= {"_gelu_erf", "_gelu_tanh_approx", *CASTS, *COPIES}
+_APART |= {"_gelu_erf", "_gelu_tanh_approx", *_CASTS, *_COPIES}
 
 _Numbers = Any  # a number, a dict from each element of the tile to a number, or a list of a loop's results
 
@@ -80,7 +80,7 @@ class _BlockSize:
         if not loops:
             raise DoubtError("no loop over it was found")
         for graph, call in loops:
-            has_extremes = any(name_of(node) in PICKS for node in self._nodes_below(graph))
+            has_extremes = any(name_of(node) in _PICKS for node in self._nodes_below(graph))
             for draw in range(_DRAWS_WITH_EXTREMES if has_extremes else _DRAWS):
                 whole, cut = _LoopModel(self, call, draw), _LoopModel(self, call, draw)
                 if not agree(whole.tiled(graph, _WHOLE), cut.tiled(graph, _CUT)):
@@ -130,14 +130,14 @@ class _BlockSize:
             if self._id in blocks:
                 yield self.trace.graphs[root].graph, None
             for call in self._nodes_below(self.trace.graphs[root].graph):
-                body = self.trace.graphs[call.args[0]] if name_of(call) in LOOPS else None
+                body = self.trace.graphs[call.args[0]] if name_of(call) in _LOOPS else None
                 if body is not None and self._id in body.block_ids:
                     yield body.graph, call
 
     def _nodes_below(self, graph: Any) -> Iterator[Any]:
         for node in graph.nodes:
             yield node
-            if name_of(node) in (*LOOPS, "_if", "_while_loop"):
+            if name_of(node) in (*_LOOPS, "_if", "_while_loop"):
                 for inner in (self.trace.graphs[one] for one in node.args if type(one) is int):
                     yield from self._nodes_below(inner.graph)
 
@@ -217,7 +217,7 @@ class _LoopModel:
         name, graphs = name_of(node), self._block.trace.graphs
         if name in ("_get_symnode", "sym_size"):
             return self._scalar(node.meta["val"])
-        if name in LOOPS:
+        if name in _LOOPS:
             self._note_scalars(node, [*given[1:3], *given[4:]])
             return self._loop(graphs[given[0]].graph, node, given[3], self._length)[1]
         if name == "_if":
@@ -225,9 +225,9 @@ class _LoopModel:
             bodies = (graphs[one].graph for one in node.args[1:] if type(one) is int)
             inputs = (one for one in given[1:] if isinstance(one, list))
             return [given[0], *(value for pair in zip(bodies, inputs, strict=True) for value in self._run(*pair))]
-        if name == "getitem" and name_of(node.args[0]) in LOOPS:
+        if name == "getitem" and name_of(node.args[0]) in _LOOPS:
             return given[0][given[1]]
-        if name == "_phi" and any(name_of(one) in LOOPS for one in node.args[1].all_input_nodes):
+        if name == "_phi" and any(name_of(one) in _LOOPS for one in node.args[1].all_input_nodes):
             return given[1]
         if name in ("load", "store", *_ATOMICS):
             self._access(node, given)
@@ -272,7 +272,7 @@ class _LoopModel:
 
     def _keeps_apart(self, node: Any) -> bool:
         name, axis_of = name_of(node), self._block.axis_of
-        if name in RESHAPES:
+        if name in _RESHAPES:
             before, after = (math.prod(shape_of(one)[: axis_of(one)]) for one in (node.args[0], node))
             return axis_of(node.args[0]) is not None and before == after and has_one_tensor(node)
         if name == "_associative_scan":
@@ -364,13 +364,13 @@ def name_of(node: Any) -> str:
 def keeps_values(node: Any) -> bool:
     """Rounding to 16 bits or more counts as no change, just as summing in another order does."""
     name = name_of(node)
-    if name in CASTS:
+    if name in _CASTS:
         before, after = node.args[0].meta["val"].dtype, node.meta["val"].dtype
         return bool(after.itemsize > 1 and (after.is_floating_point or not before.is_floating_point))
-    if name in RESHAPES:
+    if name in _RESHAPES:
         before, after = ([size for size in shape_of(one) if size != 1] for one in (node.args[0], node))
         return bool(before == after) and has_one_tensor(node)
-    return name in COPIES
+    return name in _COPIES
 
 
 def has_one_tensor(node: Any) -> bool:
