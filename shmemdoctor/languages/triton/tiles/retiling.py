@@ -28,11 +28,11 @@ from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
 
 _STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
 _MOST_ORDERS = 6
-_steps: dict[object, "TileChange"] = {}
+_steps: dict[object, "Step"] = {}
 
 
 @dataclass(frozen=True)
-class TileChange:
+class Step:
     """Describes the change of one constexpr, with all the others held still."""
 
     name: str
@@ -47,7 +47,7 @@ class TileChange:
 
 @dataclass(frozen=True)
 class Retiling:
-    steps: tuple[TileChange, ...]
+    steps: tuple[Step, ...]
 
     @classmethod
     def of(cls, call_with: Callable[[dict[str, int]], Call], changes: Mapping[str, int]) -> "Retiling":
@@ -119,7 +119,7 @@ def _described(call: Call) -> dict[str, Any]:
     return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
 
 
-def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange | None:
+def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step | None:
     """Judges one change. Returns None if the kernel is given the same as before, so only its schedule changes."""
     key = id(function.fn), function.src, name, describe_value(before), describe_value(after)
     if key[-2] == key[-1]:
@@ -129,7 +129,7 @@ def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     return _steps[key]
 
 
-def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange:
+def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step:
     code = function.fn.__code__
     reading = Reading(
         before.get(name) or 1, after.get(name) or 1, SourceLine(code.co_filename, code.co_firstlineno, "")
@@ -156,7 +156,7 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     counting = tuple(cover.axes if cover else axes)
     loops = tuple(dict.fromkeys(loop.place for loop in reading.loops if loop.counter in reading.indexes))
     objection = _chief_objection(reading)
-    return TileChange(name, objection, reading.doubts, None if objection else cover, counting, loops)
+    return Step(name, objection, reading.doubts, None if objection else cover, counting, loops)
 
 
 def _chief_objection(reading: Reading) -> Objection | None:
@@ -218,14 +218,14 @@ def facts_of(retiling: Retiling, original: Call) -> TileFacts:
     except GridError as error:
         return TileFacts("unsuitable", str(error))
 
-    def role(step: TileChange) -> str:
+    def role(step: Step) -> str:
         parts = ["the grid"] if step.axes else []
         parts += [f"the loop on {line(place)}" for place in step.loops[:2]]
         cuts = " and ".join(parts)
         doubt = next((f", but {text} on {line(place)}" for place, text in step.doubts.items()), "")
         return f"{step.name} only cuts up {cuts}{doubt}" if cuts else f"{step.name} does not reach the result"
 
-    def has_twin(step: TileChange) -> bool:
+    def has_twin(step: Step) -> bool:
         others = (other for other in retiling.steps if other is not step)
         is_mixed = any(one.cover is None or one.cover.is_persistent for one in retiling.steps)
         return any(is_mixed or (step.axes and other.axes) or (step.loops and other.loops) for other in others)
