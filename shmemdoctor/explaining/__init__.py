@@ -14,7 +14,7 @@ def explain(log: str | Path | IO[bytes], *, cases: Sequence[str | Path] = ()) ->
     """Returns what the errors in a log mean. `log` is a path, or a file that is open for bytes."""
     known = load_cases(cases)
     if not isinstance(log, (str, Path)):
-        return explain_stream(log, "the input", known, _demangled)
+        return explain_stream(log, "the input", known)
     try:
         file = open(log, "rb")  # noqa: SIM115
     except IsADirectoryError:
@@ -22,10 +22,4 @@ def explain(log: str | Path | IO[bytes], *, cases: Sequence[str | Path] = ()) ->
     except OSError as error:
         raise UsageError(f"cannot read {log}: {error.strerror}") from None
     with file:
-        return explain_stream(file, str(log), known, _demangled)
-
-
-def _demangled(symbol: str) -> str:
-    from shmemdoctor.cuda.binaries import demangled  # few logs have a C++ name
-
-    return demangled(symbol)
+        return explain_stream(file, str(log), known)

@@ -1,27 +1,125 @@
-"""Describes the errors in one passage, process by process, each with what stands around it."""
+"""Describes each error in a passage by the lines around it: its kernel, what made that, and how the job fared."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from shmemdoctor.explaining import evidence
-from shmemdoctor.explaining.lines import Line, clean_lines
-from shmemdoctor.explaining.recognisers import Statement
-from shmemdoctor.explaining.statements import Scene, scene_of, statements, stretches
-from shmemdoctor.explaining.stream import Passage
-from shmemdoctor.explaining.tracebacks import Caller, caller_of, direction_of
+from shmemdoctor.explaining.statements import Statement, statements
+from shmemdoctor.explaining.stream import Line, Passage, clean_lines
+from shmemdoctor.explaining.tracebacks import EXCEPTION, Caller, Frame, caller_of, direction_of, frames_in
+from shmemdoctor.healing import telling
+from shmemdoctor.healing.telling import Message
 from shmemdoctor.model import Setting
 from shmemdoctor.model.finding import Origin
 
+Outcome = Literal["fatal", "skipped", "fell_back", "healed", "went_on"]
+
+_TRACEBACK, _AFTER, _LONGEST_MESSAGE, _SCENES_NEAR = 300, 60, 25, 12
+_LONGEST_LINE = 4000
 _TUNING = re.compile(r"Autotuning kernel (\w{1,200}) with config (.*)")
 _DIGITS = re.compile(r"\d+")
 _KNOB = re.compile(r"\b([A-Z][A-Z0-9_]{0,40}|num_[a-z]{1,20})(?:=|: )(\d{1,9})\b")
+
+# A bare word counts only if it looks like an identifier, so that "kernel launch" names no kernel.
+_IDENTIFIER = r"(?=[\w:]*(?:_|[a-z][A-Z]|::))[A-Za-z_]\w{0,200}(?:::\w{1,200}){0,9}"
+_NAMINGS = (
+    r"\b(_Z\w{3,4000})",
+    r"\b(?:[Kk]ernel|(?<!rror in )[Ff]unction):? ['\"`]([^'\"`]{1,2000})['\"`]",
+    r"\) in ['\"`]([^'\"`]{1,2000})['\"`]",
+    rf"\b[Kk]ernel:? ({_IDENTIFIER})(?![\w=.(])",
+    rf"(?:\) in|\d in function) ({_IDENTIFIER})(?![\w.])",
+    rf"(?<![\w./])({_IDENTIFIER}) kernel\b",
+)
+
+_FOLDERS: dict[Origin, str] = {
+    "helion": r"(?:^|/)helion/(?:runtime|autotuner|_compiler)/",
+    "inductor": r"torch/_inductor/|/torchinductor_",
+    "tilelang": r"(?:^|-packages/)tilelang/|/tilelang/(?:jit|engine|autotuner|cache)/",
+    "cute": r"/cutlass/(?:base_dsl|cutlass_dsl)/|/cute(?:_?dsl)?/|nvidia_cutlass_dsl/",
+    "jax": r"(?:^|/)jax(?:lib)?/_?\w+/",
+    "cuda": r"(?:^|/)(?:numba|numba_cuda|cupy|cupy_backends|pycuda)/",
+}
+# An earlier row wins: Helion and Inductor generate Triton, and all of them end in CUDA or HIP.
+_WORDS: dict[Origin, str] = {
+    "helion": r"\bhelion\.\w|/helion/",
+    "inductor": r"_inductor\b|InductorError|no valid triton configs|\btriton_(?:tem|per|red|poi|flex|b?mm)_",
+    "tilelang": r"tilelang|set the allowed dynamic shared memory|set max dynamic shared memory size to",
+    "cute": r"cute ?dsl|\bDSL\w*Error|CompilerDiagnosticError|launch shared memory exceeds|"
+    r"Compatible SM archs|smem size in",
+    "jax": r"(?:xla|jax)RuntimeError|\bjax\b|pallas|mosaic|RESOURCE_EXHAUSTED|\bxla\b|(?-i:INTERNAL: )",
+    "triton": r"\b(?:lib)?triton(?:gpu)?\b|\bttg?\.\w|PassManager::run|OutOfResources\b(?<!LaunchOutOfResources)",
+    "hip": r"\bhip(?:cc|Error|_error|\b)|\brocm|\bgfx\d|\blds\b|\bamdgpu",
+    "cuda": r"cuda|nvcc|nvrtc|ptxas|nvlink|\.cuh?\b|cutlass|numba|cupy|tensorrt|\bsm_?\d\d",
+}
+_TRITONS_TOPICS = ("triton", "inductor", "tensor_memory", "threads", "global_scratch", "grid")
+_BUILT_ON_TRITON: tuple[Origin, ...] = ("helion", "inductor")
+
+# These two are matched without white space, since a line may be wrapped anywhere.
+_SKIPPED = re.compile(
+    r"ignoring(?:this)?(?:choice|config)|forbenchmarkchoice|autotuningfailedwith|errorduringautotuning|"
+    r"(?:skipp|prun|discard)(?:ing|ed)(?:this|the|failing|\d+|invalid|triton|autotune)*(?:config|candidate|choice|tactic)|"
+    r"(?:config|candidate|choice|tactic).{0,300}[,.;:)-](?:skipping|skipped|pruned)"
+)
+# Only what the program says that it does counts. "You can fall back to eager" and "try using X instead" are advice.
+_FELL_BACK = re.compile(
+    r"(?<!not)(?<!try)(?<!consider)(?<!by)(?<!without)(?:"
+    r"fallingback|fellback|willfallback|[,.;]fallback(?:s)?to|using[\w.'()-]{1,50}(?:instead|fallback)|usingfallback|"
+    r"(?:retrying|retried)(?:with|using)|switch(?:ing|ed)to|revertingto)"
+)
+_TEST_EXCUSED = re.compile(r"\b(?:SKIPPED|XFAIL)\b")
+_TUNERS_LOGGER = re.compile(r"select_algorithm\.py|autotune\w*\.py|coordinate_descent")
+_TUNING_ENDED = re.compile(r"AUTOTUNE \w+\(|best config selected|Autotuning complete|Best config")
+_PROGRESS = re.compile(
+    r"\b(?:step|epoch|iter\w*)\W{1,3}\d|\bloss\W{1,4}\d|\d ?(?:it/s|s/it|tokens?/s|toks/s)|startup complete|200 OK|"
+    r"\b(?:ready|finished|completed|succeeded|successfully)\b",
+    re.IGNORECASE,
+)
+_ENDING = re.compile(
+    r"most recent call|Aborted|core dumped|\b(?:Killed|exit(?:ed|ing|code)?|shut(?:ting )?down|died|terminat\w+)\b",
+    re.IGNORECASE,
+)
+_OUTERMOST = ("<module>", "_bootstrap", "_bootstrap_inner", "_run_module_as_main")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Sets an error among the lines of its process that belong to it."""
+
+    statement: Statement
+    before: Sequence[Line]
+    """These go back no further than the last error."""
+    own: Sequence[Line]
+    after: Sequence[Line]
+    """These end at the next error."""
+    later: Sequence[Line]
+    """These go on past it."""
+    frames: Sequence[Frame]
+    """The outermost is first."""
+    heading: Sequence[Line]
+    """These come just before the traceback."""
+
+    @functools.cached_property
+    def message(self) -> str:
+        return _text(self.own, " ")
+
+    @functools.cached_property
+    def nearby(self) -> str:
+        return _text([*self.before[-_SCENES_NEAR:], *self.own, *self.after[:_SCENES_NEAR]], "\n")
+
+    @property
+    def excerpt(self) -> str:
+        # LLVM gives the reason in the line above.
+        reason = self.before[-1:] if "UNREACHABLE" in self.message else []
+        return " ".join(" ".join(line.text[:400] for line in [*reason, *self.own][:4]).split())[:400]
 
 
 @dataclass(frozen=True)
 class Sighting:
     scene: Scene
-    outcome: evidence.Outcome
+    outcome: Outcome
     origin: Origin | None
     caller: Caller
     config: Setting
@@ -35,6 +133,16 @@ class Sighting:
         return self.outcome == "fatal"
 
 
+class _Stretch(NamedTuple):
+    """Places an error among the lines of its process, by their numbers."""
+
+    statement: Statement
+    start: int
+    """What may belong to it begins here."""
+    next_error: int
+    end: int
+
+
 def sightings(passage: Passage) -> Iterator[Sighting]:
     body, after = clean_lines(passage.body), clean_lines(passage.after)
     # A traceback may start just before the body. The rest of what came before is read only if there is an error.
@@ -42,26 +150,63 @@ def sightings(passage: Passage) -> Iterator[Sighting]:
     if is_short and not any(map(statements, _by_speaker([*clean_lines(passage.before[-999:]), *body, *after]))):
         return
     inside = set(map(id, body))
+    all_lines, healed = _without_notices([*clean_lines(passage.before), *body, *after])
     known: dict[object, Sighting] = {}
-    for lines in _by_speaker([*clean_lines(passage.before), *body, *after]):
-        yield from _sightings_of_one_speaker(lines, inside, known)
+    for lines in _by_speaker(all_lines):
+        shapes = tuple(line.shape for line in lines)
+        for stretch in _stretches(lines):
+            if id(lines[stretch.statement.first]) not in inside:
+                continue
+            sighting = _read_once(lines, shapes, stretch, known)
+            if healed and any(id(line) in healed for line in _lines_that_state(sighting, lines, stretch)):
+                sighting = replace(sighting, outcome="healed")
+            yield sighting
 
 
-def _sightings_of_one_speaker(lines: list[Line], inside: set[int], known: dict[object, Sighting]) -> Iterator[Sighting]:
+def _without_notices(lines: Sequence[Line]) -> tuple[list[Line], set[int]]:
+    """Drops the lines of `run` that tell of no failure. Also returns the ids of those whose failure was then healed.
+
+    Other ranks print while a kernel is being healed, and `run` names no rank, so this looks across all speakers.
+    """
+    kept: list[Line] = []
+    healed: set[int] = set()
+    healed_later: set[str | None] = set()
+    for line in reversed(lines):
+        reading = telling.read(line.text)
+        if reading is None or reading.message is Message.NOT_HEALED:
+            kept.append(line)
+        elif reading.message is Message.HEALING:
+            kept.append(line)
+            if healed_later & {reading.kernel, None}:
+                healed.add(id(line))
+            healed_later.discard(None)  # a heal that names no kernel is of the failure just above it
+        elif reading.message in (Message.HEALED, Message.HEALED_AS_REMEMBERED):
+            healed_later.add(reading.kernel)
+    return kept[::-1], healed
+
+
+def _lines_that_state(sighting: Sighting, lines: Sequence[Line], stretch: _Stretch) -> Sequence[Line]:
+    """Returns the lines that state an error. A compiler prints its complaint some way above the line of `run`."""
+    said = stretch.statement
+    is_complaint = said.kind == "compiler_crash" and not sighting.scene.frames
+    return lines[said.first : stretch.next_error if is_complaint else said.last + 1]
+
+
+def _read_once(
+    lines: Sequence[Line], shapes: tuple[str, ...], stretch: _Stretch, known: dict[object, Sighting]
+) -> Sighting:
     """An error is read once, if its repeats and their surroundings differ only in numbers that are not its figures."""
-    shapes = tuple(line.shape for line in lines)
-    for stretch in stretches(lines, statements(lines)):
-        said, start = stretch.statement, stretch.start
-        if id(lines[said.first]) not in inside:
-            continue
-        facts = said.kind, said.topic, said.required, said.available, said.kernel
-        layout = said.first - start, said.last - start, stretch.next_error - start
-        key: tuple[object, ...] = facts, layout, shapes[start : stretch.end]
-        if (earlier := known.get(key)) and (kernel := earlier.caller.kernel) and _DIGITS.search(kernel):
-            end = stretch.end if said.kind == "compiler_crash" else said.last + 1  # its traceback may come below
-            key += _names_like(kernel, "\n".join(line.text for line in lines[start:end]))
-            earlier = known.get(key)
-        yield earlier or known.setdefault(key, _sighting(scene_of(lines, stretch)))
+    said, start = stretch.statement, stretch.start
+    facts = said.topic, said.required, said.available, said.kernel
+    layout = said.first - start, said.last - start, stretch.next_error - start
+    key: tuple[object, ...] = facts, layout, shapes[start : stretch.end]
+    earlier = known.get(key)
+    kernel = earlier and earlier.caller.kernel
+    if kernel and _DIGITS.search(kernel):
+        end = stretch.end if said.kind == "compiler_crash" else said.last + 1  # its traceback may come below
+        key += _names_like(kernel, "\n".join(line.text for line in lines[start:end]))
+        earlier = known.get(key)
+    return earlier or known.setdefault(key, _sighting(_scene_of(lines, stretch)))
 
 
 def _names_like(kernel: str, text: str) -> tuple[str, ...]:
@@ -78,12 +223,155 @@ def _by_speaker(lines: Sequence[Line]) -> list[list[Line]]:
     return list(streams.values())
 
 
+def _stretches(lines: Sequence[Line]) -> Iterator[_Stretch]:
+    found = statements(lines)
+    for index, one in enumerate(found):
+        start = found[index - 1].last + 1 if index else 0
+        next_error = found[index + 1].first if index + 1 < len(found) else len(lines)
+        end = one.last + 1 + _AFTER
+        yield _Stretch(one, min(max(start, one.first - _TRACEBACK), one.first), min(next_error, end), end)
+
+
+def _scene_of(lines: Sequence[Line], stretch: _Stretch) -> Scene:
+    one = stretch.statement
+    before, own = lines[stretch.start : one.first], lines[one.first : one.last + 1]
+    after, later = lines[one.last + 1 : stretch.next_error], lines[one.last + 1 : stretch.end]
+    frames, heading = _traceback(before, own[0])
+    if one.kind == "compiler_crash" and not frames:
+        frames = _traceback_below([line.text[:_LONGEST_LINE] for line in [*own, *later]])
+    return Scene(one, before, own, after, later, frames, heading)
+
+
+def _text(lines: Sequence[Line], separator: str) -> str:
+    return separator.join(line.text[:_LONGEST_LINE].strip() for line in lines)
+
+
+def _traceback(before: Sequence[Line], error: Line) -> tuple[list[Frame], Sequence[Line]]:
+    starts = [number for number, line in enumerate(before) if "most recent call last" in line.text[:200].lower()]
+    start = starts[-1] if starts else 0
+    frames = frames_in([line.text for line in before[start:]])
+    rest = frames[-1].code if frames else []
+    ended = next((number for number, text in enumerate(rest) if EXCEPTION.match(text)), None)
+    # A traceback that has ended in another error is this one's only while that error's message goes on.
+    if ended is not None:
+        since = [*before[ended - len(rest) :], error]
+        is_logged_anew = any(line.prefix and line.level != since[0].level for line in since)
+        if len(since) > _LONGEST_MESSAGE or is_logged_anew:
+            return [], []
+    return frames, before[max(0, start - 6) : start + 1] if starts else []
+
+
+def _traceback_below(texts: Sequence[str]) -> list[Frame]:
+    """A compiler prints its complaint first, and Python its frames afterwards."""
+    frames = frames_in(texts)
+    return frames[::-1] if any("most recent call first" in text for text in texts) else frames
+
+
 def _sighting(scene: Scene) -> Sighting:
     caller, settings = caller_of(scene.frames), scene.message
-    if kernel := scene.statement.kernel or evidence.kernel_named(scene):
+    if kernel := scene.statement.kernel or _kernel_named(scene):
         caller = replace(caller, kernel=kernel, direction=direction_of([kernel]) or caller.direction)
-    if scene.before and (tuning := _TUNING.search(scene.before[-1].text[:4000])):
+    if tuning := _TUNING.search(_text(scene.before[-1:], "")):
         caller, settings = replace(caller, kernel=tuning[1]), tuning[2]
     knobs = _KNOB.findall(settings) if "num_stages" in settings.replace("`num_stages`", "") else []
     config: Setting = {name: int(value) for name, value in knobs}
-    return Sighting(scene, evidence.outcome_of(scene), evidence.origin_of(scene), caller, config)
+    return Sighting(scene, _outcome_of(scene), _origin_of(scene), caller, config)
+
+
+def _kernel_named(scene: Scene) -> str | None:
+    if scene.statement.kind not in ("shared_memory", "registers") or scene.statement.topic == "triton":
+        return None
+    for naming in _NAMINGS:
+        if found := re.search(naming, scene.message):
+            return found[1]
+    reading = telling.read(scene.message)
+    return reading.kernel if reading else None
+
+
+def _origin_of(scene: Scene) -> Origin | None:
+    """Tells what made the kernel, which decides the remedy."""
+    topic = scene.statement.topic
+    if scene.statement.kind == "unrelated":
+        return None
+    if origin := _by_frames(scene):
+        return origin
+    own = scene.own[0].prefix + scene.message
+    if topic in _TRITONS_TOPICS:
+        # With a traceback, the lines above are frames, and those further out say nothing of this kernel.
+        above = "" if scene.frames else "\n".join(line.text[:400] for line in scene.before[-2:])
+        found = _by_words(f"{above}\n{own}", _BUILT_ON_TRITON)
+        return found or ("inductor" if topic == "inductor" else "triton")
+    own_word = _by_words(own, tuple(_WORDS)) or ("hip" if topic == "lds" else None)
+    if own_word and (own_word not in ("cuda", "hip") or scene.frames):
+        return own_word
+    # A list of packages or a start-up message may name any compiler, so only the words of errors count.
+    errors = "\n".join(
+        re.findall(r"(?im)^.{0,400}?(?:error|fail|compatible|repro|\.so\b|\.py\b|\.cuh?\b|\.jl\b).*", scene.nearby)
+    )
+    is_extension = scene.frames and scene.statement.kind != "compiler_crash"
+    if scene.frames:
+        errors = scene.frames[-1].posix
+    nearby_word = _by_words(errors, tuple(_WORDS))
+    if nearby_word in (None, "cuda", "hip"):
+        is_cudas = is_extension or scene.statement.kind in ("launch_resources", "address_space") or topic == "static"
+        return own_word or nearby_word or ("cuda" if is_cudas else None)
+    return nearby_word
+
+
+def _by_frames(scene: Scene) -> Origin | None:
+    """The innermost frames decide, since a compiled graph may call a kernel of any kind."""
+    outside = [frame for frame in scene.frames if not frame.is_tritons and frame.path != "<string>"]
+    is_triton = any(frame.is_tritons for frame in scene.frames[-4:])
+    for frame in reversed(outside):
+        if origin := next((name for name, path in _FOLDERS.items() if re.search(path, frame.posix)), None):
+            return origin
+        if not frame.is_machinery:
+            break
+    return "triton" if is_triton else None
+
+
+def _by_words(text: str, among: tuple[Origin, ...]) -> Origin | None:
+    return next((name for name in among if re.search(_WORDS[name], text, re.IGNORECASE)), None)
+
+
+def _outcome_of(scene: Scene) -> Outcome:
+    """Tells whether the program went on by itself. Without evidence that it did, the error is fatal."""
+    line, after = scene.own[0], [line for line in scene.after if line.text.strip()]
+    if any("autotune_process" in frame.path for frame in scene.frames) and _SKIPPED.search(_squeezed(scene.later)):
+        return "skipped"  # Inductor prints a candidate's traceback, and only afterwards that it ignores it
+    # Another error's lines may lie next to this one's, so a neighbour counts only if it is of the same message.
+    above = [one for one in scene.before[-1:] if one.text.endswith(":")]
+    below = list(itertools.takewhile(lambda one: not _ENDING.search(one.text[:600]), after[:2]))
+    if len(scene.after) <= 2 < len(scene.later):
+        below = [one for one in below if not one.text.endswith(":")]
+    words = _squeezed([*_introduction(scene), *above, *scene.own, *below])
+    if _SKIPPED.search(words) or (line.level == "W" and _TUNERS_LOGGER.search(line.prefix)):
+        return "skipped"
+    if _FELL_BACK.search(words) or any("WON'T CONVERT" in one.text for one in scene.heading):
+        return "fell_back"
+    if _TEST_EXCUSED.search(scene.message):
+        return "went_on"
+    later = "\n".join(one.text[:600] for one in scene.later)
+    if not scene.frames and _comes_first(_TUNING_ENDED, later):
+        return "skipped"
+    # Progress alone may be another process's, or the next request's. After a mere warning, it is evidence.
+    return "went_on" if line.level == "W" and _comes_first(_PROGRESS, later) else "fatal"
+
+
+def _comes_first(sign: re.Pattern[str], text: str) -> bool:
+    """Tells whether the text has the sign before any line that tells of an end."""
+    found = sign.search(text)
+    return found is not None and not _ENDING.search(text[: found.end()] + text[found.end() :].partition("\n")[0])
+
+
+def _introduction(scene: Scene) -> Sequence[Line]:
+    """Returns the line with which a program announces a traceback that it has caught."""
+    # A traceback starts where its error was caught. If it was not, the line above is about something else.
+    if not scene.frames or scene.frames[0].function in _OUTERMOST:
+        return []
+    lines = scene.heading[-2:]
+    return lines if re.search("fail|error|exception", _squeezed(lines)) else []
+
+
+def _squeezed(lines: Sequence[Line]) -> str:
+    return re.sub(r"[\s`*]", "", "".join(line.text[:4000] for line in lines)).lower()

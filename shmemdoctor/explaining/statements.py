@@ -1,25 +1,26 @@
-"""Finds each error that one process stated, once, whether by its wording or by its shape.
+"""Finds each error that one process has stated, once, whether by its wording or by its shape.
 
-Reads errors by their shape, where every library has its own words.
-
-An overflow names shared memory, complains, and gives up to two sizes. A compiler crash is a traceback that ends in
-one of the compiler's stages.
-
-Sets each error among the lines that belong to it: its traceback, and what came just before and after.
+The shape serves where every library has its own words. An overflow names shared memory, complains, and gives up to
+two sizes. A compiler crash is a traceback that ends in one of the compiler's stages.
 """
 
 import bisect
 import functools
 import itertools
 import re
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from shmemdoctor.explaining.lines import Line
-from shmemdoctor.explaining.recognisers import RECOGNISERS, Recogniser, Statement, figure
-from shmemdoctor.explaining.tracebacks import EXCEPTION, Frame, frames_in
+from shmemdoctor.explaining.known_errors import TOPICS, WORDINGS, Wording
+from shmemdoctor.explaining.stream import Line
+from shmemdoctor.explaining.tracebacks import EXCEPTION, frames_in
 from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.finding import Kind
+
+_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
+_NOISE = re.compile(r"[\s*`\ufffd\ufeff\u200b]+")
+_REST_OF_A_NUMBER = re.compile(r"\s*\d{1,9}(?:,\d{3})*(?:[,.](?: |$)|\)| ?(?:B|bytes|Hard|Redu)|$)", re.IGNORECASE)
+_NEAR, _ONE_MESSAGE, _ONE_CRASH = 3, 15, 40
 
 _MEMORY = re.compile(r"shared[-_ ]?(?:mem|$)|(?<![a-z])(?:smem|shmem(?!doctor)|lds(?![a-z]))", re.IGNORECASE)
 _HOSTS = re.compile(
@@ -72,131 +73,48 @@ _STAGE = re.compile(r"make_(?!ir$|launcher|stub)\w+|\w+_to_(?:ttgir|llir|ptx|cub
 _NOT_THE_COMPILERS_FAULT = re.compile(r"Interrupt|FileNotFound|Permission|OSError|Import|ModuleNotFound|Memory")
 
 
+class Statement(NamedTuple):
+    """Describes what the lines from `first` to `last` say went wrong."""
+
+    topic: str
+    first: int
+    last: int
+    required: int | None = None
+    available: int | None = None
+    kernel: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return TOPICS[self.topic].kind
+
+
 class _Size(NamedTuple):
     value: int
     role: Literal["need", "limit"] | None
 
 
-def overflows(lines: Sequence[Line], understood: Container[int]) -> Iterator[Statement]:
-    """`understood` has the numbers of the lines that need no reading."""
-
-    @functools.cache
-    def complains(number: int) -> bool:
-        text = lines[number].text if 0 <= number < len(lines) else ""
-        return any(words.search(text) for words in (_OVERFLOW, _FAILURE, _CONTRAST))
-
-    read_to, memory_in = -1, functools.cache(_MEMORY.search)
-    for number, line in enumerate(lines):
-        if number <= read_to or number in understood or not (memory := memory_in(line.text)):
-            continue
-        if not any(map(complains, range(number - 1, number + _WINDOWS[-1][1] + 1))):
-            continue
-        start = max(0, memory.start() - 400)
-        if _SOURCE.match(line.text[:400]) or _HOSTS.search(line.text[start : start + 900]):
-            continue
-        if found := _overflow_at(lines, number, start):
-            read_to = found.last
-            yield found
-
-
-def _overflow_at(lines: Sequence[Line], number: int, start: int) -> Statement | None:
-    vague = None
-    for back, ahead in _WINDOWS:
-        first, last = number + back, number + ahead
-        if first < 0 or last >= len(lines) or any(_SOURCE.match(line.text[:400]) for line in lines[first : last + 1]):
-            continue
-        text = _joined(lines[first : last + 1], start if first == last else 0)
-        if not re.search(r"shared[-_ ]?mem|s?h?mem|lds", text, re.IGNORECASE):
-            continue
-        sizes = list(_sizes(text))
-        overflowed, failed = _OVERFLOW.search(text), _FAILURE.search(text)
-        need = max((size.value for size in sizes if size.role == "need"), default=0)
-        limit = max((size.value for size in sizes if size.role == "limit" and size.value != need), default=0)
-        values = sorted({size.value for size in sizes})
-        if 0 < need <= limit < _LARGEST_LIMIT and not (overflowed and failed):
-            return None
-        # Roles are often implied, as in "exceeds the limit: 131072 > 101376". The need is then the larger size.
-        is_paired = need > limit > 0 or (len(values) > 1 and (first == last or vague))
-        if is_paired and (overflowed or failed or (_CONTRAST.search(text) and limit)):
-            below = [size.value for size in sizes if size.role == "limit" and size.value < values[-1]]
-            available = below[0] if below else values[-2]
-            if available < _LARGEST_LIMIT and (below or overflowed):
-                return Statement("shared_memory", "other", first, last, values[-1], available)
-        is_one_sentence = first == last or (first == number and ahead == 1 and lines[first].text[-1:] not in ".!)")
-        if is_one_sentence and (vague is None or (need and not vague.required)):
-            need = need or max((size.value for size in sizes if size.role is None), default=0)
-            if (overflowed and (first == last or sizes)) or (failed and max(limit, WITHOUT_OPT_IN) < need):
-                is_refusal = re.search(r"\b(?:set|attribute|configure)\b", text, re.IGNORECASE) and not overflowed
-                topic = "opt_in" if is_refusal else "other"
-                vague = Statement("shared_memory", topic, first, last, need or None, limit or None)
-    return vague
-
-
-def _joined(lines: Sequence[Line], start: int) -> str:
-    text = lines[0].text[start : start + 900]
-    for above, line in itertools.pairwise(lines):
-        # A terminal breaks a line in the middle of a word or a number.
-        is_broken = above.width in _TERMINAL_WIDTHS and re.fullmatch(r"\d\d|[a-z]{2}", text[-1:] + line.text[:1])
-        text += ("" if is_broken else " ") + line.text[:900].strip()
-    return text
-
-
-def _sizes(text: str) -> Iterator[_Size]:
-    previous = 0
-    for found in _SIZE.finditer(text):
-        number, unit = found["number"].lower().replace(",", ""), (found["unit"] or "").lower()
-        scale = {"k": 1 << 10, "m": 1 << 20}.get(unit[:1], 1)
-        value = round((int(number, 16) if number.startswith("0x") else float(number)) * scale)
-        before = text[max(previous, found.start() - 70) : found.start()]
-        if value < _SMALLEST or (not unit and _OTHER_QUANTITY.search(before)):
-            continue
-        previous = found.end()
-        told = _ROLE_AFTER.match(text, found.end()) or next(reversed(list(_ROLE_BEFORE.finditer(before))), None)
-        if told:
-            yield _Size(value, "need" if told["need"] else "limit")
-        elif unit or _MEMORY.search(before + text[previous : previous + 30]):
-            yield _Size(value, None)
-
-
-def compiler_tracebacks(lines: Sequence[Line]) -> Iterator[Statement]:
-    innermost = None
-    for number, line in enumerate(lines):
-        if (".py" if innermost else "compiler.py") in line.text and (frames := frames_in([line.text])):
-            innermost = frames[0]
-        elif innermost and (error := EXCEPTION.match(line.text)):
-            is_stage = innermost.is_tritons and _STAGE.fullmatch(innermost.function)
-            if is_stage and not _NOT_THE_COMPILERS_FAULT.search(error["name"]):
-                yield Statement("compiler_crash", "compiler_crash", number, number)
-            innermost = None
-
-
-_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
-_NOISE = re.compile(r"[\s*`\ufffd\ufeff\u200b]+")
-_REST_OF_A_NUMBER = re.compile(r"\s*\d{1,9}(?:,\d{3})*(?:[,.](?: |$)|\)| ?(?:B|bytes|Hard|Redu)|$)", re.IGNORECASE)
-_NEAR, _ONE_MESSAGE, _ONE_CRASH = 3, 15, 40
-
-
 def statements(lines: Sequence[Line]) -> list[Statement]:
-    """Returns them in the order of the log. Where two say the same, the more exact reading is kept."""
+    """Returns the errors in the order of the log. Where two say the same, the more exact reading is kept."""
     kept: list[Statement] = []
 
-    def near(found: Statement) -> list[Statement]:
-        at = bisect.bisect(kept, found.first, key=lambda one: one.first)
-        return kept[max(0, at - 3) : at + 3]
-
-    worded = list(_Squeezed(lines).statements())
-    sure, unclear = ([one for one in worded if (one.kind == "unclear") == wanted] for wanted in (False, True))
-    understood = {number for one in sure if one.available for number in range(one.first, one.last + 1)}
-    readings = [(sure, False), (overflows(lines, understood), True), (unclear, False)]
-    for reading, is_loose in [*readings, (compiler_tracebacks(lines), True)]:
+    def keep(reading: Iterable[Statement], *, is_loose: bool) -> None:
         for found in reading:
-            others = near(found)
+            at = bisect.bisect(kept, found.first, key=lambda one: one.first)
+            others = kept[max(0, at - 3) : at + 3]
             if vaguer := next((other for other in others if is_loose and _completes(found, other)), None):
                 kept.remove(vaguer)
                 others.remove(vaguer)
-                found = Statement(found.kind, vaguer.topic, found.first, found.last, found.required, found.available)
+                found = found._replace(topic=vaguer.topic)
             if not any(_repeats(found, other, is_loose) for other in others):
                 bisect.insort(kept, found, key=lambda one: one.first)
+
+    worded = list(_Squeezed(lines).statements())
+    sure = [one for one in worded if one.kind != "unclear"]
+    understood = {number for one in sure if one.available for number in range(one.first, one.last + 1)}
+    keep(sure, is_loose=False)
+    keep(_overflows(lines, understood), is_loose=True)
+    keep((one for one in worded if one.kind == "unclear"), is_loose=False)
+    keep(_compiler_tracebacks(lines), is_loose=True)
     return kept
 
 
@@ -249,107 +167,129 @@ class _Squeezed:
     def statements(self) -> Iterator[Statement]:
         lower = self._text.translate(_LOWER)
         taken = bytearray(len(lower))
-        for recogniser in (one for one in RECOGNISERS if one.clue in lower):
-            for found in recogniser.regex.finditer(lower):
+        plain = lower.replace("-", "").replace("_", "")
+        for wording in WORDINGS:
+            if not any(clue in plain for clue in wording.clues.split()):
+                continue  # so its pattern is not even compiled
+            for found in wording.regex.finditer(lower):
                 start, end = found.span()
                 if taken.find(1, start, end) < 0:
                     taken[start:end] = b"\1" * (end - start)
-                    yield self._statement(recogniser, found)
+                    yield self._statement(wording, found)
 
-    def _statement(self, recogniser: Recogniser, found: re.Match[str]) -> Statement:
+    def _statement(self, wording: Wording, found: re.Match[str]) -> Statement:
         # A "B" after the last figure may be the start of the next line, and no unit.
         end = found.end() - bool(found.lastgroup and found[found.lastgroup] == found[0][-1] == "b")
         first, last = bisect.bisect(self._starts, found.start()) - 1, bisect.bisect(self._starts, end - 1) - 1
-        wording = recogniser.pattern, self._text[found.start() : found.end() + len("...")]
-        if wording not in self._facts:
-            need, extra = figure(found, "need"), figure(found, "extra")
+        key = wording.pattern, self._text[found.start() : found.end() + len("...")]
+        if key not in self._facts:
+            need, extra = _figure(found, "need"), _figure(found, "extra")
             kernel = self._text[slice(*found.span("kernel"))] if found.groupdict().get("kernel") else None
-            self._facts[wording] = need + extra if need and extra else need, figure(found, "limit"), kernel
-        return Statement(recogniser.kind, recogniser.topic, first, last, *self._facts[wording])
+            self._facts[key] = need + extra if need and extra else need, _figure(found, "limit"), kernel
+        return Statement(wording.topic, first, last, *self._facts[key])
 
 
-_TRACEBACK, _AFTER, _LONGEST_MESSAGE, _SCENES_NEAR = 300, 60, 25, 12
-_LONGEST_LINE = 4000
+def _figure(found: re.Match[str], name: str) -> int | None:
+    text = found.groupdict().get(name)
+    # Pytest's summary and many loggers cut a long line short, even within a number.
+    if text is None or found.string.startswith(("...", "…"), found.end(name)):
+        return None
+    value = int(text, 16) if text.startswith("0x") else int(re.sub(r"\D", "", text))
+    return value * 1024 if found[f"{name}_unit"].startswith("k") else value
 
 
-@dataclass(frozen=True)
-class Scene:
-    statement: Statement
-    before: Sequence[Line]
-    """These go back no further than the last error."""
-    own: Sequence[Line]
-    after: Sequence[Line]
-    """These end at the next error."""
-    later: Sequence[Line]
-    """These go on past it."""
-    frames: Sequence[Frame]
-    """The outermost is first."""
-    heading: Sequence[Line]
-    """These come just before the traceback."""
+def _overflows(lines: Sequence[Line], understood: Container[int]) -> Iterator[Statement]:
+    """Yields the overflows in a library's own words. `understood` numbers the lines that need no reading."""
 
-    @functools.cached_property
-    def message(self) -> str:
-        return _text(self.own, " ")
+    @functools.cache
+    def complains(number: int) -> bool:
+        text = lines[number].text if 0 <= number < len(lines) else ""
+        return any(words.search(text) for words in (_OVERFLOW, _FAILURE, _CONTRAST))
 
-    @functools.cached_property
-    def nearby(self) -> str:
-        return _text([*self.before[-_SCENES_NEAR:], *self.own, *self.after[:_SCENES_NEAR]], "\n")
-
-    @property
-    def excerpt(self) -> str:
-        # LLVM gives the reason in the line above.
-        reason = self.before[-1:] if "UNREACHABLE" in self.message else []
-        return " ".join(" ".join(line.text[:400] for line in [*reason, *self.own][:4]).split())[:400]
+    read_to, memory_in = -1, functools.cache(_MEMORY.search)
+    for number, line in enumerate(lines):
+        if number <= read_to or number in understood:
+            continue
+        memory = memory_in(line.text)
+        if not memory or not any(map(complains, range(number - 1, number + _WINDOWS[-1][1] + 1))):
+            continue
+        start = max(0, memory.start() - 400)
+        if _SOURCE.match(line.text[:400]) or _HOSTS.search(line.text[start : start + 900]):
+            continue
+        if found := _overflow_at(lines, number, start):
+            read_to = found.last
+            yield found
 
 
-class Stretch(NamedTuple):
-    """Places an error among the lines of its process, by their numbers."""
-
-    statement: Statement
-    start: int
-    """What may belong to it begins here."""
-    next_error: int
-    end: int
-
-
-def stretches(lines: Sequence[Line], found: Sequence[Statement]) -> Iterator[Stretch]:
-    for index, one in enumerate(found):
-        start = found[index - 1].last + 1 if index else 0
-        next_error = found[index + 1].first if index + 1 < len(found) else len(lines)
-        end = one.last + 1 + _AFTER
-        yield Stretch(one, min(max(start, one.first - _TRACEBACK), one.first), min(next_error, end), end)
-
-
-def scene_of(lines: Sequence[Line], stretch: Stretch) -> Scene:
-    one = stretch.statement
-    before, own = lines[stretch.start : one.first], lines[one.first : one.last + 1]
-    after, later = lines[one.last + 1 : stretch.next_error], lines[one.last + 1 : stretch.end]
-    frames, heading = _traceback(before, own[0])
-    if one.kind == "compiler_crash" and not frames:
-        frames = _traceback_below([line.text[:_LONGEST_LINE] for line in [*own, *later]])
-    return Scene(one, before, own, after, later, frames, heading)
-
-
-def _text(lines: Sequence[Line], separator: str) -> str:
-    return separator.join(line.text[:_LONGEST_LINE].strip() for line in lines)
-
-
-def _traceback(before: Sequence[Line], error: Line) -> tuple[list[Frame], Sequence[Line]]:
-    starts = [number for number, line in enumerate(before) if "most recent call last" in line.text[:200].lower()]
-    start = starts[-1] if starts else 0
-    frames = frames_in([line.text for line in before[start:]])
-    rest = frames[-1].code if frames else []
-    ended = next((number for number, text in enumerate(rest) if EXCEPTION.match(text)), None)
-    # A traceback that has ended in another error is this one's only while that error's message goes on.
-    if ended is not None:
-        since = [*before[ended - len(rest) :], error]
-        is_logged_anew = any(line.prefix and line.level != since[0].level for line in since)
-        if len(since) > _LONGEST_MESSAGE or is_logged_anew:
-            return [], []
-    return frames, before[max(0, start - 6) : start + 1] if starts else []
+def _overflow_at(lines: Sequence[Line], number: int, start: int) -> Statement | None:
+    vague = None
+    for back, ahead in _WINDOWS:
+        first, last = number + back, number + ahead
+        if first < 0 or last >= len(lines) or any(_SOURCE.match(line.text[:400]) for line in lines[first : last + 1]):
+            continue
+        text = _joined(lines[first : last + 1], start if first == last else 0)
+        if not re.search(r"shared[-_ ]?mem|s?h?mem|lds", text, re.IGNORECASE):
+            continue
+        sizes = list(_sizes(text))
+        overflowed, failed = _OVERFLOW.search(text), _FAILURE.search(text)
+        need = max((size.value for size in sizes if size.role == "need"), default=0)
+        limit = max((size.value for size in sizes if size.role == "limit" and size.value != need), default=0)
+        values = sorted({size.value for size in sizes})
+        if 0 < need <= limit < _LARGEST_LIMIT and not (overflowed and failed):
+            return None
+        # Roles are often implied, as in "exceeds the limit: 131072 > 101376". The need is then the larger size.
+        is_paired = need > limit > 0 or (len(values) > 1 and (first == last or vague))
+        if is_paired and (overflowed or failed or (_CONTRAST.search(text) and limit)):
+            below = [size.value for size in sizes if size.role == "limit" and size.value < values[-1]]
+            available = below[0] if below else values[-2]
+            if available < _LARGEST_LIMIT and (below or overflowed):
+                return Statement("other", first, last, values[-1], available)
+        is_one_sentence = first == last or (first == number and ahead == 1 and lines[first].text[-1:] not in ".!)")
+        if is_one_sentence and (vague is None or (need and not vague.required)):
+            need = need or max((size.value for size in sizes if size.role is None), default=0)
+            if (overflowed and (first == last or sizes)) or (failed and max(limit, WITHOUT_OPT_IN) < need):
+                is_refusal = re.search(r"\b(?:set|attribute|configure)\b", text, re.IGNORECASE) and not overflowed
+                topic = "opt_in" if is_refusal else "other"
+                vague = Statement(topic, first, last, need or None, limit or None)
+    return vague
 
 
-def _traceback_below(texts: Sequence[str]) -> list[Frame]:
-    """A compiler prints its complaint first, and Python its frames afterwards."""
-    frames = frames_in(texts)
-    return frames[::-1] if any("most recent call first" in text for text in texts) else frames
+def _joined(lines: Sequence[Line], start: int) -> str:
+    text = lines[0].text[start : start + 900]
+    for above, line in itertools.pairwise(lines):
+        # A terminal breaks a line in the middle of a word or a number.
+        is_broken = above.width in _TERMINAL_WIDTHS and re.fullmatch(r"\d\d|[a-z]{2}", text[-1:] + line.text[:1])
+        text += ("" if is_broken else " ") + line.text[:900].strip()
+    return text
+
+
+def _sizes(text: str) -> Iterator[_Size]:
+    previous = 0
+    for found in _SIZE.finditer(text):
+        number, unit = found["number"].lower().replace(",", ""), (found["unit"] or "").lower()
+        scale = {"k": 1 << 10, "m": 1 << 20}.get(unit[:1], 1)
+        value = round((int(number, 16) if number.startswith("0x") else float(number)) * scale)
+        before = text[max(previous, found.start() - 70) : found.start()]
+        if value < _SMALLEST or (not unit and _OTHER_QUANTITY.search(before)):
+            continue
+        previous = found.end()
+        told = _ROLE_AFTER.match(text, found.end()) or next(reversed(list(_ROLE_BEFORE.finditer(before))), None)
+        if told:
+            yield _Size(value, "need" if told["need"] else "limit")
+        elif unit or _MEMORY.search(before + text[previous : previous + 30]):
+            yield _Size(value, None)
+
+
+def _compiler_tracebacks(lines: Sequence[Line]) -> Iterator[Statement]:
+    innermost = None
+    for number, line in enumerate(lines):
+        sign = ".py" if innermost else "compiler.py"
+        frames = frames_in([line.text]) if sign in line.text else []
+        error = innermost and EXCEPTION.match(line.text)
+        if frames:
+            innermost = frames[0]
+        elif innermost and error:
+            is_stage = innermost.is_tritons and _STAGE.fullmatch(innermost.function)
+            if is_stage and not _NOT_THE_COMPILERS_FAULT.search(error["name"]):
+                yield Statement("compiler_crash", number, number)
+            innermost = None

@@ -1,29 +1,91 @@
-"""Reads a log as a stream of UTF-8 bytes, whether it is text, a notebook or compressed.
+"""Turns a log of any size and format into clean lines, in constant memory.
 
-Cuts a stream into the passages that may hold an error, each with its surroundings, in constant memory.
+`chunks` reads it as UTF-8, whether it is text, a notebook or compressed. `passages` keeps the parts that may hold an
+error. `clean_lines` takes off what loggers, terminals and chat tools have put around each line.
 """
 
 import contextlib
+import functools
 import gzip
+import html
 import io
 import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import webencodings
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.explaining.recognisers import CLUES
+from shmemdoctor.explaining.known_errors import WORDINGS
 
 _CHUNK = 1 << 18
 _LARGEST_NOTEBOOK = 12 << 20  # a larger one is read as text, which takes no memory
 _LARGEST_HOLE_GIB = 4
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"%PDF", b"\xff\xd8\xff", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+
+_BLOCK, _BEFORE, _AFTER = 1 << 15, 3 << 15, 1 << 13
+_READ_WHOLE, _MARGIN, _LONGEST_BODY = 1 << 18, 512, 1 << 20
+_LOWER = bytes(range(256)).lower()
+# These lead to the errors that are read by their shape, and so have no wording to give a clue.
+_SHAPES_CLUES = ("sharedmem", "ldssize", "ldsusage", "compiler.py")
+_CLUES = {clue.encode() for clues in (*_SHAPES_CLUES, *(one.clues for one in WORDINGS)) for clue in clues.split()}
+
+_COLOR = re.compile(
+    r"(?:\x1b|\\u001[bB]|\\x1[bB]|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,40}[A-Za-z]"
+    r"|\[(?:\d{1,3}(?:;\d{1,3}){0,9})?m(?![a-z_]{2,}\.py:\d{1,6}\]|\w{0,40}\])|\[0;0m"
+)
+_IS_ESCAPED = re.compile(r'File \\"|\\n(?:\\?"|\s|[A-Z])|\\r\\n|\\u001[bB]|^\s*[{"].*\\n')
+_ESCAPE = re.compile(r'\\(u[0-9a-fA-F]{4}|[\\"/nrt])')
+_RECORD = re.compile(
+    r'^\s*(?:\{(?:"\w{1,30}": ?(?:"[^"]{0,80}"|[\w.]{1,30}), ?){0,8}"(?:log|message|msg|text)": ?)?"(.*?)"'
+    r'(?:, ?"\w{1,30}": ?(?:"[^"]{0,80}"|[\w.]{1,30})){0,8}\}?,?\s*$'
+)
+_TIME = r"\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+_DATE = r"(?:\d{4}[-/])?\d\d[-/]\d\d"
+_SPEAKER = (
+    r"\[(?:rank|default) ?\d{1,6}\]:?|\([^()]{0,80}\bpid=\d{1,9}[^()]{0,60}\)|\[pod/[^\]]{1,120}\]"
+    r"|\[\d{1,6},\d{1,6}\]<std\w{3}>:|[\w.-]{1,60} {1,40}\|(?= |$)|\d{1,5}:(?= )"
+)
+_DECORATION = (
+    rf"\[?(?:{_DATE}[ T])?{_TIME}(?: (?P<rank>(?:[A-Z]{{2,4}}\d{{1,4}} ?){{1,4}})(?=\]))?\]?"
+    rf"|\[?[EWIF]\d{{4}} {_TIME} \d{{1,9}} \S{{1,200}}:\d{{1,6}}\]"
+    r"|\[?(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\]?(?= |$)|\[?[\w./-]{1,80}\.py:\d{1,6}\]|\[\d{1,4}/\d{1,4}(?:_\d)?\]"
+    r"|>|\||│|E(?=   )|-(?= )|`{3}\w{0,12}"
+)
+_PREFIX = re.compile(rf"[ \t]{{0,40}}(?:(?P<speaker>{_SPEAKER})|{_DECORATION})", re.IGNORECASE)
+_LEVEL = re.compile(r"(?<!NCCL )\b(?:WARN(?:ING)?|ERROR|CRITICAL|INFO|DEBUG)\b|\b[EWI]\d{4}(?= \d\d:)")
+_MAX_PREFIXES = 12
+_LONGEST_RECORD = 1 << 14
+_DIGITS, _ZEROS = bytes.maketrans(b"123456789", b"0" * 9), re.compile("0+")
+
+
+class Passage(NamedTuple):
+    before: bytes
+    body: bytes
+    """Errors that start here belong to this passage."""
+    after: bytes
+
+
+class Line(NamedTuple):
+    text: str
+    speaker: str
+    """This is equal for the lines of one process."""
+    width: int
+    """The line had this width before anything was taken off."""
+    prefix: str
+    """This was taken off its front."""
+    shape: str
+    """This is equal for lines that differ only in their numbers, such as a time or a rank."""
+
+    @property
+    def level(self) -> str:
+        """Returns the first letter of the level that a logger gave the line, or nothing."""
+        found = _LEVEL.search(f"{self.prefix} {self.text[:60]}")
+        return found[0][0] if found else ""
 
 
 def chunks(file: IO[bytes], name: str) -> Iterator[bytes]:
@@ -75,8 +137,10 @@ def _as_utf8(head: bytes, rest: Iterator[bytes], name: str) -> Iterator[bytes]:
         raise UsageError(f"{name} is a binary file, not a log{hint}")
     head, rest = first.encode(), map(str.encode, texts)
     if re.match(rb'\s*\{\s*"(cells|metadata|nbformat\w*)"', head):
-        while len(head) < _LARGEST_NOTEBOOK and (more := next(rest, b"")):
+        for more in rest:
             head += more
+            if len(head) >= _LARGEST_NOTEBOOK:
+                break
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
             head = "\n".join(_outputs(json.loads(head))).encode(errors="replace")
     yield head
@@ -95,19 +159,6 @@ def _outputs(notebook: Any) -> Iterator[str]:
                 yield "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
 
 
-_BLOCK, _BEFORE, _AFTER = 1 << 15, 3 << 15, 1 << 13
-_READ_WHOLE, _MARGIN, _LONGEST_BODY = 1 << 18, 512, 1 << 20
-_LOWER = bytes(range(256)).lower()
-
-
-@dataclass(frozen=True)
-class Passage:
-    before: bytes
-    body: bytes
-    """Errors that start here belong to this passage."""
-    after: bytes
-
-
 def passages(chunks: Iterable[bytes]) -> Iterator[Passage]:
     """Joins neighbouring blocks, or a log that is full of errors would be read again as each one's surroundings."""
     last, last_end = None, 0
@@ -115,10 +166,12 @@ def passages(chunks: Iterable[bytes]) -> Iterator[Passage]:
         if last and start == last_end and len(last.body) < _LONGEST_BODY:
             last = Passage(last.before, last.body + block.body, block.after)
         else:
-            yield from filter(None, [last])
+            if last:
+                yield last
             last = block
         last_end = start + len(block.body)
-    yield from filter(None, [last])
+    if last:
+        yield last
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, Passage]]:
@@ -144,7 +197,7 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, Passage]]:
 def _has_clue(block: bytes) -> bool:
     squeezed = block.translate(_LOWER, b" \t\r\n_-")
     # Without its spaces, "process memory" would pass for "smem".
-    return any(clue in squeezed for clue in CLUES) or (b"smem" in squeezed and b"smem" in block.lower())
+    return any(clue in squeezed for clue in _CLUES) or (b"smem" in squeezed and b"smem" in block.lower())
 
 
 def _boundary(buffer: bytes, start: int) -> int:
@@ -153,3 +206,49 @@ def _boundary(buffer: bytes, start: int) -> int:
         return len(buffer)
     cuts = (buffer.rfind(separator, limit - _BLOCK // 2, limit) for separator in (b"\n", b"\r", b" "))
     return next((cut + 1 for cut in cuts if cut >= 0), limit)
+
+
+def clean_lines(data: bytes) -> list[Line]:
+    lines, front_of = [], functools.cache(_front_of)
+    for raw in data.decode(errors="replace").replace("\0", "").replace("\xa0", " ").splitlines():
+        speaker = ""
+        for text in _unescaped(raw):
+            plain = text
+            size, speakers, shape, may_have_colors = front_of(text.encode(errors="surrogatepass").translate(_DIGITS))
+            if may_have_colors:
+                plain = _COLOR.sub("", text)
+                size, speakers, shape, _ = front_of(plain.encode(errors="surrogatepass").translate(_DIGITS))
+            if speakers:  # the lines within one record have its prefix only once
+                speaker = " ".join(dict.fromkeys(map(plain.__getitem__, speakers)))
+            stripped = plain[size:]
+            stripped = html.unescape(stripped) if "&" in stripped and len(stripped) < _LONGEST_RECORD else stripped
+            lines.append(Line(stripped.rstrip(" │"), speaker, len(text), plain[:size], shape))
+    return lines
+
+
+def _unescaped(line: str) -> list[str]:
+    may_be_record = line.lstrip()[:1] in ("{", '"') and len(line) < _LONGEST_RECORD
+    record = may_be_record and _RECORD.match(line)
+    if record:
+        line = record[1]
+    elif "\\" not in line or not _IS_ESCAPED.search(line):
+        return [line]
+
+    def unescape(found: re.Match[str]) -> str:
+        code = found[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
+
+    return _ESCAPE.sub(unescape, line).splitlines() or [""]
+
+
+def _front_of(zeroed: bytes) -> tuple[int, list[slice], str, bool]:
+    """Reads what no digit changes: the prefixes' length, where they name the speaker, the shape, and any colours."""
+    text, at = zeroed.decode(errors="surrogatepass"), 0
+    speakers: list[slice] = []
+    for _ in range(_MAX_PREFIXES):
+        found = _PREFIX.match(text, at)
+        if not found:
+            break
+        at = found.end()
+        speakers += [slice(*found.span(name)) for name in ("speaker", "rank") if found[name]]
+    return at, speakers, _ZEROS.sub("0", text), "[" in text and ("\\" in text or bool(_COLOR.search(text)))

@@ -84,7 +84,8 @@ def frames_in(lines: Sequence[str]) -> list[Frame]:
             if frames:
                 frames[-1].code.append(line)
                 # IPython before 8 gives the line's number only at its arrow.
-                if not frames[-1].line and (arrow := re.match(r"\s*-+> *(\d{1,7})", line)):
+                arrow = re.match(r"\s*-+> *(\d{1,7})", line)
+                if arrow and not frames[-1].line:
                     frames[-1].line = int(arrow[1])
     return frames
 
@@ -98,7 +99,9 @@ def caller_of(frames: Sequence[Frame]) -> Caller:
     entering = [frame for frame, inner in itertools.pairwise(frames) if inner.is_tritons or "/helion/" in inner.posix]
     suspects = [*(frame for frame in reversed(entering) if not frame.is_tritons), *own[-1:]]
     launching = next(filter(_launched_in, suspects), None)
-    kernel = generated[-1] if generated else _launched_in(launching) if launching else None
+    kernel = _launched_in(launching) if launching else None
+    if generated:
+        kernel = generated[-1]
     if launching is None or launching.is_machinery:
         launching = own[-1] if own else None
     innermost = [frame.posix for frame in reversed(own)]
@@ -113,7 +116,7 @@ def caller_of(frames: Sequence[Frame]) -> Caller:
 
 
 def direction_of(names: Sequence[str]) -> Literal["forward", "backward"] | None:
-    """The first name that tells decides."""
+    """Returns the pass of the first name that shows one."""
     for name in map(str.lower, names):
         if "bwd" in name or "backward" in name:
             return "backward"

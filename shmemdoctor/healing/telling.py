@@ -7,10 +7,12 @@ and printing one can never end the program.
 import contextlib
 import enum
 import functools
+import re
+import string
 import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NewType
+from typing import TYPE_CHECKING, NamedTuple, NewType
 
 if TYPE_CHECKING:
     from shmemdoctor.model import Heal
@@ -18,10 +20,15 @@ if TYPE_CHECKING:
 Text = NewType("Text", str)
 """A `Message` with its fields filled in. Nothing else can be printed."""
 
+NAMELESS = "a TileLang kernel"
+"""This stands for a name that could not be found."""
 _SIGNATURE = "shmemdoctor: "
 _WARNING = "warning: "
 _MEBIBYTE = 1 << 20
 _MOST_OF_AN_ERROR = 200
+_KERNEL = rf"(?:{NAMELESS}|(?P<kernel>[^\s:]{{1,400}}))"
+_ANY_FIELD = r".{1,1000}?"
+_FIELDS = {"kernel": _KERNEL, "place": rf"{_KERNEL}(?: at {_ANY_FIELD})?"}
 
 
 @enum.unique
@@ -56,6 +63,22 @@ class Message(enum.Enum):
 
     def text(self, **fields: object) -> Text:
         return Text(self.value.format(**fields))
+
+
+# The first release has printed these. A line of `HEALING` that a terminal has wrapped reads as the last one too.
+_FORMER = {
+    "healed: ": Message.HEALED,
+    "healed as remembered: ": Message.HEALED_AS_REMEMBERED,
+    _SIGNATURE + "{place} and was not healed": Message.NOT_HEALED,
+    _SIGNATURE + "{kernel} at {site}": Message.HEALING,
+}
+
+
+class Reading(NamedTuple):
+    """Says which message a line of a log is, and the kernel that it names."""
+
+    message: Message
+    kernel: str | None
 
 
 class _Thread(threading.local):
@@ -96,6 +119,34 @@ def afterwards() -> Iterator[None]:
         _thread.held = None
         for text in lines:
             say(text)
+
+
+def read(line: str) -> Reading | None:
+    """Recognises a line that `run` has printed. A progress bar may have left some text in front of it."""
+    if _SIGNATURE not in line and "healed" not in line:
+        return None
+    start = max(0, line.find(_SIGNATURE))
+    text = line[start:].lstrip().replace(_SIGNATURE + _WARNING, _SIGNATURE, 1)
+    for pattern, message in _patterns():
+        if found := pattern.match(text):
+            return Reading(message, found.groupdict().get("kernel"))
+    return None
+
+
+@functools.cache
+def _patterns() -> list[tuple[re.Pattern[str], Message]]:
+    """A long line may be wrapped or cut short in a log, so each message is known by its first clause."""
+    clauses = {_SIGNATURE + re.split("(?<=[,:;])", message.value)[0]: message for message in Message}
+    return [(_pattern_of(template), message) for template, message in (clauses | _FORMER).items()]
+
+
+def _pattern_of(template: str) -> re.Pattern[str]:
+    pattern = ""
+    for words, field, _, _ in string.Formatter().parse(template):
+        pattern += re.escape(words)
+        if field:
+            pattern += _FIELDS.get(field, _ANY_FIELD)
+    return re.compile(pattern)
 
 
 def healed(kernel: str, heal: "Heal", *, is_remembered: bool = False) -> None:

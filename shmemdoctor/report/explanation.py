@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shmemdoctor.devices import common_devices
-from shmemdoctor.explaining.next_steps import FUTILE
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import CaseNote
 from shmemdoctor.model.codec import encode
 from shmemdoctor.model.finding import Explanation, Finding, Step
@@ -12,14 +12,7 @@ from shmemdoctor.report.json_report import document
 from shmemdoctor.report.page import ARROW, Page
 
 _UNITS = {"tensor_memory": "columns of tensor memory", "threads": "threads", "registers": "registers a thread"}
-_MAKERS = {
-    "triton": "Triton",
-    "inductor": "torch.compile",
-    **words.LANGUAGES,
-    "jax": "JAX",
-    "cuda": "CUDA",
-    "hip": "HIP",
-}
+_OTHER_MAKERS = {"jax": "JAX", "cuda": "CUDA", "hip": "HIP"}
 _HAPPENINGS = {
     "shared_memory": "{} needs more shared memory than it can have",
     "registers": "{} needs more registers than a thread can have",
@@ -111,7 +104,8 @@ def _draw_commands(page: Page, step: Step, indent: int) -> None:
 
 def _headline(finding: Finding) -> str:
     required, available = finding.required, finding.available
-    maker = _MAKERS.get(finding.origin or "")
+    maker = finding.origin and _OTHER_MAKERS.get(finding.origin, abilities_of(finding.origin).title)
+    on_device = f" on {finding.device}" if finding.device else ""
     kernel = finding.kernel or " ".join(filter(None, ["a", maker, "kernel"]))
     if required is None:
         if finding.kind not in _HAPPENINGS:
@@ -119,7 +113,6 @@ def _headline(finding: Finding) -> str:
         limit = f" ({_amount(available, finding)})" if available else ""
         return _HAPPENINGS[finding.kind].format(kernel) + limit + (f", on {finding.device}" if finding.device else "")
     needs = f"{kernel} needs {_amount(required, finding)} {_UNITS.get(finding.kind, 'of shared memory')}"
-    on_device = f" on {finding.device}" if finding.device else ""
     if available is None:
         return f"{needs}, which is more than it can have{on_device}"
     if required <= available:
@@ -137,10 +130,11 @@ def _reasons(finding: Finding) -> list[str]:
         return reasons
     if finding.required and finding.available:
         reasons.append(f"This one needs {finding.required} bytes and can have {finding.available}.")
-    reasons.append(FUTILE)
-    if not finding.device and (suspects := _examples(finding.architectures)):
+    reasons.append("Freeing VRAM or raising Docker's --shm-size cannot help.")
+    suspects, larger = _examples(finding.architectures), _examples(finding.room)
+    if suspects and not finding.device:
         reasons.append(f"The log does not say which GPU failed, but that is the limit of the {suspects}, among others.")
-    if finding.available and (larger := _examples(finding.room)):
+    if larger and finding.available:
         reasons.append(f"There is room for this much on the {larger}, though the need differs by GPU.")
     return reasons
 

@@ -15,6 +15,7 @@ from support import cli
 
 from shmemdoctor import explain
 from shmemdoctor.errors import UsageError
+from shmemdoctor.explaining.known_errors import TOPICS, WORDINGS
 
 ROWS = [json.loads(line) for line in (Path(__file__).parent / "data/error-messages.jsonl").read_text().splitlines()]
 ERROR = "triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 254208, Hardware limit: 101376. Reducing block sizes or `num_stages` may help."
@@ -237,3 +238,16 @@ def test_nothing_recognised_exits_3_and_what_is_no_log_is_refused(tmp_path):
     for path, cause in ((binary, "binary file"), (tmp_path, "is a folder"), (tmp_path / "none", "No such file")):
         result = cli("explain", path)
         assert (result.code, cause in result.err) == (2, True)
+
+
+def test_every_wording_has_its_topic_and_every_topic_a_remedy():
+    assert {wording.topic for wording in WORDINGS} <= TOPICS.keys()
+    assert [name for name, topic in TOPICS.items() if not topic.by_hand and topic.kind != "shared_memory"] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["error: Failures have been detected while processing an MLIR pass pipeline", "HIP error: hipErrorInvalidValue"],
+)
+def test_a_row_of_the_table_is_enough_for_a_large_log(text):
+    assert essence("step 1 loss 0.5\n" * 30_000 + text) == essence(text) != []

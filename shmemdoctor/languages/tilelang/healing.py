@@ -86,7 +86,7 @@ def _is_in_tuning_worker() -> bool:
 
 def _to_heal(healer: Healer, error: Exception, call: FactoryCall | None) -> FactoryCall | None:
     """Returns the call if this error of its kernel is to be healed, and says so."""
-    name, need = call.code.co_name if call else "a TileLang kernel", internals.need_in(error)
+    name, need = call.code.co_name if call else telling.NAMELESS, internals.need_in(error)
     if need is None or not healer.wants(name, type(error).__name__):
         return None
     tell_started(name, telling.overflow(need, _limit()))
@@ -113,7 +113,7 @@ def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: 
             return run(tuner, *arguments, **keywords)
     except RuntimeError as error:
         is_healed = False
-        with sparing(getattr(tuner.fn, "__name__", "the kernel")), _answering():
+        with sparing(getattr(tuner.fn, "__name__", telling.NAMELESS)), _answering():
             is_healed = str(error) == internals.NO_CONFIG and _heal_configs(healer, tuner)
         # Where the caller gives the tuned arguments, the autotuner builds one kernel, which is healed as any other.
         if not (is_healed or internals.need_in(error)):
