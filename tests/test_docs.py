@@ -20,6 +20,7 @@ from shmemdoctor.project.settings import find_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HAS_THE_MANUALS_TRITON = importlib.metadata.version("triton") == "3.8.0"
+FAILING_SCRIPTS = ("layer-norm-bwd/standalone.py", "docs/examples/matmul.py")
 DOWNLOADS = re.compile(r"--triton|--as-reported")
 CUDA = "__global__ void k(float* x) { __shared__ float t[64]; t[threadIdx.x] = *x; __syncthreads(); *x = t[1]; }"
 
@@ -51,6 +52,7 @@ def project(tmp_path):
     with (tmp_path / "pyproject.toml").open("a") as file:
         file.write(settings)
     shutil.copytree(ROOT / "cases", tmp_path / "cases")
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
     shutil.copytree(ROOT / "cases/dynamic-shared-opt-in", tmp_path / "my-cases/my-case")
     (tmp_path / "mypackage").mkdir()
     (tmp_path / "mypackage/bench.py").write_text("from mylib import Product, pair\nProduct.apply(*pair())")
@@ -78,7 +80,7 @@ def test_the_commands_work(project, commands, shown):
     printed = []
     for command in commands:
         done = shell(command, project)
-        shows_a_failure = "layer-norm-bwd/standalone.py" in command and " --fixes " not in command
+        shows_a_failure = any(script in command for script in FAILING_SCRIPTS) and " --fixes " not in command
         assert done.returncode == shows_a_failure, f"{command}\n{done.stdout}\n{done.stderr}"
         printed += done.stdout.splitlines()
     if shown and not HAS_THE_MANUALS_TRITON:
@@ -133,3 +135,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_starts_from_an_example(page):
+    is_guide = page.name in ("crashed.md", "shipping.md")  # their first step has it
+    sections = page.read_text().split("\n## ")
+    assert "```" in sections[1 if is_guide else 0]
+
+
+def test_the_table_of_languages_is_what_they_declare():
+    table = runpy.run_path(str(ROOT / "docs/languages.py"))["table"]()
+    assert table in (ROOT / "docs/languages.md").read_text()
