@@ -12,10 +12,9 @@ import torch
 from shmemdoctor.analysis.verdicts import excess, fits
 from shmemdoctor.healing import inductor_hooks
 from shmemdoctor.languages.inductor import generation, internals, loading
-from shmemdoctor.languages.inductor.generation import GENERATION
+from shmemdoctor.languages.inductor.generation import GENERATION, Graph, Provenance, operators_of
 from shmemdoctor.languages.inductor.launch import GeneratedLaunch, launch_of, retry_text
 from shmemdoctor.languages.inductor.loading import GeneratedCompilation, code_of
-from shmemdoctor.languages.inductor.provenance import Graph, Provenance, operators_of
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.loader import HEALER, TritonLoader

@@ -3,25 +3,185 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from shmemdoctor.analysis.merging import merged
+from shmemdoctor.healing import telling
 from shmemdoctor.healing.inductor_hooks import bulk_of_candidate
-from shmemdoctor.languages.inductor import flex, internals
-from shmemdoctor.languages.inductor.fixes import AddedOptions, sparing_the_program
-from shmemdoctor.languages.inductor.provenance import Graph, Places, Provenance, operators_of, origins_of, signature_of
+from shmemdoctor.healing.telling import Message, Text
+from shmemdoctor.languages.inductor import ABILITIES, internals
+from shmemdoctor.languages.inductor.flex import FlexCall
+from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
+from shmemdoctor.languages.triton.compiler_shims import TRITON_VERSION, current_arch
 from shmemdoctor.languages.triton.identity import identity_of, plain
-from shmemdoctor.source.sites import Sites
+from shmemdoctor.model import Paste, Setting
+from shmemdoctor.source import sites
+from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, Entry, digest_of
 from shmemdoctor.system.monkeypatches import Monkeypatches
+
+_TRACED_LINE = re.compile(r'File "(.+)", line (\d+)')
+_NO_WORK = {"view", "_unsafe_view", "reshape", "permute", "transpose", "t", "unsqueeze", "squeeze", "expand", "alias"}
+
+
+@dataclass
+class Graph:
+    """Describes a graph while Inductor compiles it."""
+
+    site: str
+    """This line calls the compiled function."""
+    caller: str | None
+    digest: str
+    """This is a digest of its operators, whatever their sizes."""
+    is_backward: bool
+    options: Setting = field(default_factory=dict)
+    """These come from the mode or the options of `torch.compile`."""
+    is_ahead: bool = False
+    """A backward that is compiled ahead of its use fails only when it is run."""
+    flex_calls: dict[str, FlexCall] = field(default_factory=dict)
+    """These are by the name of their template's operation."""
+    kernels: "dict[str, Provenance]" = field(default_factory=dict)
+
+
+@dataclass
+class Provenance:
+    """Describes where one kernel of a graph comes from."""
+
+    graph: Graph
+    operators: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()
+    """The operators are written at these."""
+    is_template: bool = False
+    flex: FlexCall | None = None
+    hand_written: Any = None
+    """This is the user's JIT function, of which Inductor compiles a copy."""
+    signature: str = ""
+    """A fix for a hand-written kernel is found by this."""
+
+
+class Places:
+    """Remembers the line that calls each compiled function, since its backward is compiled from another line."""
+
+    def __init__(self, own: sites.Sites) -> None:
+        self.sites = own
+        self._known: dict[str, tuple[str, str | None]] = {}
+        self._options: dict[str, Setting] = {}
+
+    def note_options(self, options: dict[str, Any]) -> None:
+        self._options[_compilation()] = {
+            name: one for name, one in options.items() if isinstance(one, (int, float, str))
+        }
+
+    def graph_of(self, module: Any, *, is_backward: bool) -> Graph:
+        name = _compilation()
+        if not (is_backward and name in self._known):
+            self._known[name] = self._calling_line()
+        targets = (node.target for node in module.graph.nodes if node.op == "call_function")
+        operators = sorted({str(one) for one in targets if hasattr(one, "_schema") and "sym_" not in str(one)})
+        is_ahead = is_backward and torch._C._current_graph_task_id() < 0
+        return Graph(*self._known[name], signature_of(operators), is_backward, self._options.get(name, {}), is_ahead)
+
+    def _calling_line(self) -> tuple[str, str | None]:
+        outer = itertools.dropwhile(lambda frame: frame.f_code.co_name != "compile_wrapper", sites.frames())
+        frame = next((one for one in outer if not sites.is_machinery(one.f_code.co_filename)), None)
+        site, caller = self.sites.of(frame or sites.user_frame()), self.sites.caller()
+        is_in_library = "-packages/" in site or os.path.isabs(site)  # the project's own files are shown as relative
+        return site, caller if caller != site and is_in_library else None
+
+    def lines_of(self, nodes: Iterable[Any]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, map(self.line_of, nodes))))
+
+    def line_of(self, node: Any) -> str | None:
+        traced = _TRACED_LINE.findall(node.meta.get("stack_trace") or "") if node else ()
+        own = [self.sites.show(path, int(line)) for path, line in traced if not sites.is_machinery(path)]
+        return own[-1] if own else None
+
+
+def _compilation() -> str:
+    """Returns the id of the running compile, which a graph shares with its backward."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+def _origins_of(schedule: Iterable[Any]) -> list[Any]:
+    """Returns the nodes of the graph that a kernel computes, in their order."""
+    operations = (getattr(one, "node", None) for one in schedule)
+    origins = {origin for operation in operations for origin in getattr(operation, "origins", ())}
+    return sorted(origin for origin in origins if origin.op == "call_function")
+
+
+def operators_of(nodes: Iterable[Any]) -> tuple[str, ...]:
+    written = (node.meta.get("original_aten") or node.target for node in nodes)
+    names = tuple(dict.fromkeys(str(getattr(one, "__name__", one)).partition(".")[0] for one in written))
+    return tuple(name for name in names if name not in _NO_WORK and name != "getitem") or names
+
+
+def signature_of(*parts: object) -> str:
+    """Returns the digest by which a stored fix finds what it serves, with this torch."""
+    return digest_of((internals.VERSION, parts))
+
+
+class AddedOptions:
+    """Holds the options that this process adds to what it compiles, from a fixes file or on trial."""
+
+    def __init__(self) -> None:
+        self.pastes: Sequence[Paste] = ()
+        self._fixes = StoredFixes(ABILITIES.title)
+
+    def include(self, fixes: StoredFixes) -> None:
+        """Adds the entries of one more file."""
+        entries = (*self._fixes.entries, *fixes.entries)
+        self._fixes = replace(fixes, entries=entries, on_warning=fixes.on_warning or self._fixes.on_warning)
+
+    def for_graph(self, graph: Graph) -> Setting:
+        return self.stored(GRAPH_OPTIONS, graph.digest) | self._pasted("options", graph.site)
+
+    def for_flex(self, call: FlexCall) -> Setting:
+        return self.stored(call.name, signature_of(call.outline)) | self._pasted("kernel_options", call.line)
+
+    def stored(self, name: str, signature: str) -> Setting:
+        """Returns what the fixes files give a graph, a call of flex attention or a hand-written kernel."""
+        named = self._fixes.of_kernel(name, COMPILED)
+        # Inductor tries one stage by itself, so a heal exists just where swap does.
+        needed = [entry for entry in named if not (entry.heal_first and entry.arch.startswith("sm_"))]
+        if not needed:
+            return {}
+        now = Conditions(current_arch(), TRITON_VERSION, source=internals.VERSION)
+        current = self._fixes.current(needed, now, _why_stale)
+        serving = [entry for entry in current if entry.recipe.original == signature]
+        for entry in serving:
+            tell_of_use(entry, Message.APPLIED_FIX)
+        return merged(entry.recipe.config for entry in serving)
+
+    def _pasted(self, keyword: str, site: str) -> Setting:
+        return merged(paste.values for paste in self.pastes if (paste.keyword, paste.site) == (keyword, site))
+
+
+@contextlib.contextmanager
+def _sparing_the_program() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        telling.warn(Message.NO_INDUCTOR_FIXES.text(error=f"{error!r:.200}"))
+
+
+def _why_stale(entry: Entry, now: Conditions) -> Text:
+    def words(conditions: Conditions) -> str:
+        return f"torch {conditions.source} with Triton {conditions.version} on {conditions.arch}"
+
+    written = words(Conditions.of(entry))
+    return Message.FIX_FOR_OTHER_VERSIONS.text(subject=entry.subject, written=written, now=words(now))
 
 
 class _Thread(threading.local):
     graph: Graph | None = None
-    call: flex.FlexCall | None = None
+    call: FlexCall | None = None
 
 
 thread = _Thread()
@@ -30,8 +190,8 @@ thread = _Thread()
 class Generation:
     def __init__(self) -> None:
         self.added = AddedOptions()
-        self.places = Places(Sites(os.getcwd()))
-        self.guard: Callable[[], contextlib.AbstractContextManager[object]] = sparing_the_program
+        self.places = Places(sites.Sites(os.getcwd()))
+        self.guard: Callable[[], contextlib.AbstractContextManager[object]] = _sparing_the_program
         """Whatever only takes notes is done inside this."""
         self._patches = Monkeypatches()
 
@@ -74,7 +234,7 @@ class Generation:
             with self.guard():
                 if graph and arguments[0].get_device().type == "cuda":
                     line = self.places.line_of(lowering.current_node) or graph.site
-                    call = flex.FlexCall.of(arguments, line, is_backward=is_backward)
+                    call = FlexCall.of(arguments, line, is_backward=is_backward)
             if not (graph and call):
                 return lower(*arguments)
             options = self.added.for_flex(call)
@@ -99,7 +259,7 @@ class Generation:
         return name
 
     def _note_fused(self, graph: Graph, name: str, schedule: Any) -> None:
-        nodes = origins_of(schedule)
+        nodes = _origins_of(schedule)
         template = next((one.node for one in schedule if getattr(one, "is_template", bool)()), None)
         call = template and graph.flex_calls.get(template.get_name())
         origin = graph.kernels.setdefault(name, Provenance(graph, operators_of(nodes), (), bool(template), call))

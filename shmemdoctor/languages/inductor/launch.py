@@ -10,8 +10,8 @@ import torch
 
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.inductor import flex, internals
+from shmemdoctor.languages.inductor.generation import Provenance, signature_of
 from shmemdoctor.languages.inductor.loading import GeneratedCompilation, Loaded, source_of
-from shmemdoctor.languages.inductor.provenance import Provenance, signature_of
 from shmemdoctor.languages.interface import CaptureOptions, Effects, TileFacts
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compiler_shims import Request
