@@ -2,51 +2,55 @@
 
 import ast
 import inspect
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from shmemdoctor.made_up.callees import effect_of, identity_of, keeps_records
-from shmemdoctor.made_up.receivers import PLAIN, callees_of
-from shmemdoctor.source import sites, syntax
-from shmemdoctor.source.syntax import UNRESOLVED, called_name, code_of
-from shmemdoctor.source.variables import Objects, inside_call
+from shmemdoctor.made_up.callees import effect_of
+from shmemdoctor.made_up.libraries import (
+    CHANGES_A_CONTAINER,
+    CHANGES_ONLY_VALUES,
+    KEEPS_LAYOUT,
+    Does,
+    identity_of,
+    keeps_records,
+    known_of,
+    look_up,
+)
+from shmemdoctor.made_up.receivers import DEEPEST_CALL, PLAIN, callees_of
+from shmemdoctor.source.syntax import UNRESOLVED, arguments_of, called_name, calls_in, code_of, dotted, has_source
+from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class
+from shmemdoctor.tensors import marks
 
-_DEEPEST_CALL = 4
-_LIBRARIES = re.compile(
-    r"(?!.*(triton|flex|_inductor|_dynamo|_native|extensions))(builtins|_?io|os|posix|posixpath|genericpath|shutil|time"
-    r"|pathlib|datetime|copy|json|_?pickle|_?csv|gc|math|numpy|safetensors|shmemdoctor\.probe\.virtual_gpu|torch)(\.|$)"
-)
-# These run code that they are given, or change what later code does.
-_STEERS = re.compile(
-    r"(set|del)attr|exec.*|eval|next|map|filter|__\w+|system|popen|fork|chdir|kill|putenv|_?set_.*|use_.*|enable_.*|.*_"
-    r"|backward|grad|apply|compile|checkpoint|vmap|forward|train|to|half|float|double|bfloat16|cuda|type|step"
-)
-_CHANGES_VALUES = re.compile(
-    r"(add|sub|mul|div|clamp|clip|zero|nan_to_num|masked_fill|clip_grad_norm|clip_grad_value)_"
-)
-_KEEPS_LAYOUT = re.compile(r"nan_to_num|clamp|clip|zeros_like|ones_like|where|masked_fill|detach|clone|is\w+|item")
-_CHANGES_ITS_OWNER = {"append", "extend", "insert", "add", "update", "pop", "remove", "clear", "sort", "reverse"}
-_CHANGES_ITS_OWNER |= {"setdefault", "popitem", "popleft", "appendleft", "discard"}
 _VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float)
 _HARMLESS = ("rearranges", "converts", "computes", "files")
-_EXITS = ("exit", "_exit", "quit", "abort", "skip", "xfail", "fail", "importorskip")
-_HOMES_OF_EXITS = ("sys", "posix", "_sitebuiltins", "_pytest", "unittest", "argparse", "click")
+_MAY_RAISE = Does.ASSERT | Does.FAIL | Does.EXIT
 
 
 class Consequences:
-    """Gathers what some statements do. What is not known to be harmless may launch."""
+    """Gathers what some statements do. What is not known to be harmless may launch.
+
+    A `depth` above 0 means that they are a function's whole body, so its own variables and jumps affect nothing else.
+    """
 
     def __init__(self, *, is_assumed: bool = False) -> None:
         """With `is_assumed`, the statements are assumed not to run, so any float in a tensor is right as it is."""
         self._is_assumed = is_assumed
         self.may_launch = self.raises = self.files = False
+        self.stops = False
+        """Says whether what it raises may be other than a failed assertion."""
+        self.changes_values = False
+        """Says whether it changes a gradient, a learning rate or a made-up tensor. Those are not in `changed`."""
         self.jumps: list[ast.Return | ast.Break | ast.Continue] = []
         self.changed: list[tuple[ast.expr, Objects]] = []
         """These are given another value or are changed in place, each with the function that it is written in."""
+
+    @property
+    def can_only_fail(self) -> bool:
+        """Says whether all that it can do is to compute, to log and to fail an assertion."""
+        return not (self.may_launch or self.stops or self.files or self.changed or self.changes_values)
 
     def of(self, nodes: Iterable[ast.AST], objects: Objects, depth: int = 0) -> "Consequences":
         for node in nodes:
@@ -56,133 +60,183 @@ class Consequences:
             self.of(ast.iter_child_nodes(node), objects, depth)
         return self
 
+    def of_call(self, call: ast.Call, objects: Objects, depth: int = 0) -> "Consequences":
+        """Adds what the call itself does, without the calls in its arguments."""
+        effect = effect_of(call, objects)
+        self.files |= effect == "files" or objects.of(call.func) is open or called_name(call).startswith("save")
+        # The effect is that of what the name holds now, and a loop may give it others.
+        harmless = identity_of(objects.of(call.func)) if effect in _HARMLESS else None
+        for owner, callee in callees_of(call, objects):
+            does = known_of(callee)
+            is_read = has_source(callee) and not keeps_records(callee) and not does & _MAY_RAISE
+            if not is_read:
+                for given in filter(code_of, map(objects.of, arguments_of(call))):  # which the library may call
+                    self._enter(given, depth)
+            if self.may_launch or identity_of(callee) == harmless:
+                continue
+            if Does.CALL_LOG_CALLBACKS in does and not isinstance(owner, type):
+                for callback in owner.callback_handler.callbacks:
+                    if not keeps_records(callback.on_log):
+                        self._enter(callback.on_log, depth)
+            elif does & _MAY_RAISE:
+                self.raises = True
+                self.stops |= not does & (Does.ASSERT | Does.FAIL)
+            elif is_read:
+                self._enter(callee, depth, call, objects)
+            else:
+                self.may_launch = not self._is_harmless(call, owner, callee, objects, depth)
+        return self
+
     def of_operator(self, function: Any) -> "Consequences":
-        if inner := inside_call(function, None, None):
-            inner.is_given_values = True
-        return self._of_body(inner, 0)
+        self._enter(function, 0, is_given_values=True)
+        return self
 
-    def _of_function(self, function: Any, call: ast.Call | None, outer: Objects | None, depth: int) -> None:
-        inner = inside_call(function, call, outer) if depth < _DEEPEST_CALL else None
-        self._of_body(inner, depth)
-
-    def _of_body(self, inner: Objects | None, depth: int) -> "Consequences":
+    def _enter(
+        self,
+        function: Any,
+        depth: int,
+        call: ast.Call | None = None,
+        outer: Objects | None = None,
+        *,
+        is_given_values: bool = False,
+    ) -> None:
+        inner = inside_call(function, call, outer) if depth < DEEPEST_CALL else None
         if inner is None:
             self.may_launch = True
-            return self
-        return self.of(getattr(inner.function, "body"), inner, depth + 1)  # noqa: B009
+            return
+        inner.is_given_values = is_given_values
+        self.of(inner.body, inner, depth + 1)
 
     def _note(self, node: ast.AST, objects: Objects, depth: int) -> None:
         if isinstance(node, ast.Call):
-            self._call(node, objects, depth)
+            self.of_call(node, objects, depth)
         elif isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
-            self._change(node, objects, depth)
+            if not _is_comprehensions(node, objects):
+                self._change(node, objects, depth, in_place=_augments_an_argument(node, objects))
         elif isinstance(node, (ast.Raise, ast.Assert)):
             self.raises = True
+            self.stops |= isinstance(node, ast.Raise) and not is_failure(node, objects)
         elif isinstance(node, (ast.Return, ast.Break, ast.Continue)):
             self.jumps += [] if depth else [node]
-        elif isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await, ast.FunctionDef, ast.ClassDef, ast.alias)):
-            self.may_launch = not isinstance(node, ast.alias) or not depth
+        elif isinstance(node, ast.alias):
+            self.may_launch = not depth
+        elif isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await, ast.FunctionDef, ast.ClassDef)):
+            self.may_launch = True
 
-    def _may_change(self, value: Any) -> bool:
-        return _is_marked(value) or (self._is_assumed and isinstance(value, torch.Tensor) and value.is_floating_point())
-
-    def _change(self, target: ast.expr, objects: Objects, depth: int, *, in_place: bool = False) -> None:
-        if not in_place and _is_comprehensions(target, objects):
-            return
+    def _change(self, target: ast.expr, objects: Objects, depth: int, *, in_place: bool) -> None:
         if isinstance(target, ast.Name) and depth:
             variable = objects.variables.named(target.id, target)
-            is_own = not in_place or objects.variables.holds_own_object(variable, throughout=False)
+            is_own = not in_place or objects.holds_own_object(variable, throughout=False)
             if variable.home is objects.function and is_own:
                 return
         if isinstance(target, ast.Subscript) and depth and isinstance(target.value, ast.Name):
             self._change(target.value, objects, depth, in_place=True)
-        elif not _changes_only_values(target, objects, self._may_change):
+        elif self._sets_only_values(target, objects):
+            self.changes_values = True
+        else:
             self.changed.append((target, objects))
 
-    def _call(self, call: ast.Call, objects: Objects, depth: int) -> None:
-        effect = effect_of(call, objects)
-        self.files |= effect == "files" or objects.of(call.func) is open or called_name(call).startswith("save")
-        # The effect is that of what the name holds now, and a loop may give it others.
-        known = identity_of(objects.of(call.func)) if effect in _HARMLESS else None
-        for owner, callee in callees_of(call, objects):
-            code = code_of(callee)
-            is_readable = code and not sites.is_machinery(code.co_filename) and not keeps_records(callee)
-            for given in () if is_readable else map(objects.of, (*call.args, *(one.value for one in call.keywords))):
-                if code_of(given):  # which the library may call
-                    self._of_function(given, None, None, depth)
-            if self.may_launch or identity_of(callee) == known:
-                continue
-            if identity_of(callee) == ("transformers.trainer", "Trainer.log") and not isinstance(owner, type):
-                for callback in owner.callback_handler.callbacks:
-                    if not keeps_records(callback.on_log):
-                        self._of_function(callback.on_log, None, None, depth)
-            elif is_readable:
-                self._of_function(callee, call, objects, depth)
-            else:
-                self.may_launch = not self._is_harmless(call, owner, callee, objects, depth)
+    def _sets_only_values(self, target: ast.expr, objects: Objects) -> bool:
+        """Tells whether the assignment only changes a tensor that is made up anyway, or sets a learning rate."""
+        statement = objects.variables.parents[target]
+        if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+            return False
+        if isinstance(target, ast.Subscript):
+            return getattr(target.slice, "value", None) == "lr" or self._may_change(objects.of(target.value))
+        if not (self._may_change(objects.of(target)) or _is_gradient(target, objects)):
+            return False
+        return isinstance(statement, ast.AugAssign) or _has_layout_of(statement.value, target, objects)
+
+    def _may_change(self, value: Any) -> bool:
+        return _is_marked(value) or (self._is_assumed and isinstance(value, torch.Tensor) and value.is_floating_point())
 
     def _is_harmless(self, call: ast.Call, owner: Any, callee: Any, objects: Objects, depth: int) -> bool:
         """Judges a function whose source is not read: one of Python's, torch's or a logger's, or compiled code."""
-        name, module = called_name(call), identity_of(callee)[0]
-        receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
-        if callee is UNRESOLVED:
-            return False
-        if name in _EXITS and module.partition(".")[0] in _HOMES_OF_EXITS:
-            self.raises = True
-            return True
         if keeps_records(callee) or (isinstance(callee, type) and issubclass(callee, BaseException)):
             return True
-        is_routine = callee is PLAIN or inspect.isroutine(callee) or inspect.isclass(callee)
-        if not is_routine:
+        if callee is UNRESOLVED or not (callee is PLAIN or inspect.isroutine(callee) or inspect.isclass(callee)):
             return False
-        if receiver and name in _CHANGES_ITS_OWNER and not inspect.ismodule(owner) and not code_of(callee):
+        name, (module, defined_name) = called_name(call), identity_of(callee)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) and not inspect.ismodule(owner) else None
+        if receiver and name in CHANGES_A_CONTAINER and not code_of(callee) and not isinstance(owner, torch.Tensor):
             self._change(receiver, objects, depth, in_place=True)
             return True
-        if _CHANGES_VALUES.fullmatch(name) and (not inspect.ismodule(owner) or module.startswith("torch")):
+        if CHANGES_ONLY_VALUES.fullmatch(name) and (receiver or module.startswith("torch")):
+            self.changes_values = True
             return not isinstance(owner, torch.Tensor) or self._may_change(owner)
         if owner is PLAIN or isinstance(owner, _VALUES):
-            return not re.fullmatch(r"backward|.*_", name)
-        if name in ("parameters", "state_dict", "zero_grad") and module.startswith("torch."):
+            return name != "backward" and not name.endswith("_")
+        if callee is map or callee is filter:
+            return bool(call.args) and _is_followed(call.args[0], objects)
+        if inspect.isclass(callee) and module == "builtins":
             return True
-        if inspect.isbuiltin(callee) and receiver and not inspect.ismodule(owner) and module == "builtins":
+        if receiver and inspect.isbuiltin(callee) and module == "builtins":
             module = type(owner).__module__  # a compiled method has none of its own
-        is_steering = _STEERS.fullmatch(name) and not (inspect.isclass(callee) and module == "builtins")
-        return bool(_LIBRARIES.match(module) and not is_steering)
+        # A stand-in may be defined under another name than that of the function that it replaces.
+        does = look_up(module, defined_name) | (look_up(module, name) & Does.STEER)
+        return Does.NO_HARM in does and Does.STEER not in does
+
+
+def is_failure(statement: ast.stmt, objects: Objects) -> bool:
+    """Tells whether the statement fails the test, as a false assertion does."""
+    if isinstance(statement, ast.Raise):
+        return statement.exc is not None and ast.unparse(statement.exc).startswith("AssertionError")
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and Does.FAIL in known_of(objects.of(call.func))
 
 
 def only_scales(node: ast.AST, objects: Objects) -> bool:
     """Tells whether this call, or the statement with this target, changes nothing but gradients or made-up values."""
     if isinstance(node, ast.Call):
-        node = getattr(node.func, "value", node) if _CHANGES_VALUES.fullmatch(called_name(node)) else node
+        if not CHANGES_ONLY_VALUES.fullmatch(called_name(node)) or has_source(objects.of(node.func)):
+            return False
+        node = getattr(node.func, "value", node)
     elif not isinstance(objects.variables.parents[node], ast.AugAssign):
         return False
-    return "grad" in (syntax.dotted(node) or ())[1:] or _is_marked(objects.of(node) if syntax.dotted(node) else None)
+    return dotted(node) is not None and (_is_gradient(node, objects) or _is_marked(objects.of(node)))
+
+
+def _is_gradient(node: ast.AST, objects: Objects) -> bool:
+    """Tells whether it is a tensor's `grad` or a part of that, and not known to be another attribute of that name."""
+    if not (isinstance(node, ast.Attribute) and dotted(node)):
+        return False
+    if node.attr != "grad":
+        return _is_gradient(node.value, objects)
+    gradient = objects.of(node)
+    return gradient is UNRESOLVED or gradient is None or isinstance(gradient, torch.Tensor)
 
 
 def _is_marked(value: Any) -> bool:
     with torch._C.DisableTorchFunction():
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        return is_dense and bool(getattr(value.untyped_storage(), "_virtual_origins", None))
+        return is_dense and bool(marks.origins_of([value.untyped_storage()]))
+
+
+def _has_layout_of(value: ast.expr, tensor: ast.expr, objects: Objects) -> bool:
+    """Tells whether `value` is computed from the tensor, and keeps its shape and type."""
+    parts = list(ast.walk(value))
+    if all(dotted(part) != dotted(tensor) for part in parts) or any(isinstance(part, ast.Subscript) for part in parts):
+        return False
+    calls = calls_in(value)
+    return all(KEEPS_LAYOUT.fullmatch(called_name(call)) and not has_source(objects.of(call.func)) for call in calls)
 
 
 def _is_comprehensions(target: ast.expr, objects: Objects) -> bool:
     parent = objects.variables.parents[target]
-    return isinstance(parent, ast.comprehension) or (
-        isinstance(parent, ast.Tuple) and _is_comprehensions(parent, objects)
-    )
+    if isinstance(parent, ast.Tuple):
+        return _is_comprehensions(parent, objects)
+    return isinstance(parent, ast.comprehension)
 
 
-def _changes_only_values(target: ast.expr, objects: Objects, may_change: Callable[[Any], bool]) -> bool:
-    """Tells whether it only changes a tensor that is made up anyway, or sets a learning rate."""
-    statement = objects.variables.parents[target]
-    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+def _augments_an_argument(target: ast.expr, objects: Objects) -> bool:
+    """`sizes += [2]` changes the caller's list."""
+    if not (isinstance(target, ast.Name) and isinstance(objects.variables.parents[target], ast.AugAssign)):
         return False
-    calls = [called_name(node) for node in ast.walk(statement.value) if isinstance(node, ast.Call)]
-    if isinstance(target, ast.Subscript):
-        return getattr(target.slice, "value", None) == "lr" or may_change(objects.of(target.value))
-    if not (may_change(objects.of(target)) or "grad" in (syntax.dotted(target) or ())[1:]):
-        return False
-    parts = list(ast.walk(statement.value))
-    is_itself = any(syntax.dotted(node) == syntax.dotted(target) for node in parts)
-    keeps_layout = all(map(_KEEPS_LAYOUT.fullmatch, calls)) and not any(isinstance(n, ast.Subscript) for n in parts)
-    return isinstance(statement, ast.AugAssign) or (is_itself and keeps_layout)
+    is_parameter = any(isinstance(one, ast.arg) for one in objects.variables.named(target.id, target).targets)
+    return is_parameter and not objects.is_given_values and not isinstance(objects.of(target), (int, float, str))
+
+
+def _is_followed(function: ast.expr, objects: Objects) -> bool:
+    """Tells whether what `map` or `filter` is given is judged by itself, unlike a model or a kernel."""
+    given = objects.of(function)
+    return isinstance(function, ast.Lambda) or given is None or inspect.isroutine(given) or is_pythons_class(given)

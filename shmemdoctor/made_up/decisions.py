@@ -1,10 +1,7 @@
-"""Judges a place where code goes one way or another by a made-up value."""
+"""Judges a place where code goes one way or another by a made-up value: a test, or a handler of its error."""
 
 import ast
-import functools
-import linecache
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,40 +9,33 @@ from typing import Any
 import torch
 
 from shmemdoctor.made_up.branches import Consequences
-from shmemdoctor.made_up.guards import after, catchers, handlers_at, run_after_error, ways_of
+from shmemdoctor.made_up.guards import ways_of
 from shmemdoctor.source import sites
-from shmemdoctor.source.syntax import UNRESOLVED, called_name, definition_at, dotted, parse_file
-from shmemdoctor.source.variables import Objects, objects_in, variables_in
+from shmemdoctor.source.catching import ANY_ERROR, RAISES, Handler, handlers_at, handlers_in
+from shmemdoctor.source.syntax import UNRESOLVED
+from shmemdoctor.source.variables import Objects, objects_in
 
 Test = ast.If | ast.IfExp | ast.BoolOp | ast.Assert
-_MOST_FILES_OF_A_LIBRARY = 40
 
 
 class Fork:
-    """With `is_assumed`, the test only goes the other way if a value is not finite, and then it may leave or skip."""
+    """Holds what would differ if a test went the other way. `node` is the operand that is made up.
+
+    With `is_assumed`, it only goes the other way if a value is not finite, and then it may leave or skip.
+    """
 
     def __init__(self, test: Test, node: ast.AST, outcome: Any, objects: Objects, *, is_assumed: bool) -> None:
         self._test, self._objects, self._is_assumed = test, objects, is_assumed
         self._truth = truth = None if outcome is None else bool(outcome)
-        self.is_value = isinstance(test, ast.expr)
-        taken: Sequence[ast.AST] = []
-        other: Sequence[ast.AST] = []
-        if isinstance(test, ast.If):
-            taken, other = ways_of(test, truth, objects)
-        elif isinstance(test, ast.BoolOp):
-            other = test.values[test.values.index(node) + 1 :]  # type: ignore[arg-type]
-        elif isinstance(test, ast.IfExp):
-            ways = [test.orelse, test.body] if truth is False else [test.body, test.orelse]
-            taken, other = ([], ways) if truth is None else (ways[:1], ways[1:])
-            self.is_value = not (is_assumed and taken and isinstance(objects.of(taken[0]), torch.Tensor))
+        self._ways = taken, other = _ways_of_test(test, node, truth, objects)
         self._taken = Consequences().of([] if is_assumed else taken, objects)
         self._other = Consequences(is_assumed=is_assumed).of(other, objects)
         self._other.raises |= isinstance(test, ast.Assert)
-        self._fails = any(isinstance(one, ast.Raise) for one in taken) or (
-            isinstance(test, ast.Assert) and truth is False
-        )
         self.matters = self._matters()
         """Says whether a kernel may depend on it, other than through what is `changed`."""
+        chosen = objects.of(taken[0]) if isinstance(test, ast.IfExp) and taken else None
+        self.is_value = isinstance(test, ast.expr) and not (is_assumed and isinstance(chosen, torch.Tensor))
+        """Says whether the test is an expression whose value must be followed further."""
         self.files = not is_assumed and (self._taken.files or self._other.files)
         self.would_save = not is_assumed and truth is not None and self._other.files and not self._taken.files
         self.would_raise = self._other.raises
@@ -53,7 +43,6 @@ class Fork:
         self.changed = [one for one in changed if not self._is_of_no_account(*one, [*taken, *other])]
         results = (jump.value for jump in self._other.jumps if isinstance(jump, ast.Return))
         self.returns_flag = any(isinstance(getattr(value, "value", None), (int, str)) for value in results)
-        self._ways = taken, other
 
     def unusual_results(self) -> list[Any]:
         """Returns the constants that the function, or this expression, gives only if a value is not finite."""
@@ -67,7 +56,7 @@ class Fork:
     def unset_flags(self) -> Iterator[tuple[ast.Name, Any]]:
         """Yields the later uses of a name that stays None, True or False only if a value is not finite."""
         is_left = isinstance(self._test, ast.If) and self._other.jumps
-        skipped = [*self._ways[0], *(after(self._test, self._objects) if is_left else ())]
+        skipped = [*self._ways[0], *(self._objects.variables.after(self._test) if is_left else ())]
         for statement in (one for one in skipped if isinstance(one, ast.Assign)):
             target = statement.targets[0]
             kept = self._objects.of(target) if isinstance(target, ast.Name) else UNRESOLVED
@@ -102,45 +91,75 @@ class Fork:
             is_rebound = any(getattr(loop.target, "id", None) == load.id for loop in own)
             return is_rebound or any(block in branches for block in around)
 
-        return objects.variables.is_in_sight(variable, is_main=objects.is_main) and all(map(is_apart, variable.loads))
+        return objects.is_in_sight(variable) and all(map(is_apart, variable.loads))
 
     def _matters(self) -> bool:
         taken, other = self._taken, self._other
-        if self._fails or taken.may_launch or other.may_launch:
+        is_false_assertion = isinstance(self._test, ast.Assert) and self._truth is False
+        is_raising = is_false_assertion or any(isinstance(one, ast.Raise) for one in self._ways[0])
+        if is_raising or taken.may_launch or other.may_launch:
             return True
-        handlers = list(catchers(self._test, self._objects)) if other.raises else []
+        handlers = list(self._handlers()) if other.raises else []
         if not self._is_assumed:
-            return bool(
-                taken.jumps or other.jumps or taken.raises or handlers or (other.raises and self._truth is None)
-            )
+            may_raise = taken.raises or (other.raises and self._truth is None)
+            return bool(taken.jumps or other.jumps or may_raise or handlers)
         for statements, objects in handlers:
             other.of(statements, objects, depth=int(objects is not self._objects))
         skips = any(isinstance(jump, ast.Continue) for jump in other.jumps) and isinstance(self._test, ast.If)
-        rest = after(self._test, self._objects) if skips else []
+        rest = self._objects.variables.after(self._test) if skips else []
         # A loop that ends at its first good try would go on to other tries.
         return other.may_launch or any(isinstance(statement, (ast.Break, ast.Return)) for statement in rest)
+
+    def _handlers(self) -> Iterator[tuple[list[ast.stmt], Objects]]:
+        """Yields the code that could run after an error at the test, in its function and in those that are running."""
+        variables = self._objects.variables
+        for handler in filter(Handler.may_catch_any, handlers_at(variables.path, self._test.lineno)):
+            yield handler.runs(variables), self._objects
+        for frame in sites.user_frames():
+            for handler in filter(Handler.may_catch_any, handlers_in(frame)):
+                objects = objects_in(frame, handler.block)
+                yield handler.runs(objects.variables), objects
+
+
+def _ways_of_test(
+    test: Test, node: ast.AST, truth: bool | None, objects: Objects
+) -> tuple[Sequence[ast.AST], Sequence[ast.AST]]:
+    """Returns the code that runs, and what would run instead."""
+    if isinstance(test, ast.If):
+        return ways_of(test, truth, objects)
+    if isinstance(test, ast.BoolOp):
+        operands: list[ast.AST] = list(test.values)
+        return [], operands[operands.index(node) + 1 :]
+    if isinstance(test, ast.Assert):
+        return [], []
+    if truth is None:
+        return [], [test.body, test.orelse]
+    return ([test.body], [test.orelse]) if truth else ([test.orelse], [test.body])
 
 
 def _constant(node: ast.AST | None) -> Any:
     if isinstance(node, ast.Tuple):
         return tuple(map(_constant, node.elts))
-    return None if node is None else node.value if isinstance(node, ast.Constant) else UNRESOLVED
+    if isinstance(node, ast.Constant):
+        return node.value
+    return None if node is None else UNRESOLVED
 
 
 def has_fallback(error: type[Exception], sign: re.Pattern[str] | None = None) -> bool:
-    """Tells whether this error, raised here, could lead to another launch. A handler with `sign` in it can."""
-    names = "|".join(kind.__name__.lstrip("_") for kind in error.__mro__[: error.__mro__.index(Exception)])
-    frames = (frame for frame in sites.frames() if not sites.is_machinery(frame.f_code.co_filename))
-    for distance, frame in enumerate(frames):
-        for block, handler in handlers_at(frame.f_code.co_filename, frame.f_lineno):
-            if sign and sign.search(ast.unparse(handler)):
+    """Tells whether this error, raised here, could lead to another launch. An `except` with `sign` in it can."""
+    names = {kind.__name__.lstrip("_") for kind in error.__mro__[: error.__mro__.index(Exception)]}
+    for distance, frame in enumerate(sites.user_frames()):
+        for handler in handlers_in(frame):
+            if handler.ends_in(RAISES):
+                continue
+            if sign and handler.clause and sign.search(ast.unparse(handler.clause)):
                 return True
-            caught = ast.unparse(handler.type) if handler.type else "Exception"
             # A handler of everything is meant for this line only if it is close. Around a whole run, it cleans up.
-            is_close = not distance and not any(isinstance(node, (ast.For, ast.While)) for node in ast.walk(block))
-            if re.search(rf"({names})\b", caught) or (is_close and re.search(r"\b(Base)?Exception\b", caught)):
-                objects = objects_in(frame, block)
-                found = Consequences().of(run_after_error(block, handler, objects), objects)
+            has_loop = any(isinstance(node, (ast.For, ast.While)) for node in ast.walk(handler.block))
+            is_close = not distance and not has_loop
+            if handler.classes(frame) & (names | ANY_ERROR if is_close else names):
+                objects = objects_in(frame, handler.block)
+                found = Consequences().of(handler.runs(objects.variables), objects)
                 if found.may_launch or any(_is_a_setting(*one) for one in found.changed):
                     return True
     return False
@@ -149,69 +168,3 @@ def has_fallback(error: type[Exception], sign: re.Pattern[str] | None = None) ->
 def _is_a_setting(target: ast.expr, objects: Objects) -> bool:
     given = objects.of(getattr(objects.variables.parents[target], "value", None))
     return isinstance(given, (int, str, torch.dtype))
-
-
-@functools.lru_cache(maxsize=256)
-def roundings_of(attribute: str, _modules_loaded: int) -> list[tuple[ast.AST, Objects]]:
-    """Returns where the project has `float("%.2f" % one.attribute)`, which takes a float without asking it."""
-    modules = [vars(module) for name, module in list(sys.modules.items()) if _is_near(name, module, "")]
-    found: list[tuple[ast.AST, Objects]] = []
-    for module in (one for one in modules if re.search(r"float\(.*%", _text_of(one["__file__"]))):
-        variables = variables_in(parse_file(module["__file__"]))
-        for node in variables.float_formats:
-            call = variables.parents[node]
-            is_of_it = any(getattr(part, "attr", None) == attribute for part in ast.walk(node))
-            if is_of_it and isinstance(call, ast.Call) and called_name(call) == "float":
-                found.append((call, Objects(variables, variables.scope_of(call), {}, module)))
-    return found
-
-
-def loads_of_attribute(target: ast.Attribute, objects: Objects) -> Iterator[tuple[ast.AST, Objects]] | None:
-    """Returns where the project and the owner's library read an attribute of this name, or None if others may."""
-    owner = objects.of(target.value)
-    home = (owner if isinstance(owner, type) else type(owner)).__module__
-    library = home.partition(".")[0]
-    modules = {name: vars(module) for name, module in list(sys.modules.items()) if _is_near(name, module, library)}
-    if owner is UNRESOLVED or (home not in modules and home != objects.module_name):
-        return None
-    if sum("-packages/" in module["__file__"] for module in modules.values()) > _MOST_FILES_OF_A_LIBRARY:
-        return None
-    name = re.escape((dotted(target.value) or ("",))[-1])
-    as_whole = re.compile(
-        rf"(asdict|astuple|vars|getattr)\([\w.]*\b{name}\b|\b{name}\.(__dict__|_asdict|model_dump|to_dict)"
-    )
-    if as_whole.search(objects.variables.text) or (
-        name != "self" and any(as_whole.search(_text_of(one["__file__"])) for one in modules.values())
-    ):
-        return None
-    readers = [module for module in modules.values() if target.attr in _text_of(module["__file__"])]
-    files = [(variables_in(parse_file(module["__file__"])), module) for module in readers]
-    if not any(variables is objects.variables for variables, _ in files):
-        files.append((objects.variables, vars(sys.modules[home]) if home in sys.modules else {}))
-    if "get_ipython" in files[-1][1]:
-        return None  # any cell of a notebook may read it
-
-    def around(load: ast.AST, variables: Any, module: dict[str, Any]) -> Objects:
-        """Of a function that is not running, only a method's object is known."""
-        scope = variables.scope_of(load)
-        for frame in (one for one in sites.frames() if one.f_globals is module):
-            if definition_at(frame.f_code.co_filename, frame.f_code.co_firstlineno) is scope:
-                return objects_in(frame, load)
-        kinds = [kind.__name__ for kind in type(owner).__mro__ if kind.__module__ == module.get("__name__")]
-        is_method = getattr(variables.parents.get(scope), "name", None) in kinds and isinstance(scope, ast.FunctionDef)
-        return Objects(variables, scope, {one.arg: owner for one in scope.args.args[:1]} if is_method else {}, module)
-
-    return ((load, around(load, *file)) for file in files for load in file[0].attributes.get(target.attr, ()))
-
-
-@functools.lru_cache(maxsize=4096)
-def _text_of(path: str) -> str:
-    return "".join(linecache.getlines(path))
-
-
-def _is_near(name: str, module: Any, library: str) -> bool:
-    is_module = issubclass(type(module), type(sys))  # a library of cffi claims to be one
-    path = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
-    if not (isinstance(path, str) and path.endswith(".py")) or sites.is_machinery(path):
-        return False
-    return "-packages/" not in path or name.partition(".")[0] == library

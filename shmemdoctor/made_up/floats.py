@@ -1,6 +1,7 @@
-"""Defines a float that was never computed. Arithmetic carries its origins along, and every other use is a read.
+"""Defines the made-up values that keep their marks while the program works with them.
 
-Answers `isnan` and its kind as if made-up values were finite. The answer keeps their marks, in a weaker form.
+A float carries them through arithmetic, and reports every other use as a read. The answer of `isnan` and its kind is
+given as if made-up values were finite, and keeps their marks in a weaker form.
 """
 
 import functools
@@ -25,6 +26,16 @@ from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 
 _MOST_FILLED = 1 << 12
 _KEEP_UNIFORM = ("any", "all", "sum", "logical_", "bitwise_", "_to_copy")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARED = ("lt", "le", "gt", "ge", "eq", "ne", "bool", "int", "trunc", "floor", "ceil", "round", "divmod", "rdivmod")
+_CONVERTED = ("__float__", "__hash__", "as_integer_ratio", "is_integer", "hex")
+_SHOWN = ("__format__", "__repr__", "__str__")
+_ERRORS: dict[str, type[Exception]] = {
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "acos", "asin", "acosh", "atanh"), ValueError),
+    **dict.fromkeys(("exp", "expm1", "pow", "__pow__", "__rpow__"), OverflowError),
+}
+_MESSENGERS = ("multiprocessing.reduction", "torch.distributed.distributed_c10d")
+_UNWATCHED: dict[int, Any] = {}
 
 
 def weakened(origins: Origins) -> Origins:
@@ -71,18 +82,6 @@ def _uniform(result: Any, value: Any) -> Any:
         return result.fill_(value)
     marks.storage_of(result)._virtual_uniform = value
     return result
-
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_COMPARED = ("lt", "le", "gt", "ge", "eq", "ne", "bool", "int", "trunc", "floor", "ceil", "round", "divmod", "rdivmod")
-_CONVERTED = ("__float__", "__hash__", "as_integer_ratio", "is_integer", "hex")
-_SHOWN = ("__format__", "__repr__", "__str__")
-_ERRORS: dict[str, type[Exception]] = {
-    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "acos", "asin", "acosh", "atanh"), ValueError),
-    **dict.fromkeys(("exp", "expm1", "pow", "__pow__", "__rpow__"), OverflowError),
-}
-_MESSENGERS = ("multiprocessing.reduction", "torch.distributed.distributed_c10d")
-_UNWATCHED: dict[int, Any] = {}
 
 
 class Reader(Protocol):
@@ -149,12 +148,15 @@ def is_for_another_process() -> bool:
 
 
 def origins_in(values: Iterable[Any]) -> Origins:
-    return EXACT.union(*[number.origins for number in numbers]) if (numbers := _numbers_in(values)) else EXACT
+    numbers = _numbers_in(values)
+    return EXACT.union(*[number.origins for number in numbers]) if numbers else EXACT
 
 
 def _numbers_in(values: Iterable[Any], depth: int = 0) -> list[Uncomputed]:
+    if not watch_compiled_code.cache_info().currsize:  # until then, none has been made
+        return []
     found = []
-    for value in values if watch_compiled_code.cache_info().currsize else ():  # until then, none has been made
+    for value in values:
         if type(value) is Uncomputed:
             found.append(value)
         elif isinstance(value, (list, tuple, dict)) and depth < 8:
@@ -173,7 +175,10 @@ def watch_compiled_code() -> None:
     def watched(function: Any) -> Any:
         @functools.wraps(function)
         def watching(*given: Any, **options: Any) -> Any:
-            if is_dynamo_compiling() or not (numbers := _numbers_in(given)):
+            if is_dynamo_compiling():
+                return function(*given, **options)
+            numbers = _numbers_in(given)
+            if not numbers:
                 return function(*given, **options)
             try:
                 result = function(*given, **options)
@@ -205,11 +210,9 @@ def _outcome(result: Any, numbers: list[Uncomputed], how: str, *, is_guard: bool
         reader.may_raise(origins, _ERRORS[how])
     if type(result) is float:
         return Uncomputed(result, origins, reader)
-    return (
-        result
-        if result is NotImplemented
-        else reader.compared(result, weakened(origins) if is_guard or how in IF_FINITE else origins, how)
-    )
+    if result is NotImplemented:
+        return result
+    return reader.compared(result, weakened(origins) if is_guard or how in IF_FINITE else origins, how)
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -218,9 +221,10 @@ def _operator(name: str) -> Callable[..., Any]:
             result = getattr(float, name)(self, *others)
         except (ZeroDivisionError, OverflowError):  # only because the value is made up
             result = 0.0
-        divisor = self if name.startswith("__r") else others[0] if others else None
-        if name.endswith(("div__", "mod__")) and type(divisor) is Uncomputed:
-            self.reader.may_raise(divisor.origins, ZeroDivisionError)
+        if name.endswith(("div__", "mod__")):
+            divisor = self if name.startswith("__r") else others[0]
+            if type(divisor) is Uncomputed:
+                self.reader.may_raise(divisor.origins, ZeroDivisionError)
         is_guard = name in ("__eq__", "__ne__") and (others[0] is self or _is_infinite(others[0]))
         return _outcome(result, _numbers_in((self, *others)), name, is_guard=is_guard)
 

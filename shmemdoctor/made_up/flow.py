@@ -1,6 +1,17 @@
-"""Follows a made-up value within one function, and into those that it calls.
+"""Follows a made-up value from the expression that reads it to all that uses it.
 
-Follows a made-up value from the frame that reads it out through the frames that it is returned to.
+    def accuracy(hits, total):
+        return int(hits.sum()) / total
+
+    share = accuracy(hits, 64)
+    print(f"{share:.0%}")
+    rows = int(share * 64)
+    kernel[grid](x, ROWS=rows)
+
+`use_of_read` starts at `int(...)`, in the frame that is running. A `Flow` climbs from each expression to its parent:
+the division, then the `return`. A second goes on at the call in the caller's frame, and from the assignment to every
+load of `share`. The first load ends in `print`, and is "shown". The second ends, through `rows`, in a call that cannot
+be read, and "decides". The worst of them is the answer.
 """
 
 import ast
@@ -15,28 +26,32 @@ from typing import Any, Literal, get_args
 import torch
 
 from shmemdoctor.made_up.branches import only_scales
-from shmemdoctor.made_up.callees import (
-    BOOKKEEPERS,
-    LOGGERS,
-    effect_of,
-    identity_of,
-    is_plain_operand,
-    is_pure_method,
-    keeps_records,
-)
-from shmemdoctor.made_up.decisions import Fork, loads_of_attribute, roundings_of
+from shmemdoctor.made_up.callees import effect_of, is_plain_operand, is_pure_method
+from shmemdoctor.made_up.decisions import Fork, Test
 from shmemdoctor.made_up.guards import Outcomes, is_finite_check
-from shmemdoctor.made_up.receivers import callees_of
+from shmemdoctor.made_up.libraries import Does, identity_of, keeps_records, known_of, known_of_frame
+from shmemdoctor.made_up.receivers import DEEPEST_CALL, callees_of
 from shmemdoctor.source import sites
-from shmemdoctor.source.syntax import UNRESOLVED, called_name, code_of, is_tested, running_nodes, tested_nodes
+from shmemdoctor.source.catching import handlers_at
+from shmemdoctor.source.syntax import (
+    UNRESOLVED,
+    called_name,
+    code_of,
+    has_source,
+    is_tested,
+    running_nodes,
+    tested_nodes,
+)
 from shmemdoctor.source.variables import (
     Objects,
     Variable,
     arguments_by_parameter,
+    frames_of_function,
     gathering,
     inside_call,
+    loads_of_attribute,
     objects_in,
-    outside_comprehension,
+    roundings_of,
 )
 
 Use = Literal["shown", "filed", "kept", "kept_and_filed", "decides"]
@@ -45,8 +60,9 @@ Form = Literal["traced", "held", "assumed", "chosen", "plain"]
 """A value is a float that reports its uses, or is in a container whose length does not depend on it, or is right as
 long as made-up values stand for finite ones, or comes from a branch so that even its type may differ, or is none."""
 
-_DEEPEST_CALL, _MOST_STEPS = 4, 5000
-_LOADS_WEIGHTS = re.compile(r"(torch|accelerate)\.\S+ \w+\.load_state_dict")
+_MOST_STEPS = 5000
+_MAKES_TEXT = ("__str__", "__repr__", "__format__", "__rich__", "format", "formatMessage", "filter")
+_LIBRARY = re.compile(r"transformers\.trainer|\w+")  # the models of transformers are no part of its Trainer
 
 
 @dataclass
@@ -89,42 +105,28 @@ class Flow:
         if called_name(node) == callee:
             return self.use(node, form)
         target = self._objects.of(node.func)
-        is_compiled = (
-            inspect.isbuiltin(target) or isinstance(target, type) or any(k.arg == "key" for k in node.keywords)
-        )
+        has_key = any(keyword.arg == "key" for keyword in node.keywords)
+        is_compiled = inspect.isbuiltin(target) or isinstance(target, type) or has_key
         if is_returned and not is_compiled and effect_of(node, self._objects) == "unknown":
             return self.use(node, form)
         if target is UNRESOLVED and isinstance(node.func, ast.Attribute) and is_pure_method(node, node.func.attr):
-            return self.use(node, _bare(form)) if node.func.attr in ("format", "join") else escape(form)
+            return self.use(node, _bare(form)) if node.func.attr in ("format", "join") else _escape(form)
         return self._passed(node, None, _derived(form))
 
     def use(self, node: ast.AST, form: Form) -> Use:
+        """Follows the value of this expression into the one around it."""
         self._reading.steps += 1
         if self._reading.steps > _MOST_STEPS:
-            return escape(form)
+            return _escape(form)
         parent = self._variables.parents[node]
         if isinstance(parent, (ast.Expr, ast.Raise)) or (isinstance(parent, ast.Assert) and node is parent.msg):
             return "shown"
         if isinstance(parent, ast.Compare) and all(isinstance(one, (ast.Is, ast.IsNot)) for one in parent.ops):
             return self.use(parent, form) if form in ("chosen", "assumed") else "shown"
         if isinstance(parent, ast.BinOp):
-            is_divisor = isinstance(parent.op, (ast.Div, ast.FloorDiv)) and node is parent.right
-            if is_divisor and any(getattr(block, "handlers", ()) for block in self._variables.around(parent)):
-                return "decides"  # a made-up zero would lead into the handler
-            is_for_effect = isinstance(self._variables.parents[parent], ast.Expr)
-            if is_for_effect or not is_plain_operand(
-                parent.left if node is parent.right else parent.right, self._objects
-            ):
-                return escape(form)
-            is_format = isinstance(parent.op, ast.Mod) and node is parent.right  # which takes a float unasked
-            return self.use(parent, "plain" if is_format else _derived(form))
+            return self._operand(parent, node, form)
         if isinstance(parent, ast.Call):
-            if node is not parent.func:
-                return self._passed(parent, node, form)
-            is_pure = is_pure_method(parent, getattr(node, "attr", ""))
-            if form == "chosen" and any(code_of(one) for _, one in callees_of(parent, self._objects)):
-                return "decides"  # a branch may choose any object, whose method only has the name of a number's
-            return self.use(parent, form) if is_pure else escape(form)
+            return self._called(parent, form) if node is parent.func else self._passed(parent, node, form)
         if isinstance(parent, ast.Attribute):
             is_view = parent.attr in ("items", "values", "append", "extend")
             is_layout = form == "held" and parent.attr in ("shape", "dtype", "ndim", "returncode", "check_returncode")
@@ -137,9 +139,27 @@ class Flow:
             return self.use(parent, _held(form))
         if isinstance(parent, ast.UnaryOp) or (isinstance(parent, ast.IfExp) and node is not parent.test):
             return self.use(parent, form)
-        if node is getattr(parent, "iter", None) and form in ("traced", "held"):
-            return self._stored(getattr(parent, "target"), _derived(form))  # noqa: B009
+        if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter and form in ("traced", "held"):
+            return self._stored(parent.target, _derived(form))
         return self._in_statement(parent, node, form)
+
+    def _operand(self, operation: ast.BinOp, node: ast.AST, form: Form) -> Use:
+        is_right = node is operation.right
+        if is_right and isinstance(operation.op, (ast.Div, ast.FloorDiv)):
+            handlers = handlers_at(self._variables.path, operation.lineno)
+            if any(handler.clause or handler.may_catch_any() for handler in handlers):
+                return "decides"  # a made-up zero would lead into the handler
+        is_for_effect = isinstance(self._variables.parents[operation], ast.Expr)
+        if is_for_effect or not is_plain_operand(operation.left if is_right else operation.right, self._objects):
+            return _escape(form)
+        is_format = is_right and isinstance(operation.op, ast.Mod)  # which takes a float unasked
+        return self.use(operation, "plain" if is_format else _derived(form))
+
+    def _called(self, call: ast.Call, form: Form) -> Use:
+        """Follows a call of one of the value's own methods."""
+        if form == "chosen" and any(code_of(one) for _, one in callees_of(call, self._objects)):
+            return "decides"  # a branch may choose any object, whose method only has the name of a number's
+        return self.use(call, form) if is_pure_method(call, getattr(call.func, "attr", "")) else _escape(form)
 
     def tests_of(self, node: ast.AST, unusual: Any) -> Use:
         """Follows what is `unusual` only if a value is not finite. It is right as it is, so only its tests matter."""
@@ -148,9 +168,9 @@ class Flow:
             return "shown"
         self._followed.add((node, "assumed"))
         if isinstance(parent, ast.Assign):
-            return worst(self._tests_of_target(target, unusual) for target in parent.targets)
+            return _worst(self._tests_of_target(target, unusual) for target in parent.targets)
         if isinstance(parent, ast.NamedExpr):
-            return worst([self._tests_of_target(parent.target, unusual), self.tests_of(parent, unusual)])
+            return _worst([self._tests_of_target(parent.target, unusual), self.tests_of(parent, unusual)])
         if isinstance(parent, ast.Return) and self._variables.scope_of(node) is self._objects.function:
             self.unusual.add(unusual)
         elif isinstance(parent, ast.Compare) and unusual is None and _is_comparison_with_none(parent):
@@ -163,26 +183,26 @@ class Flow:
 
     def _tests_of_target(self, target: ast.expr, unusual: Any) -> Use:
         if isinstance(target, ast.Tuple) and isinstance(unusual, tuple):
-            return worst(self._tests_of_target(*pair) for pair in zip(target.elts, unusual, strict=False))
+            return _worst(self._tests_of_target(*pair) for pair in zip(target.elts, unusual, strict=False))
         loads = self._variables.named(target.id, target).loads if isinstance(target, ast.Name) else []
-        return worst(self.tests_of(load, unusual) for load in loads)
+        return _worst(self.tests_of(load, unusual) for load in loads)
 
     def _in_statement(self, parent: ast.AST, node: ast.AST, form: Form) -> Use:
         if isinstance(parent, ast.Assign):
-            return worst(self._stored(target, form) for target in parent.targets)
+            return _worst(self._stored(target, form) for target in parent.targets)
         if isinstance(parent, ast.AugAssign):
             if form != "traced" and only_scales(parent.target, self._objects):
                 return "shown"
             return self._stored(parent.target, _derived(form), is_changed=True)
         if isinstance(parent, (ast.AnnAssign, ast.NamedExpr)):
             further = self.use(parent, form) if isinstance(parent, ast.NamedExpr) else "shown"
-            return worst([self._stored(parent.target, form), further])
+            return _worst([self._stored(parent.target, form), further])
         if isinstance(parent, (ast.Return, ast.Lambda)) and self._variables.scope_of(node) is self._objects.function:
             self.returned.add((form, self._outcome(node, form)))
             return "kept" if form == "traced" else "shown"
         if form == "traced":
             return "kept"
-        if isinstance(parent, (ast.If, ast.IfExp, ast.BoolOp, ast.Assert)):
+        if isinstance(parent, Test):
             return self._tested(parent, node, _bare(form))
         is_part = isinstance(parent, (ast.FormattedValue, ast.JoinedStr, ast.Compare))
         return self.use(parent, _bare(form)) if is_part else "decides"
@@ -190,7 +210,7 @@ class Flow:
     def _outcome(self, node: ast.AST, form: Form) -> Any:
         return Outcomes(self._known, self._objects, is_assumed=form == "assumed").of(node)
 
-    def _tested(self, parent: ast.If | ast.IfExp | ast.BoolOp | ast.Assert, node: ast.AST, form: Form) -> Use:
+    def _tested(self, parent: Test, node: ast.AST, form: Form) -> Use:
         """A test is harmless if no kernel or size depends on which way it goes."""
         if isinstance(parent, ast.Assert) and self._reading.excuses_asserts:
             return "shown"
@@ -202,11 +222,12 @@ class Flow:
         self._reading.would_raise |= fork.would_raise
         form = form if form == "assumed" else "chosen"
         uses: list[Use] = ["filed" if fork.files else "shown", *(self._changes(*one, form) for one in fork.changed)]
-        self.returned.update([(form, None)] if fork.returns_flag else [])
+        if fork.returns_flag:
+            self.returned.add((form, None))
         if form == "assumed" and (parent, "chosen") not in self._followed:
             self._followed.add((parent, "chosen"))
             uses += self._if_not_finite(parent, fork)
-        return worst([*uses, self.use(parent, form) if fork.is_value else "shown"])
+        return _worst([*uses, self.use(parent, form) if fork.is_value else "shown"])
 
     def _if_not_finite(self, test: ast.AST, fork: Fork) -> list[Use]:
         """Follows the signs that a guard leaves for later code, which may then try again with another kernel."""
@@ -222,37 +243,43 @@ class Flow:
         if (target, form) in self._changed:
             return "shown"
         self._changed.add((target, form))
-        flow = self if objects is self._objects else Flow(objects, self._reading, {}, self)
         holder = target
         while isinstance(holder, ast.Subscript):
             holder = holder.value
-        if not isinstance(holder, ast.Attribute):
-            use = flow._stored(target, form, is_changed=isinstance(getattr(target, "ctx", None), ast.Load))
-            return "decides" if flow is not self and flow.returned else use
-        if (loads := loads_of_attribute(holder, objects)) is None:
-            return "decides"
-        flows = [(load, Flow(where, self._reading, {}, self)) for load, where in loads]
-        use = worst(flow.use(load, form) for load, flow in flows)
+        if isinstance(holder, ast.Attribute):
+            loads = loads_of_attribute(holder, objects)
+            return "decides" if loads is None else self._elsewhere(loads, form)
+        flow = self if objects is self._objects else Flow(objects, self._reading, {}, self)
+        is_receiver = isinstance(getattr(target, "ctx", None), ast.Load)
+        is_augmented = isinstance(target, ast.Name) and isinstance(objects.variables.parents[target], ast.AugAssign)
+        use = flow._stored(target, form, is_changed=is_receiver or is_augmented)
+        return "decides" if flow is not self and flow.returned else use
+
+    def _elsewhere(self, places: list[tuple[ast.AST, Objects]], form: Form) -> Use:
+        """Follows expressions in other functions. Their callers are not known, so one that returns it decides."""
+        flows = [(node, Flow(objects, self._reading, {}, self)) for node, objects in places]
+        use = _worst(flow.use(node, form) for node, flow in flows)
         return "decides" if any(flow.returned for _, flow in flows) else use
 
     def _passed(self, call: ast.Call, argument: ast.AST | None, form: Form) -> Use:
-        effect = effect_of(call, self._objects)
+        """Follows the value into a call. Without `argument`, it reaches the callee through compiled code."""
+        callee, effect = self._objects.of(call.func), effect_of(call, self._objects)
         if form != "traced" and self._has_other_callees(call):
             return "decides"
-        if form in ("traced", "held") and self._objects.of(call.func) is len:
+        if form in ("traced", "held") and callee is len:
             return "shown"
-        if form == "chosen" and _LOADS_WEIGHTS.fullmatch(" ".join(identity_of(self._objects.of(call.func)))):
+        if form == "chosen" and Does.LOAD_WEIGHTS in known_of(callee):
             return "shown"  # the weights have marks of their own
         if is_finite_check(call, self._objects):
             return self.use(call, "assumed")
-        if form == "assumed" and any(self._objects.of(call.func) is one for one in (torch.tensor, torch.as_tensor)):
+        if form == "assumed" and (callee is torch.tensor or callee is torch.as_tensor):
             return "shown"  # a flag for the other ranks
         if effect == "rearranges":
             return self.use(call, _held(form) if isinstance(argument, ast.keyword) else form)
         if effect == "converts" and form == "traced":
-            return worst(["kept", self.use(call, form)])
-        if form == "traced" and identity_of(self._objects.of(call.func))[0] == "math":  # which may raise an error
-            return worst(["kept", self.use(call, _bare(form))])
+            return _worst(["kept", self.use(call, form)])
+        if form == "traced" and identity_of(callee)[0] == "math":  # which may raise an error
+            return _worst(["kept", self.use(call, _bare(form))])
         if effect in ("converts", "computes"):
             return self.use(call, _bare(form))
         if effect == "collects" and isinstance(call.func, ast.Attribute):
@@ -261,12 +288,13 @@ class Flow:
         if effect == "unknown" and form != "traced" and only_scales(call, self._objects):
             return "shown"
         if effect == "unknown":
-            return self._entered(call, argument, form) if argument else escape(form)
+            return self._entered(call, argument, form) if argument else _escape(form)
         return "filed" if effect == "files" else "decides"
 
     def _has_other_callees(self, call: ast.Call) -> bool:
         """A loop over loggers may call other functions than the one that its name holds now."""
-        if (current := self._objects.of(call.func)) is UNRESOLVED:
+        current = self._objects.of(call.func)
+        if current is UNRESOLVED:
             return False
         others = (one for _, one in callees_of(call, self._objects) if code_of(one) is not code_of(current))
         return any(code_of(one) and not keeps_records(one) for one in others)
@@ -274,54 +302,46 @@ class Flow:
     def _entered(self, call: ast.Call, argument: ast.AST, form: Form) -> Use:
         """Follows the value into a Python function, and out again if that returns it."""
         callee = self._objects.of(call.func)
-        code = code_of(callee)
-        if code is None or self._depth >= _DEEPEST_CALL or sites.is_machinery(code.co_filename):
-            return escape(form)
-        given = arguments_by_parameter(callee, call)
+        is_followed = has_source(callee) and self._depth < DEEPEST_CALL
+        objects = inside_call(callee, call, self._objects) if is_followed else None
+        given = arguments_by_parameter(callee, call) if objects else {}
         name = next((name for name, nodes in given.items() if any(argument is node for node in nodes)), None)
-        if name is None or (objects := inside_call(callee, call, self._objects)) is None:
-            return escape(form)
-        inner, function = Flow(objects, self._reading, {}, self), objects.function
-        variable = objects.variables.named(name, getattr(function, "body")[0])  # noqa: B009
-        use = inner._named(variable, _held(form) if name in gathering(function) else form)
-        return worst([use, *(self.use(call, one) for one, _ in inner.returned)])
+        if objects is None or name is None:
+            return _escape(form)
+        inner = Flow(objects, self._reading, {}, self)
+        variable = objects.variables.named(name, objects.body[0])
+        use = inner._named(variable, _held(form) if name in gathering(objects.function) else form)
+        return _worst([use, *(self.use(call, one) for one, _ in inner.returned)])
 
     def _stored(self, target: ast.AST, form: Form, *, is_changed: bool = False, is_nested: bool = False) -> Use:
         """With `is_changed`, the target's object is changed in place, so any other name for it gets the value too."""
         if isinstance(target, ast.Subscript):
-            return self._stored(
-                target.value, _held(form), is_changed=True, is_nested=is_changed and not self._is_number(target)
-            )
+            is_nested = is_changed and not self._is_number(target)
+            return self._stored(target.value, _held(form), is_changed=True, is_nested=is_nested)
         if isinstance(target, (ast.Tuple, ast.List)):
-            return worst(self._stored(one, _derived(form)) for one in target.elts)
+            return _worst(self._stored(one, _derived(form)) for one in target.elts)
         if isinstance(target, ast.Attribute) and form == "traced":  # the file may hand it to code that does not ask
-            uses: list[Use] = ["kept", self._all(target.attr, self._variables.attributes[target.attr], form)]
-            for node, objects in roundings_of(target.attr, len(sys.modules)):
-                flow = Flow(objects, self._reading, {}, self)
-                uses += [flow.use(node, "plain"), "decides" if flow.returned else "shown"]
-            return worst(uses)
+            in_file = self._all(target.attr, self._variables.attributes[target.attr], form)
+            return _worst(["kept", in_file, self._elsewhere(roundings_of(target.attr, len(sys.modules)), "plain")])
         if not isinstance(target, ast.Name):
-            return escape(form)
+            return _escape(form)
         variable = self._variables.named(target.id, target)
-        is_own = (
-            not is_changed
-            or self._is_number(target)
-            or self._variables.holds_own_object(variable, throughout=is_nested)
-        )
-        return worst([self._named(variable, form), "shown" if is_own else escape(form)])
+        in_place = is_changed and not self._is_number(target)
+        is_shared = in_place and not self._objects.holds_own_object(variable, throughout=is_nested)
+        return _worst([self._named(variable, form), _escape(form) if is_shared else "shown"])
 
     def _is_number(self, target: ast.AST) -> bool:
         return isinstance(self._objects.of(target), (int, float, str))
 
     def _named(self, variable: Variable, form: Form) -> Use:
-        is_in_sight = self._variables.is_in_sight(variable, is_main=self._objects.is_main)
-        return worst([self._all(variable, variable.loads, form), "shown" if is_in_sight else escape(form)])
+        is_in_sight = self._objects.is_in_sight(variable)
+        return _worst([self._all(variable, variable.loads, form), "shown" if is_in_sight else _escape(form)])
 
     def _all(self, holder: object, loads: Iterable[ast.AST], form: Form) -> Use:
         if (holder, form) in self._followed:
             return "shown"
         self._followed.add((holder, form))
-        return worst(self.use(load, form) for load in loads)
+        return _worst(self.use(load, form) for load in loads)
 
 
 def _is_comparison_with_none(node: ast.Compare) -> bool:
@@ -331,9 +351,8 @@ def _is_comparison_with_none(node: ast.Compare) -> bool:
 def _holds(parent: ast.AST, node: ast.AST) -> bool:
     if isinstance(parent, (ast.Dict, ast.DictComp)):
         return node in (parent.values if isinstance(parent, ast.Dict) else [parent.value])
-    return isinstance(parent, (ast.Tuple, ast.List, ast.ListComp, ast.GeneratorExp)) and not isinstance(
-        node, ast.Starred
-    )
+    is_sequence = isinstance(parent, (ast.Tuple, ast.List, ast.ListComp, ast.GeneratorExp))
+    return is_sequence and not isinstance(node, ast.Starred)
 
 
 def _held(form: Form) -> Form:
@@ -348,31 +367,28 @@ def _bare(form: Form) -> Form:
     return form if form == "assumed" else "plain"
 
 
-def escape(form: Form) -> Use:
+def _escape(form: Form) -> Use:
+    """Returns the use of a value that goes out of sight. Only a float that reports its uses may do so."""
     return "kept" if form == "traced" else "decides"
 
 
-def worst(uses: Iterable[Use]) -> Use:
+def _worst(uses: Iterable[Use]) -> Use:
     found: set[Use] = set()
     for use in uses:
         if use == "decides":
             return use
         found.add(use)
-    return max({*found, "kept_and_filed" if {"kept", "filed"} <= found else "shown"}, key=get_args(Use).index)
-
-
-_MAKES_TEXT = ("__str__", "__repr__", "__format__", "__rich__", "format", "formatMessage", "filter")
-_LIBRARY = re.compile(r"transformers\.trainer|\w+")  # the models of transformers are no part of its Trainer
-# What these do with a value depends on the call that leads to them.
-_FORWARDS = re.compile(
-    r"torch\.(overrides|_tensor|utils\._device)$|(numpy|json|pprint|statistics|reprlib|dataclasses)(\.|$)"
-)
+    if {"kept", "filed"} <= found:
+        return "kept_and_filed"
+    return max(found, key=get_args(Use).index, default="shown")
 
 
 def reading_frame() -> FrameType:
+    """Returns the frame that is to get the value, past those that only hand it on."""
+
     def forwards(frame: FrameType) -> bool:
         is_generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__repr__"
-        return is_generated or bool(_FORWARDS.match(frame.f_globals.get("__name__") or ""))
+        return is_generated or Does.FORWARD in known_of_frame(frame)
 
     return next(frame for frame in sites.frames() if not forwards(frame))
 
@@ -380,36 +396,37 @@ def reading_frame() -> FrameType:
 def use_of_read(frame: FrameType, reading: Reading, form: Form) -> Use:
     if reading.how == "__index__":  # it counts or sizes something, as in `trange`, unless a logger's `%d` asks for it
         is_formatted = any(isinstance(node, ast.BinOp) for node in running_nodes(frame, reading.how))
-        return "shown" if is_formatted and LOGGERS.match(frame.f_globals.get("__name__") or "") else "decides"
+        return "shown" if is_formatted and Does.LOG in known_of_frame(frame) else "decides"
     return _use_in(frame, reading.how, form, reading, reading.value, is_returned=False)
 
 
 def _use_in(frame: FrameType, callee: str, form: Form, reading: Reading, value: Any, *, is_returned: bool) -> Use:
+    """Follows what the frame is about to get from `callee`, and on into its caller if it returns that."""
     module = frame.f_globals.get("__name__") or ""
     if is_returned and module.startswith("_pytest.fixtures"):
-        return escape(form)
+        return _escape(form)
     # A logger passes on what a function returns to it, as `tqdm(map(...))` does, unless it has asked for a text.
-    is_logged = LOGGERS.match(module) and (not is_returned or callee in _MAKES_TEXT)
+    is_logged = Does.LOG in known_of_frame(frame) and (not is_returned or callee in _MAKES_TEXT)
     if is_logged or _is_bookkeeping(frame):
         return "shown"
     tested = tested_nodes(frame) if callee == "__bool__" else []
-    if not (nodes := tested or running_nodes(frame, callee)):
-        return escape(form)
+    nodes = tested or running_nodes(frame, callee)
+    if not nodes:
+        return _escape(form)
     objects = objects_in(frame, nodes[0])
-    while outer := outside_comprehension(frame):
-        frame = outer
+    frame = frames_of_function(frame)[-1]
     flow = Flow(objects, reading, {node: value for node in nodes if tested or _gives_it(node, callee)})
     uses = [
         flow.use(node, form) if tested else flow.result_of(node, callee, form, is_returned=is_returned)
         for node in nodes
     ]
-    if worst(uses).startswith("kept"):  # `%` takes a float unasked, so any in the file may be where this one ends
+    if _worst(uses).startswith("kept"):  # `%` takes a float unasked, so any in the file may be where this one ends
         uses += [flow.use(node, "plain") for node in objects.variables.float_formats]
     name = frame.f_code.co_name
     caller = frame.f_back if getattr(objects.function, "name", "<lambda>") == name else None
     for one, result in flow.returned:
-        uses.append(_use_in(caller, name, one, reading, result, is_returned=True) if caller else escape(one))
-    return worst([*uses, *(_tests_in(caller, name, reading, one) for one in flow.unusual if caller)])
+        uses.append(_use_in(caller, name, one, reading, result, is_returned=True) if caller else _escape(one))
+    return _worst([*uses, *(_tests_in(caller, name, reading, one) for one in flow.unusual if caller)])
 
 
 def _tests_in(frame: FrameType, callee: str, reading: Reading, unusual: Any) -> Use:
@@ -422,14 +439,14 @@ def _tests_in(frame: FrameType, callee: str, reading: Reading, unusual: Any) -> 
             name = frame.f_code.co_name
             uses += [_tests_in(caller, name, reading, one) for one in flow.unusual]
             uses += [_use_in(caller, name, one, reading, result, is_returned=True) for one, result in flow.returned]
-    return worst(uses)
+    return _worst(uses)
 
 
 def _is_bookkeeping(frame: FrameType | None) -> bool:
     """Tells whether the read is a bookkeeper's, or that of another part of its library that it calls."""
     library = _LIBRARY.match(frame.f_globals.get("__name__") or "") if frame else None
-    while frame and library and (module := frame.f_globals.get("__name__") or "").startswith(library[0]):
-        if BOOKKEEPERS.match(f"{module} {frame.f_code.co_name}"):
+    while frame and library and (frame.f_globals.get("__name__") or "").startswith(library[0]):
+        if Does.KEEP_BOOKS in known_of_frame(frame):
             return True
         frame = frame.f_back
     return False

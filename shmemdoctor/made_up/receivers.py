@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmemdoctor.made_up.callees import identity_of
-from shmemdoctor.source import sites
-from shmemdoctor.source.syntax import UNRESOLVED, attribute_of, code_of
-from shmemdoctor.source.variables import Objects, inside_call
+from shmemdoctor.made_up.libraries import FILLS_A_CONTAINER, Does, identity_of, known_of
+from shmemdoctor.source.syntax import UNRESOLVED, arguments_of, attribute_of, has_source
+from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class
 
+DEEPEST_CALL = 4
 PLAIN = object()
 """This stands for a tensor, a number, a text, a path or a file, or for a container that the code makes."""
 
@@ -27,11 +27,8 @@ _SEQUENCES = (list, tuple, set, frozenset, collections.deque, torch.nn.Sequentia
 _TABLES = (dict, collections.UserDict, torch.nn.ModuleDict)
 _PLAIN_KINDS = (torch.Tensor, np.ndarray, str, float, list, dict, set, pathlib.Path, io.TextIOWrapper)
 _PLAIN_ATTRIBUTES = {name for kind in _PLAIN_KINDS for name in dir(kind)}
-_GIVES_TENSORS = ("parameters", "named_parameters", "buffers", "named_buffers", "state_dict")
-_GIVES_MODULES = ("modules", "named_modules", "children", "named_children")
-_FILLS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Starred)
-_DEEPEST_CALL, _MOST_STEPS = 4, 500
+_MOST_STEPS = 500
 
 
 def callees_of(call: ast.Call, objects: Objects) -> list[tuple[Any, Any]]:
@@ -90,8 +87,9 @@ class _Search:
                 found += [(PLAIN, PLAIN)] if attribute in _PLAIN_ATTRIBUTES else []
             elif owner is UNRESOLVED:
                 found.append((owner, UNRESOLVED))
-            elif (member := attribute_of(owner, attribute)) is not UNRESOLVED or isinstance(owner, type):
-                found.append((owner, member))
+            else:
+                member = attribute_of(owner, attribute)
+                found += [(owner, member)] if member is not UNRESOLVED or isinstance(owner, type) else []
         return found
 
     def _named(self, node: ast.Name) -> list[Any]:
@@ -103,8 +101,7 @@ class _Search:
             if loop := self._loop_that_binds(node):  # what the name holds now is left from an earlier loop
                 return _items(self.of(loop.iter))
             current = self._objects.of(node)
-            is_new_container = isinstance(current, type) and current.__module__ in ("builtins", "collections")
-            if current is not UNRESOLVED and not is_new_container:
+            if current is not UNRESOLVED and not is_pythons_class(current):
                 return [current, *(one for target in self._rebinding(node) for one in self._given_to(target))]
             given = [one for target in variable.targets for one in self._given_to(target)]
             filled = self._all(one for load in variable.loads for one in self._put_into(load))
@@ -149,52 +146,50 @@ class _Search:
     def _put_into(self, load: ast.Name) -> list[ast.expr]:
         part = self._variables.parents[load]
         whole = self._variables.parents[part]
-        if isinstance(whole, ast.Call) and getattr(part, "attr", "") in _FILLS:
-            return _arguments(whole)
+        if isinstance(whole, ast.Call) and getattr(part, "attr", "") in FILLS_A_CONTAINER:
+            return arguments_of(whole)
         return [whole.value] if isinstance(whole, ast.Assign) and part in whole.targets else []
 
     def _results(self, call: ast.Call, owner: Any, callee: Any) -> list[Any]:
-        module, name = identity_of(callee)
-        code, name = code_of(callee), name.rpartition(".")[2]
+        """Returns what the call may give."""
+        does = known_of(callee)
         if callee is getattr and call.args[1:] and isinstance(call.args[1], ast.Constant):
             members = self._members(call.args[0], str(call.args[1].value))
             return [*(member for _, member in members), *self._all(call.args[2:])]
         if callee is UNRESOLVED or callee is getattr:
             return [UNRESOLVED]
-        if module.startswith("accelerate.") and name == "unwrap_model":
-            models = self._all(_arguments(call)[:1])
+        if Does.UNWRAP_MODEL in does:
+            models = self._all(arguments_of(call)[:1])
             return [*models, *(one.module for one in models if attribute_of(one, "module") is not UNRESOLVED)]
-        if module.startswith("torch.") and name in _GIVES_TENSORS:
+        if Does.GIVE_TENSORS in does:
             return [PLAIN]
-        if isinstance(owner, torch.nn.Module) and name in _GIVES_MODULES:
+        if Does.GIVE_MODULES in does and isinstance(owner, torch.nn.Module):
             return [PLAIN, *torch.nn.Module.modules(owner)]
-        if code and not sites.is_machinery(code.co_filename):
+        if has_source(callee):
             return self._returned(call, callee)
-        if isinstance(callee, type) and module != "builtins":
+        if isinstance(callee, type) and callee.__module__ != "builtins":
             return [callee]
         if callee is not PLAIN and not (inspect.isroutine(callee) or isinstance(callee, (type, np.ufunc))):
             return [UNRESOLVED]
         # Python and torch return a plain value, or something that they were given.
-        receivers = self.of(getattr(call.func, "value")) if callee is PLAIN else [owner]  # noqa: B009
-        receivers = [one for one in receivers if callee is PLAIN or not (one is UNRESOLVED or inspect.ismodule(one))]
-        return _gathered([*receivers, *self._all(_arguments(call))])
+        if callee is PLAIN and isinstance(call.func, ast.Attribute):
+            receivers = self.of(call.func.value)
+        else:
+            receivers = [] if owner is UNRESOLVED or inspect.ismodule(owner) else [owner]
+        return _gathered([*receivers, *self._all(arguments_of(call))])
 
     def _returned(self, call: ast.Call, callee: Any) -> list[Any]:
-        inner = inside_call(callee, call, self._objects) if self._depth < _DEEPEST_CALL else None
+        inner = inside_call(callee, call, self._objects) if self._depth < DEEPEST_CALL else None
         if inner is None:
             return [UNRESOLVED]
         results = (node for node in ast.walk(inner.function) if isinstance(node, (ast.Return, ast.Yield)))
         return [PLAIN, *_Search(inner, self._depth + 1, self._steps)._all(node.value for node in results if node.value)]
 
 
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(one.value for one in call.keywords)]
-
-
-def _contents(value: Any) -> list[Any] | None:
+def _contents(value: Any) -> list[Any]:
     if isinstance(value, _TABLES):
         return [*value.keys(), *value.values()]
-    return list(value) if isinstance(value, _SEQUENCES) else None
+    return list(value) if isinstance(value, _SEQUENCES) else []
 
 
 def _is_plain(value: Any) -> bool:
@@ -203,11 +198,8 @@ def _is_plain(value: Any) -> bool:
 
 def _gathered(values: Iterable[Any]) -> list[Any]:
     """Returns what stands for a container of these, or of their items."""
-    return _distinct([PLAIN, *(PLAIN if _is_plain(one) else one for value in values for one in _with_items(value))])
-
-
-def _with_items(value: Any) -> list[Any]:
-    return [value, *(_contents(value) or ())]
+    found = (one for value in values for one in (value, *_contents(value)))
+    return _distinct([PLAIN, *itertools.filterfalse(_is_plain, found)])
 
 
 def _items(containers: list[Any], key: Any = UNRESOLVED) -> list[Any]:
@@ -215,8 +207,8 @@ def _items(containers: list[Any], key: Any = UNRESOLVED) -> list[Any]:
     for container in containers:
         if isinstance(container, _TABLES) and key in container:
             found.append(container[key])
-        elif (contents := _contents(container)) is not None:
-            found += [PLAIN, *contents]
+        elif isinstance(container, (*_TABLES, *_SEQUENCES)):
+            found += [PLAIN, *_contents(container)]
         elif _is_plain(container) or container is UNRESOLVED:
             found.append(container)
         else:  # it stood for a container of its kind, unless it has items of its own

@@ -1,9 +1,8 @@
-"""Follows a number that depends on which config an autotuner has found fastest, such as one of `best_config`.
+"""Follows what would depend on timing, where nothing is timed.
 
-Such a number is that of one winner, and carries those of all the others through arithmetic. A launch that is given one
-can then be checked for each winner, and a branch shows whether the winners would go different ways.
-
-Tells whether the program is timing what it launches, with `do_bench` or between two events.
+A number such as one of `best_config` is that of one winner, and carries those of all the others through arithmetic.
+A launch that is given one can then be checked for each winner, and a branch shows whether the winners would go
+different ways. A program may also tune by itself, so `timer` tells when it is timing what it launches.
 """
 
 import copy

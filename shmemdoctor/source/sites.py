@@ -1,7 +1,4 @@
-"""Works out which line of the user's code, or of their library, is running.
-
-Collects the source lines around a failure.
-"""
+"""Tells whose each file and frame is, and names and quotes the user's lines."""
 
 import functools
 import importlib.util
@@ -30,6 +27,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = re.compile(r"/\w\w/c[a-z2-7]{51}\.py$")  # as Inductor names what it writes
 _HELION = re.compile(r"/helion/(runtime|autotuner|_compiler)/")
 _PIECE = re.compile(r"(:cell \d+)#\d+")
+_OWN_SUBPACKAGE = re.compile(r"shmemdoctor\.[a-z]\w*")  # which leaves `_cases` out
+_LINES_AROUND, _LONGEST_LINE, _MOST_SITES = 3, 300, 40
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +36,7 @@ def is_machinery(path: str) -> bool:
     """Tells whether the file belongs to Python, torch, a kernel language, pytest, IPython or this tool."""
     if "/_pytest/" in path or "/pluggy/" in path or "/IPython/" in path:
         return True
-    if path.startswith(_STANDARD_LIBRARY) and "-packages" not in path:
+    if path.startswith(_STANDARD_LIBRARY) and not is_installed(path):
         return True
     return path.startswith(_MACHINERY) and not path.startswith(_CASES)
 
@@ -45,6 +44,22 @@ def is_machinery(path: str) -> bool:
 def is_authored(path: str) -> bool:
     """Tells whether the user or their library has written the file, and no code generator or language."""
     return not (is_machinery(path) or _GENERATED.search(path) or _HELION.search(path))
+
+
+def is_installed(path: str) -> bool:
+    return "-packages/" in path
+
+
+@functools.lru_cache(maxsize=4096)
+def is_own(path: str) -> bool:
+    """Tells whether the file is this tool's. A known case counts as the user's."""
+    return path.startswith(_PACKAGE) and not path.startswith(_CASES)
+
+
+def names_own(text: str) -> bool:
+    """Tells whether a message names one of this tool's files, modules or patches."""
+    names_module = any(name in sys.modules for name in _OWN_SUBPACKAGE.findall(text))
+    return names_module or _PACKAGE in text.replace(_CASES, "") or "Monkeypatches." in text
 
 
 def cell_name(notebook: str, number: int) -> str:
@@ -61,22 +76,6 @@ def without_piece(site: str) -> str:
     return _PIECE.sub(r"\1", site) if "#" in site else site
 
 
-@functools.lru_cache(maxsize=4096)
-def is_own(path: str) -> bool:
-    return path.startswith(_PACKAGE) and not path.startswith(_CASES)
-
-
-def names_own(text: str) -> bool:
-    return (
-        _PACKAGE in text.replace(_CASES, "")
-        or "shmemdoctor.virtual_gpu" in text
-        or "shmemdoctor.made_up" in text
-        or "shmemdoctor.program" in text
-        or "shmemdoctor.probe" in text
-        or "Monkeypatches." in text
-    )
-
-
 def frames() -> Iterator[FrameType]:
     """Yields the stack without this tool's own frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
@@ -86,23 +85,37 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_frame() -> FrameType | None:
-    return _first_outside_machinery(sys._getframe(1))
+def user_frames() -> Iterator[FrameType]:
+    """Yields the frames of the user and of their libraries, innermost first."""
+    return (frame for frame in frames() if not is_machinery(frame.f_code.co_filename))
+
+
+def authored_frames() -> Iterator[FrameType]:
+    return (frame for frame in frames() if is_authored(frame.f_code.co_filename))
+
+
+def user_frame(*libraries: str) -> FrameType | None:
+    """Returns the innermost of the user's frames. The packages in `libraries` count as machinery too."""
+    if not libraries:
+        return user_frame_above(sys._getframe())
+    folders = tuple(folder + os.sep for name in libraries for folder in getattr(sys.modules.get(name), "__path__", ()))
+
+    def is_librarys(frame: FrameType) -> bool:
+        is_written_by_helion = "helion" in libraries and "_default_launcher" in frame.f_globals
+        return is_written_by_helion or frame.f_code.co_filename.startswith(folders)
+
+    return user_frame_outside(is_librarys)
 
 
 def user_frame_above(frame: FrameType) -> FrameType | None:
-    return _first_outside_machinery(frame.f_back)
+    caller = frame.f_back
+    while caller and is_machinery(caller.f_code.co_filename):
+        caller = caller.f_back
+    return caller
 
 
 def user_frame_outside(is_library: Callable[[FrameType], bool]) -> FrameType | None:
-    """Also passes over the frames of a library that does not always count as machinery."""
-    return next((one for one in frames() if not (is_machinery(one.f_code.co_filename) or is_library(one))), None)
-
-
-def _first_outside_machinery(frame: FrameType | None) -> FrameType | None:
-    while frame and is_machinery(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+    return next(itertools.filterfalse(is_library, user_frames()), None)
 
 
 @dataclass(frozen=True)
@@ -127,12 +140,15 @@ class Sites:
 
     def caller(self) -> str | None:
         """Returns the line of a notebook that leads here, or the project's nearest if this one is a library's."""
-        paths = [(frame, frame.f_code.co_filename) for frame in frames()]
-        cell = next((frame for frame, path in paths if without_piece(path) != path), None)
-        below = ((frame, path) for frame, path in paths if self.shorten(path) != path and not is_machinery(path))
-        own = (frame for frame, path in below if "-packages/" not in self.shorten(path))
-        frame = cell or next(own, None)
+        paths = {frame: frame.f_code.co_filename for frame in frames()}
+        cells = (frame for frame, path in paths.items() if without_piece(path) != path)
+        projects = (frame for frame, path in paths.items() if self._is_projects(path))
+        frame = next(itertools.chain(cells, projects), None)
         return None if frame is None or frame is user_frame() else self.of(frame)
+
+    def _is_projects(self, path: str) -> bool:
+        shown = self.shorten(path)
+        return shown != path and not is_machinery(path) and not is_installed(shown)
 
     def of_error(self, error: BaseException) -> str | None:
         if isinstance(error, SyntaxError) and error.filename:
@@ -142,16 +158,15 @@ class Sites:
         return self.show(own[-1].filename, own[-1].lineno) if own else None
 
 
-_AROUND, _LONGEST_LINE, _MOST_SITES = 3, 300, 40
-
-
 def excerpts_for(launch: Launch, sites: Sites) -> tuple[Excerpt, ...]:
+    """Returns the lines around the launch, and around those that make its largest buffers."""
     largest = sorted(launch.buffers, key=lambda buffer: -buffer.size)[:_MOST_SITES]
     wanted: dict[str, set[int]] = {}
     for site in (*(buffer.source for buffer in largest), launch.site):
         file, _, line = (site or "").rpartition(":")
         if line.isdigit():
-            wanted.setdefault(file, set()).update(range(max(1, int(line) - _AROUND), int(line) + _AROUND + 1))
+            first, last = max(1, int(line) - _LINES_AROUND), int(line) + _LINES_AROUND
+            wanted.setdefault(file, set()).update(range(first, last + 1))
     excerpts = []
     for file, numbers in wanted.items():
         lines = linecache.getlines(os.path.join(sites.root, file))

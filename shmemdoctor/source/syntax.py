@@ -1,7 +1,4 @@
-"""Parses code into syntax trees, and finds the Python objects that their names stand for.
-
-Finds the expression that a frame is evaluating.
-"""
+"""Parses code into syntax trees, and finds the nodes that a line, a function or a running frame stands for."""
 
 import ast
 import builtins
@@ -16,9 +13,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+from shmemdoctor.source import sites
+
 UNRESOLVED = object()
+"""This stands for an object that the source does not show."""
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _Key = TypeVar("_Key")
 _Made = TypeVar("_Made")
+# Only these instructions hand their result to the rest of an expression. A jump or a `for` uses it on the spot.
+_NODES: dict[tuple[str, ...], tuple[type[ast.AST], ...]] = {
+    ("CALL", "PRECALL"): (ast.Call,),
+    ("FORMAT_", "CONVERT_VALUE"): (ast.JoinedStr, ast.FormattedValue, ast.BinOp),  # some `%` compile to these too
+    ("BINARY_", "INPLACE_"): (ast.BinOp, ast.Subscript, ast.AugAssign),
+    ("COMPARE_OP", "CONTAINS_OP"): (ast.Compare,),
+    ("LOAD_ATTR", "LOAD_METHOD"): (ast.Attribute,),
+    ("UNARY_",): (ast.UnaryOp,),
+}
+_TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
 
 
 def one_for_each(make: Callable[[_Key], _Made]) -> Callable[[_Key], _Made]:
@@ -34,7 +45,7 @@ def parse(source: str) -> ast.AST:
 
 @one_for_each
 def parse_file(path: str) -> ast.Module:
-    """The tree is empty where the source cannot be had."""
+    """Returns the file's tree, which is empty where the source cannot be had."""
     try:
         return ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
@@ -42,23 +53,21 @@ def parse_file(path: str) -> ast.Module:
 
 
 @functools.lru_cache(maxsize=1024)
-def definition_at(path: str, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    """`line` is that of the function's first decorator, if it has one."""
-    functions = (
-        node for node in ast.walk(parse_file(path)) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
-    )
+def definition_at(path: str, line: int) -> Definition | None:
+    """Returns the function that starts at the line, which is that of its first decorator if it has one."""
+    functions = (node for node in ast.walk(parse_file(path)) if isinstance(node, Definition))
     return next((node for node in functions if min(one.lineno for one in (node, *node.decorator_list)) == line), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def statements_at(path: str, line: int) -> list[ast.stmt]:
     """Returns the statements that hold the line, from the outermost in."""
     statements = (node for node in ast.walk(parse_file(path)) if isinstance(node, ast.stmt))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
 
-@functools.lru_cache(maxsize=4096)
-def statement_at(path: str, line: int) -> ast.stmt | None:
-    return next(reversed(statements_at(path, line)), None)
+def ends_in_jump(block: list[ast.stmt]) -> bool:
+    return bool(block) and isinstance(block[-1], (ast.Return, ast.Break, ast.Continue, ast.Raise))
 
 
 def scope_of(function: Any) -> Mapping[str, Any]:
@@ -74,9 +83,10 @@ def dotted(node: ast.AST) -> tuple[str, ...] | None:
     """Returns `a.b.c` as its three names."""
     if isinstance(node, ast.Name):
         return (node.id,)
-    if isinstance(node, ast.Attribute) and (head := dotted(node.value)):
-        return (*head, node.attr)
-    return None
+    if not isinstance(node, ast.Attribute):
+        return None
+    head = dotted(node.value)
+    return head and (*head, node.attr)
 
 
 def resolve(names: tuple[str, ...], scope: Mapping[str, Any]) -> Any:
@@ -99,6 +109,12 @@ def code_of(callee: Any) -> CodeType | None:
     return function.__code__ if type(function) is FunctionType else None
 
 
+def has_source(callee: Any) -> bool:
+    """Tells whether it is a Python function of the user's or of their library's."""
+    code = code_of(callee)
+    return code is not None and not sites.is_machinery(code.co_filename)
+
+
 def local_names(tree: ast.AST) -> set[str]:
     stored = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     return stored | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
@@ -113,25 +129,19 @@ def called_name(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
-def is_cast(call: ast.Call) -> bool:
-    """`tensor.float()` gives a tensor, where `float(tensor)` reads its value."""
-    return isinstance(call.func, ast.Attribute) and call.func.attr in ("bool", "int", "float")
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
-# Only these instructions hand their result to the rest of an expression. A jump or a `for` uses it on the spot.
-_NODES: dict[tuple[str, ...], tuple[type[ast.AST], ...]] = {
-    ("CALL", "PRECALL"): (ast.Call,),
-    ("FORMAT_", "CONVERT_VALUE"): (ast.JoinedStr, ast.FormattedValue, ast.BinOp),  # some `%` compile to these too
-    ("BINARY_", "INPLACE_"): (ast.BinOp, ast.Subscript, ast.AugAssign),
-    ("COMPARE_OP", "CONTAINS_OP"): (ast.Compare,),
-    ("LOAD_ATTR", "LOAD_METHOD"): (ast.Attribute,),
-    ("UNARY_",): (ast.UnaryOp,),
-}
-_TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")
+def calls_in(*nodes: ast.AST) -> list[ast.Call]:
+    return [inner for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Call)]
 
 
 def running_nodes(frame: FrameType, callee: str) -> list[ast.AST]:
-    """Python 3.10 knows only the line, and there the calls that are named `callee` are taken, if there are any."""
+    """Returns the expression that the frame is evaluating.
+
+    Python 3.10 knows only the line. There the calls that are named `callee` are taken, or else all that fit.
+    """
     nodes = _nodes_at(frame.f_code, frame.f_code.co_filename, frame.f_lasti, frame.f_lineno)
     return [node for node in nodes if isinstance(node, ast.Call) and called_name(node) == callee] or nodes
 
@@ -167,7 +177,8 @@ def _tested_at(code: CodeType, path: str, offset: int, line: int) -> list[ast.AS
         return [node for node in tested if _span(node)[2:] == (last, end)]
 
     def is_on_line(node: ast.AST) -> bool:  # Python 3.10 gives a jump any line of its statement's head
-        if not isinstance(parent := parents[node], ast.stmt):
+        parent = parents[node]
+        if not isinstance(parent, ast.stmt):
             return is_on_line(parent)
         return parent.lineno <= line <= getattr(node, "end_lineno", line)
 
@@ -185,7 +196,8 @@ def _passes_test_on(node: ast.AST) -> bool:
 
 def _operations(code: CodeType, offset: int) -> Iterator[tuple[int, str]]:
     """Yields the instructions backwards from this one."""
-    return ((at, name) for at in range(offset, -1, -2) if (name := dis.opname[code.co_code[at]]) != "CACHE")
+    operations = ((at, dis.opname[code.co_code[at]]) for at in range(offset, -1, -2))
+    return ((at, name) for at, name in operations if name != "CACHE")
 
 
 def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:

@@ -1,7 +1,4 @@
-"""Decides what happens when the host reads a value that was never computed.
-
-Carries the marks of values that travel through a file or to another process, where there is no room for them.
-"""
+"""Decides what happens when the host reads a value that was never computed."""
 
 import contextlib
 import math
@@ -21,6 +18,7 @@ from shmemdoctor.made_up.callees import is_output_kept
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.made_up.floats import Uncomputed, receive_for
 from shmemdoctor.made_up.flow import Form, Reading, Use, reading_frame, use_of_read
+from shmemdoctor.made_up.libraries import Does, known_of_frame
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Abandoned
 from shmemdoctor.source import sites
@@ -28,20 +26,29 @@ from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 
+Answer = TypeVar("Answer")
+_TRACEABLE = ("item", "tolist")
+_CONTAINERS = ("tolist", "numpy", "__array__")
+
 
 class Ledger:
-    """Every process of the program sees what any has entered under a key."""
+    """Carries the marks of values that travel through a file or to another process, where there is no room for them.
+
+    Every process of the program sees what any has entered under a key.
+    """
 
     def __init__(self, round_: Round) -> None:
         self._round, self._attempt, self._read = round_, 0, 0
         self._entries = defaultdict[str, Origins](frozenset)
 
     def add(self, key: str, origins: Origins) -> None:
-        if origins and (new := origins - self.get(key)):
+        new = origins - self.get(key) if origins else EXACT
+        if new:
             self._round.journal(f"marks-{self._attempt}").append(key, *map(astuple, new))
 
     def get(self, key: str) -> Origins:
-        if self._attempt != (attempt := self._round.attempt):
+        attempt = self._round.attempt
+        if self._attempt != attempt:
             self._attempt, self._read = attempt, 0
             self._entries.clear()
         records = self._round.journal(f"marks-{attempt}").read()
@@ -49,11 +56,6 @@ class Ledger:
             self._entries[name] |= {Origin(*fields) for fields in origins}
         self._read = len(records)
         return self._entries.get(key, EXACT)
-
-
-Answer = TypeVar("Answer")
-_TRACEABLE = ("item", "tolist")
-_CONTAINERS = ("tolist", "numpy", "__array__")
 
 
 def printed_to(file: int | str) -> str:
@@ -87,35 +89,37 @@ class Reads:
 
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)
-        use = self._use(frame, reading := Reading(how, value), origins, is_traced=traced is not None)
+        reading = Reading(how, value)
+        use = self._use(frame, reading, origins, is_traced=traced is not None)
         self._settle(use, origins)
         return traced if use.startswith("kept") else self._steered(value, reading, use)
 
     def _steered(self, value: Any, reading: Reading, use: Use) -> Any:
         """A test that may go either way saves its checkpoint once, since later code expects the file."""
         may_turn = type(value) is bool and reading.would_save and not reading.would_raise and use != "decides"
-        if not may_turn or (site := self._context.sites.here()) in self._steered_at:
+        if not may_turn:
+            return value
+        site = self._context.sites.here()
+        if site in self._steered_at:
             return value
         self._steered_at.add(site)
         return not value
 
     def show(self, origins: Origins, how: str) -> None:
         """The value becomes a text or a hash. This tool and Triton make those of a launch's arguments, as keys."""
-        frame, caller = reading_frame(), sys._getframe(2)
-        is_key = (
-            caller.f_code.co_name != "__torch_function__"
-            and sites.is_own(caller.f_code.co_filename)
-            and how != "data_ptr"
-        )
-        module = frame.f_globals.get("__name__", "")
-        # Hugging Face's libraries take addresses to find tied weights, and to write them.
-        is_saving = module.startswith(("safetensors.", "huggingface_hub.serialization", "transformers.modeling_utils"))
-        if self._context.in_script and not is_key and module.partition(".")[0] != "triton":
-            self._settle("filed" if is_saving else self._use(frame, Reading(how), origins), origins)
+        frame, caller = reading_frame(), sys._getframe(2).f_code
+        is_own = sites.is_own(caller.co_filename) and caller.co_name != "__torch_function__"
+        is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
+        if not self._context.in_script or is_tritons or (is_own and how != "data_ptr"):
+            return
+        is_saving = Does.SAVE_BY_ADDRESS in known_of_frame(frame)
+        self._settle("filed" if is_saving else self._use(frame, Reading(how), origins), origins)
 
     def compared(self, result: Any, origins: Origins, how: str) -> Any:
         """Returns what the script gets from comparing such a number, or from making an integer of it."""
-        self._settle(use := self._use(reading_frame(), reading := Reading(how, result), origins), origins)
+        reading = Reading(how, result)
+        use = self._use(reading_frame(), reading, origins)
+        self._settle(use, origins)
         return self._steered(result, reading, use)
 
     def size_by(self, origins: Origins) -> None:
@@ -130,7 +134,8 @@ class Reads:
     def written(self, storages: Iterable[Any], origins: Origins) -> None:
         """Marks the storages. One that the host can read without torch, as through a NumPy view, counts as read."""
         for storage in storages:
-            if marks.is_shared(storage) and (new := origins - marks.origins_of([storage])):
+            new = origins - marks.origins_of([storage]) if marks.is_shared(storage) else EXACT
+            if new:
                 self.decide(new)
             marks.add_origins(storage, origins)
 
@@ -166,7 +171,9 @@ class Reads:
         if reading.how == "__reduce__" and frame.f_globals.get("__name__") == "torch.serialization":
             return "filed"
         reading.value = reading.value if isinstance(reading.value, (int, float, np.bool_)) else None
-        plain: Form = "assumed" if floats.is_assumed(origins) else "held" if reading.how in _CONTAINERS else "plain"
+        plain: Form = "held" if reading.how in _CONTAINERS else "plain"
+        if floats.is_assumed(origins):
+            plain = "assumed"
         use: Use = self.analysed(lambda: use_of_read(frame, reading, "traced" if is_traced else plain), "decides")
         if use != "decides" and not is_traced and self.analysed(is_output_kept, True):
             return "decides"
@@ -191,13 +198,16 @@ class Reads:
     def _settle(self, use: Use, origins: Origins) -> None:
         if use == "decides":
             self.decide(origins)
-        for descriptor in (1, 2) if use != "decides" and not origins <= self.shown else ():
-            with contextlib.suppress(OSError):  # the script has closed it
-                self.ledger.add(printed_to(descriptor), origins)
+        elif not origins <= self.shown:
+            for descriptor in (1, 2):
+                with contextlib.suppress(OSError):  # the script has closed it
+                    self.ledger.add(printed_to(descriptor), origins)
         self.shown |= origins
-        self.ledger.add("filed", origins if use.endswith("filed") else EXACT)
+        if use.endswith("filed"):
+            self.ledger.add("filed", origins)
 
     def _traced(self, value: Any, origins: Origins, how: str) -> Any:
+        """Returns the value as floats that report their uses, or None if it has other parts."""
         if how not in _TRACEABLE:
             return None
         if isinstance(value, list):

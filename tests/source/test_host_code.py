@@ -1,5 +1,6 @@
 """What the user's own Python does with a value or an error, as read from its source while it runs."""
 
+import importlib
 import runpy
 import sys
 import textwrap
@@ -7,7 +8,9 @@ import textwrap
 import pytest
 
 from shmemdoctor.made_up.checks import check_here
+from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.made_up.flow import Reading, use_of_read
+from shmemdoctor.source import sites
 from shmemdoctor.source.catching import is_caught, is_expected
 from shmemdoctor.source.syntax import parse_file
 
@@ -56,12 +59,74 @@ def answer(tmp_path):
         ("sizes = [1, 2]\nprint(sizes[int(x.item())])", "decides"),
         ("def read(): return x.item()\nwhile read() < 0: pass", "decides"),
         ("assert x.item() > 0", "decides"),
+        ("import contextlib\nwith contextlib.suppress(ZeroDivisionError):\n  print(1 / x.item())", "decides"),
+        ("def grow(sizes): sizes += [2]\nsizes = [1]\nif x.item() < 0: grow(sizes)", "decides"),
+        ("def count(n): n += 1\nif x.item() < 0: count(1)", "shown"),
+        ("import torch\nmodel = torch.nn.ReLU()\nif x.item() < 0: list(map(model, []))", "decides"),
+        ("import torch\nmodel = torch.nn.ReLU()\nif x.item() < 0: torch.autograd.gradcheck(model, ())", "decides"),
+        ("if x.item() < 0: print(list(map(hex, [1])))", "shown"),
     ],
 )
 def test_the_use_of_a_number(answer, code, use):
     assert (
         answer(code, lambda frame: use_of_read(frame, Reading("item"), "traced" if use == "kept" else "plain")) == use
     )
+
+
+SIZE = "class Box: size = 1\nbox = Box()\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from torch import set_default_dtype as choose\nif x.item() < 0: choose(None)",
+        SIZE + "class Counter:\n  def update(self, n): box.size = n\ntable = {0: Counter()}\ntable[0].update(x.item())",
+        "shared = []\ndef zeros(): return shared\nsizes = zeros()\nsizes.append(x.item())",
+        SIZE + "box.grad = Box()\nbox.grad.size += x.item()",
+        SIZE + "import pathlib\nclass Path(pathlib.PosixPath):\n  def write_text(self, n): box.size = n\n"
+        "path = Path()\npath.write_text(x.item())",
+    ],
+)
+def test_no_function_is_trusted_for_its_name(answer, code):
+    assert answer(code, lambda frame: use_of_read(frame, Reading("item"), "plain")) == "decides"
+
+
+@pytest.mark.parametrize(("folder", "use"), [("site-packages", "shown"), ("project", "decides")])
+def test_a_file_of_the_project_is_not_taken_for_the_logger_of_its_name(answer, tmp_path, monkeypatch, folder, use):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "swanlab.py").write_text("def log(size): log.size = size")
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    code = "import sys, swanlab\ndel sys.modules['swanlab']\nswanlab.log(x.item())"
+    assert answer(code, lambda frame: use_of_read(frame, Reading("item"), "plain")) == use
+
+
+@pytest.mark.parametrize(
+    ("code", "falls_back"),
+    [
+        ("try: x.item()\nexcept ValueError: kernel[1]()", True),
+        ("ERRORS = (KeyError, ValueError)\ntry: x.item()\nexcept ERRORS: kernel[1]()", True),
+        ("import contextlib\nwith contextlib.suppress(ValueError): x.item()\nif not x: kernel[1]()", True),
+        ("try: x.item()\nexcept ValueError: print('no')", False),
+        ("try: x.item()\nexcept ValueError: kernel[1](); raise", False),
+        ("try: x.item()\nexcept KeyError: kernel[1]()", False),
+    ],
+)
+def test_whether_an_error_leads_to_another_launch(answer, code, falls_back):
+    assert answer(code, lambda _: has_fallback(ValueError)) is falls_back
+
+
+def test_a_message_names_this_tool_by_any_of_its_modules():
+    assert sites.names_own("skipped shmemdoctor.source.sites.frames")
+    assert not sites.names_own("shmemdoctor.toml and shmemdoctor._cases.tiles")
+
+
+def test_the_users_frame_lies_outside_the_libraries_that_are_named(tmp_path, monkeypatch):
+    (tmp_path / "asking").mkdir()
+    (tmp_path / "asking/__init__.py").write_text("def ask(question, *names): return question(*names).f_code.co_name")
+    monkeypatch.syspath_prepend(tmp_path)
+    ask = importlib.import_module("asking").ask
+    assert ask(sites.user_frame) == "ask"
+    assert ask(sites.user_frame, "asking", "not_loaded").startswith("test_")
 
 
 def test_a_file_keeps_its_tree_however_many_others_are_read():
@@ -90,6 +155,8 @@ def test_only_a_handler_that_names_the_error_expects_it(answer, code, is_handled
         ("try: x.item()\nexcept AssertionError: pass", True),
         ("try: x.item()\nexcept AssertionError: raise", False),
         ("try: x.item()\nexcept KeyError: pass", False),
+        ("ERRORS = (AssertionError,)\ntry: x.item()\nexcept ERRORS: pass", True),
+        ("for _ in [1]:\n  try: x.item()\n  except AssertionError:\n    if x: continue\n    raise", True),
     ],
 )
 def test_whether_a_failed_assertion_is_survived(answer, code, goes_on):
@@ -108,6 +175,12 @@ def test_whether_a_failed_assertion_is_survived(answer, code, goes_on):
         ("def fail(): kernel[1]()\nif not ask(): fail()", "no check"),
         (HOOKS + "def test():\n  if not ask():\n    for hook in HOOKS: hook.log()\ntest()", "no check"),
         (HOOKS + "def test():\n  if not ask(): TABLE.get()\ntest()", "no check"),
+        ("def near(a):\n  good = ask()\n  print(abs(a))\n  assert good\nnear(1)", None),
+        ("def near(a):\n  good = ask()\n  a += [good]\nnear([])", "no check"),
+        ("def near():\n  if not ask(): raise ValueError\nnear()", "no check"),
+        ("import pytest\ndef near():\n  if not ask(): pytest.skip()\nnear()", "no check"),
+        ("import pytest\ndef near(m):\n  if not ask(): m.setenv('A', '1')\nnear(pytest.MonkeyPatch())", "no check"),
+        ("def assert_size(is_small): assert_size.size = is_small\nassert_size(not ask())", "no check"),
         ("try:\n  assert ask()\nexcept AssertionError: pass", "no check"),
     ],
 )
