@@ -19,7 +19,7 @@ from shmemdoctor.sandbox.policy import Policy, Witness
 from shmemdoctor.sandbox.process_calls import ProcessCalls
 from shmemdoctor.sandbox.scratch import SHARED_MEMORY, folder_in_memory, remove_tree
 from shmemdoctor.sandbox.socket_calls import SocketCalls
-from shmemdoctor.sandbox.tracer import Tracer
+from shmemdoctor.sandbox.tracer import CallTracer
 from shmemdoctor.system import processes, shortcut
 
 _PR_SET_PTRACER = 0x59616D61
@@ -85,10 +85,9 @@ class _Enclosure:
         policy = self._policy
         linux.forbid_new_privileges()
         if linux.version():
-            linux.build(
-                [policy.scratch, self._in_memory, *policy.caches, *policy.allowances.paths, *self._downloads.folders]
-            )
-        linux.install(traced)
+            own = (policy.scratch, self._in_memory, *policy.caches)
+            linux.build_wall([*own, *policy.allowances.paths, *self._downloads.folders])
+        linux.install_filter(traced)
         socket.socket(socket.AF_UNIX).close()  # the first call, which fails unless the tracer gets it
 
     def _serve(self) -> None:
@@ -114,12 +113,13 @@ class _Enclosure:
         layer = Layer({**tops, "/": f"{self._on_disk}/layer"}, policy, self._downloads, note_change)
         certificates = Certificates(self._on_disk)
         gateway = None if policy.allowances.network else Gateway(certificates, witness)
-        handlers = {
+        table = {
             **FileCalls(layer, certificates if gateway else None, witness).handlers(),
             **ProcessCalls(layer.view, witness, allows_network=policy.allowances.network).handlers(),
             **SocketCalls(layer, gateway, self._in_memory, witness).handlers(),
         }
-        tracer = Tracer(witness)
+        handlers = {name: handler for names, handler in table.items() for name in names.split()}
+        tracer = CallTracer(witness)
         with self._tracer_end as program:
             try:
                 tracer.attach(int(program.recv(_LONGEST_MESSAGE)))

@@ -1,10 +1,4 @@
-"""Stands between the program and every service that is not its own. It passes downloads on, and refuses the rest.
-
-Lets the gateway read inside TLS, which is the only way to tell a download from an upload.
-
-An authority is made for one start of the program, and its key stays in the tracer. Each bundle of certificates that the
-program loads has that authority added. The gateway in turn trusts what those bundles do.
-"""
+"""Stands between the program and every service that is not its own. It passes downloads on, and refuses the rest."""
 
 import contextlib
 import functools
@@ -23,11 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from shmemdoctor.sandbox.policy import ALLOW_NETWORK, Witness, refused_network
-from shmemdoctor.sandbox.view import Place
+from shmemdoctor.sandbox.view import FilePlace
 
 if TYPE_CHECKING:
     import trustme
-
 
 _BUNDLES = (".pem", ".crt", ".cer")
 _SYSTEMS_OWN = re.compile(r"/(?:ssl|pki)/.*(?:ca-certificates|bundle|cert)\.\w+$")
@@ -36,6 +29,19 @@ _LARGEST_BUNDLE = 1 << 23
 _TRUSTED, _UNTRUSTED = "sandbox", "a server that could not be verified"
 HASHED_NAME = "d2a10c6a.0"
 """OpenSSL looks for the authority under this name in a folder of certificates. It follows from the subject."""
+
+_TLS = b"\x16"
+_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
+# git and the Hub ask for some downloads with a POST.
+_READING_POST = re.compile(r"/git-upload-pack$|/info/lfs/objects/batch$|/api/\w+/.+/paths-info/")
+# This finds a sentence, a percentage or a decimal number, but not a version as in `1.2.3` or `qwen2.5`.
+_MESSAGE = re.compile(r"\s|\d%|(?<![A-Za-z\d.])(?:\d+\.\d+(?!\.?\d)|(?:nan|inf)\b)")
+_LOCATION = re.compile(rb"\nlocation:[ \t]*(\S+)", re.IGNORECASE)
+_KEEP_ALIVE = re.compile(rb"^(?:proxy-)?(?:connection|keep-alive):.*\n", re.IGNORECASE | re.MULTILINE)
+_FORBIDDEN = b"HTTP/1.1 403 Refused by shmemdoctor\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_SECONDS_TO_SPEAK = 5  # in some protocols the server speaks first
+_WEB_PORTS = (80, 443)
+_LONGEST_HEAD, _CHUNK = 1 << 17, 1 << 18
 
 
 def may_load_certificates(path: str, flags: int, pid: int) -> bool:
@@ -50,13 +56,19 @@ def may_load_certificates(path: str, flags: int, pid: int) -> bool:
 
 
 class Certificates:
+    """Lets the gateway read inside TLS, which is the only way to tell a download from an upload.
+
+    An authority is made for one start of the program, and its key stays in the tracer. Each bundle of certificates
+    that the program loads has that authority added. The gateway in turn trusts what those bundles do.
+    """
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._lock = threading.RLock()
         self._authorities: dict[str, trustme.CA] = {}
         self._bundles: dict[bytes, str] = {}
 
-    def substitute(self, given: str, place: Place) -> str | None:
+    def substitute(self, given: str, place: FilePlace) -> str | None:
         """Returns the file to open in place of one that holds certificates."""
         if given.endswith(HASHED_NAME):
             return self.authority_file()
@@ -106,20 +118,6 @@ def _client_context(bundles: tuple[str, ...], verifies: bool) -> ssl.SSLContext:
     if not verifies:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
-
-
-_TLS = b"\x16"
-_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
-# git and the Hub ask for some downloads with a POST.
-_READING_POST = re.compile(r"/git-upload-pack$|/info/lfs/objects/batch$|/api/\w+/.+/paths-info/")
-# This finds a sentence, a percentage or a decimal number, but not a version as in `1.2.3` or `qwen2.5`.
-_MESSAGE = re.compile(r"\s|\d%|(?<![A-Za-z\d.])(?:\d+\.\d+(?!\.?\d)|(?:nan|inf)\b)")
-_LOCATION = re.compile(rb"\nlocation:[ \t]*(\S+)", re.IGNORECASE)
-_KEEP_ALIVE = re.compile(rb"^(?:proxy-)?(?:connection|keep-alive):.*\n", re.IGNORECASE | re.MULTILINE)
-_FORBIDDEN = b"HTTP/1.1 403 Refused by shmemdoctor\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-_SECONDS_TO_SPEAK = 5  # in some protocols the server speaks first
-_WEB_PORTS = (80, 443)
-_LONGEST_HEAD, _CHUNK = 1 << 17, 1 << 18
 
 
 class Address(NamedTuple):
@@ -202,7 +200,8 @@ class Gateway:
         if method == "CONNECT":
             exchange.connected().sendall(head)
             exchange.program.sendall(_read_head(exchange.connected()))
-            exchange.address = Address(urlsplit(f"//{target}").hostname or "", urlsplit(f"//{target}").port or 443)
+            beyond = urlsplit(f"//{target}")
+            exchange.address = Address(beyond.hostname or "", beyond.port or 443)
             return True
         if objection := self._objection(method, target, headers):
             self._refuse(f"{objection} to {headers.get('Host') or exchange.address}")  # a path may hold a secret

@@ -2,11 +2,6 @@
 
 Before a call runs, whatever it touches is brought into the layer as it is. The kernel then does the work there, so
 that the results and the errors are its own.
-
-Tells a download of a model, which is kept, from any other change to the caches of Hugging Face and torch.
-
-A download is written under a draft's name, and then renamed. So only the program's own drafts and new names are real:
-one that saves into the cache, or empties it, does that in the layer.
 """
 
 import errno
@@ -21,7 +16,7 @@ from pathlib import Path
 from shmemdoctor.sandbox import scratch
 from shmemdoctor.sandbox.linux import AT_FDCWD, AT_SYMLINK_FOLLOW, RENAME_EXCHANGE, RENAME_NOREPLACE, system_call
 from shmemdoctor.sandbox.policy import Policy, os_error, refused_write
-from shmemdoctor.sandbox.view import STAND_IN, Merged, Place, View, is_inside
+from shmemdoctor.sandbox.view import STAND_IN, FilePlace, LayerView, Merged, is_inside
 
 _REPOSITORY = r"(?:models|datasets|spaces|kernels)--[^/]+"
 _IN_REPOSITORY = r"snapshots|(?:blobs|refs|trees|\.no_exist|snapshots/[0-9a-f]{40})(?:/.*)?"
@@ -33,8 +28,21 @@ _DRAFT = re.compile(
     r"|(?:refs|trees)/.*\.tmp|tmp[_a-z0-9]{8}|(?:blobs/)?tmp_[0-9a-f-]{36})"  # the last two try links and modes
 )
 
+_KEEPS_NOTHING = re.compile(
+    r"/proc/\d+/.*|/dev/(?:null|zero|full|u?random|tty|ptmx|pts/.*)"
+    r"|/dev/(?:nvidia.*|nvmap|nvgpu/.*|nvhost.*|gdrdrv|kfd|dri/.*|dxg|infiniband/.*)"
+)
+_KERNEL_SETTINGS = ("/proc/", "/sys/")
+_BYTECODE = "/__pycache__"
+
 
 class Downloads:
+    """Tells a download of a model, which is kept, from any other change to the caches of Hugging Face and torch.
+
+    A download is written under a draft's name, and then renamed. So only the program's own drafts and new names are
+    real: one that saves into the cache, or empties it, does that in the layer.
+    """
+
     def __init__(self, environment: Mapping[str, str], command: Sequence[str]) -> None:
         variables = {**environment, **dict(word.split("=", 1) for word in command if "=" in word)}
         caches = variables.get("XDG_CACHE_HOME") or "~/.cache"
@@ -61,14 +69,6 @@ def _resolved(path: str) -> str:
     return os.path.realpath(os.path.expandvars(os.path.expanduser(path)))
 
 
-_KEEPS_NOTHING = re.compile(
-    r"/proc/\d+/.*|/dev/(?:null|zero|full|u?random|tty|ptmx|pts/.*)"
-    r"|/dev/(?:nvidia.*|nvmap|nvgpu/.*|nvhost.*|gdrdrv|kfd|dri/.*|dxg|infiniband/.*)"
-)
-_KERNEL_SETTINGS = ("/proc/", "/sys/")
-_BYTECODE = "/__pycache__"
-
-
 class Layer:
     def __init__(
         self, tops: Mapping[str, str], policy: Policy, downloads: Downloads, on_change: Callable[[], object]
@@ -76,7 +76,7 @@ class Layer:
         self._allowed, self._downloads, self._on_change = policy.allowances.paths, downloads, on_change
         hidden = [policy.scratch, *(os.path.dirname(folder) for folder in tops.values())]
         self._real = {*hidden, *policy.caches, *policy.allowances.paths}
-        self.view = View(tops, self._real)
+        self.view = LayerView(tops, self._real)
         self.changed: set[str] = set()
         self.unchanged_libraries = tuple(f"{folder}/" for folder in policy.libraries)
         self._moved: set[tuple[int, int]] = set()
@@ -88,7 +88,8 @@ class Layer:
             os.mkdir(folder)
             scratch.copy_attributes(top, folder)
         for place in (self.view.find(path, follow=False) for path in hidden):
-            if place.parent and not place.parent.is_real and (merged := self._merged(place.parent)):
+            merged = self._merged(place.parent) if place.parent and not place.parent.is_real else None
+            if merged:
                 merged.taken.add(place.name)  # or `rm -r /tmp/*` would walk into the layer
         for path, host in policy.substitutes.items():
             self._substitute(path, host)
@@ -102,7 +103,7 @@ class Layer:
             return True
         return not self.changed and self._substituted.isdisjoint(path.split("/"))
 
-    def for_writing(self, place: Place, *, with_data: bool = True) -> str:
+    def for_writing(self, place: FilePlace, *, with_data: bool = True) -> str:
         """Returns the file whose content may be changed in place of one that exists."""
         if place.is_real or self.view.is_own(place.host) or place.kind in (stat.S_IFDIR, stat.S_IFLNK):
             return place.host  # the kernel refuses to write to the last two
@@ -114,7 +115,7 @@ class Layer:
         self._require_access(place, os.W_OK)
         return self._copy(place, with_data=with_data)
 
-    def for_attributes(self, place: Place) -> str:
+    def for_attributes(self, place: FilePlace) -> str:
         """Returns the file whose mode, owner, times or links may be changed in place of this one."""
         status = place.require()
         if place.is_real or self.view.is_own(place.host) or place.path.startswith("/dev/pts/"):
@@ -127,7 +128,7 @@ class Layer:
         return self._entry(place)
 
     def for_open_file(self, link: str) -> str | None:
-        """Does the same for a descriptor's link in /proc. Returns None if what it has open may be changed itself."""
+        """Is `for_attributes` for a descriptor's link in /proc. Returns None if its file may be changed itself."""
         opened, status = os.readlink(link), os.stat(link)
         if self.view.is_own(opened) or not opened.startswith("/") or not status.st_nlink:
             return None
@@ -141,7 +142,7 @@ class Layer:
         host = self.for_attributes(self.view.find(link, follow=True))
         return None if host == opened else host
 
-    def for_new(self, place: Place, *, is_file: bool) -> str:
+    def for_new(self, place: FilePlace, *, is_file: bool) -> str:
         """Returns where to make something that is not there yet."""
         if place.status:
             raise os_error(errno.EEXIST)
@@ -153,14 +154,14 @@ class Layer:
             return self._on_disk(place)
         return self._changeable_entry(place)
 
-    def for_nameless(self, folder: Place) -> str:
+    def for_nameless(self, folder: FilePlace) -> str:
         """Returns the folder in which to make a file with no name."""
         if folder.is_real or folder.kind != stat.S_IFDIR:
             return folder.host
         self._require_access(folder, os.W_OK | os.X_OK)
         return self._entry(folder)
 
-    def remove(self, place: Place, *, is_folder: bool) -> None:
+    def remove(self, place: FilePlace, *, is_folder: bool) -> None:
         if place.status is None:
             raise os_error(errno.ENOENT)
         if any(is_inside(place.path, path) for path in self._pinned):
@@ -170,7 +171,7 @@ class Layer:
         if is_folder:
             self.view.unmerge(place.path)
 
-    def link(self, source: Place, target: Place) -> None:
+    def link(self, source: FilePlace, target: FilePlace) -> None:
         if target.ending and not target.status:
             raise os_error(errno.ENOENT)
         entry = self.for_new(target, is_file=True)
@@ -179,10 +180,11 @@ class Layer:
         flags = AT_SYMLINK_FOLLOW if host.startswith("/proc/") else 0
         system_call("linkat", AT_FDCWD, host, AT_FDCWD, entry, flags)
 
-    def rename(self, source: Place, target: Place, flags: int) -> None:
+    def rename(self, source: FilePlace, target: FilePlace, flags: int) -> None:
         if source.status is None:
             raise os_error(errno.ENOENT)
         is_download = self._downloads.is_draft(source.path) and self._downloads.holds(target.path)
+        is_same_file = target.status and os.path.samestat(source.status, target.status)
         if source.is_real and (target.is_real or (is_download and self._is_new_on_disk(target))):
             _rename(source.host + source.ending, self._on_disk(target) + target.ending, flags)
         elif flags & RENAME_EXCHANGE and (source.is_real or target.is_real):
@@ -191,30 +193,23 @@ class Layer:
             self._move_from_disk(source, target, flags)
         elif target.is_real:
             self._move_to_disk(source, target, flags)
-        elif (
-            flags & RENAME_NOREPLACE
-            or source.ending
-            or target.ending
-            or not (target.status and os.path.samestat(source.status, target.status))
-        ):
+        elif not is_same_file or flags & RENAME_NOREPLACE or source.ending or target.ending:
             self._move_in_layer(source, target, flags)
 
     def discarded(self) -> list[str]:
         """Returns the paths that would now differ on the real disk. A folder stands for all that is in it."""
-        differing = {
-            path for path in self.changed if os.path.lexists(path) or os.path.lexists(self.view.in_layer(path))
-        }
-        return sorted(
-            path for path in differing if _BYTECODE not in path and differing.isdisjoint(map(str, Path(path).parents))
-        )
+        differing = {path for path in self.changed if any(map(os.path.lexists, (path, self.view.in_layer(path))))}
+        outermost = (path for path in differing if differing.isdisjoint(map(str, Path(path).parents)))
+        return sorted(path for path in outermost if _BYTECODE not in path)
 
     def _substitute(self, path: str, host: str | None) -> None:
-        """This is no change of the program's. A folder that is missing or closed stays so."""
+        """A substitute is no change of the program's. A folder that is missing or closed stays so."""
         try:
             place = self.view.find(path, follow=False)
         except OSError:
             return
-        if place.is_real or place.parent is None or (folder := self._merged(place.parent)) is None:
+        folder = self._merged(place.parent) if place.parent and not place.is_real else None
+        if folder is None:
             return
         if host and place.name not in folder.taken:
             entry = self.view.in_layer(place.path)
@@ -222,7 +217,7 @@ class Layer:
                 os.symlink(STAND_IN + host, entry)
         folder.taken.add(place.name)
 
-    def _move_in_layer(self, source: Place, target: Place, flags: int) -> None:
+    def _move_in_layer(self, source: FilePlace, target: FilePlace, flags: int) -> None:
         old, new = self._changeable_entry(source), self._removable_entry(target)
         _rename(old + source.ending, new + target.ending, flags)
         self._moved.update((one.status.st_dev, one.status.st_ino) for one in (source, target) if one.status)
@@ -231,16 +226,17 @@ class Layer:
         moved, replaced = self.view.unmerge(source.path), self.view.unmerge(target.path)
         for folder in moved:
             self.view.merge(Merged(target.path + folder.path.removeprefix(source.path), folder.real, folder.taken))
-        for folder in replaced if flags & RENAME_EXCHANGE else ():
-            self.view.merge(Merged(source.path + folder.path.removeprefix(target.path), folder.real, folder.taken))
+        if flags & RENAME_EXCHANGE:
+            for folder in replaced:
+                self.view.merge(Merged(source.path + folder.path.removeprefix(target.path), folder.real, folder.taken))
 
-    def _move_to_disk(self, source: Place, target: Place, flags: int) -> None:
+    def _move_to_disk(self, source: FilePlace, target: FilePlace, flags: int) -> None:
         entry = self._changeable_entry(source)
         self._copy_over(source, self._on_disk(target) + target.ending, flags)
         self.view.unmerge(source.path)
         (scratch.remove_tree if source.kind == stat.S_IFDIR else os.unlink)(entry)
 
-    def _copy_over(self, source: Place, target: str, flags: int) -> None:
+    def _copy_over(self, source: FilePlace, target: str, flags: int) -> None:
         """The layer may be on another file system than the disk, so a copy beside the target is renamed."""
         beside = tempfile.mkdtemp(dir=Path(target).parent, prefix=".shmemdoctor-")
         try:
@@ -249,7 +245,7 @@ class Layer:
         finally:
             scratch.remove_tree(beside)
 
-    def _copy_out(self, place: Place, target: str) -> None:
+    def _copy_out(self, place: FilePlace, target: str) -> None:
         if place.kind != stat.S_IFDIR:
             shutil.copy2(place.host, target, follow_symlinks=False)
             return
@@ -258,7 +254,7 @@ class Layer:
             self._copy_out(self.view.child(place, name), f"{target}/{name}")
         shutil.copystat(place.host, target)
 
-    def _move_from_disk(self, source: Place, target: Place, flags: int) -> None:
+    def _move_from_disk(self, source: FilePlace, target: FilePlace, flags: int) -> None:
         if any(is_inside(source.path, path) for path in self._allowed):
             self._pinned.add(source.path)
             raise refused_write(target.path, f"moving {source.path} there would lose it")
@@ -267,12 +263,12 @@ class Layer:
         self.view.unmerge(target.path)
         (scratch.remove_tree if source.kind == stat.S_IFDIR else os.unlink)(source.host)
 
-    def _is_new_on_disk(self, place: Place) -> bool:
+    def _is_new_on_disk(self, place: FilePlace) -> bool:
         if place.path in self._downloads.folders:
             return place.path not in self.changed
         return place.parent is not None and place.parent.host == place.parent.path and not os.path.lexists(place.path)
 
-    def _on_disk(self, place: Place) -> str:
+    def _on_disk(self, place: FilePlace) -> str:
         """Makes the folders above a real place real too, where the program has made them in the layer."""
         folder = place.parent
         if folder and not folder.is_real:
@@ -284,7 +280,7 @@ class Layer:
                 self.view.merged[folder.path].taken.discard(place.name)
         return place.path
 
-    def _removable_entry(self, place: Place) -> str:
+    def _removable_entry(self, place: FilePlace) -> str:
         """A folder that is not empty must not look so in the layer."""
         entry = self._changeable_entry(place)
         if place.path in self.view.merged:
@@ -294,7 +290,7 @@ class Layer:
                     raise os_error(errno.ENOTEMPTY)
         return entry
 
-    def _changeable_entry(self, place: Place) -> str:
+    def _changeable_entry(self, place: FilePlace) -> str:
         """Returns the entry of something that is about to be made, removed or renamed."""
         if place.parent is None or place.path in self.view.tops:
             raise os_error(errno.EBUSY)
@@ -305,7 +301,7 @@ class Layer:
         self._note(place)
         return self._entry(place)
 
-    def _entry(self, place: Place) -> str:
+    def _entry(self, place: FilePlace) -> str:
         """Takes a name into the layer, and returns its path there. The program sees no difference."""
         entry = self.view.in_layer(place.path)
         if place.parent is None or place.path in self.view.merged or place.is_real:
@@ -326,13 +322,13 @@ class Layer:
         folder.taken.add(place.name)
         return entry
 
-    def _merged(self, folder: Place) -> Merged | None:
+    def _merged(self, folder: FilePlace) -> Merged | None:
         """Returns None for a folder that the program has made."""
         if not self.view.is_own(folder.host):
             self._entry(folder)
         return self.view.merged.get(folder.path)
 
-    def _copy(self, place: Place, *, with_data: bool) -> str:
+    def _copy(self, place: FilePlace, *, with_data: bool) -> str:
         assert place.status is not None
         if place.path.startswith(_KERNEL_SETTINGS):
             raise refused_write(place.path, "it is a setting of the kernel")
@@ -353,7 +349,7 @@ class Layer:
         self._note(place)
         return entry
 
-    def _note(self, place: Place) -> None:
+    def _note(self, place: FilePlace) -> None:
         if place.path in self.changed:
             return
         self.changed.add(place.path)
@@ -363,7 +359,7 @@ class Layer:
             self.unchanged_libraries = ()
         self._on_change()
 
-    def _require_access(self, place: Place, rights: int) -> None:
+    def _require_access(self, place: FilePlace, rights: int) -> None:
         """Fails as the real call would have, for want of a right or on a read-only disk."""
         system_call("faccessat", AT_FDCWD, place.host, rights)
 

@@ -1,7 +1,4 @@
-"""Describes what a sandbox lets through, whom it tells, and how it says no.
-
-Holds the switches of the libraries that report to a service. Anything else that they try, the sandbox refuses.
-"""
+"""Describes what a sandbox lets through, whom it tells, and how it says no."""
 
 import errno
 import os
@@ -12,6 +9,30 @@ from shmemdoctor.model import Notice
 from shmemdoctor.protocol import Allowances, Channel, Noticed
 
 ALLOW_NETWORK = "leave that out of the check, or pass --allow-network"
+# These switch off the libraries that report to a service. Anything else that they try, the sandbox refuses.
+_SWITCHES = {
+    "Weights & Biases": {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"},
+    # With no address, MLflow writes to the working folder, which is in the layer.
+    "MLflow": {
+        "MLFLOW_TRACKING_URI": "",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    },
+    "Comet": {"COMET_AUTO_LOG_DISABLE": "1", "COMET_START_ONLINE": "0", "COMET_ERROR_TRACKING_ENABLE": "false"},
+    "ClearML": {"CLEARML_OFFLINE_MODE": "1"},
+    "Neptune": {"NEPTUNE_MODE": "offline"},
+    "SwanLab": {"SWANLAB_MODE": "disabled"},
+    "LangSmith": {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"},
+    "OpenTelemetry": {"OTEL_SDK_DISABLED": "true"},
+    "Sentry": {"SENTRY_DSN": ""},
+    # Xet downloads with its own protocol, and plain HTTPS serves the same files.
+    "Hugging Face": {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"},
+    "Gradio": {"GRADIO_ANALYTICS_ENABLED": "False"},
+    "Ray": {"RAY_USAGE_STATS_ENABLED": "0"},
+    "vLLM": {"VLLM_NO_USAGE_STATS": "1"},
+    "Others": {"DO_NOT_TRACK": "1"},
+}
 
 
 @dataclass(frozen=True)
@@ -55,22 +76,21 @@ class Witness:
         return False
 
 
-class RefusedError(PermissionError):
-    """The program gets an error, and the report gets a gap."""
+class RefusedCallError(PermissionError):
+    """The sandbox refuses a system call. The program gets an error, and the report gets a gap."""
 
     def __init__(self, code: str, message: str, advice: str, number: int = errno.EACCES) -> None:
         super().__init__(number, message)
         self.gap = code, message, advice
 
 
-def refused_write(path: str, why: str) -> RefusedError:
-    return RefusedError(
-        "refused-write", f"a change to {path} was refused, since {why}", "--allow-write lets it through"
-    )
+def refused_write(path: str, why: str) -> RefusedCallError:
+    message = f"a change to {path} was refused, since {why}"
+    return RefusedCallError("refused-write", message, "--allow-write lets it through")
 
 
-def refused_network(what: str) -> RefusedError:
-    return RefusedError("refused-network", f"{what} was refused", ALLOW_NETWORK)
+def refused_network(what: str) -> RefusedCallError:
+    return RefusedCallError("refused-network", f"{what} was refused", ALLOW_NETWORK)
 
 
 def os_error(number: int) -> OSError:
@@ -78,31 +98,6 @@ def os_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-SWITCHES = {
-    "Weights & Biases": {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"},
-    # With no address, MLflow writes to the working folder, which is in the layer.
-    "MLflow": {
-        "MLFLOW_TRACKING_URI": "",
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    },
-    "Comet": {"COMET_AUTO_LOG_DISABLE": "1", "COMET_START_ONLINE": "0", "COMET_ERROR_TRACKING_ENABLE": "false"},
-    "ClearML": {"CLEARML_OFFLINE_MODE": "1"},
-    "Neptune": {"NEPTUNE_MODE": "offline"},
-    "SwanLab": {"SWANLAB_MODE": "disabled"},
-    "LangSmith": {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"},
-    "OpenTelemetry": {"OTEL_SDK_DISABLED": "true"},
-    "Sentry": {"SENTRY_DSN": ""},
-    # Xet downloads with its own protocol, and plain HTTPS serves the same files.
-    "Hugging Face": {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"},
-    "Gradio": {"GRADIO_ANALYTICS_ENABLED": "False"},
-    "Ray": {"RAY_USAGE_STATS_ENABLED": "0"},
-    "vLLM": {"VLLM_NO_USAGE_STATS": "1"},
-    "Others": {"DO_NOT_TRACK": "1"},
-}
-
-
 def switches_for(allowances: Allowances) -> dict[str, str]:
-    switched_off = {name: value for switches in SWITCHES.values() for name, value in switches.items()}
+    switched_off = {name: value for switches in _SWITCHES.values() for name, value in switches.items()}
     return {} if allowances.network else switched_off

@@ -1,7 +1,4 @@
-"""Handles the system calls that start a program or send a signal.
-
-Asks the processes of a program to stop, each by the signal at which it cleans up.
-"""
+"""Looks after the program's processes: the calls that start or signal one, and the request to stop them all."""
 
 import contextlib
 import errno
@@ -13,15 +10,14 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import psutil
 
-from shmemdoctor.sandbox.file_calls import PATH, PathArgument, at
+from shmemdoctor.sandbox.file_calls import has_no_path, place_named_by
 from shmemdoctor.sandbox.linux import status_of, system_call
-from shmemdoctor.sandbox.policy import ALLOW_NETWORK, RefusedError, Witness
-from shmemdoctor.sandbox.tracer import Call, Handler, Instead
-from shmemdoctor.sandbox.view import Place, View
+from shmemdoctor.sandbox.policy import ALLOW_NETWORK, RefusedCallError, Witness
+from shmemdoctor.sandbox.tracer import Handler, Instead, SystemCall
+from shmemdoctor.sandbox.view import FilePlace, LayerView
 from shmemdoctor.system.processes import pause_after
 
 ELSEWHERE = (
@@ -33,45 +29,46 @@ ELSEWHERE = (
 _SHEBANG = re.compile(rb"#![ \t]*(/\S+)[ \t]*(.*?)[ \t]*(?:\n|$)")
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 _A_MOMENT = struct.pack("qq", 0, 10_000_000)  # a `struct timespec`
+_STOP = signal.SIGRTMAX - 2
+_SECONDS_TO_HEAR = 1.0
 
 
 class ProcessCalls:
-    def __init__(self, view: View, witness: Witness, *, allows_network: bool) -> None:
+    def __init__(self, view: LayerView, witness: Witness, *, allows_network: bool) -> None:
         self._view, self._witness, self._allows_network = view, witness, allows_network
 
     def handlers(self) -> dict[str, Handler]:
-        starting: dict[str, Handler] = {"execve": partial(self._start, PATH), "execveat": partial(self._start, at(4))}
-        return {**starting, "kill": self._signal, "rt_sigqueueinfo": self._signal}
+        return {"execve execveat": self._start, "kill rt_sigqueueinfo": self._signal}
 
-    def _signal(self, call: Call) -> Instead | None:
+    def _signal(self, call: SystemCall) -> Instead | None:
         """A script that stops the server from yesterday, by its name or its pid file, must not really do so."""
-        number = call.integer(1)
-        targets = list(_targets(call.integer(0) or -os.getpgid(call.process.pid))) if number else []
-        for pid in targets if call.integer(0) and not self._allows_network else ():
-            _require_own(pid)
+        target, number = call.integer("pid"), call.integer("signal")
+        targets = list(_targets(target or -os.getpgid(call.process.pid))) if number else []
+        if target and not self._allows_network:
+            for pid in targets:
+                _require_own(pid)
         if number in _ENDING and self._witness.holds_back([pid for pid in targets if pid != call.process.pid]):
             # The tracer cannot wait, since it serves those processes too. So the sender sleeps, and tries again.
-            return Instead({0: _A_MOMENT, 1: 0}, "nanosleep", lambda _: None)
+            return Instead({"duration": _A_MOMENT, "remainder": 0}, "nanosleep", lambda _: None)
         return None
 
-    def _start(self, path: PathArgument, call: Call) -> Instead | None:
-        if path.is_descriptor(call):
+    def _start(self, call: SystemCall) -> Instead | None:
+        if has_no_path(call):
             return None
-        given = call.text(path.index)
+        given = call.path()
         self._witness.note_use(call.process.pid, given)
-        place = path.place(call, self._view)
+        place = place_named_by(call, self._view)
         if place.kind == stat.S_IFREG and os.access(place.host, os.X_OK):
             name = os.path.basename(given)
             if name in ELSEWHERE and not self._allows_network:
                 message = f"{name} was not started, since it works outside the sandbox"
-                raise RefusedError(
-                    "child-process", message, "run shmemdoctor there, or pass --allow-network", errno.EPERM
-                )
-            if script := self._as_script(path, call, place):
+                advice = "run shmemdoctor there, or pass --allow-network"
+                raise RefusedCallError("child-process", message, advice, errno.EPERM)
+            if script := self._as_script(call, place):
                 return script
-        return Instead({path.index: place.host + place.ending}) if place.is_diverted else None
+        return Instead({"path": place.host + place.ending}) if place.is_diverted else None
 
-    def _as_script(self, path: PathArgument, call: Call, place: Place) -> Instead | None:
+    def _as_script(self, call: SystemCall, place: FilePlace) -> Instead | None:
         """The kernel would look for the interpreter on the real disk, and give it the script's path in the layer."""
         if not os.access(place.host, os.R_OK):
             return None
@@ -83,12 +80,12 @@ class ProcessCalls:
         interpreter = self._view.find(words[0], follow=True)
         if not (place.is_diverted or interpreter.is_diverted):
             return None
-        script = call.text(path.index) if path.folder is None else place.path
-        own = list(_addresses(call, call.arguments[path.index + 1]))
-        return Instead({path.index: interpreter.host, path.index + 1: [*words, script, *own[1:]]})
+        script = call.path() if call.name == "execve" else place.path
+        own = list(_addresses(call, call.arguments["words"]))
+        return Instead({"path": interpreter.host, "words": [*words, script, *own[1:]]})
 
 
-def _addresses(call: Call, array: int) -> Iterator[int]:
+def _addresses(call: SystemCall, array: int) -> Iterator[int]:
     while array and (address := struct.unpack("Q", call.process.read(array, 8))[0]):
         yield address
         array += 8
@@ -103,20 +100,12 @@ def _targets(target: int) -> Iterator[int]:
 
 
 def _require_own(pid: int) -> None:
-    with contextlib.suppress(psutil.Error, ProcessLookupError, FileNotFoundError):
-        if _is_foreign(pid):
-            message = f"a signal to {psutil.Process(pid).name()} was refused, since the program did not start it"
-            raise RefusedError("refused-signal", message, ALLOW_NETWORK, errno.EPERM)
-
-
-def _is_foreign(pid: int) -> bool:
     """A process that has ended is no longer traced, and a signal does nothing to it."""
-    status = status_of(pid)
-    return status.get("TracerPid") != str(os.getpid()) and status["State"] not in ("Z", "X")
-
-
-_STOP = signal.SIGRTMAX - 2
-_SECONDS_TO_HEAR = 1.0
+    with contextlib.suppress(psutil.Error, ProcessLookupError, FileNotFoundError):
+        status = status_of(pid)
+        if status.get("TracerPid") != str(os.getpid()) and status["State"] not in ("Z", "X"):
+            message = f"a signal to {psutil.Process(pid).name()} was refused, since the program did not start it"
+            raise RefusedCallError("refused-signal", message, ALLOW_NETWORK, errno.EPERM)
 
 
 def listen() -> None:
@@ -138,7 +127,7 @@ def listen() -> None:
 
 
 def ask_to_stop(living: Callable[[], list[psutil.Process]]) -> None:
-    """`living` lists the program's processes, each parent before its children.
+    """Sends each process the signal at which it cleans up. `living` lists each parent before its children.
 
     All are paused before any is signalled. Otherwise a parent could see its child end, and go on to its next step.
     Children go on first, so that a worker has heard before its launcher passes a signal on to it.
@@ -146,7 +135,7 @@ def ask_to_stop(living: Callable[[], list[psutil.Process]]) -> None:
     depths = _pause(living)
     for pid in depths:
         with contextlib.suppress(OSError):
-            _signal(pid)
+            _send_stop(pid)
     for depth in sorted(set(depths.values()), reverse=True):
         generation = [pid for pid in depths if depths[pid] == depth]
         for pid in generation:
@@ -180,8 +169,8 @@ def _pause(living: Callable[[], list[psutil.Process]]) -> dict[int, int]:
     return depths
 
 
-def _signal(pid: int) -> None:
-    """It gets SIGTERM if it handles that. Otherwise a Python gets SIGINT, which runs its `finally` and `atexit`."""
+def _send_stop(pid: int) -> None:
+    """A process gets SIGTERM if it handles that. Otherwise a Python gets SIGINT, which runs its clean-up."""
     handled = _signals(pid, "SigCgt")
     choices = [_STOP, signal.SIGTERM]
     program = os.path.basename(os.path.realpath(f"/proc/{pid}/exe"))

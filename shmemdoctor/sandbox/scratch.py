@@ -1,7 +1,4 @@
-"""Makes and removes the folders that hold the layers.
-
-Copies real files into the layer, and removes a layer.
-"""
+"""Works on the folders that hold the layers: makes them, copies real files into them, and removes them."""
 
 import contextlib
 import errno
@@ -13,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmemdoctor.errors import UnsupportedSystemError
+
+SHARED_MEMORY = os.path.realpath("/dev/shm")
 
 
 def copy_file(source: str, target: str, *, with_data: bool) -> None:
@@ -70,9 +69,6 @@ def remove_tree(top: str | Path) -> None:
                 if not os.path.islink(folder):
                     os.chmod(folder, stat.S_IRWXU)
     shutil.rmtree(top, ignore_errors=True)
-
-
-SHARED_MEMORY = os.path.realpath("/dev/shm")
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ import psutil
 from shmemdoctor.sandbox.gateway import Address, Gateway
 from shmemdoctor.sandbox.layer import Layer
 from shmemdoctor.sandbox.policy import Witness, os_error, refused_network
-from shmemdoctor.sandbox.tracer import Call, Handler, Instead
-from shmemdoctor.sandbox.view import STAND_IN, Place
+from shmemdoctor.sandbox.tracer import Handler, Instead, SystemCall
+from shmemdoctor.sandbox.view import STAND_IN, FilePlace
 
 _DNS = 53
 _LISTENING = "0A"
@@ -42,22 +42,21 @@ class SocketCalls:
         return {
             "socket": self._make,
             "bind": self._bind,
-            "connect": lambda call: self._reach(call, 1),
-            "sendto": lambda call: self._reach(call, 4),
+            "connect sendto": self._reach,
             "sendmsg": self._send_message,
             "sendmmsg": self._send_messages,
         }
 
-    def _make(self, call: Call) -> Instead:
+    def _make(self, call: SystemCall) -> Instead:
         def note(descriptor: int) -> int:
             if descriptor >= 0:
-                self._kinds[os.stat(f"/proc/{call.thread}/fd/{descriptor}").st_ino] = call.integer(1) & 0xF
+                self._kinds[os.stat(f"/proc/{call.thread}/fd/{descriptor}").st_ino] = call.integer("kind") & 0xF
             return descriptor
 
         return Instead(then=note)
 
-    def _bind(self, call: Call) -> Instead | None:
-        raw = call.process.read(call.arguments[1], call.integer(2))
+    def _bind(self, call: SystemCall) -> Instead | None:
+        raw = _raw_address(call)
         if _family(raw) != socket.AF_UNIX or raw[2:3] in (b"", b"\0"):
             return None
         place = self._place(call, raw, follow=False)
@@ -73,26 +72,26 @@ class SocketCalls:
                     os.symlink(STAND_IN + host, entry)
             return result
 
-        return Instead({} if place.is_real and not place.is_diverted else _with_address(1, _unix(host)), then=note)
+        return Instead({} if place.is_real and not place.is_diverted else _with_address(_unix(host)), then=note)
 
-    def _reach(self, call: Call, index: int) -> Instead | None:
-        other = self._address_instead(call, call.process.read(call.arguments[index], call.integer(index + 1)))
-        return Instead(_with_address(index, other)) if other else None
+    def _reach(self, call: SystemCall) -> Instead | None:
+        other = self._address_instead(call, _raw_address(call))
+        return Instead(_with_address(other)) if other else None
 
-    def _send_message(self, call: Call) -> Instead | None:
-        header = self._header_instead(call, call.arguments[1])
-        return Instead({1: header}) if header else None
+    def _send_message(self, call: SystemCall) -> Instead | None:
+        header = self._header_instead(call, call.arguments["header"])
+        return Instead({"header": header}) if header else None
 
-    def _send_messages(self, call: Call) -> None:
-        for number in range(call.integer(2)):
-            self._header_instead(call, call.arguments[1] + number * _BYTES_PER_MESSAGE)
+    def _send_messages(self, call: SystemCall) -> None:
+        for number in range(call.integer("count")):
+            self._header_instead(call, call.arguments["header"] + number * _BYTES_PER_MESSAGE)
 
-    def _header_instead(self, call: Call, start: int) -> list[int | str | bytes] | None:
+    def _header_instead(self, call: SystemCall, start: int) -> list[int | str | bytes] | None:
         address, size, *rest = _HEADER.unpack(call.process.read(start, _HEADER.size))
         other = self._address_instead(call, call.process.read(address, size)) if address and size else None
         return [other, len(other), *rest] if other else None
 
-    def _address_instead(self, call: Call, raw: bytes) -> bytes | None:
+    def _address_instead(self, call: SystemCall, raw: bytes) -> bytes | None:
         """Returns the address to use in place of this one, or None if it may be used as it is."""
         family = _family(raw)
         if family == socket.AF_UNIX:
@@ -106,10 +105,10 @@ class SocketCalls:
         return self._internet_instead(call, raw, self._gateway)
 
     def _note_service(self, address: Address) -> None:
-        if is_this_machine(address.host) and set(bound_to(address.port, is_stream=True)) - self._kinds.keys():
+        if is_this_machine(address.host) and set(_bound_to(address.port, is_stream=True)) - self._kinds.keys():
             self._witness.note_service(address.port)
 
-    def _local_instead(self, call: Call, raw: bytes) -> bytes | None:
+    def _local_instead(self, call: SystemCall, raw: bytes) -> bytes | None:
         if raw[2:3] == b"\0":  # an abstract name, which is no file
             name = os.fsdecode(raw[2:].replace(b"\0", b"@"))
             is_foreign = any(row[7:] == [name] and int(row[6]) not in self._kinds for row in _table("unix"))
@@ -124,13 +123,13 @@ class SocketCalls:
             raise refused_network(f"a connection to {name}")
         return other
 
-    def _internet_instead(self, call: Call, raw: bytes, gateway: Gateway) -> bytes | None:
+    def _internet_instead(self, call: SystemCall, raw: bytes, gateway: Gateway) -> bytes | None:
         address = _address_in(raw)
         if address.port == _DNS:
             return None
-        is_stream = self._kinds.get(os.stat(call.descriptor(0)).st_ino) == socket.SOCK_STREAM
+        is_stream = self._kinds.get(os.stat(call.descriptor_link()).st_ino) == socket.SOCK_STREAM
         if is_this_machine(address.host):
-            owners = set(bound_to(address.port, is_stream=is_stream))
+            owners = set(_bound_to(address.port, is_stream=is_stream))
             if is_stream and not owners:
                 raise os_error(errno.ECONNREFUSED)
             if owners <= self._kinds.keys():
@@ -144,7 +143,7 @@ class SocketCalls:
         port = gateway.port_for(address, own_host, socket.SOCK_STREAM if is_stream else socket.SOCK_DGRAM)
         return _internet(_family(raw), Address(own_host, port))
 
-    def _place(self, call: Call, raw: bytes, *, follow: bool) -> Place:
+    def _place(self, call: SystemCall, raw: bytes, *, follow: bool) -> FilePlace:
         path = os.path.join(f"/proc/{call.thread}/cwd", os.fsdecode(raw[2:].partition(b"\0")[0]))
         return self._layer.view.find(path, follow=follow, pid=call.process.pid, thread=call.thread)
 
@@ -170,8 +169,12 @@ def _unix(path: str) -> bytes:
     return struct.pack("H", socket.AF_UNIX) + os.fsencode(path) + b"\0"
 
 
-def _with_address(index: int, raw: bytes) -> dict[int, bytes | int]:
-    return {index: raw, index + 1: len(raw)}
+def _raw_address(call: SystemCall) -> bytes:
+    return call.process.read(call.arguments["address"], call.integer("size"))
+
+
+def _with_address(raw: bytes) -> dict[str, bytes | int]:
+    return {"address": raw, "size": len(raw)}
 
 
 def is_this_machine(host: str) -> bool:
@@ -188,7 +191,7 @@ def _source_towards(address: Address) -> str:
         return str(probe.getsockname()[0])
 
 
-def bound_to(port: int, *, is_stream: bool) -> Iterator[int]:
+def _bound_to(port: int, *, is_stream: bool) -> Iterator[int]:
     """Yields the inode of each socket of this machine that waits at the port."""
     for name in ("tcp", "tcp6") if is_stream else ("udp", "udp6"):
         for row in _table(name):

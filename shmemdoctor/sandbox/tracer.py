@@ -1,7 +1,4 @@
-"""Describes a system call that the tracer has stopped, and what a handler can make of it.
-
-Follows a process and all that it starts, and asks a handler about each system call that the filter stops.
-"""
+"""Follows a process and all that it starts, and asks a handler about each system call that the filter stops."""
 
 import contextlib
 import ctypes
@@ -15,10 +12,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shmemdoctor.sandbox.linux import NUMBERS, Registers, status_of, system_call
-from shmemdoctor.sandbox.policy import RefusedError, Witness, os_error
+from shmemdoctor.sandbox.linux import AT_FDCWD, NUMBERS, PARAMETERS, Registers, status_of, system_call
+from shmemdoctor.sandbox.policy import RefusedCallError, Witness, os_error
 
 _LONGEST_PATH = 4096
+_CONTINUE, _TO_END_OF_CALL, _SEIZE, _LISTEN = 7, 24, 0x4206, 0x4208
+_EXEC, _SECCOMP, _STOP = 4, 7, 128
+_MARK_CALLS, _FOLLOW_CHILDREN, _KILL_AT_EXIT = 0x1, 0xE, 0x100000
+_OPTIONS = _MARK_CALLS | _FOLLOW_CHILDREN | 1 << _EXEC | 1 << _SECCOMP | _KILL_AT_EXIT
+_AT_CALL = signal.SIGTRAP | 0x80
+_SUSPENDING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_THREADS_TOO = 0x40000000
+_BUFFER_BYTES = 1 << 20
+_SECONDS_TO_POLL = 0.001
+_NAMES = {number: name for name, number in NUMBERS.items()}
 
 
 class Process:
@@ -44,25 +51,34 @@ class Process:
         self._memory.close()
 
 
-class Call(NamedTuple):
+class SystemCall(NamedTuple):
+    """Describes a system call that the tracer has stopped. Its arguments are named in `linux.PARAMETERS`."""
+
     name: str
-    arguments: list[int]
+    arguments: dict[str, int]
     thread: int
     process: Process
 
-    def integer(self, index: int) -> int:
+    def integer(self, parameter: str) -> int:
         """Returns an argument of type `int`, whose register may hold anything in its upper half."""
-        return ctypes.c_int(self.arguments[index]).value
+        return ctypes.c_int(self.arguments[parameter]).value
 
-    def text(self, index: int) -> str:
-        text, end, _ = self.process.read(self.arguments[index], _LONGEST_PATH).partition(b"\0")
+    def path(self) -> str:
+        text, end, _ = self.process.read(self.arguments["path"], _LONGEST_PATH).partition(b"\0")
         if not end:
             raise os_error(errno.ENAMETOOLONG)
         return os.fsdecode(text)
 
-    def descriptor(self, index: int) -> str:
-        """Returns the link in /proc to what an argument has open."""
-        return f"/proc/{self.thread}/fd/{self.integer(index)}"
+    def descriptor_link(self) -> str:
+        """Returns the link in /proc to what the call's descriptor has open. With none, that is the working folder."""
+        if "descriptor" not in self.arguments or self.integer("descriptor") == AT_FDCWD:
+            return f"/proc/{self.thread}/cwd"
+        return f"/proc/{self.thread}/fd/{self.integer('descriptor')}"
+
+    def fill_buffer(self, data: bytes) -> int:
+        """Gives the program this as the call's output, and returns its size."""
+        self.process.write(self.arguments["buffer"], data)
+        return len(data)
 
 
 Argument = int | str | bytes | list[int | str | bytes]
@@ -71,29 +87,17 @@ Argument = int | str | bytes | list[int | str | bytes]
 
 @dataclass(frozen=True)
 class Instead:
-    """The thread makes its call with some other arguments, by their index."""
+    """The thread makes its call with some other arguments, by their names."""
 
-    arguments: Mapping[int, Argument] = field(default_factory=dict)
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
     name: str | None = None
     """It makes this call, and not its own."""
     then: Callable[[int], int | None] = lambda result: result
     """This turns the kernel's result into the program's. None has the thread make its own call again."""
 
 
-Handler = Callable[[Call], Instead | int | None]
-"""A number answers the call, an OSError fails it, and None lets it pass."""
-
-
-_CONTINUE, _TO_END_OF_CALL, _SEIZE, _LISTEN = 7, 24, 0x4206, 0x4208
-_EXEC, _SECCOMP, _STOP = 4, 7, 128
-_MARK_CALLS, _FOLLOW_CHILDREN, _KILL_AT_EXIT = 0x1, 0xE, 0x100000
-_OPTIONS = _MARK_CALLS | _FOLLOW_CHILDREN | 1 << _EXEC | 1 << _SECCOMP | _KILL_AT_EXIT
-_AT_CALL = signal.SIGTRAP | 0x80
-_SUSPENDING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-_THREADS_TOO = 0x40000000
-_BUFFER_BYTES = 1 << 20
-_SECONDS_TO_POLL = 0.001
-_NAMES = {number: name for name, number in NUMBERS.items()}
+Handler = Callable[[SystemCall], Instead | int | None]
+"""A number answers the call, an OSError fails it, and None lets it pass. One key of a table may name several."""
 
 
 @dataclass
@@ -106,7 +110,7 @@ class _Replaced:
     has_begun: bool
 
 
-class Tracer:
+class CallTracer:
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
         self._processes: dict[int, Process] = {}
@@ -151,8 +155,10 @@ class Tracer:
     def _begin_call(self, thread: int, handlers: Mapping[str, Handler]) -> None:
         registers = Registers(thread)
         try:
-            call = Call(_NAMES[registers.number], registers.arguments, thread, self._process(thread))
-            decision = handlers[call.name](call)
+            name = _NAMES[registers.number]
+            arguments = dict(zip(PARAMETERS[name], registers.arguments, strict=False))
+            call = SystemCall(name, arguments, thread, self._process(thread))
+            decision = handlers[name](call)
             if isinstance(decision, Instead):
                 self._replace(call, registers, decision)
             elif decision is not None:
@@ -160,18 +166,18 @@ class Tracer:
         except Exception as error:
             registers.skip(self._failure(error))
 
-    def _replace(self, call: Call, registers: Registers, instead: Instead) -> None:
+    def _replace(self, call: SystemCall, registers: Registers, instead: Instead) -> None:
         needs_buffer = not all(isinstance(one, int) for one in instead.arguments.values())
         if needs_buffer and not call.process.buffers:
             self._replace(call, registers, _mapping_a_buffer(call.process))
             return
         buffer = call.process.buffers.pop() if needs_buffer else None
-        data = bytearray()
-        words = {index: _pack(one, data, buffer or 0) for index, one in instead.arguments.items()}
+        name, words, data = instead.name or call.name, registers.arguments, bytearray()
+        for parameter, argument in instead.arguments.items():
+            words[PARAMETERS[name].index(parameter)] = _pack(argument, data, buffer or 0)
         if buffer:
             call.process.write(buffer, bytes(data))
-        arguments = [words.get(index, own) for index, own in enumerate(call.arguments)]
-        registers.replace(NUMBERS[instead.name or call.name], arguments)
+        registers.replace(NUMBERS[name], words)
         self._replaced[call.thread] = _Replaced(registers, instead, buffer, not self._stops_before_calls)
 
     def _end_call(self, thread: int) -> None:
@@ -196,7 +202,7 @@ class Tracer:
 
     def _failure(self, error: Exception) -> int:
         """Returns the result with which the call fails."""
-        if isinstance(error, RefusedError):
+        if isinstance(error, RefusedCallError):
             self._witness.gap(*error.gap)
         if isinstance(error, OSError) and error.errno:
             return -error.errno
@@ -243,7 +249,7 @@ def _mapping_a_buffer(process: Process) -> Instead:
         return None
 
     arguments = (0, _BUFFER_BYTES, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    return Instead(dict(enumerate(arguments)), "mmap", keep)
+    return Instead(dict(zip(PARAMETERS["mmap"], arguments, strict=True)), "mmap", keep)
 
 
 def _pack(argument: Argument, data: bytearray, start: int) -> int:

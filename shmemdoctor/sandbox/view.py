@@ -22,14 +22,16 @@ _HELD_BY_PROCESS = re.compile(r"/proc/\d+/")
 
 
 @dataclass
-class Place:
+class FilePlace:
+    """Describes what a path leads to."""
+
     path: str
     """The program knows it by this path, which has no links."""
     host: str
     """Its content lies here."""
     status: os.stat_result | None
     """This is None if there is nothing."""
-    parent: "Place | None" = None
+    parent: "FilePlace | None" = None
     is_real: bool = False
     """Changes to it go to the real disk."""
     is_diverted: bool = False
@@ -61,7 +63,7 @@ class Merged:
     taken: set[str] = field(default_factory=set)
 
 
-class View:
+class LayerView:
     def __init__(self, tops: Mapping[str, str], real: Container[str]) -> None:
         """`tops` has the layer's own folder for each of a few real ones, the deepest first.
 
@@ -75,7 +77,7 @@ class View:
         """The program has removed these real folders, and may still have them open."""
         self.twins: dict[tuple[int, int], str] = {}
         """A real file with several names, or with none that is known, has its copy here, by its device and inode."""
-        self._root = Place("/", "/", os.stat("/"), is_real="/" in real)
+        self._root = FilePlace("/", "/", os.stat("/"), is_real="/" in real)
         for top in tops:
             self.merge(Merged(top, top))
 
@@ -110,17 +112,19 @@ class View:
             folder = os.path.dirname(folder)
         return self.merged_by_real[folder].path + host.removeprefix(folder) + (DELETED if host in self.removed else "")
 
-    def names_in(self, folder: Place) -> list[str]:
+    def names_in(self, folder: FilePlace) -> list[str]:
         names = os.listdir(folder.host)
         if merged := self.merged.get(folder.path):
             return [name for name in names if name not in merged.taken] + os.listdir(self.in_layer(folder.path))
         return names
 
-    def find(self, path: str, *, follow: bool, pid: int = 0, thread: int = 0) -> Place:
+    def find(self, path: str, *, follow: bool, pid: int = 0, thread: int = 0) -> FilePlace:
         """Walks an absolute path as the kernel would for that thread. Only its last name may be missing."""
         given = self._without_layer(path)
         names = [name for name in reversed(given.split("/")) if name]
-        ending = "/." if names[:1] in (["."], [".."]) else "/" if path.endswith("/") else ""
+        ending = "/" if path.endswith("/") else ""
+        if names and names[0] in (".", ".."):
+            ending = "/."
         here, is_diverted, links = self._root, given != path, 0
         while names:
             if here.kind != stat.S_IFDIR:
@@ -150,16 +154,16 @@ class View:
                     continue
             names += [name for name in reversed(target.split("/")) if name]
             here = self._root if target.startswith("/") else folder
-        return Place(here.path, here.host, here.status, here.parent, here.is_real, is_diverted, ending)
+        return FilePlace(here.path, here.host, here.status, here.parent, here.is_real, is_diverted, ending)
 
-    def target_of(self, link: Place, written: str) -> str:
+    def target_of(self, link: FilePlace, written: str) -> str:
         """The links in /proc show where things really lie."""
         return self.path_of(written) if _HELD_BY_PROCESS.match(link.path) and written.startswith("/") else written
 
-    def child(self, folder: Place, name: str) -> Place:
+    def child(self, folder: FilePlace, name: str) -> FilePlace:
         path = f"{folder.path.rstrip('/')}/{name}"
         if folder.is_real or path in self._real:
-            return Place(path, path, _status(path), folder, is_real=True)
+            return FilePlace(path, path, _status(path), folder, is_real=True)
         merged = self.merged.get(folder.path)
         if path in self.merged:
             host = self.merged[path].real
@@ -175,7 +179,7 @@ class View:
                 status = _status(host)
         if status and (twin := self.twins.get((status.st_dev, status.st_ino))):
             host, status = twin, _status(twin)
-        return Place(path, host, status, folder)
+        return FilePlace(path, host, status, folder)
 
     def _without_layer(self, path: str) -> str:
         """A program can learn a path in the layer, as from /proc/self/maps."""
