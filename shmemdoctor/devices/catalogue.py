@@ -6,10 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.model.device import Device
 
-FORMAT = 1
 PATH = Path(__file__).with_name("catalogue.json")
 COMMON = ("T4", "A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090", "MI300X")
 
@@ -60,21 +58,23 @@ def common_devices() -> tuple[Device, ...]:
 
 def aliases(device: Device) -> tuple[str, ...]:
     """Returns other names of a product or an architecture, where no rule could derive them."""
-    entries = _data()["architectures"] | {entry["name"]: entry for entry in _data()["products"]}
-    return tuple(entries.get(device.name, {}).get("aliases", ()))
+    return tuple(_entry_of(device).get("aliases", ()))
 
 
 def variants(device: Device) -> tuple[Device, ...]:
     """Returns the product as it is under each of its other driver names."""
-    own: dict[str, int] = next(
-        (entry.get("variants", {}) for entry in _data()["products"] if entry["name"] == device.name), {}
-    )
+    own = _entry_of(device).get("variants", {})
     return tuple(replace(device, driver_name=name, multiprocessors=count) for name, count in own.items())
 
 
 def generations() -> dict[str, tuple[str, ...]]:
     """Returns the architectures behind a name such as Ampere, including some that the catalogue lacks."""
     return {name: tuple(archs) for name, archs in _data()["generations"].items()}
+
+
+def _entry_of(device: Device) -> dict[str, Any]:
+    entries = _data()["architectures"] | {entry["name"]: entry for entry in _data()["products"]}
+    return dict(entries.get(device.name, {}))
 
 
 def _named(*names: str) -> tuple[Device, ...]:
@@ -85,6 +85,4 @@ def _named(*names: str) -> tuple[Device, ...]:
 @cache
 def _data() -> dict[str, Any]:
     data: dict[str, Any] = json.loads(PATH.read_text(encoding="utf-8"))
-    if data["format"] != FORMAT:
-        raise ShmemdoctorError(f"{PATH} has format {data['format']}, not {FORMAT}; reinstall shmemdoctor")
     return data

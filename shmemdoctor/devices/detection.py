@@ -38,14 +38,17 @@ def detect() -> Detection:
     seen: Counter[str] = Counter()
     gpus, obstacle = [], answer.get("obstacle")
     for index, reported in enumerate(answer.get("gpus", ())):
-        if (gpu := _device(reported)) is None:
+        gpu = _device(reported)
+        if gpu is None:
             obstacle = f"{reported['driver_name']} is not in the catalogue, and the driver does not give its limits"
             continue
         seen[gpu.name] += 1
         gpus.append(replace(gpu, local_index=index, name=gpu.name if seen[gpu.name] == 1 else f"{gpu.name} #{index}"))
     if gpus and not obstacle and not (build.get("cuda") or build.get("hip")):
         obstacle = "this torch is built for the CPU only"
-    return Detection(tuple(gpus), answer.get("driver"), obstacle or (None if gpus else "no GPU was found"))
+    if not (gpus or obstacle):
+        obstacle = "no GPU was found"
+    return Detection(tuple(gpus), answer.get("driver"), obstacle)
 
 
 def torch_build() -> dict[str, Any]:
@@ -53,9 +56,8 @@ def torch_build() -> dict[str, Any]:
     values = {}
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
         spec = importlib.util.find_spec("torch")
-        for node in (
-            ast.parse(Path(spec.origin).with_name("version.py").read_text()).body if spec and spec.origin else ()
-        ):
+        source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+        for node in ast.parse(source).body:
             if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Constant):
                 values[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = node.value.value
     return values
@@ -76,9 +78,10 @@ def _device(reported: dict[str, Any]) -> Device | None:
     """The catalogue gives the short name and fills in; whatever the driver says wins."""
     for name in (reported["driver_name"], reported["arch"]):
         with contextlib.suppress(UnknownDeviceError):
-            if (known := find_device(name)).arch == reported["arch"]:
+            known = find_device(name)
+            if known.arch == reported["arch"]:
                 return replace(known, name=known.name if name != known.arch else reported["driver_name"], **reported)
     if "shared_memory" not in reported:
         return None
     has_tensor_memory = reported["arch"].startswith("sm_") and int(reported["arch"][3:]) // 10 in (10, 11)
-    return Device(name=reported["driver_name"], tensor_memory_columns=512 * has_tensor_memory, **reported)
+    return Device(name=reported["driver_name"], tensor_memory_columns=512 if has_tensor_memory else 0, **reported)

@@ -1,9 +1,7 @@
 """Finds the devices that a user's names stand for. A name that leaves doubt is refused.
 
-Reduces the many ways to write a GPU's name to one key.
-
-Only words known to leave the architecture unchanged are dropped. An unknown word stays in the key, which then
-matches nothing: a refusal is better than a wrong GPU.
+The many ways to write a GPU's name are reduced to one key. Only words known to leave the architecture unchanged are
+dropped. An unknown word stays in the key, which then matches nothing: a refusal is better than a wrong GPU.
 """
 
 import re
@@ -37,6 +35,8 @@ _NOISE = (
     r"|hf|hgx|lhr|ls|nvgpu|oc|oem|r|server|sff|superchip|tensor core|tm|vf|with|workstation)\b",
     r"(?<=\w) +(?:\d{1,2}[abcq]|16|24|32|40|48|80|94|96|141) *$",  # a vGPU profile, or memory without its unit
 )
+_GROUPS = ("local", "common", "all")
+_MOST_SUGGESTIONS = 4
 
 
 class Spelling(NamedTuple):
@@ -95,10 +95,6 @@ def shared_keys(name: str) -> set[str]:
     return {f"rtx{number}", number}
 
 
-_GROUPS = ("local", "common", "all")
-_MOST_SUGGESTIONS = 4
-
-
 def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]]) -> tuple[Device, ...]:
     """Returns the devices of repeated and comma-separated `--device` values, each once, in the order given.
 
@@ -109,7 +105,8 @@ def resolve_devices(specs: Sequence[str], local: Callable[[], Sequence[Device]])
     for name in (name for spec in specs for name in spec.split(",")):
         group = name.strip().lower()
         if group == "local":
-            if not (found := local()):
+            found = local()
+            if not found:
                 raise UnknownDeviceError(
                     "device 'local': no GPU was found on this machine; name one to check for, such as rtx4090 or common"
                 )
@@ -139,7 +136,9 @@ def find_device(name: str) -> Device:
         return _find_architecture(name, arch)
 
     # Reports print "T4 (sm_75)", and people paste it back.
-    if (label := re.fullmatch(r"([^()]+)\(([^()]+)\)", name)) and (arch := parse_arch(label[2])):
+    label = re.fullmatch(r"([^()]+)\(([^()]+)\)", name)
+    arch = parse_arch(label[2]) if label else None
+    if label and arch:
         device = find_device(label[1])
         if device.arch != arch:
             raise _unknown(name, [device.label, arch])

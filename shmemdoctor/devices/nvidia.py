@@ -25,8 +25,8 @@ _ATTRIBUTES = {
 }
 
 
-class DriverError(Exception):
-    pass
+class _CudaDriverError(Exception):
+    """The CUDA driver cannot be asked, for the reason in the message."""
 
 
 def main() -> None:
@@ -49,7 +49,7 @@ def survey() -> dict[str, Any]:
     try:
         # CUDA's order is the one that torch uses. It follows CUDA_VISIBLE_DEVICES, and can differ from NVML's.
         gpus, obstacle = _listed_by_cuda(), None
-    except DriverError as error:
+    except _CudaDriverError as error:
         gpus, obstacle = _visible(listed), obstacle or f"{error}, so the limits are the catalogue's"
     if listed and not gpus:
         obstacle = "CUDA_VISIBLE_DEVICES hides every GPU"
@@ -83,18 +83,19 @@ def _listed_by_cuda() -> list[dict[str, Any]]:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise DriverError("the CUDA driver library cannot be loaded") from None
+        raise _CudaDriverError("the CUDA driver library cannot be loaded") from None
 
     def ask(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
         answer = kind()
         if status := getattr(cuda, function)(ctypes.byref(answer), *arguments):
-            raise DriverError(f"the CUDA driver answers {function} with error {status}")
+            raise _CudaDriverError(f"the CUDA driver answers {function} with error {status}")
         return int(answer.value)
 
-    if (status := cuda.cuInit(0)) == _NO_DEVICE:
+    status = cuda.cuInit(0)
+    if status == _NO_DEVICE:
         return []
     if status:
-        raise DriverError(f"the CUDA driver does not start (error {status})")
+        raise _CudaDriverError(f"the CUDA driver does not start (error {status})")
     gpus = []
     for ordinal in range(ask("cuDeviceGetCount")):
         device, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)

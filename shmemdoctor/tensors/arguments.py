@@ -1,7 +1,4 @@
-"""Finds the tensors among a kernel's arguments, however they are wrapped.
-
-Copies a launch's tensors to the host, for an examiner that must not touch CUDA.
-"""
+"""Finds and copies the tensors among a kernel's arguments, however they are wrapped."""
 
 import contextlib
 import copy
@@ -13,7 +10,10 @@ import numpy as np
 import torch
 
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.lazy import lazy_zeros
+from shmemdoctor.tensors.lazy import lazy_zeros, view_on
+
+_MOST_BYTES = 256 << 20
+_NOT_COPIED = frozenset([marks.Origin("host copy", "a tensor that was not copied")])
 
 
 def tensors_of(values: Iterable[Any]) -> Iterator[Any]:
@@ -59,12 +59,8 @@ def _wraps_tensor(value: Any) -> bool:
     return "base" in getattr(value, "__dict__", ())
 
 
-_MOST_BYTES = 256 << 20
-_NOT_COPIED = frozenset([marks.Origin("host copy", "a tensor that was not copied")])
-
-
 def host_copier() -> Callable[[Any], Any]:
-    """Returns a function that copies a tensor. Views of one storage stay views of one storage."""
+    """Returns what copies a tensor for an examiner, which must not touch CUDA. Views of one storage stay so."""
     storages: dict[int, Any] = {}
 
     def copy(tensor: Any) -> Any:
@@ -73,7 +69,6 @@ def host_copier() -> Callable[[Any], Any]:
             is_small = storage.nbytes() <= _MOST_BYTES
             storages[storage.data_ptr()] = copied = storage.cpu() if is_small else lazy_zeros(storage.nbytes())
             marks.set_origins(copied, marks.EXACT if is_small else _NOT_COPIED)
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return view.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view_on(storages[storage.data_ptr()], tensor)
 
     return copy

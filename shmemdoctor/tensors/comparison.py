@@ -1,6 +1,6 @@
-"""Tells whether two runs of a kernel wrote the same, up to the rounding that another order of summation brings.
+"""Tells whether two settings of a kernel write the same, up to the rounding of another order of summation.
 
-Times rival settings of one launch on the GPU, on copies of what it writes, and compares what they write.
+On the CPU, `compare` looks at two shadow memories. On a GPU, `time_rivals` runs them on copies, and times them too.
 """
 
 import statistics
@@ -11,11 +11,19 @@ import numpy as np
 import torch
 
 from shmemdoctor.tensors.arguments import tensors_of
+from shmemdoctor.tensors.lazy import view_on
 from shmemdoctor.tensors.shadow import Shadow, ShadowMemory
 
 _FP32_TOLERANCE = 1e-4
 _WORST_ELEMENT = 8  # times the tolerance of the whole
 _BEYOND_DOUBT = 4  # times the tolerance: a smaller excess shows neither agreement nor a difference
+
+Launcher = Callable[[], object]
+Timing = float | Literal["different"] | None
+_MOST_BYTES = 4 << 30
+_CACHE_BYTES = 128 << 20  # more than the L2 cache of any GPU
+_ROUNDS, _MOST_MILLISECONDS = 15, 1000
+_TOLERANCE, _COMPARED_AT_ONCE = 0.02, 1 << 22
 
 
 class Verdict(NamedTuple):
@@ -29,14 +37,17 @@ def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, *, same_w
     dtypes = {shadow.dtype for shadow in expected.shadows}
     narrow = [kind for kind in (torch.bfloat16, torch.float16) if kind in dtypes or f"tl.{str(kind)[6:]}" in source]
     pairs = zip(expected.shadows, actual.shadows, strict=True)
-    verdicts = [found for one, other in pairs if (found := _compare(one, other, narrow, same_work))]
+    verdicts = filter(None, (_compare(one, other, narrow, same_work) for one, other in pairs))
     order = ("different", "integers", "unclear", "same", "empty")
     return min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
 
 
 def differ_at_all(one: ShadowMemory, other: ShadowMemory) -> bool:
-    pairs = zip(one.shadows, other.shadows, strict=True)
-    return any(_differs(first.values(at := first.written()), second.values(at)).any() for first, second in pairs)
+    for first, second in zip(one.shadows, other.shadows, strict=True):
+        elements = first.written()
+        if _differs(first.values(elements), second.values(elements)).any():
+            return True
+    return False
 
 
 def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: bool) -> Verdict | None:
@@ -46,7 +57,8 @@ def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: boo
         return Verdict("different", f"{missing.size} of {wanted.size} values of {name} are not written")
     if same_work and _differs(actual.values(extra), actual.before(extra)).any():
         return Verdict("different", f"{extra.size} more values of {name} are written")
-    if not (elements := np.intersect1d(wanted, found, assume_unique=True)).size:
+    elements = np.intersect1d(wanted, found, assume_unique=True)
+    if not elements.size:
         return None
     one, other = expected.values(elements), actual.values(elements)
     differs, finite = _differs(one, other), np.isfinite(one) & np.isfinite(other)
@@ -67,11 +79,9 @@ def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: boo
     if strict <= tolerance:
         return Verdict("same")
     reason = f"relative error {lenient:.2g} in {name}"
-    return (
-        Verdict("different", reason)
-        if lenient > _BEYOND_DOUBT * tolerance
-        else Verdict("unclear", f"a {reason} may be rounding")
-    )
+    if lenient > _BEYOND_DOUBT * tolerance:
+        return Verdict("different", reason)
+    return Verdict("unclear", f"a {reason} may be rounding")
 
 
 def _error(one: Any, other: Any, scale: float) -> float:
@@ -84,14 +94,6 @@ def _differs(one: Any, other: Any) -> Any:
     return (one != other) & ~(np.isnan(one) & np.isnan(other))
 
 
-Launcher = Callable[[], object]
-Timing = float | Literal["different"] | None
-_MOST_BYTES = 4 << 30
-_CACHE_BYTES = 128 << 20  # more than the L2 cache of any GPU
-_ROUNDS, _MOST_MILLISECONDS = 15, 1000
-_TOLERANCE, _COMPARED_AT_ONCE = 0.02, 1 << 22
-
-
 class UntimedError(Exception):
     """The launch cannot be timed, for the reason in the message."""
 
@@ -101,7 +103,7 @@ def can_time() -> bool:
 
 
 def card_name() -> str:
-    """This is the real card's name, also while torch describes another."""
+    """Returns the real card's name, also while torch describes another."""
     return str(torch.cuda._get_device_properties(torch.cuda.current_device()).name)
 
 
@@ -131,7 +133,8 @@ def time_rivals(
             times = iter(_medians(rivals, copies))
     except torch.OutOfMemoryError:
         raise UntimedError("the GPU has no room for copies of its tensors") from None
-    return [None if same is None else next(times) if same else "different" for same in agrees]
+    untimed: dict[bool | None, Timing] = {None: None, False: "different"}
+    return [next(times) if same else untimed[same] for same in agrees]
 
 
 def _affordable(tensors: list[Any], outputs: list[Any]) -> list[Any]:
@@ -148,7 +151,7 @@ def _bytes_in(tensors: list[Any]) -> int:
 
 
 class _Copies:
-    """Views of one storage stay views of one storage."""
+    """Copies a launch's tensors on the GPU. Views of one storage stay views of one storage."""
 
     def __init__(self, tensors: list[Any], outputs: list[Any]) -> None:
         self._wanted = {tensor.untyped_storage().data_ptr() for tensor in tensors}
@@ -161,8 +164,7 @@ class _Copies:
             return tensor
         if storage.data_ptr() not in self._storages:
             self._storages[storage.data_ptr()] = storage.clone()
-        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return view.set_(self._storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view_on(self._storages[storage.data_ptr()], tensor)
 
     def reset(self) -> None:
         """A kernel that accumulates, or counts in a lock, must start each time as it would the first time."""

@@ -27,12 +27,18 @@ def _mapped(size: int) -> Any:
 
 
 def align(storage: Any) -> None:
-    """Moves it to an address such as CUDA's allocator gives: a library may choose its kernel by that."""
+    """Moves the storage to an address such as CUDA's allocator gives: a library may choose its kernel by that."""
     if storage.data_ptr() % _CUDA_ALIGNMENT and hasattr(storage, "_swap_data_ptr_"):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             aligned = _mapped(storage.nbytes())
             aligned.copy_(storage)
             storage._swap_data_ptr_(aligned)
+
+
+def view_on(storage: Any, like: Any) -> Any:
+    """Returns a tensor that lies in the storage as `like` does in its own."""
+    view = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return view.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 class _Layout(NamedTuple):
@@ -56,7 +62,7 @@ def blank(shape: Any, dtype: Any) -> Any:
 
 
 def _described(value: Any) -> Any:
-    """The type tells 1 from 1.0 and True, which give other dtypes."""
+    """Returns an argument in a form that can be hashed. The type tells 1 from 1.0 and True, which give other dtypes."""
     if isinstance(value, torch.Tensor):
         return _Layout(value.shape, value.stride(), value.dtype)
     if isinstance(value, (list, tuple)):

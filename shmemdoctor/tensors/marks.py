@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-_untyped_storage = (
-    torch._C.TensorBase.untyped_storage if hasattr(torch._C, "TensorBase") else torch.Tensor.untyped_storage
-)
+_untyped_storage = torch._C.TensorBase.untyped_storage
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ Origins = frozenset[Origin]
 EXACT: Origins = frozenset()
 
 
-class _Thread(threading.local):
+class _TorchThread(threading.local):
     place: int | None = None
     """This is where the running torch function puts a tensor that it makes from nothing. None is the host."""
     moving = False
@@ -49,7 +47,7 @@ class _Thread(threading.local):
     """If a torch function asks, this gathers the ids of the marked storages that its operators are given."""
 
 
-thread = _Thread()
+thread = _TorchThread()
 exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 """These are storages whose address the script has taken."""
 recordings: list["weakref.WeakSet[Any]"] = []
@@ -86,13 +84,14 @@ def set_place(storage: Any, place: int | None) -> None:
 
 def first_place(storages: Iterable[Any]) -> int | None:
     for storage in storages:
-        if (place := getattr(storage, "_virtual_device", None)) is not None:
+        place = getattr(storage, "_virtual_device", None)
+        if place is not None:
             return int(place)
     return None
 
 
 def is_shared(storage: Any) -> bool:
-    """Tells whether another process or an array can read it. What torch shares with an array is not resizable."""
+    """Tells whether another process or an array can read the storage. One that an array shares is not resizable."""
     if hasattr(storage, "_virtual_sent"):
         return True
     if isinstance(storage, torch.Tensor) or first_place([storage]) is not None:
@@ -103,14 +102,17 @@ def is_shared(storage: Any) -> bool:
 def origins_of(storages: Iterable[Any]) -> Origins:
     found = EXACT
     for storage in storages:
-        if (own := getattr(storage, "_virtual_origins", None)) and own is not found:
+        own = getattr(storage, "_virtual_origins", None)
+        if own and own is not found:
             found = joined(found, own)
     return found
 
 
 def joined(first: Origins, second: Origins) -> Origins:
     """Most tensors of a model have the same marks, and then share one set."""
-    return first if second <= first else second if first <= second else first | second
+    if second <= first:
+        return first
+    return second if first <= second else first | second
 
 
 def set_origins(storage: Any, origins: Origins) -> None:

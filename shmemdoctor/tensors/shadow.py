@@ -11,7 +11,7 @@ import torch
 
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of
-from shmemdoctor.tensors.lazy import lazy_zeros
+from shmemdoctor.tensors.lazy import lazy_zeros, view_on
 
 Data = Literal["signed", "positive", "jittered"]
 """The noise has both signs, or is positive for kernels that take a root, or is also added to the launch's values."""
@@ -108,8 +108,7 @@ class ShadowMemory:
         key = id(marks.storage_of(tensor))
         if key not in self._by_storage:
             self._by_storage[key] = Shadow(name, tensor, self._data, len(self._by_storage))
-        twin = torch.empty(0, dtype=tensor.dtype)
-        return twin.set_(self._by_storage[key].storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view_on(self._by_storage[key].storage, tensor)
 
     def touch(self, addresses: Any, width: int, *, writes: bool, shaken: bool = False) -> None:
         low, high = int(addresses.min()), int(addresses.max())
@@ -117,9 +116,8 @@ class ShadowMemory:
             start, size = shadow.storage.data_ptr(), shadow.storage.nbytes()
             if low < start + size and high >= start:
                 offsets = addresses.ravel().astype(np.int64) - start
-                offsets = (
-                    offsets if start <= low and high < start + size else offsets[(offsets >= 0) & (offsets < size)]
-                )
+                if low < start or high >= start + size:
+                    offsets = offsets[(offsets >= 0) & (offsets < size)]
                 for part in range(0, width, shadow.width):  # a pointer may have been cast to a wider type
                     shadow.touch((offsets + part) // shadow.width, writes=writes, shaken=shaken)
 
@@ -129,6 +127,8 @@ def _noise(dtype: Any, positive: bool) -> Any:
     values = torch.rand(_NOISE_LENGTH, generator=torch.Generator().manual_seed(0))
     if dtype.is_floating_point:
         values = values * 0.5 + 0.25 if positive else values - 0.5
+    elif dtype == torch.bool:
+        values = values < 0.8
     else:
-        values = values < 0.8 if dtype == torch.bool else (values * 16).long() - (8 if dtype.is_signed else 0)
+        values = (values * 16).long() - (8 if dtype.is_signed else 0)
     return values.to(dtype).view(_INTEGERS[dtype.itemsize]).numpy()

@@ -1,18 +1,44 @@
-"""Probes for the private parts of torch that following `torch.compile` needs. Each is named as `module:attribute`.
+"""Reaches into the private parts of torch's compiler. Each is named as `module:attribute`."""
 
-Keeps torch from importing Dynamo, which takes seconds, merely to work out the shape of a skipped operator.
-"""
-
+import functools
 import gc
+import importlib
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from shmemdoctor.system.monkeypatches import Monkeypatches, lack_in
 
 _OLDEST = "2.8.0a0"
+_HOMES = ("torch._refs", "torch._prims", "torch._decomp", "torch._meta_registrations")
+_HIDDEN_TWIN = "__dynamo_disable"
+
+
+class TorchHooks(NamedTuple):
+    """Lists private parts that are needed together, so that all are known to be there before any is patched."""
+
+    wrapped: Mapping[str, Callable[..., Any]]
+    replaced: Mapping[str, object]
+    only_used: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.wrapped, *self.replaced, *self.only_used]
+
+    def apply(self, patches: Monkeypatches) -> None:
+        for hook, wrapper in self.wrapped.items():
+            patches.wrap(*_owner_and_name(hook), wrapper)
+        for hook, value in self.replaced.items():
+            patches.set(*_owner_and_name(hook), value)
+
+
+def _owner_and_name(hook: str) -> tuple[object, str]:
+    module, _, path = hook.partition(":")
+    *owners, name = path.split(".")
+    return functools.reduce(getattr, owners, importlib.import_module(module)), name
 
 
 def obstacle_to(hooks: Iterable[str]) -> str | None:
@@ -24,13 +50,13 @@ def lack_of(hooks: Iterable[str]) -> str | None:
     return lack_in(f"torch {torch.__version__}", hooks)
 
 
-_HOMES = ("torch._refs", "torch._prims", "torch._decomp", "torch._meta_registrations")
-_HIDDEN_TWIN = "__dynamo_disable"
-
-
 def run_without_dynamo() -> None:
-    """Each kernel makes a twin that is hidden from Dynamo at its first call. Until Dynamo is loaded, it needs none."""
-    if "torch._dynamo" in sys.modules or not (hide := getattr(torch, "_disable_dynamo", None)):
+    """Keeps torch from importing Dynamo, which takes seconds, merely to work out the shape of a skipped operator.
+
+    Each of its rules makes a twin that is hidden from Dynamo at its first call. Until Dynamo is loaded, it needs none.
+    """
+    hide = getattr(torch, "_disable_dynamo", None)
+    if hide is None or "torch._dynamo" in sys.modules:
         return
     wrappers = (one for one in gc.get_referrers(hide(lambda: None).__code__) if isinstance(one, types.FunctionType))
     wrapped = [cell.cell_contents for wrapper in wrappers for cell in wrapper.__closure__ or ()]

@@ -1,31 +1,25 @@
 """Makes torch and Triton believe in a GPU. Its tensors are CPU tensors that claim to be `cuda`."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Launch
 from shmemdoctor.program.recorder import BackgroundExaminers
 from shmemdoctor.program.rounds import Round
+from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
-from shmemdoctor.virtual_gpu import (
-    budget,
-    compiling,
-    distributed,
-    drivers,
-    kernel_runs,
-    libraries,
-    library_types,
-    saved_values,
-    torch_cuda,
-    torch_features,
-)
-from shmemdoctor.virtual_gpu.illusion import Illusion
-from shmemdoctor.virtual_gpu.kernel_runs import Kernels
+from shmemdoctor.virtual_gpu import autocast, budget, distributed, drivers, extensions, kernel_runs, torch_cuda
+from shmemdoctor.virtual_gpu.illusion import Illusion, watch_torchscript
+from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.reads import Reads
-from shmemdoctor.virtual_gpu.saved_values import Files
+from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages
+from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
+
+_Needs = ParamSpec("_Needs")
 
 
 def answer_for_device(patches: Monkeypatches, context: Context) -> None:
@@ -38,27 +32,36 @@ def answer_for_device(patches: Monkeypatches, context: Context) -> None:
 class VirtualGpu:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         self._context, self._reads = context, reads
-        self._files = Files(context, reads)
         self._illusion = Illusion(context, reads)
-        self._kernels = Kernels(context, round_, reads)
+        self._kernels = kernel_runs.Kernels(context, round_, reads)
         self._examiners = BackgroundExaminers(context, round_)
 
     def install(self, patches: Monkeypatches) -> None:
-        context, reads = self._context, self._reads
-        hide_real_gpus(patches)
-        answer_for_device(patches, context)
-        torch_features.install_autocast(patches, context)
-        drivers.install(patches, context)
-        libraries.install_libraries(patches, context)
-        libraries.install(patches, context)
-        torch_features.install(patches, context)
-        kernel_runs.install(patches, reads)
-        distributed.install_groups(patches, reads)
-        saved_values.install(patches, reads)
-        library_types.install(patches)
-        self._files.install(patches)
-        self._illusion.install(patches)
-        compiling.install(patches, context, self._illusion.entered)
+        """Applies every patch. Where two wrap one function, as with ctypes, the later one is called first."""
+
+        def apply(
+            patch: Callable[Concatenate[Monkeypatches, _Needs], None], *args: _Needs.args, **kwargs: _Needs.kwargs
+        ) -> None:
+            debug.log("patch", f"{patch.__module__}.{patch.__name__}")
+            patch(patches, *args, **kwargs)
+
+        context, reads, illusion = self._context, self._reads, self._illusion
+        apply(hide_real_gpus)
+        apply(answer_for_device, context)
+        apply(autocast.watch_autocast, context)
+        apply(drivers.answer_through_ctypes, context)
+        apply(drivers.answer_through_bindings, context)
+        apply(extensions.watch_gpu_libraries, context)
+        apply(extensions.watch_compiled_calls, context)
+        apply(watch_torchscript, context)
+        apply(kernel_runs.install, reads)
+        apply(distributed.run_groups_on_gloo, reads)
+        apply(keep_marks_on_storages, reads)
+        apply(keep_wrappers_on_host)
+        apply(FileWatcher(context, reads).watch_files)
+        apply(illusion.operators.custom.watch_registrations)
+        apply(illusion.switch_on)
+        apply(follow_torch_compile, context, illusion.entered)
 
     def examine(self, index: int, launch: CapturedLaunch) -> None:
         self._examiners.examine(index, launch)
@@ -81,7 +84,7 @@ class VirtualGpu:
 
 
 def hide_real_gpus(patches: Monkeypatches) -> None:
-    """Hides them from the driver only. The script and its children still have their own value in `os.environ`."""
+    """Only the driver finds no GPU. The script and its children still have their own value in `os.environ`."""
     put = os.putenv
 
     def change(original: Any, name: Any, *value: Any) -> None:

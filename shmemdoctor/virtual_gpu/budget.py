@@ -1,7 +1,4 @@
-"""Works out how much work an operator is, and how much of it the CPU should do.
-
-Counts the memory that the program's large tensors would take. A real card has less to give, and never more.
-"""
+"""Weighs what a program's operators would take: the work that the CPU should do of them, and the card's memory."""
 
 import math
 import re
@@ -20,15 +17,19 @@ from shmemdoctor.virtual_gpu.reads import Reads
 _PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "_int_mm", "_addmm_activation"}
 _SIZED = {"empty", "empty_strided", "empty_permuted", "zeros", "ones", "full", "rand", "randn", "randint", "normal"}
 _GATHERS = {"embedding", "index_select", "index"}
+_SMALLEST = 1 << 20
+_NEARLY_FULL = 0.9  # the rest may go to the driver, to workspaces and to fragments
+_SPEAKS_OF_MEMORY = re.compile(r"out.?of.?memory|(\b|_)oom(\b|_)|reduce_batch_size", re.IGNORECASE)
+_large: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
-class Work:
+class Cost:
     elements: int
     products: int = 0
-    """This counts multiply-adds."""
+    """These are multiply-adds."""
 
-    def within(self, other: "Work") -> bool:
+    def within(self, other: "Cost") -> bool:
         return self.elements <= other.elements and self.products <= other.products
 
     @property
@@ -37,74 +38,77 @@ class Work:
 
     @property
     def is_possible(self) -> bool:
-        """Tells whether it can be computed after all, if the script turns out to need the values."""
-        return self.within(Work(1 << 26, 1 << 33))
+        """Tells whether the operator can be computed after all, if the script needs its values."""
+        return self.within(Cost(1 << 26, 1 << 33))
 
 
 class Budget:
     """Small operators always run. Middling ones run until they have used an allowance, and large ones never."""
 
-    _SMALL = Work(1 << 18, 1 << 24)
-    _MIDDLING = Work(1 << 23, 1 << 30)
-    _ALLOWANCE = Work(1 << 27, 1 << 33)
+    _SMALL = Cost(1 << 18, 1 << 24)
+    _MIDDLING = Cost(1 << 23, 1 << 30)
+    _ALLOWANCE = Cost(1 << 27, 1 << 33)
     _MEMORY = 768 << 20
     _MEMORY_WHEN_NEEDED = 4 << 30
 
     def __init__(self) -> None:
-        self._spent = Work(0)
+        self._spent = Cost(0)
         self._since_check = 0
         self._crowded = False
         self._baseline = psutil.Process().memory_info().rss
 
-    def affords(self, work: Work) -> bool:
-        if work.is_tiny:
+    def affords(self, cost: Cost) -> bool:
+        if cost.is_tiny:
             return True
-        if not work.within(self._MIDDLING) or self._is_crowded(work):
+        if not cost.within(self._MIDDLING) or self._is_crowded(cost):
             return False
-        if work.within(self._SMALL):
+        if cost.within(self._SMALL):
             return True
-        self._spent = Work(self._spent.elements + work.elements, self._spent.products + work.products)
+        self._spent = Cost(self._spent.elements + cost.elements, self._spent.products + cost.products)
         return self._spent.within(self._ALLOWANCE)
 
     def is_exhausted(self) -> bool:
         """Tells whether even operators whose values the script needs must be skipped."""
         return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
 
-    def _is_crowded(self, work: Work) -> bool:
-        self._since_check += work.elements
+    def _is_crowded(self, cost: Cost) -> bool:
+        self._since_check += cost.elements
         if self._since_check > 1 << 23:
             self._since_check = 0
             self._crowded = psutil.Process().memory_info().rss - self._baseline > self._MEMORY
         return self._crowded
 
 
-def work_of(name: str, func: Any, args: Any) -> Work:
+def cost_of(name: str, func: Any, args: Any) -> Cost:
     tensors = list(marks.tensors_in(args))
     sizes = [tensor.numel() for tensor in tensors]
     largest = max(sizes, default=0)
     if name.startswith("new_") or (name in _SIZED and not tensors):
-        return Work(math.prod(next((value for value in args if isinstance(value, (list, tuple))), ())))
+        return Cost(math.prod(next((value for value in args if isinstance(value, (list, tuple))), ())))
     if name in _PRODUCTS or name.startswith(("_scaled_mm", "_grouped_mm")):
         left, right = tensors[-2:] if name in _PRODUCTS else tensors[:2]
         result = math.prod(left.shape[:-1]) * right.shape[-1]
-        return Work(max(largest, result), result * left.shape[-1])
+        return Cost(max(largest, result), result * left.shape[-1])
     if "attention" in name and len(tensors) >= 3 and tensors[2].dim() >= 2:
-        return Work(largest, 2 * sizes[0] * tensors[2].shape[-2])
+        return Cost(largest, 2 * sizes[0] * tensors[2].shape[-2])
     if "convolution" in name and len(tensors) >= 2:
         weight = tensors[2 if "backward" in name else 1]
         positions = sizes[0] // max(tensors[0].shape[1], 1)
-        return Work(max(largest, positions * weight.shape[0]), positions * weight.numel())
+        return Cost(max(largest, positions * weight.shape[0]), positions * weight.numel())
     if name in _GATHERS and len(tensors) > 1 and tensors[-1].dtype != torch.bool and tensors[0].dim():
-        return Work(max(sizes[1:]) * (sizes[0] // max(tensors[0].shape[args[1] if name == "index_select" else 0], 1)))
+        rows = tensors[0].shape[args[1] if name == "index_select" else 0]
+        return Cost(max(sizes[1:]) * (sizes[0] // max(rows, 1)))
     if name == "repeat":
-        return Work(largest * math.prod(args[1]))
-    if name in ("cat", "stack") or name.startswith(("_foreach", "_fused")):
-        return Work(sum(sizes) if name in ("cat", "stack") else largest)
+        return Cost(largest * math.prod(args[1]))
+    if name in ("cat", "stack"):
+        return Cost(sum(sizes))
+    if name.startswith(("_foreach", "_fused")):
+        return Cost(largest)
     if len(tensors) > 1 and torch.Tag.pointwise in getattr(func, "tags", ()):
         rank = max(tensor.dim() for tensor in tensors)
         shapes = [(1,) * (rank - tensor.dim()) + tuple(tensor.shape) for tensor in tensors]
-        return Work(math.prod(map(max, zip(*shapes, strict=True))))
-    return Work(largest)
+        return Cost(math.prod(map(max, zip(*shapes, strict=True))))
+    return Cost(largest)
 
 
 def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -122,18 +126,14 @@ def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-_SMALLEST = 1 << 20
-_NEARLY_FULL = 0.9  # the rest may go to the driver, to workspaces and to fragments
-_SPEAKS_OF_MEMORY = re.compile(r"out.?of.?memory|(\b|_)oom(\b|_)|reduce_batch_size", re.IGNORECASE)
-_large: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
-
-def used(device: Any = None) -> int:
+def memory_used(device: Any = None) -> int:
     place = marks.place_named("cuda" if device is None else device)
     return sum(storage.nbytes() for storage in list(_large) if marks.first_place([storage]) == place)
 
 
-class Memory:
+class CardMemory:
+    """Counts the memory that large tensors would take. A real card has less to give, and never more."""
+
     def __init__(self, context: Context, reads: Reads) -> None:
         self._context, self._reads = context, reads
         self._unchecked = 0
@@ -144,9 +144,10 @@ class Memory:
             return
         _large.add(storage)
         self._unchecked += storage.nbytes()
-        if self._unchecked < (total := self._context.device.memory) // 100:
+        total = self._context.device.memory
+        if self._unchecked < total // 100:
             return
-        self._unchecked, taken = 0, used(place)
+        self._unchecked, taken = 0, memory_used(place)
         if taken < _NEARLY_FULL * total or not self._context.in_script:
             return
         if self._reads.analysed(lambda: has_fallback(torch.cuda.OutOfMemoryError, _SPEAKS_OF_MEMORY), True):

@@ -1,12 +1,6 @@
-"""Makes a process group use gloo, while it says that it has the backend that the script asked for.
-
-Runs collectives between virtual ranks. They first exchange their marks, and only exact values then travel.
-
-A script runs for several devices at once. One that opens a fixed port waits until it is the only one to do so.
-"""
+"""Lets virtual ranks work together. Their groups use gloo, and say that they have the backend that was asked for."""
 
 import functools
-import hashlib
 import re
 import socket
 from collections import Counter
@@ -16,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shmemdoctor.program.rounds import Round
+from shmemdoctor.system.digests import digest
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origins
@@ -23,9 +18,12 @@ from shmemdoctor.virtual_gpu.reads import Ledger, Reads
 
 _NO_MEMBER_SINCE = "2.14.0a0"
 _splits: Counter[str] = Counter()
+NAMESPACES = ("c10d", "_c10d_functional")
+_BETWEEN_TWO = re.compile(r"i?send|i?recv.*|batch_p2p.*|.*barrier_?")
+_LACKING = re.compile(r"support|Cannot use|not implemented|Invalid scalar type|Unhandled", re.IGNORECASE)
 
 
-def install_groups(patches: Monkeypatches, reads: Reads) -> None:
+def run_groups_on_gloo(patches: Monkeypatches, reads: Reads) -> None:
     if not dist.is_available():
         return
 
@@ -59,7 +57,8 @@ def _new_group(make: Any, size: int, rank: int, ranks: Any, backend: Any, *rest:
     options.pop("backend_options", None)
     device = options.pop("device_id", None)  # torch would have gloo connect to it
     group, store = make(size, rank, ranks, dist.Backend("gloo"), *rest, **options)
-    if group in (known := dist.distributed_c10d._world.pg_map):
+    known = dist.distributed_c10d._world.pg_map
+    if group in known:
         known[group] = "nccl" if str(backend) == "undefined" else backend, store
         if device is not None:
             group.bound_device_id = device
@@ -143,13 +142,8 @@ class _Arrival:
         return result
 
 
-NAMESPACES = ("c10d", "_c10d_functional")
-_BETWEEN_TWO = re.compile(r"i?send|i?recv.*|batch_p2p.*|.*barrier_?")
-_LACKING = re.compile(r"support|Cannot use|not implemented|Invalid scalar type|Unhandled", re.IGNORECASE)
-
-
 class Collective:
-    """Describes one call of a collective operator."""
+    """Describes one call of a collective operator. Ranks exchange their marks, and only exact values travel."""
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._func, self._name = func, func.__name__.partition(".")[0]
@@ -160,7 +154,7 @@ class Collective:
         self.is_functional = func.namespace != "c10d"
         self.inputs = given[:1] if self.is_functional else given[1:2] or given[:1]
         self.outputs = [] if self.is_functional else given[:1]
-        """These are written in place, though the schema does not say so."""
+        """The outputs are written in place, though the schema does not say so."""
         source = named.get("root_rank", named.get("src"))
         if self.group and self._name.startswith("broadcast") and source != self.group.rank():
             self.inputs = []
@@ -169,8 +163,7 @@ class Collective:
         """Returns the marks of all ranks. A rank sends only the number under which it has entered its own."""
         if self.group is None or self.group.size() == 1:
             return own
-        digest = hashlib.sha256(repr(sorted(map(repr, own))).encode()).digest()
-        number = int.from_bytes(digest[:7], "big") if own else 0
+        number = int(digest(repr(sorted(map(repr, own))))[:14], 16) if own else 0
         ledger.add(f"collective {number}", own)
         numbers = [torch.zeros(1, dtype=torch.int64) for _ in range(self.group.size())]
         self.group.allgather([numbers], [torch.tensor([number])]).wait()
@@ -216,6 +209,8 @@ def _group_in(named: dict[str, Any]) -> Any:
 
 
 def install(patches: Monkeypatches, round_: Round) -> None:
+    """A script runs for several devices at once. One that opens a fixed port waits until it is the only one."""
+
     def bind(original: Any, endpoint: Any, address: Any) -> Any:
         if isinstance(address, tuple) and address[1:] and address[1]:
             round_.take_turn()

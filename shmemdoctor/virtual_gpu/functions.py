@@ -18,31 +18,35 @@ from shmemdoctor.made_up.guards import IF_FINITE
 from shmemdoctor.source import sites
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import place_named
-from shmemdoctor.virtual_gpu import kernel_runs, libraries
+from shmemdoctor.virtual_gpu import extensions, kernel_runs
 from shmemdoctor.virtual_gpu.library_types import inner_tensors, is_wrapper
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _Tensor = torch.Tensor
+_PLAIN_PROPERTIES = "shape dtype ndim requires_grad grad data _base is_sparse is_meta layout grad_fn is_leaf is_nested"
+_PLAIN_METHODS = "size stride dim numel is_contiguous element_size view untyped_storage is_floating_point is_complex"
 _PLAIN = {
-    *(getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "grad", "data", "_base")),
-    *(getattr(_Tensor, name) for name in ("size", "stride", "dim", "numel", "is_contiguous", "element_size", "view")),
-    _Tensor.untyped_storage,
-    _Tensor.is_floating_point,
+    *(getattr(_Tensor, name).__get__ for name in _PLAIN_PROPERTIES.split()),
+    *(getattr(_Tensor, name) for name in _PLAIN_METHODS.split()),
     _Tensor.__len__,
-    _Tensor.is_complex,
-    *(getattr(_Tensor, name).__get__ for name in ("is_sparse", "is_meta", "layout", "grad_fn", "is_leaf", "is_nested")),
 }
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
 _CONVERSIONS = ("__array__", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 _READS = ("item", "tolist", "numpy", "equal", "allclose", *_CONVERSIONS)
 _ADDRESSES = ("data_ptr", "const_data_ptr")
 _TAKES_ONLY_LAYOUT = re.compile(r".*_(as|like)|new_\w+|__get__|__set__")
-
-Handler = Callable[..., Any]
+# What a tensor says of itself, given the index of its virtual GPU.
+_CLAIMS: dict[Any, Callable[[int], Any]] = {
+    _Tensor.device.__get__: lambda place: torch.device("cuda", place),
+    _Tensor.is_cuda.__get__: lambda _: True,
+    _Tensor.is_cpu.__get__: lambda _: False,
+    _Tensor.get_device: lambda place: place,
+}
 
 
 @contextlib.contextmanager
 def placing(place: int | None, *, moving: bool = False) -> Iterator[None]:
+    """Puts the tensors that are made from nothing at this place, and with `moving` all new ones."""
     thread = marks.thread
     before = thread.place, thread.moving
     thread.place, thread.moving = place, moving
@@ -57,26 +61,20 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._context, self._reads = context, reads
         self._constructors = _device_constructors()
-        self._claims: dict[Any, Callable[[int], Any]] = {
-            _Tensor.device.__get__: lambda place: torch.device("cuda", place),
-            _Tensor.is_cuda.__get__: lambda _: True,
-            _Tensor.is_cpu.__get__: lambda _: False,
-            _Tensor.get_device: lambda place: place,
-        }
-        self._handlers: dict[Any, Handler] = {
+        self._handlers: dict[Any, Callable[..., Any]] = {
             **{getattr(_Tensor, name): self._read for name in _READS},
             **dict.fromkeys((torch.equal, torch.allclose, torch.is_nonzero), self._read),
             **dict.fromkeys((_Tensor.__repr__, _Tensor.__format__), self._show),
             **{getattr(home, name): self._check_finite for home in (torch, _Tensor) for name in IF_FINITE},
             **dict.fromkeys((_Tensor.__ne__, _Tensor.ne, torch.ne), self._check_finite),
             torch.device: _device,
-            torch._C._nn._parse_to: _parse,
+            torch._C._nn._parse_to: _parse_to,
             _Tensor.to: _to,
             torch.ops.prims.device_put.default: lambda _, tensor, device, *__: _move(tensor, place_named(device)),
             _Tensor.cuda: _cuda,
             _Tensor.cpu: _cpu,
             _Tensor.type: _type,
-            _Tensor.type_as: _type_as,
+            _Tensor.type_as: lambda _, tensor, other: _move(tensor, marks.place_of(other), other.dtype),
             _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
             _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(marks.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
@@ -90,7 +88,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if func in _PLAIN or (marks.thread.compiling and _is_traced((*args, *kwargs.values()))):
             return func(*args, **kwargs)
-        if claim := self._claims.get(func):
+        if claim := _CLAIMS.get(func):
             place = marks.place_of(args[0])
             return func(*args) if place is None else claim(place)
         if any(kind is not _Tensor for kind in types) and torch._C._is_torch_function_enabled():
@@ -100,7 +98,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
                 return handler(func, *args, **kwargs)
             return self._call(func, args, kwargs)
         except (RuntimeError, AssertionError) as error:
-            if libraries.NO_GPU.search(str(error)):  # the script may catch this and carry on by another path
+            if extensions.NO_GPU.search(str(error)):  # the script may catch this and carry on by another path
                 name = getattr(func, "__name__", func)
                 self._context.gap("unsupported", f"{name} needs a real GPU", self._context.sites.here())
             raise
@@ -128,7 +126,9 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         thread, operated = marks.thread, set[int]()
         indexes = _marked_host_integers(values) if any(map(_is_marked_on_host, storages)) else []
         before = thread.place, thread.moving, thread.operated
-        thread.place, thread.moving, thread.operated = place, device is not None, operated if indexes else before[2]
+        thread.place, thread.moving = place, device is not None
+        if indexes:
+            thread.operated = operated
         try:
             result = func(*args, **kwargs)
         finally:
@@ -155,7 +155,8 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def _note_direct_reads(self, indexes: list[Any], made: list[Any], operated: set[int]) -> None:
         """What no operator was given, torch's C++ has read for itself, as `tensor_split` does."""
         seen = {*operated, *map(id, made)}
-        if made and (unseen := [storage for storage in indexes if id(storage) not in seen]):
+        unseen = [storage for storage in indexes if id(storage) not in seen]
+        if made and unseen:
             self._reads.size_by(marks.origins_of(unseen))
 
     def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +184,8 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
         is_outermost = not marks.thread.reading
         with _accounted_for():
             text = func(tensor, *args, **kwargs)
-        if is_outermost and (origins := marks.origins_of([marks.storage_of(tensor)])):
+        origins = marks.origins_of([marks.storage_of(tensor)])
+        if is_outermost and origins:
             self._reads.show(origins, func.__name__)
         return text
 
@@ -202,7 +204,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             torch.backends.cuda.enable_math_sdp(allowed)
 
     def _export(self, func: Any, tensor: Any, **kwargs: Any) -> Any:
-        libraries.report_export(self._context, tensor)
+        extensions.report_export(self._context, tensor)
         marks.storage_of(tensor)._virtual_shared = True
         if origins := marks.origins_of([marks.storage_of(tensor)]):
             self._reads.decide(origins)
@@ -216,7 +218,8 @@ def _is_traced(values: tuple[Any, ...]) -> bool:
 
 
 def _one_hot(one_hot: Any, tensor: Any, num_classes: int = -1) -> Any:
-    if num_classes < 0 or (place := marks.place_of(tensor)) is None:
+    place = marks.place_of(tensor)
+    if num_classes < 0 or place is None:
         return one_hot(tensor, num_classes)
     with placing(place):  # the CPU's version reads the indices to check them, and CUDA's does not
         return (tensor.unsqueeze(-1) == torch.arange(num_classes, device="cpu")).long()
@@ -253,11 +256,7 @@ def _device(make: Any, *args: Any, **kwargs: Any) -> Any:
     return make("cuda", args[0]) if len(args) == 1 and isinstance(args[0], int) else make(*args, **kwargs)
 
 
-def _parse(_: Any, *args: Any, **kwargs: Any) -> Any:
-    return _parse_to(*args, **kwargs)
-
-
-def _parse_to(*args: Any, **kwargs: Any) -> Any:
+def _parse_to(parse: Any, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], _Tensor):
         place = marks.place_of(args[0])
         args = (args[0].device if place is None else place, args[0].dtype, *args[1:])
@@ -265,13 +264,13 @@ def _parse_to(*args: Any, **kwargs: Any) -> Any:
         args = (f"cuda:{args[0]}", *args[1:])
     if isinstance(kwargs.get("device"), int):
         kwargs["device"] = f"cuda:{kwargs['device']}"
-    return torch._C._nn._parse_to(*args, **kwargs)
+    return parse(*args, **kwargs)
 
 
 def _to(to: Any, tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     if [type(argument) for argument in args[-2:]] == [bool, bool]:
         args, copy = args[:-1], args[-1]
-    device, dtype, _, memory_format = _parse_to(*args, **kwargs)
+    device, dtype, _, memory_format = _parse_to(torch._C._nn._parse_to, *args, **kwargs)
     options = {"copy": copy, "memory_format": memory_format or torch.preserve_format}
     if device is not None and device.type not in ("cuda", "cpu"):
         return to(tensor, device, dtype, **options)
@@ -311,10 +310,6 @@ def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> A
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
     target = place_named("cuda") if ".cuda." in name else None
     return _move(tensor, target, getattr(torch, name.rpartition(".")[2]).dtype)
-
-
-def _type_as(_: Any, tensor: Any, other: Any) -> Any:
-    return _move(tensor, marks.place_of(other), other.dtype)
 
 
 def _pinned(tensor: Any) -> Any:

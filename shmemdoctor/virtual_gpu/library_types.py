@@ -1,9 +1,4 @@
-"""Supports tensor subclasses that wrap other tensors, such as quantized weights.
-
-A wrapper lies on the CPU like any other tensor, since autograd would ask the driver for the stream of a CUDA one.
-
-Runs the operators that libraries register. Torch calls them with the virtual GPU switched off.
-"""
+"""Supports what libraries add to torch: subclasses that wrap other tensors, as quantized weights do, and operators."""
 
 import functools
 import inspect
@@ -18,9 +13,13 @@ from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 
 _thread = threading.local()
+_GENERAL = ("", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_OF_TORCH = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "quantized", "torchvision")
+_MAPS_TO_GPU = "::get_cuda_view_from_cpu_tensor"
 
 
-def install(patches: Monkeypatches) -> None:
+def keep_wrappers_on_host(patches: Monkeypatches) -> None:
+    """A wrapper lies on the CPU like any other tensor, since autograd would ask the driver for a CUDA one's stream."""
     make = torch.Tensor._make_wrapper_subclass
 
     def make_wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -71,17 +70,14 @@ def with_claimed_device(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**kwargs, "device": torch.device("cpu") if thread.place is None else torch.device("cuda", thread.place)}
 
 
-_GENERAL = ("", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-_OF_TORCH = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "quantized", "torchvision")
-_MAPS_TO_GPU = "::get_cuda_view_from_cpu_tensor"
-
-
 class CustomOps:
+    """Runs the operators that libraries register. Torch calls them with the virtual GPU switched off."""
+
     def __init__(self, reentered: Callable[[], Any]) -> None:
         self._reentered = reentered
         self._kernels: dict[tuple[str, str], Callable[..., Any]] = {}
 
-    def install(self, patches: Monkeypatches) -> None:
+    def watch_registrations(self, patches: Monkeypatches) -> None:
         patches.wrap(torch.library.Library, "impl", self._register)
 
     def _register(
@@ -106,7 +102,8 @@ class CustomOps:
         """Returns what a real GPU would run for this operator, or None to treat it like one of torch's own."""
         if not hasattr(func, "_schema") or func.namespace in _OF_TORCH:
             return None
-        if (name := func.name()).endswith(_MAPS_TO_GPU):
+        name = func.name()
+        if name.endswith(_MAPS_TO_GPU):
             return "compiled"
         if kernel := self._kernels.get((name, "CPU" if place is None else "CUDA")):
             return kernel
@@ -119,8 +116,9 @@ def mapped_to_gpu(name: str, args: Any) -> Any:
     """vLLM lets kernels work on pinned memory through an operator that has no fake. Any other gives None."""
     if not name.endswith(_MAPS_TO_GPU):
         return None
+    host = args[0]
     with torch._C.DisableTorchFunction():
-        view = torch.from_dlpack(host) if (host := args[0]).numel() else torch.empty_like(host)
+        view = torch.from_dlpack(host) if host.numel() else torch.empty_like(host)
     own, given = marks.storage_of(view), marks.storage_of(host)
     marks.set_place(own, marks.thread.device)
     marks.set_origins(own, marks.origins_of([given]))
@@ -129,7 +127,7 @@ def mapped_to_gpu(name: str, args: Any) -> Any:
 
 @functools.cache
 def only_calls_torch(name: str, kernel: Any) -> bool:
-    """Such an operator can be skipped like torch's own, even if it reads values, as a loop over experts does."""
+    """An operator that only calls torch can be skipped, even if it reads values, as a loop over experts does."""
     if not hasattr(kernel, "__wrapped__"):
         return False
     defined = getattr(torch._library.custom_ops.OPDEFS.get(name), "_backend_fns", {})

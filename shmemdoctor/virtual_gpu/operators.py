@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +15,7 @@ from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.lazy import blank_result, lazy_zeros
-from shmemdoctor.virtual_gpu import budget, distributed, fake_cuda, libraries, library_types
+from shmemdoctor.virtual_gpu import attention, budget, distributed, extensions, library_types
 from shmemdoctor.virtual_gpu.library_types import CustomOps, mapped_to_gpu, only_calls_torch
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -36,15 +36,82 @@ _NEED_ONE_DEVICE = {"mm", "bmm", "addmm", "baddbmm", "cat", "stack", "embedding"
 _INDEXING = {"index", "_unsafe_index"}
 
 
+class _Operation(NamedTuple):
+    """Describes one call of an operator, with the storages that it is given and the place of its results."""
+
+    name: str
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    inputs: list[Any]
+    place: int | None
+
+    def has_tag(self, tag: Any) -> bool:
+        return tag in getattr(self.func, "tags", ())
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def blank(self) -> Any:
+        return blank_result(self.func, self.args, self.kwargs)
+
+    def written(self) -> list[Any]:
+        args, kwargs = self.args, self.kwargs
+        return [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_parameters(self.func)]
+
+    def skip(self) -> Any:
+        """Returns what the operator would, with nothing computed."""
+        written = self.written()
+        if not written:
+            return self.blank()
+        if any(not tensor.numel() for tensor in marks.tensors_in([self.kwargs.get("out")])):
+            raise NotImplementedError  # it would be resized
+        returns = self.func._schema.returns
+        if len(returns) > len(written) or any(one.alias_info is None for one in returns):
+            if self.func.namespace == "aten":
+                raise NotImplementedError
+            return self.blank()
+        if len(returns) > 1:
+            return tuple(written)
+        return written[0] if returns else None
+
+    def compute(self) -> Any:
+        """Gives the result CUDA's strides, as torch's meta kernels have them. A kernel is specialized by those."""
+        if self.name in attention.OPERATORS:
+            return attention.fill(self.blank(), self.func, self.args, self.kwargs)
+        result = budget.run_on_cpu(self.name, self.func, self.args, self.kwargs)
+        if self.place is None or self.name not in _LAID_OUT_OTHERWISE or _written_parameters(self.func):
+            return result
+        copy = self.blank()
+        for target, source in zip(marks.tensors_in([copy]), marks.tensors_in([result]), strict=True):
+            target.copy_(source)
+        return copy
+
+    def is_on_meta(self) -> bool:
+        asked = getattr(self.kwargs.get("device"), "type", None)
+        return asked == "meta" or any(tensor.is_meta for tensor in marks.tensors_in(self.args))
+
+    def deciding(self, origins: marks.Origins) -> marks.Origins:
+        """Returns those of the inputs' origins whose values reach the host, as a number or as the result's shape."""
+        if self.name in _INDEXING:
+            masks = [index for index in marks.tensors_in(self.args[1]) if index.dtype in (torch.bool, torch.uint8)]
+            return marks.origins_of(marks.storages_in(masks))
+        if self.name.startswith(_SIZED_BY_VALUES):
+            return marks.origins_of(marks.storages_in(self.args[1:])) if "pack" in self.name else origins
+        if self.has_tag(torch.Tag.dynamic_output_shape) and self.kwargs.get("output_size") is None:
+            return origins
+        return origins if self.has_tag(torch.Tag.data_dependent_output) else marks.EXACT
+
+
 class Operators(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self, context: Context, reads: Reads, reentered: Callable[[], Any]) -> None:
+    def __init__(self, context: Context, reads: Reads, reentered: Callable[..., Any]) -> None:
         super().__init__()
         self._context, self._reads, self._reentered = context, reads, reentered
         self.budget = budget.Budget()
         self.custom = CustomOps(reentered)
-        self._memory = budget.Memory(context, reads)
+        self._memory = budget.CardMemory(context, reads)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -68,148 +135,151 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
                 return NotImplemented
             with self._reentered():
                 return library_types.dispatch(func, types, args, library_types.with_claimed_device(name, kwargs))
-        if is_higher_order and (eager := func.py_kernels.get(_EAGER)):
+        if is_higher_order and _EAGER in func.py_kernels:
             with self._reentered():
-                return eager(*args, **kwargs)
+                return func.py_kernels[_EAGER](*args, **kwargs)
         # `to`, `reshape` and `contiguous` are declared as views, but may copy.
         if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
             with torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
         inputs = marks.storages_in((*args, *kwargs.values()))
         place = marks.first_place(inputs) if inputs and not marks.thread.moving else marks.thread.place
-        if getattr(func, "namespace", None) in distributed.NAMESPACES:
+        operation = _Operation(name, func, args, kwargs, inputs, place)
+        namespace = getattr(func, "namespace", None)
+        if namespace in distributed.NAMESPACES:
             with torch._C.DisableTorchFunction():
-                return self._communicate(func, args, kwargs, inputs, place)
-        if getattr(func, "namespace", None) != "aten" and (kernel := self.custom.kernel_for(func, place)):
-            return self._call_custom(kernel, func, args, kwargs, inputs, place)
+                return self._communicate(operation)
+        kernel = None if namespace == "aten" else self.custom.kernel_for(func, place)
+        if kernel:
+            return self._call_custom(kernel, operation)
         if _is_composite(func):  # under inference_mode they arrive whole
-            with self._reentered(functions=False):  # type: ignore[call-arg]
+            with self._reentered(functions=False):
                 return func.decompose(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # in backward it is on, and would see every step taken here
-            return self._call(name, func, args, kwargs, inputs, place)
+            return self._call(operation)
 
-    def _call(
-        self, name: str, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], place: int | None
-    ) -> Any:
+    def _call(self, operation: _Operation) -> Any:
+        name, func, args, kwargs, inputs, place = operation
         if place is not None and name in _BLOCK_SPARSE and any(map(_is_block_sparse, marks.tensors_in(args))):
             message = "torch multiplies block-sparse tensors with Triton kernels that it only calls on a real GPU"
             self._context.gap("unsupported", message, self._context.sites.here(), "use a dense tensor for this check")
         if place is not None and any(getattr(storage, "_virtual_device", None) is None for storage in inputs):
-            self._check_devices(name, func, args)
+            self._check_devices(operation)
         origins = marks.EXACT if name in _SHAPE_ONLY else marks.origins_of(inputs)
-        if origins and name.lstrip("_").startswith(("linalg_check_errors", "cholesky")):
-            self._reads.may_raise(origins, torch.linalg.LinAlgError)
-        if origins and marks.thread.operated is not None:
-            marks.thread.operated.update(map(id, inputs))
-        if origins and marks.thread.reading:
-            marks.thread.read |= origins
-        elif origins and (deciding := _deciding_origins(func, args, kwargs, origins)):
-            self._reads.size_by(deciding)
+        if origins:
+            self._note_made_up_inputs(operation, origins)
         result, skipped = None, marks.EXACT
-        if origins and floats.holds_uniform(inputs) and (result := floats.of_uniform(name, func, args, kwargs)) is None:
-            origins = floats.strengthened(origins)  # what such a tensor holds is not its value
+        if origins and floats.holds_uniform(inputs):
+            result = floats.of_uniform(name, func, args, kwargs)
+            if result is None:
+                origins = floats.strengthened(origins)  # what such a tensor holds is not its value
         if result is None:
-            result, skipped = self._evaluate(func, args, kwargs, place, origins)
-        self._mark(func, args, kwargs, result, inputs, place, origins, skipped)
+            result, skipped = self._evaluate(operation, origins)
+        self._mark(operation, result, origins, skipped)
         return result
 
-    def _check_devices(self, name: str, func: Any, args: Any) -> None:
+    def _note_made_up_inputs(self, operation: _Operation, origins: marks.Origins) -> None:
+        if operation.name.lstrip("_").startswith(("linalg_check_errors", "cholesky")):
+            self._reads.may_raise(origins, torch.linalg.LinAlgError)
+        if marks.thread.operated is not None:
+            marks.thread.operated.update(map(id, operation.inputs))
+        if marks.thread.reading:
+            marks.thread.read |= origins
+        elif deciding := operation.deciding(origins):
+            self._reads.size_by(deciding)
+
+    def _check_devices(self, operation: _Operation) -> None:
         """A real GPU refuses a mixture. That only leads to another launch if the script catches the error."""
-        if name not in _NEED_ONE_DEVICE and torch.Tag.pointwise not in getattr(func, "tags", ()):
+        if operation.name not in _NEED_ONE_DEVICE and not operation.has_tag(torch.Tag.pointwise):
             return
-        places = {marks.place_of(tensor) for tensor in marks.tensors_in(args) if tensor.dim() and tensor.numel()}
+        places = {marks.place_of(one) for one in marks.tensors_in(operation.args) if one.dim() and one.numel()}
         if len(places) > 1 and self._reads.analysed(lambda: has_fallback(RuntimeError), True):
-            message = (
-                f"{name} is given a CPU tensor, which a real GPU refuses, and the script would then go another way"
-            )
+            refusal = f"{operation.name} is given a CPU tensor, which a real GPU refuses"
+            message = f"{refusal}, and the script would then go another way"
             self._context.gap("host-tensor", message, self._context.sites.here(), "move it to the GPU")
 
-    def _evaluate(
-        self, func: Any, args: Any, kwargs: dict[str, Any], place: int | None, origins: marks.Origins
-    ) -> tuple[Any, marks.Origins]:
-        name, uncertain = _name_of(func), bool(origins)
+    def _evaluate(self, operation: _Operation, origins: marks.Origins) -> tuple[Any, marks.Origins]:
+        """Returns the result, and the mark for having skipped the operator, if that is new."""
+        name, func, args, kwargs, _, place = operation
         # The host's data stays real. Only random numbers are skipped there: a model is often built before it is moved.
-        if (place is None and not uncertain and name not in _RANDOM) or _is_on_meta(args, kwargs):
-            return func(*args, **kwargs), marks.EXACT
-        work = budget.work_of(name, func, args)
-        affordable = self.budget.affords(work)
+        if (place is None and not origins and name not in _RANDOM) or operation.is_on_meta():
+            return operation.run(), marks.EXACT
+        cost = budget.cost_of(name, func, args)
+        affordable = self.budget.affords(cost)
         if name in _BLANK or name in _ZEROS:
-            if affordable or "out" in kwargs:
-                # Real ones hold whatever was there; zeros make every run the same.
-                result = func(*args, **kwargs)
-                marks.storage_of(result).fill_(0)
-                return result, marks.EXACT
-            return blank_result(func, args, kwargs), marks.EXACT
+            if not (affordable or "out" in kwargs):
+                return operation.blank(), marks.EXACT
+            result = operation.run()
+            marks.storage_of(result).fill_(0)  # real ones hold whatever was there; zeros make every run the same
+            return result, marks.EXACT
         if name == "resize_" and not marks.storage_of(args[0]).resizable():
             return _resize(*args[:2]), marks.EXACT
-        if torch.Tag.inplace_view in getattr(func, "tags", ()):
-            return func(*args, **kwargs), marks.EXACT
-        skipped = marks.EXACT if affordable else self._unless_wanted(name, work)
+        if operation.has_tag(torch.Tag.inplace_view):
+            return operation.run(), marks.EXACT
+        skipped = marks.EXACT if affordable else self._unless_wanted(name, cost)
         sources = marks.origins_of(marks.storages_in(args[1:])) if name in _OVERWRITES else origins
-        if skipped or (sources and not work.is_tiny and not floats.is_assumed(sources)):  # they are made up anyway
+        if skipped or (sources and not cost.is_tiny and not floats.is_assumed(sources)):  # they are made up anyway
             with contextlib.suppress(NotImplementedError, RuntimeError):  # its shape depends on the values
-                return _skip(func, args, kwargs), skipped
+                return operation.skip(), skipped
         try:
-            if name in fake_cuda.OPERATORS:
-                return fake_cuda.fill(blank_result(func, args, kwargs), func, args, kwargs), marks.EXACT
-            result = budget.run_on_cpu(name, func, args, kwargs)
-            is_laid_out_otherwise = place is not None and name in _LAID_OUT_OTHERWISE and not _written_parameters(func)
-            return _as_on_gpu(result, func, args, kwargs) if is_laid_out_otherwise else result, marks.EXACT
+            return operation.compute(), marks.EXACT
         except (NotImplementedError, RuntimeError, IndexError) as error:
             # Values that were never computed can be out of range; and the CPU lacks some of CUDA's operators.
-            if not (uncertain or isinstance(error, NotImplementedError) or "not implemented" in str(error)):
+            if not (origins or isinstance(error, NotImplementedError) or "not implemented" in str(error)):
                 raise
             try:
-                result = _skip(func, args, kwargs)
+                result = operation.skip()
             except (NotImplementedError, RuntimeError):
                 raise error from None
-            return result, marks.EXACT if uncertain else frozenset([self._origin(name, "the CPU does not have it")])
+            return result, marks.EXACT if origins else frozenset([self._origin(name, "the CPU does not have it")])
 
-    def _call_custom(
-        self, kernel: Any, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], place: int | None
-    ) -> Any:
+    def _call_custom(self, kernel: Any, operation: _Operation) -> Any:
+        _, func, args, kwargs, inputs, _ = operation
         origins, skipped = marks.origins_of(inputs), marks.EXACT
         if kernel == "compiled":  # going on with results of the right shape still shows the Triton kernels that follow
-            libraries.report_call(self._context, func.name())
-            if (view := mapped_to_gpu(func.name(), args)) is not None:
+            extensions.report_call(self._context, func.name())
+            view = mapped_to_gpu(func.name(), args)
+            if view is not None:
                 return view
             skipped = frozenset([marks.Origin(func.name(), func.name(), "it is compiled CUDA code")])
-        elif origins == marks.EXACT or not self._reads.analysed(lambda: only_calls_torch(func.name(), kernel), False):
+        elif not origins or not self._reads.analysed(lambda: only_calls_torch(func.name(), kernel), False):
             return kernel(*args, **kwargs)
         try:
             with torch._C.DisableTorchFunction():
-                result = _skip(func, args, kwargs) if func._schema.returns else None
+                result = operation.skip() if func._schema.returns else None
         except (NotImplementedError, RuntimeError):  # it has no fake, or its shape depends on the values
             if skipped:
                 raise
             return kernel(*args, **kwargs)
-        self._mark(func, args, kwargs, result, inputs, place, floats.strengthened(origins), skipped)
+        self._mark(operation, result, floats.strengthened(origins), skipped)
         return result
 
-    def _communicate(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], place: int | None) -> Any:
-        call, name = distributed.Collective(func, args, kwargs), _name_of(func)
+    def _communicate(self, operation: _Operation) -> Any:
+        name, func, args, kwargs, _, place = operation
+        call = distributed.Collective(func, args, kwargs)
         origins = marks.origins_of(marks.storages_in(call.inputs))
         if call.group is None:
-            result = func(*args, **kwargs)
+            result = operation.run()
         else:
-            work = budget.work_of(name, func, args)
-            is_affordable = place is None or self.budget.affords(work)
-            origins |= marks.EXACT if is_affordable else self._unless_wanted(name, work)
-            if not (origins := call.exchange(origins, self._reads.ledger)):
+            cost = budget.cost_of(name, func, args)
+            if place is not None and not self.budget.affords(cost):
+                origins |= self._unless_wanted(name, cost)
+            origins = call.exchange(origins, self._reads.ledger)
+            if not origins:
                 try:
                     result = call.run(args, kwargs)
                 except NotImplementedError:
                     origins = frozenset([self._origin(name, "gloo does not have it")])
             if origins:
-                result = _skip(func, args, kwargs) if call.is_functional else call.as_if_done()
+                result = operation.skip() if call.is_functional else call.as_if_done()
             for tensor in marks.tensors_in(call.outputs):
                 self._write(tensor, origins, is_overwritten=True)
-        self._mark(func, args, kwargs, result, inputs, place, origins, marks.EXACT)
+        self._mark(operation, result, origins, marks.EXACT)
         return result
 
-    def _unless_wanted(self, name: str, work: budget.Work) -> marks.Origins:
+    def _unless_wanted(self, name: str, cost: budget.Cost) -> marks.Origins:
         """Returns the mark for skipping a costly operator, or none if it must run."""
-        origin = self._origin(name, None if work.is_possible else "it is too large to run on the CPU")
+        origin = self._origin(name, None if cost.is_possible else "it is too large to run on the CPU")
         if self._reads.is_wanted(origin) and self.budget.is_exhausted():
             origin = replace(origin, obstacle="the memory for running on the CPU is used up")
         return frozenset([origin]) if origin.obstacle or not self._reads.is_wanted(origin) else marks.EXACT
@@ -224,23 +294,13 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         site = self._context.sites.here()
         return marks.Origin(f"{name} {site}", f"{name} at {site}", obstacle)
 
-    def _mark(
-        self,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-        inputs: list[Any],
-        place: int | None,
-        origins: marks.Origins,
-        skipped: marks.Origins,
-    ) -> None:
-        statistics = args[3:5] if _name_of(func) == "native_batch_norm" and args[5] else ()
-        for tensor in marks.tensors_in([*_written(func, args, kwargs), *statistics]):
-            is_overwritten = _name_of(func) in _OVERWRITES
-            new = marks.origins_of(inputs[1:]) if is_overwritten else origins
-            self._write(tensor, marks.joined(new, skipped), is_overwritten=is_overwritten)
-        if origins and _name_of(func) == "_amp_foreach_non_finite_check_and_unscale_":
+    def _mark(self, operation: _Operation, result: Any, origins: marks.Origins, skipped: marks.Origins) -> None:
+        name, _, args, _, inputs, place = operation
+        statistics = args[3:5] if name == "native_batch_norm" and args[5] else ()
+        for tensor in marks.tensors_in([*operation.written(), *statistics]):
+            new = marks.origins_of(inputs[1:]) if name in _OVERWRITES else origins
+            self._write(tensor, marks.joined(new, skipped), is_overwritten=name in _OVERWRITES)
+        if origins and name == "_amp_foreach_non_finite_check_and_unscale_":
             marks.set_origins(marks.storage_of(args[1].zero_()), marks.EXACT)  # so GradScaler's scale stays known
             self._reads.note_assumption()
         for storage in marks.storages_in([result]):
@@ -251,21 +311,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
                     self._memory.allocated(storage, place)
 
 
-def _as_on_gpu(result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch's meta kernels give the strides that CUDA's would, and a kernel is specialized by those."""
-    copy = blank_result(func, args, kwargs)
-    for target, source in zip(marks.tensors_in([copy]), marks.tensors_in([result]), strict=True):
-        target.copy_(source)
-    return copy
-
-
 def _is_block_sparse(tensor: Any) -> bool:
     return bool(tensor.layout in (torch.sparse_bsr, torch.sparse_bsc))
-
-
-def _is_on_meta(args: Any, kwargs: dict[str, Any]) -> bool:
-    asked = getattr(kwargs.get("device"), "type", None)
-    return asked == "meta" or any(tensor.is_meta for tensor in marks.tensors_in(args))
 
 
 @functools.cache
@@ -288,24 +335,6 @@ def _written_parameters(func: Any) -> list[tuple[int, str]]:
     return [(index, one.name) for index, one in parameters if one.alias_info and one.alias_info.is_write]
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_parameters(func)]
-
-
-def _skip(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    written = _written(func, args, kwargs)
-    if not written:
-        return blank_result(func, args, kwargs)
-    if any(not tensor.numel() for tensor in marks.tensors_in([kwargs.get("out")])):
-        raise NotImplementedError  # it would be resized
-    returns = len(func._schema.returns)
-    if returns > len(written) or any(one.alias_info is None for one in func._schema.returns):
-        if func.namespace == "aten":
-            raise NotImplementedError
-        return blank_result(func, args, kwargs)
-    return None if not returns else written[0] if returns == 1 else tuple(written)
-
-
 def _resize(tensor: Any, shape: list[int]) -> Any:
     needed = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
     old = marks.storage_of(tensor)
@@ -315,16 +344,3 @@ def _resize(tensor: Any, shape: list[int]) -> Any:
         vars(new).update(vars(old))
         tensor.set_(new, tensor.storage_offset(), shape)
     return tensor.resize_(shape)
-
-
-def _deciding_origins(func: Any, args: Any, kwargs: dict[str, Any], origins: marks.Origins) -> marks.Origins:
-    """Returns those of the inputs whose values reach the host, as a number or as the shape of the result."""
-    tags = getattr(func, "tags", ())
-    if _name_of(func) in _INDEXING:
-        masks = [index for index in marks.tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
-        return marks.origins_of(marks.storages_in(masks))
-    if _name_of(func).startswith(_SIZED_BY_VALUES):
-        return marks.origins_of(marks.storages_in(args[1:])) if "pack" in _name_of(func) else origins
-    if torch.Tag.dynamic_output_shape in tags and kwargs.get("output_size") is None:
-        return origins
-    return origins if torch.Tag.data_dependent_output in tags else marks.EXACT

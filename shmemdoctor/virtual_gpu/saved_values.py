@@ -1,7 +1,4 @@
-"""Watches the script's files and pipes, through which a made-up value could come back.
-
-A tensor that is saved and loaded, or sent, is on its device again, and is still marked if it was not computed.
-"""
+"""Follows made-up values through the script's files, pipes and queues, by which they could come back."""
 
 import os
 import subprocess
@@ -26,12 +23,12 @@ _OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/
 _YES = frozenset([Origin("file", "a file")])
 
 
-class Files:
+class FileWatcher:
     def __init__(self, context: Context, reads: Reads) -> None:
         self._context, self._reads = context, reads
         self._not_the_scripts = (context.plan.folder, context.plan.cache, "/dev/", "/proc/")
 
-    def install(self, patches: Monkeypatches) -> None:
+    def watch_files(self, patches: Monkeypatches) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in ("open", "os.rename") and not isinstance(arguments[0], int) and self._context.in_script:
                 self._noticed(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
@@ -43,7 +40,8 @@ class Files:
         def load(original: Any, *arguments: Any, **options: Any) -> Any:
             """A checkpoint's tensors get their marks back, but any number in it may be made up."""
             loaded = original(*arguments, **options)
-            is_in_doubt = (filed := self._reads.ledger.get("filed")) and self._reads.ledger.get("checkpoint")
+            filed = self._reads.ledger.get("filed")
+            is_in_doubt = filed and self._reads.ledger.get("checkpoint")
             if is_in_doubt and any(isinstance(leaf, (int, float, str)) for leaf in tree_leaves(loaded)):
                 self._reads.decide(filed)
             return loaded
@@ -74,7 +72,7 @@ class Files:
         return status
 
     def _watch_safetensors(self, patches: Monkeypatches, module: Any) -> None:
-        """It opens its files in compiled code."""
+        """safetensors opens its files in compiled code."""
 
         def serialize(original: Any, tensors: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
             self._reads.ledger.add(f"wrote {os.path.abspath(filename)}", _YES)
@@ -98,14 +96,18 @@ class Files:
                 self._reads.ledger.add(f"wrote {os.path.abspath(os.fsdecode(arguments[1]))}", _YES)
             return
         access = arguments[2] & os.O_ACCMODE
-        if access != os.O_WRONLY and (filed := self._reads.ledger.get("filed")) and self._is_written(path):
+        if access != os.O_WRONLY and self._is_written(path):
+            self._read_back(path)
+        if access != os.O_RDONLY:
+            self._reads.ledger.add(f"wrote {path}", _YES)
+
+    def _read_back(self, path: str) -> None:
+        if filed := self._reads.ledger.get("filed"):
             self._reads.decide(filed)
-        if access != os.O_WRONLY and self._is_written(path) and os.path.exists(path):
+        if os.path.exists(path):
             logged = self._reads.shown if is_log(path) else marks.EXACT
             if printed := logged | self._reads.ledger.get(printed_to(path)):
                 self._reads.decide(printed)
-        if access != os.O_RDONLY:
-            self._reads.ledger.add(f"wrote {path}", _YES)
 
     def _is_written(self, path: str) -> bool:
         return bool(self._reads.ledger.get(f"wrote {path}"))
@@ -141,7 +143,9 @@ class _Marking:
         return result
 
 
-def install(patches: Monkeypatches, reads: Reads) -> None:
+def keep_marks_on_storages(patches: Monkeypatches, reads: Reads) -> None:
+    """A tensor that is saved and loaded, or sent, is on its device again, and is still marked if it was."""
+
     # The file has no room for the marks, so they go to whatever is loaded with the same size.
     def tag(storage: Any) -> str | None:
         reads.ledger.add(f"saved {storage.nbytes()}", marks.origins_of([storage]))

@@ -2,13 +2,10 @@
 
 The dispatcher is made to pass them through its own CUDA autocast key, and the lists of operators are read from the
 header that the installed torch was built with, so both follow the user's version.
-
-TorchScript sees that its tensors are on the CPU. So a function is left as Python, and a module must not ask.
 """
 
 import contextlib
 import functools
-import inspect
 import re
 import warnings
 from collections.abc import Iterator
@@ -16,13 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
-from shmemdoctor.virtual_gpu.functions import placing
 
 _KEY = torch._C.DispatchKey.AutocastCUDA
 _POLICIES = ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE")
@@ -39,7 +34,7 @@ def routed() -> Iterator[None]:
         torch._C._dispatch_tls_set_dispatch_key_included(_KEY, False)
 
 
-def install_autocast(patches: Monkeypatches, context: Context) -> None:
+def watch_autocast(patches: Monkeypatches, context: Context) -> None:
     def set_enabled(original: Any, *arguments: Any) -> None:
         if arguments[-1] and arguments[:-1] in ((), ("cuda",)) and _library() is None:
             context.gap("unsupported", "this torch does not ship its autocast lists", context.sites.here())
@@ -50,6 +45,7 @@ def install_autocast(patches: Monkeypatches, context: Context) -> None:
 
 @functools.cache
 def _library() -> Any:
+    """Registers the kernels once the script turns autocast on. Returns None if this torch lacks the lists."""
     header = Path(torch.__file__).parent / "include/ATen/autocast_mode.h"
     macros = header.read_text().replace("\\\n", " ") if header.exists() else ""
     lists = {policy: re.search(rf"#define AT_FORALL_{policy}\(_\)(.*)", macros) for policy in _POLICIES}
@@ -76,7 +72,7 @@ def _run(operator: Any, policy: str, *args: Any, **kwargs: Any) -> Any:
             if given or not _is_eligible(args[0]):
                 return operator(*args, **kwargs)
         wide = policy.startswith("FP32") or (policy == "PROMOTE" and any(t.dtype == torch.float32 for t in eligible))
-        dtype = torch.float32 if wide else _lower_dtype()
+        dtype = torch.float32 if wide else torch.get_autocast_dtype("cuda")
         if any(tensor.dtype != dtype for tensor in eligible):
             args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(dtype) if _is_eligible(t) else t, (args, kwargs))
         return operator(*args, **kwargs)
@@ -85,53 +81,3 @@ def _run(operator: Any, policy: str, *args: Any, **kwargs: Any) -> Any:
 def _is_eligible(tensor: Any) -> bool:
     is_on_gpu = tensor.is_cuda or marks.place_of(tensor) is not None  # a fake one says so itself
     return bool(is_on_gpu and tensor.is_floating_point() and tensor.dtype != torch.float64)
-
-
-def _lower_dtype() -> Any:
-    return torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else torch.get_autocast_gpu_dtype()
-
-
-_QUESTIONS = ("prim::is_cuda", "prim::is_cpu", "aten::get_device", "prim::device")
-_LOOKS_AT_A_DEVICE = ("prim::type", "prim::index", "aten::str", "aten::eq", "aten::ne")
-
-
-def install(patches: Monkeypatches, context: Context) -> None:
-    def call(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
-        place = marks.first_place(marks.storages_in(tree_leaves((args, kwargs))))
-        if place is None:
-            return original(code, *args, **kwargs)
-        if _asks_for_the_device(code):
-            message = f"TorchScript's {code.name} asks where a tensor is, and is told that it is on the CPU"
-            context.gap("unsupported", message, context.sites.here(), "check the module without scripting it")
-        with placing(place):  # for what it makes with `device=x.device`
-            return original(code, *args, **kwargs)
-
-    patches.wrap(torch.jit, "script", _script)
-    for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction):
-        patches.wrap(kind, "__call__", call)
-
-
-def _script(script: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    if inspect.isfunction(obj) and "is_scripting" not in obj.__code__.co_names:
-        return obj
-    return script(obj, *args, **({} if args else {"_frames_up": 2}) | kwargs)
-
-
-@functools.lru_cache(maxsize=256)
-def _asks_for_the_device(code: Any) -> bool:
-    graph = code.inlined_graph  # which must outlive its nodes
-    return any(_is_a_choice(node) for kind in _QUESTIONS for node in graph.findAllNodes(kind))
-
-
-def _is_a_choice(node: Any) -> bool:
-    """Torch's own modules only choose between its own kernels."""
-    path = re.search(r'File "(/.+?)"', node.sourceRange())
-    if path and sites.is_machinery(path[1]):
-        return False
-    return node.kind() != "prim::device" or any(_compares(use.user) for use in node.output().uses())
-
-
-def _compares(node: Any) -> bool:
-    """Two tensors that are on one device are so here too."""
-    is_between_tensors = [one.node().kind() for one in node.inputs()] == ["prim::device"] * 2
-    return node.kind() in _LOOKS_AT_A_DEVICE and not is_between_tensors

@@ -1,7 +1,4 @@
-"""Answers the Python libraries that reach the GPU without torch, or leaves a gap where they touch it.
-
-Compiled CUDA code cannot run here, and its kernels cannot be seen: a call into it leaves a gap.
-"""
+"""Leaves a gap where the script calls compiled GPU code, which cannot run here and whose kernels cannot be seen."""
 
 import contextlib
 import ctypes
@@ -10,7 +7,9 @@ import importlib.machinery
 import inspect
 import os
 import re
-import sys
+import shutil
+import subprocess
+import tempfile
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +17,12 @@ from typing import Any
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.model import Device
-from shmemdoctor.program import gpu_tools
 from shmemdoctor.program.gpu_tools import holds_kernels, names_in
 from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import UNRESOLVED, resolve
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
-from shmemdoctor.virtual_gpu import drivers
 
-_BINDINGS = ("cuda.bindings.driver", "cuda.bindings.runtime", "cuda.cuda", "cuda.cudart")
-_OF_TORCHS_RUNTIME = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")
-_NEEDS_A_GPU = re.compile(r"(cu|cuda)(?!GetError|RuntimeGetVersion)[A-Z]")
 # Each module, with what every use of the GPU goes through. If that has moved, importing the module is the touch.
 _ENTRIES = {
     "cupy_backends.cuda.api.runtime": ("CuPy", "CUDARuntimeError.__init__"),
@@ -47,28 +40,30 @@ _SWITCH_OFF = "switch it off for this check"
 _INSPECT = f"{_SWITCH_OFF}, and give its CUDA C++ source to `shmemdoctor inspect`"
 _COMPILE_KERNEL = "torch.cuda._compile_kernel"
 _ADVICE = dict.fromkeys(("CuPy", "PyCUDA", _COMPILE_KERNEL), _INSPECT)
+_TAKES_TENSORS = (b"libtorch", b"libc10", b"libcudart", b"libcuda.so", b"libamdhip", b"cuLaunchKernel")
+_GPU_NAME = re.compile(r"cuda|gpu|rocm|(?<![a-z])hip", re.IGNORECASE)
+_LAUNCHES = re.compile(r"LaunchKernel|LaunchCooperativeKernel|GraphLaunch")
+NO_GPU = re.compile(
+    r"NVIDIA driver|[Nn]o CUDA[ -](GPUs|capable)|not compiled with CUDA|'CUDA' backend|CUDA (error|driver)"
+    r"|not linked with|cudaError|lib(cuda|cudart|amdhip64|torch_cuda|c10_cuda|nvidia-ml)\.so\S*: cannot open"
+)
+_NEEDS_DRIVER = re.compile(r"libcuda\.so\.1: cannot open|undefined symbol: cu[A-Z]")
+_NO_DEVICE = 100
 
 
-def install_libraries(patches: Monkeypatches, context: Context) -> None:
-    for name in _BINDINGS if not context.device.is_amd else ():
-        patches.when_imported(name, functools.partial(_answer_bindings, patches, context))
+def watch_gpu_libraries(patches: Monkeypatches, context: Context) -> None:
+    """Watches the Python libraries that launch kernels without torch."""
     for name, (library, *entries) in _ENTRIES.items():
         patches.when_imported(name, functools.partial(_watch, patches, context, library, entries))
     if hasattr(torch.cuda, "_compile_kernel"):
         _watch(patches, context, _COMPILE_KERNEL, ["_compile_kernel"], torch.cuda)
-    calls = dict.fromkeys(_OF_TORCHS_RUNTIME, lambda *_: 0) | {
-        "cudaMemGetInfo": lambda *_: (context.device.memory,) * 2
-    }
-    runtime = _Answered(_context=context, _name="cudart()", cudaError=types.SimpleNamespace(success=0), **calls)
-    patches.set(torch.cuda, "cudart", lambda: runtime)
-    if context.device.is_amd:
-        sys.modules["amdsmi"] = _amdsmi(context)
 
 
 def _watch(patches: Monkeypatches, context: Context, library: str, entries: list[str], module: Any) -> None:
     def touched(original: Any = None, /, *arguments: Any, **options: Any) -> Any:
         message = f"the script uses {library}, whose kernels were not checked"
-        context.gap("cuda-extension", message, context.sites.of(_user_frame()), _ADVICE.get(library, _SWITCH_OFF))
+        site = context.sites.of(sites.user_frame_outside(_is_in_gpu_library))
+        context.gap("cuda-extension", message, site, _ADVICE.get(library, _SWITCH_OFF))
         return original and original(*arguments, **options)
 
     paths = [tuple(entry.split(".")) for entry in entries]
@@ -79,96 +74,8 @@ def _watch(patches: Monkeypatches, context: Context, library: str, entries: list
         patches.wrap(functools.reduce(getattr, owners, module), function, touched)
 
 
-def _user_frame() -> types.FrameType | None:
-    return sites.user_frame_outside(lambda one: str(one.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES)
-
-
-class _Answered(types.SimpleNamespace):
-    """Has the fields that are known. Asking for another leaves a gap."""
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            self._context.unanswered(f"{self._name}.{name}")
-        raise AttributeError(name)
-
-
-def _answer_bindings(patches: Monkeypatches, context: Context, module: Any) -> None:
-    success, known = (getattr(module, "CUresult", None) or module.cudaError_t)(0), _answers_of(context, module)
-
-    def call(name: str, original: Any, *arguments: Any, **options: Any) -> Any:
-        if name in known and None not in (values := known[name](*arguments, *options.values())):
-            return success, *values
-        context.unanswered(name)
-        return original(*arguments, **options)
-
-    for name, function in list(vars(module).items()):
-        if _NEEDS_A_GPU.match(name) and callable(function) and not isinstance(function, type):
-            patches.wrap(module, name, functools.partial(call, name))
-
-
-def _answers_of(context: Context, module: Any) -> dict[str, Callable[..., tuple[Any, ...]]]:
-    device, attributes = context.device, gpu_tools.attributes_of(context.device)
-    properties = _Answered(_context=context, _name="cudaDeviceProp", **_properties(device))
-    table: dict[str, Callable[..., tuple[Any, ...]]] = {
-        "cuInit cudaSetDevice cudaDeviceSynchronize cudaProfilerStart cudaProfilerStop": lambda *_: (),
-        "cuDeviceGetCount cudaGetDeviceCount": lambda: (context.gpus,),
-        "cudaGetDevice": lambda: (0,),
-        "cuDeviceGet cuCtxGetDevice": lambda *_: (module.CUdevice(0),),
-        "cuDriverGetVersion cudaDriverGetVersion": lambda: (gpu_tools.CUDA_VERSION,),
-        "cuDeviceGetAttribute cudaDeviceGetAttribute": lambda which, _: (attributes.get(int(which)),),
-        "cuDeviceGetName": lambda size, _: (device.driver_name.encode().ljust(size, b"\0")[:size],),
-        "cuDeviceTotalMem": lambda _: (device.memory,),
-        "cudaMemGetInfo cuMemGetInfo": lambda: (device.memory, device.memory),
-        "cudaGetDeviceProperties": lambda _: (properties,),
-    }
-    return {name: answer for names, answer in table.items() for name in names.split()}
-
-
-def _properties(device: Device) -> dict[str, Any]:
-    numbers = {"maxThreadsPerBlock": 1, "sharedMemPerBlock": 8, "warpSize": 10, "regsPerBlock": 12, "major": 75}
-    numbers |= {"multiProcessorCount": 16, "maxThreadsPerMultiProcessor": 39, "minor": 76, "regsPerMultiprocessor": 82}
-    numbers |= {"sharedMemPerMultiprocessor": 81, "sharedMemPerBlockOptin": 97, "maxBlocksPerMultiProcessor": 106}
-    known = {name: gpu_tools.attributes_of(device)[number] for name, number in numbers.items()}
-    return {**known, "name": device.driver_name.encode(), "totalGlobalMem": device.memory}
-
-
-def _amdsmi(context: Context) -> types.ModuleType:
-    device, module = context.device, types.ModuleType("amdsmi")
-    error = type("AmdSmiException", (Exception,), {})
-    asic = {"market_name": device.driver_name, "target_graphics_version": device.arch, "device_id": "0x0"}
-    known: dict[str, Any] = {"init": None, "shut_down": None, "get_gpu_asic_info": asic}
-    known["get_processor_handles"] = list(range(context.gpus))
-    known |= {"get_gpu_device_uuid": gpu_tools.UUID, "get_gpu_memory_total": device.memory}
-
-    def member(name: str) -> Any:
-        def call(*_: Any, **__: Any) -> Any:
-            if (short := name.removeprefix("amdsmi_")) in known:
-                return known[short]
-            context.unanswered(name)
-            raise error(f"{name} needs a real GPU")
-
-        if name.startswith("amdsmi_"):
-            return call
-        if name.startswith("AmdSmi"):  # an exception, or an enumeration whose members only those functions take
-            return error if name.endswith("Exception") else _Members()
-        raise AttributeError(name)
-
-    vars(module).update(__getattr__=member, __spec__=importlib.machinery.ModuleSpec("amdsmi", None))
-    return module
-
-
-class _Members:
-    def __getattr__(self, name: str) -> str:
-        return name
-
-
-_TAKES_TENSORS = (b"libtorch", b"libc10", b"libcudart", b"libcuda.so", b"libamdhip", b"cuLaunchKernel")
-_GPU_NAME = re.compile(r"cuda|gpu|rocm|(?<![a-z])hip", re.IGNORECASE)
-_LAUNCHES = re.compile(r"LaunchKernel|LaunchCooperativeKernel|GraphLaunch")
-NO_GPU = re.compile(
-    r"NVIDIA driver|[Nn]o CUDA[ -](GPUs|capable)|not compiled with CUDA|'CUDA' backend|CUDA (error|driver)"
-    r"|not linked with|cudaError|lib(cuda|cudart|amdhip64|torch_cuda|c10_cuda|nvidia-ml)\.so\S*: cannot open"
-)
+def _is_in_gpu_library(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES
 
 
 def report_call(context: Context, name: str) -> None:
@@ -182,7 +89,8 @@ def report_export(context: Context, tensor: Any) -> None:
         context.gap("cuda-extension", message, context.sites.here(), "use plain torch there for this check")
 
 
-def install(patches: Monkeypatches, context: Context) -> None:
+def watch_compiled_calls(patches: Monkeypatches, context: Context) -> None:
+    """Watches the functions of extension modules, of libraries that ctypes loads, and of torch's own CUDA module."""
     report = functools.partial(report_call, context)
 
     def execute(original: Any, loader: Any, module: Any) -> None:
@@ -202,9 +110,9 @@ def install(patches: Monkeypatches, context: Context) -> None:
     def look_up(original: Any, library: Any, name: Any) -> Any:
         caller = next(frame for frame in sites.frames() if "ctypes" not in frame.f_code.co_filename)
         function = original(library, name)
-        if sites.is_machinery(caller.f_code.co_filename) or not (
-            _LAUNCHES.search(str(name)) or holds_kernels(str(library._name))
-        ):
+        if sites.is_machinery(caller.f_code.co_filename):
+            return function
+        if not (_LAUNCHES.search(str(name)) or holds_kernels(str(library._name))):
             return function
         # Reported when it is called: a library looks up all of its functions as it is imported.
         return _watched_pointer(function, functools.partial(report, f"{os.path.basename(str(library._name))}:{name}"))
@@ -214,11 +122,12 @@ def install(patches: Monkeypatches, context: Context) -> None:
             return original(loader, what, *rest, **options)
         except (ImportError, OSError) as error:
             name, path = os.path.basename(str(getattr(what, "name", what))), str(getattr(what, "origin", what))
-            if not context.device.is_amd and drivers.provide_for(path, str(error), context.plan.folder):
+            if not context.device.is_amd and _provide_driver(path, str(error), context.plan.folder):
                 with contextlib.suppress(ImportError, OSError):
                     return original(loader, what, *rest, **options)
             # Where this library would load, the script would use it.
-            if NO_GPU.search(str(error)) and not str(error).startswith(f"{what}:") and _is_for(context, str(error)):
+            is_for_this_vendor = ("amdhip" in str(error)) == context.device.is_amd
+            if NO_GPU.search(str(error)) and not str(error).startswith(f"{what}:") and is_for_this_vendor:
                 context.unanswered(f"loading {name}")
             raise
 
@@ -241,8 +150,22 @@ def _is_compiled_function(member: Any) -> bool:
     return inspect.isbuiltin(member) or type(member).__name__.endswith(("cython_function_or_method", "nb_func"))
 
 
-def _is_for(context: Context, error: str) -> bool:
-    return ("amdhip" in error) == context.device.is_amd
+def _provide_driver(library: str, error: str, scratch: str) -> bool:
+    """Lets a library that is linked to the CUDA driver load without one. Each call of the driver then fails.
+
+    Returns whether loading is worth another try. It takes a C compiler, as Triton itself does on a GPU.
+    """
+    compiler = shutil.which("cc") if _NEEDS_DRIVER.search(error) else None
+    if compiler is None:
+        return False
+    names = set(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", names_in(library)))
+    source = b"".join(b"int %s(void) { return %d; }\n" % (name, _NO_DEVICE) for name in names)
+    stub = f"{tempfile.mkdtemp(dir=scratch)}/driver-stub"
+    build = [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", stub]
+    if subprocess.run(build, input=source, capture_output=True).returncode:
+        return False
+    ctypes.CDLL(stub, mode=ctypes.RTLD_GLOBAL)
+    return True
 
 
 def _watched_pointer(function: Any, on_call: Callable[[], None]) -> Any:
