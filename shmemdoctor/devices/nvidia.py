@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import json
 import os
 from typing import Any
@@ -69,14 +68,15 @@ def _listed_by_nvml() -> list[tuple[str, dict[str, Any] | None]]:
 
 
 def _visible(listed: list[tuple[str, dict[str, Any] | None]]) -> list[dict[str, Any]]:
-    def named(entry: str) -> int | None:
-        matches = [i for i, (uuid, _) in enumerate(listed) if entry == str(i) or (entry[4:] and uuid.startswith(entry))]
-        return matches[0] if len(matches) == 1 else None
-
     entries = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(listed))))).split(",")
-    # As in CUDA, an entry that names no GPU ends the list.
-    indices = itertools.takewhile(lambda index: index is not None, (named(entry.strip()) for entry in entries))
-    return [gpu for index in indices if (gpu := listed[index or 0][1])]
+    gpus = []
+    for entry in map(str.strip, entries):
+        by_index = [gpu for index, (_, gpu) in enumerate(listed) if entry == str(index)]
+        matches = by_index + [gpu for uuid, gpu in listed if len(entry) > len("GPU-") and uuid.startswith(entry)]
+        if len(matches) != 1:  # as in CUDA, an entry that names no GPU ends the list
+            break
+        gpus += matches
+    return [gpu for gpu in gpus if gpu]
 
 
 def _listed_by_cuda() -> list[dict[str, Any]]:

@@ -129,7 +129,8 @@ class FileCalls:
         place = place_named_by(call, self._view)
         if place.kind == stat.S_IFLNK:
             written = os.readlink(place.host)
-            if (target := self._view.target_of(place, written)) != written:
+            target = self._view.target_of(place, written)
+            if target != written:
                 return call.fill_buffer(os.fsencode(target)[: call.integer("size")])
         return _pointed_at(place, place.host)
 
@@ -163,8 +164,9 @@ class FileCalls:
         if creates and place.ending == "/":
             raise os_error(errno.EISDIR)
         if must_be_new or (creates and place.status is None):
-            host = self._layer.for_new(place, is_file=True)
-        elif certificates and not writes and (bundle := certificates.substitute(text, place)):
+            return _pointed_at(place, self._layer.for_new(place, is_file=True))
+        bundle = certificates.substitute(text, place) if certificates and not writes else None
+        if bundle:
             host = bundle
         elif place.status is None:
             raise os_error(errno.ENOENT)

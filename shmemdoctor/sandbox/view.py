@@ -177,7 +177,8 @@ class LayerView:
             if target.startswith(STAND_IN):
                 host = target.removeprefix(STAND_IN)
                 status = _status(host)
-        if status and (twin := self.twins.get((status.st_dev, status.st_ino))):
+        twin = self.twins.get((status.st_dev, status.st_ino)) if status else None
+        if twin:
             host, status = twin, _status(twin)
         return FilePlace(path, host, status, folder)
 

@@ -74,7 +74,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             _Tensor.cuda: _cuda,
             _Tensor.cpu: _cpu,
             _Tensor.type: _type,
-            _Tensor.type_as: lambda _, tensor, other: _move(tensor, marks.place_of(other), other.dtype),
+            _Tensor.type_as: _type_as,
             _Tensor.pin_memory: lambda _, tensor, *__, **___: _pinned(tensor.clone()),
             _Tensor.is_pinned: lambda _, tensor, *__, **___: hasattr(marks.storage_of(tensor), "_virtual_pinned"),
             _Tensor.record_stream: lambda *_: None,
@@ -310,6 +310,10 @@ def _type(convert: Any, tensor: Any, dtype: Any = None, *_: Any, **__: Any) -> A
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
     target = place_named("cuda") if ".cuda." in name else None
     return _move(tensor, target, getattr(torch, name.rpartition(".")[2]).dtype)
+
+
+def _type_as(_: Any, tensor: Any, other: Any) -> Any:
+    return _move(tensor, marks.place_of(other), other.dtype)
 
 
 def _pinned(tensor: Any) -> Any:
