@@ -153,7 +153,8 @@ class Ranking:
         setting, tiling = self._space.setting(candidate), self._tilings[candidate]
         measured = ((one, found) for one, found in self._measured.items() if found.shared is not None)
         alike = [(self._space.setting(one), found) for one, found in measured if self._tilings[one] == tiling]
-        if (footprint := self._measured.get(candidate)) is None:
+        footprint = self._measured.get(candidate)
+        if footprint is None:
             rests = (
                 (found.shared or 0) - self._pipeline(work, other)
                 for other, found in alike
@@ -250,7 +251,7 @@ def with_recommendation(launch: Launch, prefer: Choice | None) -> Launch:
 def with_times(
     launch: Launch, times: Sequence[tuple[Fix, float | str | None]], card: str, prefer: Choice | None
 ) -> Launch:
-    """`closest` comes first. In place of its milliseconds, a setting has a text if it wrote other results."""
+    """Ranks settings by their milliseconds. `closest` comes first, and one that wrote other results has a text."""
     taken = [(fix, time) for fix, time in times if isinstance(time, float)]
     usual = max(taken[0][1], _LAUNCH_MILLISECONDS)
     is_small = any(fix.speed and fix.speed.is_small_launch for fix, _ in taken)

@@ -23,6 +23,13 @@ _MAX_SPILLING_BINARIES = 5
 _MAX_CRASHES = 12
 _RIVAL = 1.25  # times the least need: near enough that other warps may put it first
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
+_BASES: dict[str, Basis] = {
+    "schedule_only": "schedule",
+    "pure": "code",
+    "pure_and_tested": "code_and_test",
+    "tested": "test",
+    "unknown": "vouched",
+}
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,6 @@ class Safety:
     fixed_grid: bool = False
     is_chunk: bool = False
     """Says whether the author could still change the vetoed knob, together with all that depends on it."""
-
-
-_BASES: dict[str, Basis] = {"schedule_only": "schedule", "pure": "code", "pure_and_tested": "code_and_test"}
-_BASES |= {"tested": "test", "unknown": "vouched"}
 
 
 class Evaluator(Protocol):
@@ -85,7 +88,8 @@ class Search:
         dropped = set()
         for name in (name for name, knob in self.space.knobs.items() if knob.kind == "tile"):
             step = next(filter(None, (self.space.step_down(base, name) for base in self.space.usable)), None)
-            if step and (safety := self.evaluator.objection(step)):
+            safety = self.evaluator.objection(step) if step else None
+            if step and safety:
                 self._safety[step] = safety
                 self._refuse(step)
                 dropped.add(name)
@@ -132,7 +136,8 @@ class Search:
             barred = dict(self._barred)
             self._explore()
             for candidate, footprint in sorted(self._safe_so_far(), key=self._by_size):
-                if fits(footprint, self.device) and (fix := self.confirm(candidate)):
+                fix = self.confirm(candidate) if fits(footprint, self.device) else None
+                if fix:
                     return fix
                 if self._barred != barred:
                     break
@@ -161,7 +166,8 @@ class Search:
         if binary.shared is None or not fits(binary, self.device):
             return None
         # What the driver has against the author's own call, such as a missing allocator, is not the candidate's fault.
-        if (refused := self.evaluator.refusal(candidate)) and (
+        refused = self.evaluator.refusal(candidate)
+        if refused and (
             refused.excess.resource == "cooperative_grid" or not self.evaluator.refusal(candidate, as_written=True)
         ):
             self._safety[candidate] = Safety("different", f"is refused by the driver: {refused.cause.message}")
@@ -286,7 +292,8 @@ class Search:
             if self._by_size(best)[:3] == reached:
                 return
             reached = self._by_size(best)[:3]
-            near = self._canonical(self._neighbours(setting := self.space.setting(best[0])))
+            setting = self.space.setting(best[0])
+            near = self._canonical(self._neighbours(setting))
             for candidate, footprint in zip(near, self.measure(near), strict=True):
                 other = self.space.setting(candidate)
                 is_rival = 1 < (footprint.shared or 0) / (best[1].shared or 1) < _RIVAL
@@ -308,7 +315,7 @@ class Search:
                     yield from steps_from(step, warps) if warps else ()
 
     def _canonical(self, settings: Iterable[Setting]) -> list[Candidate]:
-        return [found for setting in settings if (found := self.space.nearest(setting)) and self.is_open(found)]
+        return [found for found in map(self.space.nearest, settings) if found and self.is_open(found)]
 
     def _by_size(self, pair: tuple[Candidate, Footprint]) -> tuple[object, ...]:
         candidate, footprint = pair

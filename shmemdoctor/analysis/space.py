@@ -115,7 +115,8 @@ class Space:
         """Returns a space that allows the stages and warps of `setting`, whatever the author wrote for this device."""
         knobs = dict(self.knobs)
         for name, kind in schedule.items():
-            if type(value := setting.get(name)) is int:
+            value = setting.get(name)
+            if type(value) is int:
                 knobs[name] = Knob(name, kind, (value,), may_grow=True)
         return Space(self.bases, list(knobs.values()), self.usable)
 

@@ -164,7 +164,8 @@ def _still_failing(findings: Sequence[Finding], is_served: Callable[[Launch], bo
 def others_text(finding: Finding, *, with_alternatives: bool = True) -> str:
     """Counts what `--verbose` would add."""
     launch, parts = finding.launch, []
-    if number := len(advice.alternatives_of(launch)) if with_alternatives else 0:
+    number = len(advice.alternatives_of(launch))
+    if number and with_alternatives:
         parts.append(f"{words.count(number, 'other setting')} that {'fits' if number == 1 else 'fit'}")
     if number := len(launch.rejected) + len(launch.unproven):
         parts.append(f"{words.count(number, 'setting')} that {'was' if number == 1 else 'were'} ruled out")

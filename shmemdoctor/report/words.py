@@ -268,7 +268,10 @@ def portable_text(portable: Portable) -> str:
 
 
 def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[Launch, list[Run]]]:
-    """Returns the launches that do not fit, each once with all the runs in which it came out the same."""
+    """Returns the launches that do not fit, each once with all the runs in which it came out the same.
+
+    Every format that joins GPUs starts from these.
+    """
     every = ((launch, run) for run in runs for launch in run.launches)
     pairs = [(launch, run) for launch, run in every if all_launches or launch.verdict != "fits" or launch.is_failure]
     groups = grouped(pairs, lambda pair: (pair[1].subject, pair[1].triton, as_shown(pair[0])))
