@@ -17,7 +17,7 @@ from shmemdoctor.store.fixes import read_fixes
 REPORT = RELEASED / "reports/baseline.json"
 WRITER = f"""
 import dataclasses, pathlib, sys, shmemdoctor
-from shmemdoctor.report.reading import read_report
+from shmemdoctor.report.json_report import read_report
 report, write = read_report(pathlib.Path({str(REPORT)!r})), getattr(shmemdoctor, sys.argv[1])
 print(flush=True)
 sys.stdin.read()
