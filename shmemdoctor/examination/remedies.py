@@ -5,22 +5,21 @@ Searches for the settings that make one launch work, and for what its author cou
 Replaces a launch's estimates of speed by times on the GPU, in the process that holds its tensors.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shmemdoctor.analysis.estimate import UnmodelledError
-from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation, with_times
+from shmemdoctor.analysis.ranking import Ranking, with_more_stages
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
 from shmemdoctor.healing.room import Oversized, most_promising
-from shmemdoctor.languages.interface import CapturedLaunch, Effects
+from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Choice, Config, Fix, Footprint, Heal, Launch, Veto
 from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
-from shmemdoctor.tensors.comparison import Launcher, UntimedError, card_name, release_memory, time_rivals
 
 
 class Healed(NamedTuple):
@@ -167,26 +166,3 @@ class Prescriber:
             chunks[name].reason.partition(": ")[2] for name in (fix.changed_from if fix else ()) if name in chunks
         ]
         return replace(fix, reason="; ".join(reasons), recipe=None) if fix and reasons else None
-
-
-LauncherOf = Callable[[Fix, Callable[[Any], Any]], Launcher | None]
-"""Returns what makes the launch with a fix, on tensors that are passed through the function."""
-
-
-def timed(launch: Launch, effects: Effects | None, launcher_of: LauncherOf, prefer: Choice | None) -> Launch:
-    if not (launch.shortlist and launch.closest):
-        return launch
-    if effects is None or effects.follows_addresses:
-        return replace(launch, untimed="it may write beyond its arguments, which cannot be copied")
-    closest = launch.closest.setting
-    fixes = sorted(launch.shortlist, key=lambda fix: fix.setting != closest)  # the others are compared with the first
-    try:
-        times = time_rivals(effects.arguments, effects.written, lambda copy: [launcher_of(fix, copy) for fix in fixes])
-    except UntimedError as error:
-        return replace(launch, untimed=str(error))
-    except Exception as error:  # the program can still go on with the setting that is nearest to its own
-        launch = replace(launch, fastest=None, shortlist=(), untimed=f"that failed with {error!r:.200}")
-        return with_recommendation(launch, prefer)
-    finally:
-        release_memory()
-    return with_times(launch, list(zip(fixes, times, strict=True)), card_name(), prefer)

@@ -22,9 +22,9 @@ from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait, key_of
 from shmemdoctor.examination.measuring import Measurer
-from shmemdoctor.examination.remedies import timed
 from shmemdoctor.languages.interface import CapturedLaunch, Loader
 from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal
+from shmemdoctor.probe.timing import timed
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import case_function, summary_of
 from shmemdoctor.protocol import Found

@@ -8,10 +8,9 @@ import torch
 
 from shmemdoctor.analysis.ranking import with_one_answer_for_each_kind
 from shmemdoctor.devices import find_device
-from shmemdoctor.examination import remedies
 from shmemdoctor.languages.interface import Effects
 from shmemdoctor.model import Fix, Launch, Run, Speed
-from shmemdoctor.tensors import comparison as rivals
+from shmemdoctor.probe import timing
 
 
 @pytest.fixture
@@ -30,9 +29,9 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (gpu.free, 0))
-    monkeypatch.setattr(rivals, "can_time", lambda: True)
-    monkeypatch.setattr(rivals, "_CACHE_BYTES", 16)
-    monkeypatch.setattr(remedies, "card_name", lambda: "H100")
+    monkeypatch.setattr(timing, "can_time", lambda: True)
+    monkeypatch.setattr(timing, "_CACHE_BYTES", 16)
+    monkeypatch.setattr(timing, "card_name", lambda: "H100")
     return gpu
 
 
@@ -57,7 +56,7 @@ def timed(gpu, milliseconds, wrong=(), prefer=None, *, follows_addresses=False):
         return launch
 
     effects = Effects("k", {"source": source, "target": target, "n": 3}, {"target"}, (), follows_addresses)
-    found = remedies.timed(launch, effects, launcher_of, prefer)
+    found = timing.timed(launch, effects, launcher_of, prefer)
     assert not target[:255].any()
     return found
 
