@@ -158,7 +158,7 @@ class Consequences:
             return False
         name, (module, defined_name) = called_name(call), identity_of(callee)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) and not inspect.ismodule(owner) else None
-        if receiver and name in CHANGES_A_CONTAINER and not code_of(callee) and not isinstance(owner, torch.Tensor):
+        if receiver and not code_of(callee) and _changes_a_container(call, owner, objects):
             self._change(receiver, objects, depth, in_place=True)
             return True
         if CHANGES_ONLY_VALUES.fullmatch(name) and (receiver or module.startswith("torch")):
@@ -234,6 +234,14 @@ def _augments_an_argument(target: ast.expr, objects: Objects) -> bool:
         return False
     is_parameter = any(isinstance(one, ast.arg) for one in objects.variables.named(target.id, target).targets)
     return is_parameter and not objects.is_given_values and not isinstance(objects.of(target), (int, float, str))
+
+
+def _changes_a_container(call: ast.Call, owner: Any, objects: Objects) -> bool:
+    """A tensor has `add` and `sort` too. A container's give None, with which nothing can be computed."""
+    if called_name(call) not in ("add", "sort"):
+        return called_name(call) in CHANGES_A_CONTAINER
+    is_operand = isinstance(objects.variables.parents[call], (ast.Attribute, ast.BinOp, ast.Subscript))
+    return not is_operand and not isinstance(owner, torch.Tensor)
 
 
 def _is_followed(function: ast.expr, objects: Objects) -> bool:

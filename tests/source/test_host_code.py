@@ -176,6 +176,8 @@ def test_whether_a_failed_assertion_is_survived(answer, code, goes_on):
         (HOOKS + "def test():\n  if not ask():\n    for hook in HOOKS: hook.log()\ntest()", "no check"),
         (HOOKS + "def test():\n  if not ask(): TABLE.get()\ntest()", "no check"),
         ("def near(a):\n  good = ask()\n  print(abs(a))\n  assert good\nnear(1)", None),
+        ("import torch\ndef near(a):\n  good = ask()\n  print(a.abs().add(1).max())\nnear(torch.ones(1))", None),
+        ("def near(a):\n  good = ask()\n  a.get(0).add(good)\nnear({0: set()})", "no check"),
         ("def near(a):\n  good = ask()\n  a += [good]\nnear([])", "no check"),
         ("def near():\n  if not ask(): raise ValueError\nnear()", "no check"),
         ("import pytest\ndef near():\n  if not ask(): pytest.skip()\nnear()", "no check"),
