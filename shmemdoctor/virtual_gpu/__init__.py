@@ -1,25 +1,21 @@
 """Makes torch and Triton believe in a GPU. Its tensors are CPU tensors that claim to be `cuda`."""
 
 import os
-from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.languages.interface import CapturedLaunch
 from shmemdoctor.model import Launch
 from shmemdoctor.program.recorder import BackgroundExaminers
 from shmemdoctor.program.rounds import Round
-from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
-from shmemdoctor.virtual_gpu import autocast, budget, distributed, drivers, extensions, kernel_runs, torch_cuda
+from shmemdoctor.virtual_gpu import autocast, budget, distributed, drivers, kernel_runs, libraries, torch_cuda
+from shmemdoctor.virtual_gpu.dynamo import follow_torch_compile
 from shmemdoctor.virtual_gpu.illusion import Illusion, watch_torchscript
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.reads import Reads
 from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages
-from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
-
-_Needs = ParamSpec("_Needs")
 
 
 def answer_for_device(patches: Monkeypatches, context: Context) -> None:
@@ -38,30 +34,23 @@ class VirtualGpu:
 
     def install(self, patches: Monkeypatches) -> None:
         """Applies every patch. Where two wrap one function, as with ctypes, the later one is called first."""
-
-        def apply(
-            patch: Callable[Concatenate[Monkeypatches, _Needs], None], *args: _Needs.args, **kwargs: _Needs.kwargs
-        ) -> None:
-            debug.log("patch", f"{patch.__module__}.{patch.__name__}")
-            patch(patches, *args, **kwargs)
-
         context, reads, illusion = self._context, self._reads, self._illusion
-        apply(hide_real_gpus)
-        apply(answer_for_device, context)
-        apply(autocast.watch_autocast, context)
-        apply(drivers.answer_through_ctypes, context)
-        apply(drivers.answer_through_bindings, context)
-        apply(extensions.watch_gpu_libraries, context)
-        apply(extensions.watch_compiled_calls, context)
-        apply(watch_torchscript, context)
-        apply(kernel_runs.install, reads)
-        apply(distributed.run_groups_on_gloo, reads)
-        apply(keep_marks_on_storages, reads)
-        apply(keep_wrappers_on_host)
-        apply(FileWatcher(context, reads).watch_files)
-        apply(illusion.operators.custom.watch_registrations)
-        apply(illusion.switch_on)
-        apply(follow_torch_compile, context, illusion.entered)
+        hide_real_gpus(patches)
+        answer_for_device(patches, context)
+        autocast.watch_autocast(patches, context)
+        drivers.answer_through_ctypes(patches, context)
+        drivers.answer_through_bindings(patches, context)
+        libraries.watch_gpu_libraries(patches, context)
+        libraries.watch_compiled_calls(patches, context)
+        watch_torchscript(patches, context)
+        kernel_runs.install(patches, reads)
+        distributed.run_groups_on_gloo(patches, reads)
+        keep_marks_on_storages(patches, reads)
+        keep_wrappers_on_host(patches)
+        FileWatcher(context, reads).watch_files(patches)
+        illusion.operators.custom.watch_registrations(patches)
+        illusion.switch_on(patches)
+        follow_torch_compile(patches, context, illusion.entered)
 
     def examine(self, index: int, launch: CapturedLaunch) -> None:
         self._examiners.examine(index, launch)

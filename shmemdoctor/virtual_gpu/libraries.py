@@ -10,7 +10,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +61,7 @@ def watch_gpu_libraries(patches: Monkeypatches, context: Context) -> None:
 def _watch(patches: Monkeypatches, context: Context, library: str, entries: list[str], module: Any) -> None:
     def touched(original: Any = None, /, *arguments: Any, **options: Any) -> Any:
         message = f"the script uses {library}, whose kernels were not checked"
-        site = context.sites.of(sites.user_frame_outside(_is_in_gpu_library))
+        site = context.sites.of(sites.user_frame(*_OWN_PACKAGES))
         context.gap("cuda-extension", message, site, _ADVICE.get(library, _SWITCH_OFF))
         return original and original(*arguments, **options)
 
@@ -72,10 +71,6 @@ def _watch(patches: Monkeypatches, context: Context, library: str, entries: list
         return
     for *owners, function in paths:
         patches.wrap(functools.reduce(getattr, owners, module), function, touched)
-
-
-def _is_in_gpu_library(frame: types.FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN_PACKAGES
 
 
 def report_call(context: Context, name: str) -> None:
