@@ -18,6 +18,7 @@ from shmemdoctor.explaining.stream import clean_lines
 from shmemdoctor.explaining.tracebacks import Frame, frames_in
 from shmemdoctor.healing import telling
 from shmemdoctor.known_cases.registry import Case
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Device
 from shmemdoctor.model.device import WITHOUT_OPT_IN
 from shmemdoctor.model.finding import Origin
@@ -64,7 +65,6 @@ ARGUMENTS = "YOUR_ARGUMENTS"
 _HEAD, _TAIL = 1 << 17, 1 << 17
 _NAME_ENDS_TRIED, _MOST_REFERENCES = 16, 16
 _DYNAMIC_SIZE = re.compile(r"\bshared_?mem ?= ?(\d{5,6})\b")
-_ORIGINS = {"triton": ("triton", "inductor", "helion"), "tilelang": ("tilelang",), "cuda": ("cuda",)}
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,8 @@ def case_of(failure: Failure, cases: Sequence[Case]) -> Case | None:
 
 def _is_case(failure: Failure, case: Case) -> bool:
     signs, scene = case.signs, failure.seen.scene
-    if failure.origin and failure.origin not in _ORIGINS[case.kind]:
+    language = "triton" if abilities_of(failure.origin or "").compiles_with_triton else failure.origin
+    if language not in (None, case.kind):
         return False
     is_of_kind = scene.statement.kind in signs.kinds
     if is_of_kind and case.reported and case.reported.error and case.reported.error.lower() in scene.excerpt.lower():

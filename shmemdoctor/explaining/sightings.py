@@ -12,6 +12,7 @@ from shmemdoctor.explaining.stream import Line, Passage, clean_lines
 from shmemdoctor.explaining.tracebacks import EXCEPTION, Caller, Frame, caller_of, direction_of, frames_in
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.telling import Message
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Setting
 from shmemdoctor.model.finding import Origin
 
@@ -55,7 +56,9 @@ _WORDS: dict[Origin, str] = {
     "cuda": r"cuda|nvcc|nvrtc|ptxas|nvlink|\.cuh?\b|cutlass|numba|cupy|tensorrt|\bsm_?\d\d",
 }
 _TRITONS_TOPICS = ("triton", "inductor", "tensor_memory", "threads", "global_scratch", "grid")
-_BUILT_ON_TRITON: tuple[Origin, ...] = ("helion", "inductor")
+_BUILT_ON_TRITON: tuple[Origin, ...] = tuple(
+    name for name in _WORDS if name != "triton" and abilities_of(name).compiles_with_triton
+)
 
 # These two are matched without white space, since a line may be wrapped anywhere.
 _SKIPPED = re.compile(

@@ -6,13 +6,14 @@ The result depends only on the kernel, the GPU and the compiler, so every rank b
 import json
 from collections.abc import Iterable, Iterator
 
-from shmemdoctor.healing.early_stop import is_the_compilers
+from shmemdoctor.healing.blame import is_the_compilers
 from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program, UnhealableError
 from shmemdoctor.healing.remembered import Built
 from shmemdoctor.healing.room import Room
-from shmemdoctor.healing.telling import brief
+from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap
+from shmemdoctor.system import debug
 
 _FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
@@ -65,8 +66,10 @@ def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Ite
         try:
             need = lowering.need(depth)
         except Exception as error:  # a pass has failed, or the backend refuses an option
-            reasons.append(_does_not_compile(error))
+            reasons.append(_reason_of(error))
+            _log(lowering, depth, reasons[-1])
         else:
+            _log(lowering, depth, f"it needs {need.shared} B, and {need.tensor_memory} columns of tensor memory")
             yield depth, need
 
 
@@ -80,12 +83,13 @@ def _obstacle_to_swap(program: Program, need: Need, room: Room) -> str | None:
 
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
     try:
-        return _built(lowering, depth, room)
-    except UnswappableError as error:
-        reasons.append(str(error))
+        built = _built(lowering, depth, room)
     except Exception as error:  # each release has other classes for its backend's errors
-        reasons.append(_does_not_compile(error))
-    return None
+        reasons.append(_reason_of(error))
+        _log(lowering, depth, reasons[-1])
+        return None
+    _log(lowering, depth, f"built, {summary_of(built.heal)}")
+    return built
 
 
 def _built(lowering: Lowering, depth: int, room: Room) -> Built:
@@ -100,8 +104,15 @@ def _built(lowering: Lowering, depth: int, room: Room) -> Built:
     return Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
 
 
-def _does_not_compile(error: Exception) -> str:
+def _log(lowering: Lowering, depth: int, outcome: str) -> None:
+    instructions = " and older instructions" if lowering.is_older else ""
+    debug.log("search", f"heal with {depth} stages{instructions}: {outcome}")
+
+
+def _reason_of(error: Exception) -> str:
     """An error that says nothing of the kernel ends the building, or ranks would come to different heals."""
+    if isinstance(error, UnswappableError):
+        return str(error)
     if not is_the_compilers(error):
         raise error
     return f"it does not compile ({brief(error)})"

@@ -1,12 +1,8 @@
-"""Stops the real compiler once memory is allocated, without copying its list of passes.
-
-Tells the compiler's own errors from those that only pass through it.
-"""
+"""Stops the real compiler once memory is allocated, without copying its list of passes."""
 
 import contextlib
 import re
 import threading
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +11,6 @@ from typing import Any
 import triton.compiler
 from triton._C import libtriton
 
-from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _LOWERING = "add_to_llvmir"
@@ -112,30 +107,3 @@ def _pass_modules() -> Iterator[types.ModuleType]:
         module = pending.pop()
         yield module
         pending += [child for child in vars(module).values() if isinstance(child, types.ModuleType)]
-
-
-_KILLED = re.compile(r"error code -(1|2|3|9|15)\b")  # as Triton says that a signal from outside has ended ptxas
-
-
-def is_the_programs(error: BaseException) -> bool:
-    """Tells whether the program's own code has raised it, as a handler for a signal does. It must then get it."""
-    paths = _paths_of(error)
-    return bool(paths) and sites.is_authored(paths[-1])
-
-
-def is_the_compilers(error: BaseException) -> bool:
-    """Tells whether it says something of the kernel, and so would come again."""
-    is_the_machines = isinstance(error, (OSError, MemoryError)) or _KILLED.search(str(error))
-    return not (is_the_machines or is_the_programs(error))
-
-
-def is_the_backends(error: BaseException) -> bool:
-    """Fewer stages may avoid an error in a backend, but none in the kernel's own code."""
-    paths = _paths_of(error)
-    is_in_backend = any("/backends/" in path and path.endswith("/compiler.py") for path in paths)
-    is_in_kernel = any(path.endswith("/code_generator.py") for path in paths)
-    return is_in_backend and not is_in_kernel and is_the_compilers(error)
-
-
-def _paths_of(error: BaseException) -> list[str]:
-    return [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]

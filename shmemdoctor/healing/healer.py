@@ -1,7 +1,4 @@
-"""Decides which overflows are the tool's to heal, and heals them. The compiler's side is loaded only for the first.
-
-Holds what the user has asked to have healed in this process.
-"""
+"""Decides which overflows are the tool's to heal, and heals them. The builder is loaded only for the first."""
 
 import contextlib
 import functools
@@ -13,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shmemdoctor.errors import ShmemdoctorError
-from shmemdoctor.healing import early_stop, kernels, telling
+from shmemdoctor.healing import blame, kernels, telling
 from shmemdoctor.healing.telling import Message
 from shmemdoctor.source import sites
+from shmemdoctor.system import debug
 
 if TYPE_CHECKING:
     from shmemdoctor.healing.lowering import Program
@@ -23,9 +21,16 @@ if TYPE_CHECKING:
     from shmemdoctor.model import Choice, Heal
     from shmemdoctor.store.fixes import Entry, HealEntry
 
+# Code in these places tries several binaries, and goes on without those that fail.
+_CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
+# These are read at the start, since torch sets one of them itself at some starts, and not at others.
+_OWN_PTXAS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
+
 
 @dataclass
 class Policy:
+    """Holds what the user has asked to have healed in this process."""
+
     covers_all: bool = False
     named: set[str] = field(default_factory=set)
     """A fixes file has a heal for each of these kernels."""
@@ -51,12 +56,6 @@ class Policy:
             add_fixes([entry], (), Path(self.write_fixes or ""))
         except ShmemdoctorError as error:
             telling.warn(Message.HEAL_NOT_SAVED.text(error=error))
-
-
-# Code in these places tries several binaries, and goes on without those that fail.
-_CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
-# These are read at the start, since torch sets one of them itself at some starts, and not at others.
-_OWN_PTXAS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
 
 
 class _Thread(threading.local):
@@ -111,6 +110,7 @@ class Healer:
         if self.thread.insists_as or name in self.policy.always:
             return True
         if not self.policy.covers(name):
+            debug.log("search", f"nobody has asked to have {name} healed")
             return False
         with sparing(kernel):
             if not tries_another_way(error_name):
@@ -121,6 +121,7 @@ class Healer:
     @contextlib.contextmanager
     def insisting(self, name: str) -> Iterator[None]:
         """Inside this block every overflow is healed, since the chooser that meets it has found nothing that fits."""
+        debug.log("search", f"no config of {name} works, so some are healed")
         before, self.thread.insists_as = self.thread.insists_as, name
         try:
             yield
@@ -136,6 +137,7 @@ class Healer:
     def _load_healed(self, kernel: Any, trouble: str, load: Callable[[Any], None]) -> bool:
         if self._is_on_trial():
             self.thread.skipped = kernel.metadata.shared
+            debug.log("search", f"a config that {trouble} is left to its autotuner")
             return False
         name = kernels.name_of(kernel.src)
         if not self.wants(name, "OutOfResources"):
@@ -169,9 +171,12 @@ class Healer:
                 program, room = program_of(), kernels.current_room()
                 key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
+                    debug.log("search", f"healing {name} has failed before, and is not tried again")
                     return None
                 tell_started(name, trouble)
-                if self.remembers and (built := remembered.recall(key)):
+                built = remembered.recall(key) if self.remembers else None
+                debug.log("search", f"the heal of {name} is {'remembered' if built else 'to be built'} as {key}")
+                if built:
                     return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
             except lowering.UnhealableError as error:
@@ -194,7 +199,7 @@ def sparing(kernel: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if early_stop.is_the_programs(error):
+        if blame.is_the_programs(error):
             raise
         telling.gave_up(kernel, f"healing it failed ({telling.brief(error)})")
 
@@ -210,7 +215,7 @@ def _tell_left_to_caller(kernel: str, name: str) -> None:
 
 
 def _place_of(kernel: str) -> str:
-    frame = next((one for one in sites.frames() if sites.is_authored(one.f_code.co_filename)), None)
+    frame = next(sites.authored_frames(), None)
     if frame is None:  # as on autograd's thread, for a kernel that Inductor has generated
         return kernel
     site = f"{frame.f_code.co_filename}:{frame.f_lineno}"

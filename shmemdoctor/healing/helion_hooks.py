@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import Any
 
-from shmemdoctor.healing import early_stop, telling
+from shmemdoctor.healing import blame, telling
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.room import HEALED_CONFIGS
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -25,13 +25,10 @@ def _autotune(healer: Healer, autotune: Any, bound: Any, arguments: Any, **optio
         return autotune(bound, arguments, **options)
     except Exception as error:
         search = _finite_search_in(error)
-        if (
-            search is None
-            or early_stop.is_the_programs(error)
-            or not healer.wants(bound.kernel.name, type(error).__name__)
-        ):
+        if search is None or blame.is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
             raise
-        if (config := _best_healed(healer, bound, search)) is None:
+        config = _best_healed(healer, bound, search)
+        if config is None:
             raise
     bound.set_config(config)
     return config

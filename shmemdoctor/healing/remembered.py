@@ -6,7 +6,6 @@ bytes, each atomically. Where the cache cannot be read or written, the heal is o
 
 import contextlib
 import functools
-import hashlib
 import io
 import json
 import zipfile
@@ -18,6 +17,7 @@ from shmemdoctor.model import Heal
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.store.files import write_atomically
+from shmemdoctor.system.digests import digest
 
 FOLDER = "heals-2"
 
@@ -31,7 +31,7 @@ class Built(NamedTuple):
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(repr((builder_digest(), *parts)).encode(errors="replace")).hexdigest()
+    return digest(repr((builder_digest(), *parts)))
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def builder_digest() -> str:
     """Returns a digest of the code that makes heals, so that no binary outlives a correction to it."""
     package = Path(__file__).parents[1]
     sources = sorted([*package.glob("healing/*.py"), *package.glob("ptx/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return digest(b"".join(path.read_bytes() for path in sources))
 
 
 def recall(key: str) -> Built | None:

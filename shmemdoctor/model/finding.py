@@ -20,7 +20,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Finding:
-    """A field that is None was not in the log."""
+    """Describes one failure, however often the log repeats it. A field that is None was not in the log."""
 
     kind: Kind
     required: int | None

@@ -9,23 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shmemdoctor.healing import telling
-from shmemdoctor.healing.healer import Policy
+from shmemdoctor.languages import all_abilities
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 if TYPE_CHECKING:
+    from shmemdoctor.healing.healer import Policy
     from shmemdoctor.model import Choice
-
-# The hooks for each library are loaded once the program has imported it.
-_HOOKS = {
-    "triton": "healing.triton_hooks:install",
-    "torch._inductor.runtime.triton_heuristics": "healing.inductor_hooks:hook_launchers",
-    "torch._inductor.select_algorithm": "healing.inductor_hooks:hook_selection",
-    "helion.runtime": "healing.helion_hooks:install",
-    "tilelang": "languages.tilelang.healing:install",
-}
 
 
 def attach(text: str) -> None:
+    """Does what the flags of `run` ask for. The start-up hook gives them as JSON."""
     settings = json.loads(text)
     if settings["device"]:
         from shmemdoctor.running.edits import execute_as
@@ -67,19 +60,20 @@ def forget_failures() -> None:
 
 
 @functools.cache
-def _policy() -> Policy:
+def _policy() -> "Policy":
     """Returns the one policy of this process. The first call installs the hooks, which are never undone."""
-    policy = Policy()
-    if (version := importlib.import_module("triton").__version__).startswith("2."):
-        telling.say(telling.Message.TRITON_TOO_OLD.text(version=version))
-        return policy
-    from shmemdoctor.healing.healer import Healer
+    from shmemdoctor.healing.healer import Healer, Policy  # this imports Triton, which the rest of the API does without
 
-    patches, healer = Monkeypatches(), Healer(policy)
+    patches, healer = Monkeypatches(), Healer(Policy())
+    version = importlib.import_module("triton").__version__
+    if version.startswith("2."):
+        telling.say(telling.Message.TRITON_TOO_OLD.text(version=version))
+        return healer.policy
 
     def install(hook: str, _library: object) -> None:
-        pkgutil.resolve_name(f"shmemdoctor.{hook}")(patches, healer)
+        pkgutil.resolve_name(hook)(patches, healer)
 
-    for library, hook in _HOOKS.items():
-        patches.when_imported(library, functools.partial(install, hook))
-    return policy
+    for abilities in all_abilities().values():
+        for library, hook in abilities.healing_hooks.items():
+            patches.when_imported(library, functools.partial(install, hook))
+    return healer.policy

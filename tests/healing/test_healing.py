@@ -209,6 +209,17 @@ def test_prefer_smallest_takes_the_least_shared_memory(run, healed):
     assert launch["shared"] == 32768
 
 
+def test_the_debug_log_has_each_attempt(run, healed, tmp_path):
+    result = run("run", PROGRAM, "direct_run", SHMEMDOCTOR_CACHE_DIR=tmp_path, SHMEMDOCTOR_DEBUG="search")
+    attempts = re.findall(r"debug search \[\d+\]: heal with (\d) stages: (?:it needs|built, now) (\d+) B", result.err)
+    assert attempts == [("5", "131072"), ("4", "98304"), ("4", "98304")]
+
+
+def test_the_api_imports_triton_only_once_it_heals():
+    code = "import sys, shmemdoctor.api; print('triton' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stdout == b"False\n"
+
+
 def test_check_shows_the_heal_that_run_makes(run, healed, tmp_path):
     body = """
         matmul[tiles](*operands(), BM=32, BN=32, BK=256, num_stages=5)

@@ -14,14 +14,16 @@ import torch
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
+from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.languages.tilelang import capture, factories, internals
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
 from shmemdoctor.languages.tilelang.fixes import current_arch, need_of
 from shmemdoctor.languages.tilelang.launch import recipe_for, schedule_of
-from shmemdoctor.model import Fix, Heal
+from shmemdoctor.model import Fix, Footprint, Heal
 from shmemdoctor.source import sites
 from shmemdoctor.store.cache import FootprintCache, cache_folder
 from shmemdoctor.store.fixes import Entry
+from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
@@ -42,7 +44,8 @@ def _call(healer: Healer, launch: Any, kernel: Any, /, *arguments: Any, **keywor
     try:
         return launch(kernel, *arguments, **keywords)
     except Exception as error:
-        if (call := _to_heal(healer, error, factories.call_of(kernel))) is None:
+        call = _to_heal(healer, error, factories.call_of(kernel))
+        if call is None:
             raise
         is_healed = False
         with sparing(call.code.co_name):
@@ -58,8 +61,10 @@ def _build(healer: Healer, build: Any, /, *arguments: Any, **keywords: Any) -> A
         with _answering():
             return build(*arguments, **keywords)
     except Exception as error:
-        is_on_trial = _is_answered.get() or _is_in_tuning_worker()
-        if is_on_trial or (call := _to_heal(healer, error, factories.call_of(error))) is None:
+        if _is_answered.get() or _is_in_tuning_worker():
+            raise
+        call = _to_heal(healer, error, factories.call_of(error))
+        if call is None:
             raise
         with sparing(call.code.co_name):
             if fix := _fewer_stages(healer, call):
@@ -86,7 +91,8 @@ def _is_in_tuning_worker() -> bool:
 
 def _to_heal(healer: Healer, error: Exception, call: FactoryCall | None) -> FactoryCall | None:
     """Returns the call if this error of its kernel is to be healed, and says so."""
-    name, need = call.code.co_name if call else telling.NAMELESS, internals.need_in(error)
+    name = call.code.co_name if call else telling.NAMELESS
+    need = internals.need_in(error)
     if need is None or not healer.wants(name, type(error).__name__):
         return None
     tell_started(name, telling.overflow(need, _limit()))
@@ -100,7 +106,8 @@ def _heal_kernel(healer: Healer, kernel: Any, call: FactoryCall) -> bool:
     if len(set(_KERNEL.findall(kernel.get_kernel_source()))) > 1:
         telling.gave_up(call.code.co_name, "its function launches several kernels, and some may have run already")
         return False
-    if (fix := _fewer_stages(healer, call)) is None:
+    fix = _fewer_stages(healer, call)
+    if fix is None:
         return False
     vars(kernel).update(vars(call.changed(fix.setting).kernel()))
     _announce(healer, call, fix, {})
@@ -123,16 +130,22 @@ def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: 
 
 def _heal_configs(healer: Healer, tuner: Any) -> bool:
     """If every config overflows, leaves the autotuner a few with fewer stages, which it checks and times as ever."""
-    calls = [(config, call) for config in capture.configs_of(tuner) if (call := _call_for(tuner, config))]
+    tried = [(config, _call_for(tuner, config)) for config in capture.configs_of(tuner)]
+    calls = [(config, call) for config, call in tried if call]
     needs = [need_of(call, _measure) for _, call in calls]
-    if not calls or min(needs) <= _limit() or not healer.wants(name := calls[0][1].code.co_name, "RuntimeError"):
+    if not calls or min(needs) <= _limit():
+        return False
+    name = calls[0][1].code.co_name
+    if not healer.wants(name, "RuntimeError"):
         return False
     tell_started(name, telling.overflow(min(needs), _limit()))
     tiles = [repr({**call.values, **dict.fromkeys(_stages_of(call))}) for _, call in calls]
     oversized = [Oversized(need, 0, own) for need, own in zip(needs, tiles, strict=True)]
     healed: list[tuple[dict[str, Any], Any]] = []
     for config, call in (calls[index] for index in most_promising(oversized)):
-        if len(healed) < HEALED_CONFIGS and (fix := _fewer_stages(healer, call)):
+        if len(healed) == HEALED_CONFIGS:
+            break
+        if fix := _fewer_stages(healer, call):
             changed = {key: fix.setting.get(key, value) for key, value in config.items()}
             healed.append((changed, call.changed(fix.setting).kernel()))
             _announce(healer, call, fix, {key: value for key, value in call.values.items() if key in config})
@@ -161,7 +174,10 @@ def _fewer_stages(healer: Healer, call: FactoryCall) -> Fix | None:
     depths = range(1, max(written.values(), default=0))
     for depth in depths if healer.policy.prefer == "smallest" else reversed(depths):
         lowered = {name: depth for name, stages in written.items() if stages > depth}
-        if 0 <= (need := need_of(call.changed(lowered), _measure)) <= _limit():
+        need = need_of(call.changed(lowered), _measure)
+        outcome = f"it needs {need} B" if need >= 0 else "it does not compile"
+        debug.log("search", f"heal with {depth} stages: {outcome}")
+        if 0 <= need <= _limit():
             was = {name: written[name] for name in lowered}
             return Fix({**lowered}, need, "compiled", {**was}, basis="schedule")
     telling.gave_up(call.code.co_name, "no fewer stages fit" if depths else "its factory takes no stages to give up")
@@ -170,7 +186,8 @@ def _fewer_stages(healer: Healer, call: FactoryCall) -> Fix | None:
 
 def _stages_of(call: FactoryCall) -> dict[str, int]:
     names = (name for name, kind in schedule_of(definition_of(call.code)).items() if kind == "stages")
-    return {name: value for name in names if type(value := call.values.get(name)) is int}
+    values = {name: call.values.get(name) for name in names}
+    return {name: value for name, value in values.items() if type(value) is int}
 
 
 def _announce(healer: Healer, call: FactoryCall, fix: Fix, config: dict[str, Any]) -> None:
@@ -182,12 +199,15 @@ def _announce(healer: Healer, call: FactoryCall, fix: Fix, config: dict[str, Any
         healer.policy.save(Entry(recipe_for(call, fix, config), current_arch(), internals.version(), note, _limit()))
 
 
-def _measure(compilation: Any, goal: Any) -> Any:
+def _measure(compilation: Compilation, goal: Goal) -> Footprint:
     """Lowering needs no nvcc, and the cache spares the next start even that."""
     cache = FootprintCache(str(cache_folder()), str(cache_folder()))
     key = f"{compilation.key}-{goal}"
-    if (footprint := cache.get(key)) is None and not (footprint := compilation.measure(goal, "")).problem:
-        cache.put(key, footprint)
+    footprint: Footprint | None = cache.get(key)
+    if footprint is None:
+        footprint = compilation.measure(goal, "")
+        if not footprint.problem:
+            cache.put(key, footprint)
     return footprint
 
 
