@@ -68,10 +68,9 @@ class Destination:
             require_writable(self._path)
         self.view = View(verbose=verbose) if self._path else terminal_view(verbose)
 
-    def spare(self, *paths: str | Path | None) -> "Destination":
+    def spare(self, *paths: str | Path | None) -> None:
         """Refuses to write over any of these."""
         require_spared("the report", self._path, paths)
-        return self
 
     def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False, is_live: bool = False) -> Report:
         from shmemdoctor.checking.session import Interrupted
@@ -90,6 +89,9 @@ class Destination:
 
     def write_report(self, report: Report) -> None:
         self.write(render(report, self.format, self.view))
+
+    def write_listing(self, as_json: Callable[..., str], as_text: Callable[..., str], *found: object) -> None:
+        self.write(as_json(*found) if self.format == "json" else as_text(*found, self.view))
 
     def write(self, text: str) -> None:
         if self._path is None:

@@ -4,17 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
+from shmemdoctor.cli.output import Destination
 from shmemdoctor.flags import Flag, Kind, flags_of, given_flags
 from shmemdoctor.report import FORMATS
 
-ScriptArguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
-]
 _TYPES: dict[Kind, object] = {
     "switch": bool,
     "off": bool,
@@ -31,14 +29,22 @@ _TYPES: dict[Kind, object] = {
 
 
 def with_its_flags(command: Callable[..., object]) -> Callable[..., object]:
-    """Returns the command as typer must see it. It is called with its arguments, and with the flags that were given."""
+    """Returns the command as typer must see it. It is called with its arguments, and with the flags that were given.
+
+    A command that takes a `destination` gets that in place of `--format`, `--output` and `--verbose`.
+    """
     flags = flags_of(command.__name__)
-    parameters = inspect.signature(command).parameters.values()
-    arguments = [one for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    parameters = inspect.signature(command).parameters
+    arguments = [one for one in parameters.values() if one.kind is one.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(command)
     def called(**parsed: Any) -> object:
-        return command(*(parsed[one.name] for one in arguments), **given_flags(command.__name__, parsed))
+        given = given_flags(command.__name__, parsed)
+        if "destination" in parameters:
+            formats = next(flag.choices or FORMATS for flag in flags if flag.name == "format")
+            format_name, output = given.pop("format_name"), given.pop("output", None)
+            given["destination"] = Destination(format_name, output, formats, verbose=given.pop("verbose", False))
+        return command(*(parsed[one.name] for one in arguments), **given)
 
     # typer reads a command's flags from its signature, and prefers a type that it finds among the annotations.
     vars(called)["__signature__"] = inspect.Signature([*arguments, *map(_parameter, flags)])
@@ -88,7 +94,3 @@ class TakesCommand(TyperCommand):
         own = 1 + len(context.params.get("arguments") or ())
         context.meta["is_command"] = given[-own - 1 : -own] == ["--"]
         return left
-
-
-def names_a_command(context: typer.Context) -> bool:
-    return bool(context.meta["is_command"])

@@ -21,7 +21,6 @@ from shmemdoctor.cli.output import (
     files_read_by,
     require_spared,
 )
-from shmemdoctor.cli.parsing import ScriptArguments, names_a_command
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Report
 from shmemdoctor.project.settings import Settings, choice_named, chosen_settings, names_in
@@ -30,12 +29,15 @@ from shmemdoctor.report import FORMATS, words
 from shmemdoctor.store.files import require_writable
 
 _SCRIPT_HELP = "A script or a notebook, or after -- any command. Default: those of [tool.shmemdoctor]."
+_Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
+]
 
 
 def check(
     context: typer.Context,
     script: Annotated[str | None, typer.Argument(metavar="[SCRIPT]", help=_SCRIPT_HELP)] = None,
-    arguments: ScriptArguments = None,
+    arguments: _Arguments = None,
     *,
     module: bool = False,
     sweep: Sequence[str] = (),
@@ -49,7 +51,7 @@ def check(
     settings = chosen_settings("--", **flags)
     scripts = settings.scripts
     if script is not None:
-        scripts = (Script(script, tuple(arguments or ()), module, is_command=names_a_command(context)),)
+        scripts = (Script(script, tuple(arguments or ()), module, is_command=context.meta["is_command"]),)
     elif module:
         raise UsageError("-m needs the name of a module")
     elif not scripts:
@@ -101,7 +103,7 @@ def _write_fixes(report: Report, path: Path, *, retile: bool) -> None:
 def run(
     context: typer.Context,
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or after -- any command.")],
-    arguments: ScriptArguments = None,
+    arguments: _Arguments = None,
     *,
     module: bool = False,
     fixes: Path | None = None,
@@ -125,7 +127,7 @@ def run(
         read_fixes(fixes)
     if write_fixes and fixes and not heal:
         raise UsageError("--write-fixes keeps heals, and with --fixes nothing is healed unless you add --heal")
-    program = program_for(script, arguments or (), module=module, command=names_a_command(context))
+    program = program_for(script, arguments or (), module=module, command=context.meta["is_command"])
     if program.kind == "notebook":
         raise UsageError(f"{script} is a notebook: call `shmemdoctor.heal()` in its first cell instead")
     require_spared("--write-fixes", write_fixes, files_named((script, *program.arguments)))

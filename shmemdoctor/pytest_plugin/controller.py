@@ -4,6 +4,7 @@ Each test gets one result over all devices. None is called "passed", since no re
 """
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -32,6 +33,7 @@ from shmemdoctor.cli.output import (
 from shmemdoctor.errors import ShmemdoctorError, UsageError
 from shmemdoctor.flags import flags_of, given_flags
 from shmemdoctor.model import Report
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.project.settings import chosen_settings
 from shmemdoctor.protocol import Spread
 from shmemdoctor.report import FORMATS, render, words
@@ -51,10 +53,9 @@ _SECONDS_BETWEEN_NEWS = 15
 _OUTPUT_KEPT = 1 << 13
 
 
-def reports_of(report: Report, root: Path) -> Iterator[list[pytest.TestReport]]:
+def _reports_of(report: Report, root: Path) -> list[list[pytest.TestReport]]:
     outcomes = (outcome for run in report.runs for outcome in outcomes_of(run))
-    for group in words.grouped(outcomes, lambda outcome: outcome.item.id):
-        yield _phases(group, root)
+    return [_phases(group, root) for group in grouped(outcomes, lambda outcome: outcome.item.id)]
 
 
 def _phases(outcomes: list[Outcome], root: Path) -> list[pytest.TestReport]:
@@ -132,13 +133,10 @@ class Controller(Progress):
 
     def _words_for_pytest(self) -> list[str]:
         """Returns the words of the command that are not this plugin's flags, nor their values."""
-        words = [os.fspath(word) for word in self._config.invocation_params.args]
+        given = [os.fspath(word) for word in self._config.invocation_params.args]
         own = ("--shmem-output", "--shmem-write-baseline")
-        return [
-            word
-            for before, word in zip(["", *words], words, strict=False)
-            if before not in own and not word.startswith(own)
-        ]
+        pairs = itertools.pairwise(["", *given])
+        return [word for before, word in pairs if before not in own and not word.startswith(own)]
 
     def pytest_report_header(self) -> str:
         return "shmemdoctor: the tests run on a virtual GPU, to see whether their kernels can launch"
@@ -159,7 +157,7 @@ class Controller(Progress):
             except Interrupted as interrupt:
                 self._report = interrupt.report
                 raise
-        tests = list(reports_of(self._report, config.rootpath))
+        tests = _reports_of(self._report, config.rootpath)
         session.testscollected = len(tests)
         for reports in tests:
             where = {"nodeid": reports[0].nodeid, "location": reports[0].location}
