@@ -98,15 +98,12 @@ class Options:
 
 
 def encode_options(options: Options) -> dict[str, Any]:
-    """The codec knows no `Path`, so the files are kept apart, as text."""
-    values = {field.name: getattr(options, field.name) for field in fields(Options)}
-    files = {name: str(value) for name, value in values.items() if isinstance(value, Path)}
-    return {"files": files, **{name: encode(value) for name, value in values.items() if name not in files}}
+    """Leaves out what a subclass adds."""
+    return {field.name: encode(getattr(options, field.name)) for field in fields(Options)}
 
 
 def decode_options(data: dict[str, Any]) -> Options:
-    files: dict[str, Any] = {name: Path(text) for name, text in data["files"].items()}
-    return replace(decode(Options, data), **files)
+    return decode(Options, data)
 
 
 def require_known_channels() -> None:

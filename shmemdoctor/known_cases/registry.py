@@ -3,29 +3,53 @@
 import importlib.util
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated, Literal
 
 from shmemdoctor.devices import find_device
-from shmemdoctor.errors import ManifestError, UnknownCaseError, UnknownDeviceError, UsageError, suggestion
+from shmemdoctor.errors import ManifestError, UnknownCaseError, UsageError, suggestion
 from shmemdoctor.model import CaseNote, Device
+from shmemdoctor.model.codec import StoredAs, decode_table
 from shmemdoctor.store.files import read_toml
-from shmemdoctor.store.tables import Table
 
 FORMAT = 1
 _RANGE = r"(?:[=!]= *\d+(?:\.\d+)*\.\*|(?:[=!<>]=|[<>]|~=(?= *\d+\.)) *\d+(?:\.\d+)*(?:(?:\.post|\.dev|rc|a|b)\d+)?)"
+_RANGES = rf"{_RANGE}( *, *{_RANGE})*"
 _MANIFEST = "case.toml"
-_TEXTS = ("title", "source", "cause", "fix")
-_VERDICTS = ("fits", "fails", "broken")
+_BUILD_TOOLS = ("setuptools>=70", "wheel>=0.43")
+_USUAL_KINDS = ("shared_memory",)
+
+
+def _matching(pattern: str, complaint: str) -> StoredAs:
+    def checked(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise UsageError(complaint.format(text))
+        return text
+
+    return StoredAs(str, checked)
+
+
+_Verdict = Literal["fits", "fails", "broken"]
+_NamedDevice = Annotated[Device, StoredAs(str, find_device)]
+_Prose = Annotated[str, StoredAs(str, lambda text: " ".join(text.split()))]
+_Lowered = Annotated[str, StoredAs(str, str.lower)]
+_Version = Annotated[str, _matching(r"(\d+\.\d+(\.\d+)?)?", "'triton' must be one version, such as \"3.4.0\"")]
+_Versions = Annotated[
+    str, _matching(rf" *({_RANGES})? *", "'triton' must be a range of versions such as \">=3.6,<3.10\", not {!r}")
+]
+_Requirement = Annotated[
+    str, _matching(rf"[A-Za-z0-9][\w.-]* *{_RANGES}", '{!r} is not a package with a version, such as "einops==0.8.0"')
+]
 
 
 @dataclass(frozen=True)
 class Expected:
-    device: Device
-    triton: str
+    device: _NamedDevice
+    verdict: _Verdict
+    triton: _Versions = ""
     """It holds for these versions, given as a PEP 440 specifier. An empty one means all."""
-    verdict: str
-    kernels: dict[str, str]
+    kernels: dict[str, _Verdict] = field(default_factory=dict)
 
     def applies_to(self, triton: str | None) -> bool:
         from packaging.specifiers import SpecifierSet  # slow to import, and `cases` does not need it
@@ -37,52 +61,81 @@ class Expected:
 class Reported:
     """Describes what the reporter had, and saw."""
 
-    device: Device
-    triton: str
+    device: _NamedDevice
+    triton: _Version = ""
     """This is empty where the failure does not depend on Triton."""
-    packages: tuple[str, ...]
-    built: tuple[str, ...]
+    packages: tuple[_Requirement, ...] = ()
+    built: tuple[_Requirement, ...] = ()
     """These packages have no wheel, and are built beside the user's torch."""
-    built_with: tuple[str, ...]
-    build_environment: dict[str, str]
-    tune: tuple[str, ...]
-    required: int | None
-    available: int | None
-    error: str
-    way_out: str
+    built_with: tuple[_Requirement, ...] = ()
+    build_environment: dict[str, str] = field(default_factory=dict)
+    tune: tuple[str, ...] = ()
+    required: int | None = None
+    available: int | None = None
+    error: str = ""
+    way_out: _Prose = ""
+
+    def completed(self) -> "Reported":
+        """A reporter saw either an error or two figures."""
+        for key in ("required", "available"):
+            if not self.error and getattr(self, key) is None:
+                raise UsageError(f"{key!r} is missing")
+        seen = replace(self, required=None, available=None) if self.error else self
+        return replace(seen, built_with=self.built_with or _BUILD_TOOLS)
 
 
 @dataclass(frozen=True)
 class Signs:
     """Describes how `explain` knows the case in a log."""
 
-    kinds: tuple[str, ...]
-    kernels: tuple[str, ...]
-    libraries: tuple[str, ...]
-    errors: tuple[str, ...]
-    """These topics of the recognisers match a case that is about an error, in whatever kernel."""
-    words: tuple[str, ...]
-    """If there are any, one of them must also be in or near the error."""
+    kinds: Annotated[tuple[str, ...], StoredAs(tuple[str, ...], lambda kinds: kinds or _USUAL_KINDS)] = _USUAL_KINDS
+    kernels: tuple[str, ...] = ()
+    libraries: tuple[_Lowered, ...] = ()
+    errors: tuple[str, ...] = ()
+    """These names in `TOPICS` of explaining/known_errors.py match a case that is about an error, in any kernel."""
+    words: tuple[_Lowered, ...] = ()
+    """One of these words, if the case lists any, must also be in or near the error."""
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    folder: Path
-    kind: str
+class _Tolerance:
+    rtol: float = 1e-2
+    atol: float = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Manifest:
+    format: int
+    kind: Literal["triton", "tilelang", "cuda"]
     title: str
-    source: str
-    cause: str
-    fix: str
-    device: Device
+    source: str = ""
+    cause: _Prose = ""
+    fix: _Prose = ""
+    device: _NamedDevice
     """This device shows the failure."""
-    tune: tuple[str, ...]
-    uses_torch_compile: bool
-    rtol: float
-    atol: float
-    expected: tuple[Expected, ...]
-    reported: Reported | None
-    signs: Signs
+    tune: tuple[str, ...] = ()
+    uses_torch_compile: bool = False
+    tolerance: _Tolerance = _Tolerance()
+    expected: tuple[Expected, ...] = field(default=(), metadata={"key": "expect"})
+    signs: Signs = Signs()
+    reported: Annotated[Reported | None, StoredAs(Reported, Reported.completed)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(_Manifest):
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def rtol(self) -> float:
+        return self.tolerance.rtol
+
+    @property
+    def atol(self) -> float:
+        return self.tolerance.atol
 
     @property
     def reported_script(self) -> Path:
@@ -141,80 +194,13 @@ def _case_folders(root: Path) -> list[Path]:
 
 def _load(folder: Path) -> Case:
     path = folder / _MANIFEST
-    manifest = Table(read_toml(path, ManifestError), str(path), ManifestError)
-    manifest.require_format(FORMAT)
-    tables = ("tolerance", "expect", "reported", "signs")
-    manifest.allow_only("format", "kind", "device", "tune", "uses_torch_compile", *_TEXTS, *tables)
-    tolerance = manifest.table("tolerance")
-    tolerance.allow_only("rtol", "atol")
-    case = Case(
-        name=folder.resolve().name,
-        folder=folder.resolve(),
-        kind=manifest.choice("kind", ["triton", "tilelang", "cuda"]),
-        title=manifest.get("title", str),
-        source=manifest.get("source", str, ""),
-        cause=" ".join(manifest.get("cause", str, "").split()),
-        fix=" ".join(manifest.get("fix", str, "").split()),
-        device=_device(manifest),
-        tune=manifest.strings("tune"),
-        uses_torch_compile=manifest.get("uses_torch_compile", bool, False),
-        rtol=tolerance.get("rtol", float, 1e-2),
-        atol=tolerance.get("atol", float, 1e-2),
-        expected=tuple(map(_expected, manifest.tables("expect"))),
-        signs=_signs(manifest.table("signs")),
-        reported=_reported(manifest.table("reported")) if "reported" in manifest.data else None,
-    )
+    document = read_toml(path, ManifestError)
+    manifest = decode_table(_Manifest, document, str(path), newest_format=FORMAT, error=ManifestError)
+    case = Case(folder=folder.resolve(), **vars(manifest))
     if not case.expected:
-        manifest.fail("it needs at least one [[expect]] table")
+        raise ManifestError(f"{path}: it needs at least one [[expect]] table")
     if not case.script.is_file():
-        manifest.fail(f"there is no {case.script.name} beside it")
+        raise ManifestError(f"{path}: there is no {case.script.name} beside it")
     if case.reported and not case.reported_script.is_file():
-        manifest.fail("it has a [reported] table, but there is no reported.py beside it")
+        raise ManifestError(f"{path}: it has a [reported] table, but there is no reported.py beside it")
     return case
-
-
-def _device(table: Table) -> Device:
-    try:
-        return find_device(table.get("device", str))
-    except UnknownDeviceError as error:
-        table.fail(str(error))
-
-
-def _signs(table: Table) -> Signs:
-    table.allow_only("kinds", "kernels", "libraries", "errors", "words")
-    libraries, words = (tuple(map(str.lower, table.strings(key))) for key in ("libraries", "words"))
-    kinds = table.strings("kinds") or ("shared_memory",)
-    return Signs(kinds, table.strings("kernels"), libraries, table.strings("errors"), words)
-
-
-def _reported(table: Table) -> Reported:
-    table.allow_only(*(field.name for field in fields(Reported)))
-    lists = {key: table.strings(key) for key in ("packages", "built", "built_with")}
-    for requirement in (text for texts in lists.values() for text in texts):
-        if not re.fullmatch(rf"[A-Za-z0-9][\w.-]* *{_RANGE}( *, *{_RANGE})*", requirement):
-            table.fail(f'{requirement!r} is not a package with a version, such as "einops==0.8.0"')
-    if not re.fullmatch(r"(\d+\.\d+(\.\d+)?)?", table.get("triton", str, "")):
-        table.fail("'triton' must be one version, such as \"3.4.0\"")
-    error, variables = table.get("error", str, ""), table.table("build_environment")
-    return Reported(
-        device=_device(table),
-        triton=table.get("triton", str, ""),
-        packages=lists["packages"],
-        built=lists["built"],
-        built_with=lists["built_with"] or ("setuptools>=70", "wheel>=0.43"),
-        build_environment={name: variables.get(name, str) for name in variables.data},
-        tune=table.strings("tune"),
-        required=None if error else table.get("required", int),
-        available=None if error else table.get("available", int),
-        error=error,
-        way_out=" ".join(table.get("way_out", str, "").split()),
-    )
-
-
-def _expected(table: Table) -> Expected:
-    table.allow_only("device", "triton", "verdict", "kernels")
-    versions, kernels = table.get("triton", str, ""), table.table("kernels")
-    if not re.fullmatch(rf" *({_RANGE}( *, *{_RANGE})*)? *", versions):
-        table.fail(f"'triton' must be a range of versions such as \">=3.6,<3.10\", not {versions!r}")
-    by_kernel = {name: kernels.choice(name, _VERDICTS) for name in kernels.data}
-    return Expected(_device(table), versions, table.choice("verdict", _VERDICTS), by_kernel)

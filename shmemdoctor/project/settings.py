@@ -1,28 +1,39 @@
 """Builds the options of a command from `[tool.shmemdoctor]` in pyproject.toml, and from the flags that beat it."""
 
-import contextlib
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.flags import FLAGS, PREFERENCES, Flag, flags_of
+from shmemdoctor.flags import FLAGS, PREFERENCES, Flag, Kind, flags_of
 from shmemdoctor.model import Choice
+from shmemdoctor.model.codec import StoredAs, decode_table
 from shmemdoctor.options import Amount, Options
 from shmemdoctor.project.sweeps import Script, swept
 from shmemdoctor.store.files import read_text, read_toml
-from shmemdoctor.store.tables import Table
 
 FORMAT = 1
 Names = str | Sequence[str]
 Paths = str | Path | Sequence[str | Path]
 _NAME = "shmemdoctor"
 _ANY_SPELLING = re.compile(r"shmem[-_]?doctor", re.IGNORECASE)
+_Words = tuple[Annotated[str, StoredAs(str | int | float, str)], ...]
+# A flag of another kind takes any value here, and `_value_of` checks it.
+_SHAPES: dict[Kind, object] = {
+    "names": tuple[str, ...] | str,
+    "paths": tuple[str, ...] | str,
+    "input": Path,
+    "output": Path,
+    "switch": bool,
+    "off": bool,
+    "seconds": float,
+    "count": int,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +119,7 @@ def find_settings(start: Path) -> Settings:
         # Another tool's broken file is not ours to refuse.
         is_ours = path.is_file() and _ANY_SPELLING.search(read_text(path, errors="replace"))
         table = _table_in(path) if is_ours else None
-        if table:
+        if table is not None:
             return _settings(table, path)
         if (folder / ".git").exists():
             break
@@ -119,115 +130,102 @@ def read_settings(path: Path) -> Settings:
     table = _table_in(path)
     if table is None:
         raise UsageError(f"{path} has no [tool.{_NAME}] table")
-    return _settings(table, path.absolute())
+    return _settings(table, path)
 
 
-def _table_in(path: Path) -> Table | None:
-    tools = Table(read_toml(path), str(path)).table("tool")
-    if misspelt := next((name for name in tools.data if name != _NAME and _ANY_SPELLING.fullmatch(name)), None):
-        raise UsageError(f"{path} has [tool.{misspelt}]; did you mean [tool.{_NAME}]?")
-    return Table(tools.get(_NAME, dict), f"{path}, [tool.{_NAME}]") if _NAME in tools.data else None
+@dataclass(frozen=True)
+class _Pyproject:
+    tool: dict[str, object] = field(default_factory=dict)
 
 
-def _settings(table: Table, path: Path) -> Settings:
-    if "format" in table.data:
-        table.require_format(FORMAT)
-    flags = {flag.keyword.replace("_", "-"): flag for flag in flags_of("settings")}
-    table.allow_only("format", "scripts", "commands", *flags)
-    values = {flag.keyword: _entry(table, key, flag, path.parent) for key, flag in flags.items() if key in table.data}
-    scripts = [_script(entry, table, path.parent) for entry in table.get("scripts", list, [])]
-    scripts += [_command(entry, table, path.parent) for entry in table.get("commands", list, [])]
-    with _blamed_on(table):
-        return Settings(scripts=tuple(scripts), file=path).with_flags("", **values)
+def _table_in(path: Path) -> dict[str, Any] | None:
+    tools = decode_table(_Pyproject, read_toml(path), str(path), ignores_unknown=True).tool
+    for name in tools:
+        if name != _NAME and _ANY_SPELLING.fullmatch(name):
+            raise UsageError(f"{path} has [tool.{name}]; did you mean [tool.{_NAME}]?")
+    table = tools.get(_NAME)
+    if table is None or isinstance(table, dict):
+        return table
+    raise UsageError(f"{path}, [tool]: {_NAME!r} must be a table, not {table!r:.60}")
 
 
-def _entry(table: Table, key: str, flag: Flag, folder: Path) -> object:
-    """Returns a key's value as its flag would give it. A path in the file starts at the file's folder."""
-    match flag.kind:
-        case "names":
-            return _strings(table, key)
-        case "paths":
-            return [text and os.path.join(folder, os.path.expanduser(text)) for text in _strings(table, key)]
-        case "input" | "output":
-            return folder / table.get(key, str)
-        case "switch" | "off":
-            return table.get(key, bool)
-        case "seconds":
-            seconds = table.get(key, float)
-            if not 0 < seconds < math.inf:
-                table.fail(f"{key!r} must be a positive number of seconds")
-            return seconds
-        case "count" if not 1 <= table.get(key, int) <= (flag.most or math.inf):
-            table.fail(f"{key!r} must be between 1 and {flag.most}" if flag.most else f"{key!r} must be at least 1")
-    return table.data[key]
-
-
-def _strings(table: Table, key: str) -> tuple[str, ...]:
-    """One string stands for a list of it."""
-    value = table.data[key]
-    values = value if isinstance(value, list) else [value]
-    if key == "triton" and float in map(type, values):
-        table.fail("'triton' takes versions in quotes, such as \"3.4\": as numbers, 3.1 and 3.10 are the same")
-    return Table({key: values}, table.where).strings(key)
-
-
-def _script(entry: object, parent: Table, folder: Path) -> Script:
-    if isinstance(entry, str):
-        words = _split(entry, parent)
-        is_module = words[:1] == ["-m"]
-        if is_module:
-            del words[0]
-        if not words:
-            parent.fail(f"{entry!r} in 'scripts' names no script")
-        return Script(words[0], tuple(words[1:]), is_module, folder=folder)
-    if not isinstance(entry, dict):
-        parent.fail(f"each of 'scripts' must be a command line or a table, not {entry!r:.60}")
-    table = Table(entry, f"{parent.where}, scripts")
-    table.allow_only("path", "module", "args", "sweep")
-    if ("path" in entry) == ("module" in entry):
-        table.fail("give either 'path' or 'module'")
-    target = table.get("path" if "path" in entry else "module", str)
-    return _with_sweep(Script(target, tuple(_words(table, "args")), "module" in entry, folder=folder), table)
-
-
-def _command(entry: object, parent: Table, folder: Path) -> Script:
-    table = Table(entry if isinstance(entry, dict) else {"command": entry}, f"{parent.where}, commands")
-    table.allow_only("command", "sweep")
-    words = _words(table, "command")
-    if not words:
-        table.fail("a command is empty")
-    return _with_sweep(Script(words[0], tuple(words[1:]), folder=folder, is_command=True), table)
-
-
-def _words(table: Table, key: str) -> list[str]:
-    given = table.data.get(key)
-    return _split(given, table) if isinstance(given, str) else _scalars(table, key)
-
-
-def _with_sweep(script: Script, table: Table) -> Script:
-    sweep = table.table("sweep")
-    values = {name: _scalars(sweep, name) for name in sweep.data}
-    with _blamed_on(table):
-        return swept([script], values)[0]
-
-
-def _scalars(table: Table, key: str) -> list[str]:
-    values = table.get(key, list, [])
-    if not all(type(value) in (str, int, float) for value in values):
-        table.fail(f"{key!r} must be a list of strings and numbers")
-    return list(map(str, values))
-
-
-def _split(line: str, table: Table) -> list[str]:
+def _settings(table: dict[str, Any], path: Path) -> Settings:
+    where, folder = f"{path}, [tool.{_NAME}]", path.absolute().parent
+    versions = table.get("triton")
+    if float in map(type, versions if isinstance(versions, list) else [versions]):
+        cause = "'triton' takes versions in quotes, such as \"3.4\": as numbers, 3.1 and 3.10 are the same"
+        raise UsageError(f"{where}: {cause}")
+    record = make_dataclass("SettingsTable", map(_field_for, flags_of("settings")), bases=(_ProgramKeys,), frozen=True)
+    stored: Any = decode_table(record, {"format": FORMAT, **table}, where, newest_format=FORMAT)
+    scripts = tuple(replace(script, folder=folder) for script in (*stored.scripts, *stored.commands))
+    values = {flag.keyword: _from_folder(flag, getattr(stored, flag.keyword), folder) for flag in flags_of("settings")}
     try:
-        return shlex.split(line)
-    except ValueError as error:
-        table.fail(f"{line!r} cannot be split into arguments: {str(error).lower()}")
-
-
-@contextlib.contextmanager
-def _blamed_on(table: Table) -> Iterator[None]:
-    try:
-        yield
+        return Settings(scripts=scripts, file=path.absolute()).with_flags("", **values)
     except UsageError as error:
-        table.fail(str(error))
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _field_for(flag: Flag) -> tuple[str, object, Any]:
+    key = flag.keyword.replace("_", "-")
+    return flag.keyword, _SHAPES.get(flag.kind, object), field(default=None, metadata={"key": key})
+
+
+def _from_folder(flag: Flag, value: Any, folder: Path) -> object:
+    """A path in the file starts at the file's folder."""
+    if value is not None and flag.kind == "paths":
+        texts = [value] if isinstance(value, str) else value
+        return [text and os.path.join(folder, os.path.expanduser(text)) for text in texts]
+    return folder / value if isinstance(value, Path) else value
+
+
+@dataclass(frozen=True)
+class _ScriptTable:
+    path: str | None = None
+    module: str | None = None
+    args: str | _Words = ()
+    sweep: dict[str, _Words] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _CommandTable:
+    command: str | _Words = ()
+    sweep: dict[str, _Words] = field(default_factory=dict)
+
+
+def _script(entry: str | _ScriptTable) -> Script:
+    if isinstance(entry, str):
+        words = _split(entry)
+        is_module = words[:1] == ("-m",)
+        if is_module:
+            words = words[1:]
+        if not words:
+            raise UsageError(f"{entry!r} in 'scripts' names no script")
+        return Script(words[0], words[1:], is_module)
+    if (entry.path is None) == (entry.module is None):
+        raise UsageError("give either 'path' or 'module'")
+    script = Script(entry.path or entry.module or "", _split(entry.args), is_module=entry.path is None)
+    return swept([script], entry.sweep)[0]
+
+
+def _command(entry: str | _Words | _CommandTable) -> Script:
+    table = entry if isinstance(entry, _CommandTable) else _CommandTable(entry)
+    words = _split(table.command)
+    if not words:
+        raise UsageError("a command is empty")
+    return swept([Script(words[0], words[1:], is_command=True)], table.sweep)[0]
+
+
+def _split(line: str | _Words) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(line)) if isinstance(line, str) else line
+    except ValueError as error:
+        raise UsageError(f"{line!r} cannot be split into arguments: {str(error).lower()}") from None
+
+
+@dataclass(frozen=True)
+class _ProgramKeys:
+    """The table has these keys, and one for each of its flags."""
+
+    format: int
+    scripts: tuple[Annotated[Script, StoredAs(str | _ScriptTable, _script)], ...] = ()
+    commands: tuple[Annotated[Script, StoredAs(str | _Words | _CommandTable, _command)], ...] = ()

@@ -1,15 +1,16 @@
 """Reads and writes the fixes file, which is versioned TOML that holds settings and digests, and no code."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import tomli_w
 
+from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Fix, Launch, Paste, Recipe, Report, Run, Setting, Veto
+from shmemdoctor.model.codec import StoredAs, decode_table
 from shmemdoctor.store.files import read_toml, require_writable, updating, write_text
-from shmemdoctor.store.tables import Table
 from shmemdoctor.system.digests import digest
 
 FORMAT = 3
@@ -32,9 +33,6 @@ _GROUNDS = {
     "option": "the kernel's generator offers these options",
     "vouched": "only your word speaks for the tile",
 }
-_TEXTS = ("kernel", "file", "source", "specialization", "original")
-_SETTINGS = ("change", "was", "when", "config")
-_LISTS = ("grid_follows", "dtypes", "tested")
 
 
 @dataclass(frozen=True)
@@ -125,20 +123,48 @@ class Fixes(NamedTuple):
         return [COMPILED if entry.is_for_torch_compile else entry.recipe.kernel for entry in replaced]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _FixTable(Recipe):
+    """A `[[fix]]` is an `Entry` with its recipe laid out flat, and with nothing empty written."""
+
+    change: Setting = field(default_factory=dict)
+    was: Setting = field(default_factory=dict)
+    arch: str
+    triton: str
+    note: str = ""
+    limit: int | None = None
+    heal_first: bool = False
+
+    def as_entry(self) -> Entry:
+        numbers = (*self.change.values(), *self.was.values())
+        is_whole = self.change.keys() == self.was.keys() and all(type(one) is int for one in numbers)
+        if not (is_whole and (self.change or self.config)):
+            raise UsageError("'change' and 'was' must give whole numbers for the same names")
+        if self.reach == "kernel" and self.limit is None:
+            raise UsageError("'limit' is missing")
+        recipe = Recipe(**{one.name: getattr(self, one.name) for one in fields(Recipe)})
+        return Entry(recipe, self.arch, self.triton, self.note, self.limit or 0, self.heal_first)
+
+
+@dataclass(frozen=True)
+class _FixesFile:
+    format: int
+    heal: tuple[HealEntry, ...] = ()
+    fix: tuple[Annotated[Entry, StoredAs(_FixTable, _FixTable.as_entry)], ...] = ()
+    veto: tuple[Veto, ...] = ()
+
+
 def digest_of(value: object) -> str:
     return digest(str(value))[:DIGEST_LENGTH]
 
 
 def read_fixes(path: Path) -> Fixes:
-    document = Table(read_toml(path), str(path))
-    document.require_format(FORMAT)
-    document.allow_only("format", "heal", "fix", "veto")
-    vetoes = list(map(_veto, document.tables("veto")))
-    knobs = _by_knob(vetoes)
-    edits = [entry for entry in map(_entry, document.tables("fix")) if not _is_vetoed(entry, knobs)]
-    if document.get("format", int) < _FIRST_WITH_HEALS:
+    stored = decode_table(_FixesFile, read_toml(path), str(path), newest_format=FORMAT)
+    knobs = _by_knob(stored.veto)
+    edits = [entry for entry in stored.fix if not _is_vetoed(entry, knobs)]
+    if stored.format < _FIRST_WITH_HEALS:
         edits = list(map(_migrated, edits))
-    return Fixes(edits, list(map(_heal_entry, document.tables("heal"))), vetoes)
+    return Fixes(edits, list(stored.heal), list(stored.veto))
 
 
 def stored_fixes(path: Path) -> Fixes:
@@ -221,34 +247,6 @@ def _edit_entry(run: Run, launch: Launch, fix: Fix) -> Entry:
     return Entry(fix.recipe, run.device.arch, launch.version or run.triton or "", note, run.device.shared_memory)
 
 
-def _entry(table: Table) -> Entry:
-    table.allow_only("arch", "triton", "note", "limit", "heal_first", *(field.name for field in fields(Recipe)))
-    values: dict[str, Any] = {key: table.get(key, str) for key in _TEXTS}
-    values |= {key: _setting(table, key) for key in _SETTINGS} | {key: table.strings(key) for key in _LISTS}
-    values |= {"sizes": table.get("sizes", str, ""), "crashes": table.get("crashes", bool, False)}
-    values["language"] = table.get("language", str, "triton")
-    values["reach"] = table.choice("reach", ("launch", "sizes", "kernel"), "launch")
-    recipe = Recipe(layers=table.get("layers", int), **values)
-    numbers = (*recipe.change.values(), *recipe.was.values())
-    is_whole = recipe.change.keys() == recipe.was.keys() and all(type(one) is int for one in numbers)
-    if not (is_whole and (recipe.change or recipe.config)):
-        table.fail("'change' and 'was' must give whole numbers for the same names")
-    limit = table.get("limit", int, None if recipe.reach == "kernel" else 0)
-    place = table.get("arch", str), table.get("triton", str)
-    return Entry(recipe, *place, table.get("note", str, ""), limit, table.get("heal_first", bool, False))
-
-
-def _veto(table: Table) -> Veto:
-    keys = [field.name for field in fields(Veto)]
-    table.allow_only(*keys)
-    return Veto(*(table.get(key, str) for key in keys))
-
-
-def _heal_entry(table: Table) -> HealEntry:
-    table.allow_only(*(field.name for field in fields(HealEntry)))
-    return HealEntry(table.get("kernel", str), table.get("always", bool, False), table.get("note", str, ""))
-
-
 def _heal_text(entry: HealEntry) -> str:
     """tomli_w would put short tables in an inline array, to which a user could not add a `[[heal]]`."""
     return "\n[[heal]]\n" + tomli_w.dumps({key: value for key, value in vars(entry).items() if value})
@@ -264,13 +262,6 @@ def _migrated(entry: Entry) -> Entry:
         lowers_only_stages = all("num_stages" in name and name in lowered for name in recipe.change)
         is_edit = not (recipe.change and lowers_only_stages)
     return replace(entry, heal_first=is_edit and not recipe.crashes and recipe.language != "tilelang")
-
-
-def _setting(table: Table, key: str) -> Setting:
-    values = table.table(key).data
-    if not all(type(value) in (int, float, bool, str) for value in values.values()):
-        table.fail(f"{key!r} may hold only numbers, booleans and strings")
-    return values
 
 
 def _table_of(entry: Entry) -> dict[str, object]:
