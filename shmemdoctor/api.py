@@ -233,29 +233,31 @@ def reproduce(
     found = find_case(case, load_cases(_folders(cases)))
     progress = progress or Progress()
     placement = Placement(devices, execute, progress)
-    if not as_reported:
-        if found.lacks_library:
-            raise UnsupportedSystemError(f"{case} needs TileLang: pip install tilelang, or add --as-reported")
-        chosen = placement.asked or _distinct([*placement.local, found.device])
-        tasks = [_case_task(found, device, placement) for device in chosen]
-        if found.kind == "cuda":
-            runs = run_cuda_tasks(tasks, options, Progress())
-            if not runs:
-                raise UnsupportedSystemError(f"{case} needs NVRTC: {HOW_TO_GET}")
-            return Report(tuple(runs), "reproduce", (found.note,))
+    if as_reported:
+        if execute:
+            raise UsageError("--as-reported measures for the reporter's GPU, and cannot be combined with --execute")
+        return _reproduce_as_reported(found, placement.asked, options, progress)
+    if found.lacks_library:
+        raise UnsupportedSystemError(f"{case} needs TileLang: pip install tilelang, or add --as-reported")
+    chosen = placement.asked or _distinct([*placement.local, found.device])
+    tasks = [_case_task(found, device, placement) for device in chosen]
+    if found.kind == "cuda":
+        report = Report(tuple(run_cuda_tasks(tasks, options, Progress())))
+        if not report.runs:
+            raise UnsupportedSystemError(f"{case} needs NVRTC: {HOW_TO_GET}")
+    else:
         report = measure(tasks, options, toolchains_for(options.triton, progress), progress)
-        return replace(report, command="reproduce", cases=(found.note,))
-    if execute:
-        raise UsageError("--as-reported measures for the reporter's GPU, and cannot be combined with --execute")
-    reported = reporting.report_of(found)
+    return replace(report, command="reproduce", cases=(found.note,))
+
+
+def _reproduce_as_reported(case: Case, devices: Sequence[Device], options: Settings, progress: Progress) -> Report:
+    reported = reporting.report_of(case)
     toolchains = toolchains_for(options.triton or names_in(reported.triton), progress)
-    tasks = [reporting.task_for(found, device) for device in placement.asked or [reported.device]]
+    tasks = [reporting.task_for(case, device) for device in devices or [reported.device]]
     options = replace(options, retile=False, paths=reporting.library_paths(reported, progress))
     report = measure(tasks, options, toolchains, progress)
-    note = replace(found.note, cause="", fix="")  # those are about the standalone script
-    return replace(
-        report, command="reproduce", cases=(note,), reported=tuple(reporting.comparisons(found, report.runs))
-    )
+    note = replace(case.note, cause="", fix="")  # those are about the standalone script
+    return replace(report, command="reproduce", cases=(note,), reported=tuple(reporting.comparisons(case, report.runs)))
 
 
 def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None, dynamic_shared: int = 0) -> Report:

@@ -1,11 +1,6 @@
-"""Holds what the runner asks of a probe, and what the probe answers.
-
-Answers are lines appended to a file. Any process of the probe can write one whole, whatever the script has done to
-its own descriptors, and what was written survives a crash.
-"""
+"""Holds the plan that a command gives a probe, and the events with which the probe answers, through one journal."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +9,7 @@ from typing import Literal, get_args
 from shmemdoctor.model import Device, Launch, Notice, Paste, Protection, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.options import Options, decode_options, encode_options
+from shmemdoctor.system.journal import Journal, lines_after, records_in
 
 DEFAULT_TIMEOUT = Options.timeout
 Ending = Literal["ended", "abandoned", "timeout", "quiet", "interrupted"]
@@ -120,7 +116,7 @@ class Plan:
 
     @property
     def stop_file(self) -> Path:
-        """The runner makes this file to stop the programs. What they have launched is still measured."""
+        """The command makes this file to stop the programs. What they have launched is still measured."""
         return Path(self.folder, "stop")
 
     def write(self) -> None:
@@ -217,7 +213,7 @@ class Stopped:
 
 @dataclass(frozen=True)
 class Contained:
-    """Says how a start of the program was kept from harm, and the paths whose changes were thrown away."""
+    """Says how a round of the program was kept from harm, and the paths whose changes were thrown away."""
 
     protection: Protection
     discarded: tuple[str, ...] = ()
@@ -271,13 +267,7 @@ class Channel:
         return Path(self.folder, "events")
 
     def send(self, event: Event) -> None:
-        line = json.dumps([self.task, type(event).__name__, encode(event)])
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            # The first newline ends any line that a killed writer left unfinished.
-            os.write(descriptor, f"\n{line}\n".encode())
-        finally:
-            os.close(descriptor)
+        Journal(self.path).append(self.task, type(event).__name__, encode(event))
 
 
 @dataclass
@@ -287,18 +277,9 @@ class Inbox:
 
     def receive(self) -> Iterator[tuple[int, Event]]:
         """Yields the whole events that have come since the last call, each with its task."""
-        try:
-            with self.channel.path.open("rb") as file:
-                file.seek(self._offset)
-                whole, _, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return
-        self._offset += len(whole)
-        for line in filter(None, whole.split(b"\n")):
-            try:
-                task, name, data = json.loads(line)
-            except ValueError:
-                continue
+        lines = lines_after(self.channel.path, self._offset)
+        self._offset += len(lines)
+        for task, name, data in records_in(lines):
             try:
                 yield task, decode(_EVENTS[name], data)
             except DecodeError as error:

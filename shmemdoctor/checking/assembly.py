@@ -11,8 +11,8 @@ from shmemdoctor.analysis.causes import with_next_failures
 from shmemdoctor.analysis.merging import merged_notices
 from shmemdoctor.analysis.verdicts import NO_BINARY, run_verdict
 from shmemdoctor.errors import suggestion
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Launch, Notice, Problem, Run, Sandbox, SuiteItem
-from shmemdoctor.model.launch import WITHOUT_TRITON
 from shmemdoctor.options import Options
 from shmemdoctor.protocol import Collected, Contained, Ending, Event, Found, LaunchInProcess, LaunchInTest, Task
 
@@ -22,13 +22,13 @@ _INTERRUPTED = Problem("fault", "the check was interrupted before it was measure
 _MOST_LISTED = 100
 
 
-def sandbox_of(starts: Sequence[Contained]) -> Sandbox | None:
-    """Sums up the starts. Paths in the working folder come first, as the likeliest to be the program's results."""
-    if not starts:
+def sandbox_of(rounds: Sequence[Contained]) -> Sandbox | None:
+    """Sums up the rounds. Paths in the working folder come first, as the likeliest to be the program's results."""
+    if not rounds:
         return None
-    paths = {_shown(Path(path)) for start in starts for path in start.discarded}
+    paths = {_shown(Path(path)) for one in rounds for path in one.discarded}
     listed = sorted(paths, key=lambda path: (path.startswith("/"), path.startswith("~"), path))
-    return Sandbox(starts[-1].protection, tuple(listed[:_MOST_LISTED]), len(listed))
+    return Sandbox(rounds[-1].protection, tuple(listed[:_MOST_LISTED]), len(listed))
 
 
 def _shown(path: Path) -> str:
@@ -88,6 +88,8 @@ class SuiteAssembly:
 
 
 class Assembly:
+    """Takes the events of one task as they come, and can tell its run at any moment."""
+
     def __init__(self, task: Task, options: Options) -> None:
         self._task, self._options = task, options
         self._finished = False
@@ -141,7 +143,8 @@ class Assembly:
             self._compilations += event.count
         elif isinstance(event, protocol.Restarted):
             relied = [self._launch(index) for index in self._in_order() if not self._is_tentative(index)]
-            self._earlier, self.ending = _merged(self._earlier, relied), None
+            self._earlier = _merged(self._earlier, relied)
+            self.ending = None
             self._start_round()
         elif isinstance(event, protocol.Finished):
             self._finished = True
@@ -163,7 +166,8 @@ class Assembly:
             launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
         gaps += self.suite.gaps(gaps, self._found)
         warnings += self._unknown_knobs(launches)
-        if self._no_target and not (launches and all(launch.language in WITHOUT_TRITON for launch in launches)):
+        needs_triton = not launches or any(abilities_of(one.language).compiles_with_triton for one in launches)
+        if self._no_target and needs_triton:
             gaps, warnings, launches = [self._no_target], [], []
         tritons = sorted({one.triton for makers in self._makers.values() for one in makers if one.triton})
         if tritons[1:]:
@@ -243,8 +247,8 @@ class Assembly:
 
 
 def _merged(earlier: list[Launch], later: list[Launch]) -> list[Launch]:
-    repeated = {(launch.outline, launch.remedy) for launch in later}
-    return [*(launch for launch in earlier if (launch.outline, launch.remedy) not in repeated), *later]
+    repeated = {(launch.identity.outline, launch.remedy) for launch in later}
+    return [*(launch for launch in earlier if (launch.identity.outline, launch.remedy) not in repeated), *later]
 
 
 def _no_launch(kind: str) -> Notice:

@@ -44,6 +44,45 @@ class _Passed:
     versions: str
 
 
+def measure(
+    tasks: Sequence[Task],
+    options: Options,
+    toolchains: Sequence[Toolchain],
+    progress: Progress,
+    *,
+    portable: bool = True,
+) -> Report:
+    """With `portable`, a program that fails is run again, to confirm one setting for all of its devices."""
+    runs: list[Run] = []
+    settings: list[Portable] = []
+    for toolchain in toolchains:
+        own = options.with_paths(toolchain.paths)
+        runnable = list(tasks) if toolchain.can_execute else [replace(task, host=None) for task in tasks]
+        if runnable != list(tasks):
+            progress.note(
+                f"note: Triton {toolchain.version} is measured but not executed; executing needs 3.0 or later"
+            )
+        found: list[Run] = []
+        try:
+            found = run_tasks(runnable, own, progress)
+            found = with_vetoes_shared(runnable, found, own, progress)
+            found = with_one_answer_for_each_kind(found)
+            found = with_pastes_confirmed(runnable, found, own, progress)
+            found = with_hooks_tested(found, own, progress)
+            for subject in dict.fromkeys(task.subject for task in tasks) if portable else ():
+                its_tasks = [task for task in runnable if task.subject == subject]
+                its_runs = [run for run in found if run.subject == subject]
+                settings += portable_settings(its_tasks, its_runs, own, progress)
+        except KeyboardInterrupt as interrupt:
+            so_far = found or (interrupt.report.runs if isinstance(interrupt, Interrupted) else ())
+            runs += without_unconfirmed(without_vetoed(so_far))
+            if not runs:
+                raise
+            raise Interrupted(Report(tuple(runs), portable=tuple(settings))) from None
+        runs += found
+    return Report(tuple(runs), portable=tuple(settings), versions=tuple(version_changes(runs)))
+
+
 def with_hooks_tested(runs: Sequence[Run], options: Options, progress: Progress) -> list[Run]:
     """The runs come from one probe. Each gets a gap if the test fails."""
     measured = next((run for run in runs if run.launches and run.triton), None)
@@ -101,42 +140,3 @@ def _surprises(run: Run, *, compiles: bool) -> Iterator[str]:
         yield "a branch on a kernel's output is not followed"
     if compiles and not any(launch.generated for launch in run.launches) and "torch-compile" not in gaps:
         yield "the kernels of torch.compile are not seen"
-
-
-def measure(
-    tasks: Sequence[Task],
-    options: Options,
-    toolchains: Sequence[Toolchain],
-    progress: Progress,
-    *,
-    portable: bool = True,
-) -> Report:
-    """With `portable`, a program that fails is run again, to confirm one setting for all of its devices."""
-    runs: list[Run] = []
-    settings: list[Portable] = []
-    for toolchain in toolchains:
-        own = options.with_paths(toolchain.paths)
-        runnable = list(tasks) if toolchain.can_execute else [replace(task, host=None) for task in tasks]
-        if runnable != list(tasks):
-            progress.note(
-                f"note: Triton {toolchain.version} is measured but not executed; executing needs 3.0 or later"
-            )
-        found: list[Run] = []
-        try:
-            found = run_tasks(runnable, own, progress)
-            found = with_vetoes_shared(runnable, found, own, progress)
-            found = with_one_answer_for_each_kind(found)
-            found = with_pastes_confirmed(runnable, found, own, progress)
-            found = with_hooks_tested(found, own, progress)
-            for subject in dict.fromkeys(task.subject for task in tasks) if portable else ():
-                its_tasks = [task for task in runnable if task.subject == subject]
-                its_runs = [run for run in found if run.subject == subject]
-                settings += portable_settings(its_tasks, its_runs, own, progress)
-        except KeyboardInterrupt as interrupt:
-            so_far = found or (interrupt.report.runs if isinstance(interrupt, Interrupted) else ())
-            runs += without_unconfirmed(without_vetoed(so_far))
-            if not runs:
-                raise
-            raise Interrupted(Report(tuple(runs), portable=tuple(settings))) from None
-        runs += found
-    return Report(tuple(runs), portable=tuple(settings), versions=tuple(version_changes(runs)))

@@ -40,7 +40,7 @@ _OFFLINE = re.compile(
 _NOT_FOUND = re.compile(r"No matching distribution|No solution found")
 
 
-def stored() -> list[tuple[str, Version, Path]]:
+def _installed() -> list[tuple[str, Version, Path]]:
     found = []
     for folder in _home().glob("*==*"):
         name, _, version = folder.name.partition("==")
@@ -61,10 +61,10 @@ def provide(
         return found
     tools = [provide(tool, progress) for tool in built_with]
     with _exclusive():
-        return _stored(requirement) or install(requirement, progress, tools, environment or {})
+        return _stored(requirement) or _install(requirement, progress, tools, environment or {})
 
 
-def newest_on_index(name: str) -> str | None:
+def _newest_on_index(name: str) -> str | None:
     """Returns None if the index cannot be asked."""
     if importlib.util.find_spec("pip") is None:
         return None
@@ -73,7 +73,7 @@ def newest_on_index(name: str) -> str | None:
     return found[1] if found else None
 
 
-def install(
+def _install(
     requirement: Requirement, progress: Progress, tools: Sequence[Path], environment: Mapping[str, str]
 ) -> Path:
     progress.note(f"downloading {requirement} into {_home()}")
@@ -98,7 +98,7 @@ def _home() -> Path:
 
 def _stored(requirement: Requirement) -> Path | None:
     wanted = canonicalize_name(requirement.name)
-    matching = [folder for name, version, folder in stored() if name == wanted and version in requirement.specifier]
+    matching = [folder for name, version, folder in _installed() if name == wanted and version in requirement.specifier]
     return matching[-1] if matching else None
 
 
@@ -211,7 +211,7 @@ def own_version() -> Version | None:
 
 def _provide(specifier: str | None, progress: Progress) -> Toolchain:
     if specifier is None:
-        newest = newest_on_index("triton")
+        newest = _newest_on_index("triton")
         specifier = newest and f"=={newest}"
     own = own_version()
     if specifier and own and own in SpecifierSet(specifier):
@@ -220,7 +220,7 @@ def _provide(specifier: str | None, progress: Progress) -> Toolchain:
         folder = provide(f"triton{specifier}", progress)
     else:  # a stored Triton may not be the latest, and only installing tells which is
         with _exclusive():
-            folder = install(Requirement("triton"), progress, [], {})
+            folder = _install(Requirement("triton"), progress, [], {})
     return Toolchain(Version(folder.name.partition("==")[2]), (str(folder),))
 
 

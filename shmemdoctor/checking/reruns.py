@@ -8,7 +8,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -18,7 +18,9 @@ from shmemdoctor.analysis.ranking import with_recommendation
 from shmemdoctor.checking.packages import Toolchain
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import run_tasks
+from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
+from shmemdoctor.model.identity import with_repeats
 from shmemdoctor.options import Options
 from shmemdoctor.patching.dispatch import passed_by
 from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
@@ -246,7 +248,8 @@ def _objections(drafts: Sequence[Draft], pairs: Sequence[tuple[Run, Run]]) -> li
 
 
 def _objection(draft: Draft, before: Run, after: Run) -> str:
-    old, new = ([one for one in run.launches if one.kernel == draft.kernel] for run in (before, after))
+    old = [one for one in before.launches if one.kernel == draft.kernel]
+    new = [one for one in after.launches if one.kernel == draft.kernel]
     hopeless = sum(one.verdict != "fits" and not (one.fix and needs_change(one)) for one in old)
     if sum(one.verdict != "fits" for one in new) > hopeless or (old and not new):
         return f"with the edit it was not seen to fit {before.device.name}"
@@ -296,54 +299,53 @@ def _withdrawn_vetoes(run: Run, vetoes: Sequence[Veto]) -> Run:
 
 
 def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
-    def refusal(fix: Fix | None) -> Refusal | None:
-        if fix is None or fix.recipe is None:
-            return None
-        kernel = fix.recipe.kernel, fix.recipe.source
-        own = (veto for veto in vetoes if (veto.kernel, veto.source) == kernel)
-        veto = next((veto for veto in own if veto.knob in fix.changed_from), None)
-        if veto is None:
-            return None
-        return Refusal(fix.setting, fix.changed_from, fix.shared, f"{veto.reason}, at another launch")
-
-    refusals = [refusal(fix) for fix in (launch.closest, launch.smallest, launch.fastest)]
-    if not any(refusals):
+    refusals = {name: _refusal(getattr(launch, name), vetoes) for name in ("closest", "smallest", "fastest")}
+    refused = [one for one in refusals.values() if one]
+    if not refused:
         return launch
-    fastest = None if refusals[2] else launch.fastest
-    kept = [fix for fix in (launch.closest, launch.smallest, fastest) if fix and not refusal(fix)]
-    closest = next(iter(kept), None)
-    if closest is not launch.closest:  # with which the fastest was compared
-        fastest = None
-    rejected = (*launch.rejected, *distinct([one for one in refusals if one]))
-    launch = replace(launch, closest=closest, smallest=closest if refusals[1] else launch.smallest, rejected=rejected)
-    launch = replace(launch, fastest=fastest, shortlist=())
+    kept = [getattr(launch, name) for name, refusal in refusals.items() if not refusal]
+    closest = next(filter(None, kept), None)
+    # The fastest was compared with the closest, and goes with it.
+    fastest = launch.fastest if closest is launch.closest and not refusals["fastest"] else None
+    smallest = closest if refusals["smallest"] else launch.smallest
+    rejected = (*launch.rejected, *distinct(refused))
+    launch = replace(launch, closest=closest, smallest=smallest, fastest=fastest, rejected=rejected, shortlist=())
     return with_recommendation(launch, launch.recommended)
+
+
+def _refusal(fix: Fix | None, vetoes: Sequence[Veto]) -> Refusal | None:
+    if fix and fix.recipe:
+        for veto in vetoes:
+            if (veto.kernel, veto.source) == (fix.recipe.kernel, fix.recipe.source) and veto.knob in fix.changed_from:
+                return Refusal(fix.setting, fix.changed_from, fix.shared, f"{veto.reason}, at another launch")
+    return None
 
 
 def portable_settings(
     tasks: Sequence[Task], runs: Sequence[Run], options: Options, progress: Progress
 ) -> list[Portable]:
     """Finds for each launch of one program a setting that fits all its devices. `runs` are those of `tasks`."""
-    launches = [dict(_by_place(run)) for run in runs]
+    launches = [_by_place(run) for run in runs]
     makers = {place: [i for i, own in enumerate(launches) if place in own] for own in launches for place in own}
-    candidates = {
-        place: _candidates([launches[i][place] for i in indices]) for place, indices in makers.items() if indices[1:]
-    }
-    subject = runs[0].subject, runs[0].triton
-    found = {
-        place: Portable(*subject, *place[:2], None, {}, number=place[2]) for place in candidates if candidates[place]
-    }
+    candidates: dict[_Place, list[Setting]] = {}
+    found: dict[_Place, Portable] = {}
+    for place, indices in makers.items():
+        settings = _candidates([launches[i][place] for i in indices]) if len(indices) > 1 else []
+        if settings:
+            kernel, site, number = place
+            candidates[place] = settings
+            found[place] = Portable(runs[0].subject, runs[0].triton, kernel, site, None, {}, number=number)
     for attempt in range(_PORTABLE_TRIES):
         trials = {
             place: own[attempt] for place, own in candidates.items() if attempt < len(own) and not found[place].setting
         }
         reruns = {
-            index: Rerun(vetoes=vetoes_in(runs), trials=tuple(_trials(own, trials)))
+            index: Rerun(vetoes=vetoes_in(runs), trials=_trials(own, trials))
             for index, own in enumerate(launches)
             if own.keys() & trials.keys()
         }
         answers = run_again("one setting for all devices", tasks, reruns, options, progress)
-        confirmed = {index: dict(_by_place(run)) for index, run in answers.items()}
+        confirmed = {index: _by_place(run) for index, run in answers.items()}
         for place, setting in trials.items():
             tried = {runs[i].device.name: confirmed[i].get(place) for i in makers[place]}
             fixes = {name: launch.closest for name, launch in tried.items() if launch and launch.closest}
@@ -356,19 +358,15 @@ def portable_settings(
     return list(found.values())
 
 
-def _trials(launches: dict[_Place, Launch], settings: dict[_Place, Setting]) -> Iterator[Trial]:
-    seen: Counter[str] = Counter()
-    for place, launch in launches.items():
-        if place in settings:
-            yield Trial(launch.outline, seen[launch.outline], settings[place])
-        seen[launch.outline] += 1
+def _trials(launches: dict[_Place, Launch], settings: dict[_Place, Setting]) -> tuple[Trial, ...]:
+    outlines = {place: launch.identity.outline for place, launch in launches.items()}
+    counted = with_repeats(outlines, outlines.get)
+    return tuple(Trial(outlines[place], ordinal, settings[place]) for place, ordinal in counted if place in settings)
 
 
-def _by_place(run: Run) -> Iterator[tuple[_Place, Launch]]:
-    seen: Counter[tuple[str, str]] = Counter()
-    for launch in (launch for launch in run.launches if not launch.generated):  # their options are per device
-        yield (launch.kernel, launch.site, seen[launch.kernel, launch.site]), launch
-        seen[launch.kernel, launch.site] += 1
+def _by_place(run: Run) -> dict[_Place, Launch]:
+    launches = [launch for launch in run.launches if not abilities_for(launch).edits_are_options]
+    return {(*launch.identity.line, n): launch for launch, n in with_repeats(launches, lambda one: one.identity.line)}
 
 
 def _candidates(launches: Sequence[Launch]) -> list[Setting]:

@@ -1,4 +1,4 @@
-"""Runs tasks in one probe process."""
+"""Runs tasks in one probe: starts it in a scratch folder, follows its events, and ends all that it has started."""
 
 import contextlib
 import math
@@ -24,6 +24,7 @@ from shmemdoctor.sandbox.policy import switches_for
 from shmemdoctor.sandbox.scratch import scratch_folder
 from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.system import debug
+from shmemdoctor.system.journal import lines_after
 from shmemdoctor.system.starting import python_calling
 from shmemdoctor.system.startup.sitecustomize import ROUND, RUN
 
@@ -54,10 +55,9 @@ class Workspace:
 
     def relay_log(self) -> None:
         """Copies the log's new lines to standard error."""
-        with contextlib.suppress(OSError), self._log.open("rb") as file:
-            file.seek(self._relayed)
-            lines, end, _ = file.read().rpartition(b"\n")
-            self._relayed += os.write(2, lines + end)
+        with contextlib.suppress(OSError):
+            if lines := lines_after(self._log, self._relayed):
+                self._relayed += os.write(2, lines)
 
 
 @contextlib.contextmanager
@@ -134,34 +134,32 @@ class _Listener:
             raise UnsupportedSystemError(event.reason)
         if isinstance(event, protocol.Ready):
             self.triton = event.triton
-        else:
-            self.assemblies[index].take(event)
-            if isinstance(event, protocol.Printed) and not (self._has_warned or self._tasks[index].host):
-                self._has_warned = True
-                self._progress.note(_MADE_UP)
-            _tell(self._progress, self._tasks[index], event, self.assemblies[index])
-            if isinstance(event, protocol.Finished) and self.triton:
-                self._progress.measured(self.assemblies[index].run(self.triton, ""))
+            return
+        task, assembly, progress = self._tasks[index], self.assemblies[index], self._progress
+        assembly.take(event)
+        match event:
+            case protocol.Printed(text):
+                if not (self._has_warned or task.host):
+                    self._has_warned = True
+                    progress.note(_MADE_UP)
+                progress.printed(task.name, text)
+            case protocol.Restarted(reason):
+                progress.note(f"note: the program starts again for {task.device.name}: at {assembly.read_at} {reason}")
+            case protocol.ItemEnded():
+                done, total = assembly.suite.progress
+                progress.working(f"{task.device.name}: {done} of {total} tests")
+            case protocol.Found(launch=launch) if task.program.kind != "suite":
+                progress.working(f"{task.device.name}: {launch.kernel}")
+            case protocol.Finished():
+                progress.finished()
+                if self.triton:
+                    progress.measured(assembly.run(self.triton, ""))
 
     def _tell_of_running(self) -> None:
         for task, assembly in zip(self._tasks, self.assemblies, strict=True):
             if assembly.kernels and not assembly.ending and task.program.kind != "suite":
                 self._progress.watching(task.device.name, len(assembly.kernels), time.monotonic() - assembly.last_news)
                 return
-
-
-def _tell(progress: Progress, task: Task, event: object, assembly: Assembly) -> None:
-    if isinstance(event, protocol.Printed):
-        progress.printed(task.name, event.text)
-    elif isinstance(event, protocol.Restarted):
-        progress.note(f"note: the program starts again for {task.device.name}: at {assembly.read_at} {event.reason}")
-    elif isinstance(event, protocol.ItemEnded):
-        done, total = assembly.suite.progress
-        progress.working(f"{task.device.name}: {done} of {total} tests")
-    elif isinstance(event, protocol.Found) and task.program.kind != "suite":
-        progress.working(f"{task.device.name}: {event.launch.kernel}")
-    elif isinstance(event, protocol.Finished):
-        progress.finished()
 
 
 @contextlib.contextmanager

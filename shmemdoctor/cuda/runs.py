@@ -37,11 +37,11 @@ _ERRORS = {
 }
 
 
-class WorkerError(Exception):
+class _WorkerError(Exception):
     """The worker has ended without an answer."""
 
 
-class Asker:
+class _Asker:
     """Puts questions to the workers of one case, and remembers what their sandboxes report."""
 
     def __init__(self, options: Options) -> None:
@@ -56,7 +56,7 @@ class Asker:
                 raise UnsupportedSystemError(unusable.reason)
             answer = Path(space.folder, "answer.json")
             if not answer.exists():
-                raise WorkerError(f"the case died with {last_words[:300]}")
+                raise _WorkerError(f"the case died with {last_words[:300]}")
             return dict(json.loads(answer.read_text()))
 
     def with_findings(self, run: Run) -> Run:
@@ -82,7 +82,7 @@ class Asker:
                 timeout=timeout,
             )
         except subprocess.TimeoutExpired:
-            raise WorkerError(f"the case did not finish in {timeout:g} s") from None
+            raise _WorkerError(f"the case did not finish in {timeout:g} s") from None
         return done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
 
 
@@ -102,7 +102,7 @@ def run_cuda_tasks(tasks: Sequence[Task], options: Options, progress: Progress) 
 
 def _case(tasks: Sequence[Task], options: Options) -> list[Run]:
     nvidia = [task for task in tasks if not task.device.is_amd]
-    asker = Asker(options)
+    asker = _Asker(options)
     runs = {task.device: Run(task.subject, task.device, None, "not_applicable") for task in tasks}
     try:
         answer = asker.ask(tasks[0], {"devices": encode([task.device for task in nvidia])})
@@ -110,13 +110,13 @@ def _case(tasks: Sequence[Task], options: Options) -> list[Run]:
             return []
         for task, (launch, fixed) in zip(nvidia, answer["launches"], strict=True):
             runs[task.device] = _run(task, decode(Launch, launch), fixed, asker)
-    except WorkerError as error:
+    except _WorkerError as error:
         gaps = (Notice("script-died", str(error)),)
         runs.update({task.device: Run(task.subject, task.device, None, "incomplete", gaps=gaps) for task in nvidia})
     return [asker.with_findings(run) if run.verdict != "not_applicable" else run for run in runs.values()]
 
 
-def _run(task: Task, launch: Launch, fixed: Any, asker: Asker) -> Run:
+def _run(task: Task, launch: Launch, fixed: Any, asker: _Asker) -> Run:
     gaps, warnings = [], []
     executes = task.host == task.device and launch.verdict in ("fits", "fails")
     if task.host and task.host != task.device:

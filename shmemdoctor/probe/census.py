@@ -1,7 +1,4 @@
-"""Looks over the processes of a program from outside: which are out of sight, which have died, and which still run.
-
-Leaves a gap where a program's work or its questions about the GPU go to something that is not watched.
-"""
+"""Looks over a program's processes from outside, and leaves a gap for each that has died or works out of sight."""
 
 import contextlib
 import os
@@ -17,7 +14,6 @@ import psutil
 from shmemdoctor.examination.context import Context
 from shmemdoctor.program import gpu_tools
 from shmemdoctor.program.children import report_elsewhere, report_unwatched
-from shmemdoctor.program.gpu_tools import holds_kernels
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import ADVICE, Trace
 from shmemdoctor.sandbox.socket_calls import is_this_machine
@@ -31,6 +27,13 @@ _COMPILERS = re.compile(r"cuobjdump|ptxas|nvdisasm|nvcc|fatbinary|nvlink|cicc")
 _STARTS_MORE = re.compile(r"python.*|(ba|da|z|k)?sh")
 _GOOD_ENDS = (0, 129, 130, 131, 137, 143)  # a handler of a signal to stop exits with 128 and its number
 _IDLE_SECONDS, _IDLE_WORK = 2.0, 0.1
+_OWN_WORKERS = {
+    "Ray": "call ray.init() with no address, so that it starts workers of its own",
+    "Dask": "call Client() with no address, so that it starts workers of its own",
+}
+_LAUNCHES_KERNELS = re.compile(rb"/lib(cuda|amdhip64|triton)\.so")
+# A linker only reads the driver's symbols, and MPI's launchers only map the machine.
+_ASKS_NOTHING = re.compile(r"(.*-)?ld(\..*)?|ldconfig.*|mpirun.*|mpiexec.*|orte.*|prte.*|hydra.*")
 
 
 class Census:
@@ -43,11 +46,12 @@ class Census:
     def living(self) -> list[psutil.Process]:
         """Returns the program's processes, each parent before its children."""
         families = processes.by_child()
-        own, living = self._round.spared() | self._helpers, list[psutil.Process]()
+        own = self._round.spared() | self._helpers
+        living = []
         for pid in (pid for child, family in families.items() if child not in own for pid in family):
             with contextlib.suppress(psutil.Error):
-                living += filter(is_alive, [psutil.Process(pid)])
-        return living
+                living.append(psutil.Process(pid))
+        return list(filter(is_alive, living))
 
     def take(self) -> None:
         self._living, work = self.living(), 0.0
@@ -77,7 +81,7 @@ class Census:
     def busiest_site(self) -> str | None:
         """Returns where the program is. The last process to join is the likeliest to be at work."""
         living = {process.pid for process in self._living}
-        members = [pid for pid, *_ in self._round.journal("members").read() if pid in living]
+        members = [pid for pid in self._round.members() if pid in living]
         return Trace(self._round.folder, self._context.sites, members[-1]).interrupt() if members else None
 
     def _look_at(self, process: psutil.Process) -> None:
@@ -92,7 +96,7 @@ class Census:
         if _TORCH_OR_TRITON.search(mapped):
             advice = "install shmemdoctor for that Python, and let it keep its environment variables"
             report_unwatched(self._context, f"{_name_of(process)} did not load the start-up hook", site, advice)
-        elif not name.startswith("python") and (_GPU_LIBRARY.search(mapped) or holds_kernels(process.exe())):
+        elif not name.startswith("python") and (_GPU_LIBRARY.search(mapped) or gpu_tools.holds_kernels(process.exe())):
             report_unwatched(self._context, f"{name} is a CUDA program", site)
 
 
@@ -110,7 +114,7 @@ def report_children(context: Context, round_: Round) -> None:
         if is_new("unanswered", number):
             context.unanswered(tool, site or "")
     members = [one for one in round_.journal("members").read() if not is_alive(one[0]) and is_new(one[0])]
-    on_purpose = {pid for (pid,) in round_.journal("ended-on-purpose").read()}
+    on_purpose = round_.ended_on_purpose()
     for pid, group, site, test in members:
         trace = Trace(round_.folder, context.sites, pid)
         end = _bad_end(trace, is_intended=bool({pid, group} & on_purpose))
@@ -148,15 +152,6 @@ def _is_tracker(process: psutil.Process) -> bool:
 def _name_of(process: psutil.Process) -> str:
     first, *rest = process.cmdline() or [process.name()]
     return f"`{' '.join(' '.join([os.path.basename(first), *hidden(rest)]).split())[:80]}`"
-
-
-_OWN_WORKERS = {
-    "Ray": "call ray.init() with no address, so that it starts workers of its own",
-    "Dask": "call Client() with no address, so that it starts workers of its own",
-}
-_LAUNCHES_KERNELS = re.compile(rb"/lib(cuda|amdhip64|triton)\.so")
-# A linker only reads the driver's symbols, and MPI's launchers only map the machine.
-_ASKS_NOTHING = re.compile(r"(.*-)?ld(\..*)?|ldconfig.*|mpirun.*|mpiexec.*|orte.*|prte.*|hydra.*")
 
 
 def hidden_clusters() -> dict[str, None]:
@@ -216,7 +211,7 @@ def note_question(context: Context, round_: Round, pid: int, path: str) -> None:
 
 
 def report_questions(context: Context, round_: Round) -> None:
-    members = {pid for pid, *_ in round_.journal("members").read()}
+    members = round_.members()
     for pid, name, asked in round_.journal("questions").read():
         if pid not in members:
             context.unanswered(f"{name}, which looks for {asked},", "")

@@ -1,10 +1,4 @@
-"""Starts one round of a program in its sandbox, and tells the runner what the sandbox has seen.
-
-Holds back a program's signal to a worker that is still at work, which it may be only since the check is slow.
-
-A worker that waits for more work is stopped at once. A busy one first gets time to come to rest, so that what it was
-about to launch is seen.
-"""
+"""Starts one round of a program in its sandbox, and answers and reports for that sandbox."""
 
 import ast
 import contextlib
@@ -41,6 +35,55 @@ _AT_WORK = re.compile(rb"\) [RDt] [^)]*$")  # running, reading the disk, or stop
 _ADVICE = "a check is slower than a GPU, so make the program wait longer for it"
 
 
+def start_contained(context: Context, round_: Round, program: Callable[[], None]) -> tuple[int, set[int]]:
+    """Returns the program's process, and those of the sandbox."""
+    plan, words = context.plan, context.task.program.arguments
+    gpu_files = {} if context.task.host else gpu_tools.substitutes(round_.folder, context.device, context.gpus)
+    caches = (footprints_in(plan.cache),)
+    substitutes = {**gpu_files, **census.hidden_clusters()}
+    policy = Policy(plan.folder, Allowances.of(context.options), caches, _libraries(plan.cache), words, substitutes)
+    return start(program, policy, round_.folder, _Reporter(context, round_))
+
+
+def _libraries(cache: str) -> tuple[str, ...]:
+    """Returns the folders of what is installed, also under their real paths."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), package]
+    folders += [os.path.join(cache, "packages"), os.path.join(sys.base_prefix, "lib"), "/lib", "/usr/lib"]
+    return tuple(dict.fromkeys([*folders, *map(os.path.realpath, folders)]))
+
+
+class _Reporter(Witness):
+    def __init__(self, context: Context, round_: Round) -> None:
+        super().__init__(context.channel)
+        self._context, self._round = context, round_
+        self._stops = _Stops(context, round_)
+        self._services: set[int] = set()
+
+    def gap(self, code: str, message: str, advice: str) -> None:
+        self._context.scope.test = self._round.running
+        self._context.gap(code, message, advice=advice)
+
+    def has_made_up_values(self) -> bool:
+        return self._round.has_launched
+
+    def note_change(self) -> None:
+        self._round.note_change()
+
+    def note_use(self, pid: int, path: str) -> None:
+        census.note_question(self._context, self._round, pid, path)
+
+    def note_service(self, port: int) -> None:
+        if port not in self._services:
+            self._services.add(port)
+            self._context.scope.test = self._round.running
+            census.report_service(self._context, port)
+
+    def holds_back(self, pids: list[int]) -> bool:
+        self._context.scope.test = self._round.running
+        return self._stops.holds_back(pids)
+
+
 @dataclass
 class _Hold:
     news: int
@@ -53,7 +96,13 @@ class _Hold:
     is_judged: bool = False
 
 
-class Stops:
+class _Stops:
+    """Holds back a program's signal to a worker that is still at work, which it may be only since the check is slow.
+
+    A worker that waits for more work is stopped at once. A busy one first gets time to come to rest, so that what it
+    was about to launch is seen.
+    """
+
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self._holds: dict[int, _Hold] = {}
@@ -85,7 +134,7 @@ class Stops:
         return [one for one in family if one.pid not in self._given_up and self._stage_of(one) not in ("tool", "other")]
 
     def _stage_of(self, process: psutil.Process) -> str:
-        if any(pid == process.pid for pid, *_ in self._round.journal("members").read()):
+        if process.pid in self._round.members():
             return "joined"
         with contextlib.suppress(psutil.Error):
             if not os.path.basename(process.exe()).startswith("python"):
@@ -163,51 +212,3 @@ def _is_awaited(frames: list[tuple[str, int]]) -> bool:
 def _is_endless(statement: ast.stmt) -> bool:
     is_always = isinstance(statement, ast.While) and isinstance(statement.test, ast.Constant)
     return is_always and not any(isinstance(node, (ast.Break, ast.Return, ast.Yield)) for node in ast.walk(statement))
-
-
-def start_contained(context: Context, round_: Round, program: Callable[[], None]) -> tuple[int, set[int]]:
-    """Returns the program's process, and those of the sandbox."""
-    plan, words = context.plan, context.task.program.arguments
-    gpu_files = {} if context.task.host else gpu_tools.substitutes(round_.folder, context.device, context.gpus)
-    caches, substitutes = (footprints_in(plan.cache),), {**gpu_files, **census.hidden_clusters()}
-    policy = Policy(plan.folder, Allowances.of(context.options), caches, _libraries(plan.cache), words, substitutes)
-    return start(program, policy, round_.folder, _Reporter(context, round_))
-
-
-def _libraries(cache: str) -> tuple[str, ...]:
-    """Returns the folders of what is installed, also under their real paths."""
-    package = os.path.dirname(os.path.dirname(__file__))
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), package]
-    folders += [os.path.join(cache, "packages"), os.path.join(sys.base_prefix, "lib"), "/lib", "/usr/lib"]
-    return tuple(dict.fromkeys([*folders, *map(os.path.realpath, folders)]))
-
-
-class _Reporter(Witness):
-    def __init__(self, context: Context, round_: Round) -> None:
-        super().__init__(context.channel)
-        self._context, self._round = context, round_
-        self._stops = Stops(context, round_)
-        self._services: set[int] = set()
-
-    def gap(self, code: str, message: str, advice: str) -> None:
-        self._context.scope.test = self._round.running
-        self._context.gap(code, message, advice=advice)
-
-    def has_made_up_values(self) -> bool:
-        return self._round.has_launched
-
-    def note_change(self) -> None:
-        self._round.note_change()
-
-    def note_use(self, pid: int, path: str) -> None:
-        census.note_question(self._context, self._round, pid, path)
-
-    def note_service(self, port: int) -> None:
-        if port not in self._services:
-            self._services.add(port)
-            self._context.scope.test = self._round.running
-            census.report_service(self._context, port)
-
-    def holds_back(self, pids: list[int]) -> bool:
-        self._context.scope.test = self._round.running
-        return self._stops.holds_back(pids)

@@ -11,7 +11,6 @@ from shmemdoctor.languages import load_all
 from shmemdoctor.protocol import Channel, Plan, Ready, Unusable
 from shmemdoctor.sandbox.scratch import remove_scratch
 from shmemdoctor.system import processes
-from shmemdoctor.system.processes import collect_rarely
 
 _NO_TRITON = "Triton is not installed, since this build of torch brings none: run `pip install triton`"
 
@@ -48,7 +47,6 @@ def _serve(plan: Plan, lifeline: int) -> None:
     preload(plan, languages)
     gc.freeze()  # the collector would otherwise copy every page in every fork
     gc.enable()
-    collect_rarely()  # until a program launches a kernel
     Channel(plan.folder).send(Ready(languages["triton"].version))
     # Until here there were no children, and the signal could simply end the process.
     stopping: list[int] = []

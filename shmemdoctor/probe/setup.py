@@ -1,6 +1,7 @@
-"""Sets up the virtual GPU or a real one in a process of the program, and starts the program itself.
+"""Sets up the virtual GPU or a real one in a process of the program, and starts the program there.
 
-The start-up hook calls this, in a new Python process below a checked program that has just imported torch.
+The supervisor calls a `run_` function in a round's first process. The start-up hook calls `attach` in each new Python
+below that, once it has imported torch.
 """
 
 import functools
@@ -13,11 +14,10 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.languages import load_all
 from shmemdoctor.model.codec import decode
 from shmemdoctor.probe.real_gpu import Card, Executor, select_card, verify_case
-from shmemdoctor.probe.suite import SuiteReads
-from shmemdoctor.probe.suite_rounds import Attempts, Repeat, Share
+from shmemdoctor.probe.suite_reads import SuiteReads
 from shmemdoctor.program import children
 from shmemdoctor.program.recorder import Recorder
-from shmemdoctor.program.rounds import Firsts, Round
+from shmemdoctor.program.rounds import Firsts, Repeat, Round, SuiteRound
 from shmemdoctor.program.script import Deaths, Trace, run_program
 from shmemdoctor.protocol import Allowances, Channel, Plan
 from shmemdoctor.running.edits import apply_edits
@@ -62,24 +62,14 @@ def run_script(context: Context, round_: Round) -> None:
         os._exit(0)  # a fork that has run to the end of the script
 
 
-def run_suite(context: Context, attempts: Attempts, share: Share, worker: int, repeat: Repeat | None) -> None:
-    # pytest is there only where a suite is.
-    from shmemdoctor.probe.suite import Observer, Session
+def run_suite(context: Context, round_: SuiteRound, worker: int, repeat: Repeat | None) -> None:
+    from shmemdoctor.probe.suite import Observer, Session  # pytest is there only where a suite is
 
-    pid, reads = _prepare(context, attempts), SuiteReads(context, attempts)
-    gpu, recorder = _on_virtual_gpu(context, attempts, Deaths(context, attempts), reads)
-    Session(context, attempts, share, worker, repeat).run(Observer(context, attempts, reads, gpu, recorder))
+    pid, reads = _prepare(context, round_), SuiteReads(context, round_)
+    gpu, recorder = _on_virtual_gpu(context, round_, Deaths(context, round_), reads)
+    Session(context, round_, worker, repeat).run(Observer(context, round_, reads, gpu, recorder))
     if os.getpid() == pid:
-        attempts.mark_ended()
-
-
-def install_in_child(context: Context, round_: Round, deaths: Deaths) -> None:
-    if context.task.host is None:
-        _on_virtual_gpu(
-            context, round_, deaths, (SuiteReads if isinstance(round_, Attempts) else Reads)(context, round_)
-        )
-    else:
-        _on_real_gpu(context, round_)
+        round_.mark_ended()
 
 
 def _prepare(context: Context, round_: Round) -> int:
@@ -140,11 +130,15 @@ def attach(folder: str) -> None:
         language.prepare(plan.folder)
     context = Context(plan, task, Channel(plan.folder, ticket.task), Sites(ticket.root), languages)
     if task.program.kind == "suite":
-        round_: Round = Attempts(plan.folder, firsts, folder)
+        round_: Round = SuiteRound(plan.folder, firsts, folder)
     else:
         round_ = Round(plan.folder, ticket.wanted, is_last=ticket.is_last, firsts=firsts, folder=folder)
     context.scope.test, context.scope.is_muted = round_.running, round_.is_stopping
     children.join(context, round_).record_status_at_exit()
     deaths = Deaths(context, round_)
-    install_in_child(context, round_, deaths)
+    if task.host is None:
+        reads = SuiteReads if task.program.kind == "suite" else Reads
+        _on_virtual_gpu(context, round_, deaths, reads(context, round_))
+    else:
+        _on_real_gpu(context, round_)
     deaths.watch_child()

@@ -1,64 +1,56 @@
-"""Runs one worker's pytest inside the probe, and decides which tests it runs in which process.
+"""Runs one worker's pytest inside the probe: which tests it runs in which process, and how each of them ends.
 
-Runs each test, and says how it ended. It logs no reports: what it finds travels to the user's pytest as events.
-
-Lets a test's checks pass on values that were never computed, so that it goes on to its other launches.
+It logs no reports: what it finds travels to the user's pytest as events.
 """
 
 import contextlib
 import functools
-import math
 import os
 import sys
 import unittest
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from types import FrameType
+from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
 import pytest
-import torch
 from _pytest.runner import runtestprotocol
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.made_up.checks import Check, check_here
-from shmemdoctor.made_up.flow import Reading, Use
 from shmemdoctor.model import SuiteItem
 from shmemdoctor.probe.census import report_children
-from shmemdoctor.probe.suite_rounds import AttemptAbandoned, Attempts, Repeat, Share
+from shmemdoctor.probe.suite_reads import SuiteReads
 from shmemdoctor.program.recorder import Recorder
-from shmemdoctor.program.rounds import Round
+from shmemdoctor.program.rounds import GraceEnded, Repeat, SuiteRound
 from shmemdoctor.program.script import ADVICE, summary_of
 from shmemdoctor.protocol import Collected, ItemEnded
-from shmemdoctor.source.catching import is_caught
 from shmemdoctor.system import processes
-from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.starting import WORKER, run_in_one_process
-from shmemdoctor.tensors.marks import EXACT, Origins
+from shmemdoctor.tensors.marks import EXACT
 from shmemdoctor.virtual_gpu import VirtualGpu
-from shmemdoctor.virtual_gpu.reads import Reads
 
 _ENDED_WELL = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_LONGEST_DETAIL = 4000
 
 
 class Session:
     """This pytest plugin sets the worker's options and takes over its loop."""
 
-    def __init__(self, context: Context, attempts: Attempts, share: Share, worker: int, repeat: Repeat | None) -> None:
+    def __init__(self, context: Context, round_: SuiteRound, worker: int, repeat: Repeat | None) -> None:
         self.__name__ = WORKER  # under which pytest registers it
-        self._context, self._attempts, self._share, self._worker = context, attempts, share, worker
+        self._context, self._round, self._worker = context, round_, worker
+        self._firsts = round_.firsts  # all the workers of the suite have the same
         self._first_repeat = repeat
 
-    def run(self, observer: object) -> None:
+    def run(self, observer: "Observer") -> None:
         task = self._context.task
         sys.argv = ["pytest", *task.program.arguments]
         sys.path[:0] = [entry for entry in task.spread.path if entry not in sys.path]
         if task.spread.workers > 1:
             os.environ["PYTEST_XDIST_WORKER"] = f"gw{self._worker}"
             os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(task.spread.workers)
-            os.environ["PYTEST_XDIST_TESTRUNUID"] = self._share.folder.name
-        if (code := pytest.main(list(task.program.arguments), plugins=[self, observer])) not in _ENDED_WELL:
+            os.environ["PYTEST_XDIST_TESTRUNUID"] = self._firsts.folder.name
+        code = pytest.main(list(task.program.arguments), plugins=[self, observer])
+        if code not in _ENDED_WELL:
             reason = getattr(code, "name", f"status {code}").lower().replace("_", " ")
             self._context.gap("pytest-ended", f"pytest ended early ({reason})", advice="its output says why")
 
@@ -72,13 +64,13 @@ class Session:
             no_summary=True,
             verbose=-2,
             log_cli_level=None,
-            basetemp=str(self._share.folder / f"gw{self._worker}"),
+            basetemp=str(self._firsts.folder / f"gw{self._worker}"),
         )
         yield
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         if self._context.task.spread.workers > 1:
-            session.config.pluginmanager.register(_XdistFixtures(f"gw{self._worker}", self._share.folder.name))
+            session.config.pluginmanager.register(_XdistFixtures(f"gw{self._worker}", self._firsts.folder.name))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
@@ -91,9 +83,9 @@ class Session:
         context, repeat = self._context, self._first_repeat
         context.channel.send(Collected(tuple(item.nodeid for item in session.items)))
         while True:
-            self._attempts.begin(None)
+            self._round.begin(None)
             status = os.waitpid(processes.fork(functools.partial(self._run_tests, session, repeat)), 0)[1]
-            repeat, context.scope.test = self._attempts.take_repeat(), self._attempts.running
+            repeat, context.scope.test = self._round.take_repeat(), self._round.running
             if not repeat and (status or context.scope.test):
                 who = "the test" if context.scope.test else "pytest"
                 context.gap("script-died", f"{who} {processes.describe_end(status)} before its end", advice=ADVICE)
@@ -104,33 +96,38 @@ class Session:
         self._context.scope.pid = os.getpid()
         mine = self._claimed(session.items)
         following = next(mine, None)
-        while current := following:
+        while following:
+            key, item = following
             # pytest must know the next test, to tear down only what that does not share.
-            following, (key, item) = next(mine, None), current
+            following = next(mine, None)
             is_repeated = repeat is not None and repeat.key == key
-            if not (is_repeated or self._share.start(key)):
+            _, is_new = self._firsts.offer("started", key, "yes")
+            if not (is_new or is_repeated):  # a process that has since died has started it
                 continue
             self._context.scope.test = item.nodeid
             self._context.scope.said.clear()
-            self._attempts.begin(item.nodeid, repeat if is_repeated else None)
+            self._round.begin(item.nodeid, repeat if is_repeated else None)
             try:
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following and following[1])
             except KeyboardInterrupt:
-                if not self._attempts.is_stopping():
+                if not self._round.is_stopping():
                     raise
-            if self._attempts.is_abandoned and not self._attempts.is_stopping():
-                self._attempts.ask_for_repeat(key)
-            if self._attempts.is_abandoned or self._attempts.is_stopping():
+            if self._round.is_abandoned and not self._round.is_stopping():
+                self._round.ask_for_repeat(key)
+            if self._round.is_abandoned or self._round.is_stopping():
                 session._setupstate.teardown_exact(None)
                 return
-        self._attempts.begin(None)
+        self._round.begin(None)
 
     def _claimed(self, items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
+        """Yields this worker's tests, each with a key. The first worker to ask for a group gets it, for good."""
         seen: Counter[str] = Counter()
         for item in items:
             seen[item.nodeid] += 1
             key = f"{item.nodeid} {seen[item.nodeid]}"
-            if self._share.claim(_group_of(item, self._context.task.spread.dist) or key, self._worker):
+            group = _group_of(item, self._context.task.spread.dist) or key
+            owner, _ = self._firsts.offer("group", group, str(self._worker))
+            if owner == str(self._worker):
                 yield key, item
 
 
@@ -157,106 +154,19 @@ def _group_of(item: pytest.Item, dist: str) -> str | None:
     return " ".join(sorted(str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks))
 
 
-_NUMPY_ASSERTS = ("allclose", "array_equal", "almost_equal", "array_almost_equal", "array_less")
-
-
-class SuiteReads(Reads):
-    def __init__(self, context: Context, round_: Round) -> None:
-        super().__init__(context, round_)
-        self.made_up = EXACT
-        """These origins lie behind the last answer that was given to a check."""
-
-    def install(self, patches: Monkeypatches) -> None:
-        super().install(patches)
-        asserts = [(torch.testing, "assert_close"), (torch.testing, "assert_allclose")]
-        asserts += [one for language in self._context.languages.values() for one in language.asserts]
-        for home, name in (*asserts, *((np.testing, f"assert_{kind}") for kind in _NUMPY_ASSERTS)):
-            if hasattr(home, name):
-                self._wrap(patches, home, name, self._assert)
-        for home, name in ((np, "allclose"), (np, "array_equal"), (math, "isclose")):
-            self._wrap(patches, home, name, self._compare)
-
-    def _wrap(self, patches: Monkeypatches, home: Any, name: str, instead: Callable[..., Any]) -> None:
-        original = getattr(home, name)
-        patches.wrap(home, name, instead)
-        getattr(home, name).__module__ = original.__module__
-
-    @property
-    def _is_the_test(self) -> bool:
-        """An examiner is a fork of the test, and its comparisons must be real."""
-        return self._context.in_script
-
-    def _check(self, *, sizing: bool = False) -> Check | None:
-        return self.analysed(lambda: check_here(sizing=sizing), None)
-
-    def _is_caught(self) -> bool:
-        return self.analysed(is_caught, True)
-
-    def _assert(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._is_the_test or self._is_caught():
-            original(*args, **kwargs)
-
-    def _compare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        check = self._check() if self.made_up and self._is_the_test else None
-        return check.passes_with if check and check.passes_with is not None else original(*args, **kwargs)
-
-    def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
-        if not self._is_the_test:
-            return super()._follow(frame, value, origins, how)
-        check = self._check(sizing=how == "__index__")
-        is_traceable = self._traced(value, origins, how) is not None
-        use = (
-            "shown"
-            if check
-            else self._use(
-                frame, Reading(how, value, not self._is_caught() and how != "__bool__"), origins, is_traced=is_traceable
-            )
-        )
-        self._settle(use, origins)
-        if use == "decides" or (not check and how == "__bool__"):
-            return value
-        self.made_up = origins
-        if isinstance(value, bool):
-            known = check.passes_with if check else None
-            return known if known is not None else value or how in ("allclose", "equal")
-        if how == "item" or how in ("__int__", "__float__"):
-            value = type(value)(0)  # what is read for a check is mostly an error, or a count of errors
-        return self._traced(value, origins, how) if is_traceable else value
-
-    def compared(self, result: Any, origins: Origins, how: str) -> Any:
-        if not (self._is_the_test and (check := self._check(sizing=not isinstance(result, bool)))):
-            return super().compared(result, origins, how)
-        self.made_up = origins
-        return check.passes_with if isinstance(result, bool) and check.passes_with is not None else result
-
-    def _use(self, frame: FrameType, reading: Reading, origins: Origins, *, is_traced: bool = False) -> Use:
-        if reading.how in ("__repr__", "__str__", "__format__") and self._check():
-            return "shown"
-        return super()._use(frame, reading, origins, is_traced=is_traced)
-
-    def size_by(self, origins: Origins) -> None:
-        if self._is_the_test and self._check(sizing=True):
-            self.made_up = origins
-        else:
-            self.decide(origins)
-
-
-_LONGEST_DETAIL = 4000
-
-
 class Observer:
     """This pytest plugin runs each test in place of pytest's own protocol."""
 
     def __init__(
-        self, context: Context, attempts: Attempts, reads: SuiteReads, gpu: VirtualGpu, recorder: Recorder
+        self, context: Context, round_: SuiteRound, reads: SuiteReads, gpu: VirtualGpu, recorder: Recorder
     ) -> None:
-        self._context, self._attempts = context, attempts
+        self._context, self._round = context, round_
         self._reads, self._gpu, self._recorder = reads, gpu, recorder
         self._errors: list[BaseException] = []
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
-        self._attempts.start_clock()
+        self._round.start_clock()
         report = (yield).get_result()
         if report.failed:
             lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
@@ -274,11 +184,11 @@ class Observer:
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
         errors, self._errors = self._errors, []
         if self._reads.made_up and any(isinstance(error, (AssertionError, pytest.fail.Exception)) for error in errors):
-            with contextlib.suppress(AttemptAbandoned):
+            with contextlib.suppress(GraceEnded):
                 self._reads.compute_next_round(self._reads.made_up)  # the answer was not the one that it wanted
-        if self._attempts.is_abandoned:
+        if self._round.is_abandoned:
             return True
-        report_children(context, self._attempts)
+        report_children(context, self._round)
         # What could not be run here, such as a child process, is mostly also why the test stopped.
         if errors and not any(said.kind == "gap" for said in context.scope.said):
             message = f"the test stopped early with {summary_of(errors[0])}"

@@ -1,9 +1,4 @@
-"""Sees one program through on one device: its time limit, its output, its rounds, and what it leaves behind.
-
-Carries what a program prints to the runner, up to a limit.
-
-Checks that each compiler supports the device at all. An early stop gives numbers even where it does not.
-"""
+"""Sees one program through on one device: its rounds, its time limit, its output, and what it leaves behind."""
 
 import codecs
 import contextlib
@@ -21,11 +16,9 @@ from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.languages.interface import Language
 from shmemdoctor.model import Notice
 from shmemdoctor.probe import census
-from shmemdoctor.probe.census import Census, report_children
 from shmemdoctor.probe.containment import start_contained
 from shmemdoctor.probe.setup import run_command, run_script, run_suite
-from shmemdoctor.probe.suite_rounds import Attempts, Share
-from shmemdoctor.program.rounds import MAX_ROUNDS, Round
+from shmemdoctor.program.rounds import MAX_ROUNDS, Firsts, Round, SuiteRound
 from shmemdoctor.program.script import Trace
 from shmemdoctor.protocol import Channel, Ending, Finished, Noticed, Plan, Printed, Restarted, Stopped
 from shmemdoctor.sandbox.process_calls import ask_to_stop
@@ -37,71 +30,7 @@ from shmemdoctor.system.processes import pause_after
 from shmemdoctor.virtual_gpu import answer_for_device
 
 _MAX_OUTPUT = 1 << 20
-
-
-class Output:
-    def __init__(self, context: Context, round_: Round) -> None:
-        self._context, self._round = context, round_
-        self._reader, self._writer = os.pipe()
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._size = 0
-
-    def become_writer(self) -> None:
-        for descriptor in (1, 2):
-            os.dup2(self._writer, descriptor)
-        os.close(self._reader)
-        os.close(self._writer)
-
-    def forward(self, patience: float) -> bool:
-        if not select.select([self._reader], [], [], patience)[0]:
-            return False
-        data = os.read(self._reader, 1 << 16)
-        if self._size <= _MAX_OUTPUT and not self._round.is_abandoned:
-            self._size += len(data)
-            cut = "\n[the rest of the script's output is left out]\n" if self._size > _MAX_OUTPUT else ""
-            self._context.channel.send(Printed(self._decoder.decode(data) + cut))
-        return True
-
-    def close(self) -> None:
-        while self.forward(0):
-            pass
-        os.close(self._reader)
-        os.close(self._writer)
-
-
-def start_target_check(context: Context) -> set[int]:
-    """Returns the process that checks, unless another run of this probe has found its device to be supported."""
-    name = digest(repr((context.device, context.task.host)))
-    passed = Path(context.plan.folder, f"target-{name}")
-    return set() if passed.exists() else {processes.fork(functools.partial(_check, context, passed))}
-
-
-def _check(context: Context, passed: Path) -> None:
-    """This runs in a fork of its own, so its patches are never undone."""
-    processes.end_with_parent()
-    answer_for_device(Monkeypatches(), context)
-    is_supported = True
-    for language in context.languages.values():
-        if reason := " ".join(_obstacle(language, context).split())[:300]:
-            message = f"{language.name} {language.version} cannot compile for {context.device.arch} ({reason})"
-            notice = Notice("no-target", message, advice=f"try another {language.name} version")
-            context.channel.send(Noticed(notice, "no_target"))
-            is_supported = False
-    if is_supported:
-        passed.touch()
-
-
-def _obstacle(language: Language, context: Context) -> str:
-    try:
-        kernel = language.trivial_kernel(context.capture_options(context.plan.folder))
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    with contextlib.closing((measurer := Measurer(context.plan, context.channel)).pool):
-        problem = measurer.measure_one(kernel, "binary").problem if kernel else None
-    return problem.message if problem and problem.is_final else ""
-
-
-_LEAST_GRACE, _CENSUS_SECONDS = 3.0, 0.25
+_CENSUS_SECONDS = 0.25
 _SECONDS_TO_CLEAN_UP = 3.0
 _MOST_NAMES = 3
 
@@ -115,9 +44,46 @@ def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None
     root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
     context = Context(plan, task, Channel(plan.folder, index), Sites(root), languages)
     processes.adopt_orphans()
-    helpers = set() if context.options.only_captures else start_target_check(context)
-    (_supervise_suite if context.task.program.kind == "suite" else _supervise_script)(context, helpers)
+    helpers = _start_target_check(context)
+    if task.program.kind == "suite":
+        _supervise_suite(context, helpers)
+    else:
+        _supervise_script(context, helpers)
     context.channel.send(Finished())
+
+
+def _start_target_check(context: Context) -> set[int]:
+    """Checks in a fork that each compiler supports the device, since an early stop gives numbers even if it does not.
+
+    Returns that fork, unless another run of this probe has passed the check.
+    """
+    passed = Path(context.plan.folder, f"target-{digest(repr((context.device, context.task.host)))}")
+
+    def check() -> None:
+        processes.end_with_parent()
+        answer_for_device(Monkeypatches(), context)
+        is_supported = True
+        for language in context.languages.values():
+            if reason := " ".join(_obstacle(language, context).split())[:300]:
+                message = f"{language.name} {language.version} cannot compile for {context.device.arch} ({reason})"
+                notice = Notice("no-target", message, advice=f"try another {language.name} version")
+                context.channel.send(Noticed(notice, "no_target"))
+                is_supported = False
+        if is_supported:
+            passed.touch()
+
+    return set() if context.options.only_captures or passed.exists() else {processes.fork(check)}
+
+
+def _obstacle(language: Language, context: Context) -> str:
+    try:
+        kernel = language.trivial_kernel(context.capture_options(context.plan.folder))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    measurer = Measurer(context.plan, context.channel)
+    with contextlib.closing(measurer.pool):
+        problem = measurer.measure_one(kernel, "binary").problem if kernel else None
+    return problem.message if problem and problem.is_final else ""
 
 
 def _supervise_script(context: Context, helpers: set[int]) -> None:
@@ -133,9 +99,9 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
             break
         wanted, owed = round_.wanted_next(), owed | round_.owed()
         names = list(dict.fromkeys(name for origin, name in wanted.items() if origin not in round_.wanted))
-        shown = ", ".join(names[:_MOST_NAMES]) + (
-            f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-        )
+        shown = ", ".join(names[:_MOST_NAMES])
+        if len(names) > _MOST_NAMES:
+            shown += f" and {len(names) - _MOST_NAMES} more"
         reason = f"it reads what {shown} would compute, so that now runs on the CPU"
         context.channel.send(Restarted(reason))
         why = f", since {reason}"
@@ -146,9 +112,9 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
 
 
 def _supervise_suite(context: Context, helpers: set[int]) -> None:
-    share = Share(Path(tempfile.mkdtemp(dir=context.plan.folder)))
+    firsts = Firsts(Path(tempfile.mkdtemp(dir=context.plan.folder)))
     workers = [
-        processes.fork(functools.partial(_supervise_worker, context, share, number))
+        processes.fork(functools.partial(_supervise_worker, context, firsts, number))
         for number in range(context.task.spread.workers)
     ]
     for pid in (*workers, *helpers):
@@ -156,7 +122,7 @@ def _supervise_suite(context: Context, helpers: set[int]) -> None:
             context.gap("tool-fault", "a process that runs the tests ended early")
 
 
-def _supervise_worker(context: Context, share: Share, number: int) -> None:
+def _supervise_worker(context: Context, firsts: Firsts, number: int) -> None:
     """After a test that crashes or hangs, a new process goes on with the rest.
 
     A new one also repeats a test that has changed files while it went on wrong values, since it has a fresh layer.
@@ -166,11 +132,11 @@ def _supervise_worker(context: Context, share: Share, number: int) -> None:
     repeat, why = None, ""
     while True:
         debug.log("start", f"worker {number} of {context.task.name}{why}")
-        attempts = Attempts(context.plan.folder, share)
-        run = functools.partial(run_suite, context, attempts, share, number, repeat)
-        ending = _Watch(context, attempts, set()).see_through(run)
-        repeat = attempts.take_repeat()
-        if ending == "interrupted" or not (repeat or (attempts.running and not attempts.has_ended)):
+        round_ = SuiteRound(context.plan.folder, firsts)
+        run = functools.partial(run_suite, context, round_, number, repeat)
+        ending = _Watch(context, round_, set()).see_through(run)
+        repeat = round_.take_repeat()
+        if ending == "interrupted" or not (repeat or (round_.running and not round_.has_ended)):
             return
         why = ", again, to repeat a test" if repeat else ", again, after a test that crashed or hung"
 
@@ -180,7 +146,7 @@ class _Watch:
 
     def __init__(self, context: Context, round_: Round, helpers: set[int]) -> None:
         self._context, self._round, self._helpers = context, round_, helpers
-        self._output = Output(context, round_)
+        self._output = _Output(context, round_)
         self._status: int | None = None
         self._started = time.monotonic()
 
@@ -194,10 +160,13 @@ class _Watch:
                     raise
 
         self._pid, sandbox = start_contained(self._context, self._round, start)
-        self._census = Census(self._context, self._round, self._helpers | sandbox)
+        self._census = census.Census(self._context, self._round, self._helpers | sandbox)
         self._clusters = census.Clusters(self._context, self._round, self._census.living)
-        self._report(ending := self._wait())
-        ending = "abandoned" if self._round.is_abandoned and ending != "interrupted" else ending
+        ending = self._wait()
+        if ending not in ("abandoned", "interrupted"):
+            self._report(ending)
+        if self._round.is_abandoned and ending != "interrupted":
+            ending = "abandoned"
         self._let_clean_up()
         # An abandoned round's examiners finish too, since the next round may not make the same launches.
         processes.kill_descendants(sparing=lambda: self._round.spared() | self._helpers | sandbox)
@@ -228,13 +197,13 @@ class _Watch:
             self._output.forward(pause_after(self._started))
             round_.tick()
             if self._reap() or time.monotonic() > census_due:
-                self._context.scope.test, census_due = round_.running, time.monotonic() + _CENSUS_SECONDS
+                self._context.scope.test = round_.running
+                census_due = time.monotonic() + _CENSUS_SECONDS
                 self._census.take()
                 if self._clusters.report_new() and options.sandbox and not options.allow_network:
                     return "ended"  # the sandbox refuses the connection, and Ray would try again for minutes
             if round_.is_abandoned:
-                # It may go on for a while on wrong values, to show what else it reads.
-                grace = grace or min(options.timeout, round_.seconds + max(_LEAST_GRACE, round_.seconds))
+                grace = grace or min(options.timeout, round_.end_of_grace())
                 if self._status is not None or round_.seconds > grace:
                     return "abandoned"
             elif self._status is not None and (self._status or round_.has_death or self._census.is_idle):
@@ -248,28 +217,28 @@ class _Watch:
     def _reap(self) -> bool:
         """Returns whether the program's first process has just ended. Its orphans end here too."""
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if found[0] == self._pid:
-                    self._status = found[1]
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == self._pid:
+                    self._status = status
                     self._census.note_activity()
                     return True
         return False
 
     def _report(self, ending: Ending) -> None:
         context, round_, kind = self._context, self._round, self._context.task.program.kind
-        context.scope.test, trace = round_.running, Trace(round_.folder, context.sites, self._pid)
+        context.scope.test = round_.running
+        trace = Trace(round_.folder, context.sites, self._pid)
         who = "the test" if round_.running else {"suite": "pytest", "command": "the command"}.get(kind, "the script")
-        was_replaced = [self._pid] in round_.journal("ended-on-purpose").read()
-        if ending in ("abandoned", "interrupted"):
-            return
-        report_children(context, round_)
+        was_replaced = self._pid in round_.ended_on_purpose()
+        census.report_children(context, round_)
         self._clusters.report_new()
         census.report_questions(context, round_)
         if ending == "timeout":
             site = self._census.busiest_site() if was_replaced or self._status is not None else trace.interrupt()
-            advice = (
-                "raise --timeout, or make it do less" if kind == "suite" else "raise --timeout, or use --until-quiet"
-            )
+            advice = "raise --timeout, or " + ("make it do less" if kind == "suite" else "use --until-quiet")
             context.gap("timeout", f"{who} did not finish in {context.options.timeout:g} s", site, advice)
         elif self._status is None:
             pass
@@ -280,3 +249,35 @@ class _Watch:
         elif round_.note_death() or not was_replaced:
             message = f"{who} {processes.describe_end(self._status)}{'' if was_replaced else ' before its end'}"
             context.gap("script-died", message, None if was_replaced else trace.site(), "later launches were not seen")
+
+
+class _Output:
+    """Sends on what a program prints, up to a limit."""
+
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
+        self._reader, self._writer = os.pipe()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._size = 0
+
+    def become_writer(self) -> None:
+        for descriptor in (1, 2):
+            os.dup2(self._writer, descriptor)
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def forward(self, patience: float) -> bool:
+        if not select.select([self._reader], [], [], patience)[0]:
+            return False
+        data = os.read(self._reader, 1 << 16)
+        if self._size <= _MAX_OUTPUT and not self._round.is_abandoned:
+            self._size += len(data)
+            cut = "\n[the rest of the script's output is left out]\n" if self._size > _MAX_OUTPUT else ""
+            self._context.channel.send(Printed(self._decoder.decode(data) + cut))
+        return True
+
+    def close(self) -> None:
+        while self.forward(0):
+            pass
+        os.close(self._reader)
+        os.close(self._writer)

@@ -15,7 +15,6 @@ from shmemdoctor._version import __version__
 from shmemdoctor.examination.context import Context
 from shmemdoctor.model.codec import encode
 from shmemdoctor.program import gpu_tools
-from shmemdoctor.program.gpu_tools import holds_kernels
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import Trace
 from shmemdoctor.sandbox.process_calls import ELSEWHERE
@@ -69,13 +68,18 @@ def join(context: Context, round_: Round) -> Trace:
 
 def look_at_command(context: Context, round_: Round, words: list[str], site: str | None) -> None:
     """Leaves a gap for a command whose GPU work the hook cannot reach."""
-    names = [os.path.basename(word) for word in words]
-    if program := next((word for word in words[:8] if (path := shutil.which(word)) and holds_kernels(path)), None):
+    program = next(filter(_is_cuda_program, words[:8]), None)
+    if program:
         report_unwatched(context, f"{os.path.basename(program)} is a CUDA program", site)
-    elif names and names[0] in ELSEWHERE:
-        report_elsewhere(context, names[0], site)
+    elif words and os.path.basename(words[0]) in ELSEWHERE:
+        report_elsewhere(context, os.path.basename(words[0]), site)
     elif tool := next((word for word in words if _answers_for_this_machine(context, word)), None):
         context.unanswered(tool, site)
+
+
+def _is_cuda_program(word: str) -> bool:
+    path = shutil.which(word)
+    return path is not None and gpu_tools.holds_kernels(path)
 
 
 def _answers_for_this_machine(context: Context, word: str) -> bool:
@@ -85,8 +89,8 @@ def _answers_for_this_machine(context: Context, word: str) -> bool:
         return False
     if name not in gpu_tools.names_for(context.device):
         return bool(shutil.which(word))
-    stand_in = shutil.which(name)
-    return not (stand_in and (path := shutil.which(word)) and os.path.samefile(path, stand_in))
+    stand_in, path = shutil.which(name), shutil.which(word)
+    return not (stand_in and path and os.path.samefile(path, stand_in))
 
 
 def report_unwatched(context: Context, what: str, site: str | None, advice: str | None = None) -> None:

@@ -1,9 +1,4 @@
-"""Makes the programs and files that describe a GPU, such as nvidia-smi, answer for the virtual one.
-
-Holds what NVIDIA's driver would say of the virtual GPU, for each of the ways in which a script can ask it.
-
-Tells whether a compiled program or library holds GPU kernels.
-"""
+"""Makes the programs and files that describe a GPU, such as nvidia-smi, answer for the virtual one."""
 
 import functools
 import glob
@@ -21,6 +16,15 @@ from shmemdoctor.system.startup.sitecustomize import DRIVER
 
 CUDA_VERSION, DRIVER_VERSION, CLOCK_MHZ = 13000, "580.0", 1500
 UUID = "GPU-00000000-0000-0000-0000-000000000000"
+_NVIDIA = ("nvidia-smi",)
+_AMD = ("rocm-smi", "rocminfo", "amd-smi", "rocm_agent_enumerator", "amdgpu-arch")
+NAMES = (*_NVIDIA, *_AMD)
+_USUAL_FOLDERS = ("/usr/bin", "/usr/lib/wsl/lib", "/opt/rocm/bin", "/opt/rocm/llvm/bin")
+_DRIVER_FILES = ("/dev/nvidia*", "/dev/kfd", "/proc/driver/nvidia", "/sys/module/nvidia", "/sys/module/amdgpu")
+_ASKS_NVIDIA = re.compile(r"/lib(cuda|nvidia-ml)\.so\.1$|^/proc/driver/nvidia/gpus/.+/.")
+_ASKS_AMD = re.compile(r"/lib(amdhip64|hsa-runtime64|amd_smi|rocm_smi64)\.so[.\d]*$|^/sys/class/kfd/")
+_KERNELS = (b".nv_fatbin", b".hip_fatbin")
+_HEAD, _TAIL = 1 << 21, 1 << 16
 
 
 def attributes_of(device: Device) -> dict[int, int | None]:
@@ -42,15 +46,6 @@ def attributes_of(device: Device) -> dict[int, int | None]:
         120: int(device.capability >= (9, 0)),  # clusters
         150: device.shared_memory if device.oversized_shared else None,
     }
-
-
-_NVIDIA = ("nvidia-smi",)
-_AMD = ("rocm-smi", "rocminfo", "amd-smi", "rocm_agent_enumerator", "amdgpu-arch")
-NAMES = (*_NVIDIA, *_AMD)
-_USUAL_FOLDERS = ("/usr/bin", "/usr/lib/wsl/lib", "/opt/rocm/bin", "/opt/rocm/llvm/bin")
-_DRIVER_FILES = ("/dev/nvidia*", "/dev/kfd", "/proc/driver/nvidia", "/sys/module/nvidia", "/sys/module/amdgpu")
-_ASKS_NVIDIA = re.compile(r"/lib(cuda|nvidia-ml)\.so\.1$|^/proc/driver/nvidia/gpus/.+/.")
-_ASKS_AMD = re.compile(r"/lib(amdhip64|hsa-runtime64|amd_smi|rocm_smi64)\.so[.\d]*$|^/sys/class/kfd/")
 
 
 def folder_in(folder: Path) -> Path:
@@ -87,7 +82,7 @@ def install_driver(folder: Path, count: int) -> None:
 def substitutes(folder: Path, device: Device, count: int) -> dict[str, str | None]:
     """Returns the files by which a machine with this GPU differs from this one, for any process that looks."""
     places = [*filter(os.path.isabs, os.get_exec_path()), *_USUAL_FOLDERS]
-    installed = [path for place in places for name in NAMES if os.path.exists(path := f"{place}/{name}")]
+    installed = list(filter(os.path.exists, (f"{place}/{name}" for place in places for name in NAMES)))
     tools = [*installed, *(f"/usr/bin/{name}" for name in names_for(device))]
     own = {path: str(folder_in(folder) / Path(path).name) for path in tools if Path(path).name in names_for(device)}
     driver = str(folder / DRIVER)
@@ -108,11 +103,8 @@ def is_question(path: str, device: Device) -> bool:
     return bool(own.search(path) or (other.search(path) and os.path.exists(path)))
 
 
-_KERNELS = (b".nv_fatbin", b".hip_fatbin")
-_HEAD, _TAIL = 1 << 21, 1 << 16
-
-
 def holds_kernels(path: str) -> bool:
+    """Tells whether a compiled program or library holds GPU kernels."""
     return any(marker in names_in(path) for marker in _KERNELS)
 
 

@@ -26,7 +26,8 @@ def run_notebook(path: str, scratch: Path) -> None:
     for cell in cells:
         shell.compile.begin(cell, sites.cell_name(path, cell.number))
         result = shell.run_cell(cell.source)
-        if (error := result.error_before_exec or result.error_in_exec or shell.swallowed) and not cell.may_raise:
+        error = result.error_before_exec or result.error_in_exec or shell.swallowed
+        if error and not cell.may_raise:
             raise error
         shell.swallowed = None
 

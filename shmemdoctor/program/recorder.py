@@ -1,7 +1,4 @@
-"""Receives the launches of one process of the program, numbers them, and has each new one examined.
-
-Has each new launch examined in a fork, while the script goes on.
-"""
+"""Receives the launches of one process of the program, numbers them, and has each new one examined."""
 
 import contextlib
 import functools
@@ -24,9 +21,9 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Found, LaunchCaught, LaunchInProcess, LaunchInTest, LaunchRelied
 from shmemdoctor.source.catching import is_expected, tries_another_way
 from shmemdoctor.system import processes
+from shmemdoctor.system.locks import unlock
 from shmemdoctor.system.monkeypatches import Monkeypatches
-from shmemdoctor.system.processes import collect_as_usual
-from shmemdoctor.system.workers import Outcome, leave_seat, wait_for_seat
+from shmemdoctor.system.workers import Outcome, wait_for_seat
 
 T = TypeVar("T")
 
@@ -47,7 +44,8 @@ class Recorder:
         """With `examines_alone`, `gpu` must examine a launch even if another process has made it before."""
         self._context, self._round, self._gpu = context, round_, gpu
         self._examines_alone = examines_alone
-        self.launches, self.warn, self.gap = 0, context.warn, context.gap
+        self.warn, self.gap = context.warn, context.gap
+        self.launches = 0
         self._measurer = Measurer(context.plan, context.channel)
         self._lock = threading.RLock()
         self._indices: dict[tuple[str, ...], int] = {}
@@ -66,14 +64,12 @@ class Recorder:
 
     def launched(self, launch: CapturedLaunch, *, warmup: bool = False) -> None:
         if not self._context.in_script:
-            report_unwatched(
-                self._context, f"a fork made by compiled code launches {launch.name}", self._context.sites.here()
-            )
+            what = f"a fork made by compiled code launches {launch.name}"
+            report_unwatched(self._context, what, self._context.sites.here())
             return
         is_guarded = not warmup and self._is_guarded(launch)
         error = self._expected_error(launch) if is_guarded else None
         self.launches += 1
-        collect_as_usual()
         index = self._record(launch, tentative=warmup or error is not None)
         if not warmup:
             self._note_load(index, launch)
@@ -123,7 +119,8 @@ class Recorder:
         if index is None:
             index, is_first = self._round.firsts.index_of(identity)
             self._indices[identity] = index
-            self._tentative.update([index] if tentative else [])
+            if tentative:
+                self._tentative.add(index)
             self._context.channel.send(LaunchRelied(index, tentative))
             if tentative and not self._context.task.diagnoses:
                 Outlook(self._round.folder).note_trial()
@@ -134,19 +131,24 @@ class Recorder:
         elif index in self._tentative and not tentative:
             self._tentative.remove(index)
             self._context.channel.send(LaunchRelied(index, tentative=False))
-        if (index, rank := _rank()) not in self._made:
+        self._note_maker(index, tentative=tentative)
+        inheritance = launch.inheritance()
+        if inheritance and not self._context.options.only_captures:
+            check_winners(launch, inheritance, lambda all_: self._measure_now(all_, "allocation"), self._context)
+        return index
+
+    def _note_maker(self, index: int, *, tentative: bool) -> None:
+        """Tells once of each rank and each test that makes the launch."""
+        rank = _rank()
+        if (index, rank) not in self._made:
             triton = self._context.languages.get("triton")
-            self._context.channel.send(
-                LaunchInProcess(index, rank, len(self._made), triton.version if triton else None)
-            )
+            version = triton.version if triton else None
+            self._context.channel.send(LaunchInProcess(index, rank, len(self._made), version))
             self._made.add((index, rank))
         tie = LaunchInTest(index, self._context.scope.test, tentative)
         if self._context.task.program.kind == "suite" and tie not in self._ties:
             self._ties.add(tie)
             self._context.channel.send(tie)
-        if (inheritance := launch.inheritance()) and not self._context.options.only_captures:
-            check_winners(launch, inheritance, lambda all_: self._measure_now(all_, "allocation"), self._context)
-        return index
 
     def _identity(self, launch: CapturedLaunch) -> tuple[str, ...]:
         """Calls that compile alike are one launch, unless the driver may refuse one and not another."""
@@ -164,7 +166,8 @@ class Recorder:
 
     def _differs_by_allocator(self, launch: CapturedLaunch, keys: tuple[str, ...], dispatch: Dispatch) -> bool:
         """Whether a call has an allocator matters only to a kernel that needs scratch memory."""
-        if (call := (keys, dispatch.has_allocator)) not in self._by_allocator:
+        call = keys, dispatch.has_allocator
+        if call not in self._by_allocator:
             now = str(dispatch.has_allocator)
             at_first, _ = self._round.firsts.offer("allocator", " ".join(keys), now)
             footprints = self._measure_now(launch.configs, "allocation") if now != at_first else []
@@ -192,13 +195,12 @@ class Recorder:
 
     def _note_load(self, index: int, launch: CapturedLaunch) -> None:
         """`run` decides at a kernel's first load whether an overflow is left to the program."""
-        if index not in self._loaded:
-            self._loaded.add(index)
-            with self._context.blame():
-                if launch.healed_as not in self._context.options.always_healed and tries_another_way(
-                    launch.overflow_name
-                ):
-                    self._context.channel.send(LaunchCaught(index))
+        if index in self._loaded:
+            return
+        self._loaded.add(index)
+        with self._context.blame():
+            if launch.healed_as not in self._context.options.always_healed and tries_another_way(launch.overflow_name):
+                self._context.channel.send(LaunchCaught(index))
 
     def _note_choice(self, index: int, *, is_guarded: bool) -> None:
         """A setting that is launched inside a handler for the error, and later outside it, was tried and chosen."""
@@ -217,10 +219,13 @@ def _rank() -> int | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else None
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None
 
 
 class BackgroundExaminers:
+    """Has each launch examined in a fork, while the program goes on."""
+
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self._ordinals: Counter[str] = Counter()
@@ -230,7 +235,7 @@ class BackgroundExaminers:
     def examine(self, index: int, captured: CapturedLaunch) -> None:
         context, launch = self._context, captured.outline()
         context.channel.send(Found(index, launch))
-        place, trials = launch.outline, context.task.rerun.trials
+        place, trials = launch.identity.outline, context.task.rerun.trials
         trial = next((t for t in trials if (t.launch, t.ordinal) == (place, self._ordinals[place])), None)
         self._ordinals[place] += 1
         is_beside_the_point = context.task.rerun.pastes and not launch.generated
@@ -264,6 +269,6 @@ class BackgroundExaminers:
         if self._outlook is None:
             return True
         if self._seat is not None:
-            leave_seat(self._seat)  # or the script could not get to the launch that fails
+            unlock(self._seat)  # or the script could not get to the launch that fails
             self._outlook.wait(feed_watchdog)
         return not self._outlook.has_failure

@@ -1,15 +1,11 @@
-"""Holds what the processes of a program and their supervisor tell each other.
+"""Holds what the processes of a program and their supervisor tell each other, in files that outlast any of them.
 
-A program runs in rounds. When it reads a value that was not computed, the round is abandoned, and the next one
-computes what that value came from.
-
-Holds what the processes of one program tell each other, in files that outlast any of them.
+When a program reads a value that was not computed, its round is abandoned, and the next one computes what that value
+came from. In a suite each test has rounds of its own, so that the other tests need not run again.
 """
 
 import contextlib
-import fcntl
 import functools
-import hashlib
 import json
 import mmap
 import os
@@ -17,29 +13,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from shmemdoctor.system.digests import digest
+from shmemdoctor.system.journal import Journal
+from shmemdoctor.system.locks import lock_byte, try_lock
 
-class Journal:
-    """Any process appends records, and each reads only those that it has not seen."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = str(path)
-        self._records: list[Any] = []
-        self._offset = 0
-
-    def append(self, *record: object) -> None:
-        with open(self._path, "a") as file:
-            file.write(json.dumps(record) + "\n")
-
-    def read(self) -> list[Any]:
-        if os.access(self._path, os.F_OK) and os.stat(self._path).st_size > (offset := self._offset):
-            known = self._records
-            with open(self._path, "rb") as file:
-                file.seek(offset)
-                whole, end, _ = file.read().rpartition(b"\n")
-            self._records, self._offset = [*known, *map(json.loads, whole.splitlines())], offset + len(whole + end)
-        return self._records
+MAX_ROUNDS = 5
+_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _STOPPING, _ENDED, _HAS_DEATH, _CHANGES = range(8)
+_LEAST_GRACE = 3.0
 
 
 class Firsts:
@@ -51,14 +33,15 @@ class Firsts:
     def index_of(self, identity: tuple[str, ...]) -> tuple[int, bool]:
         """Gives a launch its index, and says whether this process is the first to make it."""
         with (self.folder / "launches").open("ab") as counter:
-            fcntl.lockf(counter, fcntl.LOCK_EX)
+            lock_byte(counter)
             index, is_first = self.offer("launch", " ".join(identity), str(os.fstat(counter.fileno()).st_size))
-            counter.write(b"." * is_first)
+            if is_first:
+                counter.write(b".")
         return int(index), is_first
 
     def offer(self, kind: str, key: str, value: str) -> tuple[str, bool]:
         """Returns the first value that was offered for the key, and whether it is this one. Making a link is atomic."""
-        path = self.folder / f"{kind}-{hashlib.sha256(key.encode(errors='backslashreplace')).hexdigest()}"
+        path = self.folder / f"{kind}-{digest(key.encode(errors='backslashreplace'))}"
         try:
             path.symlink_to(value)
         except FileExistsError:
@@ -66,11 +49,9 @@ class Firsts:
         return value, True
 
 
-MAX_ROUNDS = 5
-_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _STOPPING, _ENDED, _HAS_DEATH, _CHANGES = range(8)
-
-
 class Round:
+    """One start of a program, as each of its processes and its supervisor see it."""
+
     def __init__(
         self,
         scratch: str,
@@ -113,7 +94,7 @@ class Round:
     def clock_stopped(self) -> Iterator[None]:
         """Waiting for the compiler does not count against the program's time. A lock ends with its holder."""
         with open(self.folder / "waiting", "a+b") as waiting:
-            fcntl.lockf(waiting, fcntl.LOCK_SH)
+            lock_byte(waiting, shared=True)
             yield
 
     def tick(self) -> None:
@@ -123,10 +104,8 @@ class Round:
             self._shared[_TICKS] += self._ticked - before
 
     def is_clock_stopped(self) -> bool:
-        with open(self.folder / "waiting", "ab") as waiting, contextlib.suppress(OSError):
-            fcntl.lockf(waiting, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return False
-        return True
+        with open(self.folder / "waiting", "ab") as waiting:
+            return not try_lock(waiting, 0)
 
     def start_clock(self) -> None:
         self._shared[_STARTED] = self._shared[_TICKS]
@@ -134,6 +113,10 @@ class Round:
     @property
     def seconds(self) -> float:
         return self._shared[_TICKS] - self._shared[_STARTED]
+
+    def end_of_grace(self) -> float:
+        """Returns until when a round that is abandoned now may go on, on wrong values, to show what else it reads."""
+        return self.seconds + max(_LEAST_GRACE, self.seconds)
 
     def note_news(self) -> None:
         self._shared[_LAST_NEWS] = self._shared[_TICKS] or 1e-9
@@ -219,6 +202,14 @@ class Round:
     def spared(self) -> set[int]:
         return {pid for (pid,) in self.journal("spared").read()}
 
+    def members(self) -> list[int]:
+        """Returns the children that have joined the round, in that order."""
+        return [pid for pid, *_ in self.journal("members").read()]
+
+    def ended_on_purpose(self) -> set[int]:
+        """Returns the processes and groups that the program itself has stopped, or has replaced by `exec`."""
+        return {pid for (pid,) in self.journal("ended-on-purpose").read()}
+
     def mark_ended(self) -> None:
         """The program has ended in a way that is accounted for."""
         if not self.is_stopping():
@@ -239,3 +230,71 @@ class Round:
 
     def _pairs(self, name: str) -> dict[str, str]:
         return dict(pair for record in self.journal(name).read() for pair in record)
+
+
+class GraceEnded(BaseException):
+    """Ends a test that has gone on for long enough on wrong values."""
+
+
+class Repeat(NamedTuple):
+    """Asks that the test with this key runs again."""
+
+    key: str
+    wanted: dict[str, str]
+    number: int
+    needs_fresh_layer: bool
+    """The test has changed files, which the repeat must not find."""
+
+
+class SuiteRound(Round):
+    """One start of a suite's worker. Only the test at hand is ever abandoned, and it is repeated in a new fork."""
+
+    def __init__(self, scratch: str, firsts: Firsts, folder: str | None = None) -> None:
+        # Neither collection nor the work of a test's child can be repeated.
+        super().__init__(scratch, {}, is_last=True, firsts=firsts, folder=folder)
+        self._missing: dict[str, str] = {}
+        self._number, self._deadline, self._changes_before = 0, 0.0, 0
+
+    @property
+    def running(self) -> str | None:
+        begun = self.journal("tests").read()
+        return begun[-1][0] if begun else None
+
+    @property
+    def attempt(self) -> int:
+        return len(self.journal("repeats").read())
+
+    def enter_fork(self) -> None:
+        self.is_last = True
+
+    def begin(self, test: str | None, repeat: Repeat | None = None) -> None:
+        self.journal("tests").append(test)
+        self.wanted, self._number = (repeat.wanted, repeat.number) if repeat else ({}, 1)
+        self.is_last = test is None or self._number == MAX_ROUNDS
+        self._changes_before = self.changes
+        self.start_clock()
+
+    def ask_for_repeat(self, key: str) -> None:
+        repeat = Repeat(key, {**self.wanted, **self._missing}, self._number + 1, self.changes > self._changes_before)
+        (self.folder / "repeat").write_text(json.dumps(repeat))
+
+    def take_repeat(self) -> Repeat | None:
+        """Returns what the last process asked for. One that needs a fresh layer stays for the supervisor too."""
+        if not (path := self.folder / "repeat").exists():
+            return None
+        repeat = Repeat(*json.loads(path.read_text()))
+        if not repeat.needs_fresh_layer:
+            path.unlink()
+        self.journal("repeats").append()
+        return repeat
+
+    @property
+    def is_abandoned(self) -> bool:
+        return bool(self._missing)
+
+    def abandon(self, origins: dict[str, str]) -> None:
+        if not self._missing:
+            self._deadline = self.end_of_grace()
+        self._missing.update(origins)
+        if self.seconds > self._deadline:
+            raise GraceEnded

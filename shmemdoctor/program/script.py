@@ -1,7 +1,4 @@
-"""Runs the user's program as Python would, and says how it ended.
-
-Works out how a process of the program ended, and where it was when it crashed, left or ran out of time.
-"""
+"""Runs the user's program as Python would, and says how and where each of its processes ended."""
 
 import atexit
 import contextlib
@@ -29,12 +26,13 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Program
 from shmemdoctor.sandbox import process_calls
-from shmemdoctor.source import sites
-from shmemdoctor.source.sites import Sites, is_machinery
+from shmemdoctor.source.sites import Sites, is_machinery, is_own
 from shmemdoctor.system.starting import run_as_main
 
 ADVICE = "launches after this point were not seen"
 _INSIDE = f"{ADVICE}; if this line works on a real GPU, the virtual one is at fault: please report it"
+_ASK = signal.SIGRTMAX - 1
+_leave = os._exit
 
 
 class Deaths:
@@ -79,7 +77,7 @@ class Deaths:
             how = f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
             context.gap("script-died", f"{who} {how}", site, ADVICE)
             return
-        is_inside = any(sites.is_own(entry.filename) for entry in traceback.extract_tb(_from_user_code(error)))
+        is_inside = any(is_own(entry.filename) for entry in traceback.extract_tb(_from_user_code(error)))
         advice = _INSIDE if is_inside and context.task.host is None else ADVICE
         context.gap("script-died", f"{who} died with {summary_of(error)}", site, advice)
 
@@ -120,12 +118,12 @@ def _finalize() -> None:
     gc.collect()
     living = gc.get_objects()
     codes = {kind: getattr(getattr(kind, "__del__", None), "__code__", None) for kind in set(map(type, living))}
-    own = {kind for kind, code in codes.items() if code and not sites.is_machinery(code.co_filename)}
+    own = {kind for kind, code in codes.items() if code and not is_machinery(code.co_filename)}
     for found in living:
         with contextlib.suppress(Exception):  # Python only prints these
             if type(found) in own:
                 found.__del__()
-            elif type(found) is types.GeneratorType and not sites.is_machinery(found.gi_code.co_filename):
+            elif type(found) is types.GeneratorType and not is_machinery(found.gi_code.co_filename):
                 found.close()
 
 
@@ -142,7 +140,7 @@ def _is_success(error: BaseException) -> bool:
 
 def _from_user_code(error: BaseException) -> types.TracebackType | None:
     start = error.__traceback__
-    while start and sites.is_machinery(start.tb_frame.f_code.co_filename):
+    while start and is_machinery(start.tb_frame.f_code.co_filename):
         start = start.tb_next
     return start
 
@@ -152,11 +150,9 @@ def summary_of(error: BaseException) -> str:
     return " ".join(text.split()).removesuffix(":")[:500]
 
 
-_ASK = signal.SIGRTMAX - 1
-_leave = os._exit
-
-
 class Trace:
+    """Tells from outside where a process was when it crashed, left or was asked, by what it wrote down then."""
+
     def __init__(self, folder: Path, sites: Sites, pid: int) -> None:
         self._path, self._status = folder / f"trace-{pid}", folder / f"status-{pid}"
         self._sites, self._pid = sites, pid
@@ -191,8 +187,11 @@ class Trace:
 
     def fatal_signal(self) -> str | None:
         """The name is empty for SIGTERM, with which a program stops its own workers, and None if it is unknown."""
-        crash = re.search(r"^Fatal Python error: (.*)", text := self._text(), re.MULTILINE)
-        return crash[1] if crash else "" if text else None
+        text = self._text()
+        if not text:
+            return None
+        crash = re.search(r"^Fatal Python error: (.*)", text, re.MULTILINE)
+        return crash[1] if crash else ""
 
     def interrupt(self) -> str | None:
         self.ask()

@@ -1,1 +1,1 @@
-"""Holds the plumbing: processes, workers, locks, digests, monkeypatches, the debug log and the start-up hook."""
+"""Holds the plumbing: processes, workers, locks, journals, digests, monkeypatches, the log and the start-up hook."""

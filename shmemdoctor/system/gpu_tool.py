@@ -56,7 +56,8 @@ def answer(tool: str, known: dict[str, str], arguments: str) -> str | None:
     fields = [name.removeprefix("gpu_") for name in query[1].split(",")] if query else []
     if not fields or not all(name in gpus[0] for name in fields):
         return None
-    rows = [[gpu[name].removesuffix(" MiB" * ("nounits" in arguments)) for name in fields] for gpu in gpus]
+    unit = " MiB" if "nounits" in arguments else ""
+    rows = [[gpu[name].removesuffix(unit) for name in fields] for gpu in gpus]
     return "\n".join(", ".join(row) for row in (rows if "noheader" in arguments else [fields, *rows]))
 
 
@@ -75,7 +76,8 @@ def _on_the_bus(gpu: dict[str, str]) -> str:
 
 def main() -> None:
     folder, tool, known, *arguments = sys.argv[1:]
-    if (text := answer(tool, json.loads(known), " ".join(arguments))) is None:
+    text = answer(tool, json.loads(known), " ".join(arguments))
+    if text is None:  # this file runs alone, so it writes the journal's line for itself
         with open(os.path.join(folder, "unanswered"), "a") as journal:
             journal.write(json.dumps([tool, os.environ.get("SHMEMDOCTOR_SITE")]) + "\n")
         sys.exit(f"{tool}: the virtual GPU cannot answer this")

@@ -21,12 +21,14 @@ def install(overlay: str) -> None:
     get_code, get_script = loader.get_code, vars(runpy)["_get_code_from_file"]
 
     def code_of_module(self: Any, name: str) -> Any:
-        if (copy := _copy_of(self.path, overlay)) is None:
+        copy = _copy_of(self.path, overlay)
+        if copy is None:
             return get_code(self, name)
         return self.source_to_code(self.get_data(copy), copy)  # and none of it goes to a `.pyc` file
 
     def code_of_script(*arguments: Any) -> Any:
-        if (copy := _copy_of(arguments[-1], overlay)) is None:
+        copy = _copy_of(arguments[-1], overlay)
+        if copy is None:
             return get_script(*arguments)
         found = get_script(*arguments[:-1], copy)
         return (found[0], arguments[-1]) if isinstance(found, tuple) else found  # before 3.13 the name comes too

@@ -1,11 +1,4 @@
-"""Starts and ends the probe's processes.
-
-Lists a process's descendants without reading about every process of the machine each time.
-
-Paces a loop that polls. Each waking costs time that a compiler could use, so a long wait is checked less often.
-
-Spares a program's imports the collector of cycles, which takes a fifth of their time and finds nothing.
-"""
+"""Starts, finds and ends the probe's processes."""
 
 import contextlib
 import ctypes
@@ -23,10 +16,16 @@ from collections.abc import Callable, Collection
 
 _strangers: set[tuple[int, int]] = set()
 """These can never become descendants, of this process or of its forks. The inode tells a pid from its next use."""
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_OWN_FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+# Taken before any script can replace them.
+_fork, _exit = os.fork, os._exit
+_thread = threading.local()
+_SHORTEST, _LONGEST, _SHARE = 0.005, 0.05, 0.05
 
 
 def by_child() -> dict[int, list[int]]:
-    """Returns each child of this process, with itself and all its descendants."""
+    """Returns each child of this process, with itself and all its descendants. Known strangers are not read again."""
     with os.scandir("/proc") as entries:
         inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdecimal()}
     _strangers.intersection_update(inodes.items())
@@ -46,13 +45,6 @@ def _family(root: int, children: dict[int, list[int]]) -> list[int]:
     for pid in family:
         family += children.pop(pid, ())
     return family
-
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_OWN_FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
-# Taken before any script can replace them.
-_fork, _exit = os.fork, os._exit
-_thread = threading.local()
 
 
 def fork(body: Callable[[], object]) -> int:
@@ -91,7 +83,7 @@ def fork_apart(body: Callable[[], object], tell: Callable[[int], object], log: s
     """Runs `body` in a process that the program cannot wait for or end, and that holds none of its pipes open."""
 
     def detach() -> None:
-        let_go(log)
+        _let_go(log)
         tell(fork(body))
 
     run_in_fork(detach)
@@ -108,7 +100,7 @@ def run_in_fork(body: Callable[[], object]) -> None:
         raise
 
 
-def let_go(log: str) -> None:
+def _let_go(log: str) -> None:
     """Sends a fork's output to the log, and frees the pipes and sockets that it has inherited."""
     spare = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -125,8 +117,9 @@ def end_with_parent() -> None:
 def with_room_for_frames(body: Callable[[], object]) -> None:
     """Python 3.11 keeps frames in chunks of 16 KiB, and maps and unmaps one at each call across a chunk's end.
 
-    Triton's front end and interpreter work deep in the stack, where that can take half of their time. A frame that is
-    just too large for 512 KiB gets a chunk of 1 MiB, and leaves the rest of it to all that it calls.
+    Triton's front end and interpreter work deep in the stack, where that can take most of their time: a safety proof
+    took 58 s without this, and 15 s with it. A frame that is just too large for 512 KiB gets a chunk of 1 MiB, and
+    leaves the rest of it to all that it calls.
     """
 
     def call() -> None:
@@ -185,23 +178,9 @@ def describe_end(status: int) -> str:
     return f"was killed by signal {-code}"
 
 
-_SHORTEST, _LONGEST, _SHARE = 0.005, 0.05, 0.05
-
-
 def pause_after(started: float) -> float:
-    """Returns the seconds to sleep, in a wait that began at this `time.monotonic()`."""
+    """Returns the seconds to sleep, in a wait that began at this `time.monotonic()`.
+
+    Each waking costs time that a compiler could use, so a long wait is checked less often.
+    """
     return min(_LONGEST, max(_SHORTEST, (time.monotonic() - started) * _SHARE))
-
-
-_USUAL = gc.get_threshold()
-_RARE = (50_000, *_USUAL[1:])
-
-
-def collect_rarely() -> None:
-    gc.set_threshold(*_RARE)
-
-
-def collect_as_usual() -> None:
-    """A program that has chosen its own thresholds keeps them."""
-    if gc.get_threshold() == _RARE:
-        gc.set_threshold(*_USUAL)

@@ -1,12 +1,9 @@
-"""A worker is a fork that does work which may crash, hang or eat memory, and is thrown away when it does.
+"""Gets answers from workers: forks that do work which may crash, hang or eat memory, and are thrown away when it does.
 
-Spreads work over disposable workers, on as many cores as the whole probe may use.
-
-Shares cores among the probe's processes. The kernel frees a dead holder's locks, so nothing is ever lost.
+All the processes of a probe share its cores through locks. The kernel frees a dead holder's, so none is ever lost.
 """
 
 import contextlib
-import fcntl
 import functools
 import io
 import os
@@ -24,7 +21,7 @@ from typing import Any, Generic, Literal, TypeVar
 import psutil
 
 from shmemdoctor.system import processes
-from shmemdoctor.system.locks import try_lock
+from shmemdoctor.system.locks import try_lock, unlock
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.processes import pause_after
 
@@ -34,6 +31,9 @@ MEMORY_LIMIT = 4 << 30
 _OUTPUT_KEPT = 1 << 20
 _MEMORY_POLL = 0.2
 _PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, functools.partial)
+_POLL = 0.1
+_MAX_IDLE = 2
+_MAX_PIECES = 100
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Outcome(Generic[T]):
     """This is what the child wrote to its standard output and error."""
     seconds: float = 0
     """The work took this much processor time, which does not depend on how busy the machine is."""
+
+    @property
+    def last_line(self) -> str:
+        """Returns the end of the detail, which for a traceback is the error itself."""
+        return self.detail.splitlines()[-1]
 
 
 class Parcel(pickle.Pickler):
@@ -88,7 +93,8 @@ def _wait_for_tool(wait: Callable[..., int], process: Any, *arguments: Any, **op
 
 def _private_memory(process: psutil.Process) -> int:
     """Mapped libraries are left out, since a fork starts with none of their pages."""
-    return int((memory := process.memory_info()).rss - memory.shared)
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
 
 
 class Worker:
@@ -196,7 +202,7 @@ class Slots:
 
     def give_back(self, slot: int) -> None:
         with contextlib.suppress(OSError):  # where there are no locks
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, slot)
+            unlock(self._file, slot)
         self._held.remove(slot)
 
     def close(self) -> None:
@@ -204,7 +210,7 @@ class Slots:
 
 
 def wait_for_seat(folder: str, count: int) -> int:
-    """Returns a descriptor that lets a fork be an examiner. The seat is free when all its copies are closed."""
+    """Returns a descriptor that lets a fork be an examiner. It is free once unlocked, or when all copies are closed."""
     started = time.monotonic()
     while True:
         for seat in range(count):
@@ -213,17 +219,6 @@ def wait_for_seat(folder: str, count: int) -> int:
                 return descriptor
             os.close(descriptor)
         time.sleep(pause_after(started))
-
-
-def leave_seat(descriptor: int) -> None:
-    """Frees it at once, whoever has a copy."""
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-_POLL = 0.1
-_MAX_IDLE = 2
-_MAX_PIECES = 100
-_GIVEN_UP: Outcome[Any] = Outcome(end="fault", detail="was not run, after another config hit a limit")
 
 
 class Pool:
@@ -258,7 +253,8 @@ class Pool:
         copied_ids = set(map(id, copied))
         parcels = [Parcel(work, copied_ids) for work in works]
         inherited = {key: value for parcel in parcels for key, value in parcel.objects.items()}
-        outcomes: list[Outcome[T]] = [_GIVEN_UP] * len(works)
+        given_up: Outcome[T] = Outcome(end="fault", detail="was not run, after another config hit a limit")
+        outcomes = [given_up] * len(works)
         waiting = list(reversed(range(len(works))))
         suspect: set[int] = set()
         running: dict[Worker, tuple[int, int]] = {}
@@ -266,7 +262,10 @@ class Pool:
         with contextlib.closing(Slots(self.folder, self.jobs)) as slots:
             while waiting or running:
                 self._heartbeat()
-                while waiting and (slot := slots.take()) is not None:
+                while waiting:
+                    slot = slots.take()
+                    if slot is None:
+                        break
                     index = waiting.pop()
                     worker = None if index in suspect else self._take_idle(parcels[index])
                     worker = worker or Worker(self.folder, inherited)
@@ -275,7 +274,8 @@ class Pool:
                 patience = pause_after(started) if waiting and len(running) < self.jobs else _POLL
                 ready = wait([worker.connection for worker in running], patience)
                 for worker in list(running):
-                    if not (outcome := worker.collect() if worker.connection in ready else worker.passed_limit()):
+                    outcome = worker.collect() if worker.connection in ready else worker.passed_limit()
+                    if not outcome:
                         continue
                     index, slot = running.pop(worker)
                     slots.give_back(slot)
@@ -299,7 +299,8 @@ class Pool:
 
     def _take_idle(self, parcel: Parcel) -> Worker | None:
         while self._idle:
-            if (worker := self._idle.pop()).can_open(parcel):
+            worker = self._idle.pop()
+            if worker.can_open(parcel):
                 return worker
             worker.dismiss()
         return None

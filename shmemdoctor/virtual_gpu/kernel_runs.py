@@ -155,7 +155,7 @@ class Kernels:
         with self._round.clock_stopped():
             outcome = self.pool.run_alone(work, seconds + 1)
         if not isinstance(outcome.value, list):
-            return outcome.value or f"the CPU interpreter {outcome.detail.splitlines()[-1]}"
+            return outcome.value or f"the CPU interpreter {outcome.last_line}"
         for storage, data in zip(outputs, outcome.value, strict=True):
             ctypes.memmove(storage.data_ptr(), data, len(data))
         return None

@@ -126,11 +126,10 @@ def test_an_import_that_asks_about_the_device_is_not_shared(tmp_path):
     assert all(name in output.by_device[name] for name in ("T4", "H100"))
 
 
-def test_a_skipped_operator_loads_no_dynamo_and_the_collector_is_back_after_a_launch(tmp_path):
+def test_a_script_with_a_skipped_operator_loads_neither_dynamo_nor_pytest(tmp_path):
     body = """
-    import gc
     made_up = copied(torch.ones(1 << 14, device="cuda"))
-    print((made_up * made_up).shape[0], "torch._dynamo" in sys.modules, gc.get_threshold()[0] <= 2000)
+    print((made_up * made_up).shape[0], "torch._dynamo" in sys.modules, "pytest" not in sys.modules)
     """
     assert Batch(tmp_path, {"skip": body}, thoroughness="quick").output["skip"].split() == ["16384", "False", "True"]
 

@@ -31,11 +31,20 @@ _LANGUAGES = ("triton", "tilelang")
 _GPU_LIBRARIES = ("torch", *_LANGUAGES, "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
 
 
-def tell(folder: str, journal: str, *record: object) -> None:
+def append_record(path: str, *record: object) -> None:
+    """Writes a line of a journal. The first newline ends any line that a killed writer left unfinished."""
     import json
 
-    with contextlib.suppress(OSError), open(os.path.join(folder, journal), "a") as file:
-        file.write(json.dumps(record) + "\n")
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, f"\n{json.dumps(record)}\n".encode())
+    finally:
+        os.close(descriptor)
+
+
+def _tell(folder: str, journal: str, *record: object) -> None:
+    with contextlib.suppress(OSError):
+        append_record(os.path.join(folder, journal), *record)
 
 
 def note_ends(folder: str) -> None:
@@ -43,15 +52,15 @@ def note_ends(folder: str) -> None:
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.exec":
-            tell(folder, "ended-on-purpose", os.getpid())
+            _tell(folder, "ended-on-purpose", os.getpid())
         elif event in _KILLS and arguments[1] in _STOPS and (event, arguments[0]) != ("os.kill", os.getpid()):
-            tell(folder, "ended-on-purpose", abs(arguments[0]) or os.getpgrp())
+            _tell(folder, "ended-on-purpose", abs(arguments[0]) or os.getpgrp())
 
     sys.addaudithook(audit)
 
 
 def note_clusters(folder: str) -> None:
-    _hook("outlets").watch_clusters(lambda library, address: tell(folder, "clusters", library, address))
+    _hook("outlets").watch_clusters(lambda library, address: _tell(folder, "clusters", library, address))
 
 
 def variables(given: Mapping[str, str]) -> dict[str, str]:
@@ -138,7 +147,7 @@ def _watch_for_check(folder: str) -> _Watcher:
 
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # it must outlast Python's own shutdown
         if problem := _attach("probe.setup", folder):
-            tell(folder, "unwatched", sys.executable, problem, os.environ.get(SITE))
+            _tell(folder, "unwatched", sys.executable, problem, os.environ.get(SITE))
         return True
 
     with open(os.path.join(folder, "state"), "rb") as state:  # the supervisor knows a watched process by this
@@ -150,7 +159,7 @@ def _watch_for_check(folder: str) -> _Watcher:
             os.environ.update({name: own[1:]} if own else {})
     note_ends(folder)
     watcher, problem = _Watcher(_GPU_LIBRARIES, join), "another import hook came first"
-    atexit.register(lambda: tell(folder, "unwatched", sys.executable, problem, None) if watcher.is_due() else None)
+    atexit.register(lambda: _tell(folder, "unwatched", sys.executable, problem, None) if watcher.is_due() else None)
     note_clusters(folder)
     if os.path.isdir(os.path.join(folder, DRIVER)):
         _hook("outlets").watch_driver(watcher.join_now)
