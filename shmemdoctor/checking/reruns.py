@@ -299,16 +299,16 @@ def _withdrawn_vetoes(run: Run, vetoes: Sequence[Veto]) -> Run:
 
 
 def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
-    refusals = {name: _refusal(getattr(launch, name), vetoes) for name in ("closest", "smallest", "fastest")}
-    refused = [one for one in refusals.values() if one]
-    if not refused:
+    fixes = launch.closest, launch.smallest, launch.fastest
+    refusals = [_refusal(fix, vetoes) for fix in fixes]
+    if not any(refusals):
         return launch
-    kept = [getattr(launch, name) for name, refusal in refusals.items() if not refusal]
-    closest = next(filter(None, kept), None)
+    _, against_smallest, against_fastest = refusals
+    closest = next((fix for fix, refusal in zip(fixes, refusals, strict=True) if fix and not refusal), None)
+    smallest = closest if against_smallest else launch.smallest
     # The fastest was compared with the closest, and goes with it.
-    fastest = launch.fastest if closest is launch.closest and not refusals["fastest"] else None
-    smallest = closest if refusals["smallest"] else launch.smallest
-    rejected = (*launch.rejected, *distinct(refused))
+    fastest = launch.fastest if closest is launch.closest and not against_fastest else None
+    rejected = (*launch.rejected, *distinct([one for one in refusals if one]))
     launch = replace(launch, closest=closest, smallest=smallest, fastest=fastest, rejected=rejected, shortlist=())
     return with_recommendation(launch, launch.recommended)
 

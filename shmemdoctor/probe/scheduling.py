@@ -1,7 +1,4 @@
-"""Starts a supervisor for each run, a few at a time.
-
-Imports once what every run would import for itself, which takes longer than a small program does.
-"""
+"""Starts a supervisor for each task, a few at a time, once it has imported what each would import for itself."""
 
 import functools
 import gc
@@ -18,12 +15,20 @@ from shmemdoctor.probe.supervisor import supervise
 from shmemdoctor.protocol import Plan
 from shmemdoctor.system import processes
 from shmemdoctor.system.monkeypatches import Monkeypatches
-from shmemdoctor.system.processes import pause_after
 from shmemdoctor.tensors.torch_internals import run_without_dynamo
 from shmemdoctor.virtual_gpu import hide_real_gpus, torch_cuda
 
+_DECLINED = 3
+Pause = Callable[[float], object]
+"""Waits for some seconds, and returns something true to end all the work."""
+
 
 def preload(plan: Plan, languages: Mapping[str, Language]) -> None:
+    """Imports what most runs need.
+
+    A small check of eight devices takes 4.3 s of processor time. It takes 5.9 s without the languages' part of this,
+    and 6.9 s without sympy.
+    """
     for language in languages.values():
         language.preload()
     run_without_dynamo()
@@ -31,7 +36,40 @@ def preload(plan: Plan, languages: Mapping[str, Language]) -> None:
         importlib.import_module("sympy")
 
 
-def preload_torch_compile(device: Device, languages: Mapping[str, Language]) -> bool:
+def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> None:
+    """The tasks that use torch.compile take the longest, so they come first."""
+    by_vendor: dict[bool, list[int]] = {False: [], True: []}  # Inductor reads the vendor as it is imported
+    others = []
+    for index, task in enumerate(plan.tasks):
+        if task.uses_torch_compile and not task.host:
+            by_vendor[task.device.is_amd].append(index)
+        else:
+            others.append(index)
+    groups = [functools.partial(_run_group, plan, group, languages) for group in by_vendor.values() if group]
+    _run_side_by_side(plan, [*groups, *_supervisors(plan, others, languages)], pause)
+
+
+def _run_group(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> None:
+    """Runs tasks that share one import of torch.compile.
+
+    For flex attention on eight devices, that cuts the processor time from 32 s to 20 s.
+    """
+
+    def after_preloading() -> None:
+        processes.end_with_parent()
+        if not _preload_torch_compile(plan.tasks[indices[0]].device, languages):
+            os._exit(_DECLINED)
+        run()
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    processes.end_with_parent()
+    run = functools.partial(_run_side_by_side, plan, _supervisors(plan, indices, languages), time.sleep)
+    _, status = os.waitpid(processes.fork(after_preloading), 0)
+    if os.waitstatus_to_exitcode(status) == _DECLINED:
+        run()
+
+
+def _preload_torch_compile(device: Device, languages: Mapping[str, Language]) -> bool:
     """Returns whether this process can now serve any virtual GPU of the same vendor. If not, it can serve none."""
     questions: list[str] = []
     gc.disable()
@@ -61,42 +99,6 @@ class _Watched:
         return getattr(self._target, name)
 
 
-_DECLINED = 3
-Pause = Callable[[float], object]
-"""Waits for some seconds, and returns something true to end all the work."""
-
-
-def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> None:
-    """The runs that compile take the longest, so they come first."""
-    groups = [group for is_amd in (False, True) if (group := _compiling(plan, is_amd=is_amd))]
-    grouped = {index for group in groups for index in group}
-    works = [functools.partial(_run_group, plan, group, languages) for group in groups]
-    others = [index for index in range(len(plan.tasks)) if index not in grouped]
-    _run_side_by_side(plan, [*works, *_supervisors(plan, others, languages)], pause)
-
-
-def _compiling(plan: Plan, *, is_amd: bool) -> list[int]:
-    """Inductor reads the vendor as it is imported."""
-    tasks = enumerate(plan.tasks)
-    return [
-        index for index, task in tasks if task.uses_torch_compile and not task.host and task.device.is_amd == is_amd
-    ]
-
-
-def _run_group(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> None:
-    def after_preloading() -> None:
-        processes.end_with_parent()
-        if not preload_torch_compile(plan.tasks[indices[0]].device, languages):
-            os._exit(_DECLINED)
-        run()
-
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    processes.end_with_parent()
-    run = functools.partial(_run_side_by_side, plan, _supervisors(plan, indices, languages), time.sleep)
-    if os.waitstatus_to_exitcode(os.waitpid(processes.fork(after_preloading), 0)[1]) == _DECLINED:
-        run()
-
-
 def _supervisors(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> list[Callable[[], None]]:
     return [functools.partial(supervise, plan, index, languages) for index in indices]
 
@@ -105,7 +107,7 @@ def _run_side_by_side(plan: Plan, works: Sequence[Callable[[], None]], pause: Pa
     waiting = list(reversed(works))
     running: set[int] = set()
     # One more than there are jobs, so that a core has work while a run waits for its last compile.
-    width = plan.jobs + (plan.jobs > 1)
+    width = plan.jobs + 1 if plan.jobs > 1 else 1
     if any(task.program.kind == "suite" for task in plan.tasks):
         width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
     started = time.monotonic()
@@ -113,6 +115,6 @@ def _run_side_by_side(plan: Plan, works: Sequence[Callable[[], None]], pause: Pa
         while waiting and len(running) < width:
             running.add(processes.fork(waiting.pop()))
             started = time.monotonic()
-        if pause(pause_after(started)):
+        if pause(processes.pause_after(started)):
             return
         running = {pid for pid in running if not processes.has_ended(pid)}

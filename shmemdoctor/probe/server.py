@@ -17,7 +17,7 @@ _NO_TRITON = "Triton is not installed, since this build of torch brings none: ru
 
 def main() -> None:
     plan = Plan.read(sys.argv[1])
-    # The runner holds the other end of standard input: when it goes, however it goes, so does everything here.
+    # The command holds the other end of standard input: when it goes, however it goes, so does everything here.
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     processes.adopt_orphans()
