@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.model import Footprint, Problem
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Channel, Compiled, Plan
+from shmemdoctor.protocol import Channel, Compiled, Plan
 from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.system.workers import Outcome, Pool
 

@@ -1,25 +1,87 @@
-"""Builds the heal that `run` would make of a launch, with the code that `run` uses.
+"""Finds the remedies of a launch that fails. `REMEDIES`, at the end, lists them in the order in which they are sought.
 
-Searches for the settings that make one launch work, and for what its author could do where there is none.
-
-Replaces a launch's estimates of speed by times on the GPU, in the process that holds its tensors.
+A new remedy is one function, which publishes what it finds, and one row there.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.estimate import UnmodelledError
-from shmemdoctor.analysis.ranking import Ranking, with_more_stages
+from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
 from shmemdoctor.healing.room import Oversized, most_promising
+from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Choice, Config, Fix, Footprint, Heal, Launch, Veto
+from shmemdoctor.model import Config, Fix, Footprint, Heal, Launch, Setting, Veto
 from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
+from shmemdoctor.protocol import Found
+from shmemdoctor.source.sites import excerpts_for
+from shmemdoctor.system import debug
+
+_TIMED = 5  # settings on a shortlist that a GPU times
+
+
+class Examination:
+    """Holds one launch, and what has been found out about it so far."""
+
+    def __init__(self, found: Found, captured: CapturedLaunch, context: Context, measurer: Measurer) -> None:
+        self.found, self.captured, self.context, self.measurer = found, captured, context, measurer
+        self.footprints: list[Footprint] = []
+        """There is one for each config."""
+        self.candidates: dict[str, Candidate] = {}
+        """These are the candidates behind the fixes, by `key_of`."""
+        self.search: Search | None = None
+        """This is the last search for an edit."""
+
+    @functools.cached_property
+    def vetoes(self) -> dict[str, str]:
+        """Returns the knobs that change the kernel's results, here or at another launch, each with its reason."""
+        named = (veto for veto in self.context.vetoes if veto.kernel == self.captured.name)
+        return {veto.knob: veto.reason for veto in named if veto.source == self.captured.source}
+
+    @property
+    def launch(self) -> Launch:
+        return self.found.launch
+
+    @property
+    def usable(self) -> list[int]:
+        """Returns the configs from which an edit may start."""
+        overflows = self.launch.verdict == "fails"
+        return [index for index, found in enumerate(self.footprints) if not (overflows and found.problem)]
+
+    def publish(self, launch: Launch | None = None, **findings: Any) -> None:
+        """Sends a finding at once, so that it survives whatever happens to the next step."""
+        launch = replace(launch or self.launch, **findings)
+        if launch.verdict in ("fails", "broken"):
+            error = self.captured.error_line(launch) if launch.verdict == "fails" else None
+            launch = replace(launch, excerpts=excerpts_for(launch, self.context.sites), error=error)
+        self.found = replace(self.found, launch=launch)
+        self.context.channel.send(self.found)
+
+    def evaluator(self, safety: SafetyCheck | None = None) -> LaunchEvaluator:
+        return LaunchEvaluator(self.captured, self.launch, self.measurer, self.context, safety)
+
+    def search_in(self, space: Space, headroom: int = 0) -> Search:
+        """Starts a search that accepts only safe settings."""
+        device = self.context.device
+        safety = SafetyCheck(self.captured, space, self.measurer.pool.sibling(), self.context.plan, self.vetoes)
+        return Search(space, self.evaluator(safety), replace(device, shared_memory=device.shared_memory - headroom))
+
+    def vetoes_any(self, fixes: Iterable[Fix | None], search: Search) -> bool:
+        """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
+        self.vetoes.update({name: safety.reason for name, safety in search.vetoed.items()})
+        return any(name in self.vetoes for fix in fixes if fix for name in fix.changed_from)
+
+
+def key_of(fix: Fix) -> str:
+    return repr((fix.setting, fix.changed_from))
 
 
 class Healed(NamedTuple):
@@ -30,20 +92,27 @@ class Healed(NamedTuple):
     """This is why there is none, if one was tried."""
 
 
-def heal_of(
-    launch: Launch, captured: CapturedLaunch, footprints: Sequence[Footprint], measurer: Measurer, prefer: Choice | None
-) -> Healed:
+def _add_heal(exam: Examination) -> None:
+    healed = heal_of(exam, exam.launch)
+    exam.publish(heal=healed.heal, unhealed=healed.reason)
+
+
+def heal_of(exam: Examination, launch: Launch) -> Healed:
+    """Builds the heal that `run` would make of a launch, with the code that `run` uses."""
     is_broken = launch.verdict == "broken"
-    footprints, heals, reasons = list(footprints), [], []
+    footprints, heals, reasons = list(exam.footprints), [], []
     for config in _broken(launch) if is_broken else _oversized(launch):
-        if (compilation := captured.healing(config, prefer, is_broken=is_broken)) is None:
+        compilation = exam.captured.healing(config, exam.context.options.prefer, is_broken=is_broken)
+        if compilation is None:
             break
-        found = measurer.measure_one(compilation, "binary")
+        found = exam.measurer.measure_one(compilation, "binary")
         if found.heal:
             footprints[config] = found
             heals.append(replace(found.heal, config=config))
         else:
             reasons.append(_reason_in(found))
+        outcome = f"is healed to {found.shared} B" if found.heal else f"has no heal: {reasons[-1]}"
+        debug.log("search", f"{launch.kernel} {launch.configs[config].setting} {outcome}")
         if heals and not is_broken:  # the autotuner needs one config that fits, but none that is broken
             return Healed(footprints, heals[0])
     return Healed(footprints, None, reasons[0]) if reasons else Healed(footprints, next(iter(heals), None))
@@ -62,7 +131,7 @@ def _described(config: Config) -> Oversized:
 
 
 def _broken(launch: Launch) -> list[int]:
-    """A compiler that aborts ends the program before any heal, and fewer stages mend no error in the kernel's code."""
+    """Returns the configs to heal. A compiler that aborts ends the program first, and no heal mends a kernel's code."""
     problems = {index: config.problem for index, config in enumerate(launch.configs) if config.problem}
     fatal = {index: problem for index, problem in problems.items() if problem.kind != "rejected"}
     deciding = fatal or dict(list(problems.items())[:1])  # an autotuner that has skipped them all launches the first
@@ -72,97 +141,120 @@ def _broken(launch: Launch) -> list[int]:
 
 def _reason_in(found: Footprint) -> str:
     if found.problem:
-        return f"building it ended early ({found.problem.message.partition(chr(10))[0]})"
+        headline = found.problem.message.partition("\n")[0]
+        return f"building it ended early ({headline})"
     return found.unhealed or "the compiler gave no answer"
-
-
-_TIMED = 5
 
 
 class Shortlist(NamedTuple):
     search: Search
-    entries: list[tuple[Candidate, Fix]]
+    entries: Sequence[tuple[Candidate, Fix]] = ()
     """The fastest comes first."""
     unmodelled: str | None = None
 
-    @property
-    def fixes(self) -> tuple[Fix, ...]:
-        return tuple(fix for _, fix in self.entries)
 
-    def added_to(self, launch: Launch, *, is_timed: bool) -> Launch:
-        fastest, rivals = next(iter(self.fixes), None), self.fixes if is_timed else ()
-        return replace(launch, fastest=fastest, shortlist=rivals, unmodelled=self.unmodelled)
+def _add_edits(exam: Examination) -> None:
+    """Finds the closest, the smallest and the fastest setting."""
+    options = exam.context.options
+    is_timed = exam.context.task.host is not None and options.retiles
+    while True:  # looking for the smallest or the fastest setting may rule out a knob of another
+        search, closest = _closest(exam)
+        exam.publish(closest=closest, smallest=None)
+        smallest = search.smallest() or closest
+        if exam.vetoes_any((closest, smallest), search):
+            continue
+        if not closest or (closest.spills_heavily and smallest and (smallest.spills or 0) < (closest.spills or 0)):
+            closest = smallest
+        exam.publish(closest=closest, smallest=smallest)
+        shortlist = Shortlist(search)
+        if closest and options.finds_fastest:
+            shortlist = _shortlist(exam, search, closest, _TIMED if is_timed else 1)
+        ranked = tuple(fix for _, fix in shortlist.entries)
+        if not exam.vetoes_any((closest, smallest, *ranked), shortlist.search):
+            break
+    launch = replace(
+        exam.launch,
+        fastest=next(iter(ranked), None),
+        shortlist=ranked if is_timed else (),
+        unmodelled=shortlist.unmodelled,
+        least=search.least(),
+        search="cut_short" if search.cut_short else "complete",
+        rejected=tuple(search.rejected),
+        unproven=tuple(search.unproven),
+        vetoes=tuple(Veto(exam.captured.name, exam.captured.source, *pair) for pair in exam.vetoes.items()),
+    )
+    exam.publish(with_recommendation(launch, options.prefer))
+    found = [(search.candidate_of(fix), fix) for fix in (closest, smallest) if fix]
+    exam.candidates = {key_of(fix): candidate for candidate, fix in (*found, *shortlist.entries)}
+    exam.search = search
 
 
-class Prescriber:
-    def __init__(self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, context: Context) -> None:
-        self._captured, self._launch, self._measurer, self._context = captured, launch, measurer, context
-        own = (veto for veto in context.vetoes if (veto.kernel, veto.source) == (captured.name, captured.source))
-        self._vetoes = {veto.knob: veto.reason for veto in own}
+def _closest(exam: Examination) -> tuple[Search, Fix | None]:
+    """Tiles below those that the author listed come second, and a fit that leaves no headroom comes last."""
+    listed, smaller = (exam.captured.space(exam.usable, below_listed=below) for below in (False, True))
+    wanted = exam.context.options.headroom.of(exam.context.device.shared_memory)
+    for headroom in dict.fromkeys((wanted, 0)):
+        for space in (listed, smaller) if listed.knobs != smaller.knobs else (listed,):
+            search = exam.search_in(space, headroom)
+            search.screen()
+            if closest := search.closest():
+                return search, closest
+    return search, None
 
-    def search_in(self, space: Space, headroom: int = 0, *, is_checked: bool = True) -> Search:
-        plan, device = self._context.plan, self._context.device
-        safety = SafetyCheck(self._captured, space, self._measurer.pool.sibling(), plan, self._vetoes)
-        evaluator = LaunchEvaluator(
-            self._captured, self._launch, self._measurer, self._context, safety if is_checked else None
-        )
-        return Search(space, evaluator, replace(device, shared_memory=device.shared_memory - headroom))
 
-    def closest(self, usable: Sequence[int]) -> tuple[Search, Fix | None]:
-        """Tiles below those that the author listed come second, and a fit that leaves no headroom comes last."""
-        listed, smaller = (self._captured.space(usable, below_listed=below) for below in (False, True))
-        wanted = self._context.options.headroom.of(self._context.device.shared_memory)
-        for headroom in dict.fromkeys((wanted, 0)):
-            for space in (listed, smaller) if listed.knobs != smaller.knobs else (listed,):
-                search = self.search_in(space, headroom)
-                search.screen()
-                if closest := search.closest():
-                    return search, closest
-        return search, None
+def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Shortlist:
+    """Ranks the settings that are as safe as `closest` and leave as much headroom, which `done` has found."""
+    start, device, abilities = done.candidate_of(closest), exam.context.device, abilities_for(exam.launch)
+    if not abilities.ranks_edits:
+        return Shortlist(done, unmodelled=abilities.why_unranked)
+    if not start.changes or done.evaluator.refusal(start):  # the autotuner can choose, or the grid is wrong
+        return Shortlist(done)
+    space = with_more_stages(exam.captured.space(exam.usable, below_listed=True), exam.captured.schedule, device)
+    search = exam.search_in(space, device.shared_memory - done.device.shared_memory)
+    search.inherit(done)
+    search.screen()
+    if not search.space.knobs.keys() >= closest.changed_from.keys():
+        return Shortlist(search)
+    try:
+        return Shortlist(search, Ranking(search, start).shortlist(length))
+    except UnmodelledError as error:
+        return Shortlist(search, unmodelled=str(error))
 
-    def shortlist(self, usable: Sequence[int], done: Search, closest: Fix, *, is_timed: bool) -> Shortlist:
-        """Ranks the settings that are as safe as `closest` and leave as much headroom, which `done` has found."""
-        start, device = done.candidate_of(closest), self._context.device
-        if self._launch.generated:
-            return Shortlist(done, [], "its grid and arguments are in the hands of torch.compile")
-        if not self._captured.is_ranked:
-            return Shortlist(done, [], "only the speed of kernels in Triton and Helion is modelled")
-        if not start.changes or done.evaluator.refusal(start):  # the autotuner can choose, or the grid is wrong
-            return Shortlist(done, [])
-        space = with_more_stages(self._captured.space(usable, below_listed=True), self._captured.schedule, device)
-        search = self.search_in(space, device.shared_memory - done.device.shared_memory)
-        search.inherit(done)
-        search.screen()
-        if not search.space.knobs.keys() >= closest.changed_from.keys():
-            return Shortlist(search, [])
-        try:
-            return Shortlist(search, Ranking(search, start).shortlist(_TIMED if is_timed else 1))
-        except UnmodelledError as error:
-            return Shortlist(search, [], str(error))
 
-    def vetoes_any(self, fixes: Sequence[Fix | None], search: Search) -> bool:
-        """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
-        self._vetoes |= {name: safety.reason for name, safety in search.vetoed.items()}
-        return any(name in self._vetoes for fix in fixes if fix for name in fix.changed_from)
+def _add_author_fix(exam: Examination) -> None:
+    """Also turns, unchecked, the knobs that cut up a range but mean something more, such as the length of a chunk."""
+    failed = exam.search
+    assert failed is not None
+    chunks = {name: safety for name, safety in failed.vetoed.items() if safety.is_chunk}
+    if not chunks:
+        return
+    space = exam.captured.space(exam.usable, below_listed=True)
+    others = space.knobs.keys() - chunks.keys() - (failed.space.knobs.keys() - failed.vetoed.keys())
+    fix = Search(space.without(others), exam.evaluator(), exam.context.device).closest()
+    if fix is None:
+        return
+    reasons = [chunks[name].reason.partition(": ")[2] for name in fix.changed_from if name in chunks]
+    if reasons:
+        exam.publish(author_fix=replace(fix, reason="; ".join(reasons), recipe=None))
 
-    def with_findings(self, launch: Launch, search: Search) -> Launch:
-        """Adds how far the search went, and what it has ruled out."""
-        return replace(
-            launch,
-            least=search.least(),
-            search="cut_short" if search.cut_short else "complete",
-            rejected=tuple(search.rejected),
-            unproven=tuple(search.unproven),
-            vetoes=tuple(Veto(self._captured.name, self._captured.source, *pair) for pair in self._vetoes.items()),
-        )
 
-    def author_fix(self, usable: Sequence[int], failed: Search) -> Fix | None:
-        """Also turns the knobs that cut up a range but mean something more, such as the length of a chunk."""
-        space = self._captured.space(usable, below_listed=True)
-        chunks = {name: safety for name, safety in failed.vetoed.items() if safety.is_chunk}
-        others = space.knobs.keys() - chunks.keys() - (failed.space.knobs.keys() - failed.vetoed.keys())
-        fix = self.search_in(space.without(others), is_checked=False).closest() if chunks else None
-        reasons = [
-            chunks[name].reason.partition(": ")[2] for name in (fix.changed_from if fix else ()) if name in chunks
-        ]
-        return replace(fix, reason="; ".join(reasons), recipe=None) if fix and reasons else None
+def try_setting(exam: Examination, setting: Setting) -> None:
+    """Confirms a setting that was found for another device, in place of any search. It is published as `closest`."""
+    space = exam.captured.space(range(len(exam.captured.configs))).reaching(setting, exam.captured.schedule)
+    if candidate := space.nearest({**space.bases[0], **setting}):
+        search = exam.search_in(space)
+        if fits(search.evaluator.measure([candidate])[0], exam.context.device):
+            exam.publish(closest=search.confirm(candidate))
+
+
+class RemedyStep(NamedTuple):
+    name: str
+    add: Callable[[Examination], None]
+    is_wanted: Callable[[Examination], bool] = lambda _: True
+
+
+REMEDIES = (
+    RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_heal),
+    RemedyStep("edits", _add_edits),
+    RemedyStep("a change by its author", _add_author_fix, lambda exam: exam.launch.closest is None),
+)

@@ -1,6 +1,6 @@
-"""Decides whether a candidate computes what the author's setting does: from the kernel's code first, then by a test.
+"""Gives the search the real compiler for one launch, and decides whether a candidate is safe.
 
-Gives the search the real compiler and the interpreter for one launch.
+A candidate is safe if it computes what the author's setting does. The kernel's code is asked first, and then a test.
 """
 
 import functools
@@ -13,11 +13,15 @@ from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import Refused, refusal_of
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.languages.interface import CapturedLaunch, Goal, TestResult
 from shmemdoctor.model import Fix, Footprint, Launch, Problem
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
+from shmemdoctor.protocol import Plan
 from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.system import debug
 from shmemdoctor.system.workers import Pool
+
+_SEARCH_SECONDS = 300
 
 
 class SafetyCheck:
@@ -75,9 +79,6 @@ class SafetyCheck:
         return outcome.value or TestResult("unknown", f"the CPU interpreter {outcome.detail.splitlines()[-1]}")
 
 
-_SEARCH_SECONDS = 300
-
-
 class LaunchEvaluator:
     def __init__(
         self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, context: Context, safety: SafetyCheck | None
@@ -90,7 +91,12 @@ class LaunchEvaluator:
     def measure(self, candidates: Sequence[Candidate], goal: Goal = "allocation") -> list[Footprint]:
         kernels = [self._captured.compilation(candidate) for candidate in candidates]
         footprints = iter(self._measurer.measure([one for one in kernels if not isinstance(one, Problem)], goal))
-        return [Footprint(problem=one) if isinstance(one, Problem) else next(footprints) for one in kernels]
+        measured = [Footprint(problem=one) if isinstance(one, Problem) else next(footprints) for one in kernels]
+        if goal != "code":
+            for candidate, found in zip(candidates, measured, strict=True):
+                outcome = found.problem.message if found.problem else f"{found.shared} B"
+                self._log(candidate, f"{goal}: {outcome}")
+        return measured
 
     def compile(self, candidates: Sequence[Candidate]) -> list[Footprint]:
         return self.measure(candidates, "binary")
@@ -118,10 +124,21 @@ class LaunchEvaluator:
         )
 
     def check_safety(self, candidate: Candidate) -> Safety:
-        return self._safety.check(candidate) if self._safety else Safety("schedule_only")
+        if self._safety is None:
+            return Safety("schedule_only")
+        safety = self._safety.check(candidate)
+        self._log(candidate, f"safety: {safety.outcome} {safety.reason}")
+        return safety
 
     def objection(self, candidate: Candidate) -> Safety | None:
-        return self._safety.objection(candidate) if self._safety else None
+        objection = self._safety.objection(candidate) if self._safety else None
+        if objection:
+            self._log(candidate, f"safety: {objection.outcome} {objection.reason}")
+        return objection
 
     def out_of_time(self) -> bool:
         return self._measurer.pool.seconds_spent > self._allowance
+
+    def _log(self, candidate: Candidate, outcome: str) -> None:
+        setting = {**self._launch.configs[candidate.base].setting, **dict(candidate.changes)}
+        debug.log("search", f"{self._launch.kernel} {setting} {outcome.strip()}")

@@ -153,8 +153,6 @@ class CapturedLaunch(ABC):
     """A script names this exception to catch an overflow."""
     schedule: ClassVar[Mapping[str, Kind]]
     """These options of the compiler may take any value without changing the result."""
-    is_ranked: ClassVar[bool] = False
-    """Says whether its settings can be ranked by their speed, which takes `work`."""
     name: str
     configs: Sequence[Compilation]
     source = ""

@@ -20,8 +20,9 @@ from shmemdoctor.analysis.merging import with_observation, with_outcome
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
-from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait, key_of
+from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait
 from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.examination.remedies import key_of
 from shmemdoctor.languages.interface import CapturedLaunch, Loader
 from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal
 from shmemdoctor.probe.timing import timed

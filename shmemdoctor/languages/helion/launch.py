@@ -31,7 +31,7 @@ _BASELINE = Cause(
 
 class HelionLaunch(CapturedLaunch):
     language, compiler, overflow_name = "helion", TritonLaunch.compiler, TritonLaunch.overflow_name
-    schedule, is_ranked = TritonLaunch.schedule, True
+    schedule = TritonLaunch.schedule
     configs: list[HelionCompilation]
     inherits: Inheritance | None = None
 

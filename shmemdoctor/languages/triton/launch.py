@@ -92,7 +92,6 @@ def _within(listed: set[int]) -> tuple[int, ...]:
 class TritonLaunch(CapturedLaunch):
     language, compiler, overflow_name = "triton", f"Triton {triton.__version__}", "OutOfResources"
     schedule: ClassVar[dict[str, Kind]] = {"num_warps": "warps", "num_stages": "stages"}
-    is_ranked = True
     configs: list[TritonCompilation]
 
     def __init__(self, intercepted: InterceptedCall, options: CaptureOptions) -> None:
