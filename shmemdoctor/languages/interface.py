@@ -32,6 +32,7 @@ from shmemdoctor.system.workers import Outcome
 
 T = TypeVar("T")
 Goal = Literal["code", "allocation", "map", "binary"]
+Launcher = Callable[[], object]
 
 
 class InterpreterError(Exception):
@@ -61,8 +62,7 @@ class CaptureOptions:
     @property
     def is_impersonated(self) -> bool:
         """Tells whether the script is executed on a GPU with another architecture or limit than the device's."""
-        host, device = self.host, self.device
-        return host is not None and (host.arch, host.shared_memory) != (device.arch, device.shared_memory)
+        return self.host is not None and self.host.kind != self.device.kind
 
 
 class Effects(NamedTuple):
@@ -246,8 +246,11 @@ class CapturedLaunch(ABC):
         """Returns what runs the launch on the CPU, in place, given the only storages that it may touch and seconds."""
         raise InterpreterError(f"{self.compiler} has no CPU interpreter for this kernel")
 
-    def launcher(self, candidate: Candidate) -> Callable[[], None] | None:
-        """Returns what makes the launch on the local GPU. This is asked only of a language that has no `Loader`."""
+    def launcher(self, candidate: Candidate, fix: Fix | None, loader: Any) -> Launcher | None:
+        """Returns what makes the launch on the local GPU with this setting, or None if the launch cannot take it.
+
+        With no `fix`, a config that does not fit is healed. `loader` is its own language's, if that has one.
+        """
         return None
 
     def is_refusal(self, error: Exception) -> bool:
@@ -285,21 +288,13 @@ class LaunchSink(Protocol):
 
 
 class Loader(Protocol):
-    """Puts kernels on the local GPU. It is given only its own language's compilations and launches."""
+    """Puts kernels on the local GPU. It is given only its own language's compilations."""
 
     def build(self, compilation: Any) -> object:
         """Compiles to a binary, and keeps that where a later call finds it, also from another process."""
 
     def load(self, compilation: Any, *, heals: bool = False) -> tuple[Observation, Exception | None]:
         """Returns what the driver did, and the error if it refused."""
-
-    def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
-        """Returns the function that makes the launch with this setting, or None if the launch cannot take it.
-
-        With no `fix`, a config that does not fit is healed.
-        """
-
-    def milliseconds(self, launcher: Callable[[], None]) -> float: ...
 
 
 class Language(ABC):

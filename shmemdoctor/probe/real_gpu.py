@@ -1,12 +1,10 @@
-"""Loads kernels on the local GPU, and makes it pass for another device.
+"""Executes a program on the local GPU, which may pass for another device.
 
-Launches for real. A launch that overflows is recorded, and then goes on with its heal.
-
-Runs a case with its heal and each working setting, compares the result with its torch reference, and times it.
+A launch that overflows is recorded, and then goes on with its heal or its edit. A known case is run with each of those,
+compared with its torch reference, and timed.
 """
 
 import contextlib
-import fcntl
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -23,18 +21,22 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.remedies import key_of
-from shmemdoctor.languages.interface import CapturedLaunch, Loader
+from shmemdoctor.languages import abilities_for
+from shmemdoctor.languages.interface import CapturedLaunch, Launcher, Loader
 from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal
-from shmemdoctor.probe.timing import timed
+from shmemdoctor.probe.timing import milliseconds, timed
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import case_function, summary_of
 from shmemdoctor.protocol import Found
 from shmemdoctor.running.edits import describe_as
+from shmemdoctor.system import locks
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.workers import Pool
 from shmemdoctor.tensors.arguments import host_copier
 from shmemdoctor.virtual_gpu import answer_for_device
 
+Remedy = Literal[Choice, "heal"]
+_CHOICES: tuple[Remedy, ...] = ("heal", "closest", "smallest", "fastest")
 _OVERSIZED_SECONDS = 120
 
 
@@ -74,23 +76,15 @@ class Card:
                 return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
         return loader.load(compilation, heals=heals)
 
-    def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
-        loader = self.loaders.get(launch.language)
-        return loader.launcher(launch, candidate, fix) if loader else launch.launcher(candidate)
-
-    def milliseconds(self, launcher: Callable[[], None]) -> float:
-        with self.alone():
-            return self.loaders["triton"].milliseconds(launcher)  # its timer serves any language
+    def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Launcher | None:
+        return launch.launcher(candidate, fix, self.loaders.get(launch.language))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Waits until no other run of this probe is timing a launch on the same GPU."""
         with open(os.path.join(self._context.plan.folder, f"gpu-{self._host.local_index}"), "w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            locks.lock_byte(lock)
             yield
-
-
-Remedy = Literal[Choice, "heal"]
 
 
 class Executor:
@@ -131,7 +125,7 @@ class Executor:
     def _time_shortlist(self, index: int, captured: CapturedLaunch) -> None:
         candidates = self.examined[index].candidates
 
-        def launcher_of(fix: Fix, copy: Callable[[Any], Any]) -> Callable[[], None] | None:
+        def launcher_of(fix: Fix, copy: Callable[[Any], Any]) -> Launcher | None:
             return self._card.launcher(captured.with_tensors(copy), candidates[key_of(fix)], fix)
 
         with self._card.alone():
@@ -169,7 +163,8 @@ class Executor:
             raise examined.error or _error_of(launch, captured)
         launcher()
         if (fix or launch.heal) and self.timings is not None and index not in self.timings:
-            self.timings[index] = self._card.milliseconds(launcher)
+            with self._card.alone():
+                self.timings[index] = milliseconds(launcher)
 
     def _edit_for(self, launch: Launch) -> Fix | None:
         """Returns the edit that a launch goes on with. Unless one is asked for, that is at most fewer stages."""
@@ -229,14 +224,9 @@ def _error_of(launch: Launch, captured: CapturedLaunch) -> Exception:
     return RuntimeError(f"{launch.kernel} cannot be launched: {reason}")
 
 
-_CHOICES: tuple[Remedy, ...] = ("heal", "closest", "smallest", "fastest")
-
-
 def verify_case(context: Context, executor: Executor) -> None:
-    run, expected = (
-        case_function(context.task.program, "run"),
-        _tensors(case_function(context.task.program, "reference")()),
-    )
+    run = case_function(context.task.program, "run")
+    expected = _tensors(case_function(context.task.program, "reference")())
     for choice in _CHOICES:
         if choice != "heal" and not _served_by(choice, executor):  # the first run finds the launches
             continue
@@ -249,7 +239,8 @@ def verify_case(context: Context, executor: Executor) -> None:
             raise
         fixed = _served_by(choice, executor)
         if not correct:
-            setting = "its own setting" if not fixed else "its heal" if choice == "heal" else f"its {choice} setting"
+            remedy = "its heal" if choice == "heal" else f"its {choice} setting"
+            setting = remedy if fixed else "its own setting"
             context.gap("wrong-result", f"with {setting} the case differs from its reference by {error:.3g}")
         if not fixed:
             continue
@@ -266,12 +257,11 @@ def _served_by(choice: Remedy, executor: Executor) -> list[int]:
 
 
 def _is_run(examined: Examined, choice: Remedy) -> bool:
-    """A graph of `torch.compile` is compiled once, with its heal."""
     launch = examined.found.launch
     if choice == "heal":
         return launch.heal is not None
     fix = getattr(launch, choice)
-    return fix is not None and key_of(fix) in examined.candidates and not launch.generated
+    return fix is not None and key_of(fix) in examined.candidates and not abilities_for(launch).edits_are_options
 
 
 def _with_execution(launch: Launch, choice: Remedy, execution: Execution) -> Launch:

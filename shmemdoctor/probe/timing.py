@@ -8,12 +8,11 @@ from typing import Any, Literal
 import torch
 
 from shmemdoctor.analysis.ranking import with_recommendation, with_times
-from shmemdoctor.languages.interface import Effects
+from shmemdoctor.languages.interface import Effects, Launcher
 from shmemdoctor.model import Choice, Fix, Launch
 from shmemdoctor.tensors.arguments import tensors_of
 from shmemdoctor.tensors.lazy import view_on
 
-Launcher = Callable[[], object]
 LauncherOf = Callable[[Fix, Callable[[Any], Any]], Launcher | None]
 """Returns what makes the launch with a fix, on tensors that are passed through the function."""
 Timing = float | Literal["different"] | None
@@ -71,7 +70,7 @@ def _time_rivals(effects: Effects, fixes: Sequence[Fix], launcher_of: LauncherOf
                 raise UntimedError("it cannot be launched again")
             agrees = list(_agreements(launchers, copies))
             rivals = [one for one, same in zip(launchers, agrees, strict=True) if one and same]
-            times = iter(_medians(rivals, copies))
+            times = iter(_medians(rivals, copies.reset, outputs[0].device))
     except torch.OutOfMemoryError:
         raise UntimedError("the GPU has no room for copies of its tensors") from None
     untimed: dict[bool | None, Timing] = {None: None, False: "different"}
@@ -147,14 +146,18 @@ def _is_close(actual: Any, expected: Any, before: Any) -> bool:
     return bool(torch.where(differs, actual - expected, 0).norm() <= tolerance * scale.norm())
 
 
-def _medians(launchers: Sequence[Launcher], copies: _Copies) -> list[float]:
+def milliseconds(launcher: Launcher) -> float:
+    return _medians([launcher], lambda: None, torch.device("cuda"))[0]
+
+
+def _medians(launchers: Sequence[Launcher], reset: Callable[[], None], device: torch.device) -> list[float]:
     """The rivals take turns, so that a clock that drifts treats them alike."""
-    filler = torch.empty(_CACHE_BYTES, dtype=torch.int8, device=copies.outputs[0].device)
+    filler = torch.empty(_CACHE_BYTES, dtype=torch.int8, device=device)
     rounds: list[list[float]] = []
     while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _MOST_MILLISECONDS:
         pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in launchers]
         for launcher, (start, end) in zip(launchers, pairs, strict=True):
-            copies.reset()
+            reset()
             for _ in range(4):  # which empties the cache, and keeps the GPU busy while Python makes the launch
                 filler.zero_()
             start.record()

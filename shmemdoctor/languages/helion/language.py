@@ -3,6 +3,7 @@
 from shmemdoctor.languages.helion import internals
 from shmemdoctor.languages.interface import CaptureOptions, Language, LaunchSink, Loader, Measure
 from shmemdoctor.languages.stored_fixes import StoredFixes
+from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 
@@ -26,9 +27,7 @@ class Helion(Language):
         internals.when_loaded(patches, follow)
 
     def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
-        from shmemdoctor.languages.helion.launch import HelionLoader
-
-        return HelionLoader(options)
+        return TritonLoader(options)
 
     def apply(self, fixes: StoredFixes, measure: Measure) -> None:
         from shmemdoctor.languages.helion.fixes import install

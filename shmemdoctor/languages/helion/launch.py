@@ -11,8 +11,7 @@ from shmemdoctor.languages.common import outline_of, signature_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
 from shmemdoctor.languages.helion.compilation import HelionCompilation, HelionVariant
 from shmemdoctor.languages.helion.tiles import REGISTERED, doubts_about
-from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, TileFacts
-from shmemdoctor.languages.triton import loader
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, Launcher, TileFacts
 from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compilation import HealCompilation, healing_of
 from shmemdoctor.languages.triton.launch import TritonLaunch, knobs_for, overflow_error
@@ -130,7 +129,16 @@ class HelionLaunch(CapturedLaunch):
         first = replace(self._variants[0], launch=self._as_triton.with_tensors(copy).intercepted.configs[0])
         return type(self)([first, *self._variants[1:]], self._arguments, self._options)
 
-    def real_call(self, candidate: Candidate) -> Call | None:
+    def launcher(self, candidate: Candidate, fix: Fix | None, loader: TritonLoader) -> Launcher | None:
+        """It is launched as the Triton kernel that it becomes."""
+        call = self._real_call(candidate)
+        if fix is None and call is None:
+            candidate = Candidate(0)  # the host code has made its tensors for this config, which fits if any does
+            call = self._real_call(candidate)
+        variant = self._variant(candidate)
+        return loader.launcher(variant.compilation, call) if variant and call else None
+
+    def _real_call(self, candidate: Candidate) -> Call | None:
         """Returns the candidate's launch on the script's own tensors, unless the host code would make other ones."""
         real, variant = self._variants[0].launch.call, self._variant(candidate)
         if variant is self._variants[0]:
@@ -198,16 +206,3 @@ class BaselineLaunch(OpenLaunch):
 
     def outline(self) -> Launch:
         return replace(super().outline(), causes=(_BASELINE,))
-
-
-class HelionLoader(TritonLoader):
-    """Launches Helion's kernels on the local GPU, as the Triton kernels that they become."""
-
-    def launcher(self, launch: Any, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
-        call = launch.real_call(candidate)
-        if fix is None and call is None:
-            candidate = Candidate(0)  # the host code has made its tensors for this config, which fits if any does
-            call = launch.real_call(candidate)
-        if call is None:
-            return None
-        return functools.partial(loader.launch_kernel, self.loadable(launch.compilation(candidate)), call)

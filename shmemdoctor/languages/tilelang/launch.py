@@ -15,7 +15,7 @@ import torch
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.languages import common
-from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Launcher
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dynamic_part, written_bytes
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
@@ -229,7 +229,7 @@ class TileLangLaunch(CapturedLaunch):
             return None
         return Effects(f"{self.name} {self.source}", self._invocation.named, _written_by(self.configs[0]), (), False)
 
-    def launcher(self, candidate: Candidate) -> Callable[[], None] | None:
+    def launcher(self, candidate: Candidate, fix: Fix | None, loader: None) -> Launcher | None:
         invocation = self._invocation
         if invocation is None:
             return None

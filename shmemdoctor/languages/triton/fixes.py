@@ -36,7 +36,7 @@ def install_fixes(fixes: StoredFixes, measure: Measure) -> None:
     new = [entry for entry in fixes.entries if (*entry.key, entry.recipe.source) not in _installed]
     if not new:
         return
-    _guard_admissions()
+    guard_admissions()
     _installed.update((*entry.key, entry.recipe.source) for entry in new)
     fixes = replace(fixes, entries=new)
     names = {entry.recipe.kernel for entry in new}
@@ -61,7 +61,7 @@ def install_fixes(fixes: StoredFixes, measure: Measure) -> None:
 
 
 @functools.cache
-def _guard_admissions() -> None:
+def guard_admissions() -> None:
     _active.enter_context(compiler_shims.intercept(guard, is_guarded))
 
 

@@ -17,6 +17,7 @@ from shmemdoctor.languages.interface import (
     CaptureOptions,
     Effects,
     Inheritance,
+    Launcher,
     Rival,
     TestResult,
     TileFacts,
@@ -35,6 +36,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
     dispatch_of,
     grid_of,
 )
+from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.roles import Roles, roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
@@ -250,6 +252,20 @@ class TritonLaunch(CapturedLaunch):
             interpreter.interpret(call, storages, seconds)
 
         return interpret
+
+    def launcher(self, candidate: Candidate, fix: Fix | None, loader: TritonLoader) -> Launcher | None:
+        own, bound = self.intercepted, self.intercepted.configs[candidate.base]
+        if fix and fix.recipe:
+            return loader.edited_launcher(own.call, fix.recipe) if own.call else None
+        self.is_replayable = False  # a fix with no recipe turns only the compiler's options
+        # A config that was not the last to be bound needs its hook run again.
+        has_stale_hook = len(own.configs) > 1 and bound.config and bound.config.pre_hook
+        call = self.call(candidate) if own.call and (has_stale_hook or not bound.call) else bound.call
+        if call is None:
+            return None
+        if own.tuner and bound.config:
+            own.tuner.best_config = launcher_shims.changed_config(bound.config, dict(candidate.changes))
+        return loader.launcher(self.kernel(candidate), call)
 
     def with_tensors(self, copy: Callable[[Any], Any]) -> "TritonLaunch":
         own = self.intercepted

@@ -9,20 +9,18 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.healing.healer import Healer, Policy
 from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
-from shmemdoctor.languages.interface import CaptureOptions
-from shmemdoctor.languages.triton import compiler_shims, launcher_shims
+from shmemdoctor.languages.interface import CaptureOptions, Launcher
+from shmemdoctor.languages.triton import capture, compiler_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import target_of
-from shmemdoctor.languages.triton.edits import sizes_of
-from shmemdoctor.languages.triton.launch import TritonLaunch
-from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of, variable_names
-from shmemdoctor.languages.triton.tiles.grids import GridError
-from shmemdoctor.model import Device, Fix, Observation
-from shmemdoctor.store.fixes import COMPILED
+from shmemdoctor.languages.triton.fixes import guard_admissions
+from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, bound_arguments, grid_of, variable_names
+from shmemdoctor.languages.triton.override import Override
+from shmemdoctor.model import Device, Footprint, Observation, Recipe
+from shmemdoctor.store.fixes import COMPILED, Entry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 HEALER = Healer(Policy(named={COMPILED}), remembers=False)
@@ -54,17 +52,12 @@ def load_all_from_ptx(patches: Monkeypatches) -> None:
     patches.wrap(triton.compiler.CompiledKernel, "_init_handles", load)
 
 
-def launch_kernel(compiled: Any, call: Call) -> None:
-    function, values = call.layer, bound_arguments(call)
-    names = values if hasattr(function, "device_caches") else variable_names(function)  # the first from 3.3
-    compiled[grid_of(call)](*(values[name] for name in names))
-
-
 class TritonLoader:
     def __init__(self, options: CaptureOptions) -> None:
         self._options, self._folder = options, os.path.join(options.folder, "triton")
         self._built: dict[str, Any] = {}
         self._loadable: dict[str, Any] = {}
+        self._overrides: dict[tuple[int, str], Override] = {}
 
     def install(self, patches: Monkeypatches) -> "TritonLoader":
         compiler_shims.use_folder(self._folder)
@@ -105,27 +98,43 @@ class TritonLoader:
             self._loadable[compilation.key] = compiled
         return self._loadable[compilation.key]
 
-    def launcher(self, launch: TritonLaunch, candidate: Candidate, fix: Fix | None) -> Callable[[], None] | None:
-        intercepted, recipe = launch.intercepted, fix.recipe if fix else None
-        bound = intercepted.configs[candidate.base]
-        launch.is_replayable = recipe is not None  # the examiner has found that out, which takes a while
-        # A config that was not the last to be bound needs its hook run again.
-        has_stale_hook = len(intercepted.configs) > 1 and bound.config and bound.config.pre_hook
-        replays = intercepted.call and (recipe or not bound.call or has_stale_hook)
-        if recipe and recipe.sizes and recipe.sizes != sizes_of(launch.call(Candidate(candidate.base))):
-            return None
-        try:
-            if recipe:
-                call: Call | None = launch.changed_call(candidate)
-            else:
-                call = launch.call(candidate) if replays else bound.call
-        except GridError:
-            return None
-        if call is None:
-            return None
-        if intercepted.tuner and bound.config:
-            intercepted.tuner.best_config = launcher_shims.changed_config(bound.config, dict(candidate.changes))
-        return functools.partial(launch_kernel, self.loadable(launch.kernel(candidate)), call)
+    def launcher(self, compilation: TritonCompilation, call: Call) -> Launcher:
+        """Returns what makes a call to the JIT function with this kernel."""
+        compiled, values = self.loadable(compilation), bound_arguments(call)
+        names = values if hasattr(call.layer, "device_caches") else variable_names(call.layer)  # the first from 3.3
+        grid, arguments = grid_of(call), [values[name] for name in names]
+        return lambda: compiled[grid](*arguments)
 
-    def milliseconds(self, launcher: Callable[[], None]) -> float:
-        return float(triton.testing.do_bench(launcher, warmup=5, rep=20, return_mode="median"))
+    def edited_launcher(self, call: Call, recipe: Recipe) -> Launcher | None:
+        """Gives the script's call to the override that `run --fixes` would make of the recipe, and records its launch.
+
+        So what is executed is what a fixes file gives. Returns None if the override refuses the call.
+        """
+        override, made = self._override(call.layer, recipe), []
+
+        def record(run: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            with capture.muted():
+                kernel = run(*arguments, **keywords)
+            made.append((kernel, Call(override.admission.function, arguments, keywords)))
+            return kernel
+
+        try:
+            if not override.matches(call.arguments, call.keywords, is_exact=True):
+                return None
+            with Monkeypatches() as patches:
+                patches.wrap(override.admission.function, "run", record)
+                override.launch(call.arguments, call.keywords)
+        except OtherLaunchError:
+            return None
+        stand_in, changed = made[-1]  # any earlier one was a dry run
+        return self.launcher(stand_in.compilation, changed)
+
+    def _override(self, layer: Any, recipe: Recipe) -> Override:
+        key = id(layer), repr(recipe)  # the override keeps the layer alive
+        if key not in self._overrides:
+            guard_admissions()
+            device = self._options.device
+            entry = Entry(recipe, device.arch, triton.__version__, limit=device.shared_memory)
+            # With no figures, it takes only the specialization for which the recipe was found.
+            self._overrides[key] = Override(layer, entry, lambda *_: Footprint(), (), tell=lambda _: None)
+        return self._overrides[key]

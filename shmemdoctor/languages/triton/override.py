@@ -42,6 +42,7 @@ from shmemdoctor.model import Device, Footprint, Recipe
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.store.fixes import Entry
 
+Tell = Callable[[Entry], None]
 _descend = functools.partial(descend, runs_hook=False)  # the author's hook may change the real tensors
 
 
@@ -78,9 +79,10 @@ def guard(request: Request) -> _NotAdmitted | None:
 class Admission:
     """Decides, for each specialization of a kernel, whether one entry is applied to it."""
 
-    def __init__(self, function: Any, entry: Entry, measure: Measure, taken: tuple[str, ...]) -> None:
+    def __init__(self, function: Any, entry: Entry, measure: Measure, taken: tuple[str, ...], tell: Tell) -> None:
         """Other entries were found for the launches with the digests in `taken`, and suit them better."""
         self._entry, self._recipe, self._measure, self._taken = entry, entry.recipe, measure, taken
+        self._tell = tell
         self.function, self._undecided = private_copy(function), private_copy(function)
         self.function.shmemdoctor_admitted, self._undecided.shmemdoctor_admitted = {}, {}
         self.complaints: list[Text] = []
@@ -108,7 +110,7 @@ class Admission:
         if not is_admitted:
             self.complaints.append(Message.FIX_WITHOUT_EVIDENCE.text(change=entry.change, kernel=recipe.kernel))
             return None
-        tell_of_use(entry)
+        self._tell(entry)
         return retiling
 
     def _also_serves(self, changed: Request, retiling: Retiling) -> bool:
@@ -215,13 +217,15 @@ class _ExpectedValues:
 class Override:
     """Launches one kernel with the setting of one entry. `layer` is the kernel as the program calls it."""
 
-    def __init__(self, layer: Any, entry: Entry, measure: Measure, taken: tuple[str, ...]) -> None:
+    def __init__(
+        self, layer: Any, entry: Entry, measure: Measure, taken: tuple[str, ...], tell: Tell = tell_of_use
+    ) -> None:
         recipe = entry.recipe
         *wrappers, function = layers_of(layer)
         self._layer, self._recipe = layer, recipe
-        self.admission = Admission(function, entry, measure, taken)
+        self.admission = Admission(function, entry, measure, taken, tell)
         self._function, self._names = self.admission.function, function.arg_names
-        self._constexprs = [self._names[index] for index in function.constexprs]
+        self._constexprs = launcher_shims.constexpr_names(function)
         self._before_run = getattr(function, "pre_run_hooks", [])
 
         self._tuner = next((one for one in wrappers if isinstance(one, Autotuner)), None)
