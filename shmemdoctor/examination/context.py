@@ -1,10 +1,6 @@
-"""Holds what every process of one run knows.
-
-Tells the examiners of a run whether one of its launches fails, which settles the run's verdict.
-"""
+"""Holds what every process of one run knows."""
 
 import contextlib
-import fcntl
 import functools
 import os
 import re
@@ -21,6 +17,7 @@ from shmemdoctor.model import Device, Notice, Veto
 from shmemdoctor.options import Options
 from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
+from shmemdoctor.system import locks
 from shmemdoctor.system.processes import pause_after
 
 _LOCAL_WORLD_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -135,7 +132,7 @@ class Outlook:
         return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def keep_open(self) -> None:
-        fcntl.lockf(self._lock, fcntl.LOCK_SH)
+        locks.lock_byte(self._lock, shared=True)
 
     def note_trial(self) -> None:
         """The script only tries a launch, so from here on a failure may be one that it gets past."""
@@ -151,15 +148,14 @@ class Outlook:
 
     def wait(self, heartbeat: Callable[[], object]) -> None:
         """Waits until there is a failure, or no other process can find one."""
-        fcntl.lockf(self._lock, fcntl.LOCK_UN)
+        locks.unlock(self._lock, 0)
         started = time.monotonic()
         while not self.has_failure and self._is_open():
             heartbeat()
             time.sleep(pause_after(started))
 
     def _is_open(self) -> bool:
-        with contextlib.suppress(OSError):
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.lockf(self._lock, fcntl.LOCK_UN)
-            return False
-        return True
+        if not locks.try_lock(self._lock, 0):
+            return True
+        locks.unlock(self._lock, 0)
+        return False

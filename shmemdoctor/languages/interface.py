@@ -220,11 +220,9 @@ class CapturedLaunch(ABC):
 
     def structure(self, candidate: Candidate) -> TileFacts:
         tiles = tuple(name for name, _ in candidate.changes if name not in self.schedule)
-        return (
-            TileFacts("unknown", f"the code of {self.compiler} is not read", tiles)
-            if tiles
-            else TileFacts("schedule_only")
-        )
+        if tiles:
+            return TileFacts("unknown", f"the code of {self.compiler} is not read", tiles)
+        return TileFacts("schedule_only")
 
     def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
         """Runs the candidate and its base config on the CPU, and compares them. This is in a disposable process."""

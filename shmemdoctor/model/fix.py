@@ -120,7 +120,7 @@ class Speed:
         return f"{self.gain:.{2 if self.gain < 1.2 else 1}f}"
 
     def __str__(self) -> str:
-        gain = f"{self.factor} times as fast as the least change, " * (self.gain != 1)
+        gain = f"{self.factor} times as fast as the least change, " if self.gain != 1 else ""
         if self.milliseconds is not None:
             return f"{self.milliseconds:.3g} ms, {gain}timed on {self.card}"
         return f"{gain or 'none is clearly faster, as '}estimated for {self.card}"

@@ -117,7 +117,7 @@ class _TraceState(threading.local):
     trace: _JitCall | None = None
 
 
-class Capture:
+class CuteCapture:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
         self._options, self._sink, self._thread = options, sink, _TraceState()
         self._results: dict[str, _Compiled] = {}

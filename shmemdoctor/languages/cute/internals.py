@@ -5,8 +5,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from shmemdoctor.languages.common import line_outside
-from shmemdoctor.source.sites import Sites
+from shmemdoctor.source.sites import Sites, user_frame
 
 KNOWN_TO_WORK = ("4.9.0", "4.9.1", "4.8.1", "4.7.1")  # CI tests the first
 DSL = "cutlass.base_dsl.dsl:BaseDSL"
@@ -50,4 +49,4 @@ def moved_hook() -> str | None:
 
 
 def users_line(sites: Sites) -> str:
-    return line_outside("cutlass", sites)
+    return sites.of(user_frame("cutlass"))

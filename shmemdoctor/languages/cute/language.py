@@ -13,7 +13,7 @@ class Cute(Language):
 
             self.version = internals.version()
             with sink.blame():
-                capture.Capture(options, sink).install(patches)
+                capture.CuteCapture(options, sink).install(patches)
 
         patches.when_imported("cutlass.cute", follow)
 

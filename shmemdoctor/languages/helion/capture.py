@@ -178,7 +178,7 @@ class HostStandIn:
         self._sink.launched(launch)
 
 
-class Capture:
+class HelionCapture:
     def __init__(self, options: CaptureOptions, sink: LaunchSink) -> None:
         self._options, self._sink = options, sink
 

@@ -22,14 +22,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.helion import configs, internals
-from shmemdoctor.languages.interface import CaptureOptions, Goal
+from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig
-from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.compilation import ModuleCompilation, TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.identity import Identity
 from shmemdoctor.languages.triton.launcher_shims import Call, dispatch_of, grid_of
-from shmemdoctor.model import Buffer, Dispatch, Footprint, Problem, Setting
+from shmemdoctor.model import Buffer, Dispatch, Problem, Setting
 from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import map_tensors, tensors_of
@@ -39,9 +39,7 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class HelionCompilation(TritonCompilation):
-    code: str
-    """This is the whole module that Helion has written."""
+class HelionCompilation(ModuleCompilation):
     definition: tuple[str, int]
     ignores_errors: bool
     """The program has told the autotuner to skip a config whatever its error."""
@@ -56,22 +54,10 @@ class HelionCompilation(TritonCompilation):
         key = TritonCompilation.keyed(request, warp_size, options.run_id, source).key
         return cls(request, key, warp_size, code, definition, ignores_errors)
 
-    def measure(self, goal: Goal, scratch: str) -> Footprint:
-        found = super().measure(goal, scratch)
-        return replace(found, buffers=tuple(map(self._at_users_line, found.buffers)))
+    def _is_skipped(self, problem: Problem) -> bool:
+        return self.ignores_errors or internals.is_skipped(problem.message)
 
-    def explain(self, problem: Problem, compiler_output: str) -> Problem:
-        problem = super().explain(problem, compiler_output)
-        if problem.kind in ("rejected", "error"):
-            is_skipped = self.ignores_errors or internals.is_skipped(problem.message)
-            problem = replace(problem, kind="rejected" if is_skipped else "error")
-        return replace(problem, message=problem.message.replace(self._file, "generated code"))
-
-    @property
-    def _file(self) -> str:
-        return str(self.request.function.fn.__code__.co_filename)
-
-    def _at_users_line(self, buffer: Buffer) -> Buffer:
+    def _located(self, buffer: Buffer) -> Buffer:
         file, _, number = (buffer.source or "").rpartition(":")
         # Equal code may have been loaded from another round's folder.
         if os.path.basename(file) != os.path.basename(self._file):

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shmemdoctor.languages.common import line_outside
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches, lack_in
 
@@ -57,7 +56,7 @@ def when_loaded(patches: Monkeypatches, action: Callable[[object], None]) -> Non
 
 
 def users_line(shown: sites.Sites) -> str:
-    return line_outside("helion", shown, is_generated=lambda frame: "_default_launcher" in frame.f_globals)
+    return shown.of(sites.user_frame("helion"))
 
 
 def is_running(*functions: str) -> bool:

@@ -22,7 +22,7 @@ class Helion(Language):
                 advice = f"Helion {internals.KNOWN_TO_WORK} are known to work"
                 sink.gap("helion", f"the kernels of Helion cannot be followed, since {obstacle}", None, advice)
             else:
-                capture.Capture(options, sink).install(patches)
+                capture.HelionCapture(options, sink).install(patches)
 
         internals.when_loaded(patches, follow)
 

@@ -22,6 +22,7 @@ from shmemdoctor.languages.inductor.flex import FlexCall
 from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
 from shmemdoctor.languages.triton.compiler_shims import TRITON_VERSION, current_arch
 from shmemdoctor.languages.triton.identity import identity_of, plain
+from shmemdoctor.languages.triton.launcher_shims import constexpr_names
 from shmemdoctor.model import Paste, Setting
 from shmemdoctor.source import sites
 from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, Entry, digest_of
@@ -286,7 +287,7 @@ class Generation:
 
 
 def _signature(kernel: Any, configs: Any, named: Any) -> str:
-    constants = [plain(named.get(kernel.arg_names[index])) for index in kernel.constexprs]
+    constants = [plain(named.get(name)) for name in constexpr_names(kernel)]
     types = [str(value.get_dtype()) for value in named.values() if hasattr(value, "get_dtype")]
     return signature_of(identity_of(kernel).digest, constants, types, list(map(str, configs)))
 

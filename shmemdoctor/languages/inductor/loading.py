@@ -3,31 +3,22 @@
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shmemdoctor.languages.inductor import flex, internals
-from shmemdoctor.languages.interface import Goal
 from shmemdoctor.languages.triton import compiler_shims
-from shmemdoctor.languages.triton.compilation import TritonCompilation
+from shmemdoctor.languages.triton.compilation import ModuleCompilation, TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.driver import StandIn
 from shmemdoctor.languages.triton.identity import Identity
 from shmemdoctor.languages.triton.launch import overflow_error
-from shmemdoctor.model import (
-    Buffer,
-    Depth,
-    Device,
-    Excess,
-    Footprint,
-    Problem,
-)
+from shmemdoctor.model import Depth, Device, Excess, Footprint, Problem
 from shmemdoctor.store.fixes import DIGEST_LENGTH
 from shmemdoctor.system.digests import digest
 
-_SHOWN_AS_FILE = "generated code"
 # It holds the device's index and the settings of the process, none of which reach the compiler.
 _DECORATOR = re.compile(r"^@triton_heuristics\.\w+\(.*?^\)\n", re.DOTALL | re.MULTILINE)
 OWN_LAUNCHER = dict.fromkeys(("use_static_cuda_launcher", "use_static_triton_launcher"), False)
@@ -51,10 +42,7 @@ def _digest_of(code: str) -> str:
 
 
 @dataclass(frozen=True)
-class GeneratedCompilation(TritonCompilation):
-    """Keys a generated kernel by its code, and keeps its temporary file out of the results."""
-
-    code: str
+class GeneratedCompilation(ModuleCompilation):
     is_candidate: bool
     """Max-autotune skips one of its candidates whatever its error."""
 
@@ -71,24 +59,8 @@ class GeneratedCompilation(TritonCompilation):
         """A kernel may pipeline its loop by a constant instead of the option."""
         return int(max(self.request.options["num_stages"], self.request.constants.get("NUM_STAGES", 1)))
 
-    def measure(self, goal: Goal, scratch: str) -> Footprint:
-        found = super().measure(goal, scratch)
-        return replace(found, buffers=tuple(map(self._without_file, found.buffers)))
-
-    def explain(self, problem: Problem, compiler_output: str) -> Problem:
-        problem = super().explain(problem, compiler_output)
-        problem = replace(problem, message=problem.message.replace(self._file, _SHOWN_AS_FILE))
-        if problem.kind in ("rejected", "error"):
-            is_skipped = self.is_candidate or (problem.kind == "rejected" and "ptxas" in problem.message.lower())
-            return replace(problem, kind="rejected" if is_skipped else "error")
-        return problem
-
-    @property
-    def _file(self) -> str:
-        return str(self.request.function.fn.__code__.co_filename)
-
-    def _without_file(self, buffer: Buffer) -> Buffer:
-        return replace(buffer, source=buffer.source and buffer.source.replace(self._file, _SHOWN_AS_FILE))
+    def _is_skipped(self, problem: Problem) -> bool:
+        return self.is_candidate or (problem.kind == "rejected" and "ptxas" in problem.message.lower())
 
 
 Overflow = Callable[[GeneratedCompilation], Excess | None]

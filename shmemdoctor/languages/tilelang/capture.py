@@ -109,7 +109,7 @@ class AdapterStandIn:
     get_host_source = get_kernel_source
 
 
-class Capture:
+class TileLangCapture:
     def __init__(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
         self._patches, self._options, self._sink = patches, options, sink
         self._is_measuring = False

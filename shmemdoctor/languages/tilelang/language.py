@@ -15,7 +15,7 @@ class TileLang(Language):
     name, version = "TileLang", ""
 
     def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
-        capture = functools.cache(lambda: _part("capture").Capture(patches, options, sink))
+        capture = functools.cache(lambda: _part("capture").TileLangCapture(patches, options, sink))
         patches.when_imported("tilelang.jit", lambda module: capture().watch(module))
         patches.when_imported("tilelang", lambda module: capture().install(module))
 

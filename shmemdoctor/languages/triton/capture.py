@@ -143,7 +143,7 @@ def muted() -> contextlib.AbstractContextManager[None]:
     return assigned(_thread, muted=True)
 
 
-class Capture:
+class TritonCapture:
     """While this is installed, `triton.compile` must return a `StandIn`."""
 
     def __init__(self, listener: LaunchListener) -> None:

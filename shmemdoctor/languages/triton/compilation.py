@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
@@ -137,6 +138,39 @@ class TritonCompilation(Compilation):
 
     def explain(self, problem: Problem, compiler_output: str) -> Problem:
         return _with_reason(problem, compiler_output)
+
+
+@dataclass(frozen=True)
+class ModuleCompilation(TritonCompilation):
+    """Describes a kernel whose module a generator has written. Its temporary file is kept out of the results."""
+
+    code: str
+    """This is the whole module."""
+
+    def measure(self, goal: Goal, scratch: str) -> Footprint:
+        found = super().measure(goal, scratch)
+        return replace(found, buffers=tuple(map(self._located, found.buffers)))
+
+    def explain(self, problem: Problem, compiler_output: str) -> Problem:
+        problem = super().explain(problem, compiler_output)
+        problem = replace(problem, message=self._without_file(problem.message))
+        if problem.kind not in ("rejected", "error"):
+            return problem
+        return replace(problem, kind="rejected" if self._is_skipped(problem) else "error")
+
+    @abstractmethod
+    def _is_skipped(self, problem: Problem) -> bool:
+        """Tells whether the generator's autotuner goes on after this problem."""
+
+    def _located(self, buffer: Buffer) -> Buffer:
+        return replace(buffer, source=buffer.source and self._without_file(buffer.source))
+
+    def _without_file(self, text: str) -> str:
+        return text.replace(self._file, "generated code")
+
+    @property
+    def _file(self) -> str:
+        return str(self.request.function.fn.__code__.co_filename)
 
 
 def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:

@@ -36,7 +36,7 @@ TRITON_VERSION: str = triton.__version__
 _compile = triton.compiler.compile
 
 
-def do_without() -> None:
+def do_without_rocm_linker() -> None:
     """Before 3.5, Triton wants ROCm's `ld.lld` to name its AMD backend and to link. No figure depends on linking."""
     with contextlib.suppress(ImportError, KeyError):
         from triton._C.libtriton import amd

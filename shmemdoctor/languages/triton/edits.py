@@ -10,6 +10,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
     Call,
     bound_arguments,
     config_keywords,
+    constexpr_names,
     descend,
     grid_follows,
     grid_of,
@@ -89,7 +90,7 @@ def recipe(
 ) -> Recipe:
     function = original.function
     is_general = fix.basis in ("schedule", "code", "code_and_test")
-    constexprs = {function.arg_names[index] for index in function.constexprs} - fix.changed_from.keys()
+    constexprs = set(constexpr_names(function)) - fix.changed_from.keys()
     chosen = config_keywords(config) if config else {}
     return Recipe(
         kernel=function.__name__,

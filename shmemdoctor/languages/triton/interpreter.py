@@ -15,7 +15,7 @@ import numpy as np
 
 from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError, TestResult
 from shmemdoctor.languages.triton.identity import describe_value
-from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
 from shmemdoctor.languages.triton.tiles.grids import Grid
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
 from shmemdoctor.store.cache import FootprintCache
@@ -84,7 +84,7 @@ class _Run:
         self.loads = 0
         self.accesses: list[int] = []
         self.writers: set[int] = set()
-        constexprs = {call.layer.arg_names[index] for index in call.layer.constexprs}
+        constexprs = constexpr_names(call.layer)
         arguments: dict[str, Any] = {"grid": grid_of(call)}
         for name, value in bound_arguments(call).items():
             is_gate = type(value) is float and value == 0 and name not in constexprs  # it would hide what it scales

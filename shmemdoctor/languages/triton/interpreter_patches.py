@@ -22,6 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
+from shmemdoctor.languages.triton.launcher_shims import constexpr_names
 from shmemdoctor.source.syntax import scope_of
 from shmemdoctor.system import debug
 
@@ -124,7 +125,7 @@ def run(function: Any, arguments: dict[str, Any], watch: Watch) -> None:
     _patch_accesses()
     Watch.current = watch
     grid = watch.grid if watch.programs is None else (len(watch.programs), 1, 1)
-    constexprs = {function.arg_names[index] for index in function.constexprs}
+    constexprs = set(constexpr_names(function))
     given = {name: value if name in constexprs else _as_runtime_value(value) for name, value in arguments.items()}
     executor = interpreter.GridExecutor(_with_plain_parameters(_rewritten(function.fn)), function.arg_names, grid)
     executor.constexprs = constexprs

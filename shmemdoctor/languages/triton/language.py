@@ -12,7 +12,7 @@ import triton.testing
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Language, LaunchSink, Loader, Measure
 from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.languages.triton import compiler_shims, loader
-from shmemdoctor.languages.triton.capture import Capture
+from shmemdoctor.languages.triton.capture import TritonCapture
 from shmemdoctor.languages.triton.compilation import build_identity
 from shmemdoctor.languages.triton.driver import install_driver
 from shmemdoctor.languages.triton.fixes import install_fixes
@@ -32,7 +32,7 @@ class Triton(Language):
     def prepare(self, scratch: str) -> None:
         compiler_shims.use_folder(os.path.join(scratch, "triton"))
         compiler_shims.skip_build_hash()
-        compiler_shims.do_without()
+        compiler_shims.do_without_rocm_linker()
 
     def preload(self) -> None:
         build_identity()  # any other process reads Triton's files at its first launch, if it has one
@@ -46,7 +46,7 @@ class Triton(Language):
     def capture(self, patches: Monkeypatches, options: CaptureOptions, sink: LaunchSink) -> None:
         host = TritonHost(options, sink)
         patches.enter_context(compiler_shims.intercept(host.stand_in))
-        Capture(host).install(patches)
+        TritonCapture(host).install(patches)
 
     def loader(self, patches: Monkeypatches, options: CaptureOptions) -> Loader:
         return TritonLoader(options).install(patches)

@@ -10,7 +10,7 @@ from typing import Any
 
 from shmemdoctor.languages.interface import TileFacts
 from shmemdoctor.languages.triton.identity import describe_value
-from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, grid_of
+from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
 from shmemdoctor.languages.triton.roles import roles_of
 from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, opaque
 from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
@@ -114,7 +114,7 @@ def _described(call: Call) -> dict[str, Any]:
         return _Runtime(tuple(getattr(value, "block_shape", ())))
 
     function, depths = call.layer, roles_of(call.layer).depths
-    constexprs = {function.arg_names[index] for index in function.constexprs}
+    constexprs = set(constexpr_names(function))
     bound = {name: 1 if name in depths else value for name, value in bound_arguments(call).items()}
     return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
 
