@@ -122,7 +122,10 @@ class Context:
 
 
 class Outlook:
-    """A process that may yet find a failure holds a shared lock, which ends with it and is not passed to its forks."""
+    """Tells the examiners of a run whether one of its launches fails, so that `scan` compiles no more binaries.
+
+    A process that may yet find a failure holds a shared lock, which ends with it and is not passed to its forks.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._failure, self._trial, self._path = folder / "failure", folder / "trial", folder / "outlook"
