@@ -13,15 +13,14 @@ from typing import Literal
 
 from shmemdoctor.devices import architectures, find_device
 from shmemdoctor.errors import UnknownDeviceError
-from shmemdoctor.explaining.sightings import Sighting
+from shmemdoctor.explaining.sightings import Sighting, origin_of
 from shmemdoctor.explaining.stream import clean_lines
 from shmemdoctor.explaining.tracebacks import Frame, frames_in
 from shmemdoctor.healing import telling
 from shmemdoctor.known_cases.registry import Case
-from shmemdoctor.languages import abilities_of
+from shmemdoctor.languages import Vendor, abilities_of
 from shmemdoctor.model import Device
 from shmemdoctor.model.device import WITHOUT_OPT_IN
-from shmemdoctor.model.finding import Origin
 
 _Source = Literal["product", "architecture", "passing"]
 
@@ -85,34 +84,6 @@ class Job:
     """A traceback shows the script, but neither its arguments nor its launcher."""
 
 
-@dataclass(frozen=True)
-class Failure:
-    seen: Sighting
-    topic: str
-    origin: Origin | None
-    signature: str | None
-    gpus: list[NamedGpu]
-    """It happened on one of these."""
-    job: Job | None
-    healing_failed: bool
-
-    @property
-    def kernel(self) -> str | None:
-        return self.signature and _name_in(self.signature)
-
-    @property
-    def devices(self) -> list[Device]:
-        return [gpu.device for gpu in self.gpus if gpu.device]
-
-    @property
-    def is_amd(self) -> bool:
-        if self.devices:
-            return all(device.is_amd for device in self.devices)
-        # TileLang compares with the limit itself only for HIP. On NVIDIA it lets the driver refuse.
-        is_hips_check = self.origin == "tilelang" and self.topic == "other" and self.seen.said.available == 65536
-        return self.origin == "hip" or self.topic == "lds" or is_hips_check
-
-
 class Background:
     """Keeps both ends of a log, which tell of the whole run. Ask it nothing until the stream has ended."""
 
@@ -123,7 +94,7 @@ class Background:
         for chunk in chunks:
             room = _HEAD - len(self._head)
             self._head += chunk[:room]
-            self._tail = (self._tail + chunk[room:])[-_TAIL:] if len(chunk) - room < _TAIL else chunk[-_TAIL:]
+            self._tail = (self._tail + chunk[room:])[-_TAIL:]
             yield chunk
 
     @functools.cached_property
@@ -144,32 +115,40 @@ class Background:
         return any(reading.message is telling.Message.NOT_HEALED for reading in readings)
 
 
-def failure_of(seen: Sighting, background: Background) -> Failure:
-    said, symbol = seen.said, seen.caller.kernel
-    limit = said.available if said.kind == "shared_memory" else None
-    culprits = _culprits(background.gpus, _gpus_in(seen.scene.nearby.splitlines()), limit)
-    # Torch and llama.cpp say "CUDA error" on AMD GPUs too.
-    is_hip = seen.origin == "cuda" and culprits and all(gpu.device and gpu.device.is_amd for gpu in culprits)
-    return Failure(
-        seen=seen,
-        topic="no_opt_in" if _lacks_opt_in(seen, culprits) else said.topic,
-        origin="hip" if is_hip else seen.origin,
-        signature=symbol and _signature_of(symbol),
-        gpus=culprits,
-        job=_job_behind(seen.scene.frames, background.jobs),
-        healing_failed=background.healing_failed,
-    )
+class Failure:
+    """Holds an error with what the whole log adds to it. It happened on one of `gpus`."""
+
+    def __init__(self, seen: Sighting, background: Background) -> None:
+        said, symbol = seen.said, seen.caller.kernel
+        self.seen, self.background = seen, background
+        self.signature = symbol and _signature_of(symbol)
+        self.kernel = self.signature and _name_in(self.signature)
+        self.job = _job_behind(seen.frames, background.jobs)
+        limit = said.available if said.kind == "shared_memory" else None
+        self.gpus = _culprits(background.gpus, _gpus_in(seen.nearby.splitlines()), limit)
+        self.devices = [gpu.device for gpu in self.gpus if gpu.device]
+        self.origin = origin_of(seen)
+        self.topic = "no_opt_in" if self.origin in ("cuda", None) and _lacks_opt_in(seen, self.gpus) else said.topic
+        if self.origin == "cuda" and self.gpus and all(gpu.device and gpu.device.is_amd for gpu in self.gpus):
+            self.origin = "hip"  # torch and llama.cpp say "CUDA error" on AMD GPUs too
+        self.abilities = abilities_of(self.origin or "")
+
+    @property
+    def vendor(self) -> Vendor:
+        if self.devices:
+            return "amd" if all(device.is_amd for device in self.devices) else "nvidia"
+        # TileLang compares with the limit itself only for HIP. On NVIDIA it lets the driver refuse.
+        is_hips_check = self.origin == "tilelang" and self.topic == "other" and self.seen.said.available == 65536
+        return "amd" if self.origin == "hip" or self.topic == "lds" or is_hips_check else "nvidia"
 
 
 def _lacks_opt_in(seen: Sighting, culprits: list[NamedGpu]) -> bool:
     """Tells whether a launch was held to 48 KiB on a GPU that has room for it."""
     said = seen.said
-    if seen.origin not in ("cuda", None):
-        return False
-    if said.topic == "other" and said.available == WITHOUT_OPT_IN and "static" not in seen.scene.message.lower():
+    if said.topic == "other" and said.available == WITHOUT_OPT_IN and "static" not in seen.message.lower():
         need = said.required
-    elif said.topic == "invalid_argument" and "max_dynamic" not in seen.scene.nearby:
-        asked = _DYNAMIC_SIZE.search(seen.scene.nearby)
+    elif said.topic == "invalid_argument" and "max_dynamic" not in seen.nearby:
+        asked = _DYNAMIC_SIZE.search(seen.nearby)
         need = int(asked[1]) if asked else None
     else:
         return False
@@ -177,25 +156,19 @@ def _lacks_opt_in(seen: Sighting, culprits: list[NamedGpu]) -> bool:
     return bool(need and limits and WITHOUT_OPT_IN < need <= min(limits))
 
 
-def case_of(failure: Failure, cases: Sequence[Case]) -> Case | None:
-    """Returns the known case. A figure is never evidence for one, since many kernels need the same bytes."""
-    if failure.seen.outcome == "skipped":
-        return None
-    return next((case for case in cases if _is_case(failure, case)), None)
-
-
-def _is_case(failure: Failure, case: Case) -> bool:
-    signs, scene = case.signs, failure.seen.scene
-    language = "triton" if abilities_of(failure.origin or "").compiles_with_triton else failure.origin
-    if language not in (None, case.kind):
+def is_case(failure: Failure, case: Case) -> bool:
+    """Tells whether a failure is this known case. A figure is no evidence, since many kernels need the same bytes."""
+    signs, seen = case.signs, failure.seen
+    language = "triton" if failure.abilities.compiles_with_triton else failure.origin
+    if seen.outcome == "skipped" or language not in (None, case.kind):
         return False
-    is_of_kind = scene.statement.kind in signs.kinds
-    if is_of_kind and case.reported and case.reported.error and case.reported.error.lower() in scene.excerpt.lower():
+    is_of_kind = seen.said.kind in signs.kinds
+    if is_of_kind and case.reported and case.reported.error and case.reported.error.lower() in seen.excerpt.lower():
         return True
     is_kernel = any(fnmatchcase((failure.kernel or "").lower(), name.lower()) for name in signs.kernels)
-    is_library = bool(failure.seen.caller.folders & set(signs.libraries))
+    is_library = bool(seen.caller.folders & set(signs.libraries))
     archs = [device.arch for device in failure.devices]
-    around = " ".join([scene.nearby, failure.kernel or "", *(frame.path for frame in scene.frames), *archs]).lower()
+    around = " ".join([seen.nearby, failure.kernel or "", *(frame.path for frame in seen.frames), *archs]).lower()
     has_word = not signs.words or any(word in around for word in signs.words)
     return has_word and (failure.topic in signs.errors or (is_of_kind and (is_kernel or is_library)))
 
@@ -215,7 +188,7 @@ def _gpus_in(lines: Iterable[str]) -> list[NamedGpu]:
         if not branded:
             names |= {(name, "product" if is_labelled else "passing"): False for name in _BARE.findall(line)}
         # A line with several architectures lists what a build supports.
-        found = set(_architectures_in(line))
+        found = set(map(_architecture_of, _ARCH.finditer(line)))
         if len(found) == 1 and not _REQUIREMENT.search(line):
             names[found.pop(), "architecture"] = False
     gpus = []
@@ -250,12 +223,10 @@ def _culprits(in_log: Sequence[NamedGpu], near_error: Sequence[NamedGpu], limit:
     return possible([*near_error, *in_log], "passing") if is_telling else []
 
 
-def _architectures_in(line: str) -> Iterator[str]:
-    for found in _ARCH.finditer(line):
-        if found["name"]:
-            yield re.sub(r"^sm_?", "sm_", found["name"].lower())
-        else:
-            yield f"sm_{found['number'] or found['major'] + found['minor']}"
+def _architecture_of(found: re.Match[str]) -> str:
+    if found["name"]:
+        return re.sub(r"^sm_?", "sm_", found["name"].lower())
+    return f"sm_{found['number'] or found['major'] + found['minor']}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -322,9 +293,8 @@ def _words(command: str) -> tuple[str, ...]:
 
 def _started(frames: Sequence[Frame]) -> Job | None:
     first = next((frame for frame in frames if "runpy" not in frame.path), None)
-    if first is None or first.function != "<module>" or first.path.startswith("<") or first.is_notebooks:
-        return None
-    if not first.path.isprintable():
+    is_script = first and first.function == "<module>" and not first.path.startswith("<") and not first.is_notebooks
+    if not (first and is_script and first.path.isprintable()):
         return None
     if module := _INSTALLED.fullmatch(first.posix):
         is_main = "runpy" in frames[0].path

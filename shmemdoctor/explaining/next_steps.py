@@ -1,19 +1,46 @@
 """Turns a log into findings: each failure once, with its GPU, its case and its remedy."""
 
-from collections.abc import Iterable, Sequence
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
-from shmemdoctor.devices import architectures
-from shmemdoctor.explaining.failures import Background, Failure, case_of, failure_of
+from shmemdoctor.devices import architectures, common_devices, find_device
+from shmemdoctor.explaining.failures import ARGUMENTS, Background, Failure, is_case, option_for
 from shmemdoctor.explaining.known_errors import TOPICS
 from shmemdoctor.explaining.sightings import Sighting, sightings
-from shmemdoctor.explaining.steps import NextSteps
 from shmemdoctor.explaining.stream import chunks, passages
+from shmemdoctor.explaining.tracebacks import EXCEPTION
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.model.device import WITHOUT_OPT_IN
-from shmemdoctor.model.finding import Explanation, Finding
+from shmemdoctor.model.finding import Explanation, Finding, Step
+from shmemdoctor.model.footprint import HEALABLE
 
 _MAX_FINDINGS = 200
+_SURVIVALS = {
+    "skipped": "Nothing is needed. The autotuner tried a candidate that does not fit, and went on without it.",
+    "fell_back": "Nothing is needed. The log says that the program went on another way, which may be slower.",
+    "healed": "Nothing is needed. shmemdoctor rebuilt the kernel to fit, and the program went on.",
+    "went_on": "Nothing is needed. The log shows that the program went on after it.",
+}
+_SMALLER_IN_JAX = (
+    "Give the Pallas kernel smaller blocks or fewer stages. If XLA made the kernel, try "
+    "XLA_FLAGS=--xla_gpu_enable_triton_gemm=false."
+)
+_SMALLER_IN_A_LIBRARY = "Use a smaller tile or head size if the library has such a setting, or else another backend."
+_FLEX = 'Pass smaller tiles to flex_attention, as in kernel_options={"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1}.'
+_FLEX_BACKWARD = (
+    'Pass smaller tiles to flex_attention, as in kernel_options={"BLOCK_M1": 32, "BLOCK_N1": 32, "BLOCK_M2": 32, '
+    '"BLOCK_N2": 32, "bwd_num_stages": 1}.'
+)
+_OWN_ADVICE = re.compile(
+    r"(?:\b(?:try|consider|please) (?:to )?|(?<=[.;,] ))"
+    r"(?:lower|reduc|decreas|us(?:e|ing) (?:a )?smaller)\w* [^.;(]{1,80}",
+    re.IGNORECASE,
+)
+_SEARCHED = (*HEALABLE, "threads", "registers")
+_TEMPLATE_NUMBER = re.compile(r"[<,] ?(?:\([\w ]+\))?(\d{1,9})[ul]{0,3}(?=[,>])")
+_WIDEST_ELEMENT = 16
 
 
 class _Key(NamedTuple):
@@ -29,7 +56,7 @@ def explain_stream(file: IO[bytes], name: str, cases: Sequence[Case]) -> Explana
     background = Background()
     stream = background.watching(chunks(file, name))
     counted, omitted = _count(found for passage in passages(stream) for found in sightings(passage))
-    findings = [_finding(failure_of(found, background), count, cases) for found, count in counted]
+    findings = [_finding(Failure(found, background), count, cases) for found, count in counted]
     findings.sort(key=lambda finding: (not finding.fatal, finding.kind == "unrelated", finding.kind == "unclear"))
     matched = tuple(case.note for case in cases if any(finding.case == case.name for finding in findings))
     return Explanation(tuple(findings), matched, omitted)
@@ -39,16 +66,16 @@ def _count(found: Iterable[Sighting]) -> tuple[list[tuple[Sighting, int]], int]:
     seen: dict[_Key, tuple[Sighting, int]] = {}
     omitted = 0
     for one in found:
-        said = one.said
+        said, is_fatal = one.said, one.outcome == "fatal"
         topic = said.topic if said.required is None else None
-        key = _Key(said.kind, one.fatal, topic, said.required, said.available, one.caller.kernel)
+        key = _Key(said.kind, is_fatal, topic, said.required, said.available, one.caller.kernel)
         # Skipped candidates come by the hundred, and must not crowd out the error that ends the log.
-        most = 2 * _MAX_FINDINGS if one.fatal else _MAX_FINDINGS
+        most = 2 * _MAX_FINDINGS if is_fatal else _MAX_FINDINGS
         if key not in seen and len(seen) >= most:
             omitted += 1
             continue
         first, count = seen.get(key, (one, 0))
-        seen[key] = (first if first.scene.frames or not one.scene.frames else one), count + 1
+        seen[key] = (first if first.frames or not one.frames else one), count + 1
     # An error that is raised again, cut short, or logged without its traceback is the same failure.
     for key in list(seen):
         if twin := next((other for other in seen if _says_less(key, other, seen[other][0].said.topic)), None):
@@ -67,22 +94,22 @@ def _finding(failure: Failure, count: int, cases: Sequence[Case]) -> Finding:
     seen, said, caller = failure.seen, failure.seen.said, failure.seen.caller
     limits = _limits(failure)
     suspects = tuple(arch for arch, limit in limits.items() if limit == said.available)
-    steps, case = NextSteps(failure, suspects).steps(), case_of(failure, cases)
+    steps = tuple(_NextSteps(failure, suspects).steps())
     return Finding(
         kind=said.kind,
         required=said.required,
         available=said.available,
         kernel=failure.kernel,
-        fatal=seen.fatal,
+        fatal=seen.outcome == "fatal",
         architectures=suspects,
-        case=case.name if case else None,
+        case=next((case.name for case in cases if is_case(failure, case)), None),
         count=count,
         library=caller.library,
         site=caller.site,
         direction=caller.direction,
         config=seen.config,
         room=tuple(arch for arch, limit in limits.items() if said.required and limit >= said.required),
-        message=seen.scene.excerpt,
+        message=seen.excerpt,
         meaning=TOPICS[failure.topic].meaning,
         advice=steps[0].text,
         command=next((one for step in steps for one in step.commands if not one.startswith("shmemdoctor run")), None),
@@ -98,4 +125,156 @@ def _limits(failure: Failure) -> dict[str, int]:
     field = {"shared_memory": "shared_memory", "tensor_memory": "tensor_memory_columns"}.get(said.kind)
     if field is None or (failure.topic in ("static", "no_opt_in") and said.available == WITHOUT_OPT_IN):
         return {}
-    return {device.arch: getattr(device, field) for device in architectures() if device.is_amd or not failure.is_amd}
+    return {one.arch: getattr(one, field) for one in architectures() if one.is_amd or failure.vendor != "amd"}
+
+
+class _NextSteps:
+    """Chooses the steps for one failure, best first, from what its language declares that the tool can do."""
+
+    def __init__(self, failure: Failure, suspects: Sequence[str]) -> None:
+        """`suspects` are the architectures that have the limit which the error gives."""
+        self._failure, self._seen = failure, failure.seen
+        named = failure.devices
+        # Each device takes a run of its own, so one that has this limit stands for the others.
+        guess = [*(device for device in common_devices() if device.arch in suspects), *map(find_device, suspects)][:1]
+        self._devices = ["--device", ",".join(map(option_for, named or guess))] if named or guess else []
+        self._is_guess = bool(guess and not named)
+        self._is_notebook = any(frame.is_notebooks for frame in self._seen.frames)
+        self._is_windows = any(re.match(r"[A-Za-z]:[\\/]", frame.path) for frame in self._seen.frames)
+        self._where = " (on Linux or in WSL)" if self._is_windows else ""
+        self._job = failure.job.words if failure.job and not self._is_windows else ("YOUR_COMMAND",)
+
+    def steps(self) -> Iterator[Step]:
+        failure, kind, outcome = self._failure, self._seen.said.kind, self._seen.outcome
+        is_measured = failure.vendor in failure.abilities.measured_on
+        if outcome != "fatal":
+            yield Step(_SURVIVALS[outcome])
+            # Healing leaves an error to the code that catches it, unless it is told the kernel's name.
+            if outcome == "fell_back" and failure.origin == "triton" and kind in HEALABLE:
+                yield self._insisting_step()
+        elif kind == "compiler_crash" and failure.abilities.compiles_with_triton:
+            yield from self._after_a_crash()
+        elif is_measured and kind in _SEARCHED:
+            yield from self._for_a_measured_kernel()
+        else:
+            yield from map(Step, self._by_hand())
+            if is_measured and failure.topic != "illegal_access":
+                yield self._check_step("To find the launch and its cause, with no GPU needed")
+            elif failure.origin == "cuda" and failure.topic in ("static", "launch_resources"):
+                file = "YOUR_KERNELS.cu" if failure.topic == "static" else "THE_LIBRARY.so"
+                text = "To see what each kernel uses and how large a block it allows, name its file here:"
+                yield Step(text, (shlex.join(["shmemdoctor", "inspect", *self._devices, file]),))
+
+    def _after_a_crash(self) -> Iterator[Step]:
+        text = "Try another Triton, newer or older, or other data types such as fp32. This downloads the newest"
+        yield self._check_step(f"{text} and tells whether it compiles the kernel", "--confirm", "--triton", "latest")
+        # A compiler that aborts takes the process with it, and leaves nothing to heal.
+        if EXCEPTION.match(self._seen.message) and not self._failure.background.healing_failed:
+            yield self._healing_step()
+        else:
+            yield self._fixes_step("To stay on this Triton, look for a setting that avoids the crash")
+
+    def _for_a_measured_kernel(self) -> Iterator[Step]:
+        failure, kind = self._failure, self._seen.said.kind
+        by_hand = [Step(text) for text in self._by_hand()]
+        if not failure.abilities.searches_edits:
+            yield from by_hand
+            yield self._check_step("To measure each kernel after a change, with no GPU needed")
+        elif failure.origin == "helion" and "/autotuner/" in self._paths():  # its reference config is not healed
+            yield from by_hand
+            yield self._check_step("To see which configs fit, with no GPU needed")
+        elif failure.background.healing_failed:
+            yield self._check_step("It could not be healed, for the reason in the log. Look for an edit that fits")
+        elif kind not in HEALABLE or not failure.abilities.is_healed_on(failure.vendor):
+            yield from by_hand
+            yield self._check_step("To find values that fit, with no GPU needed")
+        else:
+            if self._is_windows or (failure.origin == "inductor" and "flex" in self._inductors_kernel()):
+                yield from (*by_hand, self._healing_step())
+            elif failure.origin == "triton" and kind == "shared_memory":
+                yield self._healing_step()  # `check` has the exact edit, so a guess would only be in the way
+            else:
+                yield from (self._healing_step(), *by_hand)
+            yield self._check_step("To see the edit that fixes each failing launch, with no GPU needed")
+
+    def _by_hand(self) -> Iterator[str]:
+        topic, origin, kernel = self._failure.topic, self._failure.origin, self._inductors_kernel()
+        own_advice = _OWN_ADVICE.search(self._seen.message)
+        if topic == "host" and "leaked" in self._seen.message:
+            yield "Look for an earlier error, since a process that died leaves this behind."
+        elif self._seen.said.kind != "shared_memory" or topic == "no_opt_in":
+            yield TOPICS[topic].by_hand
+        elif origin == "inductor" and ("flex" in kernel or re.match(r"triton_tem_(?!.*(?:mm|conv))", kernel)):
+            flex = _FLEX_BACKWARD if self._seen.caller.direction == "backward" else _FLEX
+            flex += " These values are an example, and were not compiled."
+            yield flex if "flex" in kernel else f"{flex} A kernel with this name is usually flex attention's."
+        elif origin == "inductor" and kernel.startswith("triton_per_"):
+            yield (
+                'Torch made this reduction, so it has no tile of yours. Give torch.compile options={"triton.'
+                'persistent_reductions": False}, split it with torch._dynamo.graph_break(), or try another torch.'
+            )
+        elif self._failure.abilities.by_hand:
+            yield self._failure.abilities.by_hand
+        elif origin == "jax":
+            yield _SMALLER_IN_JAX
+        elif own_advice:
+            yield f'Do as the error says: "{own_advice[0].strip()}".'
+        else:
+            yield from self._by_template()
+            yield TOPICS[topic].by_hand or _SMALLER_IN_A_LIBRARY
+
+    def _by_template(self) -> Iterator[str]:
+        """A kernel that is compiled for each input has the input's size among its template arguments."""
+        said = self._seen.said
+        for number in filter(None, map(int, _TEMPLATE_NUMBER.findall(self._failure.signature or ""))):
+            each, rest = divmod(said.required or 0, number)
+            if said.available and not rest and 0 < each <= _WIDEST_ELEMENT:
+                yield (
+                    f"Lower the size that is {number} in this kernel's template arguments to {said.available // each} "
+                    f"or less: the need is exactly {each} bytes for each. "
+                    "If it counts rows or tokens, use a smaller batch."
+                )
+                return
+
+    def _healing_step(self) -> Step:
+        has_swap = self._seen.said.kind == "shared_memory" and self._failure.vendor in self._failure.abilities.swap_on
+        how = "rebuilds the kernel to fit" if has_swap else "tries fewer stages"
+        what = f'When the launch fails, it {how}, prints "healed" with the change, and goes on'
+        if self._is_notebook:
+            return Step(f"Run `import shmemdoctor; shmemdoctor.heal()` in the notebook's first cell. {what}.")
+        text = f"Run the job again under shmemdoctor, on the same GPU{self._where}. {what}.{self._gaps()}"
+        return Step(text, (shlex.join(["shmemdoctor", "run", "--", *self._job]),))
+
+    def _check_step(self, purpose: str, *options: str) -> Step:
+        program = ["YOUR_NOTEBOOK.ipynb"] if self._is_notebook else ["--", *self._job]
+        ending = ". Change --device if yours is another:" if self._is_guess else ":"
+        command = shlex.join(["shmemdoctor", "check", *self._devices, *options, *program])
+        return Step(f"{purpose}{self._where}{ending}", (command,))
+
+    def _insisting_step(self) -> Step:
+        kernel, text = self._failure.kernel or "THE_KERNEL", "To use this kernel after all, have it healed"
+        if self._is_notebook:
+            return Step(f"{text}: run `import shmemdoctor; shmemdoctor.heal(always={kernel!r})` in the first cell.")
+        command = shlex.join(["shmemdoctor", "run", "--always", kernel, "--", *self._job])
+        return Step(f"{text}{self._where}:", (command,))
+
+    def _fixes_step(self, purpose: str) -> Step:
+        if self._is_notebook or not self._failure.abilities.stores_edits:
+            return self._check_step(purpose)
+        check = self._check_step(f"{purpose}, then run the job with it", "--retile", "--write-fixes", "fixes.toml")
+        run = shlex.join(["shmemdoctor", "run", "--fixes", "fixes.toml", "--", *self._job])
+        return Step(check.text, (*check.commands, run))
+
+    def _gaps(self) -> str:
+        job = self._failure.job
+        if job is None or job.is_whole or ARGUMENTS in job.words or self._is_windows:
+            return ""
+        return " Add your usual launcher and arguments." if self._seen.own[0].speaker else " Add your usual arguments."
+
+    def _inductors_kernel(self) -> str:
+        is_in_flex = re.search(r"flex_(?:attention|decoding)", self._paths())
+        kernel = self._failure.kernel or ""
+        return "flex" if is_in_flex and not re.match(r"triton_(?:per|red|poi)_", kernel) else kernel
+
+    def _paths(self) -> str:
+        return " ".join(f"{frame.posix} {' '.join(frame.code[:1])}" for frame in self._seen.frames)

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from shmemdoctor.explaining.statements import Statement, statements
 from shmemdoctor.explaining.stream import Line, Passage, clean_lines
@@ -18,7 +18,7 @@ from shmemdoctor.model.finding import Origin
 
 Outcome = Literal["fatal", "skipped", "fell_back", "healed", "went_on"]
 
-_TRACEBACK, _AFTER, _LONGEST_MESSAGE, _SCENES_NEAR = 300, 60, 25, 12
+_TRACEBACK, _AFTER, _LONGEST_MESSAGE, _NEARBY = 300, 60, 25, 12
 _LONGEST_LINE = 4000
 _TUNING = re.compile(r"Autotuning kernel (\w{1,200}) with config (.*)")
 _DIGITS = re.compile(r"\d+")
@@ -88,10 +88,10 @@ _OUTERMOST = ("<module>", "_bootstrap", "_bootstrap_inner", "_run_module_as_main
 
 
 @dataclass(frozen=True)
-class Scene:
+class Sighting:
     """Sets an error among the lines of its process that belong to it."""
 
-    statement: Statement
+    said: Statement
     before: Sequence[Line]
     """These go back no further than the last error."""
     own: Sequence[Line]
@@ -99,10 +99,7 @@ class Scene:
     """These end at the next error."""
     later: Sequence[Line]
     """These go on past it."""
-    frames: Sequence[Frame]
-    """The outermost is first."""
-    heading: Sequence[Line]
-    """These come just before the traceback."""
+    is_healed: bool = False
 
     @functools.cached_property
     def message(self) -> str:
@@ -110,7 +107,7 @@ class Scene:
 
     @functools.cached_property
     def nearby(self) -> str:
-        return _text([*self.before[-_SCENES_NEAR:], *self.own, *self.after[:_SCENES_NEAR]], "\n")
+        return _text([*self.before[-_NEARBY:], *self.own, *self.after[:_NEARBY]], "\n")
 
     @property
     def excerpt(self) -> str:
@@ -118,32 +115,35 @@ class Scene:
         reason = self.before[-1:] if "UNREACHABLE" in self.message else []
         return " ".join(" ".join(line.text[:400] for line in [*reason, *self.own][:4]).split())[:400]
 
+    @functools.cached_property
+    def frames(self) -> list[Frame]:
+        """Returns the frames of the error's traceback, outermost first."""
+        frames, _ = _traceback_above(self)
+        if frames or self.said.kind != "compiler_crash":
+            return frames
+        # A compiler prints its complaint first, and Python its frames afterwards.
+        below = [line.text[:_LONGEST_LINE] for line in [*self.own, *self.later]]
+        frames = frames_in(below)
+        return frames[::-1] if any("most recent call first" in text for text in below) else frames
 
-@dataclass(frozen=True)
-class Sighting:
-    scene: Scene
-    outcome: Outcome
-    origin: Origin | None
-    caller: Caller
-    config: Setting
+    @functools.cached_property
+    def caller(self) -> Caller:
+        caller = caller_of(self.frames)
+        if kernel := self.said.kernel or _kernel_named(self):
+            caller = replace(caller, kernel=kernel, direction=direction_of([kernel]) or caller.direction)
+        tuning = _TUNING.search(_text(self.before[-1:], ""))
+        return replace(caller, kernel=tuning[1]) if tuning else caller
 
     @property
-    def said(self) -> Statement:
-        return self.scene.statement
+    def config(self) -> Setting:
+        tuning = _TUNING.search(_text(self.before[-1:], ""))
+        settings = tuning[2] if tuning else self.message
+        knobs = _KNOB.findall(settings) if "num_stages" in settings.replace("`num_stages`", "") else []
+        return {name: int(value) for name, value in knobs}
 
-    @property
-    def fatal(self) -> bool:
-        return self.outcome == "fatal"
-
-
-class _Stretch(NamedTuple):
-    """Places an error among the lines of its process, by their numbers."""
-
-    statement: Statement
-    start: int
-    """What may belong to it begins here."""
-    next_error: int
-    end: int
+    @functools.cached_property
+    def outcome(self) -> Outcome:
+        return "healed" if self.is_healed else _outcome_of(self)
 
 
 def sightings(passage: Passage) -> Iterator[Sighting]:
@@ -156,14 +156,14 @@ def sightings(passage: Passage) -> Iterator[Sighting]:
     all_lines, healed = _without_notices([*clean_lines(passage.before), *body, *after])
     known: dict[object, Sighting] = {}
     for lines in _by_speaker(all_lines):
-        shapes = tuple(line.shape for line in lines)
-        for stretch in _stretches(lines):
-            if id(lines[stretch.statement.first]) not in inside:
+        for seen in _sightings_in(lines):
+            if id(seen.own[0]) not in inside:
                 continue
-            sighting = _read_once(lines, shapes, stretch, known)
-            if healed and any(id(line) in healed for line in _lines_that_state(sighting, lines, stretch)):
-                sighting = replace(sighting, outcome="healed")
-            yield sighting
+            first = _first_like(seen, known)
+            # A compiler prints its complaint some way above the line of `run`.
+            is_complaint = seen.said.kind == "compiler_crash" and not first.frames
+            stating = [*seen.own, *seen.after] if is_complaint else seen.own
+            yield first if healed.isdisjoint(map(id, stating)) else replace(first, is_healed=True)
 
 
 def _without_notices(lines: Sequence[Line]) -> tuple[list[Line], set[int]]:
@@ -188,33 +188,20 @@ def _without_notices(lines: Sequence[Line]) -> tuple[list[Line], set[int]]:
     return kept[::-1], healed
 
 
-def _lines_that_state(sighting: Sighting, lines: Sequence[Line], stretch: _Stretch) -> Sequence[Line]:
-    """Returns the lines that state an error. A compiler prints its complaint some way above the line of `run`."""
-    said = stretch.statement
-    is_complaint = said.kind == "compiler_crash" and not sighting.scene.frames
-    return lines[said.first : stretch.next_error if is_complaint else said.last + 1]
-
-
-def _read_once(
-    lines: Sequence[Line], shapes: tuple[str, ...], stretch: _Stretch, known: dict[object, Sighting]
-) -> Sighting:
+def _first_like(seen: Sighting, known: dict[object, Sighting]) -> Sighting:
     """An error is read once, if its repeats and their surroundings differ only in numbers that are not its figures."""
-    said, start = stretch.statement, stretch.start
+    said, lines = seen.said, [*seen.before, *seen.own, *seen.later]
     facts = said.topic, said.required, said.available, said.kernel
-    layout = said.first - start, said.last - start, stretch.next_error - start
-    key: tuple[object, ...] = facts, layout, shapes[start : stretch.end]
-    earlier = known.get(key)
-    kernel = earlier and earlier.caller.kernel
-    if kernel and _DIGITS.search(kernel):
-        end = stretch.end if said.kind == "compiler_crash" else said.last + 1  # its traceback may come below
-        key += _names_like(kernel, "\n".join(line.text for line in lines[start:end]))
-        earlier = known.get(key)
-    return earlier or known.setdefault(key, _sighting(_scene_of(lines, stretch)))
-
-
-def _names_like(kernel: str, text: str) -> tuple[str, ...]:
-    """`kernel_1` and `kernel_2` have one shape. Where the name is wrapped, only the whole text tells them apart."""
-    return tuple(re.findall(r"\d+".join(map(re.escape, _DIGITS.split(kernel))), text)) or (text,)
+    key = facts, len(seen.before), len(seen.own), len(seen.after), *[line.shape for line in lines]
+    first = known.setdefault(key, seen)
+    kernel = first.caller.kernel
+    if first is seen or not (kernel and _DIGITS.search(kernel)):
+        return first
+    naming = lines if said.kind == "compiler_crash" else [*seen.before, *seen.own]  # its traceback may come below
+    text = "\n".join(line.text for line in naming)
+    # `kernel_1` and `kernel_2` have one shape. Where the name is wrapped, only the whole text tells them apart.
+    names = re.findall(r"\d+".join(map(re.escape, _DIGITS.split(kernel))), text) or [text]
+    return known.setdefault((key, *names), seen)
 
 
 def _by_speaker(lines: Sequence[Line]) -> list[list[Line]]:
@@ -226,30 +213,24 @@ def _by_speaker(lines: Sequence[Line]) -> list[list[Line]]:
     return list(streams.values())
 
 
-def _stretches(lines: Sequence[Line]) -> Iterator[_Stretch]:
+def _sightings_in(lines: Sequence[Line]) -> Iterator[Sighting]:
     found = statements(lines)
-    for index, one in enumerate(found):
+    for index, said in enumerate(found):
         start = found[index - 1].last + 1 if index else 0
         next_error = found[index + 1].first if index + 1 < len(found) else len(lines)
-        end = one.last + 1 + _AFTER
-        yield _Stretch(one, min(max(start, one.first - _TRACEBACK), one.first), min(next_error, end), end)
-
-
-def _scene_of(lines: Sequence[Line], stretch: _Stretch) -> Scene:
-    one = stretch.statement
-    before, own = lines[stretch.start : one.first], lines[one.first : one.last + 1]
-    after, later = lines[one.last + 1 : stretch.next_error], lines[one.last + 1 : stretch.end]
-    frames, heading = _traceback(before, own[0])
-    if one.kind == "compiler_crash" and not frames:
-        frames = _traceback_below([line.text[:_LONGEST_LINE] for line in [*own, *later]])
-    return Scene(one, before, own, after, later, frames, heading)
+        end = said.last + 1
+        before = lines[max(start, said.first - _TRACEBACK) : said.first]
+        after = lines[end : min(next_error, end + _AFTER)]
+        yield Sighting(said, before, lines[said.first : end], after, lines[end : end + _AFTER])
 
 
 def _text(lines: Sequence[Line], separator: str) -> str:
     return separator.join(line.text[:_LONGEST_LINE].strip() for line in lines)
 
 
-def _traceback(before: Sequence[Line], error: Line) -> tuple[list[Frame], Sequence[Line]]:
+def _traceback_above(seen: Sighting) -> tuple[list[Frame], Sequence[Line]]:
+    """Returns the frames above an error, and the lines that lead up to them."""
+    before = seen.before
     starts = [number for number, line in enumerate(before) if "most recent call last" in line.text[:200].lower()]
     start = starts[-1] if starts else 0
     frames = frames_in([line.text for line in before[start:]])
@@ -257,74 +238,57 @@ def _traceback(before: Sequence[Line], error: Line) -> tuple[list[Frame], Sequen
     ended = next((number for number, text in enumerate(rest) if EXCEPTION.match(text)), None)
     # A traceback that has ended in another error is this one's only while that error's message goes on.
     if ended is not None:
-        since = [*before[ended - len(rest) :], error]
+        since = [*before[ended - len(rest) :], seen.own[0]]
         is_logged_anew = any(line.prefix and line.level != since[0].level for line in since)
         if len(since) > _LONGEST_MESSAGE or is_logged_anew:
             return [], []
     return frames, before[max(0, start - 6) : start + 1] if starts else []
 
 
-def _traceback_below(texts: Sequence[str]) -> list[Frame]:
-    """A compiler prints its complaint first, and Python its frames afterwards."""
-    frames = frames_in(texts)
-    return frames[::-1] if any("most recent call first" in text for text in texts) else frames
-
-
-def _sighting(scene: Scene) -> Sighting:
-    caller, settings = caller_of(scene.frames), scene.message
-    if kernel := scene.statement.kernel or _kernel_named(scene):
-        caller = replace(caller, kernel=kernel, direction=direction_of([kernel]) or caller.direction)
-    if tuning := _TUNING.search(_text(scene.before[-1:], "")):
-        caller, settings = replace(caller, kernel=tuning[1]), tuning[2]
-    knobs = _KNOB.findall(settings) if "num_stages" in settings.replace("`num_stages`", "") else []
-    config: Setting = {name: int(value) for name, value in knobs}
-    return Sighting(scene, _outcome_of(scene), _origin_of(scene), caller, config)
-
-
-def _kernel_named(scene: Scene) -> str | None:
-    if scene.statement.kind not in ("shared_memory", "registers") or scene.statement.topic == "triton":
+def _kernel_named(seen: Sighting) -> str | None:
+    if seen.said.kind not in ("shared_memory", "registers") or seen.said.topic == "triton":
         return None
     for naming in _NAMINGS:
-        if found := re.search(naming, scene.message):
+        if found := re.search(naming, seen.message):
             return found[1]
-    reading = telling.read(scene.message)
+    reading = telling.read(seen.message)
     return reading.kernel if reading else None
 
 
-def _origin_of(scene: Scene) -> Origin | None:
+def origin_of(seen: Sighting) -> Origin | None:
     """Tells what made the kernel, which decides the remedy."""
-    topic = scene.statement.topic
-    if scene.statement.kind == "unrelated":
+    topic = seen.said.topic
+    if seen.said.kind == "unrelated":
         return None
-    if origin := _by_frames(scene):
+    if origin := _by_frames(seen):
         return origin
-    own = scene.own[0].prefix + scene.message
+    own = seen.own[0].prefix + seen.message
     if topic in _TRITONS_TOPICS:
         # With a traceback, the lines above are frames, and those further out say nothing of this kernel.
-        above = "" if scene.frames else "\n".join(line.text[:400] for line in scene.before[-2:])
+        above = "" if seen.frames else "\n".join(line.text[:400] for line in seen.before[-2:])
         found = _by_words(f"{above}\n{own}", _BUILT_ON_TRITON)
         return found or ("inductor" if topic == "inductor" else "triton")
     own_word = _by_words(own, tuple(_WORDS)) or ("hip" if topic == "lds" else None)
-    if own_word and (own_word not in ("cuda", "hip") or scene.frames):
+    if own_word and (own_word not in ("cuda", "hip") or seen.frames):
         return own_word
     # A list of packages or a start-up message may name any compiler, so only the words of errors count.
     errors = "\n".join(
-        re.findall(r"(?im)^.{0,400}?(?:error|fail|compatible|repro|\.so\b|\.py\b|\.cuh?\b|\.jl\b).*", scene.nearby)
+        re.findall(r"(?im)^.{0,400}?(?:error|fail|compatible|repro|\.so\b|\.py\b|\.cuh?\b|\.jl\b).*", seen.nearby)
     )
-    is_extension = scene.frames and scene.statement.kind != "compiler_crash"
-    if scene.frames:
-        errors = scene.frames[-1].posix
+    is_extension = seen.frames and seen.said.kind != "compiler_crash"
+    if seen.frames:
+        errors = seen.frames[-1].posix
     nearby_word = _by_words(errors, tuple(_WORDS))
     if nearby_word in (None, "cuda", "hip"):
-        is_cudas = is_extension or scene.statement.kind in ("launch_resources", "address_space") or topic == "static"
+        is_cudas = is_extension or seen.said.kind in ("launch_resources", "address_space") or topic == "static"
         return own_word or nearby_word or ("cuda" if is_cudas else None)
     return nearby_word
 
 
-def _by_frames(scene: Scene) -> Origin | None:
+def _by_frames(seen: Sighting) -> Origin | None:
     """The innermost frames decide, since a compiled graph may call a kernel of any kind."""
-    outside = [frame for frame in scene.frames if not frame.is_tritons and frame.path != "<string>"]
-    is_triton = any(frame.is_tritons for frame in scene.frames[-4:])
+    outside = [frame for frame in seen.frames if not frame.is_tritons and frame.path != "<string>"]
+    is_triton = any(frame.is_tritons for frame in seen.frames[-4:])
     for frame in reversed(outside):
         if origin := next((name for name, path in _FOLDERS.items() if re.search(path, frame.posix)), None):
             return origin
@@ -337,25 +301,29 @@ def _by_words(text: str, among: tuple[Origin, ...]) -> Origin | None:
     return next((name for name in among if re.search(_WORDS[name], text, re.IGNORECASE)), None)
 
 
-def _outcome_of(scene: Scene) -> Outcome:
+def _outcome_of(seen: Sighting) -> Outcome:
     """Tells whether the program went on by itself. Without evidence that it did, the error is fatal."""
-    line, after = scene.own[0], [line for line in scene.after if line.text.strip()]
-    if any("autotune_process" in frame.path for frame in scene.frames) and _SKIPPED.search(_squeezed(scene.later)):
+    line, after = seen.own[0], [line for line in seen.after if line.text.strip()]
+    if any("autotune_process" in frame.path for frame in seen.frames) and _SKIPPED.search(_squeezed(seen.later)):
         return "skipped"  # Inductor prints a candidate's traceback, and only afterwards that it ignores it
     # Another error's lines may lie next to this one's, so a neighbour counts only if it is of the same message.
-    above = [one for one in scene.before[-1:] if one.text.endswith(":")]
+    above = [one for one in seen.before[-1:] if one.text.endswith(":")]
     below = list(itertools.takewhile(lambda one: not _ENDING.search(one.text[:600]), after[:2]))
-    if len(scene.after) <= 2 < len(scene.later):
+    if len(seen.after) <= 2 < len(seen.later):
         below = [one for one in below if not one.text.endswith(":")]
-    words = _squeezed([*_introduction(scene), *above, *scene.own, *below])
+    _, heading = _traceback_above(seen)
+    # A program announces a traceback that it has caught. Above one that it has not, the line is about something else.
+    is_caught = seen.frames and seen.frames[0].function not in _OUTERMOST
+    introduction = heading[-2:] if is_caught and re.search("fail|error|exception", _squeezed(heading[-2:])) else []
+    words = _squeezed([*introduction, *above, *seen.own, *below])
     if _SKIPPED.search(words) or (line.level == "W" and _TUNERS_LOGGER.search(line.prefix)):
         return "skipped"
-    if _FELL_BACK.search(words) or any("WON'T CONVERT" in one.text for one in scene.heading):
+    if _FELL_BACK.search(words) or any("WON'T CONVERT" in one.text for one in heading):
         return "fell_back"
-    if _TEST_EXCUSED.search(scene.message):
+    if _TEST_EXCUSED.search(seen.message):
         return "went_on"
-    later = "\n".join(one.text[:600] for one in scene.later)
-    if not scene.frames and _comes_first(_TUNING_ENDED, later):
+    later = "\n".join(one.text[:600] for one in seen.later)
+    if not seen.frames and _comes_first(_TUNING_ENDED, later):
         return "skipped"
     # Progress alone may be another process's, or the next request's. After a mere warning, it is evidence.
     return "went_on" if line.level == "W" and _comes_first(_PROGRESS, later) else "fatal"
@@ -365,15 +333,6 @@ def _comes_first(sign: re.Pattern[str], text: str) -> bool:
     """Tells whether the text has the sign before any line that tells of an end."""
     found = sign.search(text)
     return found is not None and not _ENDING.search(text[: found.end()] + text[found.end() :].partition("\n")[0])
-
-
-def _introduction(scene: Scene) -> Sequence[Line]:
-    """Returns the line with which a program announces a traceback that it has caught."""
-    # A traceback starts where its error was caught. If it was not, the line above is about something else.
-    if not scene.frames or scene.frames[0].function in _OUTERMOST:
-        return []
-    lines = scene.heading[-2:]
-    return lines if re.search("fail|error|exception", _squeezed(lines)) else []
 
 
 def _squeezed(lines: Sequence[Line]) -> str:

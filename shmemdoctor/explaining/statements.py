@@ -11,7 +11,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from shmemdoctor.explaining.known_errors import TOPICS, WORDINGS, Wording
+from shmemdoctor.explaining.known_errors import TOPICS, WORDINGS
 from shmemdoctor.explaining.stream import Line
 from shmemdoctor.explaining.tracebacks import EXCEPTION, frames_in
 from shmemdoctor.model.device import WITHOUT_OPT_IN
@@ -108,7 +108,7 @@ def statements(lines: Sequence[Line]) -> list[Statement]:
             if not any(_repeats(found, other, is_loose) for other in others):
                 bisect.insort(kept, found, key=lambda one: one.first)
 
-    worded = list(_Squeezed(lines).statements())
+    worded = list(_worded(lines))
     sure = [one for one in worded if one.kind != "unclear"]
     understood = {number for one in sure if one.available for number in range(one.first, one.last + 1)}
     keep(sure, is_loose=False)
@@ -145,48 +145,45 @@ def _repeats(found: Statement, other: Statement, is_loose: bool) -> bool:
     return distance == 0 and found.kind in ("unclear", "shared_memory")
 
 
-class _Squeezed:
-    """Holds the text without its white space, so that it makes no difference where a line was wrapped."""
-
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self._lines = lines
-        squeezed = {text: _NOISE.sub("", text) for text in {line.text for line in lines}}
-        pieces = [squeezed[line.text] for line in lines]
-        for number in range(1, len(lines)):
-            if pieces[number][:1].isdigit() and pieces[number - 1][-1:].isdigit() and not self._is_wrapped(number):
-                pieces[number - 1] += ";"
-        self._starts = [0, *itertools.accumulate(map(len, pieces))]
-        self._text = "".join(pieces)
-        self._facts: dict[tuple[str, str], tuple[int | None, int | None, str | None]] = {}
-
-    def _is_wrapped(self, number: int) -> bool:
-        """Tells whether a terminal broke one number in two, as opposed to a line that happens to start with another."""
-        widest = max(line.width for line in self._lines[max(0, number - 3) : number + 2])
-        return self._lines[number - 1].width == widest and bool(_REST_OF_A_NUMBER.match(self._lines[number].text))
-
-    def statements(self) -> Iterator[Statement]:
-        lower = self._text.translate(_LOWER)
-        taken = bytearray(len(lower))
-        plain = lower.replace("-", "").replace("_", "")
-        for wording in WORDINGS:
-            if not any(clue in plain for clue in wording.clues.split()):
-                continue  # so its pattern is not even compiled
-            for found in wording.regex.finditer(lower):
-                start, end = found.span()
-                if taken.find(1, start, end) < 0:
-                    taken[start:end] = b"\1" * (end - start)
-                    yield self._statement(wording, found)
-
-    def _statement(self, wording: Wording, found: re.Match[str]) -> Statement:
+def _worded(lines: Sequence[Line]) -> Iterator[Statement]:
+    """Yields the errors that have a known wording. White space is dropped, so that a line may be wrapped anywhere."""
+    squeezed = {text: _NOISE.sub("", text) for text in {line.text for line in lines}}
+    pieces = [squeezed[line.text] for line in lines]
+    for number in range(1, len(lines)):
+        if pieces[number][:1].isdigit() and pieces[number - 1][-1:].isdigit() and not _is_wrapped(lines, number):
+            pieces[number - 1] += ";"
+    starts = [0, *itertools.accumulate(map(len, pieces))]
+    text = "".join(pieces)
+    facts: dict[object, tuple[int | None, int | None, str | None]] = {}  # a log may repeat one error without end
+    for topic, found in _matches(text.translate(_LOWER)):
         # A "B" after the last figure may be the start of the next line, and no unit.
         end = found.end() - bool(found.lastgroup and found[found.lastgroup] == found[0][-1] == "b")
-        first, last = bisect.bisect(self._starts, found.start()) - 1, bisect.bisect(self._starts, end - 1) - 1
-        key = wording.pattern, self._text[found.start() : found.end() + len("...")]
-        if key not in self._facts:
+        first, last = bisect.bisect(starts, found.start()) - 1, bisect.bisect(starts, end - 1) - 1
+        key = found.re.pattern, text[found.start() : found.end() + len("...")]
+        if key not in facts:
             need, extra = _figure(found, "need"), _figure(found, "extra")
-            kernel = self._text[slice(*found.span("kernel"))] if found.groupdict().get("kernel") else None
-            self._facts[key] = need + extra if need and extra else need, _figure(found, "limit"), kernel
-        return Statement(wording.topic, first, last, *self._facts[key])
+            kernel = text[slice(*found.span("kernel"))] if found.groupdict().get("kernel") else None
+            facts[key] = need + extra if need and extra else need, _figure(found, "limit"), kernel
+        yield Statement(topic, first, last, *facts[key])
+
+
+def _is_wrapped(lines: Sequence[Line], number: int) -> bool:
+    """Tells whether a terminal broke one number in two, as opposed to a line that happens to start with another."""
+    widest = max(line.width for line in lines[max(0, number - 3) : number + 2])
+    return lines[number - 1].width == widest and bool(_REST_OF_A_NUMBER.match(lines[number].text))
+
+
+def _matches(text: str) -> Iterator[tuple[str, re.Match[str]]]:
+    taken = bytearray(len(text))
+    plain = text.replace("-", "").replace("_", "")
+    for wording in WORDINGS:
+        if not any(clue in plain for clue in wording.clues.split()):
+            continue  # so its pattern is not even compiled
+        for found in wording.regex.finditer(text):
+            start, end = found.span()
+            if taken.find(1, start, end) < 0:
+                taken[start:end] = b"\1" * (end - start)
+                yield wording.topic, found
 
 
 def _figure(found: re.Match[str], name: str) -> int | None:

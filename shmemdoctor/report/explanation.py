@@ -55,7 +55,11 @@ def _draw_failures(page: Page, alike: Sequence[Finding], case: CaseNote | None) 
     is_plain = first.kind in ("unclear", "unrelated")
     for finding in alike:
         _draw_headline(page, finding, (f"{code}: ", "bold yellow") if is_plain else (f"error[{code}]: ", "bold red"))
-    _draw_steps(page, first.steps)
+    for number, step in enumerate(first.steps):
+        page.blank()
+        page.line(step.text, indent=2, label=_OR if number else _FIX)
+        _draw_commands(page, step, 9)
+    page.blank()
     page.line(" ".join(_reasons(first)), indent=2, label=_WHY)
     if case:
         page.blank()
@@ -68,8 +72,7 @@ def _draw_survived(page: Page, alike: Sequence[Finding]) -> None:
     _draw_headline(page, first, (f"harmless[{first.kind.replace('_', '-')}]: ", "green"))
     if len(alike) > 1:
         page.line(f"The log has {len(alike) - 1} more like it.", indent=2)
-    page.line(first.steps[0].text, indent=2)
-    for step in first.steps[1:]:
+    for step in first.steps:
         page.line(step.text, indent=2)
         _draw_commands(page, step, 4)
 
@@ -87,14 +90,6 @@ def _draw_headline(page: Page, finding: Finding, label: tuple[str, str]) -> None
         page.line(finding.message, indent=2, label=("log: ", "bold"))
     if finding.config:
         page.line(words.setting_text(finding.config), indent=2, label=("config: ", "bold"))
-
-
-def _draw_steps(page: Page, steps: Sequence[Step]) -> None:
-    for number, step in enumerate(steps):
-        page.blank()
-        page.line(step.text, indent=2, label=_OR if number else _FIX)
-        _draw_commands(page, step, 9)
-    page.blank()
 
 
 def _draw_commands(page: Page, step: Step, indent: int) -> None:
