@@ -6,8 +6,8 @@ The result depends only on the kernel, the GPU and the compiler, so every rank b
 import json
 from collections.abc import Iterable, Iterator
 
-from shmemdoctor.healing.blame import is_the_compilers
-from shmemdoctor.healing.lowering import Assembly, Lowering, Need, Program, UnhealableError
+from shmemdoctor.healing.kernels import is_the_compilers
+from shmemdoctor.healing.lowering import Lowering, Need, Program, UnhealableError
 from shmemdoctor.healing.remembered import Built
 from shmemdoctor.healing.room import Room
 from shmemdoctor.healing.telling import brief, summary_of
@@ -27,17 +27,13 @@ def build(program: Program, room: Room, prefer: Choice | None, *, is_broken: boo
     try:
         return _first_that_fits(Lowering(program), depths, room, prefer)
     except UnhealableError as error:
-        if is_broken or not _has_older_instructions(program):
+        is_hopper_or_later = program.target.backend == "cuda" and program.target.arch >= _FIRST_WITH_PINNED_BUFFERS
+        if is_broken or not (program.can_be_recompiled and is_hopper_or_later):
             raise
         try:
             return _first_that_fits(Lowering(program, _LAST_WITHOUT), depths, room, prefer)
         except UnhealableError as second:
             raise UnhealableError(f"{error}, and with older instructions {second}") from None
-
-
-def _has_older_instructions(program: Program) -> bool:
-    target = program.target
-    return program.can_be_recompiled and target.backend == "cuda" and target.arch >= _FIRST_WITH_PINNED_BUFFERS
 
 
 def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, prefer: Choice | None) -> Built:
@@ -54,8 +50,11 @@ def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, pref
             return built
     if oversized:
         least = min(oversized, key=lambda depth: (oversized[depth].tensor_memory > room.columns, oversized[depth]))
-        if obstacle := _obstacle_to_swap(lowering.program, oversized[least], room):
-            raise UnhealableError(obstacle)
+        shared, columns = oversized[least]
+        if columns > room.columns:
+            raise UnhealableError(f"it needs at least {columns} columns of tensor memory")
+        if lowering.program.target.backend != "cuda":
+            raise UnhealableError(f"it needs at least {shared} B with any stages, and only NVIDIA's GPUs have swap")
         if built := _attempt(lowering, least, room, reasons):
             return built
     raise UnhealableError(reasons[-1] if reasons else "it has no stages to give up")
@@ -73,35 +72,23 @@ def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Ite
             yield depth, need
 
 
-def _obstacle_to_swap(program: Program, need: Need, room: Room) -> str | None:
-    if need.tensor_memory > room.columns:
-        return f"it needs at least {need.tensor_memory} columns of tensor memory"
-    if program.target.backend != "cuda":
-        return f"it needs at least {need.shared} B with any stages, and only NVIDIA's GPUs have swap"
-    return None
-
-
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
     try:
-        built = _built(lowering, depth, room)
+        text, metadata = lowering.assembly(depth)
+        shared, swapped, space = metadata["shared"], 0, 0
+        if shared > room.limit:
+            moved = swap(text, shared, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity)
+            text, swapped, space = moved.ptx, moved.swapped, moved.space
+            metadata = {**metadata, "shared": moved.shared}
+        binary = lowering.binary(text, metadata)
+        heal = Heal(metadata["shared"], depth, lowering.program.depth, swapped, space, lowering.is_older)
+        built = Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
     except Exception as error:  # each release has other classes for its backend's errors
         reasons.append(_reason_of(error))
         _log(lowering, depth, reasons[-1])
         return None
-    _log(lowering, depth, f"built, {summary_of(built.heal)}")
+    _log(lowering, depth, f"built, {summary_of(heal)}")
     return built
-
-
-def _built(lowering: Lowering, depth: int, room: Room) -> Built:
-    text, metadata = lowering.assembly(depth)
-    swapped = space = 0
-    if metadata["shared"] > room.limit:
-        moved = swap(text, metadata["shared"], room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity)
-        text, swapped, space = moved.ptx, moved.swapped, moved.space
-        metadata = {**metadata, "shared": moved.shared}
-    binary = lowering.binary(Assembly(text, metadata))
-    heal = Heal(metadata["shared"], depth, lowering.program.depth, swapped, space, lowering.is_older)
-    return Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
 
 
 def _log(lowering: Lowering, depth: int, outcome: str) -> None:

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shmemdoctor.errors import ShmemdoctorError
-from shmemdoctor.healing import blame, kernels, telling
+from shmemdoctor.healing import kernels, telling
 from shmemdoctor.healing.telling import Message
 from shmemdoctor.source import sites
 from shmemdoctor.system import debug
 
 if TYPE_CHECKING:
-    from shmemdoctor.healing.lowering import Program
     from shmemdoctor.healing.remembered import Built
-    from shmemdoctor.model import Choice, Heal
+    from shmemdoctor.model import Choice
     from shmemdoctor.store.fixes import Entry, HealEntry
 
 # Code in these places tries several binaries, and goes on without those that fail.
@@ -41,12 +40,6 @@ class Policy:
 
     def covers(self, name: str) -> bool:
         return self.covers_all or name in self.named or name in self.always
-
-    def record(self, name: str, heal: "Heal") -> None:
-        if self.write_fixes:
-            from shmemdoctor.store.fixes import HealEntry
-
-            self.save(HealEntry(name, name in self.always, telling.summary_of(heal)))
 
     def save(self, entry: "Entry | HealEntry") -> None:
         """Adds an entry to the fixes file. This happens in the middle of a launch, which nothing here may stop."""
@@ -87,8 +80,6 @@ class Healer:
 
     def recompile(self, source: Any, target: Any, options: dict[str, Any], error: Exception) -> Any:
         """Returns a kernel with fewer stages in place of one that has failed in the backend, or None."""
-        from shmemdoctor.healing.lowering import Program
-
         name, kind = kernels.name_of(source), type(error).__name__
         # Triton's own autotuner skips a config for an error of ptxas, and ends at any other.
         is_skipped = self._is_on_trial() and (kind == "PTXASError" or not self.thread.is_choosing)
@@ -96,7 +87,7 @@ class Healer:
             return None
         trouble = f"does not compile ({telling.brief(error)})"
         with self._lock:
-            found = self._built(name, trouble, lambda: Program.of_source(source, target, options), is_broken=True)
+            found = self._built(name, trouble, source, target, options, is_broken=True)
         if found is None:
             return None
         self._announce(name, *found)
@@ -142,7 +133,7 @@ class Healer:
         name = kernels.name_of(kernel.src)
         if not self.wants(name, "OutOfResources"):
             return False
-        found = self._built(name, trouble, lambda: _program_of(kernel))
+        found = self._built(name, trouble, kernel)
         if found is None:
             return False
         built, is_remembered = found
@@ -159,16 +150,18 @@ class Healer:
         self._announce(name, built, is_remembered)
         return True
 
-    def _built(
-        self, name: str, trouble: str, program_of: "Callable[[], Program]", *, is_broken: bool = False
-    ) -> "tuple[Built, bool] | None":
-        """Returns the heal and whether it was remembered. If there is none, the user has been told why."""
+    def _built(self, name: str, trouble: str, *given: Any, is_broken: bool = False) -> "tuple[Built, bool] | None":
+        """Returns the heal and whether it was remembered. If there is none, the user has been told why.
+
+        `given` is the compiled kernel, or the source, target and options of one that `is_broken`.
+        """
         with sparing(name):
             from shmemdoctor.healing import building, lowering, remembered
 
             key = None
             try:
-                program, room = program_of(), kernels.current_room()
+                program = lowering.Program.of_source(*given) if is_broken else lowering.Program.of_kernel(*given)
+                room = kernels.current_room()
                 key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
                     debug.log("search", f"healing {name} has failed before, and is not tried again")
@@ -190,7 +183,11 @@ class Healer:
 
     def _announce(self, kernel: str, built: "Built", is_remembered: bool) -> None:
         telling.healed(kernel, built.heal, is_remembered=is_remembered)
-        self.policy.record(self.thread.insists_as or kernel, built.heal)
+        if self.policy.write_fixes:
+            from shmemdoctor.store.fixes import HealEntry
+
+            name = self.thread.insists_as or kernel
+            self.policy.save(HealEntry(name, name in self.policy.always, telling.summary_of(built.heal)))
 
 
 @contextlib.contextmanager
@@ -199,7 +196,7 @@ def sparing(kernel: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if blame.is_the_programs(error):
+        if kernels.is_the_programs(error):
             raise
         telling.gave_up(kernel, f"healing it failed ({telling.brief(error)})")
 
@@ -222,12 +219,6 @@ def _place_of(kernel: str) -> str:
     with contextlib.suppress(OSError):  # the working folder may be gone
         site = sites.Sites(os.getcwd()).shorten(site)
     return f"{kernel} at {site.rpartition('-packages' + os.sep)[2]}"
-
-
-def _program_of(kernel: Any) -> "Program":
-    from shmemdoctor.healing.lowering import Program
-
-    return Program.of_kernel(kernel)
 
 
 def _refuse(kernel: Any, load: Callable[[Any], None]) -> None:

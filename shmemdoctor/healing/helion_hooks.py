@@ -6,8 +6,9 @@ import sys
 import traceback
 from typing import Any
 
-from shmemdoctor.healing import blame, telling
+from shmemdoctor.healing import telling
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
+from shmemdoctor.healing.kernels import is_the_programs
 from shmemdoctor.healing.room import HEALED_CONFIGS
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -25,7 +26,7 @@ def _autotune(healer: Healer, autotune: Any, bound: Any, arguments: Any, **optio
         return autotune(bound, arguments, **options)
     except Exception as error:
         search = _finite_search_in(error)
-        if search is None or blame.is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
+        if search is None or is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
             raise
         config = _best_healed(healer, bound, search)
         if config is None:

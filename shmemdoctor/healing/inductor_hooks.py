@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.healing import blame
+from shmemdoctor.healing import kernels
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.source import sites
@@ -44,7 +44,7 @@ def _compile_configs(healer: Healer, compile_all: Any, autotuner: Any) -> None:
     try:
         compile_all(autotuner)
     except Exception as error:
-        is_backends = blame.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
+        is_backends = kernels.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
         if not (is_backends and _is_wanted(healer, autotuner)):
             raise
         with healer.insisting(COMPILED):

@@ -1,16 +1,21 @@
-"""Reads and changes Triton's compiled kernels: what one needs, and which binary it loads."""
+"""Reads what Triton's compiler gives: a kernel, whose binary it can also change, or an error and whose that is."""
 
 import collections
 import functools
+import re
+import traceback
 from typing import TYPE_CHECKING, Any
 
 import triton
 
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.room import REAL_LIMIT, Room
+from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
     from shmemdoctor.healing.remembered import Built
+
+_KILLED = re.compile(r"error code -(1|2|3|9|15)\b")  # as Triton says that a signal from outside has ended ptxas
 
 
 def current_room() -> Room:
@@ -60,3 +65,27 @@ def new_kernel(source: Any, target: Any, built: "Built") -> Any:
     names = {"src": source, "name": built.metadata["name"], "hash": built.metadata["hash"], "metadata_group": {}}
     vars(kernel).update(**unloaded, **names, **fields_with(built, target, {}))
     return kernel
+
+
+def is_the_programs(error: BaseException) -> bool:
+    """Tells whether the program's own code has raised the error, as a signal's handler does, and so must get it."""
+    paths = _paths_of(error)
+    return bool(paths) and sites.is_authored(paths[-1])
+
+
+def is_the_compilers(error: BaseException) -> bool:
+    """Tells whether the error says something of the kernel, and so would come again."""
+    is_the_machines = isinstance(error, (OSError, MemoryError)) or _KILLED.search(str(error))
+    return not (is_the_machines or is_the_programs(error))
+
+
+def is_the_backends(error: BaseException) -> bool:
+    """Tells whether fewer stages may avoid the error: one in a backend, but none in the kernel's own code."""
+    paths = _paths_of(error)
+    is_in_backend = any("/backends/" in path and path.endswith("/compiler.py") for path in paths)
+    is_in_kernel = any(path.endswith("/code_generator.py") for path in paths)
+    return is_in_backend and not is_in_kernel and is_the_compilers(error)
+
+
+def _paths_of(error: BaseException) -> list[str]:
+    return [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -42,13 +42,6 @@ class Need(NamedTuple):
         return cls(metadata["shared"], metadata.get("tmem_size") or 0)
 
 
-class Assembly(NamedTuple):
-    """Holds a kernel's PTX, or its assembly for AMD, and what its launcher must know."""
-
-    text: str
-    metadata: dict[str, Any]
-
-
 @dataclass(frozen=True)
 class Program:
     """Holds a kernel as the IR that its front end gives, with all else that decides its binary."""
@@ -59,8 +52,8 @@ class Program:
     target: Any
     options: dict[str, Any]
     metadata: dict[str, Any] = field(compare=False)
-    written: Assembly | None = None
-    """This is what Triton has made of it, if it has come that far."""
+    written: str | None = None
+    """This is the PTX, or the assembly for AMD, that Triton has made of it, if it has come that far."""
 
     @classmethod
     def of_kernel(cls, kernel: Any) -> "Program":
@@ -71,7 +64,7 @@ class Program:
         if stage not in code:
             return cls._of_bare_binary(kernel, given)
         options = vars(make_backend(target).parse_options(given))
-        written = Assembly(code["ptx" if target.backend == "cuda" else "amdgcn"], metadata)
+        written = code["ptx" if target.backend == "cuda" else "amdgcn"]
         # Where the user has replaced some stage's result, an earlier one is not their program.
         return cls(code[stage], "ptx" if _is_overridden(metadata) else stage, target, options, metadata, written)
 
@@ -111,7 +104,7 @@ class Program:
         """Returns all that decides a binary: the kernel, and the compiler's build and variables."""
         build = triton.__version__, os.path.getsize(libtriton.__file__), sys.prefix
         variables = sorted(libtriton.get_cache_invalidating_env_vars().items())
-        overridden = self.written.text if self.written and self.stage == "ptx" else ""
+        overridden = self.written if self.written and self.stage == "ptx" else ""
         return self.text, overridden, self.target, sorted(self.options.items()), build, variables
 
     @property
@@ -129,8 +122,8 @@ class Lowering:
 
     def need(self, depth: int) -> Need:
         """Returns what the kernel needs at this depth. The compiler is stopped once it has allocated memory."""
-        if written := self._as_written(depth):
-            return Need.of(written.metadata)
+        if self._as_written(depth):
+            return Need.of(self.program.metadata)
         with self._laid_out(depth) as (module, metadata), Monkeypatches() as patches:
             early_stop.stop_before_lowering(patches, early_stop.Progress(module=module))
             try:
@@ -146,19 +139,20 @@ class Lowering:
             products = sum(math.prod(map(int, sizes)) for sizes in _PLAIN_DOT.findall(str(module)))
         return int(products // (self.program.options["num_warps"] * self.program.target.warp_size))
 
-    def assembly(self, depth: int) -> Assembly:
+    def assembly(self, depth: int) -> tuple[str, dict[str, Any]]:
+        """Returns the assembly at this depth, and what its launcher must know."""
         if written := self._as_written(depth):
-            return written
+            return written, self.program.metadata
         with self._laid_out(depth) as (module, metadata):
             llvm_ir = self._stages(self._early, depth)["llir"](module, metadata)
         *_, to_assembly, _ = self._stages(self._own, depth).values()
-        return Assembly(to_assembly(llvm_ir, metadata), metadata)
+        return to_assembly(llvm_ir, metadata), metadata
 
-    def binary(self, assembly: Assembly) -> bytes:
+    def binary(self, assembly: str, metadata: dict[str, Any]) -> bytes:
         *_, to_binary = self._stages(self._own, self.program.depth).values()
-        return bytes(to_binary(assembly.text, assembly.metadata))
+        return bytes(to_binary(assembly, metadata))
 
-    def _as_written(self, depth: int) -> Assembly | None:
+    def _as_written(self, depth: int) -> str | None:
         return self.program.written if depth == self.program.depth and not self.is_older else None
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.healing import blame, kernels
+from shmemdoctor.healing import kernels
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -54,7 +54,7 @@ def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
         try:
             return original(src, target=target, options=options, **others)
         except Exception as error:
-            if not (hasattr(src, "fn") and blame.is_the_backends(error)):
+            if not (hasattr(src, "fn") and kernels.is_the_backends(error)):
                 raise
             target = target or triton.runtime.driver.active.get_current_target()
             kernel = healer.recompile(src, target, dict(options or {}), error)
