@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shmemdoctor.devices.names import find_device
+from shmemdoctor.devices.catalogue import find_device
 from shmemdoctor.errors import UnknownDeviceError
 from shmemdoctor.model import Device
 from shmemdoctor.system.starting import python_calling

@@ -29,10 +29,6 @@ class _CudaDriverError(Exception):
 
 
 def main() -> None:
-    print(json.dumps(survey()))
-
-
-def survey() -> dict[str, Any]:
     driver, listed, obstacle = None, [], None
     try:
         pynvml.nvmlInit()
@@ -52,7 +48,7 @@ def survey() -> dict[str, Any]:
         gpus, obstacle = _visible(listed), obstacle or f"{error}, so the limits are the catalogue's"
     if listed and not gpus:
         obstacle = "CUDA_VISIBLE_DEVICES hides every GPU"
-    return {"driver": driver, "gpus": gpus, "obstacle": obstacle}
+    print(json.dumps({"driver": driver, "gpus": gpus, "obstacle": obstacle}))
 
 
 def _listed_by_nvml() -> list[tuple[str, dict[str, Any] | None]]:
