@@ -15,13 +15,13 @@ what is known of %r1:
     from 48 KiB on  ld.shared.b32 %r2, [base + %r1 - 32 KiB]
     not known       a test at run time, and then one of these
 
-`rewrite` takes these steps:
+`swap` takes these steps:
 
 1. `syntax` reads the PTX into instructions.
 2. `bounds` works out the values that a register such as %r1 can have, in any thread.
 3. `accesses` lists each use of shared memory with the bytes that it can touch, and refuses a use that it does not know.
-4. `window` chooses the bytes that move. It avoids those that the hardware needs in shared memory, as for a barrier.
-5. `translation` writes the new accesses, and the code with which a block borrows its `slot` of global memory.
+4. It then chooses the window. That avoids the bytes that the hardware needs in shared memory, as for a barrier.
+5. `rewrite` writes the new accesses, and the code with which a block borrows its `slot` of global memory.
 """
 
 from shmemdoctor.ptx.rewrite import Swapped, swap

@@ -1,11 +1,12 @@
-"""Lists the ways in which a kernel uses shared memory, and the bytes that each use can touch.
+"""Finds the bytes of shared memory that each use by a kernel can touch, and from those the window that can move.
 
-The list of ways is closed: a kernel with any other is refused.
+The list of uses is closed: a kernel with any other is refused.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import pairwise
 
 from shmemdoctor.ptx.bounds import RegisterFlow, results
@@ -14,6 +15,8 @@ from shmemdoctor.ptx.syntax import NAME, Function, Instruction, Module, Unswappa
 UNIT = 16
 REACH = UNIT << 14  # the address has 14 bits
 ENDLESS = 1 << 32  # the size of a buffer whose end is not known
+GRAIN = 1024  # swizzled buffers need this alignment, and keep it when they shift by the window's size
+_LOOP_WEIGHT = 16
 _DENSE_WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.")
 _DENSE_TCGEN05 = re.compile(r"tcgen05\.mma\.cta_group::1\.kind::(f16|tf32|i8|f8f6f4)")
 _ABSOLUTE_LEADING = 1 << 52  # the leading offset is a second address, which is not translated
@@ -62,6 +65,36 @@ class Access:
     span: range  # the bytes that it can touch; an aligned access of a few bytes is represented by its first
     pinned_by: str = ""  # what needs these bytes to be real shared memory
     is_descriptor: bool = False
+
+
+class Side(Enum):
+    """Where an access falls, in every thread and at all times."""
+
+    BELOW = auto()
+    INSIDE = auto()
+    ABOVE = auto()
+    UNKNOWN = auto()
+
+
+_COST = {Side.BELOW: 0, Side.ABOVE: 0, Side.INSIDE: 2, Side.UNKNOWN: 3}
+
+
+@dataclass(frozen=True)
+class Window:
+    """The addresses that move. Those above them shift down to close the gap."""
+
+    start: int
+    size: int
+
+    def place(self, span: range) -> Side:
+        """Where the bytes of a span fall."""
+        if span.stop <= self.start:
+            return Side.BELOW
+        if span.start >= self.start + self.size:
+            return Side.ABOVE
+        if self.start <= span.start and span.stop <= self.start + self.size:
+            return Side.INSIDE
+        return Side.UNKNOWN
 
 
 def shared_array(module: Module) -> str:
@@ -128,7 +161,9 @@ def _accesses_of(instruction: Instruction, base: str, flow: RegisterFlow) -> lis
     """The accesses of an instruction that uses shared memory."""
     opcode, operands = instruction.opcode, instruction.operands
     if _MATRICES.match(opcode):
-        spans = _descriptor_spans(instruction, flow)
+        # The operands are d, a and b. Matrix a may be in registers or tensor memory, and then has no descriptor.
+        descriptors = [at for at in (1, 2) if at < len(operands) and operands[at][0] not in "{["]
+        spans = {at: _span(instruction, at, flow) for at in descriptors}
         return [Access(instruction, at, operands[at], 0, span, instruction.family, True) for at, span in spans.items()]
     addresses = [at for at, operand in enumerate(operands) if operand.startswith("[")]
     for pattern, reason, sizes in _PINNED:
@@ -178,18 +213,6 @@ def _escapes(pointer: str, reader: Instruction, users: set[str]) -> bool:
     return reader.opcode not in users and not reader.opcode.startswith(("setp.", "st.param.", "st.local."))
 
 
-def _descriptor_spans(instruction: Instruction, flow: RegisterFlow) -> dict[int, range]:
-    """The position of each descriptor among an instruction's operands, with the bytes that its matrix can cover.
-
-    A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a leading offset at bit 16 and a stride
-    at bit 32. The layouts are those of "Canonical Layouts" in the PTX ISA.
-    """
-    operands = instruction.operands
-    # Both instructions have the operands d, a and b. Matrix a may be in registers or tensor memory instead.
-    positions = [at for at in (1, 2) if at < len(operands) and operands[at][0] not in "{["]
-    return {at: _span(instruction, at, flow) for at in positions}
-
-
 def _check_reach(descriptor: str, at: Instruction, flow: RegisterFlow, pointers: set[str]) -> None:
     """Refuse a descriptor that may be made from an address too large for it, since its top bits are then lost."""
     for step in flow.history(descriptor, at):
@@ -200,7 +223,11 @@ def _check_reach(descriptor: str, at: Instruction, flow: RegisterFlow, pointers:
 
 
 def _span(instruction: Instruction, position: int, flow: RegisterFlow) -> range:
-    """The bytes that the matrix of one descriptor can cover."""
+    """The bytes that the matrix of one descriptor can cover.
+
+    A descriptor of 64 bits holds, in units of 16 bytes, an address at bit 0, a leading offset at bit 16 and a stride
+    at bit 32. The layouts are those of "Canonical Layouts" in the PTX ISA.
+    """
     low, high = flow.value(instruction.operands[position], instruction, 64).bounds(signed=False)
     if low >> 16 != high >> 16 or (high & 0xFFFF) * UNIT >= REACH or low & _ABSOLUTE_LEADING:
         return range(ENDLESS)
@@ -236,3 +263,43 @@ def _extent(descriptor: int, rows: int, transposed: bool) -> int:
     if transposed:  # 16 lines along K in two groups, each with as many rows as fit
         return (2 * rows - 1) // line * leading + stride + 7 * line + min(line, 2 * rows)
     return (rows // 8 - 1) * stride + 7 * line + 32  # a line for each row, of which K takes 32 bytes
+
+
+def round_up(number: int, unit: int) -> int:
+    """The least multiple of `unit` that is not below `number`."""
+    return -(-number // unit) * unit
+
+
+def choose_window(accesses: list[Access], loops: list[range], shared: int, room: int) -> Window:
+    """The cheapest window that leaves at most `room` bytes, and avoids all that must stay."""
+    weights: Counter[range] = Counter()
+    for access in accesses:
+        in_loop = any(access.instruction.start in loop for loop in loops)
+        weights[_in_grains(access.span)] += _LOOP_WEIGHT if in_loop else 1
+    pinned = {_in_grains(access.span) for access in accesses if access.pinned_by}
+    allowed = [window for window in _candidates(shared, room) if not any(_COST[window.place(span)] for span in pinned)]
+    if not allowed:
+        reasons = {access.pinned_by for access in accesses if access.pinned_by}
+        # Barriers and maps take a few bytes, and are named only if nothing else is in the way.
+        named = " and ".join(sorted(reasons - {"mbarriers", "tensor maps"} or reasons))
+        raise UnswappableError(f"its buffers for {named} must stay in shared memory, and leave too little to move")
+
+    def cost(window: Window) -> tuple[int, int]:
+        return sum(weight * _COST[window.place(span)] for span, weight in weights.items()), window.size
+
+    return min(allowed, key=cost)
+
+
+def _in_grains(span: range) -> range:
+    """A span widened to whole grains, which has the same place in any window."""
+    return range(span.start // GRAIN * GRAIN, round_up(span.stop, GRAIN))
+
+
+def _candidates(shared: int, room: int) -> list[Window]:
+    """Windows that are large enough. One that ends where a buffer is likely to end leaves fewer accesses unknown."""
+    top = round_up(shared, GRAIN)
+    windows = []
+    for start in range(0, room + 1, GRAIN):
+        ends = {min(top, round_up(start + shared - room, unit)) for unit in (GRAIN, 4 * GRAIN, 16 * GRAIN)}
+        windows += [Window(start, end - start) for end in sorted(ends)]
+    return windows

@@ -10,7 +10,7 @@ from ptx import programs
 from ptx.assembler import assemble
 from ptx.kernels import ELEMENTS, PART, Case, random_case
 
-from shmemdoctor.ptx import UnswappableError, swap, translation
+from shmemdoctor.ptx import UnswappableError, rewrite, swap
 
 pytestmark = pytest.mark.gpu
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -125,7 +125,7 @@ def test_other_buffers_move_beside_those_that_must_be_real(case, uses):
 @pytest.mark.parametrize("forms", ["PLAIN", "COPIES", "MATRICES", "staged MATRICES", "BLACKWELL_MATRICES"])
 def test_every_form_of_access_gives_the_same_bits(monkeypatch, forms, limit):
     if forms.startswith("staged"):  # the way of Blackwell's shapes, tried on shapes that older cards have too
-        monkeypatch.setattr(translation, "_SHUFFLED", re.compile("none"))
+        monkeypatch.setattr(rewrite, "_SHUFFLED", re.compile("none"))
     options = {"target": "sm_100a", "version": "8.7"} if "BLACKWELL" in forms else {}
     ptx = programs.exercise(getattr(programs, forms.split()[-1]), **options)
     subject = Subject(ptx, programs.FORMS_SHARED, programs.THREADS)
