@@ -47,6 +47,8 @@ def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:
 
 def assemble(path: Path, ptx: str, arch: str) -> list[Code]:
     """Assembles PTX with the first ptxas that takes it. Each knows only some targets and PTX versions."""
+    if specific := re.search(rf"^\.target\s+({arch}[af])\b", ptx, re.MULTILINE):
+        arch = specific[1]
     with tempfile.TemporaryDirectory() as folder:
         for assembler in cuobjdump.tools("ptxas*"):
             command = [assembler, "-v", f"--gpu-name={arch}", str(path.absolute()), "-o", f"{folder}/out"]

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,46 +21,6 @@ _EXTRACT = "extract it with `cuobjdump -xptx all`, and inspect the .ptx files"
 _OPT_IN = Notice("needs-opt-in", "past 48 KiB a launch fits only after cuFuncSetAttribute has asked for that much")
 _UNREADABLE = Problem("fault", "its metadata cannot be read")
 _Inspector = Callable[[Device], tuple[list[Launch], list[Notice]]]
-
-
-class Prebuilt:
-    """Works out which of a binary's kernels a device would run."""
-
-    def __init__(self, path: Path, *, for_launch: bool) -> None:
-        with_bounds = for_launch or path.stat().st_size < _SMALL_FILE  # they take a slow pass over everything
-        self._binary, self._ptx = cuobjdump.architectures_in(path)
-        self._code_in = functools.cache(functools.partial(binaries.code_in, path, with_bounds=with_bounds))
-        self._entries_in = functools.cache(functools.partial(cuobjdump.ptx_entries_in, path))
-
-    def code_for(self, device: Device) -> list[Code]:
-        """A binary runs on its own major version, from its minor on."""
-        usable = [arch for arch in _at_most(self._binary, device) if major_of(arch) == major_of(device.arch)]
-        if not usable:
-            held = sorted(self._binary, key=number_of)
-            others = f"only for {', '.join(held)}" if held else "nor for any other"
-            ptx = f"; its PTX was not measured: {_EXTRACT}" if _at_most(self._ptx, device) else ""
-            raise CodeError(f"it holds no binary code for {device.arch}, {others}{ptx}")
-        return list({code.name: code for arch in usable for code in self._code_in(arch)}.values())
-
-    def gaps_on(self, device: Device) -> list[Notice]:
-        """Tells of the kernels that have only PTX, which the driver would compile as it loads them."""
-        entries = {name for arch in _at_most(self._ptx, device) for name in self._entries_in(arch)}
-        left = sorted(entries - {code.name for code in self.code_for(device)})
-        if not left:
-            return []
-        which = binaries.demangled(left[0])[:80] + (f" and {len(left) - 1} more" if len(left) > 1 else "")
-        return [Notice("ptx-only", f"there is only PTX for {which}, which was not measured", advice=_EXTRACT)]
-
-
-def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
-    """Returns the architectures that are not too new, oldest first. `a` binds code to one, and `f` to one major."""
-    own = number_of(device.arch)
-    return [
-        arch
-        for arch in sorted(architectures, key=lambda arch: (number_of(arch), arch))
-        if number_of(arch) == own
-        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or major_of(arch) == own // 10))
-    ]
 
 
 def inspect_path(path: Path, devices: Sequence[Device], threads: int | None, dynamic_shared: int) -> list[Run]:
@@ -99,26 +58,58 @@ def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> _Inspe
         return [_launch(code, device, path.name, threads, dynamic_shared) for code in codes]
 
     if path.suffix in (".cu", ".cuh", ".ptx"):
-        code_for = functools.partial(_assembled if path.suffix == ".ptx" else _compiled, path, read_text(path))
-        return lambda device: (judged(code_for(device), device), [])
-    binary = Prebuilt(path, for_launch=bool(threads))
-    return lambda device: (judged(binary.code_for(device), device), binary.gaps_on(device))
+        source, build = read_text(path), binaries.assemble if path.suffix == ".ptx" else _compiled
+        return lambda device: (judged(build(path, source, device.arch), device), [])
+    with_bounds = bool(threads) or path.stat().st_size < _SMALL_FILE  # they take a slow pass over everything
+    built_for, ptx_for = cuobjdump.architectures_in(path)
+    code_in = functools.cache(functools.partial(binaries.code_in, path, with_bounds=with_bounds))
+    entries_in = functools.cache(functools.partial(cuobjdump.ptx_entries_in, path))
+
+    def read(device: Device) -> tuple[list[Launch], list[Notice]]:
+        codes = {code.name: code for arch in _runnable(built_for, ptx_for, device) for code in code_in(arch)}
+        entries = {name for arch in _at_most(ptx_for, device) for name in entries_in(arch)}
+        return judged(list(codes.values()), device), _ptx_gaps(sorted(entries - codes.keys()))
+
+    return read
 
 
-def _compiled(path: Path, source: str, device: Device) -> list[Code]:
-    if device.arch not in nvrtc.targets():
-        raise CodeError(f"this NVRTC cannot compile for {device.arch}")
-    compiled = nvrtc.compile_source(source, device.arch, (), (str(path.absolute().parent),))
-    codes = from_assembler(compiled.log, device.arch, compiled.ptx)
+def _runnable(built_for: set[str], ptx_for: set[str], device: Device) -> list[str]:
+    """Returns the architectures of a binary that a device runs: those of its major version, up to its minor."""
+    if usable := [arch for arch in _at_most(built_for, device) if major_of(arch) == major_of(device.arch)]:
+        return usable
+    others = f"only for {', '.join(sorted(built_for, key=number_of))}" if built_for else "nor for any other"
+    ptx = f"; its PTX was not measured: {_EXTRACT}" if _at_most(ptx_for, device) else ""
+    raise CodeError(f"it holds no binary code for {device.arch}, {others}{ptx}")
+
+
+def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
+    """Returns the architectures that are not too new, oldest first. `a` binds code to one, and `f` to one major."""
+    own = number_of(device.arch)
+    return [
+        arch
+        for arch in sorted(architectures, key=lambda arch: (number_of(arch), arch))
+        if number_of(arch) == own
+        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or major_of(arch) == own // 10))
+    ]
+
+
+def _ptx_gaps(names: list[str]) -> list[Notice]:
+    """Tells of the kernels that have only PTX, which the driver would compile as it loads them."""
+    if not names:
+        return []
+    which = binaries.demangled(names[0])[:80] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    return [Notice("ptx-only", f"there is only PTX for {which}, which was not measured", advice=_EXTRACT)]
+
+
+def _compiled(path: Path, source: str, arch: str) -> list[Code]:
+    if arch not in nvrtc.targets():
+        raise CodeError(f"this NVRTC cannot compile for {arch}")
+    compiled = nvrtc.compile_source(source, arch, (), (str(path.absolute().parent),))
+    codes = from_assembler(compiled.log, arch, compiled.ptx)
     if not compiled.cubin and not any(code.static_limit for code in codes):
         errors = nvrtc.first_errors(compiled.log).replace("kernel.cu", path.name)
         raise CodeError(f"it does not compile as device code: {errors}")
     return codes
-
-
-def _assembled(path: Path, ptx: str, device: Device) -> list[Code]:
-    specific = re.search(rf"^\.target\s+({device.arch}[af])\b", ptx, re.MULTILINE)
-    return binaries.assemble(path, ptx, specific[1] if specific else device.arch)
 
 
 def _launch(code: Code, device: Device, site: str, threads: int | None, dynamic: int, tensor_memory: int = 0) -> Launch:

@@ -14,7 +14,7 @@ from shmemdoctor.analysis.verdicts import (
 from shmemdoctor.cuda import nvrtc
 from shmemdoctor.cuda.binaries import Code, from_assembler
 from shmemdoctor.cuda.kernel import Kernel
-from shmemdoctor.model import Cause, Config, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
+from shmemdoctor.model import Cause, Config, Depth, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
 
 _GENERIC_ATOMIC = re.compile(r"\b(?:atom|red)\.(?![\w.:]*(?:global|shared))[^;\[]*\[\s*(%\w+)")
 _FUNCTION = re.compile(
@@ -120,15 +120,12 @@ def excess_of(code: Code, device: Device, threads: int | None, dynamic_shared: i
 @dataclass(frozen=True)
 class Assessment:
     code: Code | None = None
+    shared: int | None = None
+    resource: Resource | None = None
     excess: Excess | None = None
     problem: Problem | None = None
     heap: int = 0
     has_local_atomic: bool = False
-
-    def resource_on(self, device: Device) -> Resource | None:
-        if self.excess:
-            return self.excess.resource
-        return "address_space" if self.has_local_atomic and device.capability[0] == _PASCAL else None
 
 
 def assess(kernel: Kernel, device: Device) -> Assessment:
@@ -142,59 +139,56 @@ def assess(kernel: Kernel, device: Device) -> Assessment:
         reason = f"there is no kernel named {kernel.name}" if compiled.cubin else nvrtc.first_errors(compiled.log)
         return Assessment(problem=Problem("error", reason))
     excess = excess_of(code, device, kernel.threads, kernel.dynamic_shared, opt_in=kernel.opt_in)
+    shared = code.static_shared + kernel.dynamic_shared
     requests = heap_requests(compiled.ptx)
     heap = kernel.items * sum(size or 0 for size in requests)
     if not excess and heap > kernel.heap_limit:
         excess = Excess("device_heap", heap, kernel.heap_limit)
     elif not excess and (None in requests or heap * _HEAP_OVERHEAD > kernel.heap_limit):
-        return Assessment(code, problem=Problem("fault", "whether the heap is enough cannot be told from the code"))
-    return Assessment(code, excess, None, heap, has_atomic_on_local(compiled.ptx))
+        problem = Problem("fault", "whether the heap is enough cannot be told from the code")
+        return Assessment(code, shared, problem=problem)
+    resource = excess.resource if excess else None
+    has_local_atomic = has_atomic_on_local(compiled.ptx)
+    if not excess and has_local_atomic and device.capability[0] == _PASCAL:
+        resource = "address_space"
+    return Assessment(code, shared, resource, excess, None, heap, has_local_atomic)
 
 
 def judge(kernel: Kernel, device: Device, site: str) -> tuple[Launch, Kernel | None]:
     """Returns the launch, and the kernel with its fix."""
     found = assess(kernel, device)
-    resource, shared = found.resource_on(device), _shared(kernel, found)
-    fits = None if found.problem and not found.problem.is_final else not (resource or found.problem)
-    config = Config(
-        kernel.setting, shared, fits, "binary" if found.code else None, None, kernel.threads, resource, found.problem
-    )
-    launch = Launch(kernel.name, site, "fits", required=shared, available=device.shared_memory, configs=(config,))
-    launch = replace(launch, language="cuda")
-    if found.problem or not found.code:
-        launch = replace(launch, required=None, problem=found.problem)
-        return replace(launch, verdict="incomplete" if fits is None else "broken"), None
-    causes = tuple(_causes(kernel, found.code, found, device))
-    launch = replace(launch, usage=usage_on(found.code, device), causes=causes)
+    code, resource, problem = found.code, found.resource, found.problem
+    fits = None if problem and not problem.is_final else not (resource or problem)
+    measured: Depth | None = "binary" if code else None
+    config = Config(kernel.setting, found.shared, fits, measured, None, kernel.threads, resource, problem)
+    launch = Launch(kernel.name, site, "fits", language="cuda", available=device.shared_memory, configs=(config,))
+    if problem or not code:
+        return replace(launch, verdict="incomplete" if fits is None else "broken", problem=problem), None
+    launch = replace(launch, usage=usage_on(code, device), causes=tuple(_causes(kernel, code, found, device)))
     if resource is None:
-        return launch, None
-    launch = replace(launch, verdict="fails", resource=resource, search="complete", required=None, available=None)
+        return replace(launch, required=found.shared), None
+    launch = replace(launch, verdict="fails", resource=resource, search="complete", available=None)
     if found.excess:
         launch = replace(launch, required=found.excess.required, available=found.excess.available)
     for fixed in _candidates(kernel, found, device):
         again = assess(fixed, device)
-        if not again.problem and again.resource_on(device) is None:
-            break
-    else:
-        return launch, None
-    changed = {name: value for name, value in kernel.setting.items() if fixed.setting[name] != value}
-    code = again.code or found.code
-    fix = Fix(fixed.setting, _shared(fixed, again) or 0, "compiled", changed, True, code.registers, code.stack)
-    return replace(launch, closest=fix, smallest=fix), fixed
-
-
-def _shared(kernel: Kernel, found: Assessment) -> int | None:
-    return found.code.static_shared + kernel.dynamic_shared if found.code else None
+        if again.code and not again.problem and not again.resource:
+            changed = {name: value for name, value in kernel.setting.items() if fixed.setting[name] != value}
+            registers, stack = again.code.registers, again.code.stack
+            fix = Fix(fixed.setting, again.shared or 0, "compiled", changed, True, registers, stack)
+            return replace(launch, closest=fix, smallest=fix), fixed
+    return launch, None
 
 
 def _candidates(kernel: Kernel, found: Assessment, device: Device) -> Iterator[Kernel]:
-    resource = found.resource_on(device)
-    yield from (kernel.switched_on(name) for name, value in kernel.switches.items() if not value)
-    if resource == "device_heap":
+    for name, is_on in kernel.switches.items():
+        if not is_on:
+            yield replace(kernel, switches={**kernel.switches, name: 1})
+    if found.resource == "device_heap":
         yield replace(kernel, heap_limit=1 << (found.heap * _HEAP_OVERHEAD).bit_length())
-    elif resource in ("registers", "threads") and found.code:
+    elif found.resource in ("registers", "threads") and found.code:
         yield replace(kernel, threads=usage_on(found.code, device).max_threads or device.warp_size)
-    elif resource == "shared_memory" and found.excess:
+    elif found.resource == "shared_memory" and found.excess:
         if kernel.dynamic_shared:
             yield replace(kernel, opt_in=True)
         if "THREADS" in kernel.source:
@@ -203,7 +197,7 @@ def _candidates(kernel: Kernel, found: Assessment, device: Device) -> Iterator[K
 
 
 def _causes(kernel: Kernel, code: Code, found: Assessment, device: Device) -> Iterator[Cause]:
-    resource = found.resource_on(device)
+    resource = found.resource
     if code.arch != device.arch:
         yield Cause("inferred", f"inferred from the code for {code.arch}, the oldest target that this NVRTC has")
     if why := why_less_shared(footprint_of(code, kernel.dynamic_shared, opt_in=kernel.opt_in), device):

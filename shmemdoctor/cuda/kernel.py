@@ -2,7 +2,7 @@
 
 import array
 import ctypes
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from shmemdoctor.cuda import nvrtc
@@ -40,9 +40,6 @@ class Kernel:
         shared: Setting = {"dynamic_shared": self.dynamic_shared, "opt_in": self.opt_in} if self.dynamic_shared else {}
         heap = {"heap_limit": self.heap_limit} if "malloc" in self.source else {}
         return {"threads": self.threads, **shared, **heap, **self.switches}
-
-    def switched_on(self, name: str) -> "Kernel":
-        return replace(self, switches={**self.switches, name: 1})
 
     def launch(self) -> list[float]:
         """Launches the kernel on the first visible GPU, and returns its outputs.
