@@ -119,7 +119,7 @@ class _Enclosure:
             **SocketCalls(layer, gateway, self._in_memory, witness).handlers(),
         }
         handlers = {name: handler for names, handler in table.items() for name in names.split()}
-        tracer = CallTracer(witness)
+        tracer = CallTracer(handlers, witness)
         with self._tracer_end as program:
             try:
                 tracer.attach(int(program.recv(_LONGEST_MESSAGE)))
@@ -127,7 +127,7 @@ class _Enclosure:
                 program.send(f"failed ptrace: {error.strerror}".encode())
                 return
             program.send(" ".join(["traced", *handlers]).encode())
-        tracer.run(handlers)
+        tracer.run()
         if gateway:
             gateway.finish()
         discarded = tuple(layer.discarded())

@@ -206,18 +206,9 @@ class Registers:
     def __init__(self, thread: int) -> None:
         self._thread, self._words = thread, _Words()
         self._transfer(_GET, _GENERAL, self._words)
-
-    @property
-    def number(self) -> int:
-        return int(self._words[_NUMBER])
-
-    @property
-    def arguments(self) -> list[int]:
-        return [self._words[place] for place in _ARGUMENTS]
-
-    @property
-    def result(self) -> int:
-        return int(self._words[_RESULT])
+        self.number: int = self._words[_NUMBER]
+        self.arguments: list[int] = [self._words[place] for place in _ARGUMENTS]
+        self.result: int = self._words[_RESULT]
 
     def skip(self, result: int) -> None:
         """Answers the call without making it."""

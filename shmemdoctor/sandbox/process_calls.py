@@ -116,7 +116,8 @@ def listen() -> None:
         if os.getpid() != pid:  # one of this tool's forks, whose end must not pass for a crash of the compiler
             signal.raise_signal(signal.SIGKILL)
         try:
-            if not _is_exiting():
+            # With no such thread only `atexit` is left to run, which is the clean-up itself.
+            if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
                 _interrupt()
         finally:
             signal.signal(signal.SIGTERM, lambda *_: None)  # a launcher's own signal would cut the clean-up short
@@ -142,11 +143,6 @@ def ask_to_stop(living: Callable[[], list[psutil.Process]]) -> None:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGCONT)
         _wait_until_heard(generation)
-
-
-def _is_exiting() -> bool:
-    """Tells whether only `atexit` is left to run, which is the clean-up itself."""
-    return not any(thread.is_alive() and not thread.daemon for thread in threading.enumerate())
 
 
 def _interrupt() -> None:

@@ -111,8 +111,8 @@ class _Replaced:
 
 
 class CallTracer:
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, handlers: Mapping[str, Handler], witness: Witness) -> None:
+        self._handlers, self._witness = handlers, witness
         self._processes: dict[int, Process] = {}
         self._process_of: dict[int, Process] = {}
         self._replaced: dict[int, _Replaced] = {}
@@ -123,7 +123,7 @@ class CallTracer:
         """The kernel kills all that is traced when the tracer ends, however it ends."""
         system_call("ptrace", _SEIZE, pid, 0, _OPTIONS)
 
-    def run(self, handlers: Mapping[str, Handler]) -> None:
+    def run(self) -> None:
         """Returns when no traced thread is left."""
         while True:
             try:
@@ -134,12 +134,12 @@ class CallTracer:
                 self._forget(thread)
                 continue
             with contextlib.suppress(ProcessLookupError):  # it may be killed at any time
-                self._resume(thread, status >> 16, os.WSTOPSIG(status), handlers)
+                self._resume(thread, status >> 16, os.WSTOPSIG(status))
 
-    def _resume(self, thread: int, event: int, number: int, handlers: Mapping[str, Handler]) -> None:
+    def _resume(self, thread: int, event: int, number: int) -> None:
         signal_to_deliver = 0
         if event == _SECCOMP:
-            self._begin_call(thread, handlers)
+            self._begin_call(thread)
         elif event == _EXEC:
             self._forget(thread)
         elif event == _STOP and number in _SUSPENDING:
@@ -152,13 +152,13 @@ class CallTracer:
         request = _TO_END_OF_CALL if thread in self._replaced else _CONTINUE
         system_call("ptrace", request, thread, 0, signal_to_deliver)
 
-    def _begin_call(self, thread: int, handlers: Mapping[str, Handler]) -> None:
+    def _begin_call(self, thread: int) -> None:
         registers = Registers(thread)
         try:
             name = _NAMES[registers.number]
             arguments = dict(zip(PARAMETERS[name], registers.arguments, strict=False))
             call = SystemCall(name, arguments, thread, self._process(thread))
-            decision = handlers[name](call)
+            decision = self._handlers[name](call)
             if isinstance(decision, Instead):
                 self._replace(call, registers, decision)
             elif decision is not None:
@@ -172,7 +172,7 @@ class CallTracer:
             self._replace(call, registers, _mapping_a_buffer(call.process))
             return
         buffer = call.process.buffers.pop() if needs_buffer else None
-        name, words, data = instead.name or call.name, registers.arguments, bytearray()
+        name, words, data = instead.name or call.name, list(registers.arguments), bytearray()
         for parameter, argument in instead.arguments.items():
             words[PARAMETERS[name].index(parameter)] = _pack(argument, data, buffer or 0)
         if buffer:
