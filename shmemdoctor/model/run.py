@@ -103,6 +103,10 @@ class Expectation:
     outcome: Literal["holds", "violated", "unchecked"]
     detail: str = ""
 
+    def __str__(self) -> str:
+        where = f" on {self.device}" if self.device else ""
+        return f"{self.case}{where} ({self.statement}): {self.detail}"
+
 
 @dataclass(frozen=True)
 class CaseNote:

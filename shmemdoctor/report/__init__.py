@@ -10,8 +10,8 @@ DEVICE_FIELDS = ("name", "arch", "shared_memory")
 FORMATS = {
     "text": "terminal:render",
     "json": "json_report:render",
-    "markdown": "markdown:render",
-    "html": "html:render",
+    "markdown": "documents:render_markdown",
+    "html": "documents:render_html",
     "github": "ci_formats:render_github",
     "junit": "ci_formats:render_junit",
     "sarif": "ci_formats:render_sarif",

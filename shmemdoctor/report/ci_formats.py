@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
@@ -16,14 +15,13 @@ from shmemdoctor.model import Launch, Report, Run
 from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import View, advice, summaries, words
 from shmemdoctor.report.remarks import Location, Remark, location_of, project_location, remarks_of
-from shmemdoctor.report.summaries import outcomes_of
 from shmemdoctor.system.digests import digest
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _MOST_IN_ONE = 8
 
 _TAGS = {"fails": "failure", "incomplete": "error", "excused": "skipped", "skipped": "skipped", "no_launch": "skipped"}
-_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _RULES = {
@@ -41,9 +39,9 @@ def render_github(report: Report, view: View) -> str:
     shown = [remark for remark in remarks_of(report) if view.verbose or not (remark.launch and remark.level == "note")]
     # GitHub shows ten annotations of a level for each step, so those on one line are joined.
     groups = grouped(shown, lambda remark: (remark.level, remark.code, remark.location))
-    # Nothing of the user's is in the closing lines, which are no commands.
-    closing = [f"shmemdoctor: {summaries.outcome(report)[1]}"]
-    return "".join(f"{line}\n" for line in (*map(_command, groups), *closing))
+    # Nothing of the user's is in the closing line, which is no command.
+    closing = f"shmemdoctor: {summaries.outcome(report)[1]}"
+    return "".join(f"{line}\n" for line in (*map(_command, groups), closing))
 
 
 def _command(remarks: Sequence[Remark]) -> str:
@@ -67,13 +65,6 @@ def _escaped(text: str) -> str:
     return words.printable(text).replace("→", "->").replace("%", "%25").replace("\n", "%0A")
 
 
-@dataclass(frozen=True)
-class _Case:
-    name: str
-    status: str
-    text: str = ""
-
-
 def render_junit(report: Report, view: View) -> str:
     """Returns a suite for each run, and a case for each launch, or for each test where there are tests."""
     root = ElementTree.Element("testsuites", name="shmemdoctor")
@@ -83,46 +74,47 @@ def render_junit(report: Report, view: View) -> str:
     if report.expectations:
         statuses = {"holds": "fits", "violated": "fails", "unchecked": "incomplete"}
         cases = [
-            _Case(f"{one.case} {one.device}: {one.statement}", statuses[one.outcome], one.detail)
+            (f"{one.case} {one.device}: {one.statement}", statuses[one.outcome], one.detail)
             for one in report.expectations
         ]
-        _add_suite(root, "expectations", cases)
+        _add_suite(root, "expectations", cases, is_quick=False)
     _count(root)
     ElementTree.indent(root)
     # As ASCII it is right in whatever encoding it is printed.
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "us-ascii").decode()}\n'
 
 
-def _cases(run: Run) -> Iterator[_Case]:
-    for outcome in outcomes_of(run):
+def _cases(run: Run) -> Iterator[tuple[str, str, str]]:
+    """Yields the name, the status and the text of each case."""
+    for outcome in summaries.outcomes_of(run):
         usual = {"no_launch": "it launches no Triton kernel", "excused": "its failure is known or ignored"}
         text = "\n".join(outcome.reasons) or usual.get(outcome.status, outcome.item.detail)
-        yield _Case(outcome.item.id, outcome.status, text)
+        yield outcome.item.id, outcome.status, text
     for name, launch in numbered(run).items():
         if not launch.tests:
-            yield _Case(name, summaries.status_of([launch]), advice.brief(launch, [run.device]))
+            yield name, summaries.status_of([launch]), advice.brief(launch, [run.device])
     for gap in run.gaps:
         if not gap.tests:
-            yield _Case(f"gap: {gap.code}", "incomplete", str(gap))
+            yield f"gap: {gap.code}", "incomplete", str(gap)
     if run.verdict == "not_applicable":
-        yield _Case("not applicable", "skipped", summaries.tally(run))
+        yield "not applicable", "skipped", summaries.tally(run)
 
 
-def _add_suite(root: ElementTree.Element, name: str, cases: Iterable[_Case], *, is_quick: bool = False) -> None:
+def _add_suite(root: ElementTree.Element, name: str, cases: Iterable[Sequence[str]], *, is_quick: bool) -> None:
     suite = ElementTree.SubElement(root, "testsuite", name=_text(name))
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="scope", value="only resources were checked")
     if is_quick:
         ElementTree.SubElement(properties, "property", name="depth", value="--quick: not every config, and no binary")
-    for case in cases:
-        element = ElementTree.SubElement(suite, "testcase", classname=_text(name), name=_text(case.name))
-        if tag := _TAGS.get(case.status):
-            ElementTree.SubElement(element, tag, message=_text(case.text.partition("\n")[0])).text = _text(case.text)
+    for case, status, text in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname=_text(name), name=_text(case))
+        if tag := _TAGS.get(status):
+            ElementTree.SubElement(element, tag, message=_text(text.partition("\n")[0])).text = _text(text)
     _count(suite)
 
 
 def _count(element: ElementTree.Element) -> None:
-    for attribute, tag in {"tests": "testcase", **_COUNTED}.items():
+    for attribute, tag in _COUNTED.items():
         element.set(attribute, str(len(element.findall(f".//{tag}"))))
 
 

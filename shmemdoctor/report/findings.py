@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shmemdoctor.analysis.merging import families, weight_of
-from shmemdoctor.model import Device, Launch, Portable, Ruling, Run
+from shmemdoctor.model import Device, Launch, Notice, Portable, Ruling, Run
 from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import advice, words
 
@@ -30,14 +30,12 @@ class Siblings:
         """Counts the launches of the line that come before it."""
         return self._numbers[words.as_shown(launch)]
 
-    def traits_of(self, launch: Launch) -> str:
-        """Returns the constants and types that not all of them have."""
+    def name_of(self, launch: Launch, *, has_rivals: bool) -> str:
+        """Returns the constants and types that not all of them have, or else its number in the table of kernels."""
         own = {name: value for name, value in launch.constants.items() if repr((name, value)) in self._constants}
-        return " ".join([words.setting_text(own), *(one for one in launch.dtypes if repr(one) in self._dtypes)]).strip()
-
-    def row_of(self, launch: Launch) -> str:
-        """Returns its number in the table of kernels."""
-        return f"#{self._rows[id(self.launches[self.number_of(launch)])]}"
+        parts = [words.setting_text(own), *(one for one in launch.dtypes if repr(one) in self._dtypes)]
+        traits = " ".join(parts).strip()
+        return f"#{self._rows[id(self.launches[self.number_of(launch)])]}" if has_rivals and not traits else traits
 
 
 def _varying(groups: Sequence[Sequence[object]]) -> set[str]:
@@ -50,10 +48,6 @@ class Variant(NamedTuple):
 
     launch: Launch
     runs: list[Run]
-
-    @property
-    def devices(self) -> list[Device]:
-        return [run.device for run in self.runs]
 
     @property
     def names(self) -> str:
@@ -100,7 +94,7 @@ class Finding:
 
     @property
     def devices(self) -> list[Device]:
-        labels = {device.label for one in self.variants for device in one.devices}
+        labels = {run.device.label for one in self.variants for run in one.runs}
         return list({run.device.label: run.device for run in self.runs if run.device.label in labels}.values())
 
     @property
@@ -137,10 +131,6 @@ class Finding:
     @property
     def has_fix(self) -> bool:
         return any(one.launch.fix for one in self.deciding)
-
-    @property
-    def has_heal(self) -> bool:
-        return any(one.launch.heal for one in self.deciding)
 
     @property
     def stuck(self) -> list[Variant]:
@@ -183,21 +173,18 @@ class Finding:
     def rulings(self) -> list[Ruling]:
         return list(dict.fromkeys(one.launch.ruling for one in self.variants if one.launch.ruling))[:_MOST_RULINGS]
 
-    def siblings(self, run: Run) -> Siblings:
-        return self._siblings[id(run)]
-
     def caption(self, variant: Variant) -> str:
         which = self.which(variant.launch, variant.runs[0], is_needed=True)
         return f"On {variant.names}, launch {which}" if which else f"On {variant.names}"
 
     def which(self, launch: Launch, run: Run, *, is_needed: bool = False) -> str:
         """Tells a launch from the others of its line that the run makes."""
-        siblings = self.siblings(run)
+        siblings = self.siblings[id(run)]
         has_rivals = len(siblings.launches) > 1 if is_needed else self._deciding_in[id(run)] > 1
-        return siblings.traits_of(launch) or (siblings.row_of(launch) if has_rivals else "")
+        return siblings.name_of(launch, has_rivals=has_rivals)
 
     @cached_property
-    def _siblings(self) -> dict[int, Siblings]:
+    def siblings(self) -> dict[int, Siblings]:
         return {id(run): Siblings(run, *self.launch.identity.line) for run in self.runs}
 
     @cached_property
@@ -209,7 +196,7 @@ class Finding:
         """Returns the largest launch of each run in which the line never fails."""
         found = []
         for run in self.runs if self.launch.resource in (None, "shared_memory") else ():
-            own = self.siblings(run).launches
+            own = self.siblings[id(run)].launches
             if own and all(one.verdict == "fits" for one in own):
                 found.append((max(own, key=lambda one: one.required or 0), run))
         return found
@@ -248,3 +235,11 @@ def _is_covered(launch: Launch, leader: Launch) -> bool:
     if launch.fix and leader.fix:
         return not (advice.doubts_of(launch.fix) or advice.doubts_of(leader.fix))
     return not (launch.fix or leader.fix) and launch.search == leader.search
+
+
+def notices_of(runs: Sequence[Run]) -> list[tuple[str, Notice, list[Run]]]:
+    """Returns gaps and then warnings, each once with all the runs that have it."""
+    entries = [("gap", gap, run) for run in runs for gap in run.gaps]
+    entries += [("warning", warning, run) for run in runs for warning in run.warnings]
+    groups = grouped(entries, lambda entry: (*entry[:2], entry[2].subject))
+    return [(*group[0][:2], [run for *_, run in group]) for group in groups]

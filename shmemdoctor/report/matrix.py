@@ -139,7 +139,8 @@ def draw(page: Page, matrix: Matrix, *, with_legend: bool = True) -> None:
     }
     for labels in _packed(widths, page.view.width - _LEAST_NAME):
         room = page.view.width - sum(widths[label] for label in labels)
-        names: list[Part] = [("available", "bold"), *(_folded(name, room) for name in matrix.rows)]
+        folded = ("\n".join(textwrap.wrap(name, max(room, 8), subsequent_indent=" ")) for name in matrix.rows)
+        names: list[Part] = [("available", "bold"), *folded]
         rows = list(zip(names, *(columns[label] for label in labels), strict=True))
         page.blank()
         page.table([TITLE, *map(titles.__getitem__, labels)], rows, right=range(1, len(labels) + 1), gap=gap)
@@ -159,10 +160,6 @@ def _packed(widths: dict[str, int], room: int) -> list[list[str]]:
             tables.append([])
         tables[-1].append(label)
     return tables
-
-
-def _folded(name: str, room: int) -> str:
-    return "\n".join(textwrap.wrap(name, max(room, 8), subsequent_indent=" "))
 
 
 def _styled(cell: Cell | None, matrix: Matrix) -> tuple[str, str]:

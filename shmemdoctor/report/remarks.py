@@ -11,12 +11,15 @@ from typing import Literal
 
 from shmemdoctor.model import Launch, Notice, Report, Run
 from shmemdoctor.report import advice, words
+from shmemdoctor.report.findings import notices_of
+from shmemdoctor.report.summaries import status_of
 from shmemdoctor.store.paths import project_root
 
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "README.md")
 
 Level = Literal["error", "warning", "note"]
+_LEVELS: dict[str, Level] = {"fails": "error", "incomplete": "warning"}
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,9 @@ def remarks_of(report: Report) -> Iterator[Remark]:
             text += f"\nin {run.subject} with Triton {run.triton}" if run.triton else f"\nin {run.subject}"
         location = location_of([launch.site, launch.caller, *_other_sites(launch.tests, run)])
         title = words.headline(launch, devices)
-        yield Remark(_level(launch), words.code_of(launch), title, _with_tests(text, launch), location, launch, runs)
-    for kind, notice, runs in words.notices(report.runs):
+        level = _LEVELS.get(status_of([launch]), "note")
+        yield Remark(level, words.code_of(launch), title, _with_tests(text, launch), location, launch, runs)
+    for kind, notice, runs in notices_of(report.runs):
         where = words.run_names(runs)
         title = f"not fully checked on {where}" if kind == "gap" else f"on {where}"
         text = _with_tests(f"{words.short_site(str(notice))}\n{title}", notice)
@@ -101,18 +105,12 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         yield Remark("warning" if kind == "gap" else "note", notice.code, title, text, location)
     for found in report.expectations:
         if found.outcome != "holds":
-            level: Level = "error" if found.outcome == "violated" else "warning"
-            yield Remark(level, "expectation", f"{found.case}: {found.outcome}", words.expectation_text(found))
+            level = "error" if found.outcome == "violated" else "warning"
+            yield Remark(level, "expectation", f"{found.case}: {found.outcome}", str(found))
     for one in report.reported:
         if one.matches is False:
             text = f"{one.case} gives {one.required}, and was reported with {one.reported_required}"
             yield Remark("error", "as-reported", f"{one.case} differs from its report", text)
-
-
-def _level(launch: Launch) -> Level:
-    if launch.is_failure:
-        return "error"
-    return "warning" if launch.is_unmeasured else "note"
 
 
 def _with_tests(text: str, subject: Launch | Notice) -> str:

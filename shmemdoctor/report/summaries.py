@@ -110,25 +110,23 @@ def caveats(report: Report) -> list[str]:
     for runs in grouped((run for run in executed if run.executed_on != run.device.name), lambda run: run.executed_on):
         card, names = runs[0].executed_on, words.run_names(runs)
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
-    notes += _unchecked_notes([launch for run in report.runs for launch in run.launches if launch.unchecked])
+    launches = [launch for run in report.runs for launch in run.launches]
+    notes += _unchecked_notes([launch for launch in launches if launch.unchecked])
     notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox])
     if any(run.tests for run in report.runs):
         notes.append("Only resources were checked: this says nothing of whether the tests' results are right.")
+    # An autotuner would compile these to the end, though their launch has passed on another config.
+    passed = (one for one in launches if one.verdict == "fits" and abilities_of(one.language).compiles_with_triton)
+    unbuilt = sum(config.measured == "allocation" for launch in passed for config in launch.configs)
     if not all(run.exhaustive for run in report.runs):
         notes.append(
             "--quick stopped at each launch's first fit and compiled no binary. It cannot rule out a config that "
             "crashes the compiler, or a kernel that fails late in compilation."
         )
-    elif unbuilt := sum(map(_unbuilt_configs, report.runs)):
+    elif unbuilt:
         others = count(unbuilt, "other config")
         notes.append(f"Not checked: whether {others} would crash the compiler at a later stage. --confirm shows that.")
     return notes
-
-
-def _unbuilt_configs(run: Run) -> int:
-    """Counts the configs that an autotuner would compile to the end, in launches that have passed on another."""
-    passed = (one for one in run.launches if one.verdict == "fits" and abilities_of(one.language).compiles_with_triton)
-    return sum(config.measured == "allocation" for launch in passed for config in launch.configs)
 
 
 def _unchecked_notes(launches: Sequence[Launch]) -> Iterator[str]:

@@ -7,23 +7,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from shmemdoctor.analysis.verdicts import LIMITS, Limit
-from shmemdoctor.languages import all_abilities
-from shmemdoctor.model import (
-    Buffer,
-    Choice,
-    Config,
-    Device,
-    Expectation,
-    Fix,
-    Launch,
-    Notice,
-    Observation,
-    Portable,
-    Refusal,
-    Resource,
-    Run,
-    Setting,
-)
+from shmemdoctor.model import Buffer, Choice, Config, Device, Fix, Launch, Observation, Refusal, Resource, Run, Setting
 from shmemdoctor.model.identity import grouped as grouped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +18,6 @@ _WHY_LESS = {
     "no-opt-in": " without opting in",
     "not-oversized": " outside the oversized mode",
 }
-LANGUAGES = {name: abilities.title for name, abilities in all_abilities().items()}
 
 
 def printable(text: str) -> str:
@@ -188,10 +171,6 @@ def figures_text(launch: Launch) -> str:
     return f"required {amount(launch.required, launch.resource)}, available {amount(launch.available, launch.resource)}"
 
 
-def expectation_text(found: Expectation) -> str:
-    return f"{found.case}{f' on {found.device}' if found.device else ''} ({found.statement}): {found.detail}"
-
-
 def headline(launch: Launch, devices: Sequence[Device], needs: str = "needs") -> str:
     where = listed(device.label for device in devices)
     if launch.verdict == "broken":
@@ -260,13 +239,6 @@ def observation_text(seen: Observation, card: str | None) -> str:
     return f"on the {card} it {outcome} {seen.required} of {seen.available}, {verdict}"
 
 
-def portable_text(portable: Portable) -> str:
-    if portable.setting is None:
-        return f"no one setting was found for {portable.kernel} that fits every device"
-    needs = ", ".join(f"{name} {shared} B" for name, shared in portable.shared.items())
-    return f"{portable.kernel} fits every device with {setting_text(portable.setting)} ({needs})"
-
-
 def findings(runs: Iterable[Run], *, all_launches: bool = False) -> list[tuple[Launch, list[Run]]]:
     """Returns the launches that do not fit, each once with all the runs in which it came out the same.
 
@@ -283,12 +255,3 @@ def as_shown(launch: Launch) -> str:
     fixes = {name: getattr(launch, name) for name in get_args(Choice)}
     plain: dict[str, Any] = {name: fix and replace(fix, speed=None) for name, fix in fixes.items()}
     return repr(replace(launch, shortlist=(), heal=launch.heal and replace(launch.heal, space=0), **plain))
-
-
-def notices(runs: Iterable[Run]) -> list[tuple[str, Notice, list[Run]]]:
-    """Returns gaps and then warnings, each once with all the runs that have it."""
-    runs = list(runs)
-    entries = [("gap", gap, run) for run in runs for gap in run.gaps]
-    entries += [("warning", warning, run) for run in runs for warning in run.warnings]
-    groups = grouped(entries, lambda entry: (*entry[:2], entry[2].subject))
-    return [(*group[0][:2], [run for *_, run in group]) for group in groups]
