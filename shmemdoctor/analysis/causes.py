@@ -38,7 +38,11 @@ class Observations:
 def causes_of(launch: Launch, observed: Observations, device: Device) -> Iterator[Cause]:
     if launch.resource != "shared_memory" or launch.required is None:
         return
-    yield from _first_config(launch, launch.required)
+    if len(launch.configs) > 1:
+        least = min(config.shared for config in launch.configs if config.shared is not None)
+        rest = f"the smallest needs {least} B" if least < launch.required else "no other needs less"
+        message = f"none of the {len(launch.configs)} configs fits; the error is about the first, and {rest}"
+        yield Cause("first-config", message)
     yield from _storage(launch, device)
     yield from _knobs(launch, observed.steps, launch.required)
     is_pipelined = any(buffer.kind == "pipelined_load" for buffer in launch.buffers)
@@ -89,16 +93,6 @@ def _share_a_fix(one: Launch, other: Launch) -> bool:
     if not (first and second and first.kind == second.kind == "flex_attention"):
         return False
     return bool(first.lines) and first.lines == second.lines
-
-
-def _first_config(launch: Launch, required: int) -> Iterator[Cause]:
-    least = min(config.shared for config in launch.configs if config.shared is not None)
-    if len(launch.configs) > 1:
-        yield Cause(
-            "first-config",
-            f"none of the {len(launch.configs)} configs fits; the error is about the first"
-            + (f", and the smallest needs {least} B" if least < required else ", and no other needs less"),
-        )
 
 
 def _storage(launch: Launch, device: Device) -> Iterator[Cause]:

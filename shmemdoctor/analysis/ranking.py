@@ -116,10 +116,6 @@ class Ranking:
         is_open = candidate == self._closest or (candidate not in self._refused and self._search.is_open(candidate))
         return is_open and self._costs[candidate] is not None
 
-    @property
-    def _spills_of_closest(self) -> int:
-        return self._measured[self._closest].spills or 0
-
     def _is_compiled(self, candidate: Candidate) -> bool:
         return self._measured[candidate].measured == "binary"
 
@@ -135,7 +131,8 @@ class Ranking:
         if not fits(footprint, self._device):
             return None
         # What heavy spills cost is beyond the model, so such a setting only competes with another one.
-        if footprint.measured == "binary" and (footprint.spills or 0) > max(HEAVY_SPILL, self._spills_of_closest):
+        most_spills = max(HEAVY_SPILL, self._measured[self._closest].spills or 0)
+        if footprint.measured == "binary" and (footprint.spills or 0) > most_spills:
             return None
         cycles, at_full_load = estimate(work, footprint, self._stages(setting), self._device)
         # The setting will also serve larger launches than this one, so it must not be much worse at those.
@@ -255,11 +252,10 @@ def with_times(
     taken = [(fix, time) for fix, time in times if isinstance(time, float)]
     usual = max(taken[0][1], _LAUNCH_MILLISECONDS)
     is_small = any(fix.speed and fix.speed.is_small_launch for fix, _ in taken)
-    speeds = (
-        Speed("timed", card, round(usual / max(time, _LAUNCH_MILLISECONDS), 3), round(time, 4), is_small)
-        for _, time in taken
-    )
-    fixes = [replace(fix, speed=speed) for (fix, _), speed in zip(taken, speeds, strict=True)]
+    fixes = []
+    for fix, time in taken:
+        gain = round(usual / max(time, _LAUNCH_MILLISECONDS), 3)
+        fixes.append(replace(fix, speed=Speed("timed", card, gain, round(time, 4), is_small)))
     ranked = sorted(fixes, key=lambda fix: -fix.speed.gain if fix.speed else 0)
     reason = f"gives other results than the closest setting on the {card}"
     wrong = [Refusal(fix.setting, fix.changed_from, fix.shared, reason) for fix, time in times if isinstance(time, str)]

@@ -101,24 +101,19 @@ class Search:
         self._fixes, self._safety, self._barred = dict(other._fixes), dict(other._safety), dict(other._barred)
 
     def closest(self) -> Fix | None:
-        candidate, fix = self._closest()
-        self._recommended = candidate and self.space.identity(candidate)
-        return fix
-
-    def _closest(self) -> tuple[Candidate, Fix] | tuple[None, None]:
-        spilling: list[tuple[Candidate, Fix]] = []
+        """Returns the first setting by rank that does not spill heavily, or else the one that spills least."""
+        fixes: dict[Candidate, Fix] = {}
         for candidate in self._with_relief(self._fitting_by_rank()):
             # With as much work per thread and as many stages as a setting that spilled, it would spill too.
-            if any(all(map(operator.ge, self._load(candidate), self._load(other))) for other, _ in spilling):
+            if any(all(map(operator.ge, self._load(candidate), self._load(other))) for other in fixes):
                 continue
-            fix = self.confirm(candidate)
-            if fix and not fix.spills_heavily:
-                return candidate, fix
-            if fix:
-                spilling.append((candidate, fix))
-            if len(spilling) == _MAX_SPILLING_BINARIES:
-                break
-        return min(spilling, key=lambda pair: pair[1].spills or 0) if spilling else (None, None)
+            if fix := self.confirm(candidate):
+                fixes[candidate] = fix
+                if not fix.spills_heavily or len(fixes) == _MAX_SPILLING_BINARIES:
+                    break
+        best = min(fixes, key=lambda one: fixes[one].spills or 0, default=None)
+        self._recommended = best and self.space.identity(best)
+        return fixes[best] if best else None
 
     def _with_relief(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
@@ -159,7 +154,11 @@ class Search:
         return self._fixes[candidate]
 
     def _confirm(self, candidate: Candidate) -> Fix | None:
-        if not self._is_safe(candidate):
+        if candidate not in self._safety:
+            self._safety[candidate] = self.evaluator.check_safety(candidate)
+            if not self._accepts(candidate):
+                self._refuse(candidate)
+        if not self._accepts(candidate):
             return None
         (binary,) = self.evaluator.compile([candidate])
         self._crashes += binary.problem is not None
@@ -190,17 +189,11 @@ class Search:
         )
         return self.evaluator.describe(candidate, fix)
 
-    def _is_safe(self, candidate: Candidate) -> bool:
-        if candidate not in self._safety:
-            self._safety[candidate] = self.evaluator.check_safety(candidate)
-            if not self._accepts(candidate):
-                self._refuse(candidate)
-        return self._accepts(candidate)
-
     def _accepts(self, candidate: Candidate) -> bool:
         outcome = self._safety[candidate].outcome
-        is_vouched_for = outcome in ("tested", "unknown") and self._is_declared(candidate)
-        return outcome in ("schedule_only", "pure", "pure_and_tested") or is_vouched_for
+        if outcome in ("tested", "unknown"):  # only the user can vouch for these
+            return all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
+        return outcome in ("schedule_only", "pure", "pure_and_tested")
 
     def _refuse(self, candidate: Candidate) -> None:
         safety = self._safety[candidate]
@@ -218,9 +211,6 @@ class Search:
         setting, written = self.space.setting(candidate), self.space.written(candidate)
         refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
         (self.rejected if safety.outcome == "different" else self.unproven).append(refusal)
-
-    def _is_declared(self, candidate: Candidate) -> bool:
-        return all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
 
     def is_open(self, candidate: Candidate) -> bool:
         if candidate in self._safety and not self._accepts(candidate):

@@ -372,18 +372,19 @@ def _judge_loading(launch: Launch, footprints: Sequence[Footprint], device: Devi
     launch = replace(launch, configs=configs, available=_shared_limit(footprints[0], device), problem=None)
     problems = [footprint.problem for footprint in footprints if footprint.problem]
     fitting = [footprint for footprint in footprints if fits(footprint, device)]
+    largest = max((footprint.shared or 0 for footprint in fitting), default=0)
     oversized = [(footprint, passed) for footprint in footprints if (passed := excess(footprint, device))]
 
     if fatal := next((problem for problem in problems if problem.kind in ("error", "crash")), None):
         return replace(launch, verdict="broken", problem=fatal)
     if fitting and quick:
-        return replace(launch, verdict="fits", required=_largest(fitting))
+        return replace(launch, verdict="fits", required=largest)
     if unanswered := next((problem for problem in problems if not problem.is_final), None):
         return replace(launch, verdict="incomplete", problem=unanswered)
     if any(config.fits is None for config in configs):
         return replace(launch, verdict="incomplete", problem=_NOT_MEASURED)
     if any(footprint.measured == "binary" or footprint.is_conclusive for footprint in fitting):
-        return replace(launch, verdict="fits", required=_largest(fitting))
+        return replace(launch, verdict="fits", required=largest)
     if fitting:
         return replace(launch, verdict="incomplete", problem=NO_BINARY)
     if oversized:
@@ -417,7 +418,3 @@ def _measured(config: Config, footprint: Footprint, device: Device) -> Config:
         resource=passed.resource if passed else None,
         problem=problem,
     )
-
-
-def _largest(footprints: Sequence[Footprint]) -> int:
-    return max(footprint.shared or 0 for footprint in footprints)

@@ -152,7 +152,9 @@ def _added_configs(file: SourceFile, kernel: ast.FunctionDef, fixes: Sequence[tu
             return Splice(next_line, next_line, lines)
         if ")" not in file.text[end : file.span(listed)[1]].partition("#")[0]:
             return Splice(end, end, f", {configs}")
-    return file.replacing(given, f"[*{_as_operand(file, given)}, {configs}]")
+    needs_brackets = isinstance(given, (ast.IfExp, ast.BoolOp, ast.NamedExpr))
+    operand = f"({file.text_of(given)})" if needs_brackets else file.text_of(given)
+    return file.replacing(given, f"[*{operand}, {configs}]")
 
 
 def _configs_given(kernel: ast.FunctionDef) -> ast.expr:
@@ -201,11 +203,6 @@ def _may_make(maker: ast.Call, config: Setting) -> bool:
         written |= {getattr(key, "value", None): value for key, value in zip(table.keys, table.values, strict=True)}
     constants = {name: node.value for name, node in written.items() if isinstance(node, ast.Constant)}
     return all(config.get(name, value) == value for name, value in constants.items())
-
-
-def _as_operand(file: SourceFile, node: ast.expr) -> str:
-    needs_brackets = isinstance(node, (ast.IfExp, ast.BoolOp, ast.NamedExpr))
-    return f"({file.text_of(node)})" if needs_brackets else file.text_of(node)
 
 
 def _definition_at(file: SourceFile, line: int) -> ast.FunctionDef:

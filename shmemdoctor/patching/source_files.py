@@ -112,7 +112,8 @@ class Site:
         defaults: list[tuple[str, Any]] = list(zip(reversed(parameters), reversed(signature.defaults), strict=False))
         defaults += zip((parameter.arg for parameter in signature.kwonlyargs), signature.kw_defaults, strict=True)
         self._defaults = {name: node.value for name, node in defaults if isinstance(node, ast.Constant)}
-        calls: list[Any] = [node for node in ast.walk(file.tree) if _is_launch(node) and line in _lines(node)]
+        every: Iterator[Any] = (node for node in ast.walk(file.tree) if isinstance(node, ast.Call))
+        calls = [one for one in every if isinstance(one.func, ast.Subscript) and one.lineno <= line <= one.end_lineno]
         if len(calls) != 1:
             raise UnpatchableError("its line is not one launch of the form kernel[grid](...)")
         self.call = calls[0]
@@ -177,11 +178,3 @@ class Site:
         used |= {node.arg for node in nodes if isinstance(node, ast.arg)}
         options = (name, f"fitting_{name}", *(f"fitting_{name}_{number}" for number in range(2, len(used) + 3)))
         return next(option for option in options if option not in used)
-
-
-def _is_launch(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
-
-
-def _lines(node: Any) -> range:
-    return range(node.lineno, node.end_lineno + 1)
