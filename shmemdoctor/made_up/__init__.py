@@ -12,9 +12,9 @@
 2. A number leaves a marked tensor, and `virtual_gpu.reads` asks `flow` where it goes. It goes into a call, which
    `callees` looks up in the table of `libraries`: a logger only shows it. The read is harmless.
 3. A float can report its own uses, so the program gets one of `floats`, which keeps the marks.
-4. That float reports a comparison, which `flow` follows into the `if`. There `guards` finds the code that would run
-   either way, `receivers` what each call in it may run, and `branches` what that does. It only writes a file, so
-   `decisions` lets the read pass.
+4. That float reports a comparison, which `flow` follows into the `if`. There `decisions` finds the code that would
+   run either way, `callees` what each call in it may run, and `branches` what that does. It only writes a file, so the
+   read passes.
 5. Here `branches` finds a launch, so the read decides. The program starts again, and line 1 is then interpreted.
 
 What is not known to be harmless decides. Under pytest, `checks` also lets a read pass that can only fail the test.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmemdoctor.made_up.callees import effect_of
+from shmemdoctor.made_up.callees import DEEPEST_CALL, PLAIN, callees_of, effect_of
 from shmemdoctor.made_up.libraries import (
     CHANGES_A_CONTAINER,
     CHANGES_ONLY_VALUES,
@@ -19,7 +19,6 @@ from shmemdoctor.made_up.libraries import (
     known_of,
     look_up,
 )
-from shmemdoctor.made_up.receivers import DEEPEST_CALL, PLAIN, callees_of
 from shmemdoctor.source.syntax import UNRESOLVED, arguments_of, called_name, calls_in, code_of, dotted, has_source
 from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class
 from shmemdoctor.tensors import marks

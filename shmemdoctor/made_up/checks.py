@@ -8,16 +8,8 @@ from dataclasses import dataclass
 from shmemdoctor.made_up.branches import Consequences, is_failure
 from shmemdoctor.source import sites
 from shmemdoctor.source.catching import is_caught
-from shmemdoctor.source.syntax import (
-    Definition,
-    arguments_of,
-    called_name,
-    calls_in,
-    parents_in,
-    parse_file,
-    statements_at,
-)
-from shmemdoctor.source.variables import Objects, objects_in
+from shmemdoctor.source.syntax import Definition, arguments_of, called_name, calls_in, statements_at
+from shmemdoctor.source.variables import Objects, objects_in, variables_in
 
 _ASSERTS = re.compile(r"_?assert.*")
 _READS = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero"}
@@ -59,7 +51,7 @@ def _statement_at(path: str, line: int) -> ast.stmt | None:
     around = statements_at(path, line)
     if not around:
         return None
-    parents = parents_in(parse_file(path))
+    parents = variables_in(path).parents
     parent = parents[around[-1]]
     if isinstance(parent, ast.If) and line <= (parent.test.end_lineno or 0):
         return parent  # `if a: b` on one line

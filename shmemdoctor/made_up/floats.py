@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from shmemdoctor.made_up.guards import IF_FINITE
+from shmemdoctor.made_up.libraries import IF_FINITE
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks

@@ -16,6 +16,7 @@ be read, and "decides". The worst of them is the answer.
 
 import ast
 import inspect
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -23,14 +24,13 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 
 from shmemdoctor.made_up.branches import only_scales
-from shmemdoctor.made_up.callees import effect_of, is_plain_operand, is_pure_method
-from shmemdoctor.made_up.decisions import Fork, Test
-from shmemdoctor.made_up.guards import Outcomes, is_finite_check
-from shmemdoctor.made_up.libraries import Does, identity_of, keeps_records, known_of, known_of_frame
-from shmemdoctor.made_up.receivers import DEEPEST_CALL, callees_of
+from shmemdoctor.made_up.callees import DEEPEST_CALL, callees_of, effect_of, is_plain_operand, is_pure_method
+from shmemdoctor.made_up.decisions import Fork, Outcomes, Test
+from shmemdoctor.made_up.libraries import IF_FINITE, Does, identity_of, keeps_records, known_of, known_of_frame
 from shmemdoctor.source import sites
 from shmemdoctor.source.catching import handlers_at
 from shmemdoctor.source.syntax import (
@@ -270,7 +270,8 @@ class Flow:
             return "shown"
         if form == "chosen" and Does.LOAD_WEIGHTS in known_of(callee):
             return "shown"  # the weights have marks of their own
-        if is_finite_check(call, self._objects):
+        name = called_name(call)
+        if name in IF_FINITE and any(callee is getattr(home, name, None) for home in (math, np, torch)):
             return self.use(call, "assumed")
         if form == "assumed" and (callee is torch.tensor or callee is torch.as_tensor):
             return "shown"  # a flag for the other ranks

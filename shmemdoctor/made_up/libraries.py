@@ -131,6 +131,7 @@ CONVERTERS = (print, float, int, bool, str, repr, format, round, abs, min, max, 
 FILLS_A_CONTAINER = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault"}
 CHANGES_A_CONTAINER = FILLS_A_CONTAINER | {"pop", "popitem", "popleft", "remove", "discard", "clear", "sort", "reverse"}
 CHANGES_ONLY_VALUES = re.compile(r"(add|sub|mul|div|clamp|clip|zero|nan_to_num|masked_fill|clip_grad_(norm|value))_")
+IF_FINITE = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "isfinite": True}
 KEEPS_LAYOUT = re.compile(r"nan_to_num|clamp|clip|zeros_like|ones_like|where|masked_fill|detach|clone|is\w+|item")
 
 

@@ -15,17 +15,8 @@ from types import FrameType
 from typing import Any, ClassVar
 
 _BINARY = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
-_UNARY: dict[str, Callable[..., Any]] = {
-    "round": round,
-    "trunc": math.trunc,
-    "neg": operator.neg,
-    "abs": abs,
-    "invert": operator.invert,
-    "ceil": math.ceil,
-    "floor": math.floor,
-}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_CONVERSIONS: dict[str, Callable[..., Any]] = {"bool": bool, "int": int, "float": float, "hash": hash}
+_UNARY: tuple[Any, ...] = (round, abs, math.trunc, math.ceil, math.floor, operator.neg, operator.invert)
+_DECIDING = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, bool, int, float, hash)
 
 
 @dataclass(eq=False)
@@ -131,12 +122,10 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 for _name in _BINARY:
     _define(_name, getattr(operator, f"__{_name}__"), Race.timed)
     _define(f"r{_name}", _reflected(getattr(operator, f"__{_name}__")), Race.timed)
-for _name, _function in _UNARY.items():
-    _define(_name, _function, Race.timed)
-for _name in _COMPARISONS:
-    _define(_name, getattr(operator, _name), Race.agreed)
-for _name, _conversion in _CONVERSIONS.items():
-    _define(_name, _conversion, Race.agreed)
+for _function in _UNARY:
+    _define(_function.__name__, _function, Race.timed)
+for _function in _DECIDING:
+    _define(_function.__name__, _function, Race.agreed)
 
 
 @dataclass(frozen=True, eq=False)

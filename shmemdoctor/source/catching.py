@@ -13,7 +13,6 @@ handler does not name that error.
 import ast
 import functools
 import inspect
-import linecache
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +30,7 @@ from shmemdoctor.source.syntax import (
     ends_in_jump,
     resolve,
     statements_at,
+    text_of,
 )
 from shmemdoctor.source.variables import Variables, variables_in
 
@@ -147,24 +147,33 @@ def _names_of_classes(value: Any) -> list[str]:
 
 def is_expected(error_name: str) -> bool:
     """Tells whether the user's code, or their library's, is inside a handler that names this error."""
-    frames = (frame for frame in sites.user_frames() if _mentions(frame.f_code.co_filename, error_name))
+    frames = (frame for frame in sites.user_frames() if error_name in text_of(frame.f_code.co_filename))
     return any(error_name in handler.written for frame in frames for handler in handlers_in(frame))
 
 
-@functools.cache
-def _mentions(path: str, word: str) -> bool:
-    """Most files on the stack of a launch need not be parsed."""
-    return any(word in line for line in linecache.getlines(path))
-
-
 def is_caught() -> bool:
-    """Tells whether the project's code would go on by another way if an assertion failed here."""
+    """Tells whether the project's code may go on by another way if an assertion failed here."""
+    return any(_forgiving_handlers())
+
+
+def is_forgiven() -> bool:
+    """Tells whether the project's code is ready for an overflow here. This asks more of a handler than `is_caught`.
+
+    One that ends in `raise` counts only if it tests for the overflow first. Any other early way out may be a retry.
+    """
+    for handler in _forgiving_handlers():
+        tests = (node.test for statement in handler.body for node in ast.walk(statement) if isinstance(node, ast.If))
+        if not _ends_in(handler.body, _ENDS_THE_TEST) or any(_OVERFLOW.search(ast.unparse(test)) for test in tests):
+            return True
+    return False
+
+
+def _forgiving_handlers() -> Iterator[Handler]:
     frames = (frame for frame in sites.user_frames() if not sites.is_installed(frame.f_code.co_filename))
-    return any(
-        handler.classes(frame) & {"AssertionError", *ANY_ERROR} and not handler.ends_in(_ENDS_THE_TEST)
-        for frame in frames
-        for handler in handlers_in(frame)
-    )
+    for frame in frames:
+        for handler in handlers_in(frame):
+            if handler.classes(frame) & {"AssertionError", *ANY_ERROR} and not handler.ends_in(_ENDS_THE_TEST):
+                yield handler
 
 
 def tries_another_way(error_name: str) -> bool:

@@ -9,7 +9,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
@@ -96,15 +96,13 @@ def authored_frames() -> Iterator[FrameType]:
 
 def user_frame(*libraries: str) -> FrameType | None:
     """Returns the innermost of the user's frames. The packages in `libraries` count as machinery too."""
-    if not libraries:
-        return user_frame_above(sys._getframe())
     folders = tuple(folder + os.sep for name in libraries for folder in getattr(sys.modules.get(name), "__path__", ()))
 
     def is_librarys(frame: FrameType) -> bool:
         is_written_by_helion = "helion" in libraries and "_default_launcher" in frame.f_globals
         return is_written_by_helion or frame.f_code.co_filename.startswith(folders)
 
-    return user_frame_outside(is_librarys)
+    return next(itertools.filterfalse(is_librarys, user_frames()), None)
 
 
 def user_frame_above(frame: FrameType) -> FrameType | None:
@@ -112,10 +110,6 @@ def user_frame_above(frame: FrameType) -> FrameType | None:
     while caller and is_machinery(caller.f_code.co_filename):
         caller = caller.f_back
     return caller
-
-
-def user_frame_outside(is_library: Callable[[FrameType], bool]) -> FrameType | None:
-    return next(itertools.filterfalse(is_library, user_frames()), None)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,12 @@ def parse(source: str) -> ast.AST:
     return ast.parse(textwrap.dedent(source)).body[0]
 
 
+@functools.lru_cache(maxsize=4096)
+def text_of(path: str) -> str:
+    """Returns the file's text. Most files need not be parsed, since they lack the word that is looked for."""
+    return "".join(linecache.getlines(path))
+
+
 @one_for_each
 def parse_file(path: str) -> ast.Module:
     """Returns the file's tree, which is empty where the source cannot be had."""

@@ -7,7 +7,6 @@ import functools
 import inspect
 import io
 import itertools
-import linecache
 import logging
 import pathlib
 import re
@@ -31,6 +30,7 @@ from shmemdoctor.source.syntax import (
     one_for_each,
     parents_in,
     parse_file,
+    text_of,
 )
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -343,10 +343,10 @@ def loads_of_attribute(target: ast.Attribute, objects: Objects) -> list[tuple[as
         return None
     name = (dotted(target.value) or ("",))[-1]
     as_whole = rf"(asdict|astuple|vars|getattr)\([\w.]*\b{name}\b|\b{name}\.(__dict__|_asdict|model_dump|to_dict)"
-    texts = [objects.variables.text, *(map(_text_of, paths) if name != "self" else ())]
+    texts = [objects.variables.text, *(map(text_of, paths) if name != "self" else ())]
     if any(re.search(as_whole, text) for text in texts):
         return None
-    readers = [module for module in modules.values() if target.attr in _text_of(module["__file__"])]
+    readers = [module for module in modules.values() if target.attr in text_of(module["__file__"])]
     files = [(variables_in(module["__file__"]), module) for module in readers]
     if not any(variables is objects.variables for variables, _ in files):
         files.append((objects.variables, vars(sys.modules[home]) if home in sys.modules else {}))
@@ -377,7 +377,7 @@ def roundings_of(attribute: str, _modules_loaded: int) -> list[tuple[ast.AST, Ob
     """Returns where the project has `float("%.2f" % one.attribute)`, which takes a float without asking it."""
     found: list[tuple[ast.AST, Objects]] = []
     for module in _modules_near(library="").values():
-        if not re.search(r"float\(.*%", _text_of(module["__file__"])):
+        if not re.search(r"float\(.*%", text_of(module["__file__"])):
             continue
         variables = variables_in(module["__file__"])
         for node in variables.float_formats:
@@ -398,8 +398,3 @@ def _modules_near(library: str) -> dict[str, dict[str, Any]]:
         if is_source and (not sites.is_installed(str(path)) or name.partition(".")[0] == library):
             found[name] = vars(module)
     return found
-
-
-@functools.lru_cache(maxsize=4096)
-def _text_of(path: str) -> str:
-    return "".join(linecache.getlines(path))

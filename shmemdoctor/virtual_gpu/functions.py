@@ -14,7 +14,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.floats import origins_in
-from shmemdoctor.made_up.guards import IF_FINITE
+from shmemdoctor.made_up.libraries import IF_FINITE
 from shmemdoctor.source import sites
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import place_named

@@ -4,14 +4,17 @@ import importlib
 import runpy
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+from shmemdoctor import virtual_gpu
 from shmemdoctor.made_up.checks import check_here
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.made_up.flow import Reading, use_of_read
+from shmemdoctor.made_up.libraries import Does, look_up
 from shmemdoctor.source import sites
-from shmemdoctor.source.catching import is_caught, is_expected
+from shmemdoctor.source.catching import is_caught, is_expected, is_forgiven
 from shmemdoctor.source.syntax import parse_file
 
 HOOKS = """
@@ -161,6 +164,27 @@ def test_only_a_handler_that_names_the_error_expects_it(answer, code, is_handled
 )
 def test_whether_a_failed_assertion_is_survived(answer, code, goes_on):
     assert answer(code, lambda _: is_caught()) is goes_on
+
+
+@pytest.mark.parametrize(
+    ("handling", "is_ready"),
+    [
+        ("pass", True),
+        ("if x: continue\n    raise RuntimeError('out of shared memory')", False),
+        ("if 'out of resource' in str(error): continue\n    raise", True),
+        ("if isinstance(error, OutOfResources): print(error)\n    raise", False),
+    ],
+)
+def test_a_handler_that_raises_forgives_only_an_overflow_that_it_tests_for(answer, handling, is_ready):
+    code = f"for _ in [1]:\n  try: x.item()\n  except Exception as error:\n    {handling}"
+    assert answer(code, lambda _: is_forgiven()) is is_ready
+
+
+@pytest.mark.parametrize("entry", ["watch_compiled_calls", "follow_torch_compile"])
+def test_no_stand_in_for_compiled_gpu_code_is_trusted(entry):
+    """The table names their modules in a pattern, which a rename would leave behind."""
+    (path,) = [one for one in Path(virtual_gpu.__file__).parent.glob("*.py") if f"def {entry}(" in one.read_text()]
+    assert Does.NO_HARM not in look_up(f"shmemdoctor.virtual_gpu.{path.stem}", "watched")
 
 
 @pytest.mark.parametrize(
