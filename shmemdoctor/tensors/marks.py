@@ -43,6 +43,8 @@ class _TorchThread(threading.local):
     device = 0
     compiling = False
     """Says whether `torch.compile` is at work, on fake CUDA tensors."""
+    passing_on = False
+    """Says whether the next operator on a subclass is to be left to that subclass's C++."""
     operated: set[int] | None = None
     """If a torch function asks, this gathers the ids of the marked storages that its operators are given."""
 

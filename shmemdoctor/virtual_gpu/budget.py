@@ -111,21 +111,6 @@ def cost_of(name: str, func: Any, args: Any) -> Cost:
     return Cost(largest)
 
 
-def run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones, and none has `out_dtype`."""
-    if name not in ("mm", "bmm", "addmm", "baddbmm"):
-        return func(*args, **kwargs)
-    tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    dtypes, out = {tensor.dtype for tensor in tensors}, kwargs.get("out")
-    has_out_dtype = isinstance(args[-1], torch.dtype)
-    if not has_out_dtype and (out is not None or dtypes not in ({torch.float16}, {torch.bfloat16})):
-        return func(*args, **kwargs)
-    factors = {key: value for key, value in kwargs.items() if key != "out"}
-    result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **factors)
-    result = result.to(args[-1] if has_out_dtype else tensors[0].dtype)
-    return result if out is None else out.resize_(result.shape).copy_(result)
-
-
 def memory_used(device: Any = None) -> int:
     place = marks.place_named("cuda" if device is None else device)
     return sum(storage.nbytes() for storage in list(_large) if marks.first_place([storage]) == place)

@@ -47,8 +47,7 @@ def run_groups_on_gloo(patches: Monkeypatches, reads: Reads) -> None:
     for home in (dist, dist.distributed_c10d, dist.device_mesh):
         if hasattr(home, "split_group"):
             patches.set(home, "split_group", _split_group)
-    if hasattr(dist.distributed_c10d, "_get_split_source"):
-        patches.set(dist.distributed_c10d, "_get_split_source", lambda _: None)  # only NCCL's groups are made so
+    patches.set(dist.distributed_c10d, "_get_split_source", lambda _: None)  # only NCCL's groups are made so
 
 
 def _new_group(make: Any, size: int, rank: int, ranks: Any, backend: Any, *rest: Any, **options: Any) -> Any:

@@ -22,13 +22,15 @@ from torch.utils._pytree import tree_map_only
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.torch_internals import TorchHooks
-from shmemdoctor.virtual_gpu import attention
 
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"  # one pointer for each type of device
 _CPU, _CUDA = 0, 1
 _FAKES, _FUNCTIONAL = "torch._subclasses.fake_tensor", "torch._subclasses.functional_tensor:FunctionalTensor"
 _TENSOR_HOOKS = "virtual_hooks"
 _Edge = tuple[Any, int]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_MASK_ALIGNMENT = 8
+aten = torch.ops.aten
 
 
 def hooks() -> TorchHooks:
@@ -49,7 +51,8 @@ def hooks() -> TorchHooks:
         "torch.autograd.function:BackwardCFunction._sequence_nr",
         "torch.fx.traceback:set_grad_fn_seq_nr",
         "torch.fx.traceback:set_stack_trace",
-        *attention.HOOKS,
+        "torch:ops.aten.scaled_dot_product_attention.default._op_dk",
+        "torch._ops:OpOverload.py_impl",
     )
     return TorchHooks(wrapped, replaced, only_used)
 
@@ -65,7 +68,7 @@ def allow_fake_cuda(patches: Monkeypatches) -> str | None:
     patches.callback(guards.__setitem__, _CUDA, guards[_CUDA])
     guards[_CUDA] = guards[_CPU]
     hooks().apply(patches)
-    attention.choose_backends_in_python(patches)
+    _choose_attention_in_python(patches)
     if failure := _failure_of_trial():
         return f"autograd refuses a fake CUDA tensor ({failure})"
     patches.wrap(torch._subclasses.meta_utils.MetaTensorDescriber, "describe_tensor", _describe)
@@ -248,3 +251,70 @@ def _attributed_to(node: Any) -> Iterator[None]:
         yield
     finally:
         traceback.reset_grad_fn_seq_nr()
+
+
+def _choose_attention_in_python(patches: Monkeypatches) -> None:
+    """C++ would ask the driver for the backend. That only shapes the small kernels that are generated around it."""
+    operator = aten.scaled_dot_product_attention.default
+    patches.callback(operator.py_kernels.pop, _COMPOSITE)
+    operator.py_kernels.pop(_COMPOSITE, None)
+    operator.py_impl(_COMPOSITE)(_attend)
+
+
+def _attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    inputs, mask = (query, key, value), attn_mask
+    with torch._C.DisableTorchFunction():
+        is_fake = query.is_cuda
+    if not is_fake:
+        composite = aten.scaled_dot_product_attention.default._op_dk
+        return composite(_COMPOSITE, *inputs, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    backend = _attention_backend(query, key, value, mask, is_causal)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(float("-inf"), dtype=query.dtype, device=mask.device))
+    wants_gradient = torch.is_grad_enabled() and any(one.requires_grad for one in inputs)
+    if backend == "flash":
+        return aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal, scale=scale)[0]
+    if backend == "math":
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return aten._scaled_dot_product_attention_math(*inputs, mask, dropout_p, is_causal, **options)[0]
+    if backend == "efficient" and mask is not None:
+        mask = _aligned_mask(mask).expand(*query.shape[:3], key.shape[2])
+    fused = getattr(aten, f"_scaled_dot_product_{backend}_attention")
+    return fused(*inputs, mask, wants_gradient, dropout_p, is_causal, scale=scale)[0]
+
+
+def _attention_backend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> str:
+    major, allowed = torch.cuda.get_device_capability()[0], torch.backends.cuda
+    if any(one.dim() != 4 or one.stride(-1) != 1 or one.shape[0] != query.shape[0] for one in (query, key, value)):
+        return "math"
+    if mask is not None and mask.stride(-1) != 1:
+        return "math"
+    widths = query.shape[-1], value.shape[-1]
+    is_half, is_new = query.element_size() == 2, major >= 8
+    is_aligned = all(width * query.element_size() % 16 == 0 for width in widths)
+    prefers_cudnn = major in (9, 10) and torch.__version__ >= "2.9.0a0" and not torch.version.hip
+    is_plain = mask is None and widths[0] == widths[1] and (not is_causal or query.shape[2] == key.shape[2])
+    has_dtype = query.dtype in (torch.float32, torch.float16) or (is_new and query.dtype == torch.bfloat16)
+    usable = {
+        "cudnn": allowed.cudnn_sdp_enabled() and is_half and prefers_cudnn and max(widths) <= 128,
+        "flash": allowed.flash_sdp_enabled() and is_half and is_new and is_plain and widths[0] <= 256,
+        "efficient": allowed.mem_efficient_sdp_enabled() and query.shape[1] == key.shape[1] and has_dtype,
+    }
+    return next((name for name, is_usable in usable.items() if is_usable and is_aligned), "math")
+
+
+def _aligned_mask(mask: Any) -> Any:
+    if mask.stride(-1) == 1 and all(stride % _MASK_ALIGNMENT == 0 for stride in mask.stride()[:-1]):
+        return mask
+    width = mask.shape[-1]
+    return torch.nn.functional.pad(mask, (0, _MASK_ALIGNMENT - width % _MASK_ALIGNMENT))[..., :width]

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,7 +11,6 @@ from shmemdoctor.made_up.branches import Consequences
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 
-_thread = threading.local()
 _GENERAL = ("", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _OF_TORCH = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "quantized", "torchvision")
 _MAPS_TO_GPU = "::get_cuda_view_from_cpu_tensor"
@@ -37,15 +35,11 @@ def dispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kind = next(kind for kind in types if not is_plain(kind))
     if not any(base.__name__ == "DTensor" for base in kind.__mro__):
         return kind.__torch_dispatch__(func, types, args, kwargs)
-    _thread.is_passing_on = True
+    marks.thread.passing_on = True
     try:
         return func(*args, **kwargs)
     finally:
-        _thread.is_passing_on = False
-
-
-def is_passing_on() -> bool:
-    return bool(vars(_thread).pop("is_passing_on", False))
+        marks.thread.passing_on = False
 
 
 def is_wrapper(tensor: Any) -> bool:

@@ -15,7 +15,7 @@ from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.lazy import blank_result, lazy_zeros
-from shmemdoctor.virtual_gpu import attention, budget, distributed, libraries, library_types
+from shmemdoctor.virtual_gpu import budget, distributed, libraries, library_types
 from shmemdoctor.virtual_gpu.library_types import CustomOps, mapped_to_gpu, only_calls_torch
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -33,6 +33,7 @@ _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _EAGER = torch._C.DispatchKey.CompositeExplicitAutograd
 _LAID_OUT_OTHERWISE = {"_linalg_svd", "linalg_eig", "_fft_c2c", "_fft_r2c", "_fft_c2r"}  # by CUDA's libraries
 _NEED_ONE_DEVICE = {"mm", "bmm", "addmm", "baddbmm", "cat", "stack", "embedding", "gather", "convolution"}
+_FUSED_ATTENTION = {f"_scaled_dot_product_{backend}_attention" for backend in ("flash", "efficient", "cudnn")}
 _INDEXING = {"index", "_unsafe_index"}
 
 
@@ -77,9 +78,9 @@ class _Operation(NamedTuple):
 
     def compute(self) -> Any:
         """Gives the result CUDA's strides, as torch's meta kernels have them. A kernel is specialized by those."""
-        if self.name in attention.OPERATORS:
-            return attention.fill(self.blank(), self.func, self.args, self.kwargs)
-        result = budget.run_on_cpu(self.name, self.func, self.args, self.kwargs)
+        if self.name in _FUSED_ATTENTION:
+            return _fill_attention(self.blank(), self.func, self.args, self.kwargs)
+        result = _run_on_cpu(self.name, self.func, self.args, self.kwargs)
         if self.place is None or self.name not in _LAID_OUT_OTHERWISE or _written_parameters(self.func):
             return result
         copy = self.blank()
@@ -131,7 +132,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if types and marks.thread.compiling and any(map(torch._subclasses.fake_tensor.is_fake, marks.tensors_in(args))):
             return NotImplemented
         if types and not all(map(library_types.is_plain, types)):
-            if library_types.is_passing_on():
+            if marks.thread.passing_on:
+                marks.thread.passing_on = False
                 return NotImplemented
             with self._reentered():
                 return library_types.dispatch(func, types, args, library_types.with_claimed_device(name, kwargs))
@@ -309,6 +311,41 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
                 marks.set_origins(storage, marks.joined(origins, skipped))
                 if place is not None:
                     self._memory.allocated(storage, place)
+
+
+def _run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones, and none has `out_dtype`."""
+    if name not in ("mm", "bmm", "addmm", "baddbmm"):
+        return func(*args, **kwargs)
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    dtypes, out = {tensor.dtype for tensor in tensors}, kwargs.get("out")
+    has_out_dtype = isinstance(args[-1], torch.dtype)
+    if not has_out_dtype and (out is not None or dtypes not in ({torch.float16}, {torch.bfloat16})):
+        return func(*args, **kwargs)
+    factors = {key: value for key, value in kwargs.items() if key != "out"}
+    result = func.overloadpacket.default(*(tensor.float() for tensor in tensors), **factors)
+    result = result.to(args[-1] if has_out_dtype else tensors[0].dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _fill_attention(results: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Writes the output of a fused attention, and the log of each row's sum, into blank results."""
+    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    if given.get("dropout_p"):
+        raise NotImplementedError
+    query, key, value = (given[name].float() for name in ("query", "key", "value"))
+    key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"])
+    if given.get("attn_bias") is not None:
+        scores += given["attn_bias"]
+    rows, columns = scores.shape[-2:]
+    if given.get("is_causal"):
+        shift = columns - rows if "flash" in func.name() else 0  # it alone aligns the mask with the last row
+        scores.masked_fill_(torch.ones(rows, columns, dtype=torch.bool).triu(shift + 1), -torch.inf)
+    results[0].copy_(scores.softmax(-1).nan_to_num() @ value)
+    if results[1] is not None and results[1].numel():
+        results[1].flatten(2)[..., :rows] = scores.logsumexp(-1)
+    return results
 
 
 def _is_block_sparse(tensor: Any) -> bool:

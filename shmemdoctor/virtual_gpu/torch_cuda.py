@@ -1,4 +1,4 @@
-"""Makes `torch.cuda` and `torch.accelerator` answer for the virtual GPU.
+"""Makes `torch.cuda`, `torch.accelerator` and CUDA's autocast answer for the virtual GPU.
 
 Everything runs at once and in order, so the stand-ins for streams, events and graphs have little to do.
 """
@@ -7,14 +7,19 @@ import collections
 import contextlib
 import ctypes
 import functools
+import re
 import types
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.timed import timer
 from shmemdoctor.model import Device
 from shmemdoctor.source.sites import user_frame
@@ -42,6 +47,9 @@ _INTEGRATED = ("sm_72", "sm_87", "sm_110", "sm_121", "gfx1103", "gfx1150", "gfx1
 _Generator = torch.Generator
 machine = types.SimpleNamespace()
 """The machine's `facts` are all that differs between devices."""
+_AUTOCAST = torch._C.DispatchKey.AutocastCUDA
+_AUTOCAST_POLICIES = ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE")
+_register = torch.library.Library.impl
 
 
 class Properties(types.SimpleNamespace):
@@ -94,7 +102,7 @@ def _stand_ins() -> list[tuple[Any, str, Any]]:
         torch.cuda.memory: shared,
         torch.cuda.random: shared,
         torch.cuda.streams: shared,
-        getattr(torch, "accelerator", None): {name: _twin(one) for name, one in accelerator.items()},
+        torch.accelerator: {name: _twin(one) for name, one in accelerator.items()},
     }
     return [
         *((home, name, table[name]) for home, table in where_present.items() for name in table if hasattr(home, name)),
@@ -145,6 +153,10 @@ def _free_and_total(device: Any = None) -> tuple[int, int]:
 
 def _answer(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
 
 
 def _twin(answer: Any) -> Any:
@@ -235,6 +247,9 @@ class _GeneratorKind(type(_Generator)):  # type: ignore[misc]
 
 
 class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[misc]
+    __init__ = set_offset = _nothing
+    get_offset = _answer(0)
+
     def __new__(cls, device: Any = "cpu") -> Any:
         place = place_named(device)
         if place is None:
@@ -243,18 +258,9 @@ class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[
         generator._place = place
         return generator
 
-    def __init__(self, device: Any = "cpu") -> None:
-        pass
-
     @property
     def device(self) -> Any:
         return torch.device("cuda", self._place)
-
-    def get_offset(self) -> int:
-        return 0
-
-    def set_offset(self, _offset: int) -> None:
-        pass
 
 
 def _tensor_type(name: str) -> type:
@@ -277,12 +283,9 @@ def _set_default_tensor_type(set_type: Any, kind: Any) -> None:
     torch.set_default_device("cuda" if ".cuda." in name else None)
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
 class Event(torch.Event):  # type: ignore[misc]
     wait = synchronize = _nothing
+    query = _answer(True)
     _is_timer = False
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
@@ -295,9 +298,6 @@ class Event(torch.Event):  # type: ignore[misc]
         if self._is_timer:
             timer.start(user_frame())
 
-    def query(self) -> bool:
-        return True
-
     def elapsed_time(self, _end: Any) -> float:
         timer.stop()
         return 1.0
@@ -306,12 +306,11 @@ class Event(torch.Event):  # type: ignore[misc]
 class Stream(torch.Stream):  # type: ignore[misc]
     cuda_stream = priority = 0
     _as_parameter_ = ctypes.c_void_p(cuda_stream)  # ctypes passes this in a stream's place
-    synchronize = wait_stream = wait_event = __exit__ = _nothing
+    __init__ = __exit__ = synchronize = wait_stream = wait_event = _nothing
+    query = _answer(True)
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         return super().__new__(cls, stream_id=0, device_index=0, device_type=0)
-
-    __init__ = _nothing
 
     def __enter__(self) -> "Stream":
         return self
@@ -322,9 +321,6 @@ class Stream(torch.Stream):  # type: ignore[misc]
     @property
     def device(self) -> Any:
         return torch.device("cuda", marks.thread.device)
-
-    def query(self) -> bool:
-        return True
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
@@ -339,7 +335,7 @@ def _for_any_device(original: Any, virtual: Any) -> Any:
         def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
             if cls is not stand_in:
                 return super().__call__(*([] if device is None else [device]), *args, **kwargs)
-            on_gpu = device is None or marks.place_named(device) is not None
+            on_gpu = device is None or place_named(device) is not None
             return virtual(**kwargs) if on_gpu else original(device, *args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
@@ -354,6 +350,7 @@ def _for_any_device(original: Any, virtual: Any) -> Any:
 
 class CUDAGraph:
     reset = enable_debug_mode = register_generator_state = instantiate = _nothing
+    pool = _answer((0, 0))
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self._written: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -368,9 +365,6 @@ class CUDAGraph:
         for storage in list(self._written):
             marks.add_origins(storage, frozenset([_REPLAY]))
 
-    def pool(self) -> tuple[int, int]:
-        return 0, 0
-
 
 @contextlib.contextmanager
 def _capturing(graph: CUDAGraph, *_: Any, **__: Any) -> Iterator[None]:
@@ -379,3 +373,65 @@ def _capturing(graph: CUDAGraph, *_: Any, **__: Any) -> Iterator[None]:
         yield
     finally:
         graph.capture_end()
+
+
+@contextlib.contextmanager
+def through_autocast() -> Iterator[None]:
+    """Routes this thread through autocast. The key stays excluded, as always, until the script turns it on."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_AUTOCAST, True)
+    try:
+        yield
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_included(_AUTOCAST, False)
+
+
+def watch_autocast(patches: Monkeypatches, context: Context) -> None:
+    def set_enabled(original: Any, *arguments: Any) -> None:
+        if arguments[-1] and arguments[:-1] in ((), ("cuda",)) and _autocast_library() is None:
+            context.gap("unsupported", "this torch does not ship its autocast lists", context.sites.here())
+        original(*arguments)
+
+    patches.wrap(torch, "set_autocast_enabled", set_enabled)
+
+
+@functools.cache
+def _autocast_library() -> Any:
+    """Registers kernels that cast the virtual GPU's tensors. Returns None if this torch lacks the lists of operators.
+
+    Those are read from the header that the installed torch was built with, so they follow the user's version.
+    """
+    header = Path(torch.__file__).parent / "include/ATen/autocast_mode.h"
+    macros = header.read_text().replace("\\\n", " ") if header.exists() else ""
+    lists = {policy: re.search(rf"#define AT_FORALL_{policy}\(_\)(.*)", macros) for policy in _AUTOCAST_POLICIES}
+    if not all(lists.values()):
+        return None
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that its own kernels are replaced
+        for policy, listed in lists.items():
+            for name, overload in re.findall(r"_\((\w+)(?:,\s*(\w+))?\)", listed[1] if listed else ""):
+                with contextlib.suppress(AttributeError):
+                    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+                    _register(library, operator, functools.partial(_run_cast, operator, policy), _AUTOCAST.name)
+        for operator in (torch.ops.aten.norm.Scalar, torch.ops.aten.norm.ScalarOpt_dim):
+            _register(library, operator, functools.partial(_run_cast, operator, "FP32"), _AUTOCAST.name)
+    return library
+
+
+def _run_cast(operator: Any, policy: str, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)), torch._C.DisableTorchFunction():
+        eligible = [tensor for tensor in marks.tensors_in((*args, *kwargs.values())) if _is_castable(tensor)]
+        if policy == "FP32_SET_OPT_DTYPE":
+            given = kwargs.get("dtype") or any(isinstance(value, torch.dtype) for value in args)
+            if given or not _is_castable(args[0]):
+                return operator(*args, **kwargs)
+        wide = policy.startswith("FP32") or (policy == "PROMOTE" and any(t.dtype == torch.float32 for t in eligible))
+        dtype = torch.float32 if wide else torch.get_autocast_dtype("cuda")
+        if any(tensor.dtype != dtype for tensor in eligible):
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(dtype) if _is_castable(t) else t, (args, kwargs))
+        return operator(*args, **kwargs)
+
+
+def _is_castable(tensor: Any) -> bool:
+    is_on_gpu = tensor.is_cuda or marks.place_of(tensor) is not None  # a fake one says so itself
+    return bool(is_on_gpu and tensor.is_floating_point() and tensor.dtype != torch.float64)
