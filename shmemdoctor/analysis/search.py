@@ -8,13 +8,13 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
 from shmemdoctor.analysis.space import Candidate, Space, steps_from
 from shmemdoctor.analysis.verdicts import Refused, blocks_per_sm, fits
-from shmemdoctor.model import Basis, Device, Fix, Footprint, Refusal, Setting
+from shmemdoctor.model import Device, Fix, Footprint, Refusal, Safety, Setting
+from shmemdoctor.model.fix import GROUNDS
 
 HEAVY_SPILL = 1024  # bytes of stack a thread
 _SMALL_SPACE = 32
@@ -23,26 +23,6 @@ _MAX_SPILLING_BINARIES = 5
 _MAX_CRASHES = 12
 _RIVAL = 1.25  # times the least need: near enough that other warps may put it first
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
-_BASES: dict[str, Basis] = {
-    "schedule_only": "schedule",
-    "pure": "code",
-    "pure_and_tested": "code_and_test",
-    "tested": "test",
-    "unknown": "vouched",
-}
-
-
-@dataclass(frozen=True)
-class Safety:
-    """Says whether a candidate computes what its base config does, and on what grounds."""
-
-    outcome: Literal["schedule_only", "pure", "pure_and_tested", "tested", "different", "unknown"]
-    reason: str = ""
-    vetoed: tuple[str, ...] = ()
-    """These knobs change the results, whatever their value."""
-    fixed_grid: bool = False
-    is_chunk: bool = False
-    """Says whether the author could still change the vetoed knob, together with all that depends on it."""
 
 
 class Evaluator(Protocol):
@@ -169,15 +149,15 @@ class Search:
         if refused and (
             refused.excess.resource == "cooperative_grid" or not self.evaluator.refusal(candidate, as_written=True)
         ):
-            self._safety[candidate] = Safety("different", f"is refused by the driver: {refused.cause.message}")
+            self._safety[candidate] = Safety("unsuitable", f"is refused by the driver: {refused.cause.message}")
             self._refuse(candidate)
             return None
         safety = self._safety[candidate]
         fix = Fix(
             setting=self.space.setting(candidate),
             shared=binary.shared,
-            evidence="interpreted" if safety.outcome.endswith("tested") else "compiled",
-            basis=_BASES[safety.outcome],
+            evidence=GROUNDS[safety.kind].evidence,
+            basis=GROUNDS[safety.kind].basis,
             reason=safety.reason,
             changed_from=self.space.written(candidate),
             listed=not self.space.rank(candidate).more_than_stages_differ,
@@ -190,10 +170,9 @@ class Search:
         return self.evaluator.describe(candidate, fix)
 
     def _accepts(self, candidate: Candidate) -> bool:
-        outcome = self._safety[candidate].outcome
-        if outcome in ("tested", "unknown"):  # only the user can vouch for these
-            return all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
-        return outcome in ("schedule_only", "pure", "pure_and_tested")
+        grounds = GROUNDS.get(self._safety[candidate].kind)
+        is_vouched = all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
+        return grounds is not None and (grounds.is_proof or is_vouched)
 
     def _refuse(self, candidate: Candidate) -> None:
         safety = self._safety[candidate]
@@ -210,7 +189,7 @@ class Search:
         (footprint,) = self.measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
         refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
-        (self.rejected if safety.outcome == "different" else self.unproven).append(refusal)
+        (self.rejected if safety.is_refuted else self.unproven).append(refusal)
 
     def is_open(self, candidate: Candidate) -> bool:
         if candidate in self._safety and not self._accepts(candidate):

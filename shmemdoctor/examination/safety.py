@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.search import Safety
 from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import Refused, refusal_of
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.flags import DEFAULT_TIMEOUT
-from shmemdoctor.languages.interface import CapturedLaunch, Goal, TestResult
-from shmemdoctor.model import Fix, Footprint, Launch, Problem
+from shmemdoctor.languages.interface import CapturedLaunch, Goal
+from shmemdoctor.model import Fix, Footprint, Launch, Problem, Safety
 from shmemdoctor.protocol import Plan
 from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.system import debug
@@ -35,48 +34,48 @@ class SafetyCheck:
 
     def objection(self, candidate: Candidate) -> Safety | None:
         """Returns what rules out a knob at every value, without running anything."""
-        facts = self._captured.structure(candidate)
-        if facts.kind == "impure":
-            return Safety("different", f"is not safe: {facts.reason}", facts.knobs, facts.is_gridded, facts.is_chunk)
-        if vetoed := next((name for name, _ in candidate.changes if name in self._vetoes), None):
-            return Safety("different", self._vetoes[vetoed], (vetoed,))
-        if facts.kind == "unknown" and not all(self._space.knobs[name].declared for name in facts.knobs):
-            return Safety("unknown", f"is unproven: {facts.reason}")
+        read = self._captured.structure(candidate)
+        if read.kind == "impure":
+            return replace(read, reason=f"is not safe: {read.reason}")
+        for name, _ in candidate.changes:
+            if name in self._vetoes:
+                return Safety("impure", self._vetoes[name], (name,))
+        if read.kind == "unknown" and not all(self._space.knobs[name].declared for name in read.knobs):
+            return Safety("unknown", f"is unproven: {read.reason}")
         return None
 
     def check(self, candidate: Candidate) -> Safety:
-        facts = self._captured.structure(candidate)
-        if facts.kind == "schedule_only":
-            return Safety("schedule_only")
-        if facts.kind == "unsuitable":
-            return Safety("different", f"is not safe: {facts.reason}")
+        read = self._captured.structure(candidate)
+        if read.kind == "schedule_only":
+            return read
+        if read.kind == "unsuitable":
+            return replace(read, reason=f"is not safe: {read.reason}")
         if objection := self.objection(candidate):
             return objection
         changed = self._space.tiles_changed(candidate)
-        whole = Candidate(candidate.base, tuple(changed)) if changed else candidate
-        results = [self._test(whole)]
+        whole = self._test(Candidate(candidate.base, tuple(changed)) if changed else candidate)
+        tests = [whole]
         # A tile is tested alone to find which one is to blame, or where another may be all that crossed a boundary.
         for name, value in changed:
-            single, is_wanted = Candidate(candidate.base, ((name, value),)), results[0].outcome == "different"
-            if (is_wanted or name in facts.knobs) and self._captured.structure(single).kind != "unsuitable":
-                results.append(self._test(single))
-                if results[-1].outcome == "different":
-                    return Safety("different", results[-1].reason, (name,))
-        if results[0].outcome == "different":
-            return Safety("different", results[0].reason)
-        unanswered = next((result.reason for result in results if result.outcome != "same"), None)
-        if facts.kind == "pure":
-            return Safety("pure" if unanswered else "pure_and_tested", facts.reason)
+            single = Candidate(candidate.base, ((name, value),))
+            if (whole.is_refuted or name in read.knobs) and self._captured.structure(single).kind != "unsuitable":
+                tests.append(self._test(single))
+                if tests[-1].is_refuted:
+                    return Safety("impure", tests[-1].reason, (name,))
+        if whole.is_refuted:
+            return whole
+        unanswered = next((test for test in tests if test.kind != "tested"), None)
+        if read.kind == "pure":
+            return Safety("pure" if unanswered else "pure_and_tested", read.reason)
         if unanswered:
-            return Safety("unknown", f"is unproven: {facts.reason}, and the test gave no answer: {unanswered}")
-        return Safety("pure_and_tested" if facts.kind == "doubtful" else "tested", facts.reason)
+            return Safety("unknown", f"is unproven: {read.reason}, and the test gave no answer: {unanswered.reason}")
+        return Safety("pure_and_tested" if read.kind == "doubtful" else "tested", read.reason)
 
-    def _run_test(self, candidate: Candidate) -> TestResult:
+    def _run_test(self, candidate: Candidate) -> Safety:
         # The test counts its own work. This limit only ends a kernel that hangs without touching memory.
-        outcome = self._pool.run_alone(
-            functools.partial(self._captured.compare, candidate, self._cache), DEFAULT_TIMEOUT
-        )
-        return outcome.value or TestResult("unknown", f"the CPU interpreter {outcome.detail.splitlines()[-1]}")
+        compare = functools.partial(self._captured.compare, candidate, self._cache)
+        outcome = self._pool.run_alone(compare, DEFAULT_TIMEOUT)
+        return outcome.value or Safety("unknown", f"the CPU interpreter {outcome.detail.splitlines()[-1]}")
 
 
 class LaunchEvaluator:
@@ -127,13 +126,13 @@ class LaunchEvaluator:
         if self._safety is None:
             return Safety("schedule_only")
         safety = self._safety.check(candidate)
-        self._log(candidate, f"safety: {safety.outcome} {safety.reason}")
+        self._log(candidate, f"safety: {safety.kind} {safety.reason}")
         return safety
 
     def objection(self, candidate: Candidate) -> Safety | None:
         objection = self._safety.objection(candidate) if self._safety else None
         if objection:
-            self._log(candidate, f"safety: {objection.outcome} {objection.reason}")
+            self._log(candidate, f"safety: {objection.kind} {objection.reason}")
         return objection
 
     def out_of_time(self) -> bool:

@@ -24,6 +24,7 @@ from shmemdoctor.model import (
     Observation,
     Paste,
     Problem,
+    Safety,
 )
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.store.cache import FootprintCache
@@ -73,29 +74,6 @@ class Effects(NamedTuple):
     written: Collection[str]
     constants: Collection[str]
     follows_addresses: bool
-
-
-class TileFacts(NamedTuple):
-    """Describes what a kernel's code says about the knobs that a candidate changes.
-
-    "pure" is shown from the code, and "doubtful" looks pure but needs a test. "impure" holds for every value of the
-    `knobs`, and "unsuitable" only for this value or this grid. Doubtful `knobs` each need a test of their own.
-    """
-
-    kind: Literal["schedule_only", "pure", "doubtful", "unknown", "impure", "unsuitable"]
-    reason: str = ""
-    knobs: tuple[str, ...] = ()
-    is_gridded: bool = False
-    is_chunk: bool = False
-    """Says whether an impure knob still cuts up a range, so that the author could choose another size for it."""
-
-
-@dataclass(frozen=True)
-class TestResult:
-    """Describes how a run of a candidate compared with one of its base config."""
-
-    outcome: Literal["same", "different", "unknown"]
-    reason: str = ""
 
 
 class Compilation(ABC):
@@ -218,15 +196,19 @@ class CapturedLaunch(ABC):
         """Returns the config as it would be compiled for another device of the same vendor."""
         return None
 
-    def structure(self, candidate: Candidate) -> TileFacts:
+    def structure(self, candidate: Candidate) -> Safety:
+        """Returns what the kernel's code says about the knobs that the candidate changes."""
         tiles = tuple(name for name, _ in candidate.changes if name not in self.schedule)
         if tiles:
-            return TileFacts("unknown", f"the code of {self.compiler} is not read", tiles)
-        return TileFacts("schedule_only")
+            return Safety("unknown", f"the code of {self.compiler} is not read", tiles)
+        return Safety("schedule_only")
 
-    def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
-        """Runs the candidate and its base config on the CPU, and compares them. This is in a disposable process."""
-        return TestResult("unknown", f"{self.compiler} has no CPU interpreter")
+    def compare(self, candidate: Candidate, cache: FootprintCache) -> Safety:
+        """Compares the candidate with its base config on the CPU: it is "tested", "unsuitable" or "unknown".
+
+        This is called in a disposable process.
+        """
+        return Safety("unknown", f"{self.compiler} has no CPU interpreter")
 
     def work(self, candidate: Candidate, code: str) -> Work:
         """Returns what the launch does with this setting, given the `code` of its footprint."""

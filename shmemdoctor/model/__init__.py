@@ -10,6 +10,7 @@ from shmemdoctor.model.fix import (
     Paste,
     Recipe,
     Refusal,
+    Safety,
     Speed,
     Turn,
     Veto,

@@ -2,13 +2,58 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shmemdoctor.model.footprint import Execution, Setting
 
 Evidence = Literal["compiled", "interpreted", "executed"]
 Choice = Literal["fastest", "closest", "smallest"]
 Basis = Literal["schedule", "code", "code_and_test", "test", "vouched", "unchecked", "option"]
+
+
+class Grounds(NamedTuple):
+    """Says what a fix reports of its safety."""
+
+    basis: Basis
+    evidence: Evidence
+    is_proof: bool
+    """A proof holds at any size. Anything less holds for one launch's sizes, and only if the user names the tile."""
+
+
+# A setting with any other kind of `Safety` is never recommended.
+GROUNDS = {
+    "schedule_only": Grounds("schedule", "compiled", is_proof=True),
+    "pure": Grounds("code", "compiled", is_proof=True),
+    "pure_and_tested": Grounds("code_and_test", "interpreted", is_proof=True),
+    "tested": Grounds("test", "interpreted", is_proof=False),
+    "unknown": Grounds("vouched", "compiled", is_proof=False),
+}
+
+
+@dataclass(frozen=True)
+class Safety:
+    """Says whether a setting computes what the author's does: by the kernel's code, by a test, or by both.
+
+    "pure" is shown from the code, and "doubtful" looks pure but needs a test. "tested" has only passed a test.
+    "impure" rules out every value of the `knobs`, and "unsuitable" only this setting.
+    """
+
+    kind: Literal["schedule_only", "pure", "pure_and_tested", "tested", "unknown", "doubtful", "impure", "unsuitable"]
+    reason: str = ""
+    knobs: tuple[str, ...] = ()
+    """These are the knobs that it is about. Doubtful ones each need a test of their own."""
+    fixed_grid: bool = False
+    """Says whether the grid counts an impure knob."""
+    is_chunk: bool = False
+    """Says whether an impure knob still cuts up a range, so that the author could choose another size for it."""
+
+    @property
+    def is_refuted(self) -> bool:
+        return self.kind in ("impure", "unsuitable")
+
+    @property
+    def vetoed(self) -> tuple[str, ...]:
+        return self.knobs if self.kind == "impure" else ()
 
 
 @dataclass(frozen=True)
@@ -156,6 +201,11 @@ class Fix:
     speed: Speed | None = None
     wiring: Wiring | None = None
     has_only_fewer_stages: bool = False
+
+    @property
+    def holds_at_any_size(self) -> bool:
+        """Tells whether its recipe may reach the whole kernel."""
+        return any(grounds.is_proof for grounds in GROUNDS.values() if grounds.basis == self.basis)
 
 
 @dataclass(frozen=True)

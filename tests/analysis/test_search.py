@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from shmemdoctor.analysis.search import Safety, Search
+from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Knob, Space
 from shmemdoctor.languages.triton.launch import knobs_for
-from shmemdoctor.model import Device, Footprint, Problem
+from shmemdoctor.model import Device, Footprint, Problem, Safety
 
 
 class FakeEvaluator:
@@ -150,7 +150,8 @@ def test_a_heavy_spill_is_flagged_when_nothing_else_fits():
 
 
 @pytest.mark.parametrize(
-    ("outcome", "listed_in"), [("different", "rejected"), ("unknown", "unproven"), ("tested", "unproven")]
+    ("outcome", "listed_in"),
+    [("unsuitable", "rejected"), ("unknown", "unproven"), ("tested", "unproven"), ("doubtful", "unproven")],
 )
 def test_a_knob_that_nobody_declared_needs_a_proof(outcome, listed_in):
     search = search_of(
@@ -187,7 +188,7 @@ def test_a_fix_of_a_named_tile_says_what_it_rests_on(outcome, basis, evidence):
 
 
 def test_a_knob_with_an_objection_is_measured_once_and_never_turned():
-    objections = {"M": Safety("different", "why", vetoed=("M",))}
+    objections = {"M": Safety("impure", "why", ("M",))}
     search = search_of([config(128, 128, 1)], plain, 200, named="MN", objections=objections)
     search.screen()
     assert (search.closest().setting, search.smallest().setting) == (config(128, 64, 1), config(128, 16, 1))

@@ -16,8 +16,8 @@ from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.checking.assembly import Assembly
 from shmemdoctor.devices import find_device
 from shmemdoctor.examination.context import Context
-from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Language, TestResult, TileFacts
-from shmemdoctor.model import Buffer, Config, Footprint, Launch, Problem, Report
+from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Language
+from shmemdoctor.model import Buffer, Config, Footprint, Launch, Problem, Report, Safety
 from shmemdoctor.program.recorder import BackgroundExaminers, Recorder
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Channel, Finished, Inbox, Plan, Program, Task
@@ -85,13 +85,13 @@ class DoubtedLaunch(BareLaunch):
 
     def structure(self, candidate):
         facts = super().structure(candidate)
-        return TileFacts("doubtful", "they look like tiles", facts.knobs) if facts.knobs else facts
+        return Safety("doubtful", "they look like tiles", facts.knobs) if facts.knobs else facts
 
 
 class InterpretedLaunch(DoubtedLaunch):
     def compare(self, candidate, cache):
         is_cut = "WIDTH" in dict(candidate.changes)
-        return TestResult("different", "cuts the row short") if is_cut else TestResult("same")
+        return Safety("unsuitable", "cuts the row short") if is_cut else Safety("tested")
 
 
 def launch(kind, name, rows, depth):

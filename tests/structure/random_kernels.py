@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 import triton
 
-from shmemdoctor.languages.interface import TileFacts
 from shmemdoctor.languages.triton.interpreter import Experiment, interpret
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend, grid_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
+from shmemdoctor.model import Safety
 from shmemdoctor.store.cache import FootprintCache
 
 WIDTH, PAGE, WINDOW, ROOM = 16, 8, 24, 512
@@ -173,7 +173,7 @@ class Trial:
     seen: Call
     change: dict
     retiling: Retiling
-    facts: TileFacts
+    facts: Safety
 
     def is_accepted(self, cache):
         """A tile that the code shows to be pure is not tested here, so that a test cannot cover for the analysis."""
@@ -185,7 +185,7 @@ class Trial:
     def _passes(self, change, cache):
         retiling = Retiling.of(functools.partial(descend, self.seen, None), change)
         experiment = Experiment(self.seen, changed(self.seen, change, retiling), retiling)
-        return experiment.conclude(cache, f"{self.description} {change}").outcome == "same"
+        return experiment.conclude(cache, f"{self.description} {change}").kind == "tested"
 
     def agreements(self):
         for unseen in (self.launch(is_idle=False) for _ in range(3)):

@@ -11,13 +11,13 @@ from shmemdoctor.languages.common import outline_of, signature_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
 from shmemdoctor.languages.helion.compilation import HelionCompilation, HelionVariant
 from shmemdoctor.languages.helion.tiles import REGISTERED, doubts_about
-from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, Launcher, TileFacts
+from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Inheritance, Launcher
 from shmemdoctor.languages.triton.capture import InterceptedCall
 from shmemdoctor.languages.triton.compilation import HealCompilation, healing_of
 from shmemdoctor.languages.triton.launch import TritonLaunch, knobs_for, overflow_error
 from shmemdoctor.languages.triton.launcher_shims import Call
 from shmemdoctor.languages.triton.loader import TritonLoader
-from shmemdoctor.model import Cause, Choice, Config, Dispatch, Edit, Excess, Fix, Launch, Problem, Resource
+from shmemdoctor.model import Cause, Choice, Config, Dispatch, Edit, Excess, Fix, Launch, Problem, Resource, Safety
 from shmemdoctor.store.paths import module_of
 
 _REFUSED = Problem("error", "Helion refuses this config")
@@ -90,10 +90,10 @@ class HelionLaunch(CapturedLaunch):
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
         return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
 
-    def structure(self, candidate: Candidate) -> TileFacts:
+    def structure(self, candidate: Candidate) -> Safety:
         if doubted := tuple(name for name, _ in candidate.changes if name in self._doubts):
-            return TileFacts("unknown", self._doubts[doubted[0]], doubted)
-        return TileFacts("schedule_only")  # Helion derives the grid and the masks from the config itself
+            return Safety("unknown", self._doubts[doubted[0]], doubted)
+        return Safety("schedule_only")  # Helion derives the grid and the masks from the config itself
 
     def work(self, candidate: Candidate, code: str) -> Work:
         variant = self._variant(candidate)

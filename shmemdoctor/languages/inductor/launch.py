@@ -12,7 +12,7 @@ from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.inductor import flex, internals
 from shmemdoctor.languages.inductor.generation import Provenance, signature_of
 from shmemdoctor.languages.inductor.loading import GeneratedCompilation, Loaded, source_of
-from shmemdoctor.languages.interface import CaptureOptions, Effects, TileFacts
+from shmemdoctor.languages.interface import CaptureOptions, Effects
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.identity import plain
@@ -30,6 +30,7 @@ from shmemdoctor.model import (
     Launch,
     Problem,
     Recipe,
+    Safety,
     Setting,
 )
 from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS
@@ -192,8 +193,8 @@ class FlexLaunch(GeneratedLaunch):
         source.fn = getattr(torch._inductor.codecache.PyCodeCache.load(code), self.name)
         return self._varied(base, replace(request, source=source), code)
 
-    def structure(self, candidate: Candidate) -> TileFacts:
-        return TileFacts("schedule_only")  # Inductor derives the grid and the masks from these options itself
+    def structure(self, candidate: Candidate) -> Safety:
+        return Safety("schedule_only")  # Inductor derives the grid and the masks from these options itself
 
     def describe(self, candidate: Candidate, fix: Fix, launch: Launch) -> Fix:
         base, changes = self._setting(candidate.base), self._changes(candidate)

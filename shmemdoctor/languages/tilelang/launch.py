@@ -259,7 +259,7 @@ def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
         change=change,
         was=fix.changed_from,
         config={name: value for name, value in config.items() if value is not None},
-        reach="kernel" if fix.basis == "schedule" else "launch",
+        reach="kernel" if fix.holds_at_any_size else "launch",
         language="tilelang",
     )
 

@@ -89,7 +89,6 @@ def recipe(
     call: Call, config: Any, fix: Fix, launch: Launch, retiling: Retiling, original: Request, changed: Request
 ) -> Recipe:
     function = original.function
-    is_general = fix.basis in ("schedule", "code", "code_and_test")
     constexprs = set(constexpr_names(function)) - fix.changed_from.keys()
     chosen = config_keywords(config) if config else {}
     return Recipe(
@@ -103,8 +102,8 @@ def recipe(
         was=fix.changed_from,
         when={k: value for k, value in call.named.items() if k in constexprs and type(value) in (int, bool, str)},
         config={name: plain(value) for name, value in chosen.items() if value is not None},
-        reach="kernel" if is_general else "sizes",
-        sizes="" if is_general else sizes_of(descend(call, config, {})),
+        reach="kernel" if fix.holds_at_any_size else "sizes",
+        sizes="" if fix.holds_at_any_size else sizes_of(descend(call, config, {})),
         dtypes=original.dtypes,
         tested=tuple(sorted(retiling.doubts)) if fix.basis == "code_and_test" else (),
         crashes=launch.verdict == "broken",

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError, TestResult
+from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
 from shmemdoctor.languages.triton.identity import describe_value
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
 from shmemdoctor.languages.triton.tiles.grids import Grid
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
+from shmemdoctor.model import Safety
 from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
@@ -120,17 +121,17 @@ class Experiment:
     changed: Call
     retiling: Retiling
 
-    def conclude(self, cache: FootprintCache, kernels: str) -> TestResult:
+    def conclude(self, cache: FootprintCache, kernels: str) -> Safety:
         """Runs the test, unless the cache has its result. `kernels` identifies the two kernels and the compiler."""
         with on_plain_cpu():
             key = digest(f"{kernels} {self._outline()}")
-            result: TestResult | None = cache.get(f"{key}-test", TestResult)
+            result: Safety | None = cache.get(f"{key}-safety", Safety)
             if result is None:
                 result = self._sampled()
-                cache.put(f"{key}-test", result)
+                cache.put(f"{key}-safety", result)
         return result
 
-    def _sampled(self) -> TestResult:
+    def _sampled(self) -> Safety:
         is_decisive = self.retiling.doubts or self.retiling.objections
         budget, crossed = _Budget(_STEPS if is_decisive else _STEPS_IF_PURE), False
         reason = "no tested program has data beyond its first tile, so they would agree anyway"
@@ -140,15 +141,15 @@ class Experiment:
             except InterpreterError as error:
                 if crossed and isinstance(error, _OutOfStepsError):
                     break
-                return TestResult("unknown", str(error))
+                return Safety("unknown", str(error))
             if verdict.outcome in ("different", "integers"):
-                return TestResult("different", f"changes the result ({verdict.reason})")
+                return Safety("unsuitable", f"changes the result ({verdict.reason})")
             if verdict.outcome == "unclear":
-                return TestResult("unknown", verdict.reason)
+                return Safety("unknown", verdict.reason)
             crossed |= crosses and verdict.outcome == "same"
             if crosses and verdict.outcome == "empty":
                 reason = f"{verdict.reason}, which proves nothing"
-        return TestResult("same") if crossed else TestResult("unknown", reason)
+        return Safety("tested") if crossed else Safety("unknown", reason)
 
     def _samples(self) -> list[tuple[list[Grid], list[Grid], bool]]:
         """Returns groups of the author's programs, each with the new ones, and whether they do the same work."""

@@ -19,8 +19,6 @@ from shmemdoctor.languages.interface import (
     Inheritance,
     Launcher,
     Rival,
-    TestResult,
-    TileFacts,
 )
 from shmemdoctor.languages.triton import capture, edits, interpreter, launcher_shims
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
@@ -41,7 +39,7 @@ from shmemdoctor.languages.triton.roles import Roles, roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
 from shmemdoctor.languages.triton.workload import work_of
-from shmemdoctor.model import Cause, Choice, Config, Device, Dispatch, Excess, Fix, Launch, Problem, Setting
+from shmemdoctor.model import Cause, Choice, Config, Device, Dispatch, Excess, Fix, Launch, Problem, Safety, Setting
 from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.store.fixes import DIGEST_LENGTH
 from shmemdoctor.store.paths import module_of
@@ -190,16 +188,16 @@ class TritonLaunch(CapturedLaunch):
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
         return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
 
-    def structure(self, candidate: Candidate) -> TileFacts:
+    def structure(self, candidate: Candidate) -> Safety:
         if not self.is_replayable:  # then only the compiler's options are turned
-            return TileFacts("schedule_only")
+            return Safety("schedule_only")
         return facts_of(self._retiling(candidate), self.call(Candidate(candidate.base)))
 
-    def compare(self, candidate: Candidate, cache: FootprintCache) -> TestResult:
+    def compare(self, candidate: Candidate, cache: FootprintCache) -> Safety:
         # This copies the descriptors, which the candidate's hook changes.
         original = self.call(Candidate(candidate.base)).with_tensors(lambda tensor: tensor)
         if original.keywords.get("warmup"):
-            return TestResult("unknown", "a warm-up has no tensors to run on")
+            return Safety("unknown", "a warm-up has no tensors to run on")
         experiment = Experiment(original, self.changed_call(candidate), self._retiling(candidate))
         return experiment.conclude(cache, f"{self.configs[candidate.base].key} {self.kernel(candidate).key}")
 

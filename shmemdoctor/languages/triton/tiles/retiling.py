@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmemdoctor.languages.interface import TileFacts
 from shmemdoctor.languages.triton.identity import describe_value
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
 from shmemdoctor.languages.triton.roles import roles_of
@@ -25,6 +24,7 @@ from shmemdoctor.languages.triton.tiles.reading import (
     tuple_like,
 )
 from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
+from shmemdoctor.model import Safety
 
 _STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
 _MOST_ORDERS = 6
@@ -192,10 +192,10 @@ def _symbolic(reading: Reading, name: str, before: Any, after: Any) -> Any:
     raise NotUnderstoodError(f"how {name} follows it")
 
 
-def facts_of(retiling: Retiling, original: Call) -> TileFacts:
+def facts_of(retiling: Retiling, original: Call) -> Safety:
     """Puts what the code says of a change into words. `original` is the author's call to the JIT function."""
     if not retiling.steps:
-        return TileFacts("schedule_only")
+        return Safety("schedule_only")
 
     def line(place: SourceLine) -> str:
         is_own = place.file == original.layer.fn.__code__.co_filename
@@ -207,16 +207,16 @@ def facts_of(retiling: Retiling, original: Call) -> TileFacts:
         if objection.kind == "unknown":
             what = f"{objection.text} on {line(objection.place)}"
             reason = f"{step.name} is not shown to be a tile, since {what} is not understood"
-            return TileFacts("unknown", reason, tuple(step.name for step, _ in objecting))
+            return Safety("unknown", reason, tuple(step.name for step, _ in objecting))
         reason = f"{step.name} {objection.text}, {line(objection.place)}"
         if objection.kind == "value":
-            return TileFacts("unsuitable", reason)
-        return TileFacts("impure", reason, (step.name,), bool(step.axes), objection.kind == "chunk")
+            return Safety("unsuitable", reason)
+        return Safety("impure", reason, (step.name,), bool(step.axes), objection.kind == "chunk")
     try:
         if not original.keywords.get("warmup"):
             retiling.grid(grid_of(original), bound_arguments(original))
     except GridError as error:
-        return TileFacts("unsuitable", str(error))
+        return Safety("unsuitable", str(error))
 
     def role(step: Step) -> str:
         parts = ["the grid"] if step.axes else []
@@ -232,4 +232,4 @@ def facts_of(retiling: Retiling, original: Call) -> TileFacts:
 
     doubted = [step for step in retiling.steps if step.doubts]
     alone = tuple(step.name for step in doubted if has_twin(step))
-    return TileFacts("doubtful" if doubted else "pure", "; ".join(map(role, retiling.steps)), alone)
+    return Safety("doubtful" if doubted else "pure", "; ".join(map(role, retiling.steps)), alone)
