@@ -2,14 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from shmemdoctor.errors import UsageError, suggestion
 from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.model import Choice, Veto
-from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.system import debug
 
 _AMOUNT = re.compile(r"\s*(\d{1,12}(?:\.\d+)?)\s*(%|b|kib|)\s*", re.IGNORECASE | re.ASCII)
@@ -95,15 +93,6 @@ class Options:
 
     def with_paths(self, paths: tuple[str, ...]) -> "Options":
         return replace(self, paths=(*paths, *self.paths))
-
-
-def encode_options(options: Options) -> dict[str, Any]:
-    """Leaves out what a subclass adds."""
-    return {field.name: encode(getattr(options, field.name)) for field in fields(Options)}
-
-
-def decode_options(data: dict[str, Any]) -> Options:
-    return decode(Options, data)
 
 
 def require_known_channels() -> None:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal, get_args
 
 from shmemdoctor.model import Device, Launch, Notice, Paste, Protection, Setting, SuiteItem, Veto
 from shmemdoctor.model.codec import DecodeError, decode, encode
-from shmemdoctor.options import Options, decode_options, encode_options
+from shmemdoctor.options import Options
 from shmemdoctor.system.journal import Journal, lines_after, records_in
 
 DEFAULT_TIMEOUT = Options.timeout
@@ -120,14 +120,13 @@ class Plan:
         return Path(self.folder, "stop")
 
     def write(self) -> None:
-        data = {**encode(self), "options": encode_options(self.options)}
+        options = {one.name: getattr(self.options, one.name) for one in fields(Options)}  # not what `Settings` adds
+        data = encode({**vars(self), "options": options})
         Path(self.folder, "plan.json").write_text(json.dumps(data))
 
     @classmethod
     def read(cls, folder: str) -> "Plan":
-        data = json.loads(Path(folder, "plan.json").read_text())
-        options = decode_options(data.pop("options"))
-        return replace(decode(cls, data), options=options)
+        return decode(cls, json.loads(Path(folder, "plan.json").read_text()))
 
 
 @dataclass(frozen=True)

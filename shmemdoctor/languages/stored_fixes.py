@@ -21,7 +21,7 @@ class Conditions(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> "Conditions":
-        return cls(entry.arch, entry.triton, entry.recipe.source)
+        return cls(entry.arch, entry.version, entry.recipe.source)
 
     def holding(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that were written under these conditions."""

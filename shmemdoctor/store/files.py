@@ -14,12 +14,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import webencodings
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.store.tables import Table
+from shmemdoctor.model.codec import decode_table
 from shmemdoctor.system.locks import wait_for_lock
 
 if sys.version_info >= (3, 11):
@@ -174,22 +174,44 @@ class Cell:
     may_raise: bool
 
 
+@dataclass(frozen=True)
+class _Kernelspec:
+    language: str = "python"
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    kernelspec: _Kernelspec = _Kernelspec()
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Notebook:
+    cells: tuple[dict[str, object], ...]
+    metadata: _Metadata = _Metadata()
+
+
+@dataclass(frozen=True)
+class _StoredCell:
+    cell_type: Literal["code", "markdown", "raw"]
+    source: tuple[str, ...] | str = ""
+    metadata: _Metadata = _Metadata()
+
+
 def read_cells(path: Path) -> list[Cell]:
     document = read_json(path)
     if not isinstance(document, dict) or document.get("nbformat") != 4:
         raise UsageError(f"{path} is not a notebook of format 4; `jupyter nbconvert --to notebook` upgrades older ones")
-    notebook = Table(document, str(path))
-    language = notebook.table("metadata").table("kernelspec").get("language", str, "python")
+    notebook = decode_table(_Notebook, document, str(path), ignores_unknown=True)
+    language = notebook.metadata.kernelspec.language
     if not language.lower().startswith("python"):
         raise UsageError(f"{path} is written in {language}, and only Python can be checked")
     cells = []
-    for number, given in enumerate(notebook.get("cells", list), 1):
-        if not isinstance(given, dict):
-            notebook.fail(f"cell {number} is damaged")
-        cell = Table(given, f"{path}, cell {number}")
-        if cell.choice("cell_type", ("code", "markdown", "raw")) == "code":
-            source = given["source"] if isinstance(given.get("source"), str) else "".join(cell.strings("source"))
-            tags = cell.table("metadata").strings("tags")
-            if "skip-execution" not in tags:
-                cells.append(Cell(number, source.replace("\r\n", "\n"), "raises-exception" in tags))
+    for number, given in enumerate(notebook.cells, 1):
+        if given.get("cell_type") in ("markdown", "raw"):
+            continue
+        cell = decode_table(_StoredCell, given, f"{path}, cell {number}", ignores_unknown=True)
+        if "skip-execution" not in cell.metadata.tags:
+            source = "".join(cell.source).replace("\r\n", "\n")
+            cells.append(Cell(number, source, "raises-exception" in cell.metadata.tags))
     return cells

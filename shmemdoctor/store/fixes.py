@@ -41,8 +41,8 @@ class Entry:
 
     recipe: Recipe
     arch: str
-    triton: str
-    """This is the version of the recipe's language, which may be Helion or TileLang."""
+    version: str
+    """This is the version of the recipe's language. The file calls it `triton`, even for Helion or TileLang."""
     note: str = ""
     limit: int = 0
     """This is the device's shared memory, against which other launches of the kernel are measured."""
@@ -64,7 +64,7 @@ class Entry:
         """Returns what tells launches apart. A file holds one entry for each key."""
         recipe = self.recipe
         scope = self.change if self.is_for_torch_compile else recipe.sizes  # several masks may have one signature
-        return recipe.file, recipe.kernel, self.arch, self.triton, recipe.original, str(recipe.layers), scope
+        return recipe.file, recipe.kernel, self.arch, self.version, recipe.original, str(recipe.layers), scope
 
     @property
     def subject(self) -> str:
@@ -265,7 +265,7 @@ def _migrated(entry: Entry) -> Entry:
 
 
 def _table_of(entry: Entry) -> dict[str, object]:
-    place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.triton}
+    place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.version}
     values = {**place, **vars(entry.recipe), "limit": entry.limit or "", "heal_first": entry.heal_first}
     values["note"] = entry.note
     values["language"] = "" if entry.recipe.language == "triton" else entry.recipe.language

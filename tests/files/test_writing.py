@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support import RELEASED
@@ -27,9 +28,11 @@ for number in range(10):
 """
 
 
-@pytest.mark.parametrize(
-    ("write", "read"), [("write_fixes", lambda path: read_fixes(path).edits), ("write_baseline", read_baseline)]
-)
+def stored_edits(path):
+    return [SimpleNamespace(triton=edit.version) for edit in read_fixes(path).edits]
+
+
+@pytest.mark.parametrize(("write", "read"), [("write_fixes", stored_edits), ("write_baseline", read_baseline)])
 def test_simultaneous_writers_lose_no_entry_and_leave_no_other_file(tmp_path, write, read):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, write, tmp_path / "file", n], **pipes) for n in "1234"]
