@@ -40,7 +40,7 @@ def stock(task: Task, folder: str) -> None:
         def examine(self, index, launch):
             compiled.extend(config.request.compile().metadata.shared for config in launch.configs)
 
-    plan = Plan((task,), folder, folder, 1, 3600, Options(only_captures=True, timeout=3600))
+    plan = Plan((task,), folder, folder, 1, Options(only_captures=True, timeout=3600))
     context = Context(plan, task, Channel(folder, 0), Sites("/"), load_all())
     context.scope.pid = os.getpid()
     round_ = Round(folder, {}, is_last=True)

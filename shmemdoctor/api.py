@@ -201,7 +201,7 @@ def scan(
     for case in known:
         usual = [expected.device for expected in case.expected] if smoke else common_devices()
         for device in _distinct([*asked, *usual]):
-            if case.lacks_library or (case.kind == "tilelang" and device.is_amd):
+            if case.lacks_library or not case.is_measured_on(device):
                 continue
             task = _case_task(case, device, placement)
             # A manifest promises fixes, and an executed case needs them to get past its failure.

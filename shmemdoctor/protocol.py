@@ -11,7 +11,6 @@ from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.options import Options
 from shmemdoctor.system.journal import Journal, lines_after, records_in
 
-DEFAULT_TIMEOUT = Options.timeout
 Ending = Literal["ended", "abandoned", "timeout", "quiet", "interrupted"]
 
 
@@ -110,8 +109,6 @@ class Plan:
     cache: str
     jobs: int
     """This machine can compile so many kernels at once, within what the options ask."""
-    timeout: float
-    """The compiles take their time limit from this."""
     options: Options = field(default_factory=Options)
 
     @property

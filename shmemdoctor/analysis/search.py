@@ -182,13 +182,13 @@ class Search:
             self.vetoed.setdefault(name, safety)
             self._barred[name] = max(self.space.knobs[name].values)
         if any(
-            one.reason == safety.reason and one.changed_from.keys() <= dict(candidate.changes).keys()
+            one.reason == safety.objection and one.changed_from.keys() <= dict(candidate.changes).keys()
             for one in (*self.rejected, *self.unproven)
         ):
             return
         (footprint,) = self.measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
-        refusal = Refusal(setting, written, footprint.shared, safety.reason, safety.fixed_grid)
+        refusal = Refusal(setting, written, footprint.shared, safety.objection, safety.fixed_grid)
         (self.rejected if safety.is_refuted else self.unproven).append(refusal)
 
     def is_open(self, candidate: Candidate) -> bool:

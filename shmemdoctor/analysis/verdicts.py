@@ -23,6 +23,7 @@ from shmemdoctor.model import (
     RunVerdict,
 )
 from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.footprint import round_up
 
 MAX_THREADS_PER_BLOCK = 1024
 # NVIDIA hands out registers per warp in units of 256, from four equal partitions of the SM's file.
@@ -119,8 +120,8 @@ def max_threads(registers: int | None, device: Device) -> int:
 
 
 def registers_of_block(registers: int, threads: int, device: Device) -> int:
-    warps = _round_up(-(-threads // device.warp_size), _PARTITIONS)
-    return warps * _round_up(registers * device.warp_size, _REGISTER_UNIT)
+    warps = round_up(-(-threads // device.warp_size), _PARTITIONS)
+    return warps * round_up(registers * device.warp_size, _REGISTER_UNIT)
 
 
 def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
@@ -136,7 +137,7 @@ def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
     ):
         return None
     warps = -(-footprint.threads // device.warp_size)
-    shared = _round_up(footprint.shared + device.reserved_per_block, 128 if device.capability >= (8, 0) else 256)
+    shared = round_up(footprint.shared + device.reserved_per_block, 128 if device.capability >= (8, 0) else 256)
     return min(
         device.blocks_per_multiprocessor,
         device.threads_per_multiprocessor // device.warp_size // warps,
@@ -148,12 +149,8 @@ def blocks_per_sm(footprint: Footprint, device: Device) -> int | None:
 def _warps_by_registers(registers: int | None, device: Device) -> int | None:
     if not registers or device.is_amd or not device.registers_per_multiprocessor:
         return None
-    per_warp = _round_up(registers * device.warp_size, _REGISTER_UNIT)
+    per_warp = round_up(registers * device.warp_size, _REGISTER_UNIT)
     return device.registers_per_multiprocessor // _PARTITIONS // per_warp * _PARTITIONS
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:

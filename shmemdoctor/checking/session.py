@@ -85,7 +85,7 @@ def run_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> li
     is_interrupted = False
     with workspace() as space:
         jobs = machine.usable_jobs(options.jobs)
-        plan = Plan(tuple(tasks), space.folder, str(cache_folder()), jobs, options.timeout, options)
+        plan = Plan(tuple(tasks), space.folder, str(cache_folder()), jobs, options)
         listener = _Listener(plan, space, progress)
         log = Path(space.folder, "log")
         with _probe(plan, log, space.variables) as probe:

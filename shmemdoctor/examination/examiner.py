@@ -3,7 +3,6 @@
 This happens in a fork, which holds the kernel and its arguments as they were.
 """
 
-import os
 import pickle
 import signal
 import traceback
@@ -264,7 +263,7 @@ def examine_and_wait(examiner: Examiner, folder: Path, hide_gpu: Callable[[], ob
     with open(f"{answer}.lock", "w") as lock:  # ranks that make the same launch share one answer
         locks.lock_byte(lock)
         if not answer.exists():
-            os.waitpid(processes.fork(examine), 0)
+            processes.run_in_fork(examine)
     return pickle.loads(answer.read_bytes()) if answer.exists() else Examined(examiner.found)
 
 

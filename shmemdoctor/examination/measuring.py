@@ -36,7 +36,7 @@ class Measurer:
         if missing and not self.may_compile:
             raise NotCachedError
         if missing:
-            timeout = self._plan.timeout
+            timeout = self._plan.options.timeout
             seconds = _COMPILE_SECONDS * missing[0].slowness if timeout == DEFAULT_TIMEOUT else timeout
             works = [functools.partial(Measurer._compile, self, kernel, goal) for kernel in missing]
             copied = [part for kernel in missing for part in kernel.pack()]

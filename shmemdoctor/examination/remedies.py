@@ -76,7 +76,7 @@ class Examination:
 
     def vetoes_any(self, fixes: Iterable[Fix | None], search: Search) -> bool:
         """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
-        self.vetoes.update({name: safety.reason for name, safety in search.vetoed.items()})
+        self.vetoes.update({name: safety.objection for name, safety in search.vetoed.items()})
         return any(name in self.vetoes for fix in fixes if fix for name in fix.changed_from)
 
 
@@ -141,8 +141,7 @@ def _broken(launch: Launch) -> list[int]:
 
 def _reason_in(found: Footprint) -> str:
     if found.problem:
-        headline = found.problem.message.partition("\n")[0]
-        return f"building it ended early ({headline})"
+        return f"building it ended early ({found.problem.headline})"
     return found.unhealed or "the compiler gave no answer"
 
 
@@ -233,7 +232,7 @@ def _add_author_fix(exam: Examination) -> None:
     fix = Search(space.without(others), exam.evaluator(), exam.context.device).closest()
     if fix is None:
         return
-    reasons = [chunks[name].reason.partition(": ")[2] for name in fix.changed_from if name in chunks]
+    reasons = [chunks[name].reason for name in fix.changed_from if name in chunks]
     if reasons:
         exam.publish(author_fix=replace(fix, reason="; ".join(reasons), recipe=None))
 

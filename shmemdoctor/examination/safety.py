@@ -36,12 +36,12 @@ class SafetyCheck:
         """Returns what rules out a knob at every value, without running anything."""
         read = self._captured.structure(candidate)
         if read.kind == "impure":
-            return replace(read, reason=f"is not safe: {read.reason}")
+            return replace(read, lead="is not safe")
         for name, _ in candidate.changes:
             if name in self._vetoes:
                 return Safety("impure", self._vetoes[name], (name,))
         if read.kind == "unknown" and not all(self._space.knobs[name].declared for name in read.knobs):
-            return Safety("unknown", f"is unproven: {read.reason}")
+            return Safety("unknown", read.reason, lead="is unproven")
         return None
 
     def check(self, candidate: Candidate) -> Safety:
@@ -49,7 +49,7 @@ class SafetyCheck:
         if read.kind == "schedule_only":
             return read
         if read.kind == "unsuitable":
-            return replace(read, reason=f"is not safe: {read.reason}")
+            return replace(read, lead="is not safe")
         if objection := self.objection(candidate):
             return objection
         changed = self._space.tiles_changed(candidate)
@@ -68,14 +68,15 @@ class SafetyCheck:
         if read.kind == "pure":
             return Safety("pure" if unanswered else "pure_and_tested", read.reason)
         if unanswered:
-            return Safety("unknown", f"is unproven: {read.reason}, and the test gave no answer: {unanswered.reason}")
+            reason = f"{read.reason}, and the test gave no answer: {unanswered.reason}"
+            return Safety("unknown", reason, lead="is unproven")
         return Safety("pure_and_tested" if read.kind == "doubtful" else "tested", read.reason)
 
     def _run_test(self, candidate: Candidate) -> Safety:
         # The test counts its own work. This limit only ends a kernel that hangs without touching memory.
         compare = functools.partial(self._captured.compare, candidate, self._cache)
         outcome = self._pool.run_alone(compare, DEFAULT_TIMEOUT)
-        return outcome.value or Safety("unknown", f"the CPU interpreter {outcome.detail.splitlines()[-1]}")
+        return outcome.value or Safety("unknown", f"the CPU interpreter {outcome.last_line}")
 
 
 class LaunchEvaluator:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UsageError, suggestion
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import CaseNote, Device
 from shmemdoctor.model.codec import StoredAs, decode_table
 from shmemdoctor.store.files import read_toml
@@ -144,6 +145,11 @@ class Case(_Manifest):
     @property
     def lacks_library(self) -> bool:
         return self.kind == "tilelang" and importlib.util.find_spec("tilelang") is None
+
+    def is_measured_on(self, device: Device) -> bool:
+        """CUDA C++ is no kernel language, and says for itself where it cannot run."""
+        vendor = "amd" if device.is_amd else "nvidia"
+        return self.kind == "cuda" or vendor in abilities_of(self.kind).measured_on
 
     @property
     def script(self) -> Path:

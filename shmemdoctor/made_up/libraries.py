@@ -62,7 +62,7 @@ class Does(enum.Flag):
 _ALL = ".*"
 _PYTHON = "builtins|_?io|os|posix|posixpath|genericpath|shutil|time|pathlib|datetime|copy|json|_?pickle|_?csv|gc|math"
 _TORCH = r"(?!.*(triton|flex|_inductor|_dynamo|_native))torch"
-_STAND_INS_FOR_TORCH = r"shmemdoctor\.virtual_gpu(?!\.(libraries|dynamo))"
+_STAND_INS_FOR_TORCH = r"shmemdoctor\.virtual_gpu(?!\.(extensions|torch_compile))"
 _ORDINARY = f"{_PYTHON}|numpy|safetensors|{_TORCH}|{_STAND_INS_FOR_TORCH}"
 _LOGGERS = (
     r"_?warnings|logging|tqdm|rich|loguru|structlog|absl\.logging|click|typer|traceback|_pytest|IPython|wandb|mlflow"

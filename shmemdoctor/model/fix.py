@@ -46,6 +46,12 @@ class Safety:
     """Says whether the grid counts an impure knob."""
     is_chunk: bool = False
     """Says whether an impure knob still cuts up a range, so that the author could choose another size for it."""
+    lead: str = ""
+    """A refusal puts these words before the reason."""
+
+    @property
+    def objection(self) -> str:
+        return f"{self.lead}: {self.reason}" if self.lead else self.reason
 
     @property
     def is_refuted(self) -> bool:

@@ -69,6 +69,10 @@ class Problem:
     """This is the compiler's stage, if it is known."""
 
     @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
     def is_final(self) -> bool:
         """Tells whether this is the compiler's own answer, which another try would repeat."""
         return self.kind in ("rejected", "error", "crash")
@@ -160,3 +164,7 @@ class Excess:
     resource: Resource
     required: int
     available: int
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

@@ -8,7 +8,6 @@ from shmemdoctor.model.footprint import Buffer, Depth, Heal, Problem, Resource, 
 from shmemdoctor.model.identity import Identity
 
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
-WITHOUT_TRITON = ("tilelang", "cute", "cuda")  # these languages have compilers of their own
 
 
 @dataclass(frozen=True)
@@ -214,10 +213,6 @@ class Launch:
     def fewer_stages(self) -> Fix | None:
         """Returns a setting that fits with no other change. It stands in for a heal where there can be none."""
         return next((fix for fix in (self.closest, self.smallest) if fix and fix.has_only_fewer_stages), None)
-
-    @property
-    def outline(self) -> str:
-        return self.identity.outline
 
     @property
     def is_failure(self) -> bool:

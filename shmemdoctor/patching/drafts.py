@@ -93,9 +93,9 @@ def _fill(draft: Draft, locate: _Locate) -> None:
 
 
 def _require_patchable(launch: Launch, fix: Fix) -> None:
-    if not abilities_for(launch).patches_edits:
-        reason = "torch.compile makes its launch" if launch.generated else "only Triton's own kernels are patched"
-        raise UnpatchableError(reason)
+    abilities = abilities_for(launch)
+    if not abilities.patches_edits:
+        raise UnpatchableError(abilities.why_unpatched)
     if launch.verdict == "broken" and launch.autotuned:
         raise UnpatchableError("a config that crashes the compiler has to be taken out by hand")
     if not (fix.recipe and fix.wiring and fix.wiring.turns):

@@ -73,7 +73,7 @@ class Card:
             seconds = min(_OVERSIZED_SECONDS, plan.options.timeout)
             outcome = Pool(plan.folder, plan.jobs).run_alone(lambda: bool(loader.build(compilation)), seconds)
             if not outcome.value:
-                return Observation(None, error=f"the full compile {outcome.detail.splitlines()[-1]}"), None
+                return Observation(None, error=f"the full compile {outcome.last_line}"), None
         return loader.load(compilation, heals=heals)
 
     def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Launcher | None:

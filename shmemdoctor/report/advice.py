@@ -74,7 +74,7 @@ def doubts_of(fix: Fix) -> list[str]:
 
 
 def _grounds_of(fix: Fix) -> list[str]:
-    reason = words.short_site(fix.reason.removeprefix("is unproven: "))
+    reason = words.short_site(fix.reason)
     found = [_GROUNDS[fix.basis].format(reason=reason and f": {reason}")] if fix.basis else []
     if fix.has_only_fewer_stages:
         found = ["Only the stages change."]

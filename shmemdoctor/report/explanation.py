@@ -7,6 +7,7 @@ from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import CaseNote
 from shmemdoctor.model.codec import encode
 from shmemdoctor.model.finding import Explanation, Finding, Step
+from shmemdoctor.model.identity import grouped
 from shmemdoctor.report import View, words
 from shmemdoctor.report.json_report import document
 from shmemdoctor.report.page import ARROW, Page
@@ -37,7 +38,7 @@ def as_text(explanation: Explanation, view: View) -> str:
         page.line("No error that shmemdoctor knows was found in this log. That does not mean that the run was sound.")
     cases = {case.name: case for case in explanation.cases}
     # Failures with one remedy share it, so that it is said once.
-    for alike in words.grouped(explanation.findings, lambda one: (one.kind, one.fatal, one.steps, one.case)):
+    for alike in grouped(explanation.findings, lambda one: (one.kind, one.fatal, one.steps, one.case)):
         page.blank()
         if alike[0].fatal:
             _draw_failures(page, alike, cases.get(alike[0].case or ""))

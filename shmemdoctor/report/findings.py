@@ -222,7 +222,7 @@ def _kind_of(variant: Variant) -> Hashable:
     launch = variant.launch
     if launch.verdict == "fits":
         return id(launch)
-    problem = launch.problem and launch.problem.message.partition("\n")[0]
+    problem = launch.problem and launch.problem.headline
     return launch.identity.line, words.label_of(launch), problem
 
 

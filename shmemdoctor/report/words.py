@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from shmemdoctor.analysis.verdicts import LIMITS, Limit
+from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Buffer, Choice, Config, Device, Fix, Launch, Observation, Refusal, Resource, Run, Setting
-from shmemdoctor.model.identity import grouped as grouped
+from shmemdoctor.model.identity import grouped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _INSTALLED = r"/\S*/(?:site|dist)-packages/"
@@ -164,7 +165,7 @@ def error_line(launch: Launch) -> str:
         f"OutOfResources: out of resource: {str(launch.resource).replace('_', ' ')}, Required: {launch.required}, "
         f"Hardware limit: {launch.available}. Reducing block sizes or `num_stages` may help."
     )
-    return f"InductorError: RuntimeError: No valid triton configs. {line}" if launch.generated else line
+    return abilities_for(launch).overflow_prefix + line
 
 
 def figures_text(launch: Launch) -> str:

@@ -12,7 +12,7 @@ from shmemdoctor import languages
 from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.model import Device, Footprint
 from shmemdoctor.model.codec import decode
-from shmemdoctor.protocol import DEFAULT_TIMEOUT, Plan
+from shmemdoctor.protocol import Plan
 from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.store.fixes import Entry
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -32,7 +32,7 @@ def _measure_apart(compilation: "Compilation", goal: "Goal") -> Footprint:
     from shmemdoctor.examination.measuring import Measurer
 
     with tempfile.TemporaryDirectory(prefix="shmemdoctor-", ignore_cleanup_errors=True) as folder:
-        measurer = Measurer(Plan((), folder, str(cache_folder()), 1, DEFAULT_TIMEOUT), None)
+        measurer = Measurer(Plan((), folder, str(cache_folder()), 1), None)
         with contextlib.closing(measurer.pool):
             return measurer.measure_one(compilation, goal)
 

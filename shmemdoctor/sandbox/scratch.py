@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmemdoctor.errors import UnsupportedSystemError
+from shmemdoctor.system.locks import require_locks
 
 SHARED_MEMORY = os.path.realpath("/dev/shm")
 
@@ -82,12 +83,9 @@ def scratch_folder() -> Iterator[str]:
 
 def _folder_with_locks() -> str:
     """A check's processes take turns by locks in its folder. A cluster's TMPDIR may be on a mount that has none."""
-    import fcntl  # Windows lacks it, and must get as far as being told to use WSL
-
     for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
         with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            require_locks(file)
             return folder
     raise UnsupportedSystemError(f"files in {tempfile.gettempdir()} cannot be locked: set TMPDIR to a local folder")
 

@@ -28,6 +28,12 @@ def try_lock(file: File, byte: int | None = None) -> bool:
     return True
 
 
+def require_locks(file: File) -> None:
+    """Raises OSError if the file system of this new file refuses either kind of lock."""
+    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def wait_for_lock(file: File, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not try_lock(file):

@@ -120,7 +120,7 @@ def test_each_flag_of_the_plugin_and_the_settings_is_an_option():
 
 def test_the_options_reach_the_probe_whole(tmp_path):
     settings = settings_of(tmp_path, 'fixes = "f.toml"\nheadroom = "5%"\nallow-write = "out"\nscripts = ["a.py"]')
-    Plan((), str(tmp_path), "cache", 1, 600, settings).write()
+    Plan((), str(tmp_path), "cache", 1, settings).write()
     assert vars(Plan.read(str(tmp_path)).options) | {"scripts": settings.scripts, "file": settings.file} == vars(
         settings
     )

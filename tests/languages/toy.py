@@ -132,7 +132,7 @@ def main(folder, *formats):
     task = Task("toy", Program("script", __file__), find_device("rtx4090"))
     channel, round_ = Channel(folder, 0), Round(folder, {}, is_last=True)
     sites = Sites(str(Path(__file__).parent))
-    context = Context(Plan((task,), folder, folder, 2, 60), task, channel, sites, {"toy": Toy()})
+    context = Context(Plan((task,), folder, folder, 2), task, channel, sites, {"toy": Toy()})
     context.scope.pid = os.getpid()
     processes.adopt_orphans()
     with Monkeypatches() as patches:

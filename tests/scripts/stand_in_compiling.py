@@ -30,7 +30,7 @@ def _launcher(source, metadata):
 
 _folder, _patches = tempfile.mkdtemp(dir=os.getcwd()), Monkeypatches()
 _task = Task("", Program("script", ""), find_device("rtx4090"))
-_plan = Plan((_task,), _folder, _folder, 1, 600)
+_plan = Plan((_task,), _folder, _folder, 1)
 _context = Context(_plan, _task, Channel(_folder), Sites(os.getcwd()), languages.load_all())
 _context.scope.pid, _round = os.getpid(), Round(_folder, {}, is_last=True)
 VirtualGpu(_context, _round, Reads(_context, _round)).install(_patches)

@@ -20,6 +20,7 @@ from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.loader import HEALER, TritonLoader
 from shmemdoctor.model import Excess
 from shmemdoctor.source import sites
+from shmemdoctor.store.fixes import COMPILED
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 # With these, every kernel is generated anew, in this process, and nothing of the user's is read or written.
@@ -145,6 +146,7 @@ class InductorCapture:
             self._decisions.install(patches)
         else:
             patches.enter_context(compiler_shims.intercept(self._build))
+            HEALER.policy.named.add(COMPILED)
             inductor_hooks.hook_launchers(patches, HEALER)
 
     def _compile(self, compile_: Any, *arguments: Any, **keywords: Any) -> Any:

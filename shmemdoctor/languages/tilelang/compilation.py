@@ -17,6 +17,7 @@ from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
 from shmemdoctor.model import Buffer, Footprint, Problem
+from shmemdoctor.model.footprint import round_up
 from shmemdoctor.source.syntax import parse_file
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -40,8 +41,8 @@ def _footprint_of(written: Any, before: Any, after: Any) -> Footprint:
         if one.scope != _DYNAMIC:
             kind = "barrier" if "barrier" in one.scope else "static"
             buffers.append(_described(Buffer(end, one.size, kind, name=name), tiles))
-            end = _round_up(end + one.size, _STATIC_ALIGNMENT)
-    static = _round_up(end, _DYNAMIC_ALIGNMENT) if dynamic else end
+            end = round_up(end + one.size, _STATIC_ALIGNMENT)
+    static = round_up(end, _DYNAMIC_ALIGNMENT) if dynamic else end
     buffers += [_described(replace(one, offset=static + one.offset), tiles) for one in _placed(before, after, dynamic)]
     return Footprint(
         shared=static + dynamic,
@@ -169,10 +170,6 @@ def _bytes(shape: Any, dtype: Any) -> int:
     kind = package().tvm.DataType(dtype)
     bits = 8 if str(dtype) == "bool" else kind.bits
     return -(-math.prod(map(int, shape)) * int(bits * kind.lanes) // 8)
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 class _Merged(BaseException):

@@ -20,11 +20,11 @@ from shmemdoctor.languages.triton.fixes import guard_admissions
 from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, bound_arguments, grid_of, variable_names
 from shmemdoctor.languages.triton.override import Override
 from shmemdoctor.model import Device, Footprint, Observation, Recipe
-from shmemdoctor.store.fixes import COMPILED, Entry
+from shmemdoctor.store.fixes import Entry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-HEALER = Healer(Policy(named={COMPILED}), remembers=False)
-"""This is `run`'s own healer. It heals Inductor's kernels as they load, and others when it is told to."""
+HEALER = Healer(Policy(), remembers=False)
+"""This is `run`'s own healer. It heals the kernels that its policy names as they load, and others when it is told to."""
 
 
 def aim_driver(patches: Monkeypatches, device: Device) -> None:

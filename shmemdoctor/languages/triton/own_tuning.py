@@ -15,7 +15,7 @@ from shmemdoctor.languages.triton.compilation import TritonCompilation
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.made_up.timed import Timing, timer
 from shmemdoctor.model import Problem
-from shmemdoctor.source.catching import is_caught, is_expected
+from shmemdoctor.source.catching import is_expected, is_forgiven
 from shmemdoctor.tensors.arguments import tensors_of
 
 Numbers = frozenset[tuple[str, int]]
@@ -62,7 +62,7 @@ class OwnTuning:
         """Tells whether the program has tried this very launch: by a tuner's line again, or ready for it to fail."""
         key, contests = launch.configs[0].key, list(self._contests[launch.function].values())
         is_tuned_again = timing and any(timing.started_at == contest.timed_at for contest in contests)
-        if key not in self._trials and (is_tuned_again or is_expected(launch.overflow_name) or is_caught()):
+        if key not in self._trials and (is_tuned_again or is_expected(launch.overflow_name) or is_forgiven()):
             self._trials.add(key)
         return key in self._trials
 
