@@ -36,7 +36,7 @@ def compare_heals(script, *arguments):
     from triton.runtime.jit import JITFunction
 
     from shmemdoctor.healing import kernels, telling
-    from shmemdoctor.healing.lowering import Lowering, Program
+    from shmemdoctor.healing.building import FirstIr, Lowering
     from shmemdoctor.tensors.arguments import tensors_of
 
     driver, heals = triton.runtime.driver.active, []
@@ -85,7 +85,7 @@ def compare_heals(script, *arguments):
             row["repeatable"] = is_same(reference.result(), reference.result())
             row["as written"] = is_same(kernel, reference.result())
         if heal.swapped and heal.stages != heal.stages_before and not row.get("as written"):
-            text, metadata = Lowering(Program.of_kernel(written)).assembly(heal.stages)
+            text, metadata = Lowering(FirstIr.of_kernel(written)).assembly(heal.stages)
             if metadata["shared"] <= room:
                 row["unswapped"] = is_same(kernel, launcher(kernel, text, metadata["shared"]))
         if control and math.prod(grid) > 1:

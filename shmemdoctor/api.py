@@ -13,8 +13,8 @@ from shmemdoctor.checking.programs import Subject, described, subjects_of, suite
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.reruns import write_patch
 from shmemdoctor.checking.session import Interrupted
+from shmemdoctor.cuda.binaries import HOW_TO_GET
 from shmemdoctor.cuda.inspection import inspect_path
-from shmemdoctor.cuda.nvrtc import HOW_TO_GET
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
 from shmemdoctor.errors import UnsupportedSystemError, UsageError
@@ -25,8 +25,7 @@ from shmemdoctor.known_cases.registry import Case, find_case, load_cases
 from shmemdoctor.model import Choice, Device, Report
 from shmemdoctor.options import require_known_channels
 from shmemdoctor.project.rulings import ruled
-from shmemdoctor.project.settings import Names, Paths, Settings, choice_named, names_in
-from shmemdoctor.project.sweeps import Script, Sweep, swept
+from shmemdoctor.project.settings import Names, Paths, Script, Settings, Sweep, choice_named, names_in, swept
 from shmemdoctor.protocol import Program, Spread, Task
 from shmemdoctor.report import words
 from shmemdoctor.running import attach

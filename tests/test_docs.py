@@ -15,7 +15,7 @@ import typer.main
 from support import ROOT, make_project
 
 from shmemdoctor.cli import app
-from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda import binaries
 from shmemdoctor.project.settings import find_settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,7 +61,7 @@ def project(tmp_path):
     )
     (tmp_path / "fixes.toml").write_text("format = 1")
     (tmp_path / "kernels.cu").write_text(CUDA)
-    (tmp_path / "libmine.so").write_bytes(nvrtc.compile_source(CUDA, "sm_89").cubin)
+    (tmp_path / "libmine.so").write_bytes(binaries.compile_source(CUDA, "sm_89").cubin)
     return tmp_path
 
 

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from shmemdoctor.checking.programs import subjects_of
-from shmemdoctor.project.sweeps import Script
+from shmemdoctor.project.settings import Script
 from shmemdoctor.store.redaction import Redaction, hidden
 
 SECRET = "Zq81secretvalue7777777"

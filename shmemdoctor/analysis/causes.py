@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shmemdoctor.analysis.space import Kind
+from shmemdoctor.analysis.search import Kind
 from shmemdoctor.model import Buffer, Cause, Device, Launch
 
 _OPERANDS = ("pipelined_load", "dot_operand")
 
 
 @dataclass(frozen=True)
-class Step:
+class KnobStep:
     """Describes the need with one knob turned one step."""
 
     knob: str
@@ -22,7 +22,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Observations:
-    steps: tuple[Step, ...] = ()
+    steps: tuple[KnobStep, ...] = ()
     unaligned: int | None = None
     """This is the need if nothing were known to be aligned."""
     narrowed: tuple[str, ...] = ()
@@ -120,7 +120,7 @@ def _storage(launch: Launch, device: Device) -> Iterator[Cause]:
         yield Cause("fp32", "the tiles are fp32, twice the size of fp16 or bf16 ones")
 
 
-def _knobs(launch: Launch, steps: Sequence[Step], required: int) -> Iterator[Cause]:
+def _knobs(launch: Launch, steps: Sequence[KnobStep], required: int) -> Iterator[Cause]:
     refused = {name: one for one in launch.rejected if len(one.changed_from) == 1 for name in one.changed_from}
     fixed = {name for fix in (launch.closest, launch.smallest) if fix for name in fix.changed_from}
     moving = sorted((step for step in steps if step.shared != required), key=lambda step: step.shared)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.model import Launch, Notice, Observation, Report, Resource, Run, Setting, VersionChange
-from shmemdoctor.model.identity import grouped, with_repeats
+from shmemdoctor.model.launch import grouped, with_repeats
 
 T = TypeVar("T")
 Tested = TypeVar("Tested", Launch, Notice)
@@ -127,7 +127,7 @@ def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | 
     return replace(observed, verdict="incomplete") if refusal else observed, notice
 
 
-def merged(settings: Iterable[Setting]) -> Setting:
+def merged_options(settings: Iterable[Setting]) -> Setting:
     """Joins the options that several kernels need of one call.
 
     Of two sizes the lesser holds, since every fix makes something smaller. More warps spill less.

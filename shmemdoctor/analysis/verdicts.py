@@ -40,7 +40,7 @@ _UNKNOWN_CAPACITY = Problem("fault", "how many blocks of this cooperative grid t
 _ONE_CONFIG = Cause("one-config", "other configs would launch, but the autotuner does not catch this error")
 
 
-class Refused(NamedTuple):
+class DriverRefusal(NamedTuple):
     excess: Excess
     cause: Cause
     remedy: str
@@ -58,7 +58,7 @@ class Limit:
     driver_error: str | None = None
     """The launch ends in this error, where the driver refuses it."""
     at_load: Callable[[Footprint, Device], Excess | None] | None = None
-    at_launch: Callable[[Footprint, Dispatch, Device], Refused | None] | None = None
+    at_launch: Callable[[Footprint, Dispatch, Device], DriverRefusal | None] | None = None
     holds_for_empty_grid: bool = False
 
 
@@ -153,7 +153,7 @@ def _warps_by_registers(registers: int | None, device: Device) -> int | None:
     return device.registers_per_multiprocessor // _PARTITIONS // per_warp * _PARTITIONS
 
 
-def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     """Returns the first error that a launch would meet, unless the kernel does not even load."""
     if footprint.shared is None or footprint.problem:
         return None
@@ -162,14 +162,14 @@ def refusal_of(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refu
         return _first_refusal(footprint, dispatch, device)
     if passed.resource != "threads" or dispatch.checks_threads:
         return None
-    return Refused(
+    return DriverRefusal(
         passed,
         Cause("unchecked-threads", "before 3.4 Triton leaves this limit to the driver, so no autotuner skips it"),
         "use fewer warps, and remove every config that has too many",
     )
 
 
-def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS_PER_BLOCK) -> Refused | None:
+def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS_PER_BLOCK) -> DriverRefusal | None:
     """Returns the first error that the shapes of the block, the cluster and the grid alone would meet.
 
     Until a kernel is measured, its block is taken to be the largest.
@@ -177,7 +177,7 @@ def shape_refusal(dispatch: Dispatch, device: Device, threads: int = MAX_THREADS
     return _first_refusal(Footprint(threads=threads), dispatch, device)
 
 
-def _first_refusal(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _first_refusal(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     limits = (limit for limit in LIMITS.values() if math.prod(dispatch.grid) > 0 or limit.holds_for_empty_grid)
     found = (limit.at_launch(footprint, dispatch, device) for limit in limits if limit.at_launch)
     return next(filter(None, found), None)
@@ -193,10 +193,10 @@ def _unchecked_limits(footprint: Footprint, dispatch: Dispatch, device: Device) 
     return (*(resource for resource, missing in is_missing.items() if missing), *dispatch.unknown)
 
 
-def _scratch(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _scratch(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     if not footprint.scratch or dispatch.has_allocator:
         return None
-    return Refused(
+    return DriverRefusal(
         Excess("global_scratch", footprint.scratch * max(math.prod(dispatch.grid), 1), 0),
         Cause(
             "no-allocator",
@@ -207,21 +207,21 @@ def _scratch(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refuse
     )
 
 
-def _block(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _block(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     if dispatch.block_depth <= BLOCK_DEPTH:
         return None
-    return Refused(
+    return DriverRefusal(
         Excess("threads", dispatch.block_depth, BLOCK_DEPTH),
         Cause("block-depth", f"axis 2 of a block may have {BLOCK_DEPTH} threads"),
         "count those threads along axis 0 or 1",
     )
 
 
-def _cluster(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _cluster(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     size = math.prod(dispatch.cluster)
     if size > device.cluster_blocks:
         smaller = f"a cluster of at most {device.cluster_blocks} blocks" if device.cluster_blocks > 1 else "no cluster"
-        return Refused(
+        return DriverRefusal(
             Excess("cluster", size, device.cluster_blocks),
             Cause("cluster-size", f"it asks for a cluster of {size} blocks"),
             f"use {smaller} on this GPU. In Triton, that is num_ctas",
@@ -230,7 +230,7 @@ def _cluster(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refuse
         return None
     for blocks, width in zip(dispatch.grid, dispatch.cluster, strict=True):
         if blocks % width:
-            return Refused(
+            return DriverRefusal(
                 Excess("cluster", width, math.gcd(blocks, width)),
                 Cause("cluster-shape", f"the grid {dispatch.grid} is no multiple of the cluster {dispatch.cluster}"),
                 "round each axis of the grid up to a multiple of the cluster's",
@@ -238,7 +238,7 @@ def _cluster(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refuse
     return None
 
 
-def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     sizes, limits = dispatch.grid, GRID_LIMITS
     if device.is_amd:
         first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // (footprint.threads or 1))
@@ -247,7 +247,7 @@ def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused |
     if axis is None:
         return None
     flat = f"count that dimension along axis 0, which may have {limits[0]}, or " if axis else ""
-    return Refused(
+    return DriverRefusal(
         Excess("grid", sizes[axis], limits[axis]),
         Cause("grid-limit", f"the grid is {dispatch.grid}, and its axis {axis} may have {limits[axis]} blocks"),
         f"{flat}split the input over several launches",
@@ -260,7 +260,7 @@ def is_undecided(footprint: Footprint, dispatch: Dispatch, device: Device) -> bo
     return is_crowded and blocks_per_sm(footprint, device) is None
 
 
-def _cooperative(footprint: Footprint, dispatch: Dispatch, device: Device) -> Refused | None:
+def _cooperative(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRefusal | None:
     each = blocks_per_sm(footprint, device) if dispatch.is_cooperative else None
     if each is None:
         return None
@@ -268,7 +268,7 @@ def _cooperative(footprint: Footprint, dispatch: Dispatch, device: Device) -> Re
     if blocks <= room:
         return None
     holds = f"each of {device.multiprocessors} multiprocessors holds {each} of them"
-    return Refused(
+    return DriverRefusal(
         Excess("cooperative_grid", blocks, room),
         Cause("cooperative-grid", f"all the blocks of a cooperative grid must run at once, and {holds}"),
         f"launch at most {room} blocks and let each loop over the work, or do without a cooperative launch",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Notice, Report, Run
-from shmemdoctor.project.sweeps import Script
+from shmemdoctor.project.settings import Script
 from shmemdoctor.protocol import Program
 from shmemdoctor.store.files import read_cells
 from shmemdoctor.store.paths import project_path

@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from shmemdoctor.analysis.merging import distinct, merged, needs_change
+from shmemdoctor.analysis.merging import distinct, merged_options, needs_change
 from shmemdoctor.analysis.ranking import with_recommendation
 from shmemdoctor.checking.packages import Toolchain
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
-from shmemdoctor.model.identity import with_repeats
+from shmemdoctor.model.launch import with_repeats
 from shmemdoctor.options import Options
 from shmemdoctor.patching.dispatch import passed_by
 from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
@@ -104,7 +104,7 @@ class _PasteSearch:
         for launch in (launch for launch in self.last.launches if launch.verdict in ("fails", "broken")):
             for call in _calls_of(launch):
                 if launch.closest and launch.closest.recipe:
-                    self._chosen[call] = merged([self._chosen.get(call, {}), launch.closest.recipe.config])
+                    self._chosen[call] = merged_options([self._chosen.get(call, {}), launch.closest.recipe.config])
                 elif call not in suggested and self._suggest(call, launch):
                     suggested.add(call)
         return self._chosen != before
@@ -130,7 +130,7 @@ class _PasteSearch:
         related = [other for other in self.last.launches if set(calls) & set(_calls_of(other))]
         if obstacle := self._obstacle(related, is_needed=calls[0][0] == "kernel_options"):
             return _withdrawn(launch, f"is not confirmed: with it in the script, {obstacle}")
-        values = merged(self._chosen[call] for call in calls)
+        values = merged_options(self._chosen[call] for call in calls)
         shared = max((other.required or 0 for other in related), default=0)
         fix = launch.closest or Fix(
             values, shared, "compiled", listed=True, basis="option", recipe=_suggestions(launch)[0]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from shmemdoctor._version import __version__
-from shmemdoctor.cli import commands, programs
+from shmemdoctor.cli import commands
 from shmemdoctor.cli.output import Exit
 from shmemdoctor.cli.parsing import TakesCommand, with_its_flags
 from shmemdoctor.errors import ShmemdoctorError
@@ -26,8 +26,8 @@ _TAKES_A_PROGRAM: dict[str, Any] = {"cls": TakesCommand, "context_settings": {"a
 for _command in (
     commands.scan,
     commands.reproduce,
-    programs.check,
-    programs.run,
+    commands.check,
+    commands.run,
     commands.inspect,
     commands.explain,
     commands.report,
@@ -36,7 +36,7 @@ for _command in (
     commands.env,
     commands.cache,
 ):
-    app.command(**_TAKES_A_PROGRAM if _command in (programs.check, programs.run) else {})(with_its_flags(_command))
+    app.command(**_TAKES_A_PROGRAM if _command in (commands.check, commands.run) else {})(with_its_flags(_command))
 
 
 @app.callback(invoke_without_command=True)

@@ -1,16 +1,34 @@
-"""Implements the commands that take no program of the user's. They import late, so that each starts at once."""
+"""Implements the commands, one function each. They import late, so that each starts at once."""
 
 import functools
+import json
+import os
+import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import shmemdoctor
-from shmemdoctor.cli.output import Destination, Exit, exit_for, exit_of_check
+from shmemdoctor.cli.output import (
+    Destination,
+    Exit,
+    exit_for,
+    exit_of_check,
+    files_named,
+    files_of_scripts,
+    files_read_by,
+    require_spared,
+)
 from shmemdoctor.cli.parsing import case_names
+from shmemdoctor.errors import UsageError
+from shmemdoctor.model import Report
+from shmemdoctor.project.settings import Script, Settings, choice_named, chosen_settings, names_in, parse_sweep, swept
+from shmemdoctor.report import FORMATS, words
+from shmemdoctor.store.files import require_writable
 
 _Case = Annotated[
     str, typer.Argument(metavar="CASE", help="As `shmemdoctor cases` lists it.", autocompletion=case_names)
@@ -20,6 +38,10 @@ _CudaFile = Annotated[
 ]
 _Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A log, a notebook or a .gz. Default: standard input.")]
 _Reports = Annotated[list[Path], typer.Argument(metavar="FILE.json...", help="As `--format json` wrote them.")]
+_SCRIPT_HELP = "A script or a notebook, or after -- any command. Default: those of [tool.shmemdoctor]."
+_Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
+]
 
 
 def scan(*, destination: Destination, **flags: Any) -> Exit:
@@ -99,7 +121,7 @@ def env(*, destination: Destination) -> None:
     from shmemdoctor.environment import survey
     from shmemdoctor.report import listings
 
-    destination.write_listing(listings.as_json, listings.as_text, survey())
+    destination.write_listing(listings.environment_json, listings.environment_text, survey())
 
 
 def cache(*, destination: Destination, clear: bool = False) -> None:
@@ -111,3 +133,132 @@ def cache(*, destination: Destination, clear: bool = False) -> None:
     if clear:
         packages.clear()
     destination.write_listing(listings.cache_json, listings.cache_text, str(cache_folder()), packages.contents())
+
+
+def check(
+    context: typer.Context,
+    script: Annotated[str | None, typer.Argument(metavar="[SCRIPT]", help=_SCRIPT_HELP)] = None,
+    arguments: _Arguments = None,
+    *,
+    module: bool = False,
+    sweep: Sequence[str] = (),
+    format_name: str,
+    output: Path | None = None,
+    **flags: Any,
+) -> Exit:
+    """Check every Triton launch of your script, notebook or command on any GPU."""
+    from shmemdoctor.api import check_scripts
+
+    settings = chosen_settings("--", **flags)
+    scripts = settings.scripts
+    if script is not None:
+        scripts = (Script(script, tuple(arguments or ()), module, is_command=context.meta["is_command"]),)
+    elif module:
+        raise UsageError("-m needs the name of a module")
+    elif not scripts:
+        where = settings.file or "pyproject.toml"
+        raise UsageError(f"name a SCRIPT or a command after --, or list 'scripts' under [tool.shmemdoctor] in {where}")
+    settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep)))
+    _require_sound_outputs(settings)
+    destination = Destination(format_name, output, FORMATS, verbose=settings.verbose)
+    destination.spare(*files_read_by(settings), settings.write_baseline, settings.write_fixes, settings.write_patch)
+    report = destination.deliver(functools.partial(check_scripts, settings), is_useful_in_part=True)
+    if settings.write_fixes:
+        _write_fixes(report, settings.write_fixes, retile=settings.retiles)
+    return exit_of_check(report)
+
+
+def _require_sound_outputs(settings: Settings) -> None:
+    baseline, fixes, patch = settings.write_baseline, settings.write_fixes, settings.write_patch
+    require_spared("--write-baseline", baseline, files_of_scripts(settings))
+    require_spared("--write-fixes", fixes, [*files_of_scripts(settings), baseline])
+    if fixes and settings.quick:
+        raise UsageError("--write-fixes needs the search, which --quick leaves out")
+    if fixes:
+        require_writable(fixes)
+    if patch:
+        used = [path.resolve() for path in (*files_read_by(settings), baseline, fixes) if path]
+        if patch.suffix == ".py" or patch.resolve() in used:
+            raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
+    if settings.retile and not (fixes or settings.execute):
+        raise UsageError("--retile chooses what --write-fixes writes and --execute runs: add one of them")
+
+
+def _write_fixes(report: Report, path: Path, *, retile: bool) -> None:
+    from shmemdoctor.store.fixes import entry_for, write_fixes
+
+    written = write_fixes(report, path, retile=retile)
+    left = [one for one, runs in words.findings(report.runs) if not entry_for(runs[0], one, retile=retile)]
+    text = f"wrote {words.count(written, 'fix')} to {path}"
+    if left:
+        text += f"; there is none to apply for {words.listed(launch.kernel for launch in left)}"
+    if any(launch.fix and launch.fix.recipe for launch in left):
+        text += ", unless you ask for the edit with --retile"
+    print(words.printable(text), file=sys.stderr)
+    if written:
+        flag, command = f"--fixes {shlex.quote(str(path))}", words.command_text(report.runs[0])
+        steps = f"to confirm it, check again with {flag}. To use it:\n  shmemdoctor run {flag} -- {command}"
+        print(words.printable(steps), file=sys.stderr)
+
+
+def run(
+    context: typer.Context,
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or after -- any command.")],
+    arguments: _Arguments = None,
+    *,
+    module: bool = False,
+    fixes: Path | None = None,
+    heal: bool = False,
+    write_fixes: Path | None = None,
+    prefer: str | None = None,
+    always: Sequence[str] = (),
+    device: str | None = None,
+) -> None:
+    """Run your command on the real GPU, and heal each kernel that overflows."""
+    from shmemdoctor.checking.machine import require_linux
+
+    require_linux()  # before the imports that another system may lack
+
+    from shmemdoctor.checking.programs import program_for
+    from shmemdoctor.store.fixes import read_fixes, start_fixes
+    from shmemdoctor.system.starting import become
+    from shmemdoctor.system.startup import sitecustomize as hook
+
+    if fixes:
+        read_fixes(fixes)
+    if write_fixes and fixes and not heal:
+        raise UsageError("--write-fixes keeps heals, and with --fixes nothing is healed unless you add --heal")
+    program = program_for(script, arguments or (), module=module, command=context.meta["is_command"])
+    if program.kind == "notebook":
+        raise UsageError(f"{script} is a notebook: call `shmemdoctor.heal()` in its first cell instead")
+    require_spared("--write-fixes", write_fixes, files_named((script, *program.arguments)))
+    settings = {
+        **_devices(device),
+        "heals": heal or not fixes,
+        "prefer": choice_named(prefer),
+        "always": names_in(always),
+    }
+    if write_fixes:
+        start_fixes(write_fixes)
+    settings |= {name: path and str(path.absolute()) for name, path in (("fixes", fixes), ("write_fixes", write_fixes))}
+    python = [sys.executable, "-m", script] if module else [sys.executable, "--", script]
+    command = [*([program.target] if program.kind == "command" else python), *program.arguments]
+    os.environ.update({**hook.variables(os.environ), hook.RUN: json.dumps(settings)})
+    try:
+        become(command)  # so its input, output, signals and exit code are its own
+    except OSError as error:
+        raise UsageError(f"{script} cannot be started: {error.strerror}") from None
+
+
+def _devices(name: str | None) -> dict[str, Any]:
+    if name is None:
+        return {"device": None, "host": None}
+    from shmemdoctor.checking.machine import Placement
+    from shmemdoctor.checking.progress import Progress
+    from shmemdoctor.model.codec import encode
+
+    placement = Placement(name, True, Progress(), flag="--device")
+    if len(placement.asked) != 1:
+        raise UsageError(f"a command runs as one GPU, and {name!r} names {len(placement.asked)}")
+    device, host = placement.asked[0], placement.host(placement.asked[0])
+    return {"device": None if device == host else encode(device), "host": encode(host)}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor.analysis import verdicts
-from shmemdoctor.cuda import binaries, nvrtc
+from shmemdoctor.cuda import binaries
 from shmemdoctor.cuda.binaries import Code, CodeError, from_assembler, major_of, number_of
 from shmemdoctor.cuda.judging import excess_of, usage_on
 from shmemdoctor.errors import UsageError
@@ -102,12 +102,12 @@ def _ptx_gaps(names: list[str]) -> list[Notice]:
 
 
 def _compiled(path: Path, source: str, arch: str) -> list[Code]:
-    if arch not in nvrtc.targets():
+    if arch not in binaries.targets():
         raise CodeError(f"this NVRTC cannot compile for {arch}")
-    compiled = nvrtc.compile_source(source, arch, (), (str(path.absolute().parent),))
+    compiled = binaries.compile_source(source, arch, (), (str(path.absolute().parent),))
     codes = from_assembler(compiled.log, arch, compiled.ptx)
     if not compiled.cubin and not any(code.static_limit for code in codes):
-        errors = nvrtc.first_errors(compiled.log).replace("kernel.cu", path.name)
+        errors = binaries.first_errors(compiled.log).replace("kernel.cu", path.name)
         raise CodeError(f"it does not compile as device code: {errors}")
     return codes
 

@@ -11,7 +11,7 @@ from shmemdoctor.analysis.verdicts import (
     registers_of_block,
     why_less_shared,
 )
-from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda import binaries
 from shmemdoctor.cuda.binaries import Code, from_assembler
 from shmemdoctor.cuda.kernel import Kernel
 from shmemdoctor.model import Cause, Config, Depth, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
@@ -129,14 +129,14 @@ class Assessment:
 
 
 def assess(kernel: Kernel, device: Device) -> Assessment:
-    target = nvrtc.target_for(device.arch)
+    target = binaries.target_for(device.arch)
     if target is None:
         return Assessment(problem=Problem("fault", f"this NVRTC cannot compile for {device.arch}"))
-    compiled = nvrtc.compile_source(kernel.source, target, kernel.macros)
+    compiled = binaries.compile_source(kernel.source, target, kernel.macros)
     codes = from_assembler(compiled.log, target, compiled.ptx)
     code = next((one for one in codes if one.name == kernel.name), None)
     if code is None or not (compiled.cubin or code.static_limit):
-        reason = f"there is no kernel named {kernel.name}" if compiled.cubin else nvrtc.first_errors(compiled.log)
+        reason = f"there is no kernel named {kernel.name}" if compiled.cubin else binaries.first_errors(compiled.log)
         return Assessment(problem=Problem("error", reason))
     excess = excess_of(code, device, kernel.threads, kernel.dynamic_shared, opt_in=kernel.opt_in)
     shared = code.static_shared + kernel.dynamic_shared

@@ -5,7 +5,7 @@ import ctypes
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda import binaries
 from shmemdoctor.model import Setting
 
 DEFAULT_HEAP = 8 << 20
@@ -48,9 +48,9 @@ class Kernel:
         """
         from cuda.bindings import driver as cuda
 
-        compiled = nvrtc.compile_source(self.source, _use_first_gpu(cuda), self.macros)
+        compiled = binaries.compile_source(self.source, _use_first_gpu(cuda), self.macros)
         if not compiled.cubin:
-            raise LaunchError(nvrtc.first_errors(compiled.log))
+            raise LaunchError(binaries.first_errors(compiled.log))
         if self.heap_limit != DEFAULT_HEAP:
             _checked(cuda.cuCtxSetLimit(cuda.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE, self.heap_limit))
         module = _checked(cuda.cuModuleLoadData(compiled.cubin))

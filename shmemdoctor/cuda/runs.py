@@ -18,7 +18,7 @@ from shmemdoctor.checking import machine
 from shmemdoctor.checking.assembly import sandbox_of
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import Workspace, workspace
-from shmemdoctor.cuda.nvrtc import HOW_TO_GET
+from shmemdoctor.cuda.binaries import HOW_TO_GET
 from shmemdoctor.errors import UnsupportedSystemError
 from shmemdoctor.model import Device, Execution, Launch, Notice, Observation, Refusal, Run
 from shmemdoctor.model.codec import decode, encode

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shmemdoctor.cuda import nvrtc
+from shmemdoctor.cuda import binaries
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.cuda.kernel import Kernel, LaunchError
 from shmemdoctor.errors import UnsupportedSystemError
@@ -20,7 +20,7 @@ from shmemdoctor.model import Device
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.protocol import Allowances, Channel
 from shmemdoctor.sandbox.enclosure import start
-from shmemdoctor.sandbox.policy import Policy, Witness
+from shmemdoctor.sandbox.policy import SandboxPolicy, Witness
 from shmemdoctor.system import processes
 
 
@@ -29,7 +29,9 @@ def main() -> None:
     processes.end_with_parent()
     processes.adopt_orphans()
     work = functools.partial(_answer, Path(folder, "answer.json"), script, question)
-    pid, sandbox = start(work, Policy(folder, decode(Allowances, allowed)), Path(folder), Witness(Channel(folder)))
+    pid, sandbox = start(
+        work, SandboxPolicy(folder, decode(Allowances, allowed)), Path(folder), Witness(Channel(folder))
+    )
     status = os.waitpid(pid, 0)[1]
     processes.kill_descendants(sparing=lambda: sandbox)
     for tracer in sandbox:
@@ -40,7 +42,7 @@ def main() -> None:
 
 def _answer(answer: Path, script: Path, question: dict[str, Any]) -> None:
     try:
-        nvrtc.targets()
+        binaries.targets()
     except UnsupportedSystemError:
         answer.write_text(json.dumps({"unavailable": True}))
         return

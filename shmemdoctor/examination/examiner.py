@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shmemdoctor.analysis.causes import Observations, Step, causes_of
-from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
+from shmemdoctor.analysis.causes import KnobStep, Observations, causes_of
+from shmemdoctor.analysis.search import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.verdicts import excess, fits, judge, refusal_of, shape_refusal
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
@@ -175,7 +175,7 @@ class Examiner(Examination):
         space = captured.space(self.usable)
         candidates = list(filter(None, (space.step_down(printed, name) for name in space.knobs)))
         steps = tuple(
-            Step(name, space.knobs[name].kind, int(space.bases[printed][name] or 0), value, found.shared)
+            KnobStep(name, space.knobs[name].kind, int(space.bases[printed][name] or 0), value, found.shared)
             for candidate, found in zip(candidates, self.evaluator().measure(candidates), strict=True)
             for name, value in candidate.changes
             if found.shared is not None

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.estimate import UnmodelledError
 from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation
-from shmemdoctor.analysis.search import Search
-from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.search import Candidate, Search, Space
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer

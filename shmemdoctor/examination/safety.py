@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.analysis.verdicts import Refused, refusal_of
+from shmemdoctor.analysis.search import Candidate, Space
+from shmemdoctor.analysis.verdicts import DriverRefusal, refusal_of
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.flags import DEFAULT_TIMEOUT
@@ -114,7 +114,7 @@ class LaunchEvaluator:
         except Exception as error:  # IR of a form that no rule foresaw must not cost the launch its fix
             return UnmodelledError(f"its IR could not be read ({type(error).__name__})")
 
-    def refusal(self, candidate: Candidate, *, as_written: bool = False) -> Refused | None:
+    def refusal(self, candidate: Candidate, *, as_written: bool = False) -> DriverRefusal | None:
         dispatch = self._captured.dispatch(Candidate(candidate.base) if as_written else candidate)
         return refusal_of(self.compile([candidate])[0], dispatch, self._device)
 

@@ -13,7 +13,7 @@ from shmemdoctor.explaining.stream import chunks, passages
 from shmemdoctor.explaining.tracebacks import EXCEPTION
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.model.device import WITHOUT_OPT_IN
-from shmemdoctor.model.finding import Explanation, Finding, Step
+from shmemdoctor.model.finding import Explanation, LoggedFailure, Step
 from shmemdoctor.model.footprint import HEALABLE
 
 _MAX_FINDINGS = 200
@@ -90,12 +90,12 @@ def _says_less(key: _Key, other: _Key, others_topic: str) -> bool:
     return all(own in (None, theirs) for own, theirs in facts)
 
 
-def _finding(failure: Failure, count: int, cases: Sequence[Case]) -> Finding:
+def _finding(failure: Failure, count: int, cases: Sequence[Case]) -> LoggedFailure:
     seen, said, caller = failure.seen, failure.seen.said, failure.seen.caller
     limits = _limits(failure)
     suspects = tuple(arch for arch, limit in limits.items() if limit == said.available)
     steps = tuple(_NextSteps(failure, suspects).steps())
-    return Finding(
+    return LoggedFailure(
         kind=said.kind,
         required=said.required,
         available=said.available,

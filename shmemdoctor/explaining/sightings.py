@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from shmemdoctor.explaining.statements import Statement, statements
-from shmemdoctor.explaining.stream import Line, Passage, clean_lines
+from shmemdoctor.explaining.stream import Line, LogPassage, clean_lines
 from shmemdoctor.explaining.tracebacks import EXCEPTION, Caller, Frame, caller_of, direction_of, frames_in
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.telling import Message
@@ -146,7 +146,7 @@ class Sighting:
         return "healed" if self.is_healed else _outcome_of(self)
 
 
-def sightings(passage: Passage) -> Iterator[Sighting]:
+def sightings(passage: LogPassage) -> Iterator[Sighting]:
     body, after = clean_lines(passage.body), clean_lines(passage.after)
     # A traceback may start just before the body. The rest of what came before is read only if there is an error.
     is_short = len(passage.body) < len(passage.before)

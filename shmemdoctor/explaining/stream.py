@@ -63,7 +63,7 @@ _LONGEST_RECORD = 1 << 14
 _DIGITS, _ZEROS = bytes.maketrans(b"123456789", b"0" * 9), re.compile("0+")
 
 
-class Passage(NamedTuple):
+class LogPassage(NamedTuple):
     before: bytes
     body: bytes
     """Errors that start here belong to this passage."""
@@ -159,12 +159,12 @@ def _outputs(notebook: Any) -> Iterator[str]:
                 yield "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
 
 
-def passages(chunks: Iterable[bytes]) -> Iterator[Passage]:
+def passages(chunks: Iterable[bytes]) -> Iterator[LogPassage]:
     """Joins neighbouring blocks, or a log that is full of errors would be read again as each one's surroundings."""
     last, last_end = None, 0
     for start, block in _blocks(chunks):
         if last and start == last_end and len(last.body) < _LONGEST_BODY:
-            last = Passage(last.before, last.body + block.body, block.after)
+            last = LogPassage(last.before, last.body + block.body, block.after)
         else:
             if last:
                 yield last
@@ -174,21 +174,21 @@ def passages(chunks: Iterable[bytes]) -> Iterator[Passage]:
         yield last
 
 
-def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, Passage]]:
+def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, LogPassage]]:
     """Most of a large log is passed over, by a search for a few words that costs far less than reading it."""
     buffer, dropped, start, is_small = b"", 0, 0, True
     for chunk in itertools.chain(chunks, [None]):
         buffer += chunk or b""
         is_small = is_small and len(buffer) <= _READ_WHOLE
         if is_small and chunk is None:
-            yield 0, Passage(b"", buffer, b"")
+            yield 0, LogPassage(b"", buffer, b"")
         if is_small:
             continue
         while len(buffer) - start > (0 if chunk is None else _BLOCK + _AFTER):
             end = _boundary(buffer, start)
             if _has_clue(buffer[max(0, start - _MARGIN) : end + _MARGIN]):
                 before = buffer[max(0, start - _BEFORE) : start]
-                yield dropped + start, Passage(before, buffer[start:end], buffer[end : end + _AFTER])
+                yield dropped + start, LogPassage(before, buffer[start:end], buffer[end : end + _AFTER])
             start = end
         kept = max(0, start - _BEFORE)
         buffer, dropped, start = buffer[kept:], dropped + kept, start - kept

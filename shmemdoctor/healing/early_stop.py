@@ -21,7 +21,7 @@ class Allocated(BaseException):
 
 
 @dataclass
-class Progress:
+class CompileProgress:
     """Records how far the compiler has come."""
 
     on_stage: Callable[[str, Any], object] = lambda *_: None
@@ -30,7 +30,7 @@ class Progress:
     """Adds the pass that allocates shared memory to a pass manager."""
 
 
-def watch_stages(patches: Monkeypatches, target: Any, progress: Progress) -> None:
+def watch_stages(patches: Monkeypatches, target: Any, progress: CompileProgress) -> None:
     backend = type(triton.compiler.make_backend(target))
     add_stages = backend.add_stages
 
@@ -49,7 +49,7 @@ def watch_stages(patches: Monkeypatches, target: Any, progress: Progress) -> Non
     patches.set(backend, "add_stages", add_watched_stages)
 
 
-def stop_before_lowering(patches: Monkeypatches, progress: Progress) -> None:
+def stop_before_lowering(patches: Monkeypatches, progress: CompileProgress) -> None:
     """After the allocation of shared memory only other allocations run, and then `Allocated` is raised.
 
     Stopping right at that pass would miss tensor memory and the scratch of warp specialization. Other threads

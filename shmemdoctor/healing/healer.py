@@ -18,7 +18,7 @@ from shmemdoctor.system import debug
 if TYPE_CHECKING:
     from shmemdoctor.healing.remembered import Built
     from shmemdoctor.model import Choice
-    from shmemdoctor.store.fixes import Entry, HealEntry
+    from shmemdoctor.store.fixes import EditEntry, HealEntry
 
 # Code in these places tries several binaries, and goes on without those that fail.
 _CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
@@ -27,7 +27,7 @@ _OWN_PTXAS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTX
 
 
 @dataclass
-class Policy:
+class HealPolicy:
     """Holds what the user has asked to have healed in this process."""
 
     covers_all: bool = False
@@ -41,7 +41,7 @@ class Policy:
     def covers(self, name: str) -> bool:
         return self.covers_all or name in self.named or name in self.always
 
-    def save(self, entry: "Entry | HealEntry") -> None:
+    def save(self, entry: "EditEntry | HealEntry") -> None:
         """Adds an entry to the fixes file. This happens in the middle of a launch, which nothing here may stop."""
         from shmemdoctor.store.fixes import add_fixes
 
@@ -62,7 +62,7 @@ class _Thread(threading.local):
 
 @dataclass
 class Healer:
-    policy: Policy
+    policy: HealPolicy
     remembers: bool = True
     thread: _Thread = field(default_factory=_Thread)
     _lock: "threading.RLock" = field(default_factory=threading.RLock)
@@ -156,11 +156,11 @@ class Healer:
         `given` is the compiled kernel, or the source, target and options of one that `is_broken`.
         """
         with sparing(name):
-            from shmemdoctor.healing import building, lowering, remembered
+            from shmemdoctor.healing import building, remembered
 
             key = None
             try:
-                program = lowering.Program.of_source(*given) if is_broken else lowering.Program.of_kernel(*given)
+                program = building.FirstIr.of_source(*given) if is_broken else building.FirstIr.of_kernel(*given)
                 room = kernels.current_room()
                 key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
@@ -172,7 +172,7 @@ class Healer:
                 if built:
                     return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
-            except lowering.UnhealableError as error:
+            except building.UnhealableError as error:
                 self._hopeless.add(key)
                 telling.gave_up(name, str(error))
                 return None

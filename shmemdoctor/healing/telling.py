@@ -74,7 +74,7 @@ _FORMER = {
 }
 
 
-class Reading(NamedTuple):
+class KnownLine(NamedTuple):
     """Says which message a line of a log is, and the kernel that it names."""
 
     message: Message
@@ -121,7 +121,7 @@ def afterwards() -> Iterator[None]:
             say(text)
 
 
-def read(line: str) -> Reading | None:
+def read(line: str) -> KnownLine | None:
     """Recognises a line that `run` has printed. A progress bar may have left some text in front of it."""
     if _SIGNATURE not in line and "healed" not in line:
         return None
@@ -129,7 +129,7 @@ def read(line: str) -> Reading | None:
     text = line[start:].lstrip().replace(_SIGNATURE + _WARNING, _SIGNATURE, 1)
     for pattern, message in _patterns():
         if found := pattern.match(text):
-            return Reading(message, found.groupdict().get("kernel"))
+            return KnownLine(message, found.groupdict().get("kernel"))
     return None
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.telling import Message, Text
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 
 
 class Conditions(NamedTuple):
@@ -20,10 +20,10 @@ class Conditions(NamedTuple):
     source: str
 
     @classmethod
-    def of(cls, entry: Entry) -> "Conditions":
+    def of(cls, entry: EditEntry) -> "Conditions":
         return cls(entry.arch, entry.version, entry.recipe.source)
 
-    def holding(self, entries: Sequence[Entry]) -> list[Entry]:
+    def holding(self, entries: Sequence[EditEntry]) -> list[EditEntry]:
         """Returns the entries that were written under these conditions."""
         return [entry for entry in entries if self.of(entry) == self]
 
@@ -33,16 +33,19 @@ class StoredFixes:
     """Holds the entries that one language applies."""
 
     language_title: str
-    entries: Sequence[Entry] = ()
+    entries: Sequence[EditEntry] = ()
     on_warning: Callable[[str], object] | None = None
     """`check` puts the warnings into its report with this. Otherwise they are printed."""
 
-    def of_kernel(self, name: str, file: str) -> list[Entry]:
+    def of_kernel(self, name: str, file: str) -> list[EditEntry]:
         return [entry for entry in self.entries if (entry.recipe.kernel, entry.recipe.file) == (name, file)]
 
     def current(
-        self, entries: Sequence[Entry], now: Conditions, wording: Callable[[Entry, Conditions], Text] | None = None
-    ) -> list[Entry]:
+        self,
+        entries: Sequence[EditEntry],
+        now: Conditions,
+        wording: Callable[[EditEntry, Conditions], Text] | None = None,
+    ) -> list[EditEntry]:
         """Returns those of one kernel's entries that hold now, and warns if all are stale."""
         holding = now.holding(entries)
         if entries and not holding:
@@ -52,7 +55,7 @@ class StoredFixes:
     def warn(self, text: Text) -> None:
         (self.on_warning or telling.warn)(text)
 
-    def _why_stale(self, entries: Sequence[Entry], now: Conditions) -> Text:
+    def _why_stale(self, entries: Sequence[EditEntry], now: Conditions) -> Text:
         versions = [written.version for written in map(Conditions.of, entries) if written.arch == now.arch]
         if not versions:
             reason = f"is for {entries[0].arch}, and this GPU is {now.arch}"
@@ -63,5 +66,5 @@ class StoredFixes:
         return Message.STALE_FIX.text(kernel=entries[0].recipe.kernel, reason=reason)
 
 
-def tell_of_use(entry: Entry, message: Message = Message.LAUNCHED_WITH_FIX) -> None:
+def tell_of_use(entry: EditEntry, message: Message = Message.LAUNCHED_WITH_FIX) -> None:
     telling.say_once(message.text(kernel=entry.recipe.kernel, subject=entry.subject, change=entry.change))

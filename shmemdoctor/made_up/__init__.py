@@ -17,6 +17,6 @@
    read passes.
 5. Here `branches` finds a launch, so the read decides. The program starts again, and line 1 is then interpreted.
 
-What is not known to be harmless decides. Under pytest, `checks` also lets a read pass that can only fail the test.
+What is not known to be harmless decides. Under pytest, `check_here` also lets a read pass that can only fail the test.
 `timed` follows another kind of made-up value: the winner of a tuning in which nothing was timed.
 """

@@ -1,8 +1,11 @@
-"""Works out what code would do if a branch led to it: whether it could launch a kernel, and what else it changes."""
+"""Works out what code would do if a branch led to it, and so whether a read only checks a value."""
 
 import ast
+import functools
 import inspect
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,13 +22,28 @@ from shmemdoctor.made_up.libraries import (
     known_of,
     look_up,
 )
-from shmemdoctor.source.syntax import UNRESOLVED, arguments_of, called_name, calls_in, code_of, dotted, has_source
-from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class
+from shmemdoctor.source import sites
+from shmemdoctor.source.catching import is_caught
+from shmemdoctor.source.syntax import (
+    UNRESOLVED,
+    Definition,
+    arguments_of,
+    called_name,
+    calls_in,
+    code_of,
+    dotted,
+    has_source,
+    statements_at,
+)
+from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class, objects_in, variables_in
 from shmemdoctor.tensors import marks
 
 _VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float)
 _HARMLESS = ("rearranges", "converts", "computes", "files")
 _MAY_RAISE = Does.ASSERT | Does.FAIL | Does.EXIT
+_ASSERTS = re.compile(r"_?assert.*")
+_READS = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero"}
+_CASTS = {"bool", "int", "float"}
 
 
 class Consequences:
@@ -247,3 +265,86 @@ def _is_followed(function: ast.expr, objects: Objects) -> bool:
     """Tells whether what `map` or `filter` is given is judged by itself, unlike a model or a kernel."""
     given = objects.of(function)
     return isinstance(function, ast.Lambda) or given is None or inspect.isroutine(given) or is_pythons_class(given)
+
+
+@dataclass(frozen=True)
+class Check:
+    passes_with: bool | None
+    """This is the truth value that lets it pass, where the source shows that."""
+
+
+def check_here(*, sizing: bool = False) -> Check | None:
+    """Returns the check that the running read belongs to: an assertion, or a helper that can do nothing but fail.
+
+    With `sizing`, the value gives the shape of something, which the rest of the statement may pass on.
+    """
+    if is_caught():
+        return None
+    for distance, frame in enumerate(sites.user_frames()):
+        statement = _statement_at(frame.f_code.co_filename, frame.f_lineno)
+        if statement is None:
+            return None
+        objects = objects_in(frame, statement)
+        claim = _claim_of(statement, objects)
+        if claim and _only_checks(claim[0], objects, sizing=sizing):
+            return Check(None if distance else _passing_value(*claim))
+        function = objects.function
+        if not isinstance(function, Definition) or not Consequences().of(function.body, objects, depth=1).can_only_fail:
+            return None
+        if not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
+            return Check(None)
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _statement_at(path: str, line: int) -> ast.stmt | None:
+    """Returns the innermost statement at a line, unless there are several."""
+    around = statements_at(path, line)
+    if not around:
+        return None
+    parents = variables_in(path).parents
+    parent = parents[around[-1]]
+    if isinstance(parent, ast.If) and line <= (parent.test.end_lineno or 0):
+        return parent  # `if a: b` on one line
+    siblings = [statement for statement in around if parents[statement] is parent]
+    return siblings[0] if len(siblings) == 1 else None  # and not `a; b`
+
+
+def _claim_of(statement: ast.stmt, objects: Objects) -> tuple[ast.expr, bool] | None:
+    """Returns the expression that the statement tests, and whether it should be true."""
+    if isinstance(statement, ast.Assert):
+        return statement.test, True
+    if isinstance(statement, ast.If) and not statement.orelse and is_failure(statement.body[-1], objects):
+        return statement.test, False
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(call, ast.Call) and _ASSERTS.fullmatch(called_name(call)):  # `_only_checks` looks behind the name
+        return call, called_name(call) != "assertFalse"
+    return None
+
+
+def _passing_value(test: ast.expr, wanted: bool) -> bool | None:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _passing_value(test.operand, not wanted)
+    if isinstance(test, ast.BoolOp):
+        values = {_passing_value(operand, wanted) for operand in test.values}
+        return values.pop() if len(values) == 1 else None
+    return wanted
+
+
+def _only_checks(test: ast.expr, objects: Objects, *, sizing: bool) -> bool:
+    """A check may call the code under test, if what it reads neither goes into that call nor decides on it."""
+    nodes = list(ast.walk(test))
+    if any(isinstance(node, ast.NamedExpr) for node in nodes):
+        return False
+    launching = [call for call in calls_in(test) if not Consequences().of_call(call, objects).can_only_fail]
+    if launching and (sizing or any(isinstance(node, (ast.IfExp, ast.BoolOp, ast.comprehension)) for node in nodes)):
+        return False
+    given = (node for call in launching for argument in arguments_of(call) for node in ast.walk(argument))
+    return not any(map(_may_read, given))
+
+
+def _may_read(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return isinstance(node, (ast.Compare, ast.Not))
+    # `tensor.float()` gives a tensor, where `float(tensor)` reads its value.
+    return called_name(node) in _READS or (isinstance(node.func, ast.Name) and node.func.id in _CASTS)

@@ -21,7 +21,7 @@ from shmemdoctor.made_up.libraries import IF_FINITE
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.lazy import blank, blank_result
+from shmemdoctor.tensors.arguments import blank, blank_result
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 
 _MOST_FILLED = 1 << 12

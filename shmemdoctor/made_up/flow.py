@@ -66,7 +66,7 @@ _LIBRARY = re.compile(r"transformers\.trainer|\w+")  # the models of transformer
 
 
 @dataclass
-class Reading:
+class HostRead:
     """Describes one read, and gathers what following it shows."""
 
     how: str
@@ -86,7 +86,7 @@ class Flow:
     """Follows a value within one function. It ignores the order of statements, so it may see too many uses."""
 
     def __init__(
-        self, objects: Objects, reading: Reading, known: dict[ast.AST, Any], outer: "Flow | None" = None
+        self, objects: Objects, reading: HostRead, known: dict[ast.AST, Any], outer: "Flow | None" = None
     ) -> None:
         self._objects, self._variables, self._reading, self._known = objects, objects.variables, reading, known
         self._depth: int = outer._depth + 1 if outer else 0
@@ -394,14 +394,14 @@ def reading_frame() -> FrameType:
     return next(frame for frame in sites.frames() if not forwards(frame))
 
 
-def use_of_read(frame: FrameType, reading: Reading, form: Form) -> Use:
+def use_of_read(frame: FrameType, reading: HostRead, form: Form) -> Use:
     if reading.how == "__index__":  # it counts or sizes something, as in `trange`, unless a logger's `%d` asks for it
         is_formatted = any(isinstance(node, ast.BinOp) for node in running_nodes(frame, reading.how))
         return "shown" if is_formatted and Does.LOG in known_of_frame(frame) else "decides"
     return _use_in(frame, reading.how, form, reading, reading.value, is_returned=False)
 
 
-def _use_in(frame: FrameType, callee: str, form: Form, reading: Reading, value: Any, *, is_returned: bool) -> Use:
+def _use_in(frame: FrameType, callee: str, form: Form, reading: HostRead, value: Any, *, is_returned: bool) -> Use:
     """Follows what the frame is about to get from `callee`, and on into its caller if it returns that."""
     module = frame.f_globals.get("__name__") or ""
     if is_returned and module.startswith("_pytest.fixtures"):
@@ -430,7 +430,7 @@ def _use_in(frame: FrameType, callee: str, form: Form, reading: Reading, value: 
     return _worst([*uses, *(_tests_in(caller, name, reading, one) for one in flow.unusual if caller)])
 
 
-def _tests_in(frame: FrameType, callee: str, reading: Reading, unusual: Any) -> Use:
+def _tests_in(frame: FrameType, callee: str, reading: HostRead, unusual: Any) -> Use:
     """Follows a result that is `unusual` only if a value is not finite, such as the None of a failed attempt."""
     uses: list[Use] = []
     for node in running_nodes(frame, callee):

@@ -19,7 +19,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Finding:
+class LoggedFailure:
     """Describes one failure, however often the log repeats it. A field that is None was not in the log."""
 
     kind: Kind
@@ -53,7 +53,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
-    findings: tuple[Finding, ...]
+    findings: tuple[LoggedFailure, ...]
     cases: tuple[CaseNote, ...] = ()
     omitted: int = 0
     """This many errors were left out, after hundreds of different ones."""

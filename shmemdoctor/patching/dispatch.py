@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.merging import weight_of
 from shmemdoctor.model import Device, Fix, Launch
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.patching.source_files import Site, SourceFile, Splice, UnpatchableError
 
 _SHARED_MEMORY, _ARCHITECTURE = "_gpu_shared_memory", "_gpu_architecture"

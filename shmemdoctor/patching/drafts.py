@@ -11,7 +11,7 @@ from shmemdoctor.analysis.merging import families, needs_change, weight_of
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Device, Fix, Launch, Run, Setting, Unpatched
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.patching.dispatch import Answer, chosen_by_gpu, helpers_for, passed_by, whom_for
 from shmemdoctor.patching.source_files import Site, SourceFile, Splice, UnpatchableError
 from shmemdoctor.source.syntax import called_name

@@ -22,7 +22,7 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import Trace
 from shmemdoctor.protocol import Allowances
 from shmemdoctor.sandbox.enclosure import start
-from shmemdoctor.sandbox.policy import Policy, Witness
+from shmemdoctor.sandbox.policy import SandboxPolicy, Witness
 from shmemdoctor.source.sites import is_authored
 from shmemdoctor.source.syntax import statements_at
 from shmemdoctor.store.cache import footprints_in
@@ -41,7 +41,9 @@ def start_contained(context: Context, round_: Round, program: Callable[[], None]
     gpu_files = {} if context.task.host else gpu_tools.substitutes(round_.folder, context.device, context.gpus)
     caches = (footprints_in(plan.cache),)
     substitutes = {**gpu_files, **census.hidden_clusters()}
-    policy = Policy(plan.folder, Allowances.of(context.options), caches, _libraries(plan.cache), words, substitutes)
+    policy = SandboxPolicy(
+        plan.folder, Allowances.of(context.options), caches, _libraries(plan.cache), words, substitutes
+    )
     return start(program, policy, round_.folder, _Reporter(context, round_))
 
 

@@ -77,7 +77,7 @@ def _preload_torch_compile(device: Device, languages: Mapping[str, Language]) ->
         hide_real_gpus(patches)
         for language in languages.values():
             language.pretend(patches, cast(Device, _Watched(device, questions)))
-        torch_cuda.install(patches, device, 1)
+        torch_cuda.answer_in_torch(patches, device, 1)
         patches.set(torch_cuda.machine, "facts", _Watched(torch_cuda.machine.facts, questions))
         questions.clear()
         try:

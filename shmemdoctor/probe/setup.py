@@ -112,7 +112,7 @@ def _on_real_gpu(context: Context, round_: Round) -> Executor | None:
 def _follow(context: Context, round_: Round) -> None:
     os.environ.update(switches_for(Allowances.of(context.options)))  # again, since the command may have set its own
     children.Children(context, round_).install(_patches)
-    distributed.install(_patches, round_)
+    distributed.take_turns_at_ports(_patches, round_)
     if context.options.fixes:
         edits = read_fixes(context.options.fixes).edits
         apply_edits(edits, on_stale=lambda text: context.warn("stale-fix", text))

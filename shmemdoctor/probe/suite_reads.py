@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.made_up.checks import Check, check_here
-from shmemdoctor.made_up.flow import Reading, Use
+from shmemdoctor.made_up.branches import Check, check_here
+from shmemdoctor.made_up.flow import HostRead, Use
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.source.catching import is_caught
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -67,7 +67,7 @@ class SuiteReads(Reads):
         is_traceable = self._traced(value, origins, how) is not None
         use: Use = "shown"
         if not check:
-            reading = Reading(how, value, not self._is_caught() and how != "__bool__")
+            reading = HostRead(how, value, not self._is_caught() and how != "__bool__")
             use = self._use(frame, reading, origins, is_traced=is_traceable)
         self._settle(use, origins)
         if use == "decides" or (not check and how == "__bool__"):
@@ -87,7 +87,7 @@ class SuiteReads(Reads):
         self.made_up = origins
         return check.passes_with if isinstance(result, bool) and check.passes_with is not None else result
 
-    def _use(self, frame: FrameType, reading: Reading, origins: Origins, *, is_traced: bool = False) -> Use:
+    def _use(self, frame: FrameType, reading: HostRead, origins: Origins, *, is_traced: bool = False) -> Use:
         if reading.how in ("__repr__", "__str__", "__format__") and self._check():
             return "shown"
         return super()._use(frame, reading, origins, is_traced=is_traced)

@@ -10,8 +10,7 @@ import torch
 from shmemdoctor.analysis.ranking import with_recommendation, with_times
 from shmemdoctor.languages.interface import Effects, Launcher
 from shmemdoctor.model import Choice, Fix, Launch
-from shmemdoctor.tensors.arguments import tensors_of
-from shmemdoctor.tensors.lazy import view_on
+from shmemdoctor.tensors.arguments import tensors_of, view_on
 
 LauncherOf = Callable[[Fix, Callable[[Any], Any]], Launcher | None]
 """Returns what makes the launch with a fix, on tensors that are passed through the function."""

@@ -12,7 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from shmemdoctor.source import sites
-from shmemdoctor.store.files import Cell, read_cells
+from shmemdoctor.store.files import NotebookCell, read_cells
 
 
 def run_notebook(path: str, scratch: Path) -> None:
@@ -51,7 +51,7 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
 class _Compiler(CachingCompiler):  # type: ignore[misc]
     """A magic compiles its code apart from the cell. Each such piece gets a name of its own, and the cell's lines."""
 
-    def begin(self, cell: Cell, name: str) -> None:
+    def begin(self, cell: NotebookCell, name: str) -> None:
         self._lines, self._name, self._pieces = cell.source.splitlines(), name, 0
         _remember(name, cell.source)
 

@@ -10,12 +10,12 @@ from packaging.version import InvalidVersion, Version
 from shmemdoctor.errors import suggestion
 from shmemdoctor.model import Device, Launch, Notice, Report, Ruling, Run
 from shmemdoctor.project.settings import Settings
-from shmemdoctor.store.baseline import Entry, entries_of
+from shmemdoctor.store.baseline import BaselineEntry, entries_of
 
 _NOISE = 1024  # a share of a small need is a few bytes
 
 
-def ruled(report: Report, settings: Settings, baseline: Sequence[Entry] | None) -> Report:
+def ruled(report: Report, settings: Settings, baseline: Sequence[BaselineEntry] | None) -> Report:
     kernels = {launch.kernel for run in report.runs for launch in run.launches}
     unused = []
     for pattern in settings.ignore if kernels else ():
@@ -26,7 +26,9 @@ def ruled(report: Report, settings: Settings, baseline: Sequence[Entry] | None) 
     return replace(report, runs=tuple(_ruled_run(run, settings, baseline, unused) for run in report.runs))
 
 
-def _ruled_run(run: Run, settings: Settings, baseline: Sequence[Entry] | None, warnings: Sequence[Notice]) -> Run:
+def _ruled_run(
+    run: Run, settings: Settings, baseline: Sequence[BaselineEntry] | None, warnings: Sequence[Notice]
+) -> Run:
     launches, warnings = [], [*run.warnings, *warnings]
     earlier = _earlier_entries(run, baseline) if baseline else [None] * len(run.launches)
     for launch, old in zip(run.launches, earlier, strict=True):
@@ -37,7 +39,9 @@ def _ruled_run(run: Run, settings: Settings, baseline: Sequence[Entry] | None, w
     return replace(run, launches=tuple(launches), warnings=tuple(dict.fromkeys(warnings)))
 
 
-def _ruling(launch: Launch, old: Entry | None, device: Device, settings: Settings, has_baseline: bool) -> Ruling | None:
+def _ruling(
+    launch: Launch, old: BaselineEntry | None, device: Device, settings: Settings, has_baseline: bool
+) -> Ruling | None:
     if pattern := next((one for one in settings.ignore if fnmatch.fnmatchcase(launch.kernel, one)), None):
         return Ruling("ignored", f"the settings ignore {pattern}")
     if launch.verdict == "incomplete":
@@ -70,12 +74,12 @@ def _allowed_growth(before: int, settings: Settings) -> int:
     return max(growth.of(before), _NOISE if growth.is_percent and growth.number else 0)
 
 
-def _earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
+def _earlier_entries(run: Run, baseline: Sequence[BaselineEntry]) -> list[BaselineEntry | None]:
     """Returns what each launch was in the baseline, also where its tiles have changed since.
 
     An entry stands for one changed launch at most, and only if its own is gone.
     """
-    by_lineage: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+    by_lineage: dict[tuple[str, ...], list[BaselineEntry]] = defaultdict(list)
     for entry in _comparable(run, baseline):
         by_lineage[entry.lineage].append(entry)
     now = entries_of(run)
@@ -99,14 +103,14 @@ def _earlier_entries(run: Run, baseline: Sequence[Entry]) -> list[Entry | None]:
     return found
 
 
-def _distance(new: Entry, old: Entry) -> tuple[int, bool, bool, int]:
+def _distance(new: BaselineEntry, old: BaselineEntry) -> tuple[int, bool, bool, int]:
     """In doubt, a launch is taken for one that used to fit, so that no failure is excused by mistake."""
     differences = len(set(new.launch.split()) ^ set(old.launch.split()))
     is_unchanged = not differences and (new.verdict, new.bytes) == (old.verdict, old.bytes)
     return differences, not is_unchanged, old.verdict != "fits", abs((new.bytes or 0) - (old.bytes or 0))
 
 
-def _comparable(run: Run, baseline: Sequence[Entry]) -> Iterator[Entry]:
+def _comparable(run: Run, baseline: Sequence[BaselineEntry]) -> Iterator[BaselineEntry]:
     """A Triton that the baseline does not know is compared with the newest that it does."""
     entries = [entry for entry in baseline if entry.arch == run.device.arch]
     versions = {entry.triton for entry in entries}

@@ -1,10 +1,11 @@
-"""Builds the options of a command from `[tool.shmemdoctor]` in pyproject.toml, and from the flags that beat it."""
+"""Builds the options and the programs of a check from `[tool.shmemdoctor]`, and from the flags that beat it."""
 
+import itertools
 import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -14,9 +15,11 @@ from shmemdoctor.flags import FLAGS, PREFERENCES, Flag, Kind, flags_of
 from shmemdoctor.model import Choice
 from shmemdoctor.model.codec import StoredAs, decode_table
 from shmemdoctor.options import Amount, Options
-from shmemdoctor.project.sweeps import Script, swept
 from shmemdoctor.store.files import read_text, read_toml
 
+Sweep = Mapping[str, Sequence[object]]
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_MOST_VARIANTS = 1000
 FORMAT = 1
 Names = str | Sequence[str]
 Paths = str | Path | Sequence[str | Path]
@@ -34,6 +37,59 @@ _SHAPES: dict[Kind, object] = {
     "seconds": float,
     "count": int,
 }
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+    sweep: Sweep = field(default_factory=dict)
+    folder: Path | None = None
+    """This is where it runs, if it comes from a settings file."""
+    is_command: bool = False
+    """Says whether `target` may be any program."""
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {name for argument in self.arguments for name in _PLACEHOLDER.findall(argument)}
+
+    def variants(self) -> Iterator[tuple[dict[str, str], tuple[str, ...]]]:
+        """Yields each combination of values, with the arguments that it gives."""
+        choices = [dict.fromkeys(map(str, values)) for values in self.sweep.values()]
+        for number, values in enumerate(itertools.product(*choices), 1):
+            if number > _MOST_VARIANTS:
+                raise UsageError(f"the sweep of {self.target} has more than {_MOST_VARIANTS} combinations")
+            chosen = dict(zip(self.sweep, values, strict=True))
+            yield chosen, tuple(_filled(argument, chosen) for argument in self.arguments)
+
+
+def _filled(argument: str, values: dict[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), argument)
+
+
+def parse_sweep(texts: Sequence[str]) -> Sweep:
+    sweep: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, values = text.partition("=")
+        listed = [value.strip() for value in values.split(",")]
+        if not re.fullmatch(r"\w+", name) or not all(listed):
+            raise UsageError(f"--sweep looks like HEAD=64,128,256, not {text!r}")
+        sweep.setdefault(name, []).extend(listed)
+    return sweep
+
+
+def swept(scripts: Sequence[Script], sweep: Sweep) -> tuple[Script, ...]:
+    """Each script takes the names that its arguments use, in place of its own values for them."""
+    for name, values in sweep.items():
+        if isinstance(values, str) or not values:
+            raise UsageError(f"the sweep of {name} needs a list of values")
+        if not any(name in script.placeholders for script in scripts):
+            raise UsageError(f"the sweep of {name} changes nothing: put {{{name}}} in the script's arguments")
+    return tuple(
+        replace(script, sweep={**script.sweep, **{name: sweep[name] for name in sweep if name in script.placeholders}})
+        for script in scripts
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

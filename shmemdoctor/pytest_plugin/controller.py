@@ -33,11 +33,11 @@ from shmemdoctor.cli.output import (
 from shmemdoctor.errors import ShmemdoctorError, UsageError
 from shmemdoctor.flags import flags_of, given_flags
 from shmemdoctor.model import Report
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.project.settings import chosen_settings
 from shmemdoctor.protocol import Spread
 from shmemdoctor.report import FORMATS, render, words
-from shmemdoctor.report.summaries import Outcome, outcomes_of
+from shmemdoctor.report.summaries import ItemOutcome, outcomes_of
 from shmemdoctor.store.paths import installed_root
 from shmemdoctor.system.starting import run_in_one_process
 
@@ -58,7 +58,7 @@ def _reports_of(report: Report, root: Path) -> list[list[pytest.TestReport]]:
     return [_phases(group, root) for group in grouped(outcomes, lambda outcome: outcome.item.id)]
 
 
-def _phases(outcomes: list[Outcome], root: Path) -> list[pytest.TestReport]:
+def _phases(outcomes: list[ItemOutcome], root: Path) -> list[pytest.TestReport]:
     item, status = outcomes[0].item, min((outcome.status for outcome in outcomes), key=_WORST_FIRST.index)
     file, _, line = (item.site or f"{root / item.id.partition('::')[0]}:1").rpartition(":")
     location = (os.path.relpath(file, root), int(line) - 1, item.id.partition("::")[2].replace("::", "."))

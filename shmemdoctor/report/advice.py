@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Device, Evidence, Execution, Fix, Launch
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import words
 from shmemdoctor.store.fixes import healed_as
 

@@ -6,8 +6,8 @@ from shmemdoctor.devices import common_devices
 from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import CaseNote
 from shmemdoctor.model.codec import encode
-from shmemdoctor.model.finding import Explanation, Finding, Step
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.finding import Explanation, LoggedFailure, Step
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import View, words
 from shmemdoctor.report.json_report import document
 from shmemdoctor.report.page import ARROW, Page
@@ -50,7 +50,7 @@ def as_text(explanation: Explanation, view: View) -> str:
     return page.finish()
 
 
-def _draw_failures(page: Page, alike: Sequence[Finding], case: CaseNote | None) -> None:
+def _draw_failures(page: Page, alike: Sequence[LoggedFailure], case: CaseNote | None) -> None:
     first = alike[0]
     code = first.kind.replace("_", "-")
     is_plain = first.kind in ("unclear", "unrelated")
@@ -68,7 +68,7 @@ def _draw_failures(page: Page, alike: Sequence[Finding], case: CaseNote | None) 
         page.line(text, indent=2, label=("known case: ", "bold"), hang=7)
 
 
-def _draw_survived(page: Page, alike: Sequence[Finding]) -> None:
+def _draw_survived(page: Page, alike: Sequence[LoggedFailure]) -> None:
     first = alike[0]
     _draw_headline(page, first, (f"harmless[{first.kind.replace('_', '-')}]: ", "green"))
     if len(alike) > 1:
@@ -78,7 +78,7 @@ def _draw_survived(page: Page, alike: Sequence[Finding]) -> None:
         _draw_commands(page, step, 4)
 
 
-def _draw_headline(page: Page, finding: Finding, label: tuple[str, str]) -> None:
+def _draw_headline(page: Page, finding: LoggedFailure, label: tuple[str, str]) -> None:
     times = f" ({finding.count} times)" if finding.count > 1 else ""
     headline = _headline(finding)
     if len(label[0]) + len(headline.split()[0]) > page.view.width:
@@ -98,7 +98,7 @@ def _draw_commands(page: Page, step: Step, indent: int) -> None:
         page.verbatim(" " * indent, (command, "bold"))  # never wrapped, so that it can be pasted
 
 
-def _headline(finding: Finding) -> str:
+def _headline(finding: LoggedFailure) -> str:
     required, available = finding.required, finding.available
     maker = finding.origin and _OTHER_MAKERS.get(finding.origin, abilities_of(finding.origin).title)
     on_device = f" on {finding.device}" if finding.device else ""
@@ -116,11 +116,11 @@ def _headline(finding: Finding) -> str:
     return f"{needs}; the limit{on_device} is {_amount(available, finding)}"
 
 
-def _amount(value: int, finding: Finding) -> str:
+def _amount(value: int, finding: LoggedFailure) -> str:
     return f"{words.kibibytes(value)} KiB" if finding.kind == "shared_memory" else str(value)
 
 
-def _reasons(finding: Finding) -> list[str]:
+def _reasons(finding: LoggedFailure) -> list[str]:
     reasons = [finding.meaning]
     if finding.kind != "shared_memory":
         return reasons

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shmemdoctor.analysis.merging import families, weight_of
 from shmemdoctor.model import Device, Launch, Notice, Portable, Ruling, Run
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import advice, words
 
 _MOST_ROWS, _MOST_RULINGS, _MOST_NAMES = 16, 3, 3

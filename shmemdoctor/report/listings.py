@@ -61,11 +61,11 @@ def cache_text(folder: str, stored: Sequence["Stored"], view: View) -> str:
     return page.finish()
 
 
-def as_json(found: "Environment") -> str:
+def environment_json(found: "Environment") -> str:
     return document(encode(found))
 
 
-def as_text(found: "Environment", view: View) -> str:
+def environment_text(found: "Environment", view: View) -> str:
     page = Page(view)
     match = {
         True: f"matches torch, which wants {found.triton_wanted}",

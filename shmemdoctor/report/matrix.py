@@ -7,7 +7,7 @@ from functools import cached_property
 
 from shmemdoctor.analysis.merging import numbered
 from shmemdoctor.model import Device, Launch, Run
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import words
 from shmemdoctor.report.page import Page, Part, style_of
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Launch, Notice, Report, Run, Sandbox, SuiteItem
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import advice, matrix, words
 from shmemdoctor.report.findings import Finding, findings_of
 from shmemdoctor.report.matrix import Matrix
@@ -161,13 +161,13 @@ def _shortened(path: str) -> str:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ItemOutcome:
     item: SuiteItem
     status: Status
     reasons: tuple[str, ...]
 
 
-def outcomes_of(run: Run) -> Iterator[Outcome]:
+def outcomes_of(run: Run) -> Iterator[ItemOutcome]:
     launches: dict[str, list[Launch]] = defaultdict(list)
     gaps: dict[str, list[Notice]] = defaultdict(list)
     for launch in run.launches:
@@ -190,7 +190,7 @@ def outcomes_of(run: Run) -> Iterator[Outcome]:
             status = "skipped"
         elif status == "no_launch" and item.id in expecting:
             status = "excused"
-        yield Outcome(item, status, tuple(reasons))
+        yield ItemOutcome(item, status, tuple(reasons))
 
 
 def status_of(launches: Sequence[Launch]) -> Status:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from shmemdoctor.analysis.merging import needs_change, numbered, torch_pinning
 from shmemdoctor.model import Buffer, CaseNote, Comparison, Expectation, Launch, Patch, Report, Run, VersionChange
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import View, advice, matrix, summaries, words
 from shmemdoctor.report.advice import Passage
 from shmemdoctor.report.findings import Finding, Table, Variant, findings_of, notices_of

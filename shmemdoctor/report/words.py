@@ -9,7 +9,7 @@ from typing import Any, get_args
 from shmemdoctor.analysis.verdicts import LIMITS, Limit
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Buffer, Choice, Config, Device, Fix, Launch, Observation, Refusal, Resource, Run, Setting
-from shmemdoctor.model.identity import grouped
+from shmemdoctor.model.launch import grouped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _INSTALLED = r"/\S*/(?:site|dist)-packages/"

@@ -13,7 +13,7 @@ from shmemdoctor.languages import all_abilities
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 if TYPE_CHECKING:
-    from shmemdoctor.healing.healer import Policy
+    from shmemdoctor.healing.healer import HealPolicy
     from shmemdoctor.model import Choice
 
 
@@ -60,11 +60,14 @@ def forget_failures() -> None:
 
 
 @functools.cache
-def _policy() -> "Policy":
+def _policy() -> "HealPolicy":
     """Returns the one policy of this process. The first call installs the hooks, which are never undone."""
-    from shmemdoctor.healing.healer import Healer, Policy  # this imports Triton, which the rest of the API does without
+    from shmemdoctor.healing.healer import (
+        Healer,
+        HealPolicy,  # this imports Triton, which the rest of the API does without
+    )
 
-    patches, healer = Monkeypatches(), Healer(Policy())
+    patches, healer = Monkeypatches(), Healer(HealPolicy())
     version = importlib.import_module("triton").__version__
     if version.startswith("2."):
         telling.say(telling.Message.TRITON_TOO_OLD.text(version=version))

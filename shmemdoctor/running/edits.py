@@ -14,14 +14,14 @@ from shmemdoctor.model import Device, Footprint
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Plan
 from shmemdoctor.store.cache import cache_folder
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Compilation, Goal
 
 
-def apply_edits(entries: Sequence[Entry], on_stale: Callable[[str], object] | None = None) -> None:
+def apply_edits(entries: Sequence[EditEntry], on_stale: Callable[[str], object] | None = None) -> None:
     for name, language in languages.load_all().items():
         if own := [entry for entry in entries if entry.applied_by == name]:
             language.apply(StoredFixes(languages.abilities_of(name).title, own, on_stale), _measure_apart)

@@ -15,7 +15,7 @@ from shmemdoctor.sandbox.file_calls import FileCalls
 from shmemdoctor.sandbox.gateway import Certificates, Gateway
 from shmemdoctor.sandbox.layer import Downloads, Layer
 from shmemdoctor.sandbox.linux import MACHINES, system_call
-from shmemdoctor.sandbox.policy import Policy, Witness
+from shmemdoctor.sandbox.policy import SandboxPolicy, Witness
 from shmemdoctor.sandbox.process_calls import ProcessCalls
 from shmemdoctor.sandbox.scratch import SHARED_MEMORY, folder_in_memory, remove_tree
 from shmemdoctor.sandbox.socket_calls import SocketCalls
@@ -26,7 +26,7 @@ _PR_SET_PTRACER = 0x59616D61
 _LONGEST_MESSAGE = 1 << 14
 
 
-def start(program: Callable[[], object], policy: Policy, folder: Path, witness: Witness) -> tuple[int, set[int]]:
+def start(program: Callable[[], object], policy: SandboxPolicy, folder: Path, witness: Witness) -> tuple[int, set[int]]:
     """Forks the program, and returns its id and the sandbox's own. `folder` belongs to this start alone.
 
     The tracer discards the layer and ends once the program's last process has. Both end with this process.
@@ -43,7 +43,7 @@ def start(program: Callable[[], object], policy: Policy, folder: Path, witness: 
 
 
 class _Enclosure:
-    def __init__(self, policy: Policy, folder: Path, witness: Witness) -> None:
+    def __init__(self, policy: SandboxPolicy, folder: Path, witness: Witness) -> None:
         self._policy, self._folder, self._witness = policy, str(folder), witness
         self._downloads = Downloads(os.environ, policy.command)
         self._on_disk = tempfile.mkdtemp(dir=folder)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from shmemdoctor.sandbox import scratch
 from shmemdoctor.sandbox.linux import AT_FDCWD, AT_SYMLINK_FOLLOW, RENAME_EXCHANGE, RENAME_NOREPLACE, system_call
-from shmemdoctor.sandbox.policy import Policy, os_error, refused_write
+from shmemdoctor.sandbox.policy import SandboxPolicy, os_error, refused_write
 from shmemdoctor.sandbox.view import STAND_IN, FilePlace, LayerView, Merged, is_inside
 
 _REPOSITORY = r"(?:models|datasets|spaces|kernels)--[^/]+"
@@ -71,7 +71,7 @@ def _resolved(path: str) -> str:
 
 class Layer:
     def __init__(
-        self, tops: Mapping[str, str], policy: Policy, downloads: Downloads, on_change: Callable[[], object]
+        self, tops: Mapping[str, str], policy: SandboxPolicy, downloads: Downloads, on_change: Callable[[], object]
     ) -> None:
         self._allowed, self._downloads, self._on_change = policy.allowances.paths, downloads, on_change
         hidden = [policy.scratch, *(os.path.dirname(folder) for folder in tops.values())]

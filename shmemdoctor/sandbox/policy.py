@@ -36,7 +36,7 @@ _SWITCHES = {
 
 
 @dataclass(frozen=True)
-class Policy:
+class SandboxPolicy:
     scratch: str
     """This folder is the tool's own. It holds the layer, and is left out when the program lists its parent."""
     allowances: Allowances

@@ -9,7 +9,7 @@ from pathlib import Path
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Launch, LaunchVerdict, Report, Resource, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
-from shmemdoctor.model.identity import with_repeats
+from shmemdoctor.model.launch import with_repeats
 from shmemdoctor.store.files import read_json, updating, write_text
 from shmemdoctor.store.paths import without_checkout
 from shmemdoctor.store.redaction import Redaction
@@ -20,7 +20,7 @@ _MARK = "shmemdoctor_baseline"
 
 
 @dataclass(frozen=True)
-class Entry:
+class BaselineEntry:
     kernel: str
     module: str
     arch: str
@@ -46,10 +46,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class _Document:
-    launches: tuple[Entry, ...]
+    launches: tuple[BaselineEntry, ...]
 
 
-def entries_of(run: Run) -> list[Entry]:
+def entries_of(run: Run) -> list[BaselineEntry]:
     """Returns an entry for each launch. Two that read alike, such as kernels from one factory, are numbered."""
     script = _script_of(run)
     entries = (_entry_of(launch, run, script) for launch in run.launches)
@@ -59,7 +59,7 @@ def entries_of(run: Run) -> list[Entry]:
     ]
 
 
-def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
+def _entry_of(launch: Launch, run: Run, script: str) -> BaselineEntry:
     identity = launch.identity
     kernel, module, dtypes = identity.lineage
     if len(identity.settings) == 1:
@@ -69,7 +69,7 @@ def _entry_of(launch: Launch, run: Run, script: str) -> Entry:
         setting = {"configs": digest("\n".join(configs))[:8]}
     values = identity.constants | setting
     words = (re.sub(r"\s| at 0x[0-9a-f]+", "", f"{name}={value}") for name, value in values.items())
-    return Entry(
+    return BaselineEntry(
         kernel=kernel,
         module=module,
         arch=run.device.arch,
@@ -89,7 +89,7 @@ def _script_of(run: Run) -> str:
     return run.subject if run.tests else _without_secrets(" ".join(words))
 
 
-def read_baseline(path: Path) -> tuple[Entry, ...]:
+def read_baseline(path: Path) -> tuple[BaselineEntry, ...]:
     if not path.exists():
         raise UsageError(f"there is no baseline {path}; make it with --write-baseline")
     document = read_json(path)
@@ -110,7 +110,7 @@ def _without_secrets(origin: str) -> str:
     return origin if "::" in origin.partition(" ")[0] else Redaction().line(origin)
 
 
-def existing_baseline(path: Path) -> tuple[Entry, ...]:
+def existing_baseline(path: Path) -> tuple[BaselineEntry, ...]:
     """Refuses a file that holds anything else, so that it is never overwritten."""
     return read_baseline(path) if path.is_file() and path.stat().st_size else ()
 
@@ -126,15 +126,15 @@ def write_baseline(report: Report, path: str | Path) -> int:
     return len({entry.key for entry in fresh})
 
 
-def _stored(entry: Entry) -> dict[str, object]:
+def _stored(entry: BaselineEntry) -> dict[str, object]:
     """Triton goes unsaid, so that writing an older file again leaves its lines as they are."""
     return {key: value for key, value in encode(entry).items() if (key, value) != ("language", "triton")}
 
 
-def _merged(fresh: Sequence[Entry], stored: Sequence[Entry], report: Report) -> list[Entry]:
+def _merged(fresh: Sequence[BaselineEntry], stored: Sequence[BaselineEntry], report: Report) -> list[BaselineEntry]:
     checked = {(run.device.arch, run.triton, origin) for run in report.runs for origin in _wholly_checked(run)}
     keys = {entry.key for entry in fresh}
-    origins: dict[Entry, set[str]] = {}
+    origins: dict[BaselineEntry, set[str]] = {}
     for entry in fresh:
         origins.setdefault(replace(entry, origins=()), set()).update(entry.origins)
     for entry in stored:

@@ -167,7 +167,7 @@ def _as_usage_error(path: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Cell:
+class NotebookCell:
     number: int
     """Cells are counted from 1, and text cells count too."""
     source: str
@@ -198,7 +198,7 @@ class _StoredCell:
     metadata: _Metadata = _Metadata()
 
 
-def read_cells(path: Path) -> list[Cell]:
+def read_cells(path: Path) -> list[NotebookCell]:
     document = read_json(path)
     if not isinstance(document, dict) or document.get("nbformat") != 4:
         raise UsageError(f"{path} is not a notebook of format 4; `jupyter nbconvert --to notebook` upgrades older ones")
@@ -213,5 +213,5 @@ def read_cells(path: Path) -> list[Cell]:
         cell = decode_table(_StoredCell, given, f"{path}, cell {number}", ignores_unknown=True)
         if "skip-execution" not in cell.metadata.tags:
             source = "".join(cell.source).replace("\r\n", "\n")
-            cells.append(Cell(number, source, "raises-exception" in cell.metadata.tags))
+            cells.append(NotebookCell(number, source, "raises-exception" in cell.metadata.tags))
     return cells

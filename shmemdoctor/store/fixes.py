@@ -36,7 +36,7 @@ _GROUNDS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class EditEntry:
     """Holds one edit, and the architecture and compiler for which it was found."""
 
     recipe: Recipe
@@ -104,7 +104,7 @@ class HealEntry:
 class Fixes(NamedTuple):
     """Holds all that a fixes file says."""
 
-    edits: Sequence[Entry] = ()
+    edits: Sequence[EditEntry] = ()
     heals: Sequence[HealEntry] = ()
     vetoes: Sequence[Veto] = ()
 
@@ -125,7 +125,7 @@ class Fixes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _FixTable(Recipe):
-    """A `[[fix]]` is an `Entry` with its recipe laid out flat, and with nothing empty written."""
+    """A `[[fix]]` is an `EditEntry` with its recipe laid out flat, and with nothing empty written."""
 
     change: Setting = field(default_factory=dict)
     was: Setting = field(default_factory=dict)
@@ -135,7 +135,7 @@ class _FixTable(Recipe):
     limit: int | None = None
     heal_first: bool = False
 
-    def as_entry(self) -> Entry:
+    def as_entry(self) -> EditEntry:
         numbers = (*self.change.values(), *self.was.values())
         is_whole = self.change.keys() == self.was.keys() and all(type(one) is int for one in numbers)
         if not (is_whole and (self.change or self.config)):
@@ -143,14 +143,14 @@ class _FixTable(Recipe):
         if self.reach == "kernel" and self.limit is None:
             raise UsageError("'limit' is missing")
         recipe = Recipe(**{one.name: getattr(self, one.name) for one in fields(Recipe)})
-        return Entry(recipe, self.arch, self.triton, self.note, self.limit or 0, self.heal_first)
+        return EditEntry(recipe, self.arch, self.triton, self.note, self.limit or 0, self.heal_first)
 
 
 @dataclass(frozen=True)
 class _FixesFile:
     format: int
     heal: tuple[HealEntry, ...] = ()
-    fix: tuple[Annotated[Entry, StoredAs(_FixTable, _FixTable.as_entry)], ...] = ()
+    fix: tuple[Annotated[EditEntry, StoredAs(_FixTable, _FixTable.as_entry)], ...] = ()
     veto: tuple[Veto, ...] = ()
 
 
@@ -180,7 +180,7 @@ def write_fixes(report: Report, path: str | Path, *, retile: bool = False) -> in
     return add_fixes([entry for entry in entries if entry], vetoes, Path(path))
 
 
-def entry_for(run: Run, launch: Launch, *, retile: bool) -> Entry | HealEntry | None:
+def entry_for(run: Run, launch: Launch, *, retile: bool) -> EditEntry | HealEntry | None:
     """Returns what is stored for a launch: an edit that was asked for, else its heal, else fewer stages.
 
     A tile that `--tune` has named counts as asked for.
@@ -209,9 +209,9 @@ def start_fixes(path: Path) -> None:
         add_fixes((), (), path)
 
 
-def add_fixes(new: Sequence[Entry | HealEntry], found: Sequence[Veto], path: Path) -> int:
+def add_fixes(new: Sequence[EditEntry | HealEntry], found: Sequence[Veto], path: Path) -> int:
     """Returns how many of the entries the file then holds. What is vetoed is taken out."""
-    fresh = {entry.key: entry for entry in new if isinstance(entry, Entry)}
+    fresh = {entry.key: entry for entry in new if isinstance(entry, EditEntry)}
     fresh_heals = [entry for entry in new if isinstance(entry, HealEntry)]
     with updating(path):
         stored = stored_fixes(path)
@@ -234,17 +234,17 @@ def _by_knob(vetoes: Sequence[Veto]) -> dict[tuple[str, str, str], Veto]:
     return {(veto.kernel, veto.source, veto.knob): veto for veto in vetoes}
 
 
-def _is_vetoed(entry: Entry, knobs: Container[tuple[str, str, str]]) -> bool:
+def _is_vetoed(entry: EditEntry, knobs: Container[tuple[str, str, str]]) -> bool:
     return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.change)
 
 
-def _edit_entry(run: Run, launch: Launch, fix: Fix) -> Entry:
+def _edit_entry(run: Run, launch: Launch, fix: Fix) -> EditEntry:
     assert fix.recipe is not None
     before = "crashed the compiler" if fix.recipe.crashes else f"needed {launch.required} of {launch.available}"
     note = f"{before}; now {fix.shared} B, and {_GROUNDS.get(fix.basis or '', fix.evidence)}"
     note += f" ({fix.reason})" if fix.reason else ""
     note += f"; {fix.speed}" if fix.speed and fix.speed.gain > 1 else ""
-    return Entry(fix.recipe, run.device.arch, launch.version or run.triton or "", note, run.device.shared_memory)
+    return EditEntry(fix.recipe, run.device.arch, launch.version or run.triton or "", note, run.device.shared_memory)
 
 
 def _heal_text(entry: HealEntry) -> str:
@@ -252,7 +252,7 @@ def _heal_text(entry: HealEntry) -> str:
     return "\n[[heal]]\n" + tomli_w.dumps({key: value for key, value in vars(entry).items() if value})
 
 
-def _migrated(entry: Entry) -> Entry:
+def _migrated(entry: EditEntry) -> EditEntry:
     """Before format 3, tiles and warps were changed unasked. A compiler that crashes, and TileLang, have no heal."""
     recipe = entry.recipe
     if entry.is_for_torch_compile:
@@ -264,7 +264,7 @@ def _migrated(entry: Entry) -> Entry:
     return replace(entry, heal_first=is_edit and not recipe.crashes and recipe.language != "tilelang")
 
 
-def _table_of(entry: Entry) -> dict[str, object]:
+def _table_of(entry: EditEntry) -> dict[str, object]:
     place = {"kernel": entry.recipe.kernel, "file": entry.recipe.file, "arch": entry.arch, "triton": entry.version}
     values = {**place, **vars(entry.recipe), "limit": entry.limit or "", "heal_first": entry.heal_first}
     values["note"] = entry.note

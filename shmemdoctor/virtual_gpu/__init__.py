@@ -20,19 +20,19 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
 from shmemdoctor.tensors import marks
-from shmemdoctor.virtual_gpu import budget, distributed, drivers, kernel_runs, libraries, torch_cuda
-from shmemdoctor.virtual_gpu.dynamo import follow_torch_compile
+from shmemdoctor.virtual_gpu import budget, distributed, drivers, extensions, kernel_runs, torch_cuda
 from shmemdoctor.virtual_gpu.functions import Functions, placing, watch_torchscript
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.operators import Operators
 from shmemdoctor.virtual_gpu.reads import FileWatcher, Reads, keep_marks_on_storages
+from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
 
 
 def answer_for_device(patches: Monkeypatches, context: Context) -> None:
     """Makes torch and the languages describe the device when asked. That is enough to compile for it."""
     for language in context.languages.values():
         language.pretend(patches, context.device)
-    torch_cuda.install(patches, context.device, context.gpus)
+    torch_cuda.answer_in_torch(patches, context.device, context.gpus)
 
 
 def hide_real_gpus(patches: Monkeypatches) -> None:
@@ -68,10 +68,10 @@ class VirtualGpu:
         torch_cuda.watch_autocast(patches, context)
         drivers.answer_through_ctypes(patches, context)
         drivers.answer_through_bindings(patches, context)
-        libraries.watch_gpu_libraries(patches, context)
-        libraries.watch_compiled_calls(patches, context)
+        extensions.watch_gpu_libraries(patches, context)
+        extensions.watch_compiled_calls(patches, context)
         watch_torchscript(patches, context)
-        kernel_runs.install(patches, reads)
+        kernel_runs.watch_addresses(patches, reads)
         distributed.run_groups_on_gloo(patches, reads)
         keep_marks_on_storages(patches, reads)
         keep_wrappers_on_host(patches)

@@ -207,7 +207,7 @@ def _group_in(named: dict[str, Any]) -> Any:
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 
-def install(patches: Monkeypatches, round_: Round) -> None:
+def take_turns_at_ports(patches: Monkeypatches, round_: Round) -> None:
     """A script runs for several devices at once. One that opens a fixed port waits until it is the only one."""
 
     def bind(original: Any, endpoint: Any, address: Any) -> Any:

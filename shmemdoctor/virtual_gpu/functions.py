@@ -22,7 +22,7 @@ from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import place_named
-from shmemdoctor.virtual_gpu import kernel_runs, libraries
+from shmemdoctor.virtual_gpu import extensions, kernel_runs
 from shmemdoctor.virtual_gpu.library_types import inner_tensors, is_wrapper
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -104,7 +104,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
                 return handler(func, *args, **kwargs)
             return self._call(func, args, kwargs)
         except (RuntimeError, AssertionError) as error:
-            if libraries.NO_GPU.search(str(error)):  # the script may catch this and carry on by another path
+            if extensions.NO_GPU.search(str(error)):  # the script may catch this and carry on by another path
                 name = getattr(func, "__name__", func)
                 self._context.gap("unsupported", f"{name} needs a real GPU", self._context.sites.here())
             raise
@@ -210,7 +210,7 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
             torch.backends.cuda.enable_math_sdp(allowed)
 
     def _export(self, func: Any, tensor: Any, **kwargs: Any) -> Any:
-        libraries.report_export(self._context, tensor)
+        extensions.report_export(self._context, tensor)
         marks.storage_of(tensor)._virtual_shared = True
         if origins := marks.origins_of([marks.storage_of(tensor)]):
             self._reads.decide(origins)

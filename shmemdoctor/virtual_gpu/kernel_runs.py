@@ -21,8 +21,7 @@ from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.workers import Pool
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import bytes_of, tensors_of
-from shmemdoctor.tensors.lazy import align
+from shmemdoctor.tensors.arguments import align, bytes_of, tensors_of
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _LARGEST_TABLE = 1 << 23  # bytes
@@ -32,7 +31,7 @@ _MAX_OUTPUT = 1 << 28
 _FORWARDERS = ("torch.overrides", "torch.storage", "torch._tensor", "torch.utils._device")
 
 
-def install(patches: Monkeypatches, reads: Reads) -> None:
+def watch_addresses(patches: Monkeypatches, reads: Reads) -> None:
     def address_of(original: Any, storage: Any) -> Any:
         expose(storage, sys._getframe(2), reads)
         return original(storage)

@@ -14,8 +14,8 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.lazy import blank_result, lazy_zeros
-from shmemdoctor.virtual_gpu import budget, distributed, libraries, library_types
+from shmemdoctor.tensors.arguments import blank_result, lazy_zeros
+from shmemdoctor.virtual_gpu import budget, distributed, extensions, library_types
 from shmemdoctor.virtual_gpu.library_types import CustomOps, mapped_to_gpu, only_calls_torch
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -239,7 +239,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         _, func, args, kwargs, inputs, _ = operation
         origins, skipped = marks.origins_of(inputs), marks.EXACT
         if kernel == "compiled":  # going on with results of the right shape still shows the Triton kernels that follow
-            libraries.report_call(self._context, func.name())
+            extensions.report_call(self._context, func.name())
             view = mapped_to_gpu(func.name(), args)
             if view is not None:
                 return view

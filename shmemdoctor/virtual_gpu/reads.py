@@ -20,7 +20,7 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.callees import is_log, is_output_kept
 from shmemdoctor.made_up.decisions import has_fallback
-from shmemdoctor.made_up.flow import Form, Reading, Use, reading_frame, use_of_read
+from shmemdoctor.made_up.flow import Form, HostRead, Use, reading_frame, use_of_read
 from shmemdoctor.made_up.libraries import Does, known_of_frame
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Abandoned
@@ -94,12 +94,12 @@ class Reads:
 
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)
-        reading = Reading(how, value)
+        reading = HostRead(how, value)
         use = self._use(frame, reading, origins, is_traced=traced is not None)
         self._settle(use, origins)
         return traced if use.startswith("kept") else self._steered(value, reading, use)
 
-    def _steered(self, value: Any, reading: Reading, use: Use) -> Any:
+    def _steered(self, value: Any, reading: HostRead, use: Use) -> Any:
         """A test that may go either way saves its checkpoint once, since later code expects the file."""
         may_turn = type(value) is bool and reading.would_save and not reading.would_raise and use != "decides"
         if not may_turn:
@@ -118,11 +118,11 @@ class Reads:
         if not self._context.in_script or is_tritons or (is_own and how != "data_ptr"):
             return
         is_saving = Does.SAVE_BY_ADDRESS in known_of_frame(frame)
-        self._settle("filed" if is_saving else self._use(frame, Reading(how), origins), origins)
+        self._settle("filed" if is_saving else self._use(frame, HostRead(how), origins), origins)
 
     def compared(self, result: Any, origins: Origins, how: str) -> Any:
         """Returns what the script gets from comparing such a number, or from making an integer of it."""
-        reading = Reading(how, result)
+        reading = HostRead(how, result)
         use = self._use(reading_frame(), reading, origins)
         self._settle(use, origins)
         return self._steered(result, reading, use)
@@ -172,7 +172,7 @@ class Reads:
         if self.shown and isinstance(error, ZeroDivisionError):
             self.decide(self.shown)
 
-    def _use(self, frame: FrameType, reading: Reading, origins: Origins, *, is_traced: bool = False) -> Use:
+    def _use(self, frame: FrameType, reading: HostRead, origins: Origins, *, is_traced: bool = False) -> Use:
         if reading.how == "__reduce__" and frame.f_globals.get("__name__") == "torch.serialization":
             return "filed"
         reading.value = reading.value if isinstance(reading.value, (int, float, np.bool_)) else None
@@ -266,7 +266,7 @@ class FileWatcher:
             index = next(n for n, frame in enumerate(frames) if frame.f_globals is not vars(subprocess))
             how = frames[index - 1].f_code.co_name if index else "wait"
             is_returned = how in ("run", "check_output", "getoutput", "communicate")
-            use = self._reads.analysed(lambda: use_of_read(frames[index], Reading(how), "held"), "decides")
+            use = self._reads.analysed(lambda: use_of_read(frames[index], HostRead(how), "held"), "decides")
             if use == "decides" or not is_returned:
                 self._reads.decide(printed)
         return status

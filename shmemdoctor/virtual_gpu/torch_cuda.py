@@ -58,7 +58,7 @@ class Properties(types.SimpleNamespace):
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
-def install(patches: Monkeypatches, device: Device, count: int) -> None:
+def answer_in_torch(patches: Monkeypatches, device: Device, count: int) -> None:
     patches.set(machine, "facts", _facts_of(device, count))
     for home, name, stand_in in _stand_ins():
         patches.set(home, name, stand_in)

@@ -11,8 +11,8 @@ import pytest
 from support import ROOT, cli
 
 import shmemdoctor
+from shmemdoctor.cuda import binaries
 from shmemdoctor.cuda import judging as ptx
-from shmemdoctor.cuda import nvrtc
 from shmemdoctor.cuda.judging import judge
 from shmemdoctor.devices import find_device
 from shmemdoctor.report.terminal import shortened
@@ -70,7 +70,7 @@ def test_the_atomic_fails_on_pascal_alone():
         "fits",
     )
     assert "only on Pascal" in turing["causes"][0]["message"]
-    assert ("inferred" in [cause["code"] for cause in pascal["causes"]]) == ("sm_60" not in nvrtc.targets())
+    assert ("inferred" in [cause["code"] for cause in pascal["causes"]]) == ("sm_60" not in binaries.targets())
 
 
 def test_without_nvrtc_the_way_to_get_it_is_named(tmp_path):
@@ -107,7 +107,7 @@ namespace mine { __global__ void __launch_bounds__(256) staged(float* x, int n) 
 @pytest.mark.parametrize("suffix", ["cu", "ptx", "cubin"])
 def test_inspect_gives_the_same_figures_for_each_form(tmp_path, suffix):
     source = SOURCE.replace("SIZE", "8192")
-    compiled = nvrtc.compile_source(source, "sm_90")
+    compiled = binaries.compile_source(source, "sm_90")
     ptx = re.sub(r"\.version \S+", ".version 8.0", compiled.ptx)  # NVRTC may be newer than Triton's ptxas
     (path := tmp_path / f"k.{suffix}").write_bytes(
         {"cu": source.encode(), "ptx": ptx.encode(), "cubin": compiled.cubin}[suffix]
@@ -125,7 +125,7 @@ def test_inspect_gives_the_same_figures_for_each_form(tmp_path, suffix):
 
 
 def test_inspect_never_passes_what_it_did_not_read(tmp_path):
-    (cubin := tmp_path / "k.cubin").write_bytes(nvrtc.compile_source(SOURCE.replace("SIZE", "64"), "sm_86").cubin)
+    (cubin := tmp_path / "k.cubin").write_bytes(binaries.compile_source(SOURCE.replace("SIZE", "64"), "sm_86").cubin)
     result = cli("inspect", cubin, "-d", "l4,a100", "--format", "json")
     assert (result.code, [run["verdict"] for run in result.json["runs"]]) == (3, ["fits", "incomplete"])
     (text := tmp_path / "notes.txt").write_text("no code")
@@ -141,7 +141,7 @@ def fatbin(*inputs):
     nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin")
     handle = nvfatbin.create([], 0)
     for name, arch, form in inputs:
-        built = nvrtc.compile_source(SOURCE.replace("SIZE", "64").replace("staged", name), f"sm_{arch}")
+        built = binaries.compile_source(SOURCE.replace("SIZE", "64").replace("staged", name), f"sm_{arch}")
         if form == "ptx":
             nvfatbin.add_ptx(handle, built.ptx.encode(), len(built.ptx), str(arch), name, "")
         else:

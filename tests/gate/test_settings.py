@@ -4,8 +4,7 @@ from support import cli
 from shmemdoctor.errors import UsageError
 from shmemdoctor.flags import flags_of
 from shmemdoctor.options import Amount, Options
-from shmemdoctor.project.settings import find_settings
-from shmemdoctor.project.sweeps import Script, parse_sweep, swept
+from shmemdoctor.project.settings import Script, find_settings, parse_sweep, swept
 from shmemdoctor.protocol import Plan
 
 

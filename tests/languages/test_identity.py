@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from shmemdoctor.languages.triton.identity import describe_value, identity_of
+from shmemdoctor.languages.triton.kernel_source import describe_value, identity_of
 
 SOURCE = """\
 import os, triton, triton.language as tl

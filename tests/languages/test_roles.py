@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from scripts.kernels import copy, matmul
 
-from shmemdoctor.languages.triton.roles import roles_of
+from shmemdoctor.languages.triton.kernel_source import roles_of
 
 
 @triton.jit

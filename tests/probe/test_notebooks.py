@@ -4,7 +4,7 @@ import pytest
 from support import PRELUDE, cli
 
 import shmemdoctor
-from shmemdoctor.report.remarks import Location, location_of
+from shmemdoctor.report.ci_formats import Location, location_of
 
 KERNEL = """
 

@@ -13,8 +13,8 @@ from support import RELEASED, ROOT, cli, is_within
 
 from shmemdoctor.model import Notice
 from shmemdoctor.report import FORMATS, View, ci_formats
+from shmemdoctor.report.ci_formats import Location, location_of
 from shmemdoctor.report.json_report import read_report, report_schema
-from shmemdoctor.report.remarks import Location, location_of
 
 pytestmark = pytest.mark.xdist_group("reports")
 DATA = Path(__file__).parent / "data"

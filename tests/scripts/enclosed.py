@@ -9,7 +9,7 @@ from pathlib import Path
 from shmemdoctor.model.codec import decode
 from shmemdoctor.protocol import Allowances, Channel
 from shmemdoctor.sandbox.enclosure import start
-from shmemdoctor.sandbox.policy import Policy, Witness
+from shmemdoctor.sandbox.policy import SandboxPolicy, Witness
 from shmemdoctor.sandbox.scratch import scratch_folder
 from shmemdoctor.system import processes
 from shmemdoctor.system.starting import become
@@ -22,7 +22,9 @@ class AfterALaunch(Witness):
 
 processes.adopt_orphans()
 with scratch_folder() as scratch:
-    policy = Policy(scratch, decode(Allowances, json.loads(sys.argv[1])), libraries=(sysconfig.get_path("stdlib"),))
+    policy = SandboxPolicy(
+        scratch, decode(Allowances, json.loads(sys.argv[1])), libraries=(sysconfig.get_path("stdlib"),)
+    )
     pid, sandbox = start(lambda: become(sys.argv[2:]), policy, Path(scratch), AfterALaunch(Channel(scratch)))
     status = os.waitpid(pid, 0)[1]
     processes.kill_descendants(sparing=lambda: sandbox)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from shmemdoctor import virtual_gpu
-from shmemdoctor.made_up.checks import check_here
+from shmemdoctor.made_up.branches import check_here
 from shmemdoctor.made_up.decisions import has_fallback
-from shmemdoctor.made_up.flow import Reading, use_of_read
+from shmemdoctor.made_up.flow import HostRead, use_of_read
 from shmemdoctor.made_up.libraries import Does, look_up
 from shmemdoctor.source import sites
 from shmemdoctor.source.catching import is_caught, is_expected, is_forgiven
@@ -72,7 +72,7 @@ def answer(tmp_path):
 )
 def test_the_use_of_a_number(answer, code, use):
     assert (
-        answer(code, lambda frame: use_of_read(frame, Reading("item"), "traced" if use == "kept" else "plain")) == use
+        answer(code, lambda frame: use_of_read(frame, HostRead("item"), "traced" if use == "kept" else "plain")) == use
     )
 
 
@@ -91,7 +91,7 @@ SIZE = "class Box: size = 1\nbox = Box()\n"
     ],
 )
 def test_no_function_is_trusted_for_its_name(answer, code):
-    assert answer(code, lambda frame: use_of_read(frame, Reading("item"), "plain")) == "decides"
+    assert answer(code, lambda frame: use_of_read(frame, HostRead("item"), "plain")) == "decides"
 
 
 @pytest.mark.parametrize(("folder", "use"), [("site-packages", "shown"), ("project", "decides")])
@@ -100,7 +100,7 @@ def test_a_file_of_the_project_is_not_taken_for_the_logger_of_its_name(answer, t
     (tmp_path / folder / "swanlab.py").write_text("def log(size): log.size = size")
     monkeypatch.syspath_prepend(tmp_path / folder)
     code = "import sys, swanlab\ndel sys.modules['swanlab']\nswanlab.log(x.item())"
-    assert answer(code, lambda frame: use_of_read(frame, Reading("item"), "plain")) == use
+    assert answer(code, lambda frame: use_of_read(frame, HostRead("item"), "plain")) == use
 
 
 @pytest.mark.parametrize(

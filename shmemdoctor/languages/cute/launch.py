@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shmemdoctor.analysis.space import Candidate, Kind, Space
+from shmemdoctor.analysis.search import Candidate, Kind, Space
 from shmemdoctor.analysis.verdicts import excess
 from shmemdoctor.languages.common import outline_of
 from shmemdoctor.languages.cute import internals
@@ -15,7 +15,7 @@ from shmemdoctor.languages.cute.compilation import TracedKernel, summary_of
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Compilation, Effects, LaunchSink
 from shmemdoctor.model import Config, Dispatch, Excess, Launch
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.lazy import align
+from shmemdoctor.tensors.arguments import align
 
 _DLPACK_CUDA = 2
 _SOURCE = "_shmemdoctor_source"

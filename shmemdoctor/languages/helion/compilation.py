@@ -27,7 +27,7 @@ from shmemdoctor.languages.triton import capture
 from shmemdoctor.languages.triton.capture import BoundConfig
 from shmemdoctor.languages.triton.compilation import ModuleCompilation, TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import Request
-from shmemdoctor.languages.triton.identity import Identity
+from shmemdoctor.languages.triton.kernel_source import SourceDigest
 from shmemdoctor.languages.triton.launcher_shims import Call, dispatch_of, grid_of
 from shmemdoctor.model import Buffer, Dispatch, Problem, Setting
 from shmemdoctor.system.digests import digest
@@ -50,7 +50,7 @@ class HelionCompilation(ModuleCompilation):
         definition = kernel.fn.__code__.co_filename, kernel.fn.__code__.co_firstlineno
         ignores_errors, warp_size = kernel.settings.autotune_ignore_errors, options.device.warp_size
         code_digest = digest(f"{internals.version()} {torch.__version__}\n{code}")
-        source = Identity(code_digest, f"{definition} {ignores_errors}", volatile=False)
+        source = SourceDigest(code_digest, f"{definition} {ignores_errors}", volatile=False)
         key = TritonCompilation.keyed(request, warp_size, options.run_id, source).key
         return cls(request, key, warp_size, code, definition, ignores_errors)
 

@@ -11,7 +11,7 @@ from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_
 from shmemdoctor.languages.triton.compiler_shims import current_arch
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.model import Fix, Recipe
-from shmemdoctor.store.fixes import Entry, digest_of
+from shmemdoctor.store.fixes import EditEntry, digest_of
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors.arguments import tensors_of
 
@@ -66,7 +66,7 @@ def _has_heal(bound: Any) -> bool:
     return current_arch().startswith("sm_") and not is_open_search
 
 
-def _current(bound: Any, fixes: StoredFixes) -> list[Entry]:
+def _current(bound: Any, fixes: StoredFixes) -> list[EditEntry]:
     named = fixes.of_kernel(bound.kernel.name, _file_of(bound))
     needed = [entry for entry in named if not (entry.heal_first and _has_heal(bound))]
     if not needed:

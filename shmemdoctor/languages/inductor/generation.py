@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.merging import merged
+from shmemdoctor.analysis.merging import merged_options
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.inductor_hooks import bulk_of_candidate
 from shmemdoctor.healing.telling import Message, Text
@@ -21,11 +21,11 @@ from shmemdoctor.languages.inductor import ABILITIES, internals
 from shmemdoctor.languages.inductor.flex import FlexCall
 from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_use
 from shmemdoctor.languages.triton.compiler_shims import TRITON_VERSION, current_arch
-from shmemdoctor.languages.triton.identity import identity_of, plain
+from shmemdoctor.languages.triton.kernel_source import identity_of, plain
 from shmemdoctor.languages.triton.launcher_shims import constexpr_names
 from shmemdoctor.model import Paste, Setting
 from shmemdoctor.source import sites
-from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, Entry, digest_of
+from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, EditEntry, digest_of
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _TRACED_LINE = re.compile(r'File "(.+)", line (\d+)')
@@ -158,10 +158,10 @@ class AddedOptions:
         serving = [entry for entry in current if entry.recipe.original == signature]
         for entry in serving:
             tell_of_use(entry, Message.APPLIED_FIX)
-        return merged(entry.recipe.config for entry in serving)
+        return merged_options(entry.recipe.config for entry in serving)
 
     def _pasted(self, keyword: str, site: str) -> Setting:
-        return merged(paste.values for paste in self.pastes if (paste.keyword, paste.site) == (keyword, site))
+        return merged_options(paste.values for paste in self.pastes if (paste.keyword, paste.site) == (keyword, site))
 
 
 @contextlib.contextmanager
@@ -172,7 +172,7 @@ def _sparing_the_program() -> Iterator[None]:
         telling.warn(Message.NO_INDUCTOR_FIXES.text(error=f"{error!r:.200}"))
 
 
-def _why_stale(entry: Entry, now: Conditions) -> Text:
+def _why_stale(entry: EditEntry, now: Conditions) -> Text:
     def words(conditions: Conditions) -> str:
         return f"torch {conditions.source} with Triton {conditions.version} on {conditions.arch}"
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.space import Candidate, Space
+from shmemdoctor.analysis.search import Candidate, Space
 from shmemdoctor.languages.inductor import flex, internals
 from shmemdoctor.languages.inductor.generation import Provenance, signature_of
 from shmemdoctor.languages.inductor.loading import GeneratedCompilation, Loaded, source_of
 from shmemdoctor.languages.interface import CaptureOptions, Effects
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compiler_shims import Request
-from shmemdoctor.languages.triton.identity import plain
+from shmemdoctor.languages.triton.kernel_source import plain
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.languages.triton.launcher_shims import Call, padded
 from shmemdoctor.model import (

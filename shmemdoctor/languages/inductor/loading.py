@@ -13,7 +13,7 @@ from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.compilation import ModuleCompilation, TritonCompilation
 from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.driver import StandIn
-from shmemdoctor.languages.triton.identity import Identity
+from shmemdoctor.languages.triton.kernel_source import SourceDigest
 from shmemdoctor.languages.triton.launch import overflow_error
 from shmemdoctor.model import Depth, Device, Excess, Footprint, Problem
 from shmemdoctor.store.fixes import DIGEST_LENGTH
@@ -50,7 +50,7 @@ class GeneratedCompilation(ModuleCompilation):
     def of_code(
         cls, request: Request, code: str, device: Device, run_id: str, *, is_candidate: bool = False
     ) -> "GeneratedCompilation":
-        source = Identity(_digest_of(code), f"generated {is_candidate}", volatile=False)
+        source = SourceDigest(_digest_of(code), f"generated {is_candidate}", volatile=False)
         key = TritonCompilation.keyed(request, device.warp_size, run_id, source).key
         return cls(request, key, device.warp_size, code, is_candidate)
 

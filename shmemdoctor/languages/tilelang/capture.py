@@ -147,7 +147,7 @@ class TileLangCapture:
             self._gap("TileLang's kernels are not measured for AMD GPUs", "switch TileLang off for this check")
         else:
             message = f"the kernels of TileLang {internals.version()} cannot be seen, since its insides have moved"
-            self._gap(message, f"TileLang {internals.KNOWN_VERSIONS} are known to work")
+            self._gap(message, f"TileLang {internals.KNOWN_TO_WORK} are known to work")
 
     def _gap(self, message: str, advice: str) -> None:
         self._sink.gap("cuda-extension", message, self._options.sites.here(), advice)

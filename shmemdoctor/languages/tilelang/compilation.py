@@ -232,7 +232,7 @@ class TileLangCompilation(Compilation):
                     tilelang.lower(self.function, target=self.target)
             except _Merged as merged:
                 return merged.args
-        raise RuntimeError(f"its buffers were never merged, as they are in TileLang {internals.KNOWN_VERSIONS}")
+        raise RuntimeError(f"its buffers were never merged, as they are in TileLang {internals.KNOWN_TO_WORK}")
 
     @functools.cached_property
     def _sites(self) -> dict[str, tuple[str, int]]:

@@ -10,7 +10,7 @@ from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes, tell_of_
 from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
 from shmemdoctor.languages.tilelang.factories import FactoryCall
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 
 
 def install(fixes: StoredFixes, measure: Measure) -> None:
@@ -30,10 +30,10 @@ def install(fixes: StoredFixes, measure: Measure) -> None:
         factories.follow()
         factories.rewriters.append(rewritten)
     else:
-        fixes.warn(Message.NO_TILELANG_FIXES.text(version=internals.version(), known=internals.KNOWN_VERSIONS))
+        fixes.warn(Message.NO_TILELANG_FIXES.text(version=internals.version(), known=internals.KNOWN_TO_WORK))
 
 
-def _entry_serving(call: FactoryCall, entries: Sequence[Entry], measure: Measure) -> Entry | None:
+def _entry_serving(call: FactoryCall, entries: Sequence[EditEntry], measure: Measure) -> EditEntry | None:
     """Returns the entry that was measured for this very call, or else one that also serves it."""
     alike = [one for one in entries if {**one.recipe.config, **one.recipe.was}.items() <= call.values.items()]
     exact = (entry for entry in alike if _was_measured(entry, call))
@@ -44,13 +44,13 @@ def current_arch() -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability())
 
 
-def _was_measured(entry: Entry, call: FactoryCall) -> bool:
+def _was_measured(entry: EditEntry, call: FactoryCall) -> bool:
     recipe = entry.recipe
     is_same = bool(call.identity) and call.identity == recipe.original
     return is_same and call.changed(recipe.change).identity == recipe.specialization
 
 
-def _also_serves(entry: Entry, call: FactoryCall, measure: Measure) -> bool:
+def _also_serves(entry: EditEntry, call: FactoryCall, measure: Measure) -> bool:
     """Stages and threads serve other sizes too, where the kernel as written would overflow and then fits."""
     recipe = entry.recipe
     if recipe.reach != "kernel":

@@ -22,7 +22,7 @@ from shmemdoctor.languages.tilelang.launch import recipe_for, schedule_of
 from shmemdoctor.model import Fix, Footprint, Heal
 from shmemdoctor.source import sites
 from shmemdoctor.store.cache import FootprintCache, cache_folder
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -196,7 +196,9 @@ def _announce(healer: Healer, call: FactoryCall, fix: Fix, config: dict[str, Any
     telling.healed(call.code.co_name, heal)
     if healer.policy.write_fixes:
         note = telling.summary_of(heal)
-        healer.policy.save(Entry(recipe_for(call, fix, config), current_arch(), internals.version(), note, _limit()))
+        healer.policy.save(
+            EditEntry(recipe_for(call, fix, config), current_arch(), internals.version(), note, _limit())
+        )
 
 
 def _measure(compilation: Compilation, goal: Goal) -> Footprint:

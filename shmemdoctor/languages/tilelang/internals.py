@@ -7,7 +7,7 @@ from typing import Any
 
 from shmemdoctor.system.monkeypatches import lack_in
 
-KNOWN_VERSIONS = "0.1.8, 0.1.12 and 0.1.16"
+KNOWN_TO_WORK = "0.1.8, 0.1.12 and 0.1.16"
 OVERFLOW = "Failed to set the allowed dynamic shared memory size to"
 _NVRTC_OVERFLOW = "Failed to set max dynamic shared memory size to"
 NO_CONFIG = "Auto-tuning failed: No configuration successfully compiled and passed benchmarking/validation."

@@ -16,8 +16,8 @@ from typing import Any
 from triton._C import libtriton
 
 from shmemdoctor.analysis.causes import completed
-from shmemdoctor.healing.early_stop import Progress, module_figure, run_passes
-from shmemdoctor.languages.triton.ir import VALUE_NAME, Listing, Operation, without_locations
+from shmemdoctor.healing.early_stop import CompileProgress, module_figure, run_passes
+from shmemdoctor.languages.triton.ir import VALUE_NAME, IrListing, Operation, without_locations
 from shmemdoctor.model import Buffer, Footprint
 from shmemdoctor.system import cuobjdump
 
@@ -44,15 +44,15 @@ _TENSOR_INSTRUCTION = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|
 
 def multiplied_types(module: Any) -> set[str]:
     """Returns the element types that the kernel gives to its dots."""
-    return _multiplied_types(Listing(module))
+    return _multiplied_types(IrListing(module))
 
 
-def _multiplied_types(listing: Listing) -> set[str]:
+def _multiplied_types(listing: IrListing) -> set[str]:
     shapes = (_shape_of(one.operand_types) for one in listing.operations if _PRODUCTS.search(one.name))
     return {dtype for _, dtype in shapes if dtype}
 
 
-def read(progress: Progress, total: int, multiplied: set[str]) -> tuple[Buffer, ...]:
+def read(progress: CompileProgress, total: int, multiplied: set[str]) -> tuple[Buffer, ...]:
     """Returns the buffers. `multiplied` is what `multiplied_types` gave before the module was laid out for a target."""
     reader = _BufferReader(progress)
     narrow = multiplied - _multiplied_types(reader.listing) - {"fp32"}
@@ -69,9 +69,9 @@ def read(progress: Progress, total: int, multiplied: set[str]) -> tuple[Buffer, 
 
 
 class _BufferReader:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: CompileProgress) -> None:
         self._progress = progress
-        self.listing = Listing(progress.module)
+        self.listing = IrListing(progress.module)
         self._allocated = functools.cache(self._allocate)
 
     def buffer(self, operation: Operation, offset: int) -> Buffer:

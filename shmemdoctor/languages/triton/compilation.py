@@ -19,7 +19,7 @@ from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton import buffers, compiler_shims, ir, triton2
 from shmemdoctor.languages.triton.compiler_shims import Request, is_swallowed
-from shmemdoctor.languages.triton.identity import Identity, describe_value, identity_of
+from shmemdoctor.languages.triton.kernel_source import SourceDigest, describe_value, identity_of
 from shmemdoctor.model import Buffer, Choice, Device, Footprint, Problem
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -97,7 +97,7 @@ class TritonCompilation(Compilation):
 
     @classmethod
     def keyed(
-        cls, request: Request, warp_size: int, run_id: str, source: Identity | None = None
+        cls, request: Request, warp_size: int, run_id: str, source: SourceDigest | None = None
     ) -> "TritonCompilation":
         source = source or identity_of(request.function, request.constants.values())
         key = cache_key(
@@ -186,7 +186,7 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
     # A kernel can ask for the target as it is compiled, and a fork must not ask a real driver.
     patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
     compiler_shims.skip_saving_ir(patches)
-    progress = early_stop.Progress(on_stage)
+    progress = early_stop.CompileProgress(on_stage)
     early_stop.watch_stages(patches, request.target, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
     if goal in ("allocation", "map") and not request.options.get("instrumentation_mode"):
@@ -251,19 +251,19 @@ class HealCompilation(Compilation):
         return (self, *self.written.pack())
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
-        from shmemdoctor.healing import building, kernels, lowering  # Triton 2.x cannot import these
+        from shmemdoctor.healing import building, kernels
 
         request, folder = self.written.request, _own_folder(scratch)
         try:
             with Monkeypatches() as patches:
                 patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
-                program = lowering.Program.of_source(request.source, request.target, request.options)
-                if not self.is_broken and lowering.Lowering(program).unrolled_products() >= _TOO_LONG:
+                program = building.FirstIr.of_source(request.source, request.target, request.options)
+                if not self.is_broken and building.Lowering(program).unrolled_products() >= _TOO_LONG:
                     return Footprint(unhealed=_NOT_IN_TIME)
                 built = building.build(program, self.room, self.prefer, is_broken=self.is_broken)
             kernel = kernels.new_kernel(request.source, request.target, built)
             return replace(buffers.footprint_of(kernel, self.written.warp_size), heal=built.heal)
-        except lowering.UnhealableError as error:
+        except building.UnhealableError as error:
             return Footprint(unhealed=str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)

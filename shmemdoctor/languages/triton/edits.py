@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmemdoctor.languages.triton.compiler_shims import Request
-from shmemdoctor.languages.triton.identity import describe_value, identity_of, plain, specialization_of
+from shmemdoctor.languages.triton.kernel_source import describe_value, identity_of, plain, roles_of, specialization_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
     bound_arguments,
@@ -17,8 +17,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
     layers_of,
     origin_of,
 )
-from shmemdoctor.languages.triton.roles import roles_of
-from shmemdoctor.languages.triton.tiles.retiling import Retiling, Step
+from shmemdoctor.languages.triton.tiles.retiling import Retiling, TileChange
 from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
 from shmemdoctor.store.fixes import DIGEST_LENGTH, digest_of
 from shmemdoctor.tensors.arguments import map_tensors, tensors_of
@@ -36,7 +35,7 @@ def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: t
     return Wiring(turns, grid, pre_hook, absent, _is_in_place(call))
 
 
-def _fixed_axes(original: Call, step: Step) -> tuple[int, ...]:
+def _fixed_axes(original: Call, step: TileChange) -> tuple[int, ...]:
     """Returns the axes of the grid that count a tile, but are not computed from it."""
     if step.cover and step.cover.is_persistent:
         return ()

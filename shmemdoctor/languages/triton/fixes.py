@@ -19,10 +19,10 @@ from shmemdoctor.languages.interface import Measure
 from shmemdoctor.languages.stored_fixes import Conditions, StoredFixes
 from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.compiler_shims import current_arch
-from shmemdoctor.languages.triton.identity import identity_of
+from shmemdoctor.languages.triton.kernel_source import identity_of
 from shmemdoctor.languages.triton.launcher_shims import OtherLaunchError, layers_of
 from shmemdoctor.languages.triton.override import Override, guard, is_guarded
-from shmemdoctor.store.fixes import DIGEST_LENGTH, Entry
+from shmemdoctor.store.fixes import DIGEST_LENGTH, EditEntry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _KINDS = (JITFunction, Heuristics, Autotuner)
@@ -89,7 +89,7 @@ def _divert(layer: Any, fixes: StoredFixes, measure: Measure) -> None:
     layer.run = _one_launch()(run) if _remember_answers(layer) else run
 
 
-def _overrides(layer: Any, entries: list[Entry], measure: Measure) -> list[Override]:
+def _overrides(layer: Any, entries: list[EditEntry], measure: Measure) -> list[Override]:
     """A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other."""
     overrides = []
     for entry in sorted(entries, key=_share_of_tiles, reverse=True):
@@ -99,12 +99,12 @@ def _overrides(layer: Any, entries: list[Entry], measure: Measure) -> list[Overr
     return overrides
 
 
-def _share_of_tiles(entry: Entry) -> float:
+def _share_of_tiles(entry: EditEntry) -> float:
     tiles = entry.recipe.change.keys() - {"num_stages", "num_warps"}
     return math.prod(int(entry.recipe.change[name] or 0) / int(entry.recipe.was[name] or 1) for name in tiles)
 
 
-def _current(layer: Any, fixes: StoredFixes) -> list[Entry]:
+def _current(layer: Any, fixes: StoredFixes) -> list[EditEntry]:
     source = identity_of(layers_of(layer)[-1]).digest[:DIGEST_LENGTH]
     now = Conditions(current_arch(), triton.__version__, source)
     if now.arch.startswith("sm_") and all(entry.heal_first for entry in fixes.entries):

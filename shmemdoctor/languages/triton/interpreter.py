@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shmemdoctor.languages.interface import InterpreterError, OutOfBoundsError
-from shmemdoctor.languages.triton.identity import describe_value
+from shmemdoctor.languages.triton.kernel_source import describe_value
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
 from shmemdoctor.languages.triton.tiles.grids import Grid
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
@@ -23,8 +23,7 @@ from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
-from shmemdoctor.tensors.comparison import Verdict, compare, differ_at_all
-from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError
+from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError, Verdict, compare, differ_at_all
 
 # A load or a store counts as one step, and as one more for each so many elements.
 _STEPS, _ELEMENTS_PER_STEP = 12_000, 4096

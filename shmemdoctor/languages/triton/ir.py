@@ -79,7 +79,7 @@ class Operation:
     results: list[IrValue] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     operand_types: list[str] = field(default_factory=list)
-    """These types and the next are not all in the text, so only a `Listing` has them."""
+    """These types and the next are not all in the text, so only an `IrListing` has them."""
     result_types: list[str] = field(default_factory=list)
 
     def inside(self) -> Iterator["Operation"]:
@@ -91,7 +91,7 @@ class Operation:
         return int(found[1]) if found else None
 
 
-class Listing:
+class IrListing:
     """The operations of a module that the compiler still holds, with their exact types and their source lines."""
 
     def __init__(self, module: Any) -> None:

@@ -9,7 +9,7 @@ import triton
 from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
+from shmemdoctor.analysis.search import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import (
@@ -24,8 +24,8 @@ from shmemdoctor.languages.triton import capture, edits, interpreter, launcher_s
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compilation import HealCompilation, TritonCompilation, healing_of
 from shmemdoctor.languages.triton.compiler_shims import target_of
-from shmemdoctor.languages.triton.identity import identity_of, plain
 from shmemdoctor.languages.triton.interpreter import Experiment
+from shmemdoctor.languages.triton.kernel_source import Roles, identity_of, plain, roles_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
     bound_arguments,
@@ -35,7 +35,6 @@ from shmemdoctor.languages.triton.launcher_shims import (
     grid_of,
 )
 from shmemdoctor.languages.triton.loader import TritonLoader
-from shmemdoctor.languages.triton.roles import Roles, roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
 from shmemdoctor.languages.triton.workload import work_of

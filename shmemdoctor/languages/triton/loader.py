@@ -9,7 +9,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.healing.healer import Healer, Policy
+from shmemdoctor.healing.healer import Healer, HealPolicy
 from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
 from shmemdoctor.languages.interface import CaptureOptions, Launcher
@@ -20,11 +20,11 @@ from shmemdoctor.languages.triton.fixes import guard_admissions
 from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, bound_arguments, grid_of, variable_names
 from shmemdoctor.languages.triton.override import Override
 from shmemdoctor.model import Device, Footprint, Observation, Recipe
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-HEALER = Healer(Policy(), remembers=False)
-"""This is `run`'s own healer. It heals the kernels that its policy names as they load, and others when it is told to."""
+HEALER = Healer(HealPolicy(), remembers=False)
+"""This is `run`'s own healer. It heals what its policy names as that loads, and the rest when told to."""
 
 
 def aim_driver(patches: Monkeypatches, device: Device) -> None:
@@ -134,7 +134,7 @@ class TritonLoader:
         if key not in self._overrides:
             guard_admissions()
             device = self._options.device
-            entry = Entry(recipe, device.arch, triton.__version__, limit=device.shared_memory)
+            entry = EditEntry(recipe, device.arch, triton.__version__, limit=device.shared_memory)
             # With no figures, it takes only the specialization for which the recipe was found.
             self._overrides[key] = Override(layer, entry, lambda *_: Footprint(), (), tell=lambda _: None)
         return self._overrides[key]

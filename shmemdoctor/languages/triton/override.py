@@ -25,7 +25,7 @@ from shmemdoctor.languages.triton import compiler_shims, launcher_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation, healing_of
 from shmemdoctor.languages.triton.compiler_shims import Request, arch_of, current_limit, current_target
 from shmemdoctor.languages.triton.edits import sizes_of
-from shmemdoctor.languages.triton.identity import specialization_of
+from shmemdoctor.languages.triton.kernel_source import roles_of, specialization_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
     OtherLaunchError,
@@ -35,14 +35,13 @@ from shmemdoctor.languages.triton.launcher_shims import (
     layers_of,
     private_copy,
 )
-from shmemdoctor.languages.triton.roles import roles_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
 from shmemdoctor.model import Device, Footprint, Recipe
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
-from shmemdoctor.store.fixes import Entry
+from shmemdoctor.store.fixes import EditEntry
 
-Tell = Callable[[Entry], None]
+Tell = Callable[[EditEntry], None]
 _descend = functools.partial(descend, runs_hook=False)  # the author's hook may change the real tensors
 
 
@@ -79,7 +78,7 @@ def guard(request: Request) -> _NotAdmitted | None:
 class Admission:
     """Decides, for each specialization of a kernel, whether one entry is applied to it."""
 
-    def __init__(self, function: Any, entry: Entry, measure: Measure, taken: tuple[str, ...], tell: Tell) -> None:
+    def __init__(self, function: Any, entry: EditEntry, measure: Measure, taken: tuple[str, ...], tell: Tell) -> None:
         """Other entries were found for the launches with the digests in `taken`, and suit them better."""
         self._entry, self._recipe, self._measure, self._taken = entry, entry.recipe, measure, taken
         self._tell = tell
@@ -218,7 +217,7 @@ class Override:
     """Launches one kernel with the setting of one entry. `layer` is the kernel as the program calls it."""
 
     def __init__(
-        self, layer: Any, entry: Entry, measure: Measure, taken: tuple[str, ...], tell: Tell = tell_of_use
+        self, layer: Any, entry: EditEntry, measure: Measure, taken: tuple[str, ...], tell: Tell = tell_of_use
     ) -> None:
         recipe = entry.recipe
         *wrappers, function = layers_of(layer)

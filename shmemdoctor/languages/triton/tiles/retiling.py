@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmemdoctor.languages.triton.identity import describe_value
+from shmemdoctor.languages.triton.kernel_source import describe_value, roles_of
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
-from shmemdoctor.languages.triton.roles import roles_of
 from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, opaque
 from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
 from shmemdoctor.languages.triton.tiles.operations import BlockPointer
@@ -28,11 +27,11 @@ from shmemdoctor.model import Safety
 
 _STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
 _MOST_ORDERS = 6
-_steps: dict[object, "Step"] = {}
+_steps: dict[object, "TileChange"] = {}
 
 
 @dataclass(frozen=True)
-class Step:
+class TileChange:
     """Describes the change of one constexpr, with all the others held still."""
 
     name: str
@@ -47,7 +46,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Retiling:
-    steps: tuple[Step, ...]
+    steps: tuple[TileChange, ...]
 
     @classmethod
     def of(cls, call_with: Callable[[dict[str, int]], Call], changes: Mapping[str, int]) -> "Retiling":
@@ -119,7 +118,7 @@ def _described(call: Call) -> dict[str, Any]:
     return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
 
 
-def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step | None:
+def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange | None:
     """Judges one change. Returns None if the kernel is given the same as before, so only its schedule changes."""
     key = id(function.fn), function.src, name, describe_value(before), describe_value(after)
     if key[-2] == key[-1]:
@@ -129,7 +128,7 @@ def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     return _steps[key]
 
 
-def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> Step:
+def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange:
     code = function.fn.__code__
     reading = Reading(
         before.get(name) or 1, after.get(name) or 1, SourceLine(code.co_filename, code.co_firstlineno, "")
@@ -156,7 +155,7 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     counting = tuple(cover.axes if cover else axes)
     loops = tuple(dict.fromkeys(loop.place for loop in reading.loops if loop.counter in reading.indexes))
     objection = _chief_objection(reading)
-    return Step(name, objection, reading.doubts, None if objection else cover, counting, loops)
+    return TileChange(name, objection, reading.doubts, None if objection else cover, counting, loops)
 
 
 def _chief_objection(reading: Reading) -> Objection | None:
@@ -218,14 +217,14 @@ def facts_of(retiling: Retiling, original: Call) -> Safety:
     except GridError as error:
         return Safety("unsuitable", str(error))
 
-    def role(step: Step) -> str:
+    def role(step: TileChange) -> str:
         parts = ["the grid"] if step.axes else []
         parts += [f"the loop on {line(place)}" for place in step.loops[:2]]
         cuts = " and ".join(parts)
         doubt = next((f", but {text} on {line(place)}" for place, text in step.doubts.items()), "")
         return f"{step.name} only cuts up {cuts}{doubt}" if cuts else f"{step.name} does not reach the result"
 
-    def has_twin(step: Step) -> bool:
+    def has_twin(step: TileChange) -> bool:
         others = (other for other in retiling.steps if other is not step)
         is_mixed = any(one.cover is None or one.cover.is_persistent for one in retiling.steps)
         return any(is_mixed or (step.axes and other.axes) or (step.loops and other.loops) for other in others)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmemdoctor.languages.triton.identity import belongs_to_triton, is_kernel
+from shmemdoctor.languages.triton.kernel_source import belongs_to_triton, is_kernel
 from shmemdoctor.languages.triton.tiles import operations
 from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, Atom, Poly, opaque
 from shmemdoctor.languages.triton.tiles.loops import LoopReader, Variables, variable_of

@@ -24,8 +24,8 @@ from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.torch_internals import TorchHooks, lack_of, obstacle_to
 from shmemdoctor.virtual_gpu import fake_cuda
+from shmemdoctor.virtual_gpu.extensions import NO_GPU
 from shmemdoctor.virtual_gpu.functions import Functions
-from shmemdoctor.virtual_gpu.libraries import NO_GPU
 from shmemdoctor.virtual_gpu.torch_cuda import Properties
 
 _ENTRY = "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__"
