@@ -90,6 +90,12 @@ def tilelang_paths(release):
         return tuple(str(packages.provide(one, Progress())) for one in wanted)
 
 
+def releases(every, *, in_ci):
+    """The parameters of a test that is made for each release. CI has time for only some."""
+    assert set(in_ci) <= set(every)
+    return [pytest.param(one, marks=() if one in in_ci else pytest.mark.exhaustive) for one in every]
+
+
 def since_triton(*release):
     return pytest.mark.skipif(release > TRITON, reason="this Triton is too old")
 

@@ -39,7 +39,7 @@ def examples():
                 re.sub(r"^\W*run: |^pip install .*? && ", "", line) for line in block.replace("|\n", "| ").splitlines()
             )
             commands = [line for line in lines if re.match(r"shmemdoctor |pytest .*--shmem", line)]
-            marks = [pytest.mark.download] if DOWNLOADS.search(block) else []
+            marks = [pytest.mark.download, pytest.mark.exhaustive] if DOWNLOADS.search(block) else []
             if commands and language in ("sh", "yaml"):
                 shown = after[1].splitlines() if after[0] == "text" else []
                 yield pytest.param(commands, shown, id=f"{page.stem}-{number}", marks=marks)

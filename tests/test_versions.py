@@ -5,7 +5,7 @@ import sys
 
 import numpy
 import pytest
-from support import SCRIPTS, cli, write_script
+from support import SCRIPTS, cli, releases, write_script
 
 from shmemdoctor.checking.packages import toolchains_for
 from shmemdoctor.checking.progress import Progress
@@ -32,7 +32,7 @@ def require_wheel(release):
         pytest.skip("Triton 2.1 has no wheel for this Python")
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", releases(RELEASES, in_ci=["3.0", "3.9"]))
 def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release):
     require_wheel(release)
     script, fixes = write_script(tmp_path, SCRIPT), tmp_path / "fixes.toml"
@@ -61,7 +61,7 @@ def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release
     assert "cannot compile for gfx942" in amd["gaps"][0] if release < "3" else amd["launches"][0]["verdict"] == "fits"
 
 
-@pytest.mark.parametrize("release", [one for one in RELEASES if one >= "3.0"])
+@pytest.mark.parametrize("release", releases([one for one in RELEASES if one >= "3.0"], in_ci=["3.0", "3.9"]))
 def test_every_release_heals_under_run(tmp_path, release):
     (toolchain,) = toolchains_for([release], Progress())
     own = {"PYTHONPATH": os.pathsep.join(toolchain.paths), "STAND_IN": "rtx4090", "TRITON_CACHE_DIR": tmp_path}
@@ -72,6 +72,7 @@ def test_every_release_heals_under_run(tmp_path, release):
     assert all(0 < launch["shared"] <= 101376 for launches in result.json.values() for launch in launches)
 
 
+@pytest.mark.exhaustive
 def test_a_release_that_cannot_target_a_gpu_says_so(tmp_path):
     result = cli("check", "--triton", "3.0", "-d", "rtx5090", "--format", "json", write_script(tmp_path, SCRIPT))
     (run,) = result.json["runs"]
@@ -119,6 +120,7 @@ def test_the_upgrade_that_broke_ring_attention():
     assert changes["_fwd_kernel"] == ("stops_fitting", "3.2.0", "2.6")
 
 
+@pytest.mark.exhaustive
 def test_before_3_4_one_config_with_too_many_threads_fails_the_launch(tmp_path):
     body = """
         configs = [triton.Config({"BLOCK": 2048}, num_warps=warps) for warps in (4, 32)]

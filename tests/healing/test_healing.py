@@ -59,6 +59,7 @@ def said(result, kind):
     return re.findall(r"^shmemdoctor: (.*)", section, re.MULTILINE)
 
 
+@pytest.mark.each_triton
 def test_ranks_that_fail_together_get_the_same_binary(ranks):
     assert (ranks.code, [stages(one) for one in ranks.json]) == (0, [[4, 4, 4]] * 2), ranks.err
     assert len({launch["binary"] for one in ranks.json for launch in one}) == 1
@@ -81,6 +82,7 @@ def test_explain_reads_those_lines_as_a_job_that_went_on(healed, run):
     assert {one["fatal"] for one in found} == {False}
 
 
+@pytest.mark.each_triton
 def test_only_the_binary_changes(healed):
     (launch,) = healed.json["wide"]
     assert ([launch[name] for name in ("BM", "BN", "BK", "grid")], launch["shared"] <= LIMIT) == (
@@ -90,15 +92,18 @@ def test_only_the_binary_changes(healed):
 
 
 @pytest.mark.parametrize("kind", ["direct_run", "hooks", "threads"])
+@pytest.mark.each_triton
 def test_any_way_to_launch_is_healed_once(healed, kind):
     assert (set(stages(healed.json[kind])), len(said(healed, kind))) == ({4}, 2)
 
 
+@pytest.mark.each_triton
 def test_the_depth_of_a_loop_is_lowered_and_its_constexpr_stays(healed):
     (launch,) = healed.json["loop_depth"]
     assert (launch["DEPTH"], said(healed, "loop_depth")[1]) == (6, "healed ranged: now 98304 B, stages 6 -> 4")
 
 
+@pytest.mark.each_triton
 def test_a_handle_is_rebuilt_from_what_was_compiled_and_not_from_todays_globals(healed):
     assert healed.json["kept_handle"][0]["binary"] == healed.json["loop_depth"][0]["binary"]
 
@@ -109,28 +114,34 @@ def test_gluon_is_swapped(healed):
     assert "B swapped" in said(healed, "gluon")[1]
 
 
+@pytest.mark.each_triton
 def test_an_error_of_the_backend_is_healed(healed):
     assert stages(healed.json["failing_backend"]) == [2]
 
 
+@pytest.mark.each_triton
 def test_an_autotuner_with_no_config_times_the_three_least_and_chooses(healed):
     *timed, chosen = [(one["BM"], one["BN"]) for one in healed.json["no_config_fits"]]
     assert (sorted(timed), chosen in timed) == ([(16, 32), (32, 16), (32, 32)], True)
 
 
+@pytest.mark.each_triton
 def test_an_autotuner_with_a_config_that_fits_is_left_alone(healed):
     assert ({one["BK"] for one in healed.json["one_config_fits"]}, said(healed, "one_config_fits")) == ({64}, [])
 
 
+@pytest.mark.each_triton
 def test_a_cached_winner_is_healed_only_at_the_shape_where_it_overflows(healed):
     assert stages(healed.json["cached_winner"])[-3:] == [5, 4, 5]
 
 
+@pytest.mark.each_triton
 def test_a_librarys_own_fallback_is_left_alone_and_its_last_is_healed(healed):
     assert stages(healed.json["own_fallback"]) == [2]
     assert said(healed, "last_fallback")[-1].endswith("stages 5 -> 4")
 
 
+@pytest.mark.each_triton
 def test_where_the_last_fallback_is_not_known_the_message_gives_the_way(run, healed):
     result = run("run", PROGRAM, "unknown_fallback")
     (line,) = said(result, "unknown_fallback")
@@ -151,12 +162,14 @@ def test_tritons_cache_holds_no_heal(folder, healed):
 
 
 @since_triton(3, 4)  # which brought cache_results
+@pytest.mark.each_triton
 def test_an_autotune_that_a_crashed_start_has_stored_is_made_again(run, folder):
     environment = os.environ | {"TRITON_CACHE_DIR": str(folder / "triton"), "STAND_IN": "rtx4090"}
     assert subprocess.run([sys.executable, PROGRAM, "stored_winner"], env=environment, capture_output=True).returncode
     assert set(*run("run", PROGRAM, "stored_winner").json["stored_winner"]) == {256, 1024}
 
 
+@pytest.mark.each_triton
 def test_the_error_of_a_signals_handler_reaches_the_program_and_changes_no_heal(run):
     *errors, launch = run("run", PROGRAM, "preempted").json["preempted"]
     assert (errors, launch["stages"]) == (["LookupError", "TimeoutError"], 7)

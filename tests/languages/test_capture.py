@@ -246,7 +246,7 @@ SCRIPTS = {
     "nothing": "torch.ones(3, device='cuda').sum()",
 }
 DEVICES = {"tensor_memory": "b200", "descriptor": "h100", "gluon": "h100"}
-pytestmark = pytest.mark.xdist_group("capture")
+pytestmark = [pytest.mark.each_triton, pytest.mark.xdist_group("capture")]
 
 
 @pytest.fixture(scope="module")

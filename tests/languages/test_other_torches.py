@@ -41,6 +41,7 @@ def test_the_oldest_torch_gets_options_that_pass(check_flex):
     assert (code, [one["required"] for one in fixed]) == (0, [one["closest"]["shared"] for one in launches])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("recorded")
 @pytest.mark.parametrize("check_flex", ["2.11.0"], indirect=True)
 @pytest.mark.parametrize(

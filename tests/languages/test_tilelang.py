@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import SCRIPTS, TILELANG_RELEASES, Batch, cli, line_of, pytest_in, tilelang_paths, write_script
+from support import SCRIPTS, TILELANG_RELEASES, Batch, cli, line_of, pytest_in, releases, tilelang_paths, write_script
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.languages.tilelang.compilation import reason_of
@@ -63,7 +63,7 @@ BODIES = {
 }
 
 
-@pytest.fixture(scope="module", params=TILELANG_RELEASES)
+@pytest.fixture(scope="module", params=releases(TILELANG_RELEASES, in_ci=["0.1.16"]))
 def batch(request, tmp_path_factory):
     bodies = {name: f"if True:\n{body}" if body.startswith("\n") else body for name, body in BODIES.items()}
     bodies = {name: f"import tilelang\nfrom tiled import *\n{body}" for name, body in bodies.items()}
@@ -206,6 +206,7 @@ def test_the_pytest_plugin_fails_the_test_that_overflows(tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_mamba3_with_its_own_library():
     """This takes several minutes."""
     result = cli("reproduce", "mamba3-mimo-bwd", "--as-reported", "--format", "json")

@@ -10,6 +10,7 @@ import triton
 from ptx import programs
 from ptx.assembler import assemble
 from ptx.kernels import Case
+from support import releases
 
 from shmemdoctor.ptx import swap
 
@@ -78,7 +79,7 @@ def test_every_way_to_bound_a_block_assembles(header):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("release", [f"3.{minor}" for minor in range(2, 10)])
+@pytest.mark.parametrize("release", releases([f"3.{minor}" for minor in range(2, 10)], in_ci=["3.9"]))
 def test_every_release_of_triton_is_classed_and_assembled(tmp_path, release):
     install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"triton=={release}.*"]
     subprocess.run([sys.executable, "-m", *install], check=True)
