@@ -74,8 +74,10 @@ def report_use_of_winner(sink: LaunchSink, sites: Sites, use: str) -> None:
 def assigned(owner: object, **values: object) -> Iterator[None]:
     """Gives attributes, such as those of a thread's state, these values within the block."""
     before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
+    for name, value in values.items():  # Dynamo traces through here, and cannot follow a change of `vars(owner)`
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        vars(owner).update(before)
+        for name, value in before.items():
+            setattr(owner, name, value)
