@@ -67,3 +67,10 @@ def test_a_folder_without_cases_is_refused(tmp_path):
 def test_an_unknown_case_gets_a_suggestion():
     with pytest.raises(UnknownCaseError, match="did you mean mamba2-chunk-state-bwd"):
         find_case("mamba", load_cases())
+
+
+def test_a_reported_crash_needs_no_figures_and_ignores_any(mine):
+    before, manifest = load_cases([mine])[-1], mine / "case.toml"
+    manifest.write_text(manifest.read_text().replace("[reported]", '[reported]\nrequired = "unknown"'))
+    assert "unknown" in manifest.read_text()
+    assert load_cases([mine])[-1] == before

@@ -81,8 +81,7 @@ class Reported:
         for key in ("required", "available"):
             if not self.error and getattr(self, key) is None:
                 raise UsageError(f"{key!r} is missing")
-        seen = replace(self, required=None, available=None) if self.error else self
-        return replace(seen, built_with=self.built_with or _BUILD_TOOLS)
+        return replace(self, built_with=self.built_with or _BUILD_TOOLS)
 
 
 @dataclass(frozen=True)
@@ -201,6 +200,10 @@ def _case_folders(root: Path) -> list[Path]:
 def _load(folder: Path) -> Case:
     path = folder / _MANIFEST
     document = read_toml(path, ManifestError)
+    reported = document.get("reported")
+    if isinstance(reported, dict) and reported.get("error"):  # a crash has no figures, whatever stands in their place
+        reported.pop("required", None)
+        reported.pop("available", None)
     manifest = decode_table(_Manifest, document, str(path), newest_format=FORMAT, error=ManifestError)
     case = Case(folder=folder.resolve(), **vars(manifest))
     if not case.expected:

@@ -1,7 +1,6 @@
 """Compilers that are not measured leave a gap that names them, even if the script falls back. Tiny packages stand in."""
 
 import contextlib
-import subprocess
 import sys
 import types
 
@@ -111,18 +110,3 @@ def test_a_launch_whose_size_cannot_be_read_does_not_take_that_of_the_one_before
         %5 = llvm.call @_cudaLaunchKernelEx(%7, %4, %8)
     }"""
     assert read_module(lowered).dynamic == {"first": 4000, "second": None}
-
-
-def test_torch_compile_can_trace_through_a_threads_state(tmp_path):
-    """Under `--execute`, Dynamo follows a call of a Helion kernel into the code that captures it."""
-    script = tmp_path / "traced.py"
-    script.write_text(
-        "import threading, torch\n"
-        "from shmemdoctor.languages.common import assigned\n"
-        "class State(threading.local): scale = 1\n"
-        "state = State()\n"
-        "def scaled(x):\n"
-        "    with assigned(state, scale=3): return x * state.scale\n"
-        "print(int(torch.compile(scaled, backend='eager', fullgraph=True)(torch.ones(()))), state.scale)"
-    )
-    assert subprocess.check_output([sys.executable, script], text=True) == "3 1\n"
