@@ -19,8 +19,11 @@ SCRIPT = """
         fixed_grid = (size // 32, size // 32)
         matmul[fixed_grid](*operands(size, device=device), BM=32, BN=32, BK=1024, num_stages=1)
         tuned[tiles](*operands(size, device=device))
+    zeroing = triton.autotune(tuned.configs, key=["M"], reset_to_zero=["c"])(matmul)
+    a, b, c, *sizes = operands(1024, device=device)
+    zeroing[tiles](a, b, c.fill_(1), *sizes)
     if device == "cpu":
-        print(json.dumps([launches, tuned.best_config.num_stages]))
+        print(json.dumps([launches, tuned.best_config.num_stages, "kept" if c.any() else "zeroed"]))
 """
 
 
@@ -34,4 +37,5 @@ def test_an_edit_reaches_the_gpu_by_the_route_of_run(tmp_path):
     executed = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert (executed.returncode, executed.stderr) == (0, "")
     assert json.loads(executed.stdout) == applied.json
-    assert [launch["grid"] for launch in applied.json[0][::2]] == [[64, 64], [128, 128]]
+    assert [launch["grid"] for launch in applied.json[0][:4:2]] == [[64, 64], [128, 128]]
+    assert applied.json[2] == "zeroed"

@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
+import torch
 from stand_in_gpu import launches  # noqa: F401
 
 from shmemdoctor.analysis.search import Candidate
@@ -21,6 +22,8 @@ class Sink:
 
     def launched(self, launch, *, warmup=False):
         fixes = [Fix({}, 0, "compiled", recipe=entry.recipe) for entry in _entries]
+        for fix in fixes:  # as the timing of a shortlist does
+            launch.with_tensors(torch.clone).launcher(Candidate(0), fix, _loader)
         launchers = (launch.launcher(Candidate(0), fix, _loader) for fix in fixes)
         launcher = next(filter(None, launchers), None)
         if launcher is None:

@@ -93,8 +93,8 @@ class TritonLaunch(CapturedLaunch):
     schedule: ClassVar[dict[str, Kind]] = {"num_warps": "warps", "num_stages": "stages"}
     configs: list[TritonCompilation]
 
-    def __init__(self, intercepted: InterceptedCall, options: CaptureOptions) -> None:
-        self.intercepted, self._options = intercepted, options
+    def __init__(self, intercepted: InterceptedCall, options: CaptureOptions, *, is_copy: bool = False) -> None:
+        self.intercepted, self._options, self._is_copy = intercepted, options, is_copy
         self.configs = [bound.kernel.compilation for bound in intercepted.configs]
         self.name, self.function = self.configs[0].request.name, self.configs[0].request.function
 
@@ -253,7 +253,8 @@ class TritonLaunch(CapturedLaunch):
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: TritonLoader) -> Launcher | None:
         own, bound = self.intercepted, self.intercepted.configs[candidate.base]
         if fix and fix.recipe:
-            return loader.edited_launcher(own.call, fix.recipe) if own.call else None
+            with launcher_shims.resets_unspent(own.tuner if self._is_copy else None):
+                return loader.edited_launcher(own.call, fix.recipe) if own.call else None
         self.is_replayable = False  # a fix with no recipe turns only the compiler's options
         # A config that was not the last to be bound needs its hook run again.
         has_stale_hook = len(own.configs) > 1 and bound.config and bound.config.pre_hook
@@ -267,7 +268,8 @@ class TritonLaunch(CapturedLaunch):
     def with_tensors(self, copy: Callable[[Any], Any]) -> "TritonLaunch":
         own = self.intercepted
         configs = [replace(bound, call=bound.call and bound.call.with_tensors(copy)) for bound in own.configs]
-        return TritonLaunch(replace(own, call=own.call and own.call.with_tensors(copy), configs=configs), self._options)
+        copied = replace(own, call=own.call and own.call.with_tensors(copy), configs=configs)
+        return TritonLaunch(copied, self._options, is_copy=True)
 
     @functools.cached_property
     def is_replayable(self) -> bool:

@@ -3,12 +3,13 @@
 A kernel, as the user calls it, is layers: heuristics and an autotuner, in any order, around a JIT function.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors.arguments import map_tensors
 
+_RESET_KEYS = "shmemdoctor_keys"  # an autotuner keeps here the keys for which it has been reset
 _ALL_AXES = slice(3)
 _NEVER = 1 << 30  # the position of an option or a keyword-only parameter
 _CHECKS_THREADS = Version(triton.__version__).release >= (3, 4)
@@ -249,11 +251,22 @@ def reset_if_new(tuner: Autotuner, arguments: tuple[Any, ...], named: dict[str, 
     values = key_values(tuner, named)
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
     key = (*values, *dtypes)
-    seen = vars(tuner).setdefault("shmemdoctor_keys", set())
+    seen = vars(tuner).setdefault(_RESET_KEYS, set())
     if key not in tuner.cache and key not in seen:
         seen.add(key)
         given = arguments if hasattr(tuner, "key_idx") else named  # by name from 3.2
         tuner.pre_hook(given, reset_only=True)
+
+
+@contextlib.contextmanager
+def resets_unspent(tuner: Autotuner | None) -> Iterator[None]:
+    """Within the block, a launch on copies of the tensors does not use up the reset that the real ones are due."""
+    state = vars(tuner) if tuner else {}
+    seen = set(state.get(_RESET_KEYS, ()))
+    try:
+        yield
+    finally:
+        state[_RESET_KEYS] = seen
 
 
 def resets(tuner: Autotuner) -> bool:

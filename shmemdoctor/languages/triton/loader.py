@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,7 @@ class TritonLoader:
         self._built: dict[str, Any] = {}
         self._loadable: dict[str, Any] = {}
         self._overrides: dict[tuple[int, str], Override] = {}
+        self._recording = threading.RLock()
 
     def install(self, patches: Monkeypatches) -> "TritonLoader":
         compiler_shims.use_folder(self._folder)
@@ -110,7 +112,15 @@ class TritonLoader:
 
         So what is executed is what a fixes file gives. Returns None if the override refuses the call.
         """
-        override, made = self._override(call.layer, recipe), []
+        with self._recording:  # threads share the override, and one must not record the launch of another
+            made = self._recorded(self._override(call.layer, recipe), call)
+        if made is None:
+            return None
+        stand_in, changed = made
+        return self.launcher(stand_in.compilation, changed)
+
+    def _recorded(self, override: Override, call: Call) -> tuple[Any, Call] | None:
+        made = []
 
         def record(run: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
             with capture.muted():
@@ -126,8 +136,7 @@ class TritonLoader:
                 override.launch(call.arguments, call.keywords)
         except OtherLaunchError:
             return None
-        stand_in, changed = made[-1]  # any earlier one was a dry run
-        return self.launcher(stand_in.compilation, changed)
+        return made[-1]  # any earlier one was a dry run
 
     def _override(self, layer: Any, recipe: Recipe) -> Override:
         key = id(layer), repr(recipe)  # the override keeps the layer alive
