@@ -39,6 +39,7 @@ from shmemdoctor.source.variables import Objects, inside_call, is_pythons_class,
 from shmemdoctor.tensors import marks
 
 _VALUES = (torch.Tensor, np.ndarray, np.generic, str, int, float)
+_HOLD_STATE = (torch.nn.Module, torch.optim.Optimizer)
 _HARMLESS = ("rearranges", "converts", "computes", "files")
 _MAY_RAISE = Does.ASSERT | Does.FAIL | Does.EXIT
 _ASSERTS = re.compile(r"_?assert.*")
@@ -60,6 +61,8 @@ class Consequences:
         """Says whether what it raises may be other than a failed assertion."""
         self.changes_values = False
         """Says whether it changes a gradient, a learning rate or a made-up tensor. Those are not in `changed`."""
+        self.leaves_traces = False
+        """Says whether it calls something that launches nothing, but may change a file or a model."""
         self.jumps: list[ast.Return | ast.Break | ast.Continue] = []
         self.changed: list[tuple[ast.expr, Objects]] = []
         """These are given another value or are changed in place, each with the function that it is written in."""
@@ -67,7 +70,8 @@ class Consequences:
     @property
     def can_only_fail(self) -> bool:
         """Says whether all that it can do is to compute, to log and to fail an assertion."""
-        return not (self.may_launch or self.stops or self.files or self.changed or self.changes_values)
+        changes = self.files or self.changed or self.changes_values or self.leaves_traces
+        return not (self.may_launch or self.stops or changes)
 
     def of(self, nodes: Iterable[ast.AST], objects: Objects, depth: int = 0) -> "Consequences":
         for node in nodes:
@@ -169,7 +173,10 @@ class Consequences:
 
     def _is_harmless(self, call: ast.Call, owner: Any, callee: Any, objects: Objects, depth: int) -> bool:
         """Judges a function whose source is not read: one of Python's, torch's or a logger's, or compiled code."""
-        if keeps_records(callee) or (isinstance(callee, type) and issubclass(callee, BaseException)):
+        if isinstance(callee, type) and issubclass(callee, BaseException):
+            return True
+        if keeps_records(callee):
+            self.leaves_traces |= Does.LEAVE_NO_TRACE not in known_of(callee)
             return True
         if callee is UNRESOLVED or not (callee is PLAIN or inspect.isroutine(callee) or inspect.isclass(callee)):
             return False
@@ -191,6 +198,7 @@ class Consequences:
             module = type(owner).__module__  # a compiled method has none of its own
         # A stand-in may be defined under another name than that of the function that it replaces.
         does = look_up(module, defined_name) | (look_up(module, name) & Does.STEER)
+        self.leaves_traces |= Does.LEAVE_NO_TRACE not in does or isinstance(owner, _HOLD_STATE)
         return Does.NO_HARM in does and Does.STEER not in does
 
 

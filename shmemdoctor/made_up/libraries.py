@@ -24,10 +24,12 @@ class Does(enum.Flag):
     # What a call does, if a branch leads to it.
     NO_HARM = enum.auto()
     """It launches nothing. Where it is Python code of an installed library, its source is read all the same."""
+    LEAVE_NO_TRACE = enum.auto()
+    """It changes nothing that later code could ask about, such as a file. A test's helper may call only these."""
     RECORD = enum.auto()
     """It logs, or writes weights or figures out, and launches nothing."""
     STEER = enum.auto()
-    """It runs code that it is given, or changes what later code does. This overrules the two above."""
+    """It runs code that it is given, or changes what later code does. This overrules the three above."""
     ASSERT = enum.auto()
     FAIL = enum.auto()
     EXIT = enum.auto()
@@ -82,6 +84,8 @@ _COMPUTATIONS_OF_NUMPY = (
 _TABLE = [
     (Does.NO_HARM, _ORDINARY, _ALL),
     (Does.NO_HARM, "torch", "parameters|state_dict|zero_grad"),
+    (Does.LEAVE_NO_TRACE, f"builtins|math|numpy|{_TORCH}|{_STAND_INS_FOR_TORCH}|{_LOGGERS}", _ALL),
+    (Does.STEER, "os|posix", "setdefault|unsetenv"),
     (Does.STEER, _ORDINARY, r"(set|del)attr|exec\w*|eval|next|map|filter|__\w+|system|popen|fork|chdir|kill|putenv"),
     (Does.STEER, _ORDINARY, r"_?set_\w*|use_\w*|enable_\w*|\w*_|backward|grad|apply|compile|checkpoint|vmap|step"),
     (Does.STEER, _ORDINARY, "forward|train|to|half|float|double|bfloat16|cuda|type"),
@@ -103,7 +107,7 @@ _TABLE = [
     (Does.RECORD, r"PIL\.Image", r"Image\.save"),
     (Does.RECORD, r"torchvision\.utils", "save_image"),
     (Does.CALL_LOG_CALLBACKS, r"transformers\.trainer", r"Trainer\.log"),
-    (Does.ASSERT, rf"{_TORCH}|numpy|unittest|triton\.testing", r"_?assert(?!_?([rR]aises|[wW]arns))\w*"),
+    (Does.ASSERT, r"numpy|unittest|triton\.testing", r"_?assert(?!_?([rR]aises|[wW]arns))\w*"),
     (Does.FAIL, "_pytest|unittest", r"fail|_Fail\.__call__"),
     (Does.EXIT, "sys|posix|argparse|click|_pytest", "_?exit|abort|fail"),
     (Does.EXIT, r"_sitebuiltins|_pytest\.outcomes", _ALL),
