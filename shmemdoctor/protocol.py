@@ -103,6 +103,7 @@ class Allowances:
 class Plan:
     """Holds all that one probe is given."""
 
+    FILE = "plan.json"
     tasks: tuple[Task, ...]
     folder: str
     """The folder is private to this probe, and is removed after it."""
@@ -119,11 +120,11 @@ class Plan:
     def write(self) -> None:
         options = {one.name: getattr(self.options, one.name) for one in fields(Options)}  # not what `Settings` adds
         data = encode({**vars(self), "options": options})
-        Path(self.folder, "plan.json").write_text(json.dumps(data))
+        Path(self.folder, self.FILE).write_text(json.dumps(data))
 
     @classmethod
     def read(cls, folder: str) -> "Plan":
-        return decode(cls, json.loads(Path(folder, "plan.json").read_text()))
+        return decode(cls, json.loads(Path(folder, cls.FILE).read_text()))
 
 
 @dataclass(frozen=True)

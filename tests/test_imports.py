@@ -97,6 +97,20 @@ def test_only_the_probe_and_a_running_job_load_a_language():
     assert {other for module in outer for other in OWN[module] if other.startswith("languages.")} == set()
 
 
+@pytest.mark.parametrize(
+    ("part", "allowed"),
+    [
+        ("ptx", set()),
+        ("analysis", {"model"}),
+        ("healing", {"ptx", "source", "store", "system", "model", "errors"}),
+        ("sandbox", {"protocol", "system", "model", "errors"}),
+    ],
+)
+def test_the_parts_that_must_stand_alone_do(part, allowed):
+    used = {part_of(other) for module, others in OWN.items() if part_of(module) == part for other in others}
+    assert used - {part} <= allowed
+
+
 def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(OWN).static_order())) == len(MODULES)
 

@@ -75,6 +75,7 @@ def workspace() -> Iterator[Workspace]:
 def _keep(folder: Path) -> None:
     """Under another name, a scratch folder is not removed now, nor taken for a stale one later."""
     with contextlib.suppress(OSError):
+        (folder / Plan.FILE).unlink(missing_ok=True)  # it has the secrets of the command line
         kept = folder.rename(folder.with_name(f"kept-{folder.name}"))
         os.write(2, b"shmemdoctor debug: the scratch folder is kept in " + os.fsencode(kept) + b"\n")
 

@@ -121,7 +121,7 @@ def _value_of(flag: Flag, given: Any, prefix: str) -> Any:
         case "input":
             return Path(given).absolute()
         case "output":
-            return Path(given)
+            return Path(given) if given else None  # as from a variable that CI has not set
         case "size":
             return Amount.parse(given, name)
         case "preference":

@@ -182,6 +182,10 @@ class _Kernelspec:
 @dataclass(frozen=True)
 class _Metadata:
     kernelspec: _Kernelspec = _Kernelspec()
+
+
+@dataclass(frozen=True)
+class _CellMetadata:
     tags: tuple[str, ...] = ()
 
 
@@ -195,7 +199,7 @@ class _Notebook:
 class _StoredCell:
     cell_type: Literal["code", "markdown", "raw"]
     source: tuple[str, ...] | str = ""
-    metadata: _Metadata = _Metadata()
+    metadata: _CellMetadata = _CellMetadata()
 
 
 def read_cells(path: Path) -> list[NotebookCell]:

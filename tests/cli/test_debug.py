@@ -35,6 +35,7 @@ def test_a_check_logs_each_start_apart_from_the_programs_output_and_without_its_
     assert "hunter2" not in result.err
     (kept,) = kept_folders(result)
     assert (kept / "events").is_file()
+    assert [path for path in kept.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()] == []
 
 
 def test_the_plugin_logs_only_the_channels_that_are_named(tmp_path):

@@ -4,7 +4,7 @@ from support import cli
 from shmemdoctor.errors import UsageError
 from shmemdoctor.flags import flags_of
 from shmemdoctor.options import Amount, Options
-from shmemdoctor.project.settings import Script, find_settings, parse_sweep, swept
+from shmemdoctor.project.settings import Script, Settings, find_settings, parse_sweep, swept
 from shmemdoctor.protocol import Plan
 
 
@@ -123,3 +123,7 @@ def test_the_options_reach_the_probe_whole(tmp_path):
     assert vars(Plan.read(str(tmp_path)).options) | {"scripts": settings.scripts, "file": settings.file} == vars(
         settings
     )
+
+
+def test_an_empty_output_flag_is_not_given():
+    assert Settings().with_flags(write_baseline="") == Settings()

@@ -1,5 +1,6 @@
 """Stored files as people save them, and as nobody should."""
 
+import json
 import os
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from shmemdoctor.errors import UsageError
 from shmemdoctor.project.settings import find_settings, read_settings
 from shmemdoctor.report.json_report import read_report
 from shmemdoctor.store.baseline import read_baseline
-from shmemdoctor.store.files import read_toml
+from shmemdoctor.store.files import read_cells, read_toml
 from shmemdoctor.store.fixes import read_fixes
 
 READERS = {
@@ -89,3 +90,11 @@ def test_only_the_dots_of_keys_are_limited(tmp_path):
     path.write_text("".join(f"{'a.' * 90}k{number} = 1\n" for number in range(3000)))
     with pytest.raises(UsageError, match="250000 dots"):
         read_toml(path)
+
+
+def test_a_notebooks_own_tags_are_not_those_of_its_cells(tmp_path):
+    cell = {"cell_type": "code", "source": "x = 1"}
+    (path := tmp_path / "a.ipynb").write_text(
+        json.dumps({"nbformat": 4, "metadata": {"tags": "a, b"}, "cells": [cell]})
+    )
+    assert [cell.source for cell in read_cells(path)] == ["x = 1"]
