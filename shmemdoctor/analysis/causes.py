@@ -89,10 +89,8 @@ def with_next_failures(launches: Sequence[Launch]) -> tuple[Launch, ...]:
 
 def _share_a_fix(one: Launch, other: Launch) -> bool:
     """One set of options serves all kernels of a call of flex attention."""
-    first, second = one.generated, other.generated
-    if not (first and second and first.kind == second.kind == "flex_attention"):
-        return False
-    return bool(first.lines) and first.lines == second.lines
+    calls = one.option_calls
+    return any(keyword == "kernel_options" for keyword, _ in calls) and calls == other.option_calls
 
 
 def _storage(launch: Launch, device: Device) -> Iterator[Cause]:

@@ -1,4 +1,4 @@
-"""Sets findings side by side, and joins them: a line's launches, reports, Tritons, and a prediction and its outcome."""
+"""Joins what was found apart: a line's launches, their options, saved reports, and the runs of several Tritons."""
 
 import itertools
 import math
@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from shmemdoctor.analysis.verdicts import run_verdict
-from shmemdoctor.model import Launch, Notice, Observation, Report, Resource, Run, Setting, VersionChange
+from shmemdoctor.model import Launch, Notice, Report, Run, Setting, VersionChange
 from shmemdoctor.model.launch import grouped, with_repeats
 
 T = TypeVar("T")
 Tested = TypeVar("Tested", Launch, Notice)
 _WORST_LAST = ("skipped", "finished", "stopped")
-_REPORT_IT = "please report this, with the output of `shmemdoctor env`"
 _TORCH = {"2.1": "2.1", "2.2": "2.2", "2.3": "2.3", "3.0": "2.4", "3.1": "2.5", "3.2": "2.6", "3.3": "2.7"}
 _TORCH |= {"3.4": "2.8", "3.5": "2.9", "3.6": "2.10/2.11", "3.7": "2.12/2.13", "3.8": "2.14", "3.9": "2.15/2.16"}
 
@@ -88,43 +87,6 @@ def _with_all_tests(records: Iterable[Tested]) -> tuple[Tested, ...]:
 def distinct(records: Iterable[T]) -> tuple[T, ...]:
     listed = list(records)
     return tuple(record for index, record in enumerate(listed) if record not in listed[:index])
-
-
-def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
-    """Sets the prediction beside what loading `config` did. Where they differ, a notice keeps it from passing."""
-    if observation.loaded is None:
-        return replace(launch, observed=observation), None
-    fails = launch.verdict == "fails"
-    required = launch.required if fails else launch.configs[config].shared
-    predicted = not fails, required, launch.available
-    agrees = (observation.loaded, observation.required, observation.available) == predicted
-    observed = replace(launch, observed=replace(observation, predicted=required, agrees=agrees))
-    if agrees:
-        return observed, None
-    message = (
-        f"THE PREDICTION WAS WRONG: {launch.kernel} should have {'failed' if fails else 'loaded'} with {required} of "
-        f"{launch.available}, and on the GPU it {'loaded' if observation.loaded else 'failed'} with "
-        f"{observation.required} of {observation.available}"
-    )
-    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
-    if observation.loaded:
-        return observed, notice
-    others: tuple[Resource, ...] = ("tensor_memory", "threads")
-    resource = next((name for name in others if name.replace("_", " ") in str(observation.error)), None)
-    figures = replace(observed, required=observation.required, available=observation.available)
-    return replace(figures, verdict="fails", resource=resource or "shared_memory"), notice
-
-
-def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | None]:
-    """Sets the prediction beside the launch as written. The driver gives no figures, only an error if it refuses."""
-    fails = launch.verdict == "fails"
-    observed = replace(launch, observed=Observation(not refusal, error=refusal, agrees=bool(refusal) == fails))
-    if bool(refusal) == fails:
-        return observed, None
-    expected, seen = ("refused", "launched") if fails else ("launched", "refused")
-    message = f"THE PREDICTION WAS WRONG: the driver should have {expected} {launch.kernel}, and {seen} it"
-    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
-    return replace(observed, verdict="incomplete") if refusal else observed, notice
 
 
 def merged_options(settings: Iterable[Setting]) -> Setting:

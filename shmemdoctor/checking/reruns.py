@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from shmemdoctor.analysis.merging import distinct, merged_options, needs_change
 from shmemdoctor.analysis.ranking import with_recommendation
@@ -20,7 +19,7 @@ from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
-from shmemdoctor.model.launch import with_repeats
+from shmemdoctor.model.launch import OptionCall, with_repeats
 from shmemdoctor.options import Options
 from shmemdoctor.patching.dispatch import passed_by
 from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
@@ -30,7 +29,6 @@ from shmemdoctor.system import debug
 
 _PASTE_TRIES, _PORTABLE_TRIES = 4, 3
 _CUTS_SHORT = ("torch-compile", "script-died", "timeout", "tool-fault")
-_Call = tuple[Literal["kernel_options", "options"], str]
 """The keyword that takes options, and the site of the call."""
 _Place = tuple[str, str, int]
 """A kernel, a site, and how many launches of that kernel came from there before."""
@@ -91,25 +89,25 @@ class _PasteSearch:
 
     def __init__(self, run: Run) -> None:
         self._first = self.last = run
-        self._chosen: dict[_Call, Setting] = {}
-        self._tried: dict[_Call, list[Setting]] = {}
-        self._aims: dict[_Call, tuple[str, int | None]] = {}
+        self._chosen: dict[OptionCall, Setting] = {}
+        self._tried: dict[OptionCall, list[Setting]] = {}
+        self._aims: dict[OptionCall, tuple[str, int | None]] = {}
 
     def pastes(self) -> tuple[Paste, ...]:
         return tuple(Paste(*call, values) for call, values in self._chosen.items())
 
     def has_news(self) -> bool:
         """Adds what the kernels that still fail ask for, and tells whether that is anything."""
-        before, suggested = dict(self._chosen), set[_Call]()
+        before, suggested = dict(self._chosen), set[OptionCall]()
         for launch in (launch for launch in self.last.launches if launch.verdict in ("fails", "broken")):
-            for call in _calls_of(launch):
+            for call in launch.option_calls:
                 if launch.closest and launch.closest.recipe:
                     self._chosen[call] = merged_options([self._chosen.get(call, {}), launch.closest.recipe.config])
                 elif call not in suggested and self._suggest(call, launch):
                     suggested.add(call)
         return self._chosen != before
 
-    def _suggest(self, call: _Call, launch: Launch) -> bool:
+    def _suggest(self, call: OptionCall, launch: Launch) -> bool:
         tried, chosen = self._tried.setdefault(call, []), self._chosen.get(call, {})
         values = next((one.config for one in _suggestions(launch) if one.config not in tried), None)
         if values is None:
@@ -124,10 +122,10 @@ class _PasteSearch:
         return replace(self._first, launches=tuple(map(self._concluded, self._first.launches)))
 
     def _concluded(self, launch: Launch) -> Launch:
-        calls = _calls_of(launch)
+        calls = launch.option_calls
         if launch.verdict not in ("fails", "broken") or not calls or not all(call in self._chosen for call in calls):
             return _withdrawn(launch, "was not confirmed")
-        related = [other for other in self.last.launches if set(calls) & set(_calls_of(other))]
+        related = [other for other in self.last.launches if set(calls) & set(other.option_calls)]
         if obstacle := self._obstacle(related, is_needed=calls[0][0] == "kernel_options"):
             return _withdrawn(launch, f"is not confirmed: with it in the script, {obstacle}")
         values = merged_options(self._chosen[call] for call in calls)
@@ -154,15 +152,6 @@ class _PasteSearch:
         return "flex attention was not reached" if is_needed and not related else None
 
 
-def _calls_of(launch: Launch) -> list[_Call]:
-    """A hand-written kernel is changed at its own launch, and its setting is compiled as any other's."""
-    if launch.generated is None or launch.generated.kind == "hand_written":
-        return []
-    if launch.generated.kind == "flex_attention":
-        return [("kernel_options", line) for line in launch.generated.lines]
-    return [("options", launch.site)]
-
-
 def _suggestions(launch: Launch) -> tuple[Recipe, ...]:
     return launch.generated.suggestions if launch.generated else ()
 
@@ -173,7 +162,7 @@ def _without_suggestions(launch: Launch) -> Launch:
 
 def _withdrawn(launch: Launch, reason: str) -> Launch:
     launch, fix = _without_suggestions(launch), launch.closest
-    if fix is None or fix.pastes or not _calls_of(launch):
+    if fix is None or fix.pastes or not launch.option_calls:
         return launch
     refusal = Refusal(fix.setting, fix.changed_from, fix.shared, reason)
     return replace(launch, closest=None, smallest=None, recommended=None, unproven=(*launch.unproven, refusal))

@@ -14,8 +14,8 @@ from triton.runtime.autotuner import OutOfResources
 from shmemdoctor.healing import kernels
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
+from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
-from shmemdoctor.store.fixes import COMPILED
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 # Code in these files times kernels that may never be used, and goes on without those that fail.

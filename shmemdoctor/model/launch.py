@@ -9,6 +9,8 @@ from shmemdoctor.model.fix import Choice, Fix, Recipe, Refusal, Veto
 from shmemdoctor.model.footprint import Buffer, Depth, Heal, Problem, Resource, Setting
 
 T = TypeVar("T")
+COMPILED = "torch.compile"  # the `file` of an edit that holds options for Inductor, and the name of all its kernels
+OptionCall = tuple[Literal["kernel_options", "options"], str]
 LaunchVerdict = Literal["fits", "fails", "broken", "incomplete"]
 
 
@@ -279,6 +281,20 @@ class Launch:
     def fewer_stages(self) -> Fix | None:
         """Returns a setting that fits with no other change. It stands in for a heal where there can be none."""
         return next((fix for fix in (self.closest, self.smallest) if fix and fix.has_only_fewer_stages), None)
+
+    @property
+    def healed_as(self) -> str:
+        """Returns the name by which a fixes file, or `--always`, asks for its heal."""
+        return COMPILED if self.generated else self.kernel
+
+    @property
+    def option_calls(self) -> list[OptionCall]:
+        """Returns the calls whose options change its kernel. A hand-written one is changed at its own launch."""
+        if self.generated is None or self.generated.kind == "hand_written":
+            return []
+        if self.generated.kind == "flex_attention":
+            return [("kernel_options", line) for line in self.generated.lines]
+        return [("options", self.site)]
 
     @property
     def is_failure(self) -> bool:

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import torch
 
-from shmemdoctor.analysis.merging import with_observation, with_outcome
 from shmemdoctor.analysis.search import Candidate
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
@@ -23,7 +22,7 @@ from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.remedies import key_of
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch, Launcher, Loader
-from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal
+from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal, Resource
 from shmemdoctor.probe.timing import milliseconds, timed
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import case_function, summary_of
@@ -48,6 +47,9 @@ def select_card(context: Context) -> None:
         is_hip = host.is_amd and "HIP_VISIBLE_DEVICES" in os.environ
         variable = "HIP_VISIBLE_DEVICES" if is_hip else "CUDA_VISIBLE_DEVICES"
         os.environ[variable] = host.entry_in(os.environ.get(variable))
+
+
+_REPORT_IT = "please report this, with the output of `shmemdoctor env`"
 
 
 class Card:
@@ -202,6 +204,43 @@ class Executor:
         self.publish(index, launch)
         if notice:
             self._context.gap(notice.code, notice.message, notice.site, notice.advice)
+
+
+def with_observation(launch: Launch, config: int, observation: Observation) -> tuple[Launch, Notice | None]:
+    """Sets the prediction beside what loading `config` did. Where they differ, a notice keeps it from passing."""
+    if observation.loaded is None:
+        return replace(launch, observed=observation), None
+    fails = launch.verdict == "fails"
+    required = launch.required if fails else launch.configs[config].shared
+    predicted = not fails, required, launch.available
+    agrees = (observation.loaded, observation.required, observation.available) == predicted
+    observed = replace(launch, observed=replace(observation, predicted=required, agrees=agrees))
+    if agrees:
+        return observed, None
+    message = (
+        f"THE PREDICTION WAS WRONG: {launch.kernel} should have {'failed' if fails else 'loaded'} with {required} of "
+        f"{launch.available}, and on the GPU it {'loaded' if observation.loaded else 'failed'} with "
+        f"{observation.required} of {observation.available}"
+    )
+    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
+    if observation.loaded:
+        return observed, notice
+    others: tuple[Resource, ...] = ("tensor_memory", "threads")
+    resource = next((name for name in others if name.replace("_", " ") in str(observation.error)), None)
+    figures = replace(observed, required=observation.required, available=observation.available)
+    return replace(figures, verdict="fails", resource=resource or "shared_memory"), notice
+
+
+def with_outcome(launch: Launch, refusal: str | None) -> tuple[Launch, Notice | None]:
+    """Sets the prediction beside the launch as written. The driver gives no figures, only an error if it refuses."""
+    fails = launch.verdict == "fails"
+    observed = replace(launch, observed=Observation(not refusal, error=refusal, agrees=bool(refusal) == fails))
+    if bool(refusal) == fails:
+        return observed, None
+    expected, seen = ("refused", "launched") if fails else ("launched", "refused")
+    message = f"THE PREDICTION WAS WRONG: the driver should have {expected} {launch.kernel}, and {seen} it"
+    notice = Notice("prediction-differs", message, launch.site, _REPORT_IT)
+    return replace(observed, verdict="incomplete") if refusal else observed, notice
 
 
 def _fitting_config(launch: Launch) -> Candidate | None:

@@ -11,7 +11,6 @@ from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Device, Evidence, Execution, Fix, Launch
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import words
-from shmemdoctor.store.fixes import healed_as
 
 if TYPE_CHECKING:
     from shmemdoctor.report.findings import Finding, Variant
@@ -251,7 +250,7 @@ def _command_for(findings: Sequence[Finding]) -> Passage:
     """Returns the line that starts the program with these findings healed."""
     # Of a program's own tries, `run` heals the last by itself if it knows that to be the last.
     caught = (one for one in findings if {launch.heal.is_caught for launch, _ in one.variants if launch.heal} == {True})
-    always = list(dict.fromkeys(healed_as(finding.launch) for finding in caught))
+    always = list(dict.fromkeys(finding.launch.healed_as for finding in caught))
     run = findings[0].runs[0]
     if (run.program or "").endswith(".ipynb"):
         arguments = f"always={always}" if always else ""

@@ -10,13 +10,13 @@ import tomli_w
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Fix, Launch, Paste, Recipe, Report, Run, Setting, Veto
 from shmemdoctor.model.codec import StoredAs, decode_table
+from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.store.files import read_toml, require_writable, updating, write_text
 from shmemdoctor.system.digests import digest
 
 FORMAT = 3
 _FIRST_WITH_HEALS = 3
 DIGEST_LENGTH = 24
-COMPILED = "torch.compile"  # the `file` of an edit that holds options for Inductor, and the name of all its kernels
 GRAPH_OPTIONS = "options"  # the `kernel` of such an edit, if its options are for a whole graph
 _HEADER = """\
 # Heals and edits for GPU kernels, written by shmemdoctor with `--write-fixes`.
@@ -192,14 +192,9 @@ def entry_for(run: Run, launch: Launch, *, retile: bool) -> EditEntry | HealEntr
         return _edit_entry(run, launch, fix)
     if heal := launch.heal:
         note = ", ".join([f"on {run.device.arch} with Triton {run.triton}: now {heal.shared} B", *heal.changes])
-        return HealEntry(healed_as(launch), heal.is_caught, note)
+        return HealEntry(launch.healed_as, heal.is_caught, note)
     fix = launch.fewer_stages
     return _edit_entry(run, launch, fix) if fix and fix.recipe else None
-
-
-def healed_as(launch: Launch) -> str:
-    """Returns the name by which a fixes file, or `--always`, asks for a launch's heal."""
-    return COMPILED if launch.generated else launch.kernel
 
 
 def start_fixes(path: Path) -> None:

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 from support import cli
 
-from shmemdoctor.analysis.merging import with_observation, with_outcome
 from shmemdoctor.checking.machine import obstacle_to
 from shmemdoctor.devices import find_device
 from shmemdoctor.devices.detection import detect
 from shmemdoctor.model import Config, Launch, Observation
+from shmemdoctor.probe.real_gpu import with_observation, with_outcome
 
 NVML = """
 NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND, NVML_ERROR_LIB_RM_VERSION_MISMATCH = 9, 12, 18

@@ -19,8 +19,8 @@ from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.loader import HEALER, TritonLoader
 from shmemdoctor.model import Excess
+from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
-from shmemdoctor.store.fixes import COMPILED
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 # With these, every kernel is generated anew, in this process, and nothing of the user's is read or written.

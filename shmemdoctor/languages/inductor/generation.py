@@ -24,8 +24,9 @@ from shmemdoctor.languages.triton.compiler_shims import TRITON_VERSION, current_
 from shmemdoctor.languages.triton.kernel_source import identity_of, plain
 from shmemdoctor.languages.triton.launcher_shims import constexpr_names
 from shmemdoctor.model import Paste, Setting
+from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
-from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS, EditEntry, digest_of
+from shmemdoctor.store.fixes import GRAPH_OPTIONS, EditEntry, digest_of
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _TRACED_LINE = re.compile(r'File "(.+)", line (\d+)')

@@ -33,7 +33,8 @@ from shmemdoctor.model import (
     Safety,
     Setting,
 )
-from shmemdoctor.store.fixes import COMPILED, GRAPH_OPTIONS
+from shmemdoctor.model.launch import COMPILED
+from shmemdoctor.store.fixes import GRAPH_OPTIONS
 
 _INVALID = Problem("error", "flex attention refuses these tiles")
 
