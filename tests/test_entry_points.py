@@ -14,6 +14,8 @@ from support import ROOT
 
 import shmemdoctor
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("name", shmemdoctor.__all__)
 def test_each_public_name_loads(name):

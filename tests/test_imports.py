@@ -10,6 +10,7 @@ from support import ROOT
 
 from shmemdoctor.languages import NAMES
 
+pytestmark = pytest.mark.quick
 PACKAGE = ROOT / "shmemdoctor"
 # A package may import those in the rows below its own. Those in one row may not import each other.
 LAYERS = [

@@ -6,6 +6,8 @@ import pytest
 
 from shmemdoctor.checking.machine import usable_jobs
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("files", "asked", "jobs"),

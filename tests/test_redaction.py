@@ -6,6 +6,7 @@ from shmemdoctor.checking.programs import subjects_of
 from shmemdoctor.project.settings import Script
 from shmemdoctor.store.redaction import Redaction, hidden
 
+pytestmark = pytest.mark.quick
 SECRET = "Zq81secretvalue7777777"
 WITH_A_SECRET = [
     "env HF_TOKEN={} python a.py",

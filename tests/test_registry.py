@@ -6,6 +6,8 @@ from support import ROOT
 from shmemdoctor.errors import ManifestError, UnknownCaseError, UsageError
 from shmemdoctor.known_cases.registry import find_case, load_cases
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def mine(tmp_path):

@@ -1,5 +1,9 @@
+import pytest
+
 from shmemdoctor.analysis.causes import completed
 from shmemdoctor.model import Buffer
+
+pytestmark = pytest.mark.quick
 
 
 def outline(buffers):

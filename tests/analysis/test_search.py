@@ -10,6 +10,8 @@ from shmemdoctor.analysis.search import Knob, Search, Space
 from shmemdoctor.languages.triton.launch import knobs_for
 from shmemdoctor.model import Device, Footprint, Problem, Safety
 
+pytestmark = pytest.mark.quick
+
 
 class FakeEvaluator:
     def __init__(

@@ -6,6 +6,7 @@ from shmemdoctor.analysis.verdicts import LIMITS, blocks_per_sm, judge, max_thre
 from shmemdoctor.devices import find_device
 from shmemdoctor.model import Config, Dispatch, Footprint, Launch, Notice, Problem, Resource
 
+pytestmark = pytest.mark.quick
 B200 = find_device("b200")
 LIMIT = B200.shared_memory
 

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from shmemdoctor.devices import architectures, catalogue, common_devices, find_device, products
 from shmemdoctor.program.gpu_tools import attributes_of
 
+pytestmark = pytest.mark.quick
 ROOT = Path(__file__).parents[2]
 DATA = json.loads(catalogue.PATH.read_text(encoding="utf-8"))
 

@@ -5,6 +5,7 @@ import pytest
 from shmemdoctor.devices import COMMON, architectures, catalogue, find_device, products, resolve_devices
 from shmemdoctor.errors import UnknownDeviceError
 
+pytestmark = pytest.mark.quick
 SPELLINGS = {
     "RTX 4090": "4090|rtx4090|RTX 4090 D|4090D|NVIDIA GeForce RTX 4090|4090 Laptop GPU|geforcertx4090|RTX™ 4090 24 GB",
     "RTX 5090": "NVIDIA GeForce RTX 5090 D v2|RTX 5090 Blackwell",

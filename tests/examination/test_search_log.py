@@ -2,7 +2,10 @@
 
 import re
 
+import pytest
 from support import cli, write_script
+
+pytestmark = pytest.mark.quick
 
 
 def test_each_setting_is_logged_with_its_outcome(tmp_path):

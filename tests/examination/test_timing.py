@@ -12,6 +12,8 @@ from shmemdoctor.languages.interface import Effects
 from shmemdoctor.model import Fix, Launch, Run, Speed
 from shmemdoctor.probe import timing
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def gpu(monkeypatch):

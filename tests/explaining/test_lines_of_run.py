@@ -12,6 +12,7 @@ from shmemdoctor import explain
 from shmemdoctor.healing import telling
 from shmemdoctor.healing.telling import Message
 
+pytestmark = pytest.mark.quick
 ERROR = "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376"
 FIELDS = {"kernel": "matmul", "place": "matmul at my work/a.py:3", "trouble": telling.overflow(131072, 101376)}
 FAILURES = (Message.HEALING, Message.NOT_HEALED)

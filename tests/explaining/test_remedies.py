@@ -14,6 +14,7 @@ from shmemdoctor.devices import products, resolve_devices
 from shmemdoctor.report import View
 from shmemdoctor.report.explanation import as_text
 
+pytestmark = pytest.mark.quick
 DATA = Path(__file__).parent / "data"
 LOGS = {path.stem: path for path in sorted(DATA.glob("*/*.log"))}
 ERROR = "OutOfResources: out of resource: shared memory, Required: 300000, Hardware limit: {}.\n"

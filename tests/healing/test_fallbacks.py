@@ -6,6 +6,7 @@ import pytest
 
 from shmemdoctor.source.catching import tries_another_way
 
+pytestmark = pytest.mark.quick
 DEEP = "def inner(): launch()\ndef middle(): inner()\ndef fast(x): middle()\n"
 
 

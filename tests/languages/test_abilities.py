@@ -11,6 +11,8 @@ import pytest
 from shmemdoctor import languages
 from shmemdoctor.languages.interface import CapturedLaunch, Language
 
+pytestmark = pytest.mark.quick
+
 each_language = pytest.mark.parametrize("name", languages.NAMES)
 
 

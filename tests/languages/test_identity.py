@@ -6,6 +6,7 @@ import pytest
 
 from shmemdoctor.languages.triton.kernel_source import describe_value, identity_of
 
+pytestmark = pytest.mark.quick
 SOURCE = """\
 import os, triton, triton.language as tl
 SIDE = tl.constexpr(32)

@@ -9,7 +9,7 @@ import pytest
 
 from shmemdoctor.report import FORMATS
 
-pytestmark = pytest.mark.xdist_group("toy")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("toy")]
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-pytestmark = pytest.mark.xdist_group("other_compilers")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("other_compilers")]
 
 RAISES = "raise RuntimeError('no GPU')"
 PACKAGES = {

@@ -1,10 +1,13 @@
 """What a kernel does with each parameter, as read from its source."""
 
+import pytest
 import triton
 import triton.language as tl
 from scripts.kernels import copy, matmul
 
 from shmemdoctor.languages.triton.kernel_source import roles_of
+
+pytestmark = pytest.mark.quick
 
 
 @triton.jit

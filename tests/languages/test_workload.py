@@ -5,7 +5,7 @@ import json
 import pytest
 from support import SCRIPTS, cli
 
-pytestmark = pytest.mark.xdist_group("workload")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("workload")]
 TILE = 64 * 4
 
 

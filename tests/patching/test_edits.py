@@ -10,6 +10,7 @@ from shmemdoctor.devices import find_device
 from shmemdoctor.model import Config, Fix, Launch, Recipe, Run, Turn, Wiring
 from shmemdoctor.patching.drafts import drafts_for, edited_files
 
+pytestmark = pytest.mark.quick
 HEAD = "import triton\ndef kernel(x, y, n, HEAD, TILE): pass\n"
 WRITTEN = {"TILE": 64, "num_stages": 3}
 

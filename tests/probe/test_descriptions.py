@@ -3,7 +3,7 @@
 import pytest
 from support import Batch
 
-pytestmark = pytest.mark.xdist_group("descriptions")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("descriptions")]
 ASKED = """\
 import ctypes, subprocess
 properties = torch.cuda.get_device_properties(0)

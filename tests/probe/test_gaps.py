@@ -8,7 +8,7 @@ import pytest
 from scripts.idioms import WRAPPER
 from support import Batch
 
-pytestmark = pytest.mark.xdist_group("gaps")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("gaps")]
 
 # The interpreter cannot run inline assembly, so this kernel's output stays unknown.
 OPAQUE = """

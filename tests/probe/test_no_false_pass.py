@@ -6,7 +6,7 @@ import pytest
 import triton
 from support import Batch
 
-pytestmark = pytest.mark.xdist_group("no_false_pass")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("no_false_pass")]
 
 # `n` holds 5, which is not computed until the script needs it.
 FIVE = 'import ctypes, subprocess\nn = copied(torch.full((1,), 5, device="cuda"))\n'

@@ -6,6 +6,7 @@ from support import PRELUDE, cli
 import shmemdoctor
 from shmemdoctor.report.ci_formats import Location, location_of
 
+pytestmark = pytest.mark.quick
 KERNEL = """
 
 @triton.jit

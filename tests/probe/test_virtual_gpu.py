@@ -4,7 +4,7 @@ import pytest
 from scripts.idioms import IDIOMS
 from support import Batch
 
-pytestmark = pytest.mark.xdist_group("virtual_gpu")
+pytestmark = [pytest.mark.quick, pytest.mark.xdist_group("virtual_gpu")]
 ONLY_VIRTUAL = {
     "second_device": """
         x = torch.ones(2, device="cuda:1")

@@ -12,6 +12,7 @@ from shmemdoctor.project.rulings import ruled
 from shmemdoctor.project.settings import Settings
 from shmemdoctor.store.baseline import read_baseline
 
+pytestmark = pytest.mark.quick
 T4 = find_device("t4")
 
 

@@ -7,6 +7,8 @@ from shmemdoctor.options import Amount, Options
 from shmemdoctor.project.settings import Script, Settings, find_settings, parse_sweep, swept
 from shmemdoctor.protocol import Plan
 
+pytestmark = pytest.mark.quick
+
 
 def settings_of(folder, text):
     (folder / "pyproject.toml").write_text(f"[tool.shmemdoctor]\n{text}")

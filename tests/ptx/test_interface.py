@@ -8,6 +8,7 @@ from ptx.programs import RandomProgram, module
 
 from shmemdoctor.ptx import Swapped, UnswappableError, swap
 
+pytestmark = pytest.mark.quick
 BASE = "mov.u32 %r0, %tid.x; mov.u32 %r1, global_smem; cvt.u64.u32 %rd1, %r1;"
 STORE = f"{BASE} st.shared.b32 [%r1], %r0;"
 

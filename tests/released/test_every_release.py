@@ -12,6 +12,7 @@ from support import cli, is_within, make_project
 import shmemdoctor
 from shmemdoctor.cli import app
 
+pytestmark = pytest.mark.quick
 HERE = Path(__file__).parent
 each_release = pytest.mark.parametrize("release", [HERE / "first", HERE / "second"], ids=lambda path: path.name)
 

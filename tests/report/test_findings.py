@@ -29,6 +29,7 @@ from shmemdoctor.model import (
 )
 from shmemdoctor.report import View, render
 
+pytestmark = pytest.mark.quick
 WRITTEN = {"BM": 128, "num_stages": 7}
 HEAL = Heal(98304, 1, 7, swapped=32768, space=4 << 20)
 RECIPE = Recipe("product", "a.py", "", "", "", 0, {}, {})

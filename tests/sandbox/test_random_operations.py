@@ -8,6 +8,7 @@ import sys
 import pytest
 from support import SCRIPTS, enclosed, give_to_plain_user, restricted, state_of
 
+pytestmark = pytest.mark.quick
 SEQUENCES = int(os.environ.get("SHMEMDOCTOR_TEST_SEQUENCES", 150))
 OPERATIONS = SCRIPTS / "file_operations.py"
 

@@ -17,6 +17,7 @@ from shmemdoctor.source import sites
 from shmemdoctor.source.catching import is_caught, is_expected, is_forgiven
 from shmemdoctor.source.syntax import parse_file
 
+pytestmark = pytest.mark.quick
 HOOKS = """
 class Hook:
   def log(self): kernel[1]()

@@ -15,6 +15,7 @@ from shmemdoctor.report.json_report import read_report
 from shmemdoctor.store.baseline import read_baseline
 from shmemdoctor.store.fixes import read_fixes
 
+pytestmark = pytest.mark.quick
 REPORT = RELEASED / "reports/baseline.json"
 WRITER = f"""
 import dataclasses, pathlib, sys, shmemdoctor

@@ -13,6 +13,7 @@ from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, d
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
 
+pytestmark = pytest.mark.quick
 HEAD = """\
 import triton
 import triton.language as tl

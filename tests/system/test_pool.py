@@ -10,6 +10,8 @@ import pytest
 from shmemdoctor.system import workers
 from shmemdoctor.system.workers import Pool
 
+pytestmark = pytest.mark.quick
+
 poisoned = []
 
 
