@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -44,6 +45,7 @@ DECISIONS = {
 }
 HARMLESS = {
     "printed": "print(value, value.item(), int(value), f'{real.item():.2f}', value.tolist())",
+    "any_nan": "def has_nan(): return any(torch.isnan(one).any() for one in [real])\n        if has_nan():\n            raise ValueError",
     "accumulated": "total = 0\n        total += float(real)\n        print('mean %f' % (total / 2))",
     "returned": "def get(): return int(value)\n        n = get()\n        if n is not None: print(n)",
     "csv_row": "import csv\n        with open('runs.csv', 'a') as file: csv.writer(file).writerow(['loss', real.item()])",
@@ -159,6 +161,8 @@ def test_work_out_of_sight_is_a_gap(batch, name):
 def test_what_hides_nothing_is_no_gap(batch, name):
     if name == "unused_library" and not shutil.which("cc"):
         pytest.skip("no C compiler")
+    if name == "printed" and sys.version_info < (3, 11):
+        pytest.skip("this Python cannot tell the reads of one line apart")
     assert (batch[name].verdict, batch[name].gaps) == ("fits", ())
 
 

@@ -1,6 +1,7 @@
 """Whole scripts that would fail on a real GPU do not pass, and ordinary ones are not refused."""
 
 import importlib.util
+import sys
 
 import pytest
 import triton
@@ -170,6 +171,7 @@ def test_the_fallback_for_a_full_device_is_checked(batch):
     assert batch["out_of_memory"].verdict == "fails"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="this Python cannot tell the reads of one line apart")
 def test_logging_computes_nothing(batch):
     assert "step 1: loss=0.00, count=0.00" in batch.output["logged"]
     assert "loss=5" not in batch.output["logged"]

@@ -89,7 +89,7 @@ IDIOMS = {
         model = torch.nn.Linear(16, 16).cuda()
         optimizer, scaler, steps, losses = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(init_scale=1), [], []
         optimizer.register_step_post_hook(lambda *_: steps.append(1))
-        data = torch.utils.data.DataLoader(torch.randn(12, 16), batch_size=4, pin_memory=True, num_workers=1)
+        data = torch.utils.data.DataLoader(torch.randn(12, 16), batch_size=4, pin_memory=True, num_workers=1, multiprocessing_context="fork")
         for batch in data:
             assert batch.is_pinned()
             with torch.autocast("cuda"):
