@@ -161,7 +161,7 @@ def test_work_out_of_sight_is_a_gap(batch, name):
 def test_what_hides_nothing_is_no_gap(batch, name):
     if name == "unused_library" and not shutil.which("cc"):
         pytest.skip("no C compiler")
-    if name == "printed" and sys.version_info < (3, 11):
+    if name in ("printed", "any_nan") and sys.version_info < (3, 11):
         pytest.skip("this Python cannot tell the reads of one line apart")
     assert (batch[name].verdict, batch[name].gaps) == ("fits", ())
 

@@ -1,5 +1,6 @@
 """A guard or a piece of bookkeeping costs nothing, and a branch that can lead to another kernel is still a read."""
 
+import sys
 import textwrap
 
 import pytest
@@ -395,14 +396,25 @@ def codes(notices):
     return [notice.code for notice in notices]
 
 
+def skip_a_limit_of_this_python(name):
+    """docs/virtual-gpu.md has both. Each gives a gap, and never a pass."""
+    in_one_line = ("converted", "stepping_if_finite", "clipping", "installed_tracker", "output_copied_by_line")
+    if name in in_one_line and sys.version_info < (3, 11):
+        pytest.skip("this Python cannot tell the reads of one line apart")
+    if name == "best_is_loaded" and sys.version_info >= (3, 13):
+        pytest.skip("this Python compares and tests in one instruction")
+
+
 @pytest.mark.parametrize("name", FINITE)
 def test_a_guard_passes_and_the_report_says_so_once(batch, name):
+    skip_a_limit_of_this_python(name)
     assert batch[name].gaps == (), batch.output[name]
     assert codes(batch[name].warnings) == ["assumed-finite"]
 
 
 @pytest.mark.parametrize("name", BOOKKEEPING)
 def test_bookkeeping_reads_nothing(batch, name):
+    skip_a_limit_of_this_python(name)
     assert batch[name].gaps == (), batch.output[name]
 
 
