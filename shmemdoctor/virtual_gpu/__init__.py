@@ -21,11 +21,14 @@ from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
 from shmemdoctor.tensors import marks
 from shmemdoctor.virtual_gpu import budget, distributed, drivers, extensions, kernel_runs, torch_cuda
-from shmemdoctor.virtual_gpu.functions import Functions, placing, watch_torchscript
+from shmemdoctor.virtual_gpu.autocast import through_autocast, watch_autocast
+from shmemdoctor.virtual_gpu.functions import Functions, placing
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.operators import Operators
-from shmemdoctor.virtual_gpu.reads import FileWatcher, Reads, keep_marks_on_storages
+from shmemdoctor.virtual_gpu.reads import Reads
+from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages
 from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
+from shmemdoctor.virtual_gpu.torchscript import watch_torchscript
 
 
 def answer_for_device(patches: Monkeypatches, context: Context) -> None:
@@ -65,7 +68,7 @@ class VirtualGpu:
         context, reads = self._context, self._reads
         hide_real_gpus(patches)
         answer_for_device(patches, context)
-        torch_cuda.watch_autocast(patches, context)
+        watch_autocast(patches, context)
         drivers.answer_through_ctypes(patches, context)
         drivers.answer_through_bindings(patches, context)
         extensions.watch_gpu_libraries(patches, context)
@@ -109,7 +112,7 @@ class VirtualGpu:
             patches.wrap(torch._ops.HigherOrderOperator, "dispatch", _dispatch_with_rule)
 
         def enter(_: object = None) -> int:
-            patches.enter_context(torch_cuda.through_autocast())
+            patches.enter_context(through_autocast())
             patches.enter_context(self._entered())
             return 0
 
@@ -142,7 +145,7 @@ class VirtualGpu:
             return function(*args)
 
     def _in_thread(self, run: Any, thread: threading.Thread) -> None:
-        with torch_cuda.through_autocast(), self._entered():
+        with through_autocast(), self._entered():
             run(thread)
 
 

@@ -1,8 +1,6 @@
 """Intercepts torch's Python API, to answer for a tensor's device, moves between devices, and reads of values."""
 
 import contextlib
-import functools
-import inspect
 import re
 import sys
 import traceback
@@ -12,14 +10,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._pytree import tree_leaves
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.floats import origins_in
 from shmemdoctor.made_up.libraries import IF_FINITE
 from shmemdoctor.source import sites
-from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import place_named
 from shmemdoctor.virtual_gpu import extensions, kernel_runs
@@ -39,8 +35,6 @@ _CONVERSIONS = ("__array__", "__bool__", "__int__", "__index__", "__float__", "_
 _READS = ("item", "tolist", "numpy", "equal", "allclose", *_CONVERSIONS)
 _ADDRESSES = ("data_ptr", "const_data_ptr")
 _TAKES_ONLY_LAYOUT = re.compile(r".*_(as|like)|new_\w+|__get__|__set__")
-_QUESTIONS = ("prim::is_cuda", "prim::is_cpu", "aten::get_device", "prim::device")
-_LOOKS_AT_A_DEVICE = ("prim::type", "prim::index", "aten::str", "aten::eq", "aten::ne")
 # What a tensor says of itself, given the index of its virtual GPU.
 _CLAIMS: dict[Any, Callable[[int], Any]] = {
     _Tensor.device.__get__: lambda place: torch.device("cuda", place),
@@ -325,49 +319,3 @@ def _type_as(_: Any, tensor: Any, other: Any) -> Any:
 def _pinned(tensor: Any) -> Any:
     marks.storage_of(tensor)._virtual_pinned = True
     return tensor
-
-
-def watch_torchscript(patches: Monkeypatches, context: Context) -> None:
-    """TorchScript sees that its tensors are on the CPU. So a function is left as Python, and a module must not ask."""
-
-    def call(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
-        place = marks.first_place(marks.storages_in(tree_leaves((args, kwargs))))
-        if place is None:
-            return original(code, *args, **kwargs)
-        if _asks_for_the_device(code):
-            message = f"TorchScript's {code.name} asks where a tensor is, and is told that it is on the CPU"
-            context.gap("unsupported", message, context.sites.here(), "check the module without scripting it")
-        with placing(place):  # for what it makes with `device=x.device`
-            return original(code, *args, **kwargs)
-
-    patches.wrap(torch.jit, "script", _script)
-    for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction):
-        patches.wrap(kind, "__call__", call)
-
-
-def _script(script: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    if inspect.isfunction(obj) and "is_scripting" not in obj.__code__.co_names:
-        return obj
-    if not args:
-        kwargs.setdefault("_frames_up", 2)
-    return script(obj, *args, **kwargs)
-
-
-@functools.lru_cache(maxsize=256)
-def _asks_for_the_device(code: Any) -> bool:
-    graph = code.inlined_graph  # which must outlive its nodes
-    return any(_is_a_choice(node) for kind in _QUESTIONS for node in graph.findAllNodes(kind))
-
-
-def _is_a_choice(node: Any) -> bool:
-    """Torch's own modules only choose between its own kernels."""
-    path = re.search(r'File "(/.+?)"', node.sourceRange())
-    if path and sites.is_machinery(path[1]):
-        return False
-    return node.kind() != "prim::device" or any(_compares(use.user) for use in node.output().uses())
-
-
-def _compares(node: Any) -> bool:
-    """Two tensors that are on one device are so here too."""
-    is_between_tensors = [one.node().kind() for one in node.inputs()] == ["prim::device"] * 2
-    return node.kind() in _LOOKS_AT_A_DEVICE and not is_between_tensors
