@@ -1,4 +1,4 @@
-"""Implements the commands, one function each. They import late, so that each starts at once."""
+"""Implements the commands, one function each. What only one of them needs is imported in it."""
 
 import functools
 import json

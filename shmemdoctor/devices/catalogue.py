@@ -264,7 +264,7 @@ def _find_generation(name: str, spelling: Spelling) -> Device:
 
 def _agrees(spelling: Spelling, device: Device) -> bool:
     """Tells whether the vendor and the generation in a name hold for the device. An "AMD A10" is no NVIDIA A10."""
-    return spelling.vendors <= {"amd" if device.is_amd else "nvidia"} and all(
+    return spelling.vendors <= {device.vendor} and all(
         device.arch in _generations().get(generation, ()) for generation in spelling.generations
     )
 

@@ -18,9 +18,9 @@ from shmemdoctor.explaining.stream import clean_lines
 from shmemdoctor.explaining.tracebacks import Frame, frames_in
 from shmemdoctor.healing import telling
 from shmemdoctor.known_cases.registry import Case
-from shmemdoctor.languages import Vendor, abilities_of
+from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import Device
-from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.device import WITHOUT_OPT_IN, Vendor
 
 _Source = Literal["product", "architecture", "passing"]
 

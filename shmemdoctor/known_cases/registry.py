@@ -147,8 +147,7 @@ class Case(_Manifest):
 
     def is_measured_on(self, device: Device) -> bool:
         """CUDA C++ is no kernel language, and says for itself where it cannot run."""
-        vendor = "amd" if device.is_amd else "nvidia"
-        return self.kind == "cuda" or vendor in abilities_of(self.kind).measured_on
+        return self.kind == "cuda" or device.vendor in abilities_of(self.kind).measured_on
 
     @property
     def script(self) -> Path:

@@ -9,17 +9,16 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shmemdoctor.languages.interface import Language
     from shmemdoctor.model import Launch
+    from shmemdoctor.model.device import Vendor
 
 # A language that generates another's kernels comes after it, so that it is the first to see a launch.
 NAMES = ("triton", "inductor", "helion", "tilelang", "cute")
 SELF_TEST = Path(__file__).parent / "triton" / "self_test.py"
-
-Vendor = Literal["nvidia", "amd"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +29,15 @@ class Abilities:
     libraries: tuple[str, ...] = ()
     """A program that imports one of these modules uses the language."""
     compiles_with_triton: bool = False
-    measured_on: tuple[Vendor, ...] = ()
+    measured_on: "tuple[Vendor, ...]" = ()
     overflow_prefix: str = ""
     """The language puts this before Triton's own error."""
     by_hand: str = ""
     """This advice tells a user how to make a kernel need less shared memory."""
 
-    fewer_stages_on: tuple[Vendor, ...] = ()
+    fewer_stages_on: "tuple[Vendor, ...]" = ()
     """`run` heals a kernel on these vendors' GPUs by lowering its stages."""
-    swap_on: tuple[Vendor, ...] = ()
+    swap_on: "tuple[Vendor, ...]" = ()
     """`run` heals a kernel on these vendors' GPUs by swap."""
     healing_hooks: Mapping[str, str] = field(default_factory=dict)
     """Once the program imports a key, `run` calls that `module:function` with its patches and its healer."""
@@ -67,7 +66,7 @@ class Abilities:
     runs_as_device: bool = False
     """With `--device`, the local GPU runs its kernels as those of another."""
 
-    def is_healed_on(self, vendor: Vendor) -> bool:
+    def is_healed_on(self, vendor: "Vendor") -> bool:
         return vendor in self.fewer_stages_on or vendor in self.swap_on
 
 

@@ -1,7 +1,9 @@
 """Describes a GPU, as far as a kernel's launch depends on it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+Vendor = Literal["nvidia", "amd"]
 WITHOUT_OPT_IN = 49152
 """Every NVIDIA GPU gives a block this much, so it is the limit of no particular one."""
 _PORTABLE_CLUSTER = 8
@@ -46,6 +48,10 @@ class Device:
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
+
+    @property
+    def vendor(self) -> Vendor:
+        return "amd" if self.is_amd else "nvidia"
 
     @property
     def kind(self) -> tuple[str, int]:

@@ -159,14 +159,13 @@ def tested_nodes(frame: FrameType) -> list[ast.AST]:
 
 @functools.lru_cache(maxsize=4096)
 def _nodes_at(code: CodeType, path: str, offset: int, line: int) -> list[ast.AST]:
+    first, last, start, end = _position(code, offset)
     operation, *earlier = (name for _, name in itertools.islice(_operations(code, offset), 2))
     if operation == "TO_BOOL" and earlier == ["FOR_ITER"]:  # Python 3.14 makes a loop of `any(... for ...)`
-        first, last, start, end = _position(code, offset)
         calls = (node for node in ast.walk(parse_file(path)) if isinstance(node, ast.Call))
         return [call for call in calls if _span(call.func) == (first, start, last, end)]
     kinds = next((kinds for starts, kinds in _NODES.items() if operation.startswith(starts)), ())
     nodes = [node for node in ast.walk(parse_file(path)) if isinstance(node, kinds) and _span(node)[0] <= line]
-    first, last, start, end = _position(code, offset)
     ending = [node for node in nodes if _span(node)[2:] == (last, end)]
     # A method's call is said to start at its name.
     exact = [node for node in ending if _span(node)[:2] == (first, start)]
