@@ -36,7 +36,7 @@ def compare_heals(script, *arguments):
     from triton.runtime.jit import JITFunction
 
     from shmemdoctor.healing import kernels, telling
-    from shmemdoctor.healing.building import FirstIr, Lowering
+    from shmemdoctor.healing.lowering import FirstIr, Lowering
     from shmemdoctor.tensors.arguments import tensors_of
 
     driver, heals = triton.runtime.driver.active, []

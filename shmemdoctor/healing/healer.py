@@ -156,11 +156,11 @@ class Healer:
         `given` is the compiled kernel, or the source, target and options of one that `is_broken`.
         """
         with sparing(name):
-            from shmemdoctor.healing import building, remembered
+            from shmemdoctor.healing import building, lowering, remembered
 
             key = None
             try:
-                program = building.FirstIr.of_source(*given) if is_broken else building.FirstIr.of_kernel(*given)
+                program = lowering.FirstIr.of_source(*given) if is_broken else lowering.FirstIr.of_kernel(*given)
                 room = kernels.current_room()
                 key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
@@ -172,7 +172,7 @@ class Healer:
                 if built:
                     return built, True
                 built = building.build(program, room, self.policy.prefer, is_broken=is_broken)
-            except building.UnhealableError as error:
+            except lowering.UnhealableError as error:
                 self._hopeless.add(key)
                 telling.gave_up(name, str(error))
                 return None

@@ -251,19 +251,19 @@ class HealCompilation(Compilation):
         return (self, *self.written.pack())
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
-        from shmemdoctor.healing import building, kernels
+        from shmemdoctor.healing import building, kernels, lowering
 
         request, folder = self.written.request, _own_folder(scratch)
         try:
             with Monkeypatches() as patches:
                 patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
-                program = building.FirstIr.of_source(request.source, request.target, request.options)
-                if not self.is_broken and building.Lowering(program).unrolled_products() >= _TOO_LONG:
+                program = lowering.FirstIr.of_source(request.source, request.target, request.options)
+                if not self.is_broken and lowering.Lowering(program).unrolled_products() >= _TOO_LONG:
                     return Footprint(unhealed=_NOT_IN_TIME)
                 built = building.build(program, self.room, self.prefer, is_broken=self.is_broken)
             kernel = kernels.new_kernel(request.source, request.target, built)
             return replace(buffers.footprint_of(kernel, self.written.warp_size), heal=built.heal)
-        except building.UnhealableError as error:
+        except lowering.UnhealableError as error:
             return Footprint(unhealed=str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
