@@ -1,8 +1,17 @@
-"""What `shmemdoctor run` costs, beside the same work without it. With no GPU, a stand-in loads the kernels."""
+"""What `shmemdoctor run` costs, beside the same work without it. With no GPU, a stand-in loads the kernels.
 
+healing.py [waits]
+
+`waits` sets each heal beside one stock compile of the healed kernel, and measures nothing else.
+"""
+
+import contextlib
 import functools
+import gc
 import itertools
+import multiprocessing
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -13,6 +22,23 @@ from pathlib import Path
 
 RUN = [sys.executable, "-m", "shmemdoctor", "run"]
 TILES = {"BM": 128, "BN": 256, "BK": 64, "num_warps": 8}  # with six stages, more than any GPU has
+REPEATS = 3
+# Each launch has a kernel, its tiles, its warps and its stages.
+WAITS = {
+    "rtx4090": [
+        ("matmul", (128, 128, 64), 4, 3),  # which fits
+        ("matmul", (128, 256, 64), 8, 4),
+        ("matmul", (128, 256, 64), 8, 6),
+        ("attention", (128, 128, 64), 8, 4),
+        ("attention", (256, 64, 64), 4, 3),
+        ("matmul", (128, 128, 256), 8, 3),
+        ("attention", (256, 128, 128), 8, 3),
+    ],
+    "t4": [
+        ("matmul", (32, 32, 512), 8, 3),
+        ("attention", (256, 32, 64), 8, 3),
+    ],
+}
 START = """
 import os, statistics, subprocess, sys, time
 def once(environment):
@@ -77,6 +103,70 @@ def later_launches() -> None:
     print(*map(statistics.median, times.values()))
 
 
+def one_wait(kernel, given: tuple, options: dict, *, heals: bool) -> tuple[float, int, int, bool]:
+    """Returns the processor time to a loaded binary, the runs of ptxas, the stages, and whether it swaps."""
+    import triton
+
+    import shmemdoctor
+
+    def spent() -> float:
+        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+    runs = []
+    sys.addaudithook(lambda event, words: event == "subprocess.Popen" and runs.append("--gpu-name" in str(words[1])))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(SHMEMDOCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder)
+        if heals:
+            shmemdoctor.heal()
+        started = spent()
+        compiled = kernel.warmup(*given, **options, grid=(1,))
+        with contextlib.nullcontext() if heals else contextlib.suppress(triton.OutOfResources):
+            compiled._init_handles()
+        return spent() - started, sum(runs), compiled.metadata.num_stages, "swap" in compiled.asm["ptx"]
+
+
+def waits_on(device: str) -> None:
+    """Each side runs in a fork, with empty caches. Its first heal also loads the builder."""
+    os.environ.update(STAND_IN=device, CUDA_VISIBLE_DEVICES="")
+    matmul, given = prepared()
+    sys.path.insert(0, str(Path(__file__).with_name("timed")))
+    from attention_forward import attention_forward
+
+    kernels = {"matmul": (matmul, given), "attention": (attention_forward, (*given[:3], given[0], 4096))}
+    gc.freeze()  # or a fork would copy all of torch at its first collection
+
+    def forked(*arguments, heals: bool):
+        reading, writing = multiprocessing.Pipe(duplex=False)
+        work = functools.partial(one_wait, *arguments, heals=heals)
+        child = multiprocessing.get_context("fork").Process(target=lambda: writing.send(work()))
+        child.start()
+        child.join()
+        return reading.recv() if child.exitcode == 0 else sys.exit(1)
+
+    for name, tiles, warps, depth in WAITS[device]:
+        kernel, operands = kernels[name]
+        launch, options = (kernel, (*operands, *tiles)), {"num_warps": warps, "num_stages": depth}
+        pairs = []
+        for _ in range(REPEATS):
+            healed, runs, stages, swaps = forked(*launch, options, heals=True)
+            pairs.append((forked(*launch, {**options, "num_stages": stages}, heals=False)[0], healed))
+        stock, healed = map(statistics.median, zip(*pairs, strict=True))
+        title = f"{device} {name} {'×'.join(map(str, tiles))}, stages {depth} -> {stages}{', swap' if swaps else ''}"
+        print(f"{title:56}{stock:7.2f}{healed:7.2f}{healed / stock:7.2f}{runs:7}", flush=True)
+
+
+def waits() -> None:
+    print(f"{'seconds of processor time':56}{'stock':>7}{'run':>7}{'ratio':>7}{'ptxas':>7}", flush=True)
+    for device in WAITS:
+        with tempfile.TemporaryDirectory() as folder:
+            words, environment = (
+                [sys.executable, __file__, "waits_on", device],
+                os.environ | {"TRITON_CACHE_DIR": folder},
+            )
+            if (done := subprocess.run(words, env=environment, stderr=subprocess.PIPE, text=True)).returncode:
+                sys.exit(done.stderr)
+
+
 def figures(command: list, folder: str) -> list[float]:
     caches = {"SHMEMDOCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
     done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
@@ -97,6 +187,7 @@ def main() -> None:
         stock, *others = figures([*own, "later_launches"], healing)
     for name, figure in zip(("fits", "is healed by stages", "is healed by swap"), others, strict=True):
         row(f"a launch that {name}", stock, figure, "µs")
+    waits()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ _LAST_WITHOUT = 89
 def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: bool = False) -> Built:
     """A program that `is_broken` does not compile at its own depth."""
     deepest = program.depth - 1 if is_broken else program.depth
-    shallowest = 1 if program.can_be_recompiled else program.depth
+    shallowest = 1 if program.has_pipelines or (is_broken and program.can_be_recompiled) else program.depth
     depths = range(deepest, shallowest - 1, -1)
     try:
         return _first_that_fits(Lowering(program), depths, room, prefer)

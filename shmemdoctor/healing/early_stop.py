@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+import tempfile
 import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import triton.compiler
@@ -55,29 +57,83 @@ def stop_before_lowering(patches: Monkeypatches, progress: CompileProgress) -> N
     Stopping right at that pass would miss tensor memory and the scratch of warp specialization. Other threads
     compile as ever.
     """
-    owner = threading.get_ident()
 
-    def hooked(name: str, add: Callable[..., Any]) -> Callable[..., Any]:
-        def add_or_skip(manager: Any, *arguments: Any, **options: Any) -> None:
-            if threading.get_ident() != owner:
-                add(manager, *arguments, **options)
-                return
-            if name == _LOWERING and progress.allocation_pass:
-                run_passes(manager, progress.module)
-                raise Allocated
-            if name.startswith("add_allocate_shared_memory"):
-                progress.allocation_pass = lambda other: add(other, *arguments, **options)
-            if "alloc" in name or not progress.allocation_pass:
-                add(manager, *arguments, **options)
+    def add_or_skip(name: str, add: Callable[..., Any], manager: Any, *arguments: Any, **options: Any) -> None:
+        if name == _LOWERING and progress.allocation_pass:
+            run_passes(manager, progress.module)
+            raise Allocated
+        if name.startswith("add_allocate_shared_memory"):
+            progress.allocation_pass = lambda other: add(other, *arguments, **options)
+        if "alloc" in name or name == "run" or not progress.allocation_pass:
+            add(manager, *arguments, **options)
 
-        return add_or_skip
+    patches.enter_context(_diverting(add_or_skip))
 
-    members = ((module, name, add) for module in _pass_modules() for name, add in vars(module).items())
-    adders = [(module, name, add) for module, name, add in members if name.startswith("add_")]
+
+def pausing(module: Any, on_allocated: Callable[[], object] | None) -> contextlib.AbstractContextManager[None]:
+    """Inside this block, `on_allocated` is called before the module is lowered. It may raise to end the compile.
+
+    The same passes run in the same order, in two batches. Without `on_allocated` the first batch is left out, which
+    resumes a module that was stopped here.
+    """
+    first = rest = None
+
+    def divide(name: str, call: Callable[..., Any], manager: Any, *arguments: Any, **options: Any) -> Any:
+        nonlocal first, rest
+        if name == _LOWERING and first is None:
+            if on_allocated:
+                run_passes(manager, module)
+                on_allocated()
+            first, rest = manager, libtriton.ir.pass_manager(module.context)
+            rest.enable_debug()
+        return call(rest if manager is first else manager, *arguments, **options)
+
+    return _diverting(divide)
+
+
+def is_stopping() -> bool:
+    return _thread.divert is not None
+
+
+class _Thread(threading.local):
+    divert: Callable[..., Any] | None = None
+
+
+_thread = _Thread()
+_hooked: set[str] = set()
+_hooking = threading.Lock()
+
+
+@contextlib.contextmanager
+def _diverting(divert: Callable[..., Any]) -> Iterator[None]:
+    """Gives `divert` each call with which this thread adds a pass, or runs those that it has added."""
+    if not _hooked:
+        _hook_passes()
     # Without the pass to stop at, skipping the others would ruin the full compile that then has to answer.
-    if any(name == _LOWERING for _, name, _ in adders):
-        for module, name, add in adders:
-            patches.set(module, name, hooked(name, add))
+    before, _thread.divert = _thread.divert, divert if _LOWERING in _hooked else None
+    try:
+        yield
+    finally:
+        _thread.divert = before
+
+
+def _hook_passes() -> None:
+    """The hooks stay for good. Taking them away would pull them from under another thread's compile."""
+
+    def hooked(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def diverted(*arguments: Any, **options: Any) -> Any:
+            divert = _thread.divert
+            return divert(name, call, *arguments, **options) if divert else call(*arguments, **options)
+
+        return diverted
+
+    with _hooking:
+        if _hooked:
+            return
+        members = [(module, name) for module in _native_modules() for name in vars(module) if name.startswith("add_")]
+        for owner, name in [*members, (libtriton.ir.pass_manager, "run")]:
+            setattr(owner, name, hooked(name, getattr(owner, name)))
+        _hooked.update({name for _, name in members})
 
 
 def run_passes(manager: Any, module: Any) -> None:
@@ -93,6 +149,15 @@ def module_figure(module: Any, name: str) -> int | None:
     return next((int(value) for value in values if value is not None), None)
 
 
+def figures_of(module: Any, metadata: dict[str, Any]) -> dict[str, Any]:
+    """Returns what lowering this allocated module will put into its metadata, of all that decides whether it fits."""
+    return {
+        "shared": max(module_figure(module, "shared") or 0, metadata.get("min_shared_mem") or 0),
+        "tmem_size": module_figure(module, "tensor_memory_size"),
+        "num_warps": module_figure(module, "total-num-warps") or metadata["num_warps"],
+    }
+
+
 def scratch_of(module: Any) -> int:
     """From 3.8 the total is worked out only while lowering, so the allocations are added up here."""
     if (total := module_figure(module, "global_scratch_memory_size")) is not None:
@@ -100,9 +165,23 @@ def scratch_of(module: Any) -> int:
     return sum(map(int, re.findall(r"ttg\.global_scratch_alloc .*?\bnbytes = (\d+)", str(module))))
 
 
-def _pass_modules() -> Iterator[types.ModuleType]:
-    homes: list[Any] = [libtriton, getattr(libtriton, "nvidia", None), getattr(libtriton, "amd", None)]
-    pending = [home.passes for home in homes if hasattr(home, "passes")]
+def parsed(text: str, stage: str, context: Any) -> Any:
+    with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as folder:
+        path = Path(folder, f"kernel.{stage}")
+        path.write_text(text, encoding="utf-8")
+        module = libtriton.ir.parse_mlir_module(str(path), context)
+    module.context = context
+    return module
+
+
+def end_threads(context: Any) -> None:
+    """A context's threads would hang a later fork of the program."""
+    if hasattr(context, "disable_multithreading"):
+        context.disable_multithreading()
+
+
+def _native_modules() -> Iterator[types.ModuleType]:
+    pending: list[types.ModuleType] = [libtriton]
     while pending:
         module = pending.pop()
         yield module

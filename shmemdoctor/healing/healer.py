@@ -137,13 +137,13 @@ class Healer:
         if found is None:
             return False
         built, is_remembered = found
-        healed = kernels.fields_with(built, kernel.metadata.target, kernel.asm)
-        as_written = {field: vars(kernel)[field] for field in healed}
-        vars(kernel).update(healed)
+        healed = kernels.fields_with(built, kernel.metadata.target, getattr(kernel, "so_far", kernel).asm)
+        as_written = dict(vars(kernel))
+        vars(kernel).update({"metadata_group": {}} | as_written | healed)  # an unfinished kernel has no files
         try:
             load(kernel)
         except RuntimeError as error:  # the driver's, as when there is no memory left for the swap space
-            vars(kernel).update(as_written)
+            kernel.__dict__ = as_written
             space = f", with {built.heal.space} B of swap space," if built.heal.space else ""
             telling.gave_up(name, f"its new binary{space} could not be loaded ({error})")
             return False
@@ -223,6 +223,8 @@ def _place_of(kernel: str) -> str:
 
 def _refuse(kernel: Any, load: Callable[[Any], None]) -> None:
     """Raises Triton's own error. From 3.5 the kernel would raise that for good, though a later load may be healed."""
+    if hasattr(kernel, "so_far"):  # Triton would first make its launcher, for which it had to be finished
+        raise kernels.refusal_of(kernel, kernels.current_room())
     try:
         load(kernel)
     finally:

@@ -3,6 +3,7 @@
 Inductor's caches are given each kernel before it is loaded, so they hold what they would hold without the healer.
 """
 
+import contextlib
 import functools
 import math
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.healing import kernels
+from shmemdoctor.healing import kernels, unfinished
 from shmemdoctor.healing.healer import Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
 from shmemdoctor.model.launch import COMPILED
@@ -25,6 +26,7 @@ _TILE = re.compile(r"^\s+(BLOCK_[MNK]\d?) : tl\.constexpr = (\d+)$", re.MULTILIN
 
 def hook_launchers(patches: Monkeypatches, healer: Healer) -> None:
     autotuner = torch._inductor.runtime.triton_heuristics.CachingAutotuner
+    patches.wrap(autotuner, "_precompile_config", _compile_config)
     if hasattr(autotuner, "_make_launchers"):  # from torch 2.7
         patches.wrap(autotuner, "_make_launchers", functools.partial(_make_launchers, healer))
         patches.wrap(autotuner, "_precompile_worker", functools.partial(_compile_configs, healer))
@@ -37,6 +39,18 @@ def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
 
 def is_timing() -> bool:
     return any(frame.f_code.co_filename.endswith(_TIMERS) for frame in sites.frames())
+
+
+def _compile_config(compile_one: Any, autotuner: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A worker sends its kernel away, and the static launcher has its own error and cache. Both need the binary."""
+    config = torch._inductor.config
+    is_static = getattr(config, "use_static_cuda_launcher", False)  # from torch 2.8
+    if autotuner.heuristic_type.name == "USER_AUTOTUNE":
+        is_static = is_static and getattr(config, "static_launch_user_defined_triton_kernels", True)
+    is_in_worker = any(frame.f_code.co_name == "_worker_compile_triton" for frame in sites.frames())
+    needs_binary = is_in_worker or (is_static and not is_timing())
+    with unfinished.finishing() if needs_binary else contextlib.nullcontext():
+        return compile_one(autotuner, *arguments, **keywords)
 
 
 def _compile_configs(healer: Healer, compile_all: Any, autotuner: Any) -> None:

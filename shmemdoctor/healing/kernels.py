@@ -1,8 +1,10 @@
 """Reads what Triton's compiler gives: a kernel, whose binary it can also change, or an error and whose that is."""
 
 import collections
+import contextlib
 import functools
 import re
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from shmemdoctor.healing.remembered import Built
 
 _KILLED = re.compile(r"error code -(1|2|3|9|15)\b")  # as Triton says that a signal from outside has ended ptxas
+_ROOMS: dict[Any, Room] = {}
 
 
 def current_room() -> Room:
@@ -26,8 +29,23 @@ def current_room() -> Room:
 def _room_of(device: int) -> Room:
     driver = triton.runtime.driver.active
     known = driver.utils.get_device_properties(device)
-    arch = driver.get_current_target().arch
-    return Room.of(arch, known["max_shared_mem"], known["multiprocessor_count"], known.get(REAL_LIMIT))
+    target = driver.get_current_target()
+    _ROOMS[target] = Room.of(target.arch, known["max_shared_mem"], known["multiprocessor_count"], known.get(REAL_LIMIT))
+    return _ROOMS[target]
+
+
+def expected_room(target: Any) -> Room | None:
+    """Returns the room of a GPU that this process uses, if one has this target.
+
+    The driver is asked only if it has started. A compile ahead of time, or in a worker, must not start it.
+    """
+    if target not in _ROOMS:
+        cuda = sys.modules.get("torch.cuda")
+        is_launching = any(frame.f_code.co_filename.endswith("triton/runtime/jit.py") for frame in sites.frames())
+        if is_launching or (cuda and cuda.is_initialized()):
+            with contextlib.suppress(Exception):  # as in a fork, which cannot use its parent's CUDA
+                current_room()
+    return _ROOMS.get(target)
 
 
 def trouble_of(kernel: Any, room: Room) -> str | None:
@@ -40,29 +58,40 @@ def trouble_of(kernel: Any, room: Room) -> str | None:
     return None
 
 
+def refusal_of(kernel: Any, room: Room) -> Exception:
+    """Returns the error that Triton raises at the load of a kernel that has such trouble."""
+    shared, columns = kernel.metadata.shared, kernel.metadata.tmem_size
+    excess = (shared, room.limit, "shared memory") if shared > room.limit else (columns, room.columns, "tensor memory")
+    error: Exception = triton.OutOfResources(*excess)
+    return error
+
+
 def name_of(source: Any) -> str:
     """Returns the name that a kernel's author has given it."""
     function = getattr(source, "fn", None)
     return str(function.__name__ if function else source.name).removeprefix("_helion_")
 
 
+def as_metadata(values: dict[str, Any]) -> Any:
+    return collections.namedtuple("KernelMetadata", sorted(values))(**values)
+
+
 def fields_with(built: "Built", target: Any, code: dict[str, Any]) -> dict[str, Any]:
     """Returns the attributes with which a compiled kernel loads this binary. `code` holds its earlier stages."""
-    values = {**built.metadata, "target": target}
-    metadata = collections.namedtuple("KernelMetadata", sorted(values))(**values)
+    metadata = as_metadata({**built.metadata, "target": target})
     backend = triton.compiler.make_backend(target)
     assembly = "ptx" if target.backend == "cuda" else "amdgcn"
     asm = type(code)({**code, assembly: built.assembly, backend.binary_ext: built.binary})
     asm.pop("sass", None)
     packed = backend.pack_metadata(metadata)
-    return {"metadata": metadata, "packed_metadata": packed, "asm": asm, "kernel": built.binary}
+    return {"name": metadata.name, "metadata": metadata, "packed_metadata": packed, "asm": asm, "kernel": built.binary}
 
 
 def new_kernel(source: Any, target: Any, built: "Built") -> Any:
     """Returns a compiled kernel as `triton.compile` would. Its constructor only reads from Triton's cache."""
     kernel = object.__new__(triton.compiler.CompiledKernel)
     unloaded = dict.fromkeys(("module", "function", "_run", "_module_pid"))
-    names = {"src": source, "name": built.metadata["name"], "hash": built.metadata["hash"], "metadata_group": {}}
+    names = {"src": source, "hash": built.metadata["hash"], "metadata_group": {}}
     vars(kernel).update(**unloaded, **names, **fields_with(built, target, {}))
     return kernel
 

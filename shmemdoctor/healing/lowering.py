@@ -10,10 +10,8 @@ import math
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -21,12 +19,12 @@ from triton._C import libtriton
 from triton.compiler import make_backend
 
 from shmemdoctor.healing import early_stop
-from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 # A dot whose operands have a plain layout gets no tensor cores.
 _PLAIN_DOT = re.compile(r"tt\.dot .*: tensor<(\d+)x(\d+)x.*parent = #blocked.*\* tensor<\d+x(\d+)x")
 _OWN_WARPS = re.compile(r'\.num-warps" = (\d+)')
+_FIRST_WITH_PIPELINES = 80
 
 
 class UnhealableError(Exception):
@@ -48,7 +46,7 @@ class FirstIr:
 
     text: str
     stage: str
-    """This is `ttir`, or `ttgir` for Gluon, whose buffers are the author's own."""
+    """This is `ttir`, or for Gluon `ttgir` (from 3.9 `glir`), whose buffers are the author's own."""
     target: Any
     options: dict[str, Any]
     metadata: dict[str, Any] = field(compare=False)
@@ -57,6 +55,7 @@ class FirstIr:
 
     @classmethod
     def of_kernel(cls, kernel: Any) -> "FirstIr":
+        kernel = getattr(kernel, "so_far", kernel)  # an unfinished one stays so
         metadata, code, stage = kernel.metadata._asdict(), kernel.asm, kernel.src.ext
         target, given = metadata["target"], {name: _hashable(value) for name, value in metadata.items()}
         if warps := _OWN_WARPS.search(code.get("ttgir", "")):
@@ -64,7 +63,7 @@ class FirstIr:
         if stage not in code:
             return cls._of_bare_binary(kernel, given)
         options = vars(make_backend(target).parse_options(given))
-        written = code["ptx" if target.backend == "cuda" else "amdgcn"]
+        written = code.get("ptx" if target.backend == "cuda" else "amdgcn")
         # Where the user has replaced some stage's result, an earlier one is not their program.
         return cls(code[stage], "ptx" if _is_overridden(metadata) else stage, target, options, metadata, written)
 
@@ -77,7 +76,7 @@ class FirstIr:
         backend = make_backend(metadata["target"])
         options = backend.parse_options(given)
         with _context_of(backend) as context:
-            text = str(_stages_of(backend, options, stage)[stage](_parsed(text, stage, context), metadata))
+            text = str(_stages_of(backend, options, stage)[stage](early_stop.parsed(text, stage, context), metadata))
         return cls(text, stage, metadata["target"], vars(options), metadata)
 
     @classmethod
@@ -111,6 +110,12 @@ class FirstIr:
     def can_be_recompiled(self) -> bool:
         return self.stage == "ttir"
 
+    @property
+    def has_pipelines(self) -> bool:
+        """Tells whether its depth can change anything. Only `for` loops are pipelined, on NVIDIA from Ampere on."""
+        is_too_old = self.target.backend == "cuda" and self.target.arch < _FIRST_WITH_PIPELINES
+        return self.can_be_recompiled and "scf.for" in self.text and not is_too_old
+
 
 class Lowering:
     def __init__(self, program: FirstIr, older_arch: int | None = None) -> None:
@@ -119,18 +124,23 @@ class Lowering:
         self._own = self._early = make_backend(program.target)
         if older_arch:
             self._early = make_backend(replace(program.target, arch=older_arch))
+        self._allocated: dict[int, tuple[Any, dict[str, Any]]] = {}
+        """The module and the metadata at each depth that has been measured wait here, to be taken further."""
 
     def need(self, depth: int) -> Need:
         """Returns what the kernel needs at this depth. The compiler is stopped once it has allocated memory."""
-        if self._as_written(depth):
+
+        def stop() -> None:
+            raise early_stop.Allocated
+
+        if self._is_as_written(depth) and "shared" in self.program.metadata:
             return Need.of(self.program.metadata)
-        with self._laid_out(depth) as (module, metadata), Monkeypatches() as patches:
-            early_stop.stop_before_lowering(patches, early_stop.CompileProgress(module=module))
+        with self._laid_out(depth) as (module, metadata), early_stop.pausing(module, stop):
             try:
                 self._stages(self._early, depth)["llir"](module, metadata)
             except early_stop.Allocated:
-                metadata["shared"] = early_stop.module_figure(module, "shared") or 0
-                metadata["tmem_size"] = early_stop.module_figure(module, "tensor_memory_size")
+                self._allocated[depth] = module, metadata
+                return Need.of(early_stop.figures_of(module, metadata))
         return Need.of(metadata)
 
     def unrolled_products(self) -> int:
@@ -141,10 +151,16 @@ class Lowering:
 
     def assembly(self, depth: int) -> tuple[str, dict[str, Any]]:
         """Returns the assembly at this depth, and what its launcher must know."""
-        if written := self._as_written(depth):
-            return written, self.program.metadata
-        with self._laid_out(depth) as (module, metadata):
-            llvm_ir = self._stages(self._early, depth)["llir"](module, metadata)
+        if self._is_as_written(depth) and self.program.written:
+            return self.program.written, self.program.metadata
+        lower = self._stages(self._early, depth)["llir"]
+        if depth in self._allocated:
+            module, metadata = self._allocated.pop(depth)
+            with early_stop.pausing(module, None):
+                llvm_ir = lower(module, metadata)
+        else:
+            with self._laid_out(depth) as (module, metadata):
+                llvm_ir = lower(module, metadata)
         *_, to_assembly, _ = self._stages(self._own, depth).values()
         return to_assembly(llvm_ir, metadata), metadata
 
@@ -152,8 +168,8 @@ class Lowering:
         *_, to_binary = self._stages(self._own, self.program.depth).values()
         return bytes(to_binary(assembly, metadata))
 
-    def _as_written(self, depth: int) -> str | None:
-        return self.program.written if depth == self.program.depth and not self.is_older else None
+    def _is_as_written(self, depth: int) -> bool:
+        return depth == self.program.depth and not self.is_older
 
     @contextlib.contextmanager
     def _laid_out(self, depth: int) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -162,10 +178,10 @@ class Lowering:
         metadata = {**program.metadata, **vars(self._options(self._own, depth))}
         text = _LOOP_DEPTH.sub(lambda found: str(min(int(found[0]), depth)), program.text)
         with _context_of(self._early) as context:
-            module = _parsed(text, program.stage, context)
+            module = early_stop.parsed(text, program.stage, context)
             if self.is_older:
                 module = stages["ttir"](module, metadata)  # this turns tensor descriptors into pointers
-            if program.stage == "ttir":
+            if program.stage != "ttgir":
                 module = stages["ttgir"](module, metadata)
             yield module, metadata
 
@@ -201,17 +217,7 @@ def _context_of(backend: Any) -> Iterator[Any]:
     try:
         yield context
     finally:
-        if hasattr(context, "disable_multithreading"):  # its threads would hang a later fork of the program
-            context.disable_multithreading()
-
-
-def _parsed(text: str, stage: str, context: Any) -> Any:
-    with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as folder:
-        path = Path(folder, f"kernel.{stage}")
-        path.write_text(text, encoding="utf-8")
-        module = libtriton.ir.parse_mlir_module(str(path), context)
-    module.context = context
-    return module
+        early_stop.end_threads(context)
 
 
 def _is_overridden(metadata: dict[str, Any]) -> bool:

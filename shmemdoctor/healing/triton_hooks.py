@@ -3,6 +3,7 @@
 Helion's kernels are Triton's by then. It needs a hook of its own only for a list of configs of which none fits.
 """
 
+import copy
 import functools
 import gc
 import math
@@ -16,7 +17,7 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.healing import kernels, telling
+from shmemdoctor.healing import kernels, telling, unfinished
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.kernels import is_the_programs
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
@@ -59,8 +60,9 @@ def hook_loading(patches: Monkeypatches, healer: Healer) -> None:
 
 def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
     def compile_(original: Any, src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
+        as_asked = functools.partial(original, target=target, options=copy.copy(options), **others)
         try:
-            return original(src, target=target, options=options, **others)
+            return unfinished.compile_unless_refused(as_asked, src)
         except Exception as error:
             if not (hasattr(src, "fn") and kernels.is_the_backends(error)):
                 raise
@@ -70,6 +72,7 @@ def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
                 raise
         return kernel
 
+    unfinished.install(patches)
     for home in (triton, triton.compiler, sys.modules["triton.compiler.compiler"]):
         patches.wrap(home, "compile", compile_)
 
