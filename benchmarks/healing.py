@@ -5,7 +5,6 @@ healing.py [waits]
 `waits` sets each heal beside one stock compile of the healed kernel, and measures nothing else.
 """
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -120,7 +119,7 @@ def one_wait(kernel, given: tuple, options: dict, *, heals: bool) -> tuple[float
             shmemdoctor.heal()
         started = spent()
         compiled = kernel.warmup(*given, **options, grid=(1,))
-        with contextlib.nullcontext() if heals else contextlib.suppress(triton.OutOfResources):
+        if heals or compiled.metadata.shared <= triton.runtime.driver.active.get_device_properties()["max_shared_mem"]:
             compiled._init_handles()
         return spent() - started, sum(runs), compiled.metadata.num_stages, "swap" in compiled.asm["ptx"]
 
