@@ -39,9 +39,9 @@ def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: boo
 def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, prefer: Choice | None) -> Built:
     """Keeps as many stages as fit. Where none do, it swaps at the depth that needs the least."""
     reasons: list[str] = []
-    measured: Iterable[tuple[int, Need]] = _needs(lowering, depths, reasons)
+    measured: Iterable[tuple[int, Need]] = _needs(lowering, depths, room, reasons)
     if prefer == "smallest":
-        measured = sorted(measured, key=lambda pair: pair[1])
+        measured = sorted(measured, key=lambda pair: (pair[1], -pair[0]))
     oversized = {}
     for depth, need in measured:
         if not room.holds(*need):
@@ -49,7 +49,8 @@ def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, pref
         elif built := _attempt(lowering, depth, room, reasons):
             return built
     if oversized:
-        least = min(oversized, key=lambda depth: (oversized[depth].tensor_memory > room.columns, oversized[depth]))
+        ranks = {depth: (need.tensor_memory > room.columns, need, -depth) for depth, need in oversized.items()}
+        least = min(ranks, key=ranks.__getitem__)
         shared, columns = oversized[least]
         if columns > room.columns:
             raise UnhealableError(f"it needs at least {columns} columns of tensor memory")
@@ -60,8 +61,11 @@ def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, pref
     raise UnhealableError(reasons[-1] if reasons else "it has no stages to give up")
 
 
-def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Iterator[tuple[int, Need]]:
-    for depth in depths:
+def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[str]) -> Iterator[tuple[int, Need]]:
+    """Measures the deepest first. Those that could not fit even if all the need were stages' buffers come last."""
+    pending = list(depths)
+    while pending:
+        depth = pending.pop(0)
         try:
             need = lowering.need(depth)
         except Exception as error:  # a pass has failed, or the backend refuses an option
@@ -70,6 +74,7 @@ def _needs(lowering: Lowering, depths: Iterable[int], reasons: list[str]) -> Ite
         else:
             _log(lowering, depth, f"it needs {need.shared} B, and {need.tensor_memory} columns of tensor memory")
             yield depth, need
+            pending.sort(key=lambda other: need.shared * (other - 1) > room.limit * (depth - 1))
 
 
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
