@@ -89,6 +89,18 @@ class Compilation(ABC):
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         """Runs the compiler at least as far as `goal`. This is called in a disposable process."""
 
+    @property
+    def family(self) -> str:
+        """Compilations of one family share the first part of the compiler's work."""
+        return self.key
+
+    def allocate_family(self, members: Sequence[Any], scratch: str, tell: Callable[[Any, Footprint], None]) -> bool:
+        """Tells the allocations of some of `members`, perhaps from forks. The first is this compilation.
+
+        This is called in a disposable process, and returns whether that can take more work.
+        """
+        return True
+
     def explain(self, problem: Problem, compiler_output: str) -> Problem:
         return problem
 

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -20,6 +20,7 @@ from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton import buffers, compiler_shims, ir, triton2
 from shmemdoctor.languages.triton.compiler_shims import Request, is_swallowed
 from shmemdoctor.languages.triton.kernel_source import SourceDigest, describe_value, identity_of
+from shmemdoctor.languages.triton.reuse import Branches, LaidOut, Reuse
 from shmemdoctor.model import Buffer, Choice, Device, Footprint, Problem
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
@@ -119,12 +120,52 @@ class TritonCompilation(Compilation):
         source = self.request.source
         return (self, self.request, *([source] if type(source).__name__.endswith("ASTSource") else []))
 
+    @property
+    def family(self) -> str:
+        request = self.request
+        if not self._is_plain:
+            return self.key
+        values = describe_value((request.constants, {**request.options, "num_stages": None}))
+        return f"{id(request.function)} {request.target} {request.argument_types} {values}"
+
+    @property
+    def _is_plain(self) -> bool:
+        """Tells whether it goes from Python through Triton's own stages, with nothing replaced or added."""
+        request = self.request
+        is_changed = request.options.get("ir_override") or request.options.get("instrumentation_mode")
+        return not (request.function is None or is_changed or triton2.IS_ACTIVE or compiler_shims.has_custom_pipeline())
+
+    def allocate_family(self, members: Sequence[Any], scratch: str, tell: Callable[[Any, Footprint], None]) -> bool:
+        branches = Branches([member.request.options["num_stages"] for member in members])
+        try:
+            found = self._compile("allocation", scratch, branches)
+            for index in branches.served if found.measured == "allocation" else ():
+                LaidOut(scratch, members[index].key).keep(branches.text, found.shared)
+                tell(members[index], found)
+        finally:
+            if branches.is_fork:
+                os._exit(0)
+        return not found.problem
+
     def measure(self, goal: Goal, scratch: str) -> Footprint:
+        laid_out = LaidOut(scratch, self.key)
+        if goal == "binary" and laid_out.load():
+            found = self._compile(goal, scratch, laid_out)
+            if found.shared == laid_out.shared:  # otherwise the whole compile has the last word
+                return found
+        reuse = Reuse()
+        found = self._compile(goal, scratch, reuse)
+        if goal == "allocation" and found.measured == "allocation" and self._is_plain:
+            laid_out.keep(reuse.text, found.shared)
+        return found
+
+    def _compile(self, goal: Goal, scratch: str, reuse: Reuse) -> Footprint:
         folder, patches = _own_folder(scratch), Monkeypatches()
         _mark_stage("frontend")
-        measure = _on_triton2 if triton2.IS_ACTIVE else _on_triton3
         try:
-            return measure(patches, self.request, goal, self.warp_size)
+            if triton2.IS_ACTIVE:
+                return _on_triton2(patches, self.request, goal, self.warp_size)
+            return _on_triton3(patches, self.request, goal, self.warp_size, reuse)
         except MemoryError:
             raise
         except OSError as error:
@@ -173,11 +214,13 @@ class ModuleCompilation(TritonCompilation):
         return str(self.request.function.fn.__code__.co_filename)
 
 
-def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int) -> Footprint:
+def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size: int, reuse: Reuse) -> Footprint:
     multiplied: set[str] = set()
 
     def on_stage(stage: str, module: Any) -> None:
         _mark_stage(stage)
+        if goal == "allocation":
+            reuse.on_stage(stage, module)
         if goal == "code" and stage == "ttgir":
             raise _CodeReady(ir.without_locations(ir.text_of(module)))
         if goal == "map" and stage == "ttgir":
@@ -186,6 +229,7 @@ def _on_triton3(patches: Monkeypatches, request: Request, goal: Goal, warp_size:
     # A kernel can ask for the target as it is compiled, and a fork must not ask a real driver.
     patches.set(triton.runtime.driver.active, "get_current_target", lambda: request.target)
     compiler_shims.skip_saving_ir(patches)
+    reuse.install(patches, request)
     progress = early_stop.CompileProgress(on_stage)
     early_stop.watch_stages(patches, request.target, progress)
     # Instrumentation allocates memory of its own in passes that the early stop skips.
