@@ -117,6 +117,10 @@ class Plan:
         """The command makes this file to stop the programs. What they have launched is still measured."""
         return Path(self.folder, "stop")
 
+    def end_file(self, supervisor: int) -> Path:
+        """A supervisor makes this file once its program has ended, so that the next need not wait for its remedies."""
+        return Path(self.folder, f"ended-{supervisor}")
+
     def write(self) -> None:
         options = {one.name: getattr(self.options, one.name) for one in fields(Options)}  # not what `Settings` adds
         data = encode({**vars(self), "options": options})
@@ -147,6 +151,8 @@ class Found:
     launch: Launch
     as_written: Launch | None = None
     """Where a fixes file has the launch healed, this is how it ends if the program catches the error instead."""
+    round_name: str = ""
+    """An examiner may outlast its round."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,11 @@ class Noticed:
 
 
 @dataclass(frozen=True)
+class TargetSupported:
+    """Every compiler supports the task's device, so its figures hold."""
+
+
+@dataclass(frozen=True)
 class Printed:
     text: str
 
@@ -218,9 +229,10 @@ class Contained:
 
 @dataclass(frozen=True)
 class Restarted:
-    """The script starts again."""
+    """The script starts again, in place of the round of this name."""
 
     reason: str
+    round_name: str
 
 
 @dataclass(frozen=True)
@@ -250,7 +262,8 @@ class Finished:
 SuiteEvent = Collected | LaunchInTest | ItemEnded
 RoundEvent = Abandoned | Stopped | Contained | Restarted
 LaunchEvent = Found | LaunchRelied | LaunchCaught | LaunchInProcess
-Event = Ready | Unusable | Noticed | Printed | Compiled | Finished | RoundEvent | LaunchEvent | SuiteEvent
+ProbeEvent = Ready | Unusable | TargetSupported
+Event = ProbeEvent | Noticed | Printed | Compiled | Finished | RoundEvent | LaunchEvent | SuiteEvent
 _EVENTS = {event.__name__: event for event in get_args(Event)}
 
 

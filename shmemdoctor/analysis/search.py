@@ -1,7 +1,8 @@
 """Finds the closest and the smallest working setting of a launch that fails, in the space of those that it may try.
 
 The need is not monotone in any knob, so `closest` walks the settings in the order of their rank and measures them.
-`smallest` measures all of a small space, and in a large one descends from the corner where every knob is least.
+`smallest` measures all of a small space, and in a large one descends from the corner where every knob is least. Where
+that descent finds nothing that fits, a large space is not walked at all.
 """
 
 import itertools
@@ -24,6 +25,10 @@ _MAX_SPILLING_BINARIES = 5
 _MAX_CRASHES = 12
 _RIVAL = 1.25  # times the least need: near enough that other warps may put it first
 _HOPELESS = 2  # times the limit, with every changed knob already at its least
+# Without tensor cores a dot is unrolled. These count the multiplications that each thread then has in straight code.
+_SLOW_TO_COMPILE = 2**14  # ten seconds and more, for a binary that spills heavily
+_TOO_LONG_TO_COMPILE = 2**16  # MesaNet's solver with one warp, which did not compile in the usual 120 s
+_NOT_COMPILED = "was not compiled: with no tensor cores, its dots unroll into more code than compiles in time"
 
 
 @dataclass(frozen=True)
@@ -195,12 +200,17 @@ class Evaluator(Protocol):
     def objection(self, candidate: Candidate) -> Safety | None:
         """Returns what speaks against the candidate's knobs before anything is run, if anything does."""
 
+    def unrolled(self, candidate: Candidate) -> int:
+        """Returns how many multiplications a block does in straight code, or 0 if that is not known."""
+
     def out_of_time(self) -> bool: ...
 
 
 class Search:
-    def __init__(self, space: Space, evaluator: Evaluator, device: Device) -> None:
+    def __init__(self, space: Space, evaluator: Evaluator, device: Device, *, is_patient: bool = False) -> None:
+        """A search that `is_patient` also tries binaries that are too long for the usual time limit."""
         self.space, self.evaluator, self.device = space, evaluator, device
+        self._too_long = math.inf if is_patient else _TOO_LONG_TO_COMPILE
         self.rejected: list[Refusal] = []
         self.unproven: list[Refusal] = []
         self.vetoed: dict[str, Safety] = {}
@@ -232,7 +242,7 @@ class Search:
     def closest(self) -> Fix | None:
         """Returns the first setting by rank that does not spill heavily, or else the one that spills least."""
         fixes: dict[Candidate, Fix] = {}
-        for candidate in self._with_relief(self._fitting_by_rank()):
+        for candidate in self._with_relief(self._slow_ones_last(self._fitting_by_rank())):
             # With as much work per thread and as many stages as a setting that spilled, it would spill too.
             if any(all(map(operator.ge, self._load(candidate), self._load(other))) for other in fixes):
                 continue
@@ -243,6 +253,22 @@ class Search:
         best = min(fixes, key=lambda one: fixes[one].spills or 0, default=None)
         self._recommended = best and self.space.identity(best)
         return fixes[best] if best else None
+
+    def _slow_ones_last(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """A binary that is slow to compile is slow to run too, so it comes last unless only its stages differ."""
+        slow = []
+        for candidate in candidates:
+            if not self.space.rank(candidate).more_than_stages_differ or self._unrolled(candidate) < _SLOW_TO_COMPILE:
+                yield candidate
+            else:
+                slow.append(candidate)
+        for candidate in sorted(slow, key=self._unrolled):
+            if self.is_open(candidate) and not any(self._fixes.values()):
+                yield candidate
+
+    def _unrolled(self, candidate: Candidate) -> int:
+        products = self.evaluator.unrolled(candidate)
+        return products and products // (self.measure([candidate])[0].threads or products)
 
     def _with_relief(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         for candidate in candidates:
@@ -283,6 +309,11 @@ class Search:
         return self._fixes[candidate]
 
     def _confirm(self, candidate: Candidate) -> Fix | None:
+        if self._unrolled(candidate) >= self._too_long:
+            self.cut_short = True
+            if all(one.reason != _NOT_COMPILED for one in self.unproven):
+                self.unproven.append(self._refusal(candidate, Safety("unknown", _NOT_COMPILED)))
+            return None
         if candidate not in self._safety:
             self._safety[candidate] = self.evaluator.check_safety(candidate)
             if not self._accepts(candidate):
@@ -291,6 +322,8 @@ class Search:
             return None
         (binary,) = self.evaluator.compile([candidate])
         self._crashes += binary.problem is not None
+        if binary.problem and binary.problem.kind == "timeout" and self._unrolled(candidate) >= _SLOW_TO_COMPILE:
+            self._too_long = self._unrolled(candidate)
         if binary.shared is None or not fits(binary, self.device):
             return None
         # What the driver has against the author's own call, such as a missing allocator, is not the candidate's fault.
@@ -335,10 +368,12 @@ class Search:
             for one in (*self.rejected, *self.unproven)
         ):
             return
+        (self.rejected if safety.is_refuted else self.unproven).append(self._refusal(candidate, safety))
+
+    def _refusal(self, candidate: Candidate, safety: Safety) -> Refusal:
         (footprint,) = self.measure([candidate])
         setting, written = self.space.setting(candidate), self.space.written(candidate)
-        refusal = Refusal(setting, written, footprint.shared, safety.objection, safety.fixed_grid)
-        (self.rejected if safety.is_refuted else self.unproven).append(refusal)
+        return Refusal(setting, written, footprint.shared, safety.objection, safety.fixed_grid)
 
     def is_open(self, candidate: Candidate) -> bool:
         if candidate in self._safety and not self._accepts(candidate):
@@ -369,10 +404,28 @@ class Search:
                 self.cut_short = True
                 yield from self._fitting_found_by_descent()
                 return
+            if self.space.rank(group[0]).more_than_stages_differ and self._is_hopeless():
+                return
             hopeful = self._hopeful([candidate for candidate in group if self.is_open(candidate)])
             pairs = [pair for pair in zip(hopeful, self.measure(hopeful), strict=True) if fits(pair[1], self.device)]
             pairs.sort(key=lambda pair: (-(pair[1].shared or 0), self._work_per_thread(pair[0])))
             yield from (candidate for candidate, _ in pairs if self.is_open(candidate))
+
+    def _is_hopeless(self) -> bool:
+        """Tells whether no config fits with its knobs turned right down, with any warps, nor anything near the best."""
+        if self.space.size() <= _SMALL_SPACE or self._has_seen_a_fit():
+            return False
+        corners = [self.space.setting(self._corner(Candidate(base), self.space.knobs)) for base in self.space.usable]
+        for settings in (corners, [other for corner in corners for other in self._other_warps(corner)]):
+            footprints = self.measure(filter(None, map(self.space.nearest, settings)))
+            # A corner that does not compile says nothing of the settings above it.
+            if any(found.problem or fits(found, self.device) for found in footprints):
+                return False
+        self._explore()
+        return not self._has_seen_a_fit() and not self.cut_short
+
+    def _has_seen_a_fit(self) -> bool:
+        return any(fits(footprint, self.device) for _, footprint in self._safe_so_far())
 
     def _fitting_found_by_descent(self) -> Iterator[Candidate]:
         self._explore()

@@ -1,5 +1,6 @@
 """Builds one run from the events of its task: its launches, its gaps, its tests, and what its sandboxes discarded."""
 
+import copy
 import os
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -102,8 +103,9 @@ class Assembly:
         self._gaps: list[Notice] = []
         self._warnings: list[Notice] = []
         self._contained: list[Contained] = []
-        self._earlier: list[Launch] = []
-        """Abandoned rounds found these launches while their values were still right."""
+        self._earlier: dict[str, Assembly] = {}
+        """Abandoned rounds, by name, found their launches while their values were still right."""
+        self._is_target_supported = False
         self._start_round()
 
     def _start_round(self) -> None:
@@ -113,14 +115,26 @@ class Assembly:
         self._caught: set[int] = set()
         self._makers: dict[int, list[LaunchInProcess]] = {}
         self._survived: set[int] = set()
+        self._untold: set[int] = set()
+        """These fail, and there is more to tell of them."""
+        self._told: set[int] = set()
         self._is_abandoned = False
 
+    def _keep(self, found: Found) -> None:
+        self._found[found.index] = found
+        if found.launch.verdict not in ("fails", "broken"):
+            self._untold.discard(found.index)
+        elif found.index not in self._told:
+            self._untold.add(found.index)
+
     def take(self, event: Event) -> None:
-        if isinstance(event, protocol.Found):
+        if isinstance(event, protocol.Found) and event.round_name in self._earlier:
+            self._earlier[event.round_name]._keep(event)
+        elif isinstance(event, protocol.Found):
             if event.index not in self._found:
                 self.kernels.add(event.launch.kernel)
                 self.last_news = time.monotonic()
-            self._found[event.index] = event
+            self._keep(event)
         elif isinstance(event, protocol.LaunchRelied):
             (self._tried if event.tentative else self._relied).add(event.index)
             if event.survived:
@@ -135,6 +149,8 @@ class Assembly:
             self._contained.append(event)
         elif isinstance(event, protocol.Noticed) and event.kind == "no_target":
             self._no_target = event.notice
+        elif isinstance(event, protocol.TargetSupported):
+            self._is_target_supported = True
         elif isinstance(event, protocol.Abandoned):
             self._is_abandoned, self.read_at = True, event.site
         elif isinstance(event, protocol.Noticed) and not self._is_abandoned:
@@ -142,8 +158,7 @@ class Assembly:
         elif isinstance(event, protocol.Compiled):
             self._compilations += event.count
         elif isinstance(event, protocol.Restarted):
-            relied = [self._launch(index) for index in self._in_order() if not self._is_tentative(index)]
-            self._earlier = _merged(self._earlier, relied)
+            self._earlier[event.round_name] = copy.copy(self)
             self.ending = None
             self._start_round()
         elif isinstance(event, protocol.Finished):
@@ -151,17 +166,31 @@ class Assembly:
         elif isinstance(event, protocol.SuiteEvent):
             self.suite.take(event)
 
+    def news(self) -> Iterator[tuple[Launch, bool]]:
+        """Yields each failure that the program relies on without a handler: once, and again with True for its heal."""
+        for round_ in (*self._earlier.values(), self) if self._is_target_supported else ():
+            for index in sorted((round_._untold & round_._relied) - round_._caught):
+                launch = round_._found[index].launch
+                if index not in round_._told:
+                    round_._told.add(index)
+                    yield launch, False
+                if launch.heal or launch.unhealed:
+                    round_._untold.remove(index)
+                    yield launch, True
+
     def run(self, triton: str, last_words: str, *, is_interrupted: bool = False) -> Run:
         is_cut_off = is_interrupted and not self._finished
         gaps, warnings = list(self._gaps), list(self._warnings)
-        launches = []
+        launches, unless_measured = [], _INTERRUPTED if is_cut_off else _NEVER_MEASURED
         for index in self._in_order():
-            launch = self._launch(index, _INTERRUPTED if is_cut_off else _NEVER_MEASURED)
+            launch = self._launch(index, unless_measured)
             if self._was_only_tried(index):
                 warnings.append(_fallback_notice(launch, self.suite.tests_of(index)))
             else:
                 launches.append(replace(launch, tests=self.suite.tests_of(index)))
-        launches = _merged(self._earlier, launches)
+        for round_ in reversed(self._earlier.values()):
+            relied = (index for index in round_._in_order() if not round_._is_tentative(index))
+            launches = _merged([round_._launch(index, unless_measured) for index in relied], launches)
         if not self._task.diagnoses and any(launch.verdict == "fails" for launch in launches):
             launches = [launch for launch in launches if launch.problem != NO_BINARY]  # they were left at that
         gaps += self.suite.gaps(gaps, self._found)
@@ -215,7 +244,7 @@ class Assembly:
 
         return sorted(self._found, key=lambda index: (place(index), index))
 
-    def _launch(self, index: int, unless_measured: Problem = _NEVER_MEASURED) -> Launch:
+    def _launch(self, index: int, unless_measured: Problem) -> Launch:
         launch = self._judged(index)
         ranks = {one.rank for one in self._makers.get(index, ()) if one.rank is not None}
         problem = launch.problem or (unless_measured if launch.verdict == "incomplete" else None)

@@ -1,6 +1,6 @@
 """Defines how a caller follows the work."""
 
-from shmemdoctor.model import Run
+from shmemdoctor.model import Launch, Run
 
 
 class Progress:
@@ -14,6 +14,12 @@ class Progress:
 
     def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
         """A program is running. It has launched this many kernels, and nothing new for so long."""
+
+    def failed(self, run: Run, launch: Launch) -> None:
+        """A launch fails, and the program has no handler for that. The run holds only this launch so far."""
+
+    def heal_tried(self, run: Run, launch: Launch) -> None:
+        """Such a launch now has its `heal`, or in `unhealed` the reason why it has none."""
 
     def finished(self) -> None:
         """One run is done."""

@@ -138,6 +138,9 @@ class _Listener:
             return
         task, assembly, progress = self._tasks[index], self.assemblies[index], self._progress
         assembly.take(event)
+        for failure, has_tried_heal in assembly.news():
+            tell = progress.heal_tried if has_tried_heal else progress.failed
+            tell(Run(task.subject, task.device, self.triton, failure.verdict, launches=(failure,)), failure)
         match event:
             case protocol.Printed(text):
                 if not (self._has_warned or task.host):

@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,7 +25,7 @@ from shmemdoctor.cli.output import (
 )
 from shmemdoctor.cli.parsing import case_names
 from shmemdoctor.errors import UsageError
-from shmemdoctor.model import Report
+from shmemdoctor.model import Report, Run
 from shmemdoctor.project.settings import Script, Settings, choice_named, chosen_settings, names_in, parse_sweep, swept
 from shmemdoctor.report import FORMATS, words
 from shmemdoctor.store.files import require_writable
@@ -162,10 +162,28 @@ def check(
     _require_sound_outputs(settings)
     destination = Destination(format_name, output, FORMATS, verbose=settings.verbose)
     destination.spare(*files_read_by(settings), settings.write_baseline, settings.write_fixes, settings.write_patch)
-    report = destination.deliver(functools.partial(check_scripts, settings), is_useful_in_part=True)
+    work = functools.partial(check_scripts, settings)
+    report = destination.deliver(work, is_useful_in_part=True, counts=_judge_of_failures(settings))
     if settings.write_fixes:
         _write_fixes(report, settings.write_fixes, retile=settings.retiles)
     return exit_of_check(report)
+
+
+def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
+    """Returns what tells, before the report is there, whether neither `ignore` nor the baseline excuses a failure."""
+    from shmemdoctor.checking.programs import described, subjects_of
+    from shmemdoctor.project.rulings import ruled
+    from shmemdoctor.store.baseline import read_baseline
+
+    @functools.cache  # at the first failure, so that the check itself refuses what is wrong with them
+    def read() -> tuple[Any, Any]:
+        return subjects_of(settings.scripts), read_baseline(settings.baseline) if settings.baseline else None
+
+    def counts(run: Run) -> bool:
+        subjects, baseline = read()
+        return ruled(described(Report((run,)), subjects), settings, baseline).has_failure
+
+    return (lambda _: False) if settings.write_baseline else counts
 
 
 def _require_sound_outputs(settings: Settings) -> None:

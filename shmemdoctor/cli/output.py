@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError, suggestion
-from shmemdoctor.model import Report
+from shmemdoctor.model import Report, Run
 from shmemdoctor.project.settings import Settings
 from shmemdoctor.report import View, render
 from shmemdoctor.store.files import require_writable, write_text
@@ -72,13 +72,21 @@ class Destination:
         """Refuses to write over any of these."""
         require_spared("the report", self._path, paths)
 
-    def deliver(self, work: Callable[..., Report], *, is_useful_in_part: bool = False, is_live: bool = False) -> Report:
+    def deliver(
+        self,
+        work: Callable[..., Report],
+        *,
+        is_useful_in_part: bool = False,
+        is_live: bool = False,
+        counts: Callable[[Run], bool] = lambda _: False,
+    ) -> Report:
+        """A failure that `counts` is told as soon as it is found."""
         from shmemdoctor.checking.session import Interrupted
         from shmemdoctor.cli.progress import terminal_progress
 
         interrupts = Interrupts()
         try:
-            with interrupts, terminal_progress(terminal_view(False) if is_live else None) as progress:
+            with interrupts, terminal_progress(terminal_view(False) if is_live else None, counts) as progress:
                 report = work(progress=progress)
         except KeyboardInterrupt as interrupt:
             if is_useful_in_part and isinstance(interrupt, Interrupted):

@@ -1,25 +1,28 @@
-"""Shows the progress bar and the script's own output on standard error."""
+"""Shows on standard error the progress bar, the script's own output, and each failure as it is found."""
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.model import Run
-from shmemdoctor.report import View
+from shmemdoctor.model import Launch, Run
+from shmemdoctor.report import View, advice
 from shmemdoctor.report.words import count, printable
 from shmemdoctor.system import debug
 
 _COLORS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LINE = 1 << 16
-_SECONDS_BETWEEN_NOTES = 30
+_QUIET_SECONDS = 30
+Counts = Callable[[Run], bool]
+"""Tells whether the failure in a run counts, and so gets its lines."""
 
 
 class PlainProgress(Progress):
     """This context manager shows progress with no bar, for a pipe or a log."""
 
-    def __init__(self) -> None:
-        self._runs, self._quiet_periods = 0, 0.0
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._runs, self._has_hinted = 0, False
         self._speaker: str | None = None
         self._unfinished: dict[str, str] = {}
         self._noted: set[str] = set()
@@ -36,10 +39,17 @@ class PlainProgress(Progress):
         self._runs += runs
 
     def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
-        periods = quiet_seconds // _SECONDS_BETWEEN_NOTES
-        if periods > self._quiet_periods:
+        if quiet_seconds > _QUIET_SECONDS and not self._has_hinted:
+            self._has_hinted = True
             self._show(f"{_found(device, kernels, quiet_seconds)}; --until-quiet stops a program that goes on")
-        self._quiet_periods = periods
+
+    def failed(self, run: Run, launch: Launch) -> None:
+        if self._counts(run):
+            self.note(advice.failure_line(launch, run.device))
+
+    def heal_tried(self, run: Run, launch: Launch) -> None:
+        if self._counts(run):
+            self.note(advice.heal_line(launch, run.device))
 
     def printed(self, run: str, text: str) -> None:
         lines, ended, rest = (self._unfinished.get(run, "") + text).rpartition("\n")
@@ -62,12 +72,12 @@ class PlainProgress(Progress):
 
 
 class BarProgress(PlainProgress):
-    def __init__(self) -> None:
+    def __init__(self, counts: Counts) -> None:
         from rich import progress
         from rich.console import Console, RenderableType
         from rich.table import Column
 
-        super().__init__()
+        super().__init__(counts)
         above = self._above = list[RenderableType]()
 
         class Bar(progress.Progress):
@@ -113,32 +123,32 @@ class BarProgress(PlainProgress):
 
 
 class PlainScan(PlainProgress):
-    """Gives each result a line, since a log cannot be drawn again."""
+    """Shows only notes and what a case prints, since a log cannot be drawn again."""
 
     def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
         """A case ends by itself."""
-
-    def measured(self, run: Run) -> None:
-        if run.verdict != "not_applicable":
-            self._show(f"{run.subject} on {run.device.name}: {run.verdict}")
 
 
 class LiveScan(BarProgress):
     """Fills the table above the bar, until the report takes its place."""
 
-    def __init__(self, view: View) -> None:
-        super().__init__()
+    def __init__(self, view: View, counts: Counts) -> None:
+        super().__init__(counts)
         self._view, self._measured = view, list[Run]()
 
     def measured(self, run: Run) -> None:
         from rich.text import Text
 
+        from shmemdoctor.devices import common_devices
         from shmemdoctor.report import matrix
         from shmemdoctor.report.page import Page
 
         self._measured.append(run)
         page = Page(self._view)
-        matrix.draw(page, matrix.by_subject(self._measured), with_legend=False)
+        table, usual = matrix.by_subject(self._measured), [device.label for device in common_devices()]
+        # The answers come in any order, and the columns keep that of the report.
+        table.devices.sort(key=lambda device: usual.index(device.label) if device.label in usual else -1)
+        matrix.draw(page, table, with_legend=False)
         self._above[:] = [Text.from_ansi(page.finish())]
         self._bar.refresh()
 
@@ -147,9 +157,9 @@ def _found(device: str, kernels: int, quiet_seconds: float) -> str:
     return f"{device}: {count(kernels, 'kernel')}, nothing new for {quiet_seconds:.0f} s"
 
 
-def terminal_progress(table: View | None = None) -> PlainProgress:
+def terminal_progress(table: View | None, counts: Counts) -> PlainProgress:
     """With a view for `table`, results are shown as they come."""
     has_bar = sys.stderr.isatty() and not debug.channels()  # a bar would draw over the log
     if table:
-        return LiveScan(table) if has_bar else PlainScan()
-    return BarProgress() if has_bar else PlainProgress()
+        return LiveScan(table, counts) if has_bar else PlainScan(counts)
+    return BarProgress(counts) if has_bar else PlainProgress(counts)

@@ -19,6 +19,7 @@ from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system import locks
 from shmemdoctor.system.processes import pause_after
+from shmemdoctor.system.workers import is_locked
 
 _LOCAL_WORLD_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _LAUNCHER = re.compile(
@@ -36,6 +37,8 @@ class Scope:
     faults: list[BaseException] = field(default_factory=list)
     is_muted: Callable[[], bool] = bool
     """Tells whether the program has been asked to stop, so that what goes wrong in it now is no finding."""
+    is_superseded: Callable[[], bool] = bool
+    """Tells whether a later round has taken the place of this process's, so that its gaps no longer count."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Context:
     def _say(
         self, kind: Literal["gap", "warning"], code: str, message: str, site: str | None, advice: str | None
     ) -> None:
-        if self.in_script and self.scope.is_muted():
+        if (self.in_script and self.scope.is_muted()) or self.scope.is_superseded():
             return
         tests = (self.scope.test,) if self.scope.test else ()
         if (event := Noticed(Notice(code, message, site, advice, tests), kind)) not in self.scope.said:
@@ -154,12 +157,6 @@ class Outlook:
         """Waits until there is a failure, or no other process can find one."""
         locks.unlock(self._lock, 0)
         started = time.monotonic()
-        while not self.has_failure and self._is_open():
+        while not self.has_failure and is_locked(self._lock, 0):
             heartbeat()
             time.sleep(pause_after(started))
-
-    def _is_open(self) -> bool:
-        if not locks.try_lock(self._lock, 0):
-            return True
-        locks.unlock(self._lock, 0)
-        return False

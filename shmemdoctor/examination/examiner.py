@@ -20,6 +20,7 @@ from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Inherit
 from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.system import debug, locks, processes
+from shmemdoctor.system.workers import Purpose
 
 MeasureAll = Callable[[Sequence[Compilation]], list[Footprint]]
 _WATCHDOG_SECONDS = 120
@@ -34,12 +35,14 @@ class Examiner(Examination):
         context: Context,
         trial: Trial | None,
         needs_binary: Callable[[], bool] = lambda: True,
+        round_name: str = "",
     ) -> None:
         """`needs_binary` is asked once a config fits. If it says no, the launch stays incomplete."""
         # The user's heuristics run in this process. If one hangs, the alarm ends it.
         measurer = Measurer(context.plan, context.channel, heartbeat=feed_watchdog)
-        super().__init__(Found(index, launch), captured, context, measurer)
+        super().__init__(Found(index, launch, round_name=round_name), captured, context, measurer)
         self._trial, self._needs_binary = trial, needs_binary
+        self._wait_for_turn: Callable[[Purpose], None] | None = None
 
     def answer_from_cache(self) -> bool:
         """Judges in the script's own process, which saves a fork. Returns False if there is more to do."""
@@ -52,7 +55,9 @@ class Examiner(Examination):
         finally:
             self.measurer.may_compile = True
 
-    def run(self) -> None:
+    def run(self, wait_for_turn: Callable[[Purpose], None] | None = None) -> None:
+        """Without `wait_for_turn`, the program waits for the remedies, so they are as urgent as a verdict."""
+        self._wait_for_turn = wait_for_turn
         for number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGTERM):  # a fork must not run the program's handlers
             signal.signal(number, signal.SIG_DFL)
         feed_watchdog()
@@ -79,11 +84,21 @@ class Examiner(Examination):
         self.publish(search="cut_short", buffers=self._map(printed) if overflows else ())
         for remedy in REMEDIES:
             if remedy.is_wanted(self):
+                self._turn_to(remedy.purpose)
                 debug.log("search", f"{self.launch.kernel}: looking for {remedy.name}")
                 remedy.add(self)
         if overflows:  # last, since the causes also say why no remedy was found
             self._add_causes(printed)
         self._add_next_refusal()
+
+    def _turn_to(self, purpose: Purpose) -> None:
+        pool = self.measurer.pool
+        if self._wait_for_turn and pool.purpose != purpose:
+            pool.close()  # many examiners may wait, and each idle worker holds memory
+            signal.alarm(0)
+            self._wait_for_turn(purpose)
+            feed_watchdog()
+            pool.purpose = purpose
 
     @property
     def _wants_remedies(self) -> bool:

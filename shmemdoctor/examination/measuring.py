@@ -26,6 +26,11 @@ class Measurer:
         self._cache = FootprintCache(plan.cache, plan.folder)
         self.pool = Pool(plan.folder, plan.jobs, heartbeat)
 
+    @property
+    def is_patient(self) -> bool:
+        """Tells whether the user gives a compile more time than usual."""
+        return DEFAULT_TIMEOUT != self._plan.options.timeout > _COMPILE_SECONDS
+
     def measure_one(self, kernel: Compilation, goal: Goal) -> Footprint:
         return self.measure([kernel], goal)[0]
 

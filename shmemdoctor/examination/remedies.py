@@ -23,6 +23,7 @@ from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
 from shmemdoctor.protocol import Found
 from shmemdoctor.source.sites import excerpts_for
 from shmemdoctor.system import debug
+from shmemdoctor.system.workers import Purpose
 
 _TIMED = 5  # settings on a shortlist that a GPU times
 
@@ -38,6 +39,8 @@ class Examination:
         """These are the candidates behind the fixes, by `key_of`."""
         self.search: Search | None = None
         """This is the last search for an edit."""
+        self.uses_tensor_cores: bool | None = None
+        """The heal's binary shows this."""
 
     @functools.cached_property
     def vetoes(self) -> dict[str, str]:
@@ -65,13 +68,17 @@ class Examination:
         self.context.channel.send(self.found)
 
     def evaluator(self, safety: SafetyCheck | None = None) -> LaunchEvaluator:
-        return LaunchEvaluator(self.captured, self.launch, self.measurer, self.context, safety)
+        is_widened = any(buffer.widened_from for buffer in self.launch.buffers)
+        has_none = is_widened if self.uses_tensor_cores is None else not self.uses_tensor_cores
+        unrolls = has_none and abilities_for(self.launch).ranks_edits and not self.context.device.is_amd
+        return LaunchEvaluator(self.captured, self.launch, self.measurer, self.context, safety, unrolls_dots=unrolls)
 
     def search_in(self, space: Space, headroom: int = 0) -> Search:
         """Starts a search that accepts only safe settings."""
         device = self.context.device
         safety = SafetyCheck(self.captured, space, self.measurer.pool.sibling(), self.context.plan, self.vetoes)
-        return Search(space, self.evaluator(safety), replace(device, shared_memory=device.shared_memory - headroom))
+        room = replace(device, shared_memory=device.shared_memory - headroom)
+        return Search(space, self.evaluator(safety), room, is_patient=self.measurer.is_patient)
 
     def vetoes_any(self, fixes: Iterable[Fix | None], search: Search) -> bool:
         """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
@@ -94,6 +101,8 @@ class Healed(NamedTuple):
 def _add_heal(exam: Examination) -> None:
     healed = heal_of(exam, exam.launch)
     exam.publish(heal=healed.heal, unhealed=healed.reason)
+    if healed.heal:
+        exam.uses_tensor_cores = healed.footprints[healed.heal.config].uses_tensor_cores
 
 
 def heal_of(exam: Examination, launch: Launch) -> Healed:
@@ -228,7 +237,8 @@ def _add_author_fix(exam: Examination) -> None:
         return
     space = exam.captured.space(exam.usable, below_listed=True)
     others = space.knobs.keys() - chunks.keys() - (failed.space.knobs.keys() - failed.vetoed.keys())
-    fix = Search(space.without(others), exam.evaluator(), exam.context.device).closest()
+    search = Search(space.without(others), exam.evaluator(), exam.context.device, is_patient=exam.measurer.is_patient)
+    fix = search.closest()
     if fix is None:
         return
     reasons = [chunks[name].reason for name in fix.changed_from if name in chunks]
@@ -249,10 +259,11 @@ class RemedyStep(NamedTuple):
     name: str
     add: Callable[[Examination], None]
     is_wanted: Callable[[Examination], bool] = lambda _: True
+    purpose: Purpose = "search"
 
 
 REMEDIES = (
-    RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_heal),
+    RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_heal, "heal"),
     RemedyStep("edits", _add_edits),
     RemedyStep("a change by its author", _add_author_fix, lambda exam: exam.launch.closest is None),
 )

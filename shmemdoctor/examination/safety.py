@@ -81,11 +81,19 @@ class SafetyCheck:
 
 class LaunchEvaluator:
     def __init__(
-        self, captured: CapturedLaunch, launch: Launch, measurer: Measurer, context: Context, safety: SafetyCheck | None
+        self,
+        captured: CapturedLaunch,
+        launch: Launch,
+        measurer: Measurer,
+        context: Context,
+        safety: SafetyCheck | None,
+        *,
+        unrolls_dots: bool,
     ) -> None:
         """With no `safety`, every candidate passes. That is for finding what the kernel's author could change."""
         self._captured, self._launch, self._measurer, self._safety = captured, launch, measurer, safety
         self._device, plan = context.device, context.plan
+        self._unrolls_dots, self._products = unrolls_dots, functools.cache(self._count_products)
         self._allowance = measurer.pool.seconds_spent + min(_SEARCH_SECONDS, context.options.timeout * plan.jobs)
 
     def measure(self, candidates: Sequence[Candidate], goal: Goal = "allocation") -> list[Footprint]:
@@ -113,6 +121,15 @@ class LaunchEvaluator:
             return error
         except Exception as error:  # IR of a form that no rule foresaw must not cost the launch its fix
             return UnmodelledError(f"its IR could not be read ({type(error).__name__})")
+
+    def unrolled(self, candidate: Candidate) -> int:
+        tiles = tuple(change for change in candidate.changes if change[0] not in self._captured.schedule)
+        return self._products(Candidate(candidate.base, tiles)) if self._unrolls_dots else 0
+
+    def _count_products(self, candidate: Candidate) -> int:
+        (work,) = self.work([candidate])
+        stretches = work.stretches if isinstance(work, Work) else ()
+        return sum(one.rows * one.columns * one.depth for stretch in stretches for one in stretch.products)
 
     def refusal(self, candidate: Candidate, *, as_written: bool = False) -> DriverRefusal | None:
         dispatch = self._captured.dispatch(Candidate(candidate.base) if as_written else candidate)

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shmemdoctor.examination.context import Context
@@ -20,7 +21,7 @@ from shmemdoctor.probe.containment import start_contained
 from shmemdoctor.probe.setup import run_command, run_script, run_suite
 from shmemdoctor.program.rounds import MAX_ROUNDS, Firsts, Round, SuiteRound
 from shmemdoctor.program.script import Trace
-from shmemdoctor.protocol import Channel, Ending, Finished, Noticed, Plan, Printed, Restarted, Stopped
+from shmemdoctor.protocol import Channel, Ending, Finished, Noticed, Plan, Printed, Restarted, Stopped, TargetSupported
 from shmemdoctor.sandbox.process_calls import ask_to_stop
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system import debug, processes
@@ -35,6 +36,30 @@ _SECONDS_TO_CLEAN_UP = 3.0
 _MOST_NAMES = 3
 
 
+@dataclass
+class _Helpers:
+    """Holds the processes that are the probe's own. They may outlast the round that they serve."""
+
+    examiners: set[int] = field(default_factory=set)
+    sandboxes: set[int] = field(default_factory=set)
+    """Each ends with the last process that was started in it."""
+
+    @property
+    def all(self) -> set[int]:
+        return self.examiners | self.sandboxes
+
+    def see_out(self) -> None:
+        _wait_for(self.examiners)
+        processes.kill_descendants(sparing=lambda: self.sandboxes)
+        _wait_for(self.sandboxes)
+
+
+def _wait_for(pids: set[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+
 def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     processes.end_with_parent()
@@ -44,11 +69,14 @@ def supervise(plan: Plan, index: int, languages: Mapping[str, Language]) -> None
     root = os.path.dirname(task.program.target) if task.program.kind == "case" else os.getcwd()
     context = Context(plan, task, Channel(plan.folder, index), Sites(root), languages)
     processes.adopt_orphans()
-    helpers = _start_target_check(context)
+    helpers = _Helpers(_start_target_check(context))
     if task.program.kind == "suite":
         _supervise_suite(context, helpers)
     else:
         _supervise_script(context, helpers)
+        if task.diagnoses:
+            plan.end_file(os.getpid()).touch()
+        helpers.see_out()
     context.channel.send(Finished())
 
 
@@ -71,8 +99,12 @@ def _start_target_check(context: Context) -> set[int]:
                 is_supported = False
         if is_supported:
             passed.touch()
+            context.channel.send(TargetSupported())
 
-    return set() if context.options.only_captures or passed.exists() else {processes.fork(check)}
+    if passed.exists():
+        context.channel.send(TargetSupported())
+        return set()
+    return set() if context.options.only_captures else {processes.fork(check)}
 
 
 def _obstacle(language: Language, context: Context) -> str:
@@ -86,7 +118,7 @@ def _obstacle(language: Language, context: Context) -> str:
     return problem.message if problem and problem.is_final else ""
 
 
-def _supervise_script(context: Context, helpers: set[int]) -> None:
+def _supervise_script(context: Context, helpers: _Helpers) -> None:
     wanted: dict[str, str] = {}
     owed: dict[str, str] = {}
     run = run_command if context.task.program.kind == "command" else run_script
@@ -94,6 +126,7 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
     for number in range(1, MAX_ROUNDS + 1):
         debug.log("start", f"round {number} of {context.task.name}{why}")
         round_ = Round(context.plan.folder, wanted, is_last=number == MAX_ROUNDS)
+        context.scope.is_superseded = functools.partial(_is_superseded, round_)
         ending = _Watch(context, round_, helpers).see_through(functools.partial(run, context, round_))
         if ending != "abandoned":
             break
@@ -103,7 +136,7 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
         if len(names) > _MOST_NAMES:
             shown += f" and {len(names) - _MOST_NAMES} more"
         reason = f"it reads what {shown} would compute, so that now runs on the CPU"
-        context.channel.send(Restarted(reason))
+        context.channel.send(Restarted(reason, round_.folder.name))
         why = f", since {reason}"
     skipped = ", ".join(name for key, name in owed.items() if key not in round_.launched())
     if skipped and (round_.has_ended or ending == "quiet"):
@@ -111,13 +144,17 @@ def _supervise_script(context: Context, helpers: set[int]) -> None:
         context.gap("uncomputed-value", message, advice="keep it from reusing what an earlier start has left for real")
 
 
-def _supervise_suite(context: Context, helpers: set[int]) -> None:
+def _is_superseded(round_: Round) -> bool:
+    return round_.is_abandoned and round_.is_stopping()
+
+
+def _supervise_suite(context: Context, helpers: _Helpers) -> None:
     firsts = Firsts(Path(tempfile.mkdtemp(dir=context.plan.folder)))
     workers = [
         processes.fork(functools.partial(_supervise_worker, context, firsts, number))
         for number in range(context.task.spread.workers)
     ]
-    for pid in (*workers, *helpers):
+    for pid in (*workers, *helpers.examiners):
         if os.waitpid(pid, 0)[1] and pid in workers:
             context.gap("tool-fault", "a process that runs the tests ended early")
 
@@ -129,14 +166,15 @@ def _supervise_worker(context: Context, firsts: Firsts, number: int) -> None:
     """
     processes.end_with_parent()
     processes.adopt_orphans()
-    repeat, why = None, ""
+    repeat, why, helpers = None, "", _Helpers()
     while True:
         debug.log("start", f"worker {number} of {context.task.name}{why}")
         round_ = SuiteRound(context.plan.folder, firsts)
         run = functools.partial(run_suite, context, round_, number, repeat)
-        ending = _Watch(context, round_, set()).see_through(run)
+        ending = _Watch(context, round_, helpers).see_through(run)
         repeat = round_.take_repeat()
         if ending == "interrupted" or not (repeat or (round_.running and not round_.has_ended)):
+            helpers.see_out()
             return
         why = ", again, to repeat a test" if repeat else ", again, after a test that crashed or hung"
 
@@ -144,7 +182,7 @@ def _supervise_worker(context: Context, firsts: Firsts, number: int) -> None:
 class _Watch:
     """Follows one round of a program."""
 
-    def __init__(self, context: Context, round_: Round, helpers: set[int]) -> None:
+    def __init__(self, context: Context, round_: Round, helpers: _Helpers) -> None:
         self._context, self._round, self._helpers = context, round_, helpers
         self._output = _Output(context, round_)
         self._status: int | None = None
@@ -160,7 +198,8 @@ class _Watch:
                     raise
 
         self._pid, sandbox = start_contained(self._context, self._round, start)
-        self._census = census.Census(self._context, self._round, self._helpers | sandbox)
+        self._helpers.sandboxes |= sandbox
+        self._census = census.Census(self._context, self._round, self._helpers.all)
         self._clusters = census.Clusters(self._context, self._round, self._census.living)
         ending = self._wait()
         if ending not in ("abandoned", "interrupted"):
@@ -169,13 +208,11 @@ class _Watch:
             ending = "abandoned"
         self._let_clean_up()
         # An abandoned round's examiners finish too, since the next round may not make the same launches.
-        processes.kill_descendants(sparing=lambda: self._round.spared() | self._helpers | sandbox)
+        processes.kill_descendants(sparing=lambda: self._round.spared() | self._helpers.all)
+        self._helpers.examiners |= self._round.spared()
         self._round.end_turn()
-        self._context.channel.send(Stopped(ending))
-        self._wait_for(self._round.spared() | self._helpers)
-        processes.kill_descendants(sparing=lambda: sandbox)
-        self._wait_for(sandbox)
         self._output.close()
+        self._context.channel.send(Stopped(ending))
         return ending
 
     def _let_clean_up(self) -> None:
@@ -184,11 +221,6 @@ class _Watch:
         asked = time.monotonic()
         while self._census.living() and time.monotonic() < asked + _SECONDS_TO_CLEAN_UP:
             self._output.forward(pause_after(asked))
-
-    def _wait_for(self, pids: set[int]) -> None:
-        started = time.monotonic()
-        while pids := {pid for pid in pids if not processes.has_ended(pid)}:
-            self._output.forward(pause_after(started))
 
     def _wait(self) -> Ending:
         options, round_ = self._context.options, self._round

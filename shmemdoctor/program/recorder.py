@@ -14,6 +14,7 @@ from shmemdoctor.analysis.verdicts import excess, fits, shape_refusal
 from shmemdoctor.examination.context import Context, Outlook
 from shmemdoctor.examination.examiner import Examiner, check_winners, feed_watchdog
 from shmemdoctor.examination.measuring import Measurer
+from shmemdoctor.examination.turns import Turns
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Depth, Dispatch, Footprint, Launch
 from shmemdoctor.program.children import report_unwatched
@@ -70,9 +71,8 @@ class Recorder:
         is_guarded = not warmup and self._is_guarded(launch)
         error = self._expected_error(launch) if is_guarded else None
         self.launches += 1
-        index = self._record(launch, tentative=warmup or error is not None)
+        index = self._record(launch, tentative=warmup or error is not None, is_loaded=not warmup)
         if not warmup:
-            self._note_load(index, launch)
             self._note_choice(index, is_guarded=is_guarded)
         if error:
             raise error
@@ -82,14 +82,13 @@ class Recorder:
     def loaded(self, launch: CapturedLaunch) -> None:
         error = self._expected_error(launch) if self._is_guarded(launch) else None
         # Loading alone raises the error, so a script that does not expect it relies on the kernel from here.
-        self._note_load(self._record(launch, tentative=error is not None), launch)
+        self._record(launch, tentative=error is not None)
         if error:
             raise error
 
     def generated(self, launch: CapturedLaunch, *, is_optional: bool = False) -> Launch | None:
         error = self._expected_error(launch) if not is_optional and self._is_guarded(launch) else None
         index = self._record(launch, tentative=is_optional or error is not None)
-        self._note_load(index, launch)
         if is_optional or error:
             self._context.channel.send(LaunchRelied(index, tentative=True, survived=True))
         if error:
@@ -108,16 +107,18 @@ class Recorder:
     def isolated(self, work: Callable[[], T]) -> Outcome[T]:
         return self._measurer.pool.run_alone(work, self._context.options.timeout)
 
-    def _record(self, launch: CapturedLaunch, *, tentative: bool) -> int:
+    def _record(self, launch: CapturedLaunch, *, tentative: bool, is_loaded: bool = True) -> int:
         """Returns the launch's index, or -1 in a round that no longer counts."""
         with self._lock, self._context.blame():
-            return -1 if self._round.is_abandoned else self._index_of(launch, tentative=tentative)
+            return -1 if self._round.is_abandoned else self._index_of(launch, tentative=tentative, is_loaded=is_loaded)
 
-    def _index_of(self, launch: CapturedLaunch, *, tentative: bool) -> int:
+    def _index_of(self, launch: CapturedLaunch, *, tentative: bool, is_loaded: bool) -> int:
         identity = self._identity(launch)
-        index = self._indices.get(identity)
-        if index is None:
-            index, is_first = self._round.firsts.index_of(identity)
+        is_new = identity not in self._indices
+        index, is_first = self._round.firsts.index_of(identity) if is_new else (self._indices[identity], False)
+        if is_loaded:  # first, so that a failure that the program catches is never announced
+            self._note_load(index, launch)
+        if is_new:
             self._indices[identity] = index
             if tentative:
                 self._tentative.add(index)
@@ -198,9 +199,8 @@ class Recorder:
         if index in self._loaded:
             return
         self._loaded.add(index)
-        with self._context.blame():
-            if launch.healed_as not in self._context.options.always_healed and tries_another_way(launch.overflow_name):
-                self._context.channel.send(LaunchCaught(index))
+        if launch.healed_as not in self._context.options.always_healed and tries_another_way(launch.overflow_name):
+            self._context.channel.send(LaunchCaught(index))
 
     def _note_choice(self, index: int, *, is_guarded: bool) -> None:
         """A setting that is launched inside a handler for the error, and later outside it, was tried and chosen."""
@@ -223,6 +223,15 @@ def _rank() -> int | None:
     return int(rank) if rank.isdecimal() else None
 
 
+def _let_go_of_locks(keeping: int) -> None:
+    """A fork shares the program's locks on files, which would keep out the program, or its next start, for as long."""
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keeping}:
+            with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}", "rb") as details:
+                if b"FLOCK" in details.read():
+                    os.dup2(nothing.fileno(), descriptor)  # not closed, since an object still holds the number
+
+
 class BackgroundExaminers:
     """Has each launch examined in a fork, while the program goes on."""
 
@@ -241,7 +250,7 @@ class BackgroundExaminers:
         is_beside_the_point = context.task.rerun.pastes and not launch.generated
         if context.options.only_captures or (trials and not trial) or is_beside_the_point:
             return
-        examiner = Examiner(index, launch, captured, context, trial, self._needs_binary)
+        examiner = Examiner(index, launch, captured, context, trial, self._needs_binary, self._round.folder.name)
         if self._outlook:
             self._outlook.keep_open()
         if not trial and examiner.answer_from_cache():
@@ -255,9 +264,10 @@ class BackgroundExaminers:
 
     def _run(self, examiner: Examiner, seat: int) -> None:
         self._seat = seat
+        _let_go_of_locks(keeping=seat)
         if self._outlook:
             self._outlook.keep_open()
-        examiner.run()
+        examiner.run(Turns(self._context, examiner.launch, seat).wait)
         self._note(examiner)
 
     def _note(self, examiner: Examiner) -> None:

@@ -199,6 +199,22 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
     return "\n".join(lines)
 
 
+def failure_line(launch: Launch, device: Device) -> str:
+    """Returns the line that tells of a failure before there is a report."""
+    return _one_line(f"found: {words.headline(launch, [device])}, at {words.short_site(launch.site)}")
+
+
+def heal_line(launch: Launch, device: Device) -> str:
+    which = f"{launch.kernel} on {device.name}, at {words.short_site(launch.site)}"
+    if launch.heal is None:
+        return _one_line(f"no heal: `shmemdoctor run` cannot heal {which}, because {launch.unhealed}")
+    return _one_line(f"heal: `shmemdoctor run` heals {which}. {heal_text(launch, with_space=False)}")
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
+
+
 def answer_of(launch: Launch) -> str:
     """Returns what to do about a launch, in a few words."""
     if fix := launch.fix:

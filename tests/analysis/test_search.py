@@ -19,11 +19,12 @@ class FakeEvaluator:
     ):
         self.space, self.need, self.spills, self.proof, self.compiles = space, need, spills, proof, compiles
         self.objections, self.measured, self.compiled = objections or {}, [], []
+        self.products = lambda _: 0
 
     def measure(self, candidates):
         settings = [self.space.setting(candidate) for candidate in candidates]
         self.measured += settings
-        return [Footprint(self.need(setting), measured="allocation") for setting in settings]
+        return [Footprint(self.need(one), threads=32 * one["num_warps"], measured="allocation") for one in settings]
 
     def compile(self, candidates):
         return list(map(self._binary, candidates))
@@ -49,6 +50,9 @@ class FakeEvaluator:
 
     def objection(self, candidate):
         return next((self.objections[name] for name, _ in candidate.changes if name in self.objections), None)
+
+    def unrolled(self, candidate):
+        return self.products(self.space.setting(candidate))
 
     def out_of_time(self):
         return False
@@ -195,3 +199,30 @@ def test_a_knob_with_an_objection_is_measured_once_and_never_turned():
     assert (search.closest().setting, search.smallest().setting) == (config(128, 64, 1), config(128, 16, 1))
     assert [setting for setting in search.evaluator.measured if setting["M"] < 128] == [config(64, 128, 1)]
     assert ([refusal.changed_from for refusal in search.rejected], search.vetoed) == ([{"M": 128}], objections)
+
+
+def test_a_large_space_is_not_walked_where_its_least_settings_do_not_fit():
+    search = search_of([config(256, 256, 4)], lambda setting: 1000 + plain(setting) // 8, 1000, named="MN")
+    assert (search.closest(), search.smallest(), search.least(), search.cut_short) == (None, None, 1004, False)
+    assert len(search.evaluator.measured) < search.space.size() / 10
+
+
+@pytest.mark.parametrize(
+    "need",
+    [
+        lambda s: 1000 if (s["M"], s["num_warps"]) == (16, 1) else 1500 + plain(s),
+        lambda s: 1000 if (s["M"], s["N"], s["num_stages"]) == (32, 16, 1) else 1500 + plain(s),
+    ],
+)
+def test_a_fit_beside_the_least_setting_is_still_found(need):
+    assert search_of([config(256, 256, 4)], need, 1000, named="MN").closest().shared == 1000
+
+
+def test_a_binary_that_is_slow_to_compile_comes_last():
+    search = search_of([config(64, 64, 1)], lambda s: 100 if s["num_warps"] == 1 else plain(s), 100, named="M")
+    search.evaluator.products = lambda setting: setting["M"] << 13
+    search.closest()
+    assert config(64, 64, 1, warps=1) not in search.evaluator.compiled
+    alone = search_of([config(64, 64, 1)], lambda s: 100 if s["num_warps"] == 1 else plain(s), 100)
+    alone.evaluator.products = search.evaluator.products
+    assert alone.closest().setting == config(64, 64, 1, warps=1)

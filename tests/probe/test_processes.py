@@ -1,5 +1,6 @@
 """Every process of a program is checked, and one that cannot be is a gap."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -202,12 +203,13 @@ def test_an_interrupt_leaves_the_report_so_far_and_no_process(tmp_path, number, 
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as process:
-        assert b"made up" in process.stderr.readline()
-        assert process.stderr.readline() == b"ready\n"
+        lines = (line for line in process.stderr if not line.startswith((b"found: ", b"heal: ")))
+        assert b"made up" in next(lines)
+        assert next(lines) == b"ready\n"
         assert len(processes_of(environment)) > 4
         process.send_signal(number)
         out, err = process.communicate()
-    assert (process.returncode, err) == (code, b"")
+    assert (process.returncode, re.sub(rb"(found|heal): .*\n", b"", err)) == (code, b"")
     assert number == signal.SIGKILL or (b"matmul" in out and b"gap[interrupted]" in out)
     for _ in range(100 if number == signal.SIGKILL else 0):
         time.sleep(0.1 * bool(processes_of(environment)))

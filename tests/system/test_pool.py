@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from shmemdoctor.system import workers
+from shmemdoctor.system import processes, workers
 from shmemdoctor.system.workers import Pool
 
 pytestmark = pytest.mark.quick
@@ -75,3 +75,27 @@ def test_a_signal_from_outside_is_never_blamed_on_the_work(tmp_path, name):
 @pytest.mark.parametrize("command", ["exit 255", "exit 1", "kill -SEGV $$"])
 def test_a_tools_own_failure_is_left_to_the_work(tmp_path, command):
     assert Pool(str(tmp_path), 1).run_alone(functools.partial(run_tool, command), 20).value == "the kernel is wrong"
+
+
+def hold_core(folder):
+    """Goes on until the verdict is there."""
+    (folder / f"started-{os.getpid()}").touch()
+    while not (folder / "verdict").exists():
+        time.sleep(0.01)
+    return "done"
+
+
+@pytest.mark.parametrize(("purpose", "jobs", "starts"), [("search", 1, 2), ("heal", 2, 2)])
+def test_a_verdict_ends_a_searchs_work_for_a_while_and_passes_the_heals(tmp_path, purpose, jobs, starts):
+    def occupy():
+        pool = Pool(str(tmp_path), jobs)
+        pool.purpose = purpose
+        outcomes = pool.map([functools.partial(hold_core, tmp_path)] * jobs, 60)
+        pool.close()
+        assert [outcome.value for outcome in outcomes] == ["done"] * jobs
+
+    other = processes.fork(occupy)
+    while len(list(tmp_path.glob("started-*"))) < jobs:
+        time.sleep(0.01)
+    Pool(str(tmp_path), jobs).run_alone((tmp_path / "verdict").touch, 60)
+    assert (os.waitpid(other, 0)[1], len(list(tmp_path.glob("started-*")))) == (0, starts)
