@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -206,8 +207,13 @@ def scan(
             # A manifest promises fixes, and an executed case needs them to get past its failure.
             task = replace(task, diagnoses=diagnose or smoke or bool(task.host))
             (cuda_tasks if case.kind == "cuda" else tasks).append(task)
-    report = measure(tasks, options, toolchains_for(options.triton, progress), progress, portable=False)
-    report = replace(report, runs=(*report.runs, *run_cuda_tasks(cuda_tasks, options, progress)))
+    toolchains = toolchains_for(options.triton, progress)
+    with ThreadPoolExecutor(1) as thread:
+        cuda_runs = thread.submit(run_cuda_tasks, cuda_tasks, options, progress)  # while the probe imports torch
+        if options.jobs == 1 or any(task.host for task in cuda_tasks):  # some of them make the GPU fault
+            cuda_runs.result()
+        report = measure(tasks, options, toolchains, progress, portable=False)
+    report = replace(report, runs=(*report.runs, *cuda_runs.result()))
     expectations = tuple(found for case in known for found in expectations_of(case, report.runs)) if smoke else ()
     return replace(report, command="scan", cases=tuple(case.note for case in known), expectations=expectations)
 

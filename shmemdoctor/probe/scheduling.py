@@ -32,12 +32,12 @@ def preload(plan: Plan, languages: Mapping[str, Language]) -> None:
     for language in languages.values():
         language.preload()
     run_without_dynamo()
-    if len(plan.tasks) > plan.jobs:  # torch's rules for shapes use it, but not every program gets to them
-        importlib.import_module("sympy")
+    if len(plan.tasks) > plan.jobs:  # torch's rules for shapes use it and sympy, but not every program gets to them
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> None:
-    """The tasks that use torch.compile take the longest, so they come first."""
+    """The tasks that use torch.compile take the longest, so they come last, and keep no other answer waiting."""
     by_vendor: dict[bool, list[int]] = {False: [], True: []}  # Inductor reads the vendor as it is imported
     others = []
     for index, task in enumerate(plan.tasks):
@@ -45,8 +45,10 @@ def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> Non
             by_vendor[task.device.is_amd].append(index)
         else:
             others.append(index)
+    for group in by_vendor.values():  # where a kernel fits it gets a binary, which must not be left for the very end
+        group.sort(key=lambda index: -plan.tasks[index].device.shared_memory)
     groups = [functools.partial(_run_group, plan, group, languages) for group in by_vendor.values() if group]
-    _run_side_by_side(plan, [*groups, *_supervisors(plan, others, languages)], pause)
+    _run_side_by_side(plan, [*_supervisors(plan, others, languages), *groups], pause)
 
 
 def _run_group(plan: Plan, indices: Sequence[int], languages: Mapping[str, Language]) -> None:

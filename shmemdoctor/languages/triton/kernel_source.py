@@ -183,11 +183,12 @@ def _references(source: str) -> list[tuple[str, ...]]:
     tree = syntax.parse(source)
     if isinstance(tree, ast.FunctionDef):
         tree = ast.Module([ast.Expr(ast.Lambda(tree.args, ast.Constant(None))), *tree.body], [])  # no decorators
-    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    inner = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    chains = (syntax.dotted(node) for node in ast.walk(tree) if id(node) not in inner)
+    nodes = list(ast.walk(tree))
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    chains = (syntax.dotted(node) for node in nodes if id(node) not in inner)
     references = {names for names in chains if names and names[0] not in parameters}
-    if any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in ast.walk(tree)):
+    if any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in nodes):
         raise SyntaxError("a function that imports can reach anything")
     return sorted(references)
 
@@ -223,20 +224,31 @@ def _roles(function: Any, source: str) -> Roles:
         _in_progress.remove(function)
 
 
+def _passed_as(parameters: set[str], callee: Any, call: ast.Call) -> list[ast.AST | None]:
+    """Returns the expressions that a call may give to these parameters."""
+    is_unpacked = any(isinstance(argument, ast.Starred) for argument in call.args)
+    if is_unpacked or len(call.args) > len(positional_names(callee)):
+        return [*call.args, *call.keywords] if parameters else []
+    passed = {**dict(zip(callee.arg_names, call.args, strict=False)), **{k.arg: k.value for k in call.keywords}}
+    return [passed.get(name) for name in parameters]
+
+
 class _RoleFinder:
     def __init__(self, function: Any, tree: ast.AST) -> None:
-        self._tree = tree
-        self._locals = syntax.local_names(tree)
+        nodes = self._nodes = list(ast.walk(tree))
+        parameters = [node.arg for node in nodes if isinstance(node, ast.arg)]
+        stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        self._locals = {*parameters, *stored}
         self._scope = syntax.scope_of(function)
-        parameters = [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
         self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in parameters})
         self._roles = Roles()
-        self._calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        self._calls = [node for node in nodes if isinstance(node, ast.Call)]
         self._addresses = [call.args[0] for call in self._calls if call.args and syntax.called_name(call) in _ACCESSES]
 
     def read(self) -> Roles:
-        nodes = list(ast.walk(self._tree))
-        while any([self._propagate(node) for node in nodes]):  # noqa: C419
+        nodes = self._nodes
+        flows = list(filter(None, map(self._flow, nodes)))
+        while any([self._propagate(*flow) for flow in flows]):  # noqa: C419
             pass
         for node in nodes:
             if isinstance(node, ast.Call):
@@ -249,51 +261,53 @@ class _RoleFinder:
         self._roles.depths = {node.id for node in as_depth if isinstance(node, ast.Name)} - otherwise
         return self._roles
 
-    def _propagate(self, node: ast.AST) -> bool:
-        """Passes the parameters of an assigned value on to its targets, and tells whether any was new."""
+    def _flow(self, node: ast.AST) -> tuple[list[str], set[str]] | None:
+        """Returns the variables that an assignment or a loop sets, and those that their value derives from."""
         if isinstance(node, ast.Assign):
-            targets, sources = node.targets, self._of(node.value)
+            targets, value = node.targets, self._variables(node.value)
         elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
-            targets, sources = [node.target], self._of(node.value)
+            targets, value = [node.target], self._variables(node.value)
         elif isinstance(node, (ast.For, ast.comprehension)):
-            targets, sources = [node.target], self._of(node.iter)
+            targets, value = [node.target], self._variables(node.iter)
         else:
-            return False
-        names = [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
+            return None
+        return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)], value
+
+    def _propagate(self, names: list[str], variables: set[str]) -> bool:
+        """Passes the parameters of an assigned value on to its targets, and tells whether any was new."""
+        sources = self._parameters(variables)
         grown = [name for name in names if not sources <= self._sources[name]]
         for name in grown:
             self._sources[name] |= sources
         return bool(grown)
 
-    def _of(self, node: ast.AST | None) -> set[str]:
-        """Returns the parameters that an expression derives from. A loaded value derives from none."""
+    def _of(self, *nodes: ast.AST | None) -> set[str]:
+        """Returns the parameters that some expressions derive from."""
+        return self._parameters(set().union(*map(self._variables, nodes)))
+
+    def _parameters(self, variables: set[str]) -> set[str]:
+        return set().union(*(self._sources[name] for name in variables))
+
+    def _variables(self, node: ast.AST | None) -> set[str]:
+        """Returns the variables that an expression derives from. A loaded value derives from none."""
         if node is None or (isinstance(node, ast.Attribute) and node.attr in ("dtype", "type")):
             return set()
         if isinstance(node, ast.Name):
-            return self._sources[node.id]
+            return {node.id}
+        parts: Iterable[ast.AST | None] = ast.iter_child_nodes(node)
         if isinstance(node, ast.Call):
             name, callee = self._callee(node)
             if is_kernel(callee) and not belongs_to_triton(callee):
-                return self._passed_as(roles_of(callee).returned, callee, node)
-            if _READS.search(name) and (callee is not syntax.UNRESOLVED or isinstance(node.func, ast.Attribute)):
+                parts = _passed_as(roles_of(callee).returned, callee, node)
+            elif _READS.search(name) and (callee is not syntax.UNRESOLVED or isinstance(node.func, ast.Attribute)):
                 return set()
-        return set().union(*map(self._of, ast.iter_child_nodes(node)))
+        return set().union(*map(self._variables, parts))
 
     def _callee(self, call: ast.Call) -> tuple[str, Any]:
         names = syntax.dotted(call.func)
         callee = syntax.resolve(names, self._scope) if names and names[0] not in self._locals else syntax.UNRESOLVED
         written_name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
         return str(getattr(callee, "__name__", written_name)), callee
-
-    def _passed_as(self, parameters: set[str], callee: Any, call: ast.Call) -> set[str]:
-        is_unpacked = any(isinstance(argument, ast.Starred) for argument in call.args)
-        if is_unpacked or len(call.args) > len(positional_names(callee)):
-            return self._of_arguments(call) if parameters else set()
-        passed = {**dict(zip(callee.arg_names, call.args, strict=False)), **{k.arg: k.value for k in call.keywords}}
-        return set().union(*(self._of(passed.get(name)) for name in parameters))
-
-    def _of_arguments(self, call: ast.Call) -> set[str]:
-        return set().union(*map(self._of, [*call.args, *call.keywords]))
 
     def _argument(self, call: ast.Call, position: int, keyword: str) -> set[str]:
         named = (given.value for given in call.keywords if given.arg == keyword)
@@ -307,7 +321,7 @@ class _RoleFinder:
         if is_kernel(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
             for role in ("written", "read", "shapes"):
-                getattr(roles, role).update(self._passed_as(getattr(inner, role), callee, call))
+                getattr(roles, role).update(self._of(*_passed_as(getattr(inner, role), callee, call)))
             roles.follows_addresses |= inner.follows_addresses
         elif name in _SHAPE_ARGUMENTS:
             roles.shapes |= self._argument(call, *_SHAPE_ARGUMENTS[name])
@@ -316,7 +330,7 @@ class _RoleFinder:
         elif callee is getattr(tl, name, None) and (name == "store" or name.startswith("atomic_")):
             roles.written |= self._argument(call, 0, "pointer")
         elif _WRITES.search(name) or not self._is_known(name, callee, call):
-            roles.written |= receiver | self._of_arguments(call)
+            roles.written |= receiver | self._of(*call.args, *call.keywords)
 
     def _is_parameters_type(self, node: ast.AST) -> bool:
         """A cast to `pointer.dtype` makes a pointer, where one to `pointer.dtype.element_ty` does not."""
