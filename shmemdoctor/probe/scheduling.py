@@ -114,7 +114,8 @@ def _run_side_by_side(plan: Plan, works: Sequence[Callable[[], None]], pause: Pa
         width = 1  # tests may use fixed ports or files, so a suite runs beside itself only as far as -n says
     started = time.monotonic()
     while waiting or running:
-        while waiting and len(running) < width:
+        # One whose program has ended only waits for its searches.
+        while waiting and sum(not plan.end_file(pid).exists() for pid in running) < width:
             running.add(processes.fork(waiting.pop()))
             started = time.monotonic()
         if pause(processes.pause_after(started)):
