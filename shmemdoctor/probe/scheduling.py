@@ -1,5 +1,6 @@
 """Starts a supervisor for each task, a few at a time, once it has imported what each would import for itself."""
 
+import ctypes
 import functools
 import gc
 import importlib
@@ -7,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 from shmemdoctor.languages.interface import Language
@@ -19,6 +21,8 @@ from shmemdoctor.tensors.torch_internals import run_without_dynamo
 from shmemdoctor.virtual_gpu import hide_real_gpus, torch_cuda
 
 _DECLINED = 3
+_MANY_TASKS = 16
+_MADV_COLLAPSE = 25
 Pause = Callable[[float], object]
 """Waits for some seconds, and returns something true to end all the work."""
 
@@ -34,6 +38,18 @@ def preload(plan: Plan, languages: Mapping[str, Language]) -> None:
     run_without_dynamo()
     if len(plan.tasks) > plan.jobs:  # torch's rules for shapes use it and sympy, but not every program gets to them
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    if len(plan.tasks) > _MANY_TASKS:
+        _use_huge_pages()
+
+
+def _use_huge_pages() -> None:
+    """This takes 0.25 s, and cuts each later fork from 10 ms to 3 ms. Linux before 6.1 ignores it."""
+    advise = ctypes.CDLL(None).madvise
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, mode, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        if mode == b"rw-p" and inode == b"0":
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def run_plan(plan: Plan, languages: Mapping[str, Language], pause: Pause) -> None:
