@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from shmemdoctor.devices import COMMON
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-EARLIER = "cee3bcd"  # the commit whose scan the targets are set against
 WORKLOADS = {"mamba": ["mamba_scan.py", "128", "float32"], "gated-delta": ["gated_delta.py", "128"]}
 TOOL = [sys.executable, "-m", "shmemdoctor"]
 
@@ -27,23 +27,27 @@ class Timing(NamedTuple):
     processor: float
     """This counts all processes, and depends less on what else the machine does."""
     output: str = ""
+    rows: float = 0
+    """A scan had filled in all rows but its last after so long."""
 
 
-def timed(command: list, cache: str | None = None, checkout: Path = ROOT) -> Timing:
+def timed(command: list, cache: str | None = None) -> Timing:
     """With an empty cache, unless one is given."""
     with tempfile.TemporaryDirectory() as empty:
-        path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "SHMEMDOCTOR_CACHE_DIR": cache or empty, "PYTHONPATH": path}
-        started, spent = time.perf_counter(), sum(os.times()[2:4])
-        done = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
-        timing = Timing(time.perf_counter() - started, sum(os.times()[2:4]) - spent, done.stdout)
+        started, spent = time.time(), sum(os.times()[2:4])
+        done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+        timing = Timing(time.time() - started, sum(os.times()[2:4]) - spent, done.stdout)
     if done.returncode > 1:
         sys.exit(f"{command} exited {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return timing
+    filled = dict(re.findall(r"^filled (\S+) (\S+)$", done.stderr, re.MULTILINE))  # the last cell of each row
+    return timing._replace(rows=sorted(map(float, filled.values()))[-2] - started) if filled else timing
 
 
 def median(timings: list[Timing]) -> Timing:
-    return Timing(statistics.median(one.wall for one in timings), statistics.median(one.processor for one in timings))
+    figures = ("wall", "processor", "rows")
+    return Timing(**{name: statistics.median(getattr(one, name) for one in timings) for name in figures})
 
 
 def check(workload: list, *options: str, devices: str = "h100") -> list:
@@ -54,28 +58,21 @@ def row(name: str, timing: Timing, remark: str = "") -> None:
     print(f"  {name:34}{timing.wall:8.2f} s {timing.processor:8.2f} s of CPU  {remark}", flush=True)
 
 
-def one_device(workload: list, repeats: int) -> None:
+def against_stock(workload: list, repeats: int) -> None:
     stock = timed([sys.executable, HERE / "baselines.py", "stock", *workload])
     row(f"stock compile of {stock.output.split()[-1]} configs", stock)
-    samples: dict[str, list[Timing]] = {
-        "capture alone": [],
-        "default, cold": [],
-        "--quick, cold": [],
-        "default, warm": [],
-    }
-    for _ in range(repeats):
-        with tempfile.TemporaryDirectory() as cache:
-            samples["capture alone"].append(timed([sys.executable, HERE / "baselines.py", "capture", *workload]))
-            samples["default, cold"].append(timed(check(workload), cache))
-            samples["--quick, cold"].append(timed(check(workload, "--quick")))
-            samples["default, warm"].append(timed(check(workload), cache))
-            second = timed(check(workload, devices="h200"), cache)
-    usual = {name: median(timings) for name, timings in samples.items()}
-    capture, cold = usual["capture alone"], usual["default, cold"]
+    cold = median([timed(check(workload)) for _ in range(repeats)])
+    row("check, cold", cold, f"{stock.wall / cold.wall:.1f} times as fast as stock (target: 10)")
+
+
+def against_capture(workload: list) -> None:
+    capture = timed([sys.executable, HERE / "baselines.py", "capture", *workload])
     row("capture alone", capture)
-    row("default, cold", cold, f"{stock.wall / cold.wall:.1f} times faster than stock")
-    for name in ("--quick, cold", "default, warm"):
-        row(name, usual[name], f"{usual[name].wall / capture.wall:.2f} times the capture")
+    with tempfile.TemporaryDirectory() as cache:
+        timed(check(workload), cache)
+        warm, second = timed(check(workload), cache), timed(check(workload, devices="h200"), cache)
+    for name, timing in (("--quick, cold", timed(check(workload, "--quick"))), ("check, warm", warm)):
+        row(name, timing, f"{timing.wall / capture.wall:.2f} times the capture")
     row("H200 after H100", second, f"{json.loads(second.output)['runs'][0]['compilations']} compilations")
 
 
@@ -85,27 +82,19 @@ def eight_devices(workload: list) -> None:
     row("--quick, eight devices in one run", timed(check(workload, "--quick", devices="common")))
 
 
-def scans() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", EARLIER], cwd=ROOT, capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        compileall.compile_dir(Path(folder, "shmemdoctor"), quiet=1)
-        old_cold, old_warm = cold_and_warm(Path(folder))
-    row(f"{EARLIER}, cold", old_cold)
-    row(f"{EARLIER}, warm", old_warm)
-    cold, warm = cold_and_warm(ROOT)
-    row("scan, cold", cold, f"{cold.wall / old_cold.wall:.2f} of the earlier cold")
-    shares = f"{warm.wall / old_cold.wall:.2f} of the earlier cold, {warm.wall / old_warm.wall:.2f} of its warm"
-    row("scan, warm", warm, shares)
-
-
-def cold_and_warm(checkout: Path) -> tuple[Timing, Timing]:
-    with tempfile.TemporaryDirectory() as cache:
-        return timed([*TOOL, "scan"], cache, checkout), timed([*TOOL, "scan"], cache, checkout)
+def scans(repeats: int) -> None:
+    colds, warms = [], []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as cache:
+            for timings in (colds, warms):
+                timings.append(timed([sys.executable, HERE / "watched_scan.py"], cache))
+    cold, warm = median(colds), median(warms)
+    row("scan, cold", cold, f"(target: 40 s); all rows but the last after {cold.rows:.1f} s (target: 15 s)")
+    row("scan, warm", warm, f"(target: 6 s); all rows but the last after {warm.rows:.1f} s")
 
 
 def main() -> None:
-    parts = ["start", *WORKLOADS, "devices", "scan"]
+    parts = ["start", *WORKLOADS, "capture", "devices", "scan"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)
@@ -119,12 +108,14 @@ def main() -> None:
         if part == "start":
             for command in ("--help", "devices", "cases"):
                 row(command, median([timed([*TOOL, command]) for _ in range(9)]))
+        elif part == "capture":
+            against_capture(scripts["gated-delta"])
         elif part == "devices":
             eight_devices(scripts["mamba"])
         elif part == "scan":
-            scans()
+            scans(options.repeats)
         else:
-            one_device(scripts[part], options.repeats)
+            against_stock(scripts[part], options.repeats)
 
 
 if __name__ == "__main__":
