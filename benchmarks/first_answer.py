@@ -13,8 +13,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().with_name("launches")
 PROGRAMS = (
-    "rtx4090 vllm_kernels.py prefix_prefill 256 bf16",  # one failure
-    "rtx4090 mamba_kernels.py mamba2 256 fp32",  # four, among many autotuned launches
+    "rtx4090 mamba_kernels.py mamba2 256 fp32",  # four failures, among many autotuned launches
     "t4 sglang_kernels.py mla_decode 512 fp16",  # no edit fits
 )
 ENDED = "the program has ended"
