@@ -56,6 +56,8 @@ class _Thread(threading.local):
     """Says whether Triton's autotuner is trying a config."""
     skipped: int | None = None
     """This is the need of the last kernel that was left to it."""
+    assembly = ""
+    """This is the code of the last heal."""
     insists_as: str | None = None
     """Where a chooser has found nothing, this is the name under which its kernels are healed after all."""
 
@@ -182,6 +184,7 @@ class Healer:
         return None
 
     def _announce(self, kernel: str, built: "Built", is_remembered: bool) -> None:
+        self.thread.assembly = built.assembly
         telling.healed(kernel, built.heal, is_remembered=is_remembered)
         if self.policy.write_fixes:
             from shmemdoctor.store.fixes import HealEntry

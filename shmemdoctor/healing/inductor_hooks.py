@@ -14,7 +14,7 @@ from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.healing import kernels, unfinished
 from shmemdoctor.healing.healer import Healer
-from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, are_enough, most_promising
 from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -93,7 +93,7 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
 
     if autotuner.fn.fn is None:  # a worker or a cache gives no function back
         autotuner.fn = autotuner._reload_kernel().fn
-    healed = {}
+    healed, assemblies = {}, []
     # The static launcher loads a file of Triton's cache, and so never meets the healer.
     with (
         torch._inductor.config.patch(use_static_cuda_launcher=False),
@@ -106,7 +106,8 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
                 healed[result] = result.make_launcher()
             except OutOfResources:
                 continue
-            if len(healed) == HEALED_CONFIGS:
+            assemblies.append(healer.thread.assembly)
+            if are_enough(assemblies):
                 break
     if healed:
         autotuner.compile_results, autotuner.launchers = list(healed), list(healed.values())

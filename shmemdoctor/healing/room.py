@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 HEALED_CONFIGS = 3
 _TRIED_CONFIGS = 6
+_QUICK_LINES = 15_000  # this much assembly compiles in about ten seconds
 REAL_LIMIT = "real_max_shared_mem"
 """A card that passes for a smaller one gives its own limit under this name, among Triton's properties."""
 _RESERVED = 1024  # from Ampere on, a multiprocessor has this much more than one block may use
@@ -36,6 +37,14 @@ class Oversized(NamedTuple):
     warps: int
     tiles: str
     """Configs that agree in this and their warps would be healed to much the same binary."""
+
+
+def are_enough(assemblies: Sequence[str]) -> bool:
+    """Tells whether an autotuner is to choose among the heals that have this code, and get no further one.
+
+    Huge kernels, as on a T4, take minutes each. Their size decides, since ranks would not agree on a time.
+    """
+    return len(assemblies) == HEALED_CONFIGS or sum(text.count("\n") for text in assemblies) > _QUICK_LINES
 
 
 def most_promising(configs: Sequence[Oversized]) -> list[int]:

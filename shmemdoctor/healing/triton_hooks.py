@@ -20,7 +20,7 @@ from triton.runtime.autotuner import Autotuner
 from shmemdoctor.healing import kernels, telling, unfinished
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
 from shmemdoctor.healing.kernels import is_the_programs
-from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, are_enough, most_promising
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _IN_THIS_PROCESS = {"autotune_benchmark_subprocess": False, "autotune_precompile": None}
@@ -136,13 +136,14 @@ class _Tunings(threading.local):
         if not (oversized and self._healer.wants(name, "OutOfResources")):
             return
         configs = [Oversized(one.need or 0, one.config.num_warps, repr(one.config.kwargs)) for one in oversized]
-        running = 0
+        running = []
         for index in most_promising(configs):
             trial = oversized[index]
             with self._healer.insisting(name):
                 trial.timings[:] = time(trial.config)
-            running += not _has_failed(trial.timings)
-            if running == HEALED_CONFIGS:
+            if not _has_failed(trial.timings):
+                running.append(self._healer.thread.assembly)
+            if are_enough(running):
                 return
 
 

@@ -24,7 +24,7 @@ from typing import Any
 import triton
 from triton.compiler import CompiledKernel
 
-from shmemdoctor.healing import early_stop, kernels
+from shmemdoctor.healing import early_stop, kernels, twins
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _COMPILER = sys.modules["triton.compiler.compiler"]
@@ -103,12 +103,10 @@ class _Compile:
     cache: Any = None
 
     def watch(self, stages: dict[str, Any]) -> None:
-        known = None
-        with contextlib.suppress(OSError, ValueError, KeyError):  # there is no note, or a damaged one
-            known = json.loads(self._read(_NOTE)[_NOTE])
-        if known:
-            self._stop_if_refused(known)
+        with contextlib.suppress(ValueError):  # there is no note, or a damaged one
+            self._stop_if_refused(json.loads(self._read(_NOTE) or ""))
         stages["llir"] = functools.partial(self._lower, stages["llir"])
+        twins.share_lowering(stages, self._read)
 
     def _lower(self, lower: Callable[..., Any], module: Any, metadata: dict[str, Any]) -> Any:
         def judge() -> None:
@@ -124,7 +122,7 @@ class _Compile:
         room = kernels.expected_room(self.target)
         if room is None or room.holds(known["shared"], known["tmem_size"] or 0):
             return
-        code = self._read("source", self.source.ext, "ttgir")
+        code = {stage: text.decode() for stage in ("source", self.source.ext, "ttgir") if (text := self._read(stage))}
         entry = _ENTRY.search(code.get("source") or code.get(self.source.ext, ""))
         if entry is None:
             return
@@ -134,9 +132,11 @@ class _Compile:
             early_stop.end_threads(module.context)
         raise _Refused({**json.loads(note), "target": self.target}, code)
 
-    def _read(self, *extensions: str) -> dict[str, str]:
-        paths = {extension: self.cache.get_file(self._file(extension)) for extension in extensions}
-        return {extension: Path(path).read_text() for extension, path in paths.items() if path}
+    def _read(self, extension: str) -> bytes | None:
+        with contextlib.suppress(OSError):  # someone may be clearing the cache
+            if path := self.cache.get_file(self._file(extension)):
+                return Path(path).read_bytes()
+        return None
 
     def _file(self, extension: str) -> str:
         return f"{self.source.name[:150]}.{extension}"  # as Triton names it
