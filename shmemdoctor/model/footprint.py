@@ -55,7 +55,7 @@ class Heal:
             changes.append(f"{self.swapped} B swapped")
         if self.has_older_instructions:
             changes.append("older matrix instructions")
-        return changes
+        return changes or ["buffers packed closer"]
 
 
 @dataclass(frozen=True)

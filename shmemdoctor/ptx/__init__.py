@@ -1,30 +1,28 @@
-"""Swap: rewrite a kernel's PTX so that one window of its shared memory lives in global memory.
+"""Swap: rewrite a kernel's PTX so that part of its shared memory lives in global memory.
 
-A kernel needs 96 KiB, and the GPU allows 64::
+An attention kernel needs 112 KiB, and the GPU allows 99::
 
-    swapped = swap(ptx, 98304, 65536, multiprocessors=40, capacity=65536)
-    swapped.shared   # 65536: launch swapped.ptx with this much, and with the same arguments
-    swapped.swapped  # 32768
+    swapped = swap(ptx, 114688, 101376, multiprocessors=128, capacity=102400)
+    swapped.shared   # 98304: launch swapped.ptx with this much, and with the same arguments
+    swapped.swapped  # 16384
 
-The kernel goes on computing the addresses of all 96 KiB, counted from 0, and each access translates its own. `base` is
-where the real shared memory starts. If the window is from 16 to 48 KiB, then `ld.shared.b32 %r2, [%r1]` becomes, by
-what is known of %r1:
+Its queries take 64 KiB throughout. In each turn of its loop, the keys take 32 KiB, and then the weights and the values
+take 48. `swap` finds that out from the PTX alone, and moves a quarter of the queries:
 
-    below 16 KiB    ld.shared.b32 %r2, [base + %r1]
-    in the window   ld.global.b32 %r2, [slot + %r1 - 16 KiB]
-    from 48 KiB on  ld.shared.b32 %r2, [base + %r1 - 32 KiB]
-    not known       a test at run time, and then one of these
+1. `syntax` reads the PTX into instructions, and `bounds` bounds their registers.
+2. `accesses` lists each use of shared memory, and refuses a use that it does not know.
+3. `threads` works out the exact address of each use in each thread.
+4. `stretches` cuts the code at its barriers, and `buffers` joins each load with the stores that it may read.
+5. `ordering` moves each load down to the product that needs it.
+6. `placement` packs the buffers anew, and puts those that do not fit in global memory. `moving` writes their code.
+7. `changes` adds the code with which a block borrows its `slot` of global memory.
 
-`swap` takes these steps:
-
-1. `syntax` reads the PTX into instructions.
-2. `bounds` works out the values that a register such as %r1 can have, in any thread.
-3. `accesses` lists each use of shared memory with the bytes that it can touch, and refuses a use that it does not know.
-4. It then chooses the window. That avoids the bytes that the hardware needs in shared memory, as for a barrier.
-5. `rewrite` writes the new accesses, and the code with which a block borrows its `slot` of global memory.
+Steps 3 and 4 fail for a pipeline, or for an address that depends on data. Then `window` moves one range of addresses
+instead, which needs only the bounds, and is slower.
 """
 
-from shmemdoctor.ptx.rewrite import Swapped, swap
+from shmemdoctor.ptx.changes import Swapped
+from shmemdoctor.ptx.rewrite import swap, with_all_registers, with_late_loads
 from shmemdoctor.ptx.syntax import UnswappableError
 
-__all__ = ["Swapped", "UnswappableError", "swap"]
+__all__ = ["Swapped", "UnswappableError", "swap", "with_all_registers", "with_late_loads"]

@@ -211,14 +211,14 @@ class RegisterFlow:
             "%laneid": between(32, 0, 31),
         }
         self._known: dict[Source, Value | None] = {}
-        self._definitions: dict[str, list[Instruction]] = {}
+        self.definitions: dict[str, list[Instruction]] = {}
         for instruction in kernel.instructions:
             for register in results(instruction):
-                self._definitions.setdefault(register, []).append(instruction)
+                self.definitions.setdefault(register, []).append(instruction)
 
     def value(self, operand: str, at: Instruction, width: int) -> Value:
         """What the low `width` bits of an operand can be when the instruction `at` reads it."""
-        source = self._source(operand, at)
+        source = self.source(operand, at)
         if source is not None and source not in self._known:
             self._solve(source)
         try:
@@ -228,19 +228,19 @@ class RegisterFlow:
 
     def history(self, operand: str, at: Instruction) -> list[Instruction]:
         """The instructions from which an operand is computed, as far as they are followed."""
-        source = self._source(operand, at)
+        source = self.source(operand, at)
         sources = self._readers(source, skip={}) if source else {}
         return [source for source in sources if isinstance(source, Instruction)]
 
     def _latest(self, register: str, at: Instruction) -> Instruction | None:
         """The last definition of a register before `at`, if it is in the same block."""
-        definitions = self._definitions.get(register, [])
+        definitions = self.definitions.get(register, [])
         before = bisect_left(definitions, at.start, key=attrgetter("start"))
         return definitions[before - 1] if before and definitions[before - 1].block == at.block else None
 
-    def _source(self, operand: str, at: Instruction) -> Source | None:
+    def source(self, operand: str, at: Instruction) -> Source | None:
         """Where an operand gets its value, or None if it is not a register that is followed."""
-        if operand not in self._definitions or operand in self._kernel.scoped:
+        if operand not in self.definitions or operand in self._kernel.scoped:
             return None
         latest = self._latest(operand, at)
         return latest if latest and not latest.guard else operand
@@ -248,14 +248,14 @@ class RegisterFlow:
     def _inputs(self, source: Source) -> list[Source]:
         """The sources that `_evaluate` reads."""
         if isinstance(source, str):
-            return list(self._definitions[source])
+            return list(self.definitions[source])
         if not _ARITHMETIC.fullmatch(source.opcode):
             return []
         reads = [(name, source) for operand in source.operands[1:] for name in NAME.findall(operand)]
         test = self._test(source) if source.family == "selp" else None
         if test:
             reads += [(operand, test) for operand in test.operands[1:]]
-        sources = (self._source(operand, at) for operand, at in reads)
+        sources = (self.source(operand, at) for operand, at in reads)
         return [found for found in sources if found]
 
     def _readers(self, goal: Source, skip: dict[Source, Value | None]) -> dict[Source, list[Source]]:
@@ -275,7 +275,7 @@ class RegisterFlow:
         """Grow the values that `goal` depends on, from nothing to a fixed point."""
         readers = self._readers(goal, skip=self._known)
         self._known.update(dict.fromkeys(readers))
-        ordered = sorted(readers, key=lambda s: s.start if isinstance(s, Instruction) else self._definitions[s][0].end)
+        ordered = sorted(readers, key=lambda s: s.start if isinstance(s, Instruction) else self.definitions[s][0].end)
         growth: Counter[Source] = Counter()
         stale = set(readers)
         while stale:
@@ -286,7 +286,7 @@ class RegisterFlow:
                     new = join(old, new)
                 if new and new != old:
                     # Every cycle passes through a register with several definitions, or is not initialised.
-                    merges = isinstance(source, str) and len(self._definitions[source]) > 1
+                    merges = isinstance(source, str) and len(self.definitions[source]) > 1
                     growth[source] += 1
                     gives_up = growth[source] > (_PATIENCE if merges else 4 * _PATIENCE)
                     self._known[source] = unknown(new.width) if gives_up else new
@@ -294,7 +294,7 @@ class RegisterFlow:
 
     def _read(self, operand: str, at: Instruction, width: int) -> Value:
         """The value that an operand has so far."""
-        source, number = self._source(operand, at), integer(operand)
+        source, number = self.source(operand, at), integer(operand)
         if source is not None:
             value = self._known[source]
         elif number is not None:
@@ -309,7 +309,7 @@ class RegisterFlow:
     def _evaluate(self, source: Source) -> Value | None:
         """The value of a source, given those of its inputs so far."""
         if isinstance(source, str):
-            return _union([self._known[definition] for definition in self._definitions[source]])
+            return _union([self._known[definition] for definition in self.definitions[source]])
         found = _ARITHMETIC.fullmatch(source.opcode)
         if not found or not NAME.fullmatch(source.operands[0]):
             return _UNKNOWN
@@ -353,7 +353,7 @@ class RegisterFlow:
     def _test(self, selection: Instruction) -> Instruction | None:
         """The integer comparison that decides a `selp`."""
         predicate = selection.operands[3]
-        test = self._source(predicate, selection)
+        test = self.source(predicate, selection)
         if isinstance(test, Instruction) and _COMPARISON.fullmatch(test.opcode) and test.operands[0] == predicate:
             return test
         return None

@@ -27,6 +27,10 @@ class UnswappableError(Exception):
     """The kernel cannot be swapped. The message is a clause that can follow "because"."""
 
 
+class UntraceableError(Exception):
+    """The kernel's buffers cannot be told apart, so that only a window can move. The message says why."""
+
+
 @dataclass(slots=True, eq=False)
 class Instruction:
     """One instruction, such as `@!%p1 ld.shared.b32 %r2, [%r1+4];`."""
@@ -37,11 +41,26 @@ class Instruction:
     start: int
     end: int
     block: int  # how many labels and branches come before it: control enters a block only at its top
+    is_scoped: bool  # it stands in braces of its own, as inline assembly and calls do
 
     @property
     def operands(self) -> list[str]:
         """The operands, without any white space."""
         return _OPERAND.findall("".join(self.arguments.split()))
+
+    @property
+    def as_written(self) -> str:
+        return self.written([self.arguments.strip()])
+
+    @property
+    def names(self) -> list[str]:
+        """The registers and variables that it mentions."""
+        return NAME.findall(f"{self.guard} {self.arguments}")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether a warp loads or stores whole matrices with it."""
+        return self.family in ("ldmatrix", "stmatrix")
 
     @property
     def family(self) -> str:
@@ -64,6 +83,7 @@ class Function:
     closing: int = 0
     instructions: list[Instruction] = field(default_factory=list)
     loops: list[range] = field(default_factory=list)  # the text from a label to a branch back to it
+    labels: dict[str, list[int]] = field(default_factory=dict)  # inline assembly may use one name again
     predicates: set[str] = field(default_factory=set)
     scoped: set[str] = field(default_factory=set)  # registers of inner scopes, whose names need not be unique
 
@@ -103,7 +123,6 @@ def parse(ptx: str) -> Module:
     text = _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", ptx)
     functions: list[Function] = []
     directives: list[str] = []
-    labels: dict[str, int] = {}
     function = Function("", 0)
     position = depth = block = 0
     while position < len(text):
@@ -114,15 +133,15 @@ def parse(ptx: str) -> Module:
         start, position = found.span(kind)
         if kind == "instruction":
             guard = "".join((found["guard"] or "").split())
-            instruction = Instruction(guard, found["opcode"], found["operands"], start, position, block)
+            instruction = Instruction(guard, found["opcode"], found["operands"], start, position, block, depth > 1)
             function.instructions.append(instruction)
             if instruction.opcode.startswith(("bra", "brx")):
                 block += 1
                 target = instruction.arguments.strip()
-                if target in labels:
-                    function.loops.append(range(labels[target], position))
+                if target in function.labels:
+                    function.loops.append(range(function.labels[target][-1], position))
         elif kind == "label":
-            labels[found[kind]] = start
+            function.labels.setdefault(found[kind], []).append(start)
             block += 1
             position = found.end()
         elif kind == "header":

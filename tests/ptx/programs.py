@@ -1,6 +1,10 @@
 """PTX that Triton would not write: seeded integer programs, and every form of copy and matrix access."""
 
 import random
+from unittest import mock
+
+from shmemdoctor.ptx import rewrite
+from shmemdoctor.ptx.syntax import UntraceableError
 
 THREADS = 64
 REGISTERS = {16: "%rs", 32: "%r", 64: "%rd"}
@@ -25,6 +29,11 @@ def module(body, before="", target="sm_90a", version="8.0", header=f".reqntid {T
 ret;
 }}
 """
+
+
+def only_a_window():
+    """In this block, swap takes the way of a kernel whose buffers cannot be traced."""
+    return mock.patch.object(rewrite, "_move_buffers", side_effect=UntraceableError)
 
 
 class RandomProgram:
@@ -200,3 +209,101 @@ def exercise(forms, **options):
         st.global.b32 [%rd2], %r9;
     """
     return module(body, **options)
+
+
+class RandomExchange:
+    """Threads pass data through buffers that overlap, outlive each other and are partly overwritten, with no race."""
+
+    SHARED = 8192
+    PARTS = range(0, SHARED, 1024)
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lines, self.labels, self.unused = [], 0, []
+        self.fresh = (f"%r{number}" for number in range(20, 400))
+        for part in self.PARTS:
+            self.store(part, "")
+        self.lines.append("bar.sync 0;")
+        self.phases(2, depth=0)
+        self.ptx = module(f"""
+            mov.u32 %r0, %tid.x; mov.u32 %r2, global_smem; ld.param.u32 %r1, [n]; mov.u32 %r5, %ctaid.x;
+            mad.lo.s32 %r9, %r5, 1000003, %r0; mov.b32 %r8, 0x3f800000; mov.b32 %r7, 0x3f000000;
+            mad.lo.s32 %r10, %r0, 16, %r2; xor.b32 %r4, %r0, 37; mad.lo.s32 %r11, %r4, 16, %r2;
+            and.b32 %r4, %r0, 32; shr.u32 %r3, %r0, 2; or.b32 %r4, %r4, %r3; mad.lo.s32 %r12, %r4, 16, %r2;
+            xor.b32 %r4, %r0, 5; mad.lo.s32 %r13, %r4, 16, %r2;
+            setp.lt.u32 %p1, %r0, 24; add.s32 %r4, %r0, %r1; and.b32 %r4, %r4, 4; setp.eq.u32 %p2, %r4, 0;
+            setp.eq.u32 %p3, %r1, 1;
+            {chr(10).join(self.lines)}
+            ld.param.u64 %rd2, [out]; mad.lo.s32 %r5, %r5, {THREADS}, %r0; mad.wide.u32 %rd2, %r5, 8, %rd2;
+            st.global.v2.b32 [%rd2], {{%r9, %r8}};
+        """)
+
+    def phases(self, count, depth):
+        for _ in range(count):
+            self.labels += 1
+            label, kind = f"label{self.labels}", self.random.choice(["plain", "loop", "skipped"][: 3 - depth])
+            if kind == "loop":
+                counter = next(self.fresh)
+                self.lines.append(f"mov.u32 {counter}, 0; {label}:")
+                self.phases(2, depth + 1)
+                self.lines.append(f"add.s32 {counter}, {counter}, 1; setp.lt.s32 %p9, {counter}, 2; @%p9 bra {label};")
+            elif kind == "skipped":
+                self.lines.append(f"@{self.random.choice(['', '!'])}%p3 bra {label};")
+                self.phases(2, depth + 1)
+                self.lines.append(f"{label}:")
+            else:
+                for _ in range(2):
+                    self.phase()
+                self.consume(len(self.unused))
+
+    def phase(self):
+        own, *parts = self.random.sample(self.PARTS, 5)
+        steps = [
+            (self.store, part, self.random.choice(["", "", "@%p1", "@!%p1", "@%p2", "branch"])) for part in parts[:2]
+        ]
+        steps += [(self.load, part) for part in parts[2:]] + [(self.consume, self.random.randrange(6))]
+        steps += [(self.within_warp, own), (self.products,)][: self.random.choice([0, 0, 0, 0, 0, 1, 1, 2])]
+        for step, *arguments in self.random.sample(steps, len(steps)):
+            step(*arguments)
+        self.lines.append("bar.sync 0;")
+
+    def store(self, part, guard):
+        words = [f"%r{16 + word}" for word in range(4)]
+        self.lines += [f"mad.lo.s32 %r9, %r9, 69069, 1; mov.b32 {word}, %r9;" for word in words]
+        address, vector = f"[{self.random.choice(['%r10', '%r11'])}+{part}]", "{" + ", ".join(words) + "}"
+        self.labels += 1
+        if guard == "branch":  # each side could write every row, but both write the same half, with the same words
+            same = "{%r1, %r5, %r1, %r5}"
+            self.lines += [f"@%p2 bra other{self.labels};", f"st.shared.v4.b32 [%r10+{part}], {same};"]
+            self.lines += [f"bra both{self.labels};", f"other{self.labels}:"]
+            self.lines += [f"st.shared.v4.b32 [%r11+{part}], {same};", f"both{self.labels}:"]
+        elif guard or self.random.random() < 0.7:
+            self.lines.append(f"{guard} st.shared.v4.b32 {address}, {vector};")
+        else:
+            self.lines.append(f"stmatrix.sync.aligned.m8n8.x4{self.turn()}.shared.b16 {address}, {vector};")
+
+    def load(self, part, register=None):
+        word, register = next(self.fresh), register or self.random.choice(["%r10", "%r11", "%r12"])
+        forms = [f"ld.shared.b32 {word}, [{register}+{part + 4}];", f"ld.shared.u8 {word}, [{register}+{part + 13}];"]
+        forms += [f"ldmatrix.sync.aligned.m8n8.x1{self.turn()}.shared.b16 {{{word}}}, [{register}+{part}];"]
+        self.lines.append(self.random.choice(forms))
+        self.unused.append(word)
+
+    def within_warp(self, part):
+        self.lines.append(f"st.shared.v4.b32 [%r10+{part}], {{%r9, %r0, %r9, %r9}}; bar.warp.sync -1;")
+        self.load(part, "%r13")
+
+    def consume(self, count):
+        self.lines += [f"mad.lo.s32 %r9, %r9, 31, {word};" for word in self.unused[:count]]
+        del self.unused[:count]
+
+    def products(self):
+        """Long enough to be reordered, on few registers that are written again and again."""
+        registers = ["%r6", "%r7", "%r8", "%r14", "%r15"]
+        self.lines += [f"and.b32 {one}, %r9, 0x3e7fffff; mad.lo.s32 %r9, %r9, 5, 1;" for one in registers]
+        for _ in range(256):
+            self.lines.append(f"fma.rn.f32 {', '.join(self.random.choices(registers, k=4))};")
+        self.lines += [f"mad.lo.s32 %r9, %r9, 31, {one}; fma.rn.f32 {one}, %r6, %r7, %r8;" for one in registers]
+
+    def turn(self):
+        return self.random.choice(["", ".trans"])

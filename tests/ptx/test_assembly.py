@@ -33,10 +33,12 @@ CASES = [
 
 
 def assemble_swapped(ptx, shared, limit, arch):
-    swapped = swap(ptx, shared, limit, multiprocessors=4, capacity=100_000)
-    assert swapped.shared <= limit
-    assert shared - swapped.swapped <= swapped.shared
-    assert assemble(swapped.ptx, arch, level=0)
+    with programs.only_a_window():
+        window = swap(ptx, shared, limit, multiprocessors=4, capacity=100_000)
+    assert shared - window.swapped <= window.shared
+    for swapped in {window, swap(ptx, shared, limit, multiprocessors=4, capacity=100_000)}:
+        assert swapped.shared <= limit
+        assert assemble(swapped.ptx, arch, level=0)
 
 
 @pytest.mark.parametrize(("case", "arch", "since"), CASES, ids=str)
@@ -61,6 +63,7 @@ def test_every_form_of_access_assembles(forms, arch, limit):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_generated_program_assembles(seed):
     assemble_swapped(programs.RandomProgram(seed).ptx, programs.RandomProgram.SHARED, 8000, 86)
+    assemble_swapped(programs.RandomExchange(seed).ptx, programs.RandomExchange.SHARED, 3000, 90)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import pytest
 import triton
 from ptx.evaluator import GENERIC_SHARED, SWAP_SPACE, Thread, read_program, wrap
 from ptx.kernels import Case
-from ptx.programs import THREADS, RandomProgram, module
+from ptx.programs import THREADS, RandomProgram, module, only_a_window
 
-from shmemdoctor.ptx import bounds, rewrite, swap
+from shmemdoctor.ptx import bounds, swap, window
 from shmemdoctor.ptx.accesses import ENDLESS, _extent, find_accesses
 from shmemdoctor.ptx.bounds import RegisterFlow
 from shmemdoctor.ptx.syntax import parse
@@ -106,11 +106,12 @@ def stores(ptx, number, base):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_rewritten_program_stores_where_the_window_says(monkeypatch, seed):
     windows = []
-    choose = rewrite.choose_window
-    monkeypatch.setattr(rewrite, "choose_window", lambda *given: windows.append(choose(*given)) or windows[0])
+    choose = window.choose_window
+    monkeypatch.setattr(window, "choose_window", lambda *given: windows.append(choose(*given)) or windows[0])
     program = RandomProgram(seed)
     limit = random.Random(seed).randrange(16, program.SHARED)
-    swapped = swap(program.ptx, program.SHARED, limit, multiprocessors=1, capacity=limit)
+    with only_a_window():
+        swapped = swap(program.ptx, program.SHARED, limit, multiprocessors=1, capacity=limit)
     start, size = windows[0].start, windows[0].size
 
     def translated(address):

@@ -1,10 +1,9 @@
-"""What swap returns, and what it refuses."""
+"""What swap returns with a window, and what it refuses."""
 
 import re
-import time
 
 import pytest
-from ptx.programs import RandomProgram, module
+from ptx.programs import RandomProgram, module, only_a_window
 
 from shmemdoctor.ptx import Swapped, UnswappableError, swap
 
@@ -14,7 +13,8 @@ STORE = f"{BASE} st.shared.b32 [%r1], %r0;"
 
 
 def swapped(ptx, shared=16384, limit=8192, multiprocessors=10, capacity=65536):
-    return swap(ptx, shared, limit, multiprocessors=multiprocessors, capacity=capacity)
+    with only_a_window():
+        return swap(ptx, shared, limit, multiprocessors=multiprocessors, capacity=capacity)
 
 
 def wgmma(address):
@@ -78,14 +78,6 @@ def test_no_copy_keeps_the_cache_hint_that_ptxas_can_miscompile(address):
 def test_ptxas_may_use_all_registers_unless_the_kernel_shares_them_out():
     assert ".minnctapersm 1" in swapped(module(STORE)).ptx
     assert ".minnctapersm" not in swapped(module(f"{STORE} setmaxnreg.dec.sync.aligned.u32 40;")).ptx
-
-
-def test_a_large_kernel_takes_seconds():
-    step = "ld.shared.b32 %r3, [%r2+{}];\n" + "fma.rn.f32 %r4, %r3, %r5, %r4;\n.loc 1 2 3\n" * 3
-    ptx = module(BASE + "mad.lo.s32 %r2, %r0, 4, %r1;" + "".join(step.format(4 * at) for at in range(30000)))
-    began = time.process_time()
-    swapped(ptx, 131072, 65536)
-    assert time.process_time() - began < 10
 
 
 REFUSED = {

@@ -10,7 +10,7 @@ from ptx import programs
 from ptx.assembler import assemble
 from ptx.kernels import ELEMENTS, PART, Case, random_case
 
-from shmemdoctor.ptx import UnswappableError, rewrite, swap
+from shmemdoctor.ptx import UnswappableError, swap, window, with_late_loads
 
 pytestmark = pytest.mark.gpu
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -98,6 +98,15 @@ def test_generated_kernels_give_the_same_bits_at_random_limits(seed, arch):
             assert "wgmma must stay" in str(error)
         else:
             subject.check(launch)
+            with programs.only_a_window():
+                subject.check(subject.swapped(limit))
+    subject.check(subject.load(with_late_loads(subject.ptx, subject.shared), subject.shared))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_generated_exchanges_give_the_same_bits(seed):
+    subject = Subject(programs.RandomExchange(seed).ptx, programs.RandomExchange.SHARED, programs.THREADS)
+    subject.check(subject.swapped(random.Random(seed).randrange(16, subject.shared)))
 
 
 @pytest.mark.parametrize(
@@ -125,14 +134,17 @@ def test_other_buffers_move_beside_those_that_must_be_real(case, uses):
 @pytest.mark.parametrize("forms", ["PLAIN", "COPIES", "MATRICES", "staged MATRICES", "BLACKWELL_MATRICES"])
 def test_every_form_of_access_gives_the_same_bits(monkeypatch, forms, limit):
     if forms.startswith("staged"):  # the way of Blackwell's shapes, tried on shapes that older cards have too
-        monkeypatch.setattr(rewrite, "_SHUFFLED", re.compile("none"))
+        monkeypatch.setattr(window, "_SHUFFLED", re.compile("none"))
     options = {"target": "sm_100a", "version": "8.7"} if "BLACKWELL" in forms else {}
     ptx = programs.exercise(getattr(programs, forms.split()[-1]), **options)
     subject = Subject(ptx, programs.FORMS_SHARED, programs.THREADS)
     subject.check(subject.swapped(limit))
 
 
-@pytest.fixture(params=[Case("attention", "fp32", (32, 32, 32)), Case("transpose", "fp32", flag=True)], ids=str)
+@pytest.fixture(
+    params=[Case("attention", "fp32", (32, 32, 32)), Case("attention", stages=1), Case("transpose", "fp32", flag=True)],
+    ids=str,
+)
 def subject(request):
     return Subject.compiled(request.param, min(local_arch(70), 86))
 
