@@ -5,6 +5,7 @@ The result depends only on the kernel, the GPU and the compiler: every rank buil
 
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shmemdoctor.healing.kernels import is_the_compilers
 from shmemdoctor.healing.lowering import FirstIr, Lowering, Need, UnhealableError
@@ -12,11 +13,13 @@ from shmemdoctor.healing.remembered import Built
 from shmemdoctor.healing.room import Room
 from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
-from shmemdoctor.ptx import UnswappableError, swap
+from shmemdoctor.ptx import UnswappableError, swap, with_all_registers, with_late_loads
 from shmemdoctor.system import debug
 
 _FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
+_PIPELINED_COST = 8  # a byte costs so many times as much to swap in a pipeline, where only a window can move
+_WARPS_WITH_ALL_REGISTERS = 8  # fill a multiprocessor's registers
 
 
 def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: bool = False) -> Built:
@@ -37,7 +40,7 @@ def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: boo
 
 
 def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, prefer: Choice | None) -> Built:
-    """Keeps as many stages as fit. Where none do, it swaps at the depth that needs the least."""
+    """Keeps as many stages as fit. Where none do, it swaps at the depth where that costs the least."""
     reasons: list[str] = []
     measured: Iterable[tuple[int, Need]] = _needs(lowering, depths, room, reasons)
     if prefer == "smallest":
@@ -48,17 +51,25 @@ def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, pref
             oversized[depth] = need
         elif built := _attempt(lowering, depth, room, reasons):
             return built
-    if oversized:
-        ranks = {depth: (need.tensor_memory > room.columns, need, -depth) for depth, need in oversized.items()}
-        least = min(ranks, key=ranks.__getitem__)
-        shared, columns = oversized[least]
-        if columns > room.columns:
-            raise UnhealableError(f"it needs at least {columns} columns of tensor memory")
-        if lowering.program.target.backend != "cuda":
-            raise UnhealableError(f"it needs at least {shared} B with any stages, and only NVIDIA's GPUs have swap")
-        if built := _attempt(lowering, least, room, reasons):
+    for depth in _depths_to_swap(oversized, room, lowering.program):
+        if built := _attempt(lowering, depth, room, reasons):
             return built
     raise UnhealableError(reasons[-1] if reasons else "it has no stages to give up")
+
+
+def _depths_to_swap(oversized: dict[int, Need], room: Room, program: FirstIr) -> list[int]:
+    """Returns the depth that should be the fastest, and then the smallest, which swap is less likely to refuse."""
+    if not oversized:
+        return []
+    needs = {depth: need.shared for depth, need in oversized.items() if need.tensor_memory <= room.columns}
+    if not needs:
+        raise UnhealableError(f"it needs at least {min(oversized.values()).tensor_memory} columns of tensor memory")
+    smallest = min(needs, key=needs.__getitem__)
+    if program.target.backend != "cuda":
+        least = needs[smallest]
+        raise UnhealableError(f"it needs at least {least} B with any stages, and only NVIDIA's GPUs have swap")
+    costs = {depth: (shared - room.limit) * (_PIPELINED_COST if depth > 1 else 1) for depth, shared in needs.items()}
+    return list(dict.fromkeys([min(costs, key=costs.__getitem__), smallest]))
 
 
 def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[str]) -> Iterator[tuple[int, Need]]:
@@ -85,6 +96,8 @@ def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> 
             moved = swap(text, shared, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity)
             text, swapped, space = moved.ptx, moved.swapped, moved.space
             metadata = {**metadata, "shared": moved.shared}
+        elif lowering.program.target.backend == "cuda":
+            text = _with_fewer_spills(text, metadata, depth, room)
         binary = lowering.binary(text, metadata)
         heal = Heal(metadata["shared"], depth, lowering.program.depth, swapped, space, lowering.is_older)
         built = Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
@@ -94,6 +107,16 @@ def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> 
         return None
     _log(lowering, depth, f"built, {summary_of(heal)}")
     return built
+
+
+def _with_fewer_spills(ptx: str, metadata: dict[str, Any], depth: int, room: Room) -> str:
+    """A tile that was too large for shared memory is often too large for the registers too."""
+    if depth == 1:  # its operands pass through registers, and a pipeline could not be reordered
+        ptx = with_late_loads(ptx, metadata["shared"])
+    blocks = room.limit // max(1, metadata["shared"])
+    # More registers for each thread must not cost a resident block.
+    has_room = blocks == 1 or blocks * metadata["num_warps"] <= _WARPS_WITH_ALL_REGISTERS
+    return with_all_registers(ptx) if has_room else ptx
 
 
 def _log(lowering: Lowering, depth: int, outcome: str) -> None:
