@@ -196,6 +196,8 @@ def tries_another_way(error_name: str) -> bool:
 
 def _fallbacks_in(frame: FrameType, error_name: str, *, is_near: bool) -> Iterator[ast.stmt]:
     """Yields the blocks around the running line that would go on by another way, from the innermost out."""
+    if getattr(frame.f_code, "co_exceptiontable", None) == b"":  # from Python 3.11; its file need not be parsed
+        return
     meant, incidental = _BASES.get(error_name, (set(), set()))
     meant = meant | {error_name}
     catching = meant | incidental | ANY_ERROR | {"TritonError"}
