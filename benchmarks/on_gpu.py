@@ -27,7 +27,7 @@ def watch_heals():
 
     building.swap = noted_swap
     telling.healed = lambda _name, heal, **_: heals.append(heal)
-    CUDABackend.make_cubin = lambda *_: b""  # this card is given the PTX
+    CUDABackend.make_cubin = lambda _, ptx, *others: ptx.encode()  # the driver compiles every variant alike
 
 
 def loaded(kernel, ptx, shared):

@@ -67,7 +67,7 @@ def stop_before_lowering(patches: Monkeypatches, progress: CompileProgress) -> N
         if "alloc" in name or name == "run" or not progress.allocation_pass:
             add(manager, *arguments, **options)
 
-    patches.enter_context(_diverting(add_or_skip))
+    patches.enter_context(diverting(add_or_skip))
 
 
 def pausing(module: Any, on_allocated: Callable[[], object] | None) -> contextlib.AbstractContextManager[None]:
@@ -88,7 +88,7 @@ def pausing(module: Any, on_allocated: Callable[[], object] | None) -> contextli
             rest.enable_debug()
         return call(rest if manager is first else manager, *arguments, **options)
 
-    return _diverting(divide)
+    return diverting(divide)
 
 
 def is_stopping() -> bool:
@@ -105,7 +105,7 @@ _hooking = threading.Lock()
 
 
 @contextlib.contextmanager
-def _diverting(divert: Callable[..., Any]) -> Iterator[None]:
+def diverting(divert: Callable[..., Any]) -> Iterator[None]:
     """Gives `divert` each call with which this thread adds a pass, or runs those that it has added."""
     if not _hooked:
         _hook_passes()

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 # Code in these places tries several binaries, and goes on without those that fail.
 _CHOOSERS = ("/torch/_inductor/runtime/triton_heuristics.py", "/helion/autotuner/")
 # These are read at the start, since torch sets one of them itself at some starts, and not at others.
-_OWN_PTXAS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
+ASSEMBLERS = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
+"""These tell apart the binaries of one PTX. A card that passes for another adds its own architecture."""
 
 
 @dataclass
@@ -164,7 +165,7 @@ class Healer:
             try:
                 program = lowering.FirstIr.of_source(*given) if is_broken else lowering.FirstIr.of_kernel(*given)
                 room = kernels.current_room()
-                key = remembered.key_of(program.identity, _OWN_PTXAS, room, self.policy.prefer == "smallest", is_broken)
+                key = remembered.key_of(program.identity, ASSEMBLERS, room, self.policy.prefer == "smallest", is_broken)
                 if key in self._hopeless:
                     debug.log("search", f"healing {name} has failed before, and is not tried again")
                     return None

@@ -74,3 +74,7 @@ def test_the_next_start_does_not_measure_again(run, cold):
 def test_a_dump_gets_every_stage(run, cold, tmp_path):
     run("caught", TRITON_KERNEL_DUMP=1, TRITON_DUMP_DIR=tmp_path)
     assert list(tmp_path.glob("*/matmul.ptx"))
+
+
+def test_a_card_that_passes_for_another_gets_its_own_binaries_and_none_from_a_cache(run, cold):
+    assert run("on_another_card")["on_another_card"]["saw"] == ["=sm_90", "=sm_90"]

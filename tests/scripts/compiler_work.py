@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import hashlib
 import json
+import re
 import sys
 
 import torch
@@ -105,6 +106,21 @@ def huge():
     configs = [tile(16, 16, 256, 9, warps) for warps in (2, 4, 8)]
     triton.autotune(configs, key=[])(triton.jit(matmul.fn))[tiles](*GIVEN)
     return len({one["binary"] for one in launches})
+
+
+def on_another_card():
+    from shmemdoctor.devices import find_device
+    from shmemdoctor.languages.triton import loader
+    from shmemdoctor.system.monkeypatches import Monkeypatches
+
+    loader._HUGE, cards = 100, []
+    loader.assemble_for(Monkeypatches(), find_device("h100"))
+    sys.addaudithook(
+        lambda event, given: event == "subprocess.Popen" and cards.extend(re.findall(r"=sm_\d+", str(given[1])))
+    )
+    compiled(2)
+    healed()
+    return cards
 
 
 def outcome(name):

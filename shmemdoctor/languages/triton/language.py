@@ -54,7 +54,7 @@ class Triton(Language):
     def execute_as(self, patches: Monkeypatches, device: Device, host: Device) -> None:
         loader.aim_driver(patches, device)
         if device.arch != host.arch:
-            loader.load_all_from_ptx(patches)
+            loader.assemble_for(patches, host)
 
     def trivial_kernel(self, options: CaptureOptions) -> Compilation:
         no_sink: Any = None  # a warm-up that nothing captures asks nothing of it

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.healing.healer import Healer, HealPolicy
+from shmemdoctor.healing.healer import ASSEMBLERS, Healer, HealPolicy
 from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
 from shmemdoctor.languages.interface import CaptureOptions, Launcher
@@ -21,9 +21,11 @@ from shmemdoctor.languages.triton.fixes import guard_admissions
 from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, bound_arguments, grid_of, variable_names
 from shmemdoctor.languages.triton.override import Override
 from shmemdoctor.model import Device, Footprint, Observation, Recipe
+from shmemdoctor.ptx import with_all_registers
 from shmemdoctor.store.fixes import EditEntry
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
+_HUGE = 15_000  # lines of PTX
 HEALER = Healer(HealPolicy(), remembers=False)
 """This is `run`'s own healer. It heals what its policy names as that loads, and the rest when told to."""
 
@@ -51,6 +53,25 @@ def load_all_from_ptx(patches: Monkeypatches) -> None:
         initialise(compiled)
 
     patches.wrap(triton.compiler.CompiledKernel, "_init_handles", load)
+
+
+def assemble_for(patches: Monkeypatches, host: Device) -> None:
+    """Makes ptxas write its binary for the card that is there, so the driver need not compile the PTX once more.
+
+    ptxas still refuses what the PTX's own target lacks. Every cache keeps these binaries under keys of their own.
+    """
+    card = triton.compiler.make_backend(target_of(host))
+    assemble = card.make_cubin
+
+    def make_cubin(_own: Any, _backend: Any, ptx: str, metadata: Any, options: Any, _arch: int) -> Any:
+        # Without the hint, a newer card's ptxas takes minutes over the huge kernels of a T4.
+        if ptx.count("\n") > _HUGE:
+            ptx = with_all_registers(ptx)
+        return assemble(ptx, metadata, options, card.target.arch)
+
+    patches.wrap(type(card), "make_cubin", make_cubin)
+    patches.wrap(type(card), "hash", lambda own, backend: f"{own(backend)}-on-{host.arch}")
+    ASSEMBLERS.append(host.arch)
 
 
 class TritonLoader:

@@ -59,7 +59,7 @@ class Branches(Reuse):
         self._diversion.close()
         self._module = module if stage == "ttgir" else None
         if stage == "ttgir":
-            self._diversion.enter_context(early_stop._diverting(self._divert))
+            self._diversion.enter_context(early_stop.diverting(self._divert))
 
     def _divert(self, name: str, call: Callable[..., Any], manager: Any, *arguments: Any, **options: Any) -> Any:
         self._filling = None if name == "run" else manager
