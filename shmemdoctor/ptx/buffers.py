@@ -84,7 +84,8 @@ def uses_of(accesses: list[Access], values: ThreadValues, shared: int) -> dict[I
         if guard:
             skips = int(instruction.guard.startswith("!"))
             addresses = tuple(None if holds == skips else one for one, holds in zip(addresses, guard, strict=True))
-        if matrices:
+        # The further lanes of a load count too, since sm_75 demands that their addresses stay valid.
+        if instruction.family == "stmatrix":
             addresses = tuple(one if thread % WARP < 8 * matrices else None for thread, one in enumerate(addresses))
         least, touched = shape(addresses, width)
         first = least + access.offset

@@ -80,8 +80,8 @@ def _along_k(code: list[Instruction]) -> list[Line]:
 
 
 def _sink_loads(lines: list[Line], home: dict[Instruction, Stretch], loads: dict[Instruction, Buffer]) -> list[Line]:
-    """Move each load, with its conversions, down to the first instruction that needs it."""
-    movable = _with_conversions(lines, loads)
+    """Move each load of an operand, with its conversions, down to the first instruction that needs it."""
+    movable = _operands(lines, loads)
     # Going backwards, these hold the nearest position that names or writes a register, or that each phase takes up.
     next_use: dict[str, int] = {}
     next_write: dict[str, int] = {}
@@ -108,13 +108,21 @@ def _sink_loads(lines: list[Line], home: dict[Instruction, Stretch], loads: dict
     return [(lines[targets.get(position, position)][0], lines[position][1]) for position in order]
 
 
-def _with_conversions(lines: list[Line], loads: dict[Instruction, Buffer]) -> set[Instruction]:
-    """The loads, and the conversions of what they give."""
+def _operands(lines: list[Line], loads: dict[Instruction, Buffer]) -> set[Instruction]:
+    """The loads that feed a product, with their conversions. Any other would only keep its buffer for longer."""
+    feeding = []
+    multiplied: set[str] = set()
+    for _, instruction in reversed(lines):
+        may_move = (instruction in loads or instruction.family in _CONVERSIONS) and not instruction.is_scoped
+        if may_move and not multiplied.isdisjoint(results(instruction)):
+            feeding.append(instruction)
+            multiplied.update(instruction.names)
+        elif instruction.family in ("fma", "mma"):
+            multiplied.update(instruction.names)
     movable = set()
     loaded: set[str] = set()
-    for _, instruction in lines:
-        converts = instruction.family in _CONVERSIONS and not loaded.isdisjoint(instruction.names)
-        if (converts or instruction in loads) and not instruction.is_scoped:
+    for instruction in reversed(feeding):
+        if instruction in loads or not loaded.isdisjoint(instruction.names):
             movable.add(instruction)
             loaded.update(results(instruction))
     return movable

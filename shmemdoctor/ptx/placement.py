@@ -15,6 +15,7 @@ from shmemdoctor.ptx.threads import WARP
 
 _LINE = 128  # of the caches. A buffer that shifts by whole lines also keeps its banks in shared memory.
 _SECTOR = 32  # the least that L2 writes
+_MOST_PACKINGS = 64  # each may look at every pair of buffers
 # What global memory costs, in cycles of a multiprocessor.
 _PHASE_CYCLES = 100
 _LOADED_BYTE_CYCLES = 0.04
@@ -61,14 +62,16 @@ def place(buffers: list[Buffer], loops: list[range], room: int) -> Placement:
 def _filled(buffers: list[Buffer], room: int) -> Starts:
     """Each buffer in turn, if it still fits."""
     kept: Starts = {}
+    packings = 0
     for buffer in buffers:
         start = _lowest_start(buffer, kept)
         if start + len(lines_of(buffer)) <= room:
             kept[buffer] = start
-            continue
-        packed_anew = _packed([*kept, buffer])
-        if end_of(packed_anew) <= room:
-            kept = packed_anew
+        elif packings < _MOST_PACKINGS:
+            packings += 1
+            packed_anew = _packed([*kept, buffer])
+            if end_of(packed_anew) <= room:
+                kept = packed_anew
     return kept
 
 

@@ -14,7 +14,7 @@ from shmemdoctor.ptx.syntax import Function, UnswappableError, UntraceableError,
 from shmemdoctor.ptx.threads import ThreadValues
 from shmemdoctor.ptx.window import move_window
 
-_MOST_BUFFERS = 2000
+_MOST_BUFFERS = 1000
 _BLOCK_SIZE = re.compile(r"(?=\.(reqntid|maxntid)\b)")
 
 

@@ -56,6 +56,8 @@ def stretches_of(kernel: Function) -> list[Stretch]:
     targets = {one.arguments.strip(): Stretch() for one in kernel.instructions if one.family == "bra"}
     if any(len(kernel.labels.get(label, ())) != 1 for label in targets):
         raise UntraceableError("it branches to a label that is not unique")
+    if kernel.declares_late:
+        raise UntraceableError("an instruction could be moved above the declaration of its register")
     labels_ahead = sorted(targets, key=kernel.labels.__getitem__, reverse=True)
     stretches = [Stretch(is_common=True)]
     for instruction in kernel.instructions:

@@ -86,6 +86,7 @@ class Function:
     labels: dict[str, list[int]] = field(default_factory=dict)  # inline assembly may use one name again
     predicates: set[str] = field(default_factory=set)
     scoped: set[str] = field(default_factory=set)  # registers of inner scopes, whose names need not be unique
+    declares_late: bool = False  # inline assembly without braces has declared a name in the midst of the code
 
     @property
     def name(self) -> str:
@@ -149,6 +150,7 @@ def parse(ptx: str) -> Module:
         elif kind == "directive":
             directives.append(found[kind])
             _declare(function, found[kind], depth)
+            function.declares_late |= depth == 1 and bool(function.instructions) and found[kind].startswith(".reg")
         elif found["brace"] == "{":
             depth += 1
             if depth == 1:

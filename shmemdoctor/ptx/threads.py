@@ -15,7 +15,7 @@ PerThread = tuple[int, ...]
 
 _ONE_ROW = re.compile(r"\.reqntid\s+\d+(\s*,\s*1)*\s*(\.|$)")
 _KNOWN = re.compile(
-    r"(mov|add|sub|neg|not|and|or|xor|min|max|shl|shr|bfe|selp|(?:mul|mad)\.(?:lo|wide)|setp\.(?:lt|le|gt|ge|eq|ne)"
+    r"(mov|add|sub|neg|not|and|or|xor|min|max|shl|shr|bfe|prmt|selp|(?:mul|mad)\.(?:lo|wide)|setp\.(?:lt|le|gt|ge|eq|ne)"
     r"|shfl\.sync\.idx|cvt\.[su]\d+)\.(?:([bsu])(8|16|32|64)|pred)"
 )
 _OPERATIONS: dict[str, Callable[..., int]] = {
@@ -32,12 +32,19 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "shr": operator.rshift,
     "mul": operator.mul,
     "mad": lambda first, second, third: first * second + third,
+    "prmt": lambda low, high, picks: sum(_byte(high << 32 | low, picks >> 4 * at) << 8 * at for at in range(4)),
     "selp": lambda first, second, holds: first if holds else second,
 }
 
 
 class _VariesError(Exception):
     """A value depends on more than the thread's number, or is made in a way that is not followed."""
+
+
+def _byte(both: int, pick: int) -> int:
+    """The byte that `prmt` takes for four bits of its selector. The highest of them asks for the byte's sign."""
+    byte = both >> 8 * (pick & 7) & 0xFF
+    return 0xFF * (byte >> 7) if pick & 8 else byte
 
 
 def _wrapped(values: PerThread, width: int, signed: bool) -> PerThread:

@@ -294,7 +294,9 @@ class RandomExchange:
         self.load(part, "%r13")
 
     def consume(self, count):
-        self.lines += [f"mad.lo.s32 %r9, %r9, 31, {word};" for word in self.unused[:count]]
+        """A product makes the load an operand, which may move. The sum sees all its bits."""
+        for word in self.unused[:count]:
+            self.lines += [f"fma.rn.f32 %r8, {word}, 0f00000000, %r7;", f"mad.lo.s32 %r9, %r9, 31, {word};"]
         del self.unused[:count]
 
     def products(self):

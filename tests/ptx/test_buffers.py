@@ -119,6 +119,12 @@ def test_an_exact_value_is_the_one_that_each_thread_has():
     assert checked > 10000
 
 
+def test_bytes_are_picked_with_or_without_their_sign():
+    kernel = parse(module("prmt.b32 %r1, 0x33228100, 0x77665544, 0x7291U; mov.b32 %r2, %r1;")).kernel
+    values = ThreadValues(kernel, "global_smem", RegisterFlow(kernel, "global_smem"))
+    assert set(values.of("%r1", kernel.instructions[1], 32)) == {0x7722FF81}
+
+
 def exchange(offset):
     return f"""st.shared.b32 [%r1+{offset}], %r0; bar.sync 0; ld.shared.b32 %r3, [%r1+{offset}];
         st.global.b32 [%rd1], %r3; bar.sync 0;"""
@@ -127,6 +133,12 @@ def exchange(offset):
 def test_buffers_that_never_meet_share_their_memory_and_need_no_swap():
     result = swapped(module(OWN_ROW + exchange(0) + exchange(8192)), 16384, 8192)
     assert (result.shared, result.swapped, result.space, "atom" in result.ptx) == (1024, 0, 0, False)
+
+
+def test_a_load_that_feeds_no_product_stays_and_keeps_no_buffer_alive():
+    step = "st.shared.b32 [%r1], %r0; bar.sync 0; ld.shared.b32 %r{}, [%r1]; bar.sync 0;"
+    rounds = "".join(map(step.format, range(20, 24))) + "st.global.v4.b32 [%rd1], {%r20, %r21, %r22, %r23};"
+    assert not swapped(module(OWN_ROW + rounds), 2048, 1024).swapped
 
 
 def test_the_buffer_with_less_traffic_moves():
@@ -152,12 +164,14 @@ def test_a_matrix_that_is_written_once_takes_one_line():
     [
         "ld.param.u32 %r4, [n]; ld.shared.b32 %r3, [%r4];",
         "bar.sync 1, 32;",
+        ".reg .f32 late;",
+        "mul.lo.s32 %r4, %r0, 1024; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r3}, [%r4];",
         "@%p1 exit;",
         "red.shared.add.u32 [%r1], 1;",
         "ld.volatile.shared.b32 %r3, [%r1];",
         "cp.async.cg.shared.global [%r1], [%rd1], 16;",
         "ld.shared.b32 %r3, [%r1+16000];",
-        pytest.param("ld.shared.b32 %r3, [%r1+4096];" * 2001, id="too many buffers"),
+        pytest.param("ld.shared.b32 %r3, [%r1+4096];" * 1001, id="too many buffers"),
     ],
 )
 def test_what_cannot_be_traced_gets_a_window(code):
