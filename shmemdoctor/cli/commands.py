@@ -181,6 +181,9 @@ def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
 
     def counts(run: Run) -> bool:
         subjects, baseline = read()
+        kernels = {launch.kernel for launch in run.launches}
+        if any(entry.kernel in kernels and entry.verdict != "fits" for entry in baseline or ()):
+            return False  # which entry stands for a changed launch depends on all the others
         return ruled(described(Report((run,)), subjects), settings, baseline).has_failure
 
     return (lambda _: False) if settings.write_baseline else counts

@@ -4,17 +4,19 @@ An autotuner tries each tile with several `num_stages`. Where no loop is pipelin
 to the same IR, and NVIDIA's later stages do not read that option.
 """
 
-import hashlib
 import json
+import os
 from collections.abc import Callable
 from typing import Any
+
+from shmemdoctor.system.digests import digest
 
 Reader = Callable[[str], bytes | None]
 """Returns one kernel's file in Triton's cache, given its extension."""
 
 _LATER = ("llir", "ptx", "cubin")
 _OWN = ("hash", "num_stages", "target")
-_lowered: dict[bytes, Reader] = {}
+_lowered: dict[str, Reader] = {}
 
 
 def share_lowering(stages: dict[str, Any], read: Reader) -> None:
@@ -42,7 +44,8 @@ def _take_from_twin(read: Reader, metadata: dict[str, Any]) -> dict[str, bytes]:
     if not laid_out or metadata.get("instrumentation_mode") or metadata.get("ir_override"):
         return {}
     options = {name: value for name, value in metadata.items() if name not in _OWN}
-    key = hashlib.sha256(laid_out + repr((metadata["target"], options)).encode()).digest()
+    tools = sorted(item for item in os.environ.items() if "PTXAS" in item[0])  # the metadata does not name ptxas
+    key = digest(laid_out + repr((metadata["target"], options, tools)).encode())
     read_twin = _lowered.get(key, lambda _: None)
     files = {name: content for name in ("json", *_LATER) if (content := read_twin(name))}
     if len(files) <= len(_LATER):

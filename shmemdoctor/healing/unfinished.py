@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import CompiledKernel
 
 from shmemdoctor.healing import early_stop, kernels, twins
@@ -33,6 +34,7 @@ _ENTRY = re.compile(r'tt\.func public @"?([^"(]+)')
 # With any of these, someone watches or changes the later stages.
 _KNOBS = {
     "compilation": ("listener", "override", "dump_ir", "use_ir_loc", "always_compile"),
+    "nvidia": ("dump_nvptx", "dump_ptxas_log"),
     "runtime": ("add_stages_inspection_hook",),
 }
 _VARIABLES = ("TRITON_KERNEL_OVERRIDE", "TRITON_KERNEL_DUMP", "USE_IR_LOC", "TRITON_ALWAYS_COMPILE")  # before 3.4
@@ -60,6 +62,9 @@ class _Metadata:
     def __getitem__(self, index: int) -> Any:
         return self._finished().metadata[index]
 
+    def __len__(self) -> int:
+        return len(self._finished().metadata)
+
     def __repr__(self) -> str:
         return repr(self._finished().metadata)
 
@@ -69,7 +74,15 @@ class UnfinishedKernel(CompiledKernel):  # type: ignore[misc]
 
     def __init__(self, src: Any, known: dict[str, Any], code: dict[str, str], compile_: Callable[..., Any]) -> None:
         first_ir = code.get("source") or code[src.ext]
-        self.finished = finished = functools.cache(lambda: compile_(_with_ir(src, first_ir), target=known["target"]))
+        variables = get_cache_invalidating_env_vars()
+
+        @functools.cache
+        def finished() -> Any:
+            # Other variables give another key in Triton's cache, where this IR does not belong.
+            is_current = variables == get_cache_invalidating_env_vars()
+            return compile_(_with_ir(src, first_ir) if is_current else src, target=known["target"])
+
+        self.finished = finished
         self.src, self.hash, self.name = src, known["hash"], known["name"]
         self.metadata = _Metadata(known, finished)
         self.module = self.function = self._run = None
