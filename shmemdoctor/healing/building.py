@@ -85,7 +85,13 @@ def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[
         else:
             _log(lowering, depth, f"it needs {need.shared} B, and {need.tensor_memory} columns of tensor memory")
             yield depth, need
+            if depth == 1 and not _may_refuse_swap(lowering.program):
+                return  # the rest would be slower to swap
             pending.sort(key=lambda other: need.shared * (other - 1) > room.limit * (depth - 1))
+
+
+def _may_refuse_swap(program: FirstIr) -> bool:
+    return bool(program.target.backend != "cuda" or program.target.arch >= _FIRST_WITH_PINNED_BUFFERS)
 
 
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
