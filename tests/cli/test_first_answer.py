@@ -67,9 +67,20 @@ def test_an_excused_failure_gets_no_line(tmp_path):
     for flags in (["--ignore", "mat*"], ["--write-baseline", "known.json"], ["--baseline", "known.json"]):
         result = cli("check", "-d", "rtx4090", *flags, script.name, cwd=tmp_path)
         assert (result.code, announced(result)) == (0, [])
-    write_script(tmp_path, "overflow()\nmatmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=7)")
-    result = cli("check", "-d", "rtx4090", "--baseline", "known.json", script.name, cwd=tmp_path)
-    assert [line[:27] for line in announced(result) if "found" in line] == ["found: matmul needs 192 KiB"]
+
+
+def test_a_known_failure_with_other_tiles_gets_no_line_and_a_new_one_does(tmp_path):
+    fits = "matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=2)\n"
+
+    def check(body, *flags):
+        return cli("check", "-d", "rtx4090", *flags, write_script(tmp_path, fits + body).name, cwd=tmp_path)
+
+    check("", "--write-baseline", "clean.json")
+    check("matmul[tiles](*operands(), BM=128, BN=128, BK=64, num_stages=5)", "--write-baseline", "known.json")
+    retiled = "matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)"
+    known, new = (check(retiled, "--baseline", name) for name in ("known.json", "clean.json"))
+    assert (known.code, announced(known)) == (0, [])
+    assert (new.code, announced(new)[0][:27]) == (1, "found: matmul needs 128 KiB")
 
 
 def test_the_program_its_restart_and_every_heal_get_past_searches_that_never_end(tmp_path):

@@ -10,7 +10,16 @@ from support import SCRIPTS, cli, since_triton
 
 pytestmark = [pytest.mark.xdist_group("compiler-work"), pytest.mark.each_triton]
 PROGRAM = SCRIPTS / "compiler_work.py"
-UNCHANGED = ("fitting", "caught", "tuned", "read_later", "other_target", "threads", "twins")
+UNCHANGED = (
+    "fitting",
+    "caught",
+    "tuned",
+    "read_later",
+    "read_with_other_variables",
+    "other_target",
+    "threads",
+    "twins",
+)
 
 
 @pytest.fixture(scope="module")

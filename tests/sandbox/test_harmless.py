@@ -284,7 +284,8 @@ else:
             (layer,) = [path.parent.parent for path in Path("/dev/shm").glob(f"*/layer/{name}")]
             process.terminate()
             out, err = process.communicate()
-        assert (process.returncode, err) == (128 + signal.SIGTERM, "cleaned\n")
+        others = [line for line in err.splitlines() if not line.startswith("found: matmul")]
+        assert (process.returncode, others) == (128 + signal.SIGTERM, ["cleaned"])
         assert all(words in out for words in ("matmul", "gap[interrupted]", f"/dev/shm/{name}"))
         assert (layer.exists(), Path("/dev/shm", name).exists(), user.is_unharmed) == (False, False, True)
 

@@ -4,8 +4,10 @@ import collections
 import concurrent.futures
 import hashlib
 import json
+import os
 import re
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -70,6 +72,19 @@ def read_later():
     kernel = scaled.warmup(*GIVEN[:2], grid=(1,))
     SCALE = tl.constexpr(5.0)
     return [described(kernel), len(kernel.kernel) > 0, "0f40400000" in kernel.asm["ptx"]]
+
+
+def read_with_other_variables():
+    """Triton files a late compile under the variables of that moment."""
+
+    def product():
+        given = operands(256, torch.float32, device="cpu")
+        return triton.jit(matmul.fn).warmup(*given, BM=16, BN=16, BK=64, num_stages=16, grid=(1,))
+
+    with mock.patch.dict(os.environ, TRITON_F32_DEFAULT="tf32"):
+        early = product()
+    with mock.patch.dict(os.environ, TRITON_F32_DEFAULT="ieee"):
+        return [bool(early.asm["ptx"]), len(early.metadata), ".tf32" in product().asm["ptx"]]
 
 
 def other_target():
