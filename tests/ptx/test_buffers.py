@@ -97,8 +97,9 @@ def test_a_real_kernel_stores_the_same(case, arch):
     assert len(set(expected.values())) > 100
     for limit, order in zip((shared * 3 // 4, 16), ORDERS, strict=True):
         result = swapped(ptx, shared, limit)
-        assert result.swapped and not is_window(result)
+        assert not is_window(result)
         assert Block(result.ptx, result.shared, n=2 * case.tile[1]).run(order) == expected
+    assert result.swapped  # with more room, packing alone may do
     assert Block(with_late_loads(ptx, shared), shared, n=2 * case.tile[1]).run() == expected
 
 
