@@ -63,6 +63,7 @@ def run_tool(command):
 @pytest.mark.parametrize("name", ["KILL", "TERM", "INT", "HUP", "USR1", "XCPU"])
 def test_a_signal_from_outside_is_never_blamed_on_the_work(tmp_path, name):
     pool = Pool(str(tmp_path), 1)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # if an earlier test has compiled here, LLVM swallows it
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         assert pool.run_alone(functools.partial(signal_self, signal.Signals[f"SIG{name}"]), 20).end == "fault"
