@@ -6,7 +6,6 @@ is compiled to the end then, so a wrong guess at the GPU costs only time.
 Triton's cache gets no entry for it. A note is left beside its IR, which Triton never reads, for the next start.
 """
 
-import collections
 import contextlib
 import copy
 import functools
@@ -22,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton._C import libtriton
 from triton.compiler import CompiledKernel
 
 from shmemdoctor.healing import early_stop, kernels, twins
@@ -74,12 +73,12 @@ class UnfinishedKernel(CompiledKernel):  # type: ignore[misc]
 
     def __init__(self, src: Any, known: dict[str, Any], code: dict[str, str], compile_: Callable[..., Any]) -> None:
         first_ir = code.get("source") or code[src.ext]
-        variables = get_cache_invalidating_env_vars()
+        variables = libtriton.get_cache_invalidating_env_vars()
 
         @functools.cache
         def finished() -> Any:
             # Other variables give another key in Triton's cache, where this IR does not belong.
-            is_current = variables == get_cache_invalidating_env_vars()
+            is_current = variables == libtriton.get_cache_invalidating_env_vars()
             return compile_(_with_ir(src, first_ir) if is_current else src, target=known["target"])
 
         self.finished = finished
@@ -87,9 +86,13 @@ class UnfinishedKernel(CompiledKernel):  # type: ignore[misc]
         self.metadata = _Metadata(known, finished)
         self.module = self.function = self._run = None
 
-        class Code(getattr(_COMPILER, "AsmDict", collections.defaultdict)):  # type: ignore[misc]
+        class Code(getattr(_COMPILER, "AsmDict", dict)):  # type: ignore[misc]
             def __missing__(self, stage: str) -> Any:
-                return finished().asm[stage] if stage == "llir" else super().__missing__(stage)
+                if stage == "llir":
+                    return finished().asm[stage]
+                if not hasattr(super(), "__missing__"):  # before 3.2, no stage is made on demand
+                    raise KeyError(stage)
+                return super().__missing__(stage)
 
         self.so_far = types.SimpleNamespace(src=src, metadata=kernels.as_metadata(known), asm=Code())
         """This is all that a heal needs of it."""
