@@ -30,8 +30,7 @@ def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: boo
     try:
         return _first_that_fits(Lowering(program), depths, room, prefer)
     except UnhealableError as error:
-        is_hopper_or_later = program.target.backend == "cuda" and program.target.arch >= _FIRST_WITH_PINNED_BUFFERS
-        if is_broken or not (program.can_be_recompiled and is_hopper_or_later):
+        if is_broken or not (program.can_be_recompiled and _has_pinned_buffers(program)):
             raise
         try:
             return _first_that_fits(Lowering(program, _LAST_WITHOUT), depths, room, prefer)
@@ -74,6 +73,7 @@ def _depths_to_swap(oversized: dict[int, Need], room: Room, program: FirstIr) ->
 
 def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[str]) -> Iterator[tuple[int, Need]]:
     """Measures the deepest first. Those that could not fit even if all the need were stages' buffers come last."""
+    can_swap_all = lowering.program.target.backend == "cuda" and not _has_pinned_buffers(lowering.program)
     pending = list(depths)
     while pending:
         depth = pending.pop(0)
@@ -85,13 +85,13 @@ def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[
         else:
             _log(lowering, depth, f"it needs {need.shared} B, and {need.tensor_memory} columns of tensor memory")
             yield depth, need
-            if depth == 1 and not _may_refuse_swap(lowering.program):
+            if depth == 1 and can_swap_all:
                 return  # the rest would be slower to swap
             pending.sort(key=lambda other: need.shared * (other - 1) > room.limit * (depth - 1))
 
 
-def _may_refuse_swap(program: FirstIr) -> bool:
-    return bool(program.target.backend != "cuda" or program.target.arch >= _FIRST_WITH_PINNED_BUFFERS)
+def _has_pinned_buffers(program: FirstIr) -> bool:
+    return bool(program.target.backend == "cuda" and program.target.arch >= _FIRST_WITH_PINNED_BUFFERS)
 
 
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:

@@ -237,8 +237,7 @@ class _RoleFinder:
     def __init__(self, function: Any, tree: ast.AST) -> None:
         nodes = self._nodes = list(ast.walk(tree))
         parameters = [node.arg for node in nodes if isinstance(node, ast.arg)]
-        stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        self._locals = {*parameters, *stored}
+        self._locals = syntax.local_names(tree)
         self._scope = syntax.scope_of(function)
         self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in parameters})
         self._roles = Roles()
