@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shmemdoctor.analysis.search import Kind
+from shmemdoctor.analysis.space import Kind
 from shmemdoctor.model import Buffer, Cause, Device, Launch
 
 _OPERANDS = ("pipelined_load", "dot_operand")

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work, estimate, guessed_pipeline, with_guessed_registers
-from shmemdoctor.analysis.search import HEAVY_SPILL, Candidate, Kind, Knob, Search, Space, steps_from
+from shmemdoctor.analysis.search import HEAVY_SPILL, Search
+from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space, steps_from
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.model import Choice, Device, Fix, Footprint, Launch, Refusal, Run, Setting, Speed
 

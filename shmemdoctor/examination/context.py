@@ -19,7 +19,6 @@ from shmemdoctor.protocol import Channel, Noticed, Plan, Task
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system import locks
 from shmemdoctor.system.processes import pause_after
-from shmemdoctor.system.workers import is_locked
 
 _LOCAL_WORLD_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _LAUNCHER = re.compile(
@@ -157,6 +156,6 @@ class Outlook:
         """Waits until there is a failure, or no other process can find one."""
         locks.unlock(self._lock, 0)
         started = time.monotonic()
-        while not self.has_failure and is_locked(self._lock, 0):
+        while not self.has_failure and locks.is_locked(self._lock, 0):
             heartbeat()
             time.sleep(pause_after(started))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shmemdoctor.analysis.causes import KnobStep, Observations, causes_of
-from shmemdoctor.analysis.search import Candidate, Kind, bulk_of
+from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.verdicts import excess, fits, judge, refusal_of, shape_refusal
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
@@ -20,7 +20,7 @@ from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Inherit
 from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
 from shmemdoctor.system import debug, locks, processes
-from shmemdoctor.system.workers import Purpose
+from shmemdoctor.system.slots import Purpose
 
 MeasureAll = Callable[[Sequence[Compilation]], list[Footprint]]
 _WATCHDOG_SECONDS = 120

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from shmemdoctor.analysis.estimate import UnmodelledError
 from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation
-from shmemdoctor.analysis.search import Candidate, Search, Space
+from shmemdoctor.analysis.search import Search
+from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
@@ -23,7 +24,7 @@ from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
 from shmemdoctor.protocol import Found
 from shmemdoctor.source.sites import excerpts_for
 from shmemdoctor.system import debug
-from shmemdoctor.system.workers import Purpose
+from shmemdoctor.system.slots import Purpose
 
 _TIMED = 5  # settings on a shortlist that a GPU times
 

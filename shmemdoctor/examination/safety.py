@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.search import Candidate, Space
+from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.analysis.verdicts import DriverRefusal, refusal_of
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer

@@ -10,7 +10,7 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.model import Launch
 from shmemdoctor.system.digests import digest
 from shmemdoctor.system.locks import lock_byte, unlock
-from shmemdoctor.system.workers import Purpose, wait_for_seat
+from shmemdoctor.system.slots import Purpose, wait_for_seat
 
 _BENCH_PLACES = 16  # for each job, which has a GiB: an examiner that waits holds some tens of MiB of its own
 _DOOR = 0

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from shmemdoctor._version import __version__
-from shmemdoctor.analysis.search import Knob
+from shmemdoctor.analysis.space import Knob
 from shmemdoctor.languages.interface import CapturedLaunch, LaunchSink
 from shmemdoctor.model import Config, Device, Launch, Setting
 from shmemdoctor.source.sites import Sites

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.search import Candidate, Kind, Space
+from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.languages.stored_fixes import StoredFixes
 from shmemdoctor.model import (
     Choice,

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import torch
 
-from shmemdoctor.analysis.search import Candidate
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait

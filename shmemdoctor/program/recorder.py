@@ -24,7 +24,8 @@ from shmemdoctor.source.catching import is_expected, tries_another_way
 from shmemdoctor.system import processes
 from shmemdoctor.system.locks import unlock
 from shmemdoctor.system.monkeypatches import Monkeypatches
-from shmemdoctor.system.workers import Outcome, wait_for_seat
+from shmemdoctor.system.slots import wait_for_seat
+from shmemdoctor.system.workers import Outcome
 
 T = TypeVar("T")
 

@@ -28,6 +28,15 @@ def try_lock(file: File, byte: int | None = None) -> bool:
     return True
 
 
+def is_locked(file: File, byte: int) -> bool:
+    """Tells whether another process holds the byte. This one must not hold it."""
+    if not try_lock(file, byte):
+        return True
+    with contextlib.suppress(OSError):
+        unlock(file, byte)
+    return False
+
+
 def require_locks(file: File) -> None:
     """Raises OSError if the file system of this new file refuses either kind of lock."""
     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

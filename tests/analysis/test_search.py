@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from shmemdoctor.analysis.search import Knob, Search, Space
+from shmemdoctor.analysis.search import Search
+from shmemdoctor.analysis.space import Knob, Space
 from shmemdoctor.languages.triton.launch import knobs_for
 from shmemdoctor.model import Device, Footprint, Problem, Safety
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 sys.modules.update(dict.fromkeys(["triton", "torch", "numpy"]))  # importing any of these now fails
 
-from shmemdoctor.analysis.search import Candidate, Knob, Space
+from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.checking.assembly import Assembly
 from shmemdoctor.devices import find_device
 from shmemdoctor.examination.context import Context

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from stand_in_gpu import launches  # noqa: F401
 
-from shmemdoctor.analysis.search import Candidate
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.devices import find_device
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.languages.triton.language import LANGUAGE

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shmemdoctor.analysis.search import Candidate, Kind, Space
+from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.analysis.verdicts import excess
 from shmemdoctor.languages.common import outline_of
 from shmemdoctor.languages.cute import internals

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.search import Candidate, Space
+from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.common import outline_of, signature_of
 from shmemdoctor.languages.helion import compilation, configs, fixes, internals
 from shmemdoctor.languages.helion.compilation import HelionCompilation, HelionVariant

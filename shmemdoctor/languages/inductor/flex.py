@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.search import Knob
+from shmemdoctor.analysis.space import Knob
 from shmemdoctor.languages.inductor import internals
 from shmemdoctor.model import Setting
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.search import Candidate, Space
+from shmemdoctor.analysis.space import Candidate, Space
 from shmemdoctor.languages.inductor import flex, internals
 from shmemdoctor.languages.inductor.generation import Provenance, signature_of
 from shmemdoctor.languages.inductor.loading import GeneratedCompilation, Loaded, source_of

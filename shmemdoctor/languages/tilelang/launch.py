@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shmemdoctor.analysis.search import Candidate, Kind, Knob, Space
+from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Launcher

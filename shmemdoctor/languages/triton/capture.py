@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 
-from shmemdoctor.analysis.search import bulk_of
+from shmemdoctor.analysis.space import bulk_of
 from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.triton import launcher_shims
 from shmemdoctor.languages.triton.driver import StandIn

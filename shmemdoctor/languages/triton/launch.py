@@ -9,7 +9,7 @@ import triton
 from triton.runtime.autotuner import OutOfResources
 
 from shmemdoctor.analysis.estimate import UnmodelledError, Work
-from shmemdoctor.analysis.search import Candidate, Kind, Knob, Space
+from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shmemdoctor.analysis.search import Candidate
+from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.analysis.verdicts import excess, fits
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton.compilation import TritonCompilation
