@@ -125,8 +125,7 @@ class Healer:
     def _is_on_trial(self) -> bool:
         if self.thread.insists_as:
             return False
-        paths = (frame.f_code.co_filename for frame in sites.frames())
-        return self.thread.is_choosing or any(place in path for path in paths for place in _CHOOSERS)
+        return self.thread.is_choosing or any(place in path for path in sites.paths() for place in _CHOOSERS)
 
     def _load_healed(self, kernel: Any, trouble: str, load: Callable[[Any], None]) -> bool:
         if self._is_on_trial():

@@ -38,7 +38,7 @@ def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
 
 
 def is_timing() -> bool:
-    return any(frame.f_code.co_filename.endswith(_TIMERS) for frame in sites.frames())
+    return any(path.endswith(_TIMERS) for path in sites.paths())
 
 
 def _compile_config(compile_one: Any, autotuner: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -82,7 +82,7 @@ def _is_wanted(healer: Healer, autotuner: Any) -> bool:
 
 
 def _falls_back_to_eager() -> bool:
-    frames = (frame for frame in sites.frames() if frame.f_code.co_filename.endswith("_dynamo/convert_frame.py"))
+    frames = (frame for frame in sites.frames() if sites.path_of(frame).endswith("_dynamo/convert_frame.py"))
     is_caught = any(type(frame.f_locals.get("self")).__name__ == "ConvertFrame" for frame in frames)
     return is_caught and bool(torch._dynamo.config.suppress_errors)
 

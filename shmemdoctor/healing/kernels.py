@@ -41,7 +41,7 @@ def expected_room(target: Any) -> Room | None:
     """
     if target not in _ROOMS:
         cuda = sys.modules.get("torch.cuda")
-        is_launching = any(frame.f_code.co_filename.endswith("triton/runtime/jit.py") for frame in sites.frames())
+        is_launching = any(path.endswith("triton/runtime/jit.py") for path in sites.paths())
         if is_launching or (cuda and cuda.is_initialized()):
             with contextlib.suppress(Exception):  # as in a fork, which cannot use its parent's CUDA
                 current_room()
@@ -117,4 +117,4 @@ def is_the_backends(error: BaseException) -> bool:
 
 
 def _paths_of(error: BaseException) -> list[str]:
-    return [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [sites.path_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]

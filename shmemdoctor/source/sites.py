@@ -85,6 +85,15 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def path_of(frame: FrameType) -> str:
+    """Returns the frame's file with forward slashes, so that it can be recognised on Windows too."""
+    return frame.f_code.co_filename.replace(os.sep, "/")
+
+
+def paths() -> Iterator[str]:
+    return map(path_of, frames())
+
+
 def user_frames() -> Iterator[FrameType]:
     """Yields the frames of the user and of their libraries, innermost first."""
     return (frame for frame in frames() if not is_machinery(frame.f_code.co_filename))
