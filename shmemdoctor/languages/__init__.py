@@ -39,6 +39,12 @@ class Abilities:
     """`run` heals a kernel on these vendors' GPUs by lowering its stages."""
     swap_on: "tuple[Vendor, ...]" = ()
     """`run` heals a kernel on these vendors' GPUs by swap."""
+    folds_grids_on: "tuple[Vendor, ...]" = ()
+    """`run` heals a grid that is too long on its second or third axis on these vendors' GPUs."""
+    caps_registers_on: "tuple[Vendor, ...]" = ()
+    """`run` heals a block of at most 1,024 threads that needs too many registers on these vendors' GPUs."""
+    heals_tensor_memory: bool = False
+    """`run` heals too much tensor memory, with fewer stages or else with older matrix instructions."""
     healing_hooks: Mapping[str, str] = field(default_factory=dict)
     """Once the program imports a key, `run` calls that `module:function` with its patches and its healer."""
     foresees_heals: bool = False

@@ -11,6 +11,9 @@ ABILITIES = Abilities(
     by_hand="Leave that part uncompiled with torch.compiler.disable, or try another release of torch.",
     fewer_stages_on=("nvidia", "amd"),
     swap_on=("nvidia",),
+    folds_grids_on=("nvidia",),
+    caps_registers_on=("nvidia",),
+    heals_tensor_memory=True,
     healing_hooks={
         "torch._inductor.runtime.triton_heuristics": "shmemdoctor.healing.inductor_hooks:hook_launchers",
         "torch._inductor.select_algorithm": "shmemdoctor.healing.inductor_hooks:hook_selection",
