@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.explaining.next_steps import explain_stream
+from shmemdoctor.explaining.findings import explain_stream
 from shmemdoctor.known_cases.registry import load_cases
 from shmemdoctor.model.finding import Explanation
 

@@ -8,7 +8,7 @@ from support import Batch
 
 from shmemdoctor.analysis.verdicts import judge
 from shmemdoctor.devices import find_device
-from shmemdoctor.explaining.next_steps import explain_stream
+from shmemdoctor.explaining.findings import explain_stream
 from shmemdoctor.known_cases.registry import load_cases
 from shmemdoctor.model import Config, Dispatch, Footprint, Launch
 from shmemdoctor.report import words
