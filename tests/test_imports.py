@@ -134,6 +134,7 @@ def test_only_what_runs_beside_a_script_imports_torch():
         "virtual_gpu",
         "made_up",
         "healing.inductor_hooks",
+        "healing.static_launcher",
         "devices.rocm",
     )
     assert outside(importers_of("torch", "numpy"), *allowed) == set()

@@ -23,6 +23,7 @@ from shmemdoctor.model import (
     RunVerdict,
 )
 from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.model.footprint import round_up
 
 MAX_THREADS_PER_BLOCK = 1024
@@ -244,7 +245,7 @@ def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRef
         first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // (footprint.threads or 1))
         limits = (first, _HIP_BLOCKS_ON_OTHER_AXES, _HIP_BLOCKS_ON_OTHER_AXES)
     axis = next((axis for axis, limit in enumerate(limits) if sizes[axis] > limit), None)
-    if axis is None:
+    if axis is None or (axis and footprint.heal and footprint.heal.folded_axis == axis):
         return None
     flat = f"count that dimension along axis 0, which may have {limits[0]}, or " if axis else ""
     return DriverRefusal(
@@ -326,6 +327,8 @@ def judge(
 ) -> Launch:
     """Fills in `launch`, whose configs hold the settings, from the footprint and the dispatch of each config."""
     launch = _judge_loading(launch, footprints, device, quick=quick)
+    if launch.verdict == "broken" and launch.problem and (dtype := missing_dtype(launch.problem.message)):
+        return replace(launch, causes=(Cause("missing-dtype", dtype.reason),), remedy=dtype.advice)
     pairs = list(zip(footprints, dispatches or [Dispatch()] * len(footprints), strict=True))
     launch = _with_refusals(launch, pairs, device)
     launchable = [pair for pair, config in zip(pairs, launch.configs, strict=True) if config.fits]

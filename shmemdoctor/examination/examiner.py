@@ -15,7 +15,16 @@ from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.verdicts import excess, fits, judge, refusal_of, shape_refusal
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
-from shmemdoctor.examination.remedies import REMEDIES, Examination, heal_of, key_of, try_setting
+from shmemdoctor.examination.remedies import (
+    HEAL,
+    REMEDIES,
+    Examination,
+    RemedyStep,
+    has_healable_limit,
+    heal_of,
+    key_of,
+    try_setting,
+)
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Inheritance
 from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial
@@ -79,17 +88,23 @@ class Examiner(Examination):
                 needs = [found.shared for found in self.footprints]
                 self.publish(buffers=self._map(needs.index(self.launch.required)))
             return
+        if self.launch.is_refused:  # no setting avoids that
+            self._seek(HEAL)
+            return
         overflows = self.launch.verdict == "fails"
         printed = next((index for index, one in enumerate(self.footprints) if excess(one, self.context.device)), 0)
         self.publish(search="cut_short", buffers=self._map(printed) if overflows else ())
         for remedy in REMEDIES:
-            if remedy.is_wanted(self):
-                self._turn_to(remedy.purpose)
-                debug.log("search", f"{self.launch.kernel}: looking for {remedy.name}")
-                remedy.add(self)
+            self._seek(remedy)
         if overflows:  # last, since the causes also say why no remedy was found
             self._add_causes(printed)
         self._add_next_refusal()
+
+    def _seek(self, remedy: RemedyStep) -> None:
+        if remedy.is_wanted(self):
+            self._turn_to(remedy.purpose)
+            debug.log("search", f"{self.launch.kernel}: looking for {remedy.name}")
+            remedy.add(self)
 
     def _turn_to(self, purpose: Purpose) -> None:
         pool = self.measurer.pool
@@ -233,9 +248,11 @@ def _is_fatal(footprint: Footprint) -> bool:
 
 
 def _may_have_fix(launch: Launch) -> bool:
-    """No setting avoids an error in the kernel's own code, nor a launch that the driver refuses."""
-    is_late = launch.problem is not None and launch.problem.stage not in (None, "frontend", "ttir")
-    return (launch.verdict == "fails" and not launch.is_refused) or (launch.verdict == "broken" and is_late)
+    """Nothing avoids an error in the kernel's own code, or a dtype that the GPU lacks, which has its `remedy`."""
+    if launch.verdict == "broken":
+        is_late = launch.problem is not None and launch.problem.stage not in (None, "frontend", "ttir")
+        return is_late and not launch.remedy
+    return launch.verdict == "fails" and (not launch.is_refused or has_healable_limit(launch))
 
 
 def _has_map(launch: Launch) -> bool:

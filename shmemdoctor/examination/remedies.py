@@ -12,14 +12,14 @@ from shmemdoctor.analysis.estimate import UnmodelledError
 from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.analysis.verdicts import fits
+from shmemdoctor.analysis.verdicts import excess, fits, refusal_of
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
 from shmemdoctor.healing.room import Oversized, most_promising
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Config, Fix, Footprint, Heal, Launch, Setting, Veto
+from shmemdoctor.model import Config, Device, Dispatch, Fix, Footprint, Heal, Launch, Resource, Setting, Veto
 from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
 from shmemdoctor.protocol import Found
 from shmemdoctor.source.sites import excerpts_for
@@ -108,29 +108,49 @@ def _add_heal(exam: Examination) -> None:
 
 def heal_of(exam: Examination, launch: Launch) -> Healed:
     """Builds the heal that `run` would make of a launch, with the code that `run` uses."""
-    is_broken = launch.verdict == "broken"
+    is_broken, device, dispatches = launch.verdict == "broken", exam.context.device, exam.captured.dispatches()
     footprints, heals, reasons = list(exam.footprints), [], []
-    for config in _broken(launch) if is_broken else _oversized(launch):
-        compilation = exam.captured.healing(config, exam.context.options.prefer, is_broken=is_broken)
-        if compilation is None:
+    # An autotuner needs one config that fits, but none that is broken or that the driver refuses.
+    needs_all = is_broken or launch.is_refused
+    configs = _broken(launch) if is_broken else _failing(launch, footprints, dispatches, device)
+    for batch in [configs] if needs_all else [[config] for config in configs]:
+        wanted = (exam.captured.healing(config, exam.context.options.prefer, is_broken=is_broken) for config in batch)
+        compilations = [compilation for compilation in wanted if compilation]
+        if len(compilations) < len(batch):
             break
-        found = exam.measurer.measure_one(compilation, "binary")
-        if found.heal:
-            footprints[config] = found
-            heals.append(replace(found.heal, config=config))
-        else:
-            reasons.append(_reason_in(found))
-        outcome = f"is healed to {found.shared} B" if found.heal else f"has no heal: {reasons[-1]}"
-        debug.log("search", f"{launch.kernel} {launch.configs[config].setting} {outcome}")
-        if heals and not is_broken:  # the autotuner needs one config that fits, but none that is broken
+        for config, found in zip(batch, exam.measurer.measure(compilations, "binary"), strict=True):
+            reason = _reason_in(found, dispatches[config] if launch.is_refused else None, device)
+            if reason:
+                reasons.append(reason)
+            elif found.heal:
+                footprints[config] = found
+                heals.append(replace(found.heal, config=config))
+            outcome = f"has no heal: {reason}" if reason else f"is healed to {found.shared} B"
+            debug.log("search", f"{launch.kernel} {launch.configs[config].setting} {outcome}")
+        if heals and not (needs_all and reasons):
             return Healed(footprints, heals[0])
-    return Healed(footprints, None, reasons[0]) if reasons else Healed(footprints, next(iter(heals), None))
+    return Healed(footprints, None, next(iter(reasons), None))
 
 
-def _oversized(launch: Launch) -> list[int]:
-    if launch.verdict != "fails" or launch.resource not in HEALABLE:
+def has_healable_limit(launch: Launch) -> bool:
+    return launch.resource in _healable_in(launch)
+
+
+def _healable_in(launch: Launch) -> set[Resource | None]:
+    abilities = abilities_for(launch)
+    has_heal: dict[Resource, object] = {"grid": abilities.folds_grids_on, "threads": abilities.caps_registers_on}
+    return {*HEALABLE, *filter(has_heal.get, has_heal)}
+
+
+def _failing(launch: Launch, footprints: list[Footprint], dispatches: Sequence[Dispatch], device: Device) -> list[int]:
+    """Returns the configs to heal: all that the driver refuses, or else the best of those that do not load."""
+    if launch.verdict != "fails" or not has_healable_limit(launch):
         return []
-    indices = [index for index, config in enumerate(launch.configs) if config.resource in HEALABLE]
+    if launch.is_refused:
+        return [
+            index for index, pair in enumerate(zip(footprints, dispatches, strict=True)) if refusal_of(*pair, device)
+        ]
+    indices = [index for index, config in enumerate(launch.configs) if config.resource in _healable_in(launch)]
     return [indices[place] for place in most_promising([_described(launch.configs[index]) for index in indices])]
 
 
@@ -145,13 +165,19 @@ def _broken(launch: Launch) -> list[int]:
     fatal = {index: problem for index, problem in problems.items() if problem.kind != "rejected"}
     deciding = fatal or dict(list(problems.items())[:1])  # an autotuner that has skipped them all launches the first
     is_hopeless = any(one.kind == "crash" or one.stage in (None, "frontend", "ttir") for one in deciding.values())
-    return [] if is_hopeless else list(deciding)
+    return [] if is_hopeless or launch.remedy else list(deciding)
 
 
-def _reason_in(found: Footprint) -> str:
+def _reason_in(found: Footprint, refused: Dispatch | None, device: Device) -> str | None:
+    """Says why this is no heal, if it is none. That of a launch which was `refused` must pass the driver too."""
     if found.problem:
         return f"building it ended early ({found.problem.headline})"
-    return found.unhealed or "the compiler gave no answer"
+    if not found.heal:
+        return found.unhealed or "the compiler gave no answer"
+    if passed := excess(found, device):
+        return f"its new binary still needs too much ({passed.resource.replace('_', ' ')}: {passed.required})"
+    refusal = refused and refusal_of(found, refused, device)
+    return refusal.cause.message if refusal else None
 
 
 class Shortlist(NamedTuple):
@@ -263,8 +289,9 @@ class RemedyStep(NamedTuple):
     purpose: Purpose = "search"
 
 
+HEAL = RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_heal, "heal")
 REMEDIES = (
-    RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_heal, "heal"),
+    HEAL,
     RemedyStep("edits", _add_edits),
     RemedyStep("a change by its author", _add_author_fix, lambda exam: exam.launch.closest is None),
 )

@@ -1,41 +1,68 @@
 """Builds the binary that fits: with fewer stages, then with swap, and then with older matrix instructions.
 
+Whichever that is also has its registers capped if they are too many, and is folded if its grid is too long.
 The result depends only on the kernel, the GPU and the compiler: every rank builds the same, and so does `check`.
 """
 
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from shmemdoctor.healing.kernels import is_the_compilers
+from shmemdoctor.healing import grids
+from shmemdoctor.healing.blame import is_the_compilers
 from shmemdoctor.healing.lowering import FirstIr, Lowering, Need, UnhealableError
 from shmemdoctor.healing.remembered import Built
-from shmemdoctor.healing.room import Room
+from shmemdoctor.healing.room import MOST_THREADS, Room, most_registers
 from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap, with_all_registers, with_late_loads
+from shmemdoctor.ptx.folding import UnfoldableError, fold
 from shmemdoctor.system import debug
 
 _FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
 _PIPELINED_COST = 8  # a byte costs so many times as much to swap in a pipeline, where only a window can move
 _WARPS_WITH_ALL_REGISTERS = 8  # fill a multiprocessor's registers
+_ALLOWED_REGISTERS = re.compile(r"^\s*\.maxnreg (\d+)", re.MULTILINE)
 
 
-def build(program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: bool = False) -> Built:
-    """A program that `is_broken` does not compile at its own depth."""
+def build(
+    program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: bool = False, grid: tuple[int, ...] = ()
+) -> Built:
+    """A program that `is_broken` does not compile at its own depth. The heal of a long `grid` serves only such."""
+    if program.options["num_warps"] * program.target.warp_size > MOST_THREADS:
+        raise UnhealableError(f"no block can have more than {MOST_THREADS} threads, and fewer warps need an edit")
+    axis = _axis_to_fold(program, grid)
     deepest = program.depth - 1 if is_broken else program.depth
     shallowest = 1 if program.has_pipelines or (is_broken and program.can_be_recompiled) else program.depth
     depths = range(deepest, shallowest - 1, -1)
     try:
-        return _first_that_fits(Lowering(program), depths, room, prefer)
+        return _first_that_fits(Lowering(program, None, axis), depths, room, prefer)
     except UnhealableError as error:
         if is_broken or not (program.can_be_recompiled and _has_pinned_buffers(program)):
             raise
         try:
-            return _first_that_fits(Lowering(program, _LAST_WITHOUT), depths, room, prefer)
+            return _first_that_fits(Lowering(program, _LAST_WITHOUT, axis), depths, room, prefer)
         except UnhealableError as second:
             raise UnhealableError(f"{error}, and with older instructions {second}") from None
+
+
+def _axis_to_fold(program: FirstIr, grid: tuple[int, ...]) -> int:
+    axis, is_too_large = grids.kind_of(grid, program.target.backend)
+    if not axis:
+        return 0
+    if program.target.backend != "cuda":
+        raise UnhealableError("a grid can be folded only on NVIDIA's GPUs")
+    if is_too_large:
+        raise UnhealableError(f"its grid has more than the {grids.MOST_BLOCKS} blocks that a folded one can")
+    if program.options["num_ctas"] * math.prod(program.options.get("cluster_dims") or ()) > 1:
+        raise UnhealableError("folding its grid would break up its clusters")
+    if program.options.get("launch_cooperative_grid"):
+        raise UnhealableError("so many blocks cannot run at once, as those of a cooperative grid must")
+    return axis
 
 
 def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, prefer: Choice | None) -> Built:
@@ -43,7 +70,10 @@ def _first_that_fits(lowering: Lowering, depths: Iterable[int], room: Room, pref
     reasons: list[str] = []
     measured: Iterable[tuple[int, Need]] = _needs(lowering, depths, room, reasons)
     if prefer == "smallest":
-        measured = sorted(measured, key=lambda pair: (pair[1], -pair[0]))
+        # If it fits as written, only its grid or its registers are at fault, and its stages stay.
+        needs = dict(measured)
+        own = [pair for pair in needs.items() if lowering.is_as_written(pair[0]) and room.holds(*pair[1])]
+        measured = own or sorted(needs.items(), key=lambda pair: (pair[1], -pair[0]))
     oversized = {}
     for depth, need in measured:
         if not room.holds(*need):
@@ -97,15 +127,21 @@ def _has_pinned_buffers(program: FirstIr) -> bool:
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:
     try:
         text, metadata = lowering.assembly(depth)
+        if registers := _cap_for(text, metadata["num_warps"]):
+            lowering = Lowering(lowering.program.with_registers(registers), lowering.older_arch, lowering.long_axis)
+            text, metadata = lowering.assembly(depth)
         shared, swapped, space = metadata["shared"], 0, 0
         if shared > room.limit:
             moved = swap(text, shared, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity)
             text, swapped, space = moved.ptx, moved.swapped, moved.space
             metadata = {**metadata, "shared": moved.shared}
-        elif lowering.program.target.backend == "cuda":
+        elif lowering.program.target.backend == "cuda" and not lowering.is_as_written(depth):
             text = _with_fewer_spills(text, metadata, depth, room)
+        if lowering.long_axis:
+            text = fold(text, lowering.long_axis)
         binary = lowering.binary(text, metadata)
         heal = Heal(metadata["shared"], depth, lowering.program.depth, swapped, space, lowering.is_older)
+        heal = replace(heal, registers=registers, folded_axis=lowering.long_axis)
         built = Built(heal, json.loads(json.dumps(metadata, default=vars)), text, binary)
     except Exception as error:  # each release has other classes for its backend's errors
         reasons.append(_reason_of(error))
@@ -113,6 +149,12 @@ def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> 
         return None
     _log(lowering, depth, f"built, {summary_of(heal)}")
     return built
+
+
+def _cap_for(assembly: str, warps: int) -> int | None:
+    """By itself ptxas keeps to what a block can have. Only the author's `maxnreg` lets it take more."""
+    allowed, cap = _ALLOWED_REGISTERS.search(assembly), most_registers(warps)
+    return cap if allowed and int(allowed[1]) > cap else None
 
 
 def _with_fewer_spills(ptx: str, metadata: dict[str, Any], depth: int, room: Room) -> str:
@@ -132,7 +174,7 @@ def _log(lowering: Lowering, depth: int, outcome: str) -> None:
 
 def _reason_of(error: Exception) -> str:
     """An error that says nothing of the kernel ends the building, or ranks would come to different heals."""
-    if isinstance(error, UnswappableError):
+    if isinstance(error, (UnswappableError, UnfoldableError, UnhealableError)):
         return str(error)
     if not is_the_compilers(error):
         raise error

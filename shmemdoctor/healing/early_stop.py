@@ -16,6 +16,7 @@ from triton._C import libtriton
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _LOWERING = "add_to_llvmir"
+TO_LLVM = "to_module"
 
 
 class Allocated(BaseException):
@@ -58,14 +59,14 @@ def stop_before_lowering(patches: Monkeypatches, progress: CompileProgress) -> N
     compile as ever.
     """
 
-    def add_or_skip(name: str, add: Callable[..., Any], manager: Any, *arguments: Any, **options: Any) -> None:
+    def add_or_skip(name: str, add: Callable[..., Any], manager: Any, *arguments: Any, **options: Any) -> Any:
         if name == _LOWERING and progress.allocation_pass:
             run_passes(manager, progress.module)
             raise Allocated
         if name.startswith("add_allocate_shared_memory"):
             progress.allocation_pass = lambda other: add(other, *arguments, **options)
-        if "alloc" in name or name == "run" or not progress.allocation_pass:
-            add(manager, *arguments, **options)
+        is_skipped = name.startswith("add_") and "alloc" not in name and progress.allocation_pass
+        return None if is_skipped else add(manager, *arguments, **options)
 
     patches.enter_context(diverting(add_or_skip))
 
@@ -106,7 +107,7 @@ _hooking = threading.Lock()
 
 @contextlib.contextmanager
 def diverting(divert: Callable[..., Any]) -> Iterator[None]:
-    """Gives `divert` each call with which this thread adds a pass, or runs those that it has added."""
+    """Gives `divert` each call with which this thread adds a pass, runs its passes, or hands a module to LLVM."""
     if not _hooked:
         _hook_passes()
     # Without the pass to stop at, skipping the others would ruin the full compile that then has to answer.
@@ -131,7 +132,7 @@ def _hook_passes() -> None:
         if _hooked:
             return
         members = [(module, name) for module in _native_modules() for name in vars(module) if name.startswith("add_")]
-        for owner, name in [*members, (libtriton.ir.pass_manager, "run")]:
+        for owner, name in [*members, (libtriton.ir.pass_manager, "run"), (libtriton.llvm, TO_LLVM)]:
             setattr(owner, name, hooked(name, getattr(owner, name)))
         _hooked.update({name for _, name in members})
 

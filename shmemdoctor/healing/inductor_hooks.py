@@ -12,15 +12,13 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import OutOfResources
 
-from shmemdoctor.healing import kernels, unfinished
-from shmemdoctor.healing.healer import Healer
+from shmemdoctor.healing import blame, static_launcher, unfinished
+from shmemdoctor.healing.healer import TIMERS, Healer
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, are_enough, most_promising
 from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
-# Code in these files times kernels that may never be used, and goes on without those that fail.
-_TIMERS = ("_inductor/select_algorithm.py", "_inductor/autotune_process.py", "_inductor/scheduler.py")
 _TILE = re.compile(r"^\s+(BLOCK_[MNK]\d?) : tl\.constexpr = (\d+)$", re.MULTILINE)
 
 
@@ -30,6 +28,7 @@ def hook_launchers(patches: Monkeypatches, healer: Healer) -> None:
     if hasattr(autotuner, "_make_launchers"):  # from torch 2.7
         patches.wrap(autotuner, "_make_launchers", functools.partial(_make_launchers, healer))
         patches.wrap(autotuner, "_precompile_worker", functools.partial(_compile_configs, healer))
+    static_launcher.hook(patches, healer)
 
 
 def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
@@ -38,7 +37,7 @@ def hook_selection(patches: Monkeypatches, healer: Healer) -> None:
 
 
 def is_timing() -> bool:
-    return any(path.endswith(_TIMERS) for path in sites.paths())
+    return any(path.endswith(TIMERS) for path in sites.paths())
 
 
 def _compile_config(compile_one: Any, autotuner: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -58,7 +57,7 @@ def _compile_configs(healer: Healer, compile_all: Any, autotuner: Any) -> None:
     try:
         compile_all(autotuner)
     except Exception as error:
-        is_backends = kernels.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
+        is_backends = blame.is_the_backends(error) or "No valid triton configs. PTXASError" in str(error)
         if not (is_backends and _is_wanted(healer, autotuner)):
             raise
         with healer.insisting(COMPILED):
@@ -91,17 +90,13 @@ def _heal_some(healer: Healer, autotuner: Any, results: list[Any]) -> bool:
     """Leaves the autotuner with the launchers of a few healed configs, among which it chooses as ever."""
     from torch._dynamo.device_interface import DeviceGuard  # Dynamo may be half imported when this module is
 
-    if autotuner.fn.fn is None:  # a worker or a cache gives no function back
-        autotuner.fn = autotuner._reload_kernel().fn
     healed, assemblies = {}, []
-    # The static launcher loads a file of Triton's cache, and so never meets the healer.
     with (
-        torch._inductor.config.patch(use_static_cuda_launcher=False),
         DeviceGuard(autotuner.get_device_interface(), autotuner.triton_meta.get("device")),
         healer.insisting(COMPILED),
     ):
         for index in most_promising(list(map(_oversized, results))):
-            result = autotuner._precompile_config(results[index].config)
+            result = static_launcher.compiled_without(autotuner, results[index].config)
             try:
                 healed[result] = result.make_launcher()
             except OutOfResources:

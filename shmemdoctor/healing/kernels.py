@@ -1,23 +1,25 @@
-"""Reads what Triton's compiler gives: a kernel, whose binary it can also change, or an error and whose that is."""
+"""Reads a kernel that Triton has compiled, and the room that its GPU gives it. It can also change its binary."""
 
 import collections
 import contextlib
 import functools
-import re
 import sys
-import traceback
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
 
 from shmemdoctor.healing import telling
-from shmemdoctor.healing.room import REAL_LIMIT, Room
+from shmemdoctor.healing.room import MOST_THREADS, REAL_LIMIT, Room, most_registers
 from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
     from shmemdoctor.healing.remembered import Built
 
-_KILLED = re.compile(r"error code -(1|2|3|9|15)\b")  # as Triton says that a signal from outside has ended ptxas
+LAUNCHER = "_run" if isinstance(vars(triton.compiler.CompiledKernel).get("run"), property) else "run"
+"""A loaded kernel keeps its launcher under this name."""
+OutOfResources = triton.OutOfResources
+_UNLOADED = dict.fromkeys(("module", "function", "_run", "_module_pid"))
+_OF_A_LOAD = ("run", "n_regs", "n_spills", "n_max_threads", "is_watched")
 _ROOMS: dict[Any, Room] = {}
 
 
@@ -48,22 +50,41 @@ def expected_room(target: Any) -> Room | None:
     return _ROOMS.get(target)
 
 
-def trouble_of(kernel: Any, room: Room) -> str | None:
-    """Says how a kernel passes the GPU's memory, if it does."""
-    shared, columns = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
+class Excess(NamedTuple):
+    """Describes a limit that a kernel passes, as Triton's error does."""
+
+    required: int
+    available: int
+    resource: str
+    is_met_at_launch: bool = False
+    """Before 3.4, Triton leaves the threads to the driver."""
+
+
+def excess_of(kernel: Any, room: Room) -> Excess | None:
+    """Returns the first limit that it passes. That of its threads is known only once it is loaded."""
+    metadata = kernel.metadata
+    shared, columns = metadata.shared, getattr(metadata, "tmem_size", None) or 0
     if shared > room.limit:
-        return telling.overflow(shared, room.limit)
+        return Excess(shared, room.limit, "shared memory")
     if columns > room.columns:
-        return telling.overflow(columns, room.columns, "columns of tensor memory")
-    return None
+        return Excess(columns, room.columns, "tensor memory")
+    if not hasattr(kernel, "n_regs") or metadata.target.backend != "cuda":
+        return None
+    threads = metadata.num_warps * metadata.target.warp_size
+    if hasattr(kernel, "n_max_threads"):
+        return Excess(threads, kernel.n_max_threads, "threads") if threads > kernel.n_max_threads else None
+    is_refused = threads > MOST_THREADS or kernel.n_regs > most_registers(metadata.num_warps)
+    return Excess(threads, MOST_THREADS, "threads", is_met_at_launch=True) if is_refused else None
 
 
-def refusal_of(kernel: Any, room: Room) -> Exception:
-    """Returns the error that Triton raises at the load of a kernel that has such trouble."""
-    shared, columns = kernel.metadata.shared, kernel.metadata.tmem_size
-    excess = (shared, room.limit, "shared memory") if shared > room.limit else (columns, room.columns, "tensor memory")
-    error: Exception = triton.OutOfResources(*excess)
-    return error
+def trouble_of(kernel: Any, excess: Excess) -> str:
+    if excess.resource != "threads":
+        unit = "B" if excess.resource == "shared memory" else "columns"
+        return telling.overflow(excess.required, excess.available, f"{unit} of {excess.resource}")
+    if excess.required > MOST_THREADS:
+        return telling.overflow(excess.required, MOST_THREADS, "threads in a block")
+    unit = f"registers for each of {excess.required} threads"
+    return telling.overflow(kernel.n_regs, most_registers(kernel.metadata.num_warps), unit)
 
 
 def name_of(source: Any) -> str:
@@ -90,31 +111,12 @@ def fields_with(built: "Built", target: Any, code: dict[str, Any]) -> dict[str, 
 def new_kernel(source: Any, target: Any, built: "Built") -> Any:
     """Returns a compiled kernel as `triton.compile` would. Its constructor only reads from Triton's cache."""
     kernel = object.__new__(triton.compiler.CompiledKernel)
-    unloaded = dict.fromkeys(("module", "function", "_run", "_module_pid"))
     names = {"src": source, "hash": built.metadata["hash"], "metadata_group": {}}
-    vars(kernel).update(**unloaded, **names, **fields_with(built, target, {}))
+    vars(kernel).update(**_UNLOADED, **names, **fields_with(built, target, {}))
     return kernel
 
 
-def is_the_programs(error: BaseException) -> bool:
-    """Tells whether the program's own code has raised the error, as a signal's handler does, and so must get it."""
-    paths = _paths_of(error)
-    return bool(paths) and sites.is_authored(paths[-1])
-
-
-def is_the_compilers(error: BaseException) -> bool:
-    """Tells whether the error says something of the kernel, and so would come again."""
-    is_the_machines = isinstance(error, (OSError, MemoryError)) or _KILLED.search(str(error))
-    return not (is_the_machines or is_the_programs(error))
-
-
-def is_the_backends(error: BaseException) -> bool:
-    """Tells whether fewer stages may avoid the error: one in a backend, but none in the kernel's own code."""
-    paths = _paths_of(error)
-    is_in_backend = any("/backends/" in path and path.endswith("/compiler.py") for path in paths)
-    is_in_kernel = any(path.endswith("/code_generator.py") for path in paths)
-    return is_in_backend and not is_in_kernel and is_the_compilers(error)
-
-
-def _paths_of(error: BaseException) -> list[str]:
-    return [sites.path_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+def unloaded_copy(kernel: Any) -> Any:
+    twin = object.__new__(type(kernel))
+    vars(twin).update({name: value for name, value in vars(kernel).items() if name not in _OF_A_LOAD}, **_UNLOADED)
+    return twin

@@ -18,12 +18,13 @@ import triton
 from triton._C import libtriton
 from triton.compiler import make_backend
 
-from shmemdoctor.healing import early_stop
+from shmemdoctor.healing import block_ids, early_stop
 
 _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 # A dot whose operands have a plain layout gets no tensor cores.
 _PLAIN_DOT = re.compile(r"tt\.dot .*: tensor<(\d+)x(\d+)x.*parent = #blocked.*\* tensor<\d+x(\d+)x")
 _OWN_WARPS = re.compile(r'\.num-warps" = (\d+)')
+_OWN_REGISTERS = re.compile(r"(?<=\.maxnreg = )\d+")  # only Gluon's first IR has them
 _FIRST_WITH_PIPELINES = 80
 
 
@@ -110,6 +111,11 @@ class FirstIr:
     def can_be_recompiled(self) -> bool:
         return self.stage == "ttir"
 
+    def with_registers(self, registers: int) -> "FirstIr":
+        """Triton then shares this budget among specialised warps itself, which no change to the PTX could."""
+        text = _OWN_REGISTERS.sub(str(registers), self.text)
+        return replace(self, text=text, options={**self.options, "maxnreg": registers}, written=None)
+
     @property
     def has_pipelines(self) -> bool:
         """Tells whether its depth can change anything. Only `for` loops are pipelined, on NVIDIA from Ampere on."""
@@ -118,9 +124,13 @@ class FirstIr:
 
 
 class Lowering:
-    def __init__(self, program: FirstIr, older_arch: int | None = None) -> None:
-        """With `older_arch`, the kernel gets that architecture's instructions, in a binary for its own."""
-        self.program, self.is_older = program, older_arch is not None
+    def __init__(self, program: FirstIr, older_arch: int | None = None, long_axis: int = 0) -> None:
+        """With `older_arch`, the kernel gets that architecture's instructions, in a binary for its own.
+
+        With a `long_axis`, its assembly is fit to be folded.
+        """
+        self.program, self.older_arch, self.long_axis = program, older_arch, long_axis
+        self.is_older = older_arch is not None
         self._own = self._early = make_backend(program.target)
         if older_arch:
             self._early = make_backend(replace(program.target, arch=older_arch))
@@ -133,7 +143,7 @@ class Lowering:
         def stop() -> None:
             raise early_stop.Allocated
 
-        if self._is_as_written(depth) and "shared" in self.program.metadata:
+        if self.is_as_written(depth) and "shared" in self.program.metadata:
             return Need.of(self.program.metadata)
         with self._laid_out(depth) as (module, metadata), early_stop.pausing(module, stop):
             try:
@@ -151,10 +161,15 @@ class Lowering:
 
     def assembly(self, depth: int) -> tuple[str, dict[str, Any]]:
         """Returns the assembly at this depth, and what its launcher must know."""
-        if self._is_as_written(depth) and self.program.written:
+        if self.is_as_written(depth) and self.program.written and not self.long_axis:
             return self.program.written, self.program.metadata
+        if self.program.stage in ("llir", "ptx"):
+            raise UnhealableError("its code is overridden, or given as assembly, and cannot be compiled again")
         lower = self._stages(self._early, depth)["llir"]
-        if depth in self._allocated:
+        if self.long_axis:
+            with self._laid_out(depth) as (module, metadata):
+                llvm_ir = block_ids.lowered_with_hidden_ids(lambda: lower(module, metadata))
+        elif depth in self._allocated:
             module, metadata = self._allocated.pop(depth)
             with early_stop.pausing(module, None):
                 llvm_ir = lower(module, metadata)
@@ -168,7 +183,7 @@ class Lowering:
         *_, to_binary = self._stages(self._own, self.program.depth).values()
         return bytes(to_binary(assembly, metadata))
 
-    def _is_as_written(self, depth: int) -> bool:
+    def is_as_written(self, depth: int) -> bool:
         return depth == self.program.depth and not self.is_older
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ _TRIED_CONFIGS = 6
 _QUICK_LINES = 15_000  # this much assembly compiles in about ten seconds
 REAL_LIMIT = "real_max_shared_mem"
 """A card that passes for a smaller one gives its own limit under this name, among Triton's properties."""
+MOST_THREADS = 1024
 _RESERVED = 1024  # from Ampere on, a multiprocessor has this much more than one block may use
 
 
@@ -28,6 +29,14 @@ class Room(NamedTuple):
 
     def holds(self, shared: int, tensor_memory: int) -> bool:
         return shared <= self.limit and tensor_memory <= self.columns
+
+
+def most_registers(warps: int) -> int:
+    """Returns how many registers each thread of such a block may have, on any of NVIDIA's GPUs.
+
+    A multiprocessor has four partitions, each with 512 for a lane of its warps, which it hands out in eights.
+    """
+    return 512 // -(-warps // 4) // 8 * 8
 
 
 class Oversized(NamedTuple):

@@ -41,8 +41,12 @@ class Message(enum.Enum):
     NOT_HEALED = "{kernel} was not healed, because {reason}. `shmemdoctor check -- COMMAND` looks for an edit"
     LEFT_TO_CALLER = (
         "{place} does not fit, and its caller catches that. "
-        "If the program gives up, use `shmemdoctor run --always {name}`"
+        "If the program gives up, use `shmemdoctor run --always {name}`, or set SHMEMDOCTOR_ALWAYS={name}"
     )
+    LACKS_DTYPE = "{kernel} has no heal, because {reason}. Instead, {advice}"
+    OUT_OF_REACH = "healing does not reach {target}, since {reason}. {step}"
+    UNKNOWN_SWITCH = "nothing is healed: SHMEMDOCTOR_HEAL is {value}, and must be 1 or 0"
+    NOT_HOOKED = "no kernel of {language} is healed: {error}"
     TRITON_TOO_OLD = "nothing is healed with Triton {version}: that needs 3.0 or later"
     LAUNCHED_WITH_FIX = "{kernel} is launched with {change}"
     BUILT_WITH_FIX = "{kernel} is built with {change}"
@@ -153,7 +157,7 @@ def healed(kernel: str, heal: "Heal", *, is_remembered: bool = False) -> None:
     summary = summary_of(heal)
     if heal.has_older_instructions:
         summary += ". The last bits may differ"
-    if heal.swapped:
+    if heal.swapped or heal.registers:
         summary += ". `shmemdoctor check` may find a faster edit"
     message = Message.HEALED_AS_REMEMBERED if is_remembered else Message.HEALED
     say(message.text(kernel=kernel, summary=summary))
@@ -164,7 +168,7 @@ def gave_up(kernel: str, reason: str) -> None:
 
 
 def summary_of(heal: "Heal") -> str:
-    text = ", ".join([f"now {heal.shared} B", *heal.changes])
+    text = ", ".join([f"now {heal.shared} B", *heal.changes] if heal.saves_memory else heal.changes)
     return f"{text} ({heal.space / _MEBIBYTE:.1f} MiB of global memory)" if heal.swapped else text
 
 

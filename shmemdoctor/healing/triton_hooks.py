@@ -1,4 +1,4 @@
-"""Brings Triton's overflows, and its backend's errors, to the healer. No hook here lies on the way of a launch.
+"""Brings Triton's overflows, and its backend's errors, to the healer. A launch pays only for a look at its grid.
 
 Helion's kernels are Triton's by then. It needs a hook of its own only for a list of configs of which none fits.
 """
@@ -17,10 +17,10 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from shmemdoctor.healing import kernels, telling, unfinished
+from shmemdoctor.healing import blame, kernels, rebuilding, telling, unfinished
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
-from shmemdoctor.healing.kernels import is_the_programs
 from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, are_enough, most_promising
+from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _IN_THIS_PROCESS = {"autotune_benchmark_subprocess": False, "autotune_precompile": None}
@@ -51,10 +51,11 @@ def hook_loading(patches: Monkeypatches, healer: Healer) -> None:
     load = CompiledKernel._init_handles
 
     def init_handles(kernel: Any) -> None:
-        # Triton calls this at every launch, and its own does no more than this test.
-        if kernel.module is None:
-            healer.load(kernel, load)
+        # Triton calls this at every launch. A kernel may have been loaded, or refused, before healing was on.
+        if kernel.module is None or not kernel.is_watched:
+            rebuilding.load(healer, kernel, load)
 
+    patches.set(CompiledKernel, "is_watched", False)
     patches.set(CompiledKernel, "_init_handles", init_handles)
 
 
@@ -64,10 +65,10 @@ def _hook_compiling(patches: Monkeypatches, healer: Healer) -> None:
         try:
             return unfinished.compile_unless_refused(as_asked, src)
         except Exception as error:
-            if not (hasattr(src, "fn") and kernels.is_the_backends(error)):
+            if not hasattr(src, "fn") or rebuilding.lacks_dtype(healer, src, error) or not blame.is_the_backends(error):
                 raise
             target = target or triton.runtime.driver.active.get_current_target()
-            kernel = healer.recompile(src, target, dict(options or {}), error)
+            kernel = rebuilding.recompile(healer, src, target, dict(options or {}), error)
             if kernel is None:
                 raise
         return kernel
@@ -132,10 +133,11 @@ class _Tunings(threading.local):
     def _heal_some(self, tuner: Any, trials: list[_Trial], time: Callable[[Any], Any]) -> None:
         """The autotuner compares the lists of timings only after its last config, so they can still be filled in."""
         name = kernels.name_of(_innermost(tuner))
-        oversized = [trial for trial in trials if trial.need]
+        oversized = [trial for trial in trials if trial.need is not None]
         if not (oversized and self._healer.wants(name, "OutOfResources")):
             return
         configs = [Oversized(one.need or 0, one.config.num_warps, repr(one.config.kwargs)) for one in oversized]
+        debug.log("search", f"no config of {name} works, so some are healed")
         running = []
         for index in most_promising(configs):
             trial = oversized[index]
@@ -174,7 +176,7 @@ def _autotune(healer: Healer, autotune: Any, bound: Any, arguments: Any, **optio
         return autotune(bound, arguments, **options)
     except Exception as error:
         search = _finite_search_in(error)
-        if search is None or is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
+        if search is None or blame.is_the_programs(error) or not healer.wants(bound.kernel.name, type(error).__name__):
             raise
         config = _best_healed(healer, bound, search)
         if config is None:

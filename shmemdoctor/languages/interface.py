@@ -288,6 +288,9 @@ class Loader(Protocol):
     def load(self, compilation: Any, *, heals: bool = False) -> tuple[Observation, Exception | None]:
         """Returns what the driver did, and the error if it refused."""
 
+    def as_written(self) -> AbstractContextManager[None]:
+        """A launcher that is made in this block meets the driver's refusal, and heals nothing."""
+
 
 class Language(ABC):
     """Hooks one kernel language. Its module waits for the program to import any library that is no dependency."""

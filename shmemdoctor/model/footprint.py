@@ -11,7 +11,7 @@ SharedMode = Literal["default", "opt_in", "oversized"]
 _AtLoad = Literal["shared_memory", "tensor_memory", "threads", "registers", "device_heap", "address_space"]
 Resource = Literal[_AtLoad, "grid", "cooperative_grid", "cluster", "global_scratch"]
 """Each resource has a row in `LIMITS`, in analysis/verdicts.py."""
-HEALABLE = ("shared_memory", "tensor_memory")
+HEALABLE: tuple[Resource, ...] = ("shared_memory", "tensor_memory")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,16 @@ class Heal:
     is_caught: bool = False
     """Says whether the program catches the error, so that `run` may have to be told to heal it."""
     execution: Execution | None = None
+    registers: int | None = None
+    """Each thread is held to this many, where the author's `maxnreg` allows more than the block can have."""
+    folded_axis: int = 0
+    """This axis of the grid is too long, and changes places with axis 0. Each block sees the ids that it would have."""
+
+    @property
+    def saves_memory(self) -> bool:
+        """Tells whether the kernel as written does not fit, apart from its registers and its grid."""
+        is_rebuilt = self.stages != self.stages_before or self.swapped or self.has_older_instructions
+        return bool(is_rebuilt or not (self.registers or self.folded_axis))
 
     @property
     def changes(self) -> list[str]:
@@ -55,6 +65,10 @@ class Heal:
             changes.append(f"{self.swapped} B swapped")
         if self.has_older_instructions:
             changes.append("older matrix instructions")
+        if self.registers:
+            changes.append(f"at most {self.registers} registers a thread")
+        if self.folded_axis:
+            changes.append(f"axis {self.folded_axis} of its grid folded")
         return changes or ["buffers packed closer"]
 
 

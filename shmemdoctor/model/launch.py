@@ -228,7 +228,7 @@ class Launch:
     unhealed: str | None = None
     """Why there is no `heal`."""
     remedy: str | None = None
-    """What to do where the driver refuses the launch itself."""
+    """What to do where the driver refuses the launch itself, or the GPU lacks a dtype."""
     search: Literal["complete", "cut_short", "skipped"] = "skipped"
     recommended: Choice | None = None
     """Which of the next three edits to make. Where none is named, it is `closest`."""
@@ -312,6 +312,12 @@ class Launch:
     def is_refused(self) -> bool:
         """Tells whether the kernel loads, and the driver refuses to launch it."""
         return self.verdict == "fails" and self.remedy is not None and self.closest is None
+
+    @property
+    def is_refused_when_healed(self) -> bool:
+        """Tells whether its `remedy` is needed even under `run`."""
+        is_spared = self.heal is not None and (self.is_refused or self.heal.folded_axis > 0)
+        return self.remedy is not None and not is_spared
 
     @property
     def least_shared(self) -> int | None:

@@ -81,6 +81,11 @@ class Card:
     def launcher(self, launch: CapturedLaunch, candidate: Candidate, fix: Fix | None) -> Launcher | None:
         return launch.launcher(candidate, fix, self.loaders.get(launch.language))
 
+    def launcher_as_written(self, launch: CapturedLaunch, candidate: Candidate) -> Launcher | None:
+        loader = self.loaders.get(launch.language)
+        with loader.as_written() if loader else contextlib.nullcontext():
+            return launch.launcher(candidate, None, loader)
+
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Waits until no other run of this probe is timing a launch on the same GPU."""
@@ -151,7 +156,7 @@ class Executor:
                 self._try_as_written(index, captured)
                 return
             except Exception as error:
-                if error is not examined.error or not self._edit_for(launch):
+                if error is not examined.error or not (launch.heal or self._edit_for(launch)):
                     raise
         fix = self._edit_for(launch)
         candidate = examined.candidates.get(key_of(fix)) if fix else None
@@ -188,7 +193,7 @@ class Executor:
         failing = (Candidate(n) for n, one in enumerate(launch.configs) if one.resource == launch.resource)
         candidate = next(failing) if launch.verdict == "fails" else _fitting_config(launch)
         with self._round.clock_stopped():
-            launcher = self._card.launcher(captured, candidate, None) if candidate else None
+            launcher = self._card.launcher_as_written(captured, candidate) if candidate else None
         if launcher is None:
             return
         try:

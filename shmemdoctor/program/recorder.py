@@ -15,6 +15,7 @@ from shmemdoctor.examination.context import Context, Outlook
 from shmemdoctor.examination.examiner import Examiner, check_winners, feed_watchdog
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.turns import Turns
+from shmemdoctor.healing import grids
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation
 from shmemdoctor.model import Depth, Dispatch, Footprint, Launch
 from shmemdoctor.program.children import report_unwatched
@@ -163,6 +164,8 @@ class Recorder:
         # On AMD the limit depends on the block's threads, so each grid near it is judged.
         is_amd = self._context.device.is_amd
         keys += tuple(f"{n} {one.cause if is_amd else one.cause.code}" for n, one in enumerate(oversized) if one)
+        # Each long axis has a heal of its own.
+        keys += tuple(f"{n} {grids.kind_of(one.grid)}" for n, one in enumerate(dispatches) if grids.long_axis(one.grid))
         keys += dispatches[0].unknown
         return (*keys, "other allocator") if self._differs_by_allocator(launch, keys, dispatches[0]) else keys
 
@@ -200,7 +203,9 @@ class Recorder:
         if index in self._loaded:
             return
         self._loaded.add(index)
-        if launch.healed_as not in self._context.options.always_healed and tries_another_way(launch.overflow_name):
+        is_long = any(grids.long_axis(one.grid) for one in launch.dispatches())
+        error_name = "RuntimeError" if is_long else launch.overflow_name
+        if launch.healed_as not in self._context.options.always_healed and tries_another_way(error_name):
             self._context.channel.send(LaunchCaught(index))
 
     def _note_choice(self, index: int, *, is_guarded: bool) -> None:

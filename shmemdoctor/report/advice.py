@@ -103,9 +103,18 @@ def heal_text(launch: Launch, *, with_space: bool = True) -> str:
     if heal.swapped:
         space = f" ({heal.space / (1 << 20):.1f} MiB for all blocks)" if with_space else ""
         changes.append(f"{words.kibibytes(heal.swapped)} KiB swapped to global memory{space}")
-    subject = "One of its configs" if launch.configs[1:] else "The kernel"
+    if heal.registers:
+        changes.append(f"at most {heal.registers} registers a thread")
+    if heal.folded_axis:
+        changes.append(f"axis {heal.folded_axis} of its grid folded into axis 0")
+    one_config = "Each config that needs it" if launch.is_refused else "One of its configs"
+    subject = one_config if launch.configs[1:] else "The kernel"
     rebuilt = f"{subject} is rebuilt with {words.listed(changes)}" if changes else f"{subject} is rebuilt"
-    sentences = [f"{rebuilt}, and then needs {words.kibibytes(heal.shared)} KiB."]
+    need = f", and then needs {words.kibibytes(heal.shared)} KiB" if heal.saves_memory else ""
+    need += " of shared memory" if need and launch.resource not in (None, "shared_memory") else ""
+    sentences = [f"{rebuilt}{need}."]
+    if heal.folded_axis:
+        sentences.append("Each block sees the ids that it would have seen.")
     if heal.has_older_instructions:
         sentences.append("The last bits of its result may differ.")
     if heal.execution:
@@ -195,7 +204,7 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
             lines.append(f"{label}: {text}")
             lines += [f"  {words.short_site(edit.site)}: {edit.text}" for edit in fix.edits]
     if launch.remedy:
-        lines.append(f"fix: {launch.remedy}")
+        lines.append(f"{'fix' if launch.is_refused_when_healed else 'edit'}: {launch.remedy}")
     return "\n".join(lines)
 
 
@@ -252,7 +261,8 @@ def _heal_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]
         yield Passage("plain", where + _heal_text(group[0]))
     if groups[_MOST_SHOWN:]:
         yield Passage("plain", "--verbose shows the other heals.")
-    yield Passage("plain", "Its launch, tiles and warps stay as they are.")
+    is_folded = any(one.launch.heal and one.launch.heal.folded_axis for one in healed)
+    yield Passage("plain", f"Its {'' if is_folded else 'launch, '}tiles and warps stay as they are.")
 
 
 def _unhealed_passages(finding: Finding) -> Iterator[Passage]:
@@ -288,6 +298,9 @@ def _heal_text(variant: Variant) -> str:
 
 def _edit_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]:
     launch = finding.launch
+    if launch.verdict == "broken" and launch.remedy:
+        yield from (Passage("answer", f"{text}.") for text in _remedies_of(finding))
+        return
     if launch.verdict != "fails" and not finding.has_fix:
         yield from _broken_config(finding)
         return
@@ -298,6 +311,10 @@ def _edit_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]
     for remedy in dict.fromkeys(one.launch.remedy for one in finding.deciding if one.launch.fix and one.launch.remedy):
         yield Passage("warning", f"The driver then refuses the launch: {remedy}")
     yield from _for_the_author(finding)
+
+
+def _remedies_of(finding: Finding) -> list[str]:
+    return list(dict.fromkeys(one.launch.remedy for one in finding.variants if one.launch.remedy))
 
 
 def _broken_config(finding: Finding) -> Iterator[Passage]:
@@ -347,7 +364,7 @@ def _is_healed_unforeseen(launch: Launch) -> bool:
 
 def _still_failing(findings: Sequence[Finding], is_served: Callable[[Launch], bool]) -> list[Passage]:
     pairs = [(finding, one) for finding in findings for one in finding.deciding]
-    stuck = [(finding, one) for finding, one in pairs if one.launch.remedy or not is_served(one.launch)]
+    stuck = [(finding, one) for finding, one in pairs if one.launch.is_refused_when_healed or not is_served(one.launch)]
     left = [f"{finding.title} on {one.names}" for finding, one in stuck]
     return [Passage("warning", f"That still leaves a failure of {_some(left)}.")] if left else []
 

@@ -122,7 +122,7 @@ class Finding:
     @property
     def _edit(self) -> str:
         if self.launch.verdict == "broken" and not self.has_fix:
-            return "it does not compile"
+            return self.launch.remedy or "it does not compile"
         if self.has_one_answer:
             return advice.answer_of(self.launch)
         text = f"the change depends on the {self.varies_by}"

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from shmemdoctor.analysis.verdicts import LIMITS, Limit
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Buffer, Choice, Config, Device, Fix, Launch, Observation, Refusal, Resource, Run, Setting
+from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.model.launch import grouped
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -174,6 +175,8 @@ def figures_text(launch: Launch) -> str:
 
 def headline(launch: Launch, devices: Sequence[Device], needs: str = "needs") -> str:
     where = listed(device.label for device in devices)
+    if launch.verdict == "broken" and launch.problem and (dtype := missing_dtype(launch.problem.message)):
+        return f"{launch.kernel} uses {dtype.name}, which is missing on {where}"
     if launch.verdict == "broken":
         return f"{launch.kernel} does not compile for {where}"
     if launch.verdict == "incomplete":

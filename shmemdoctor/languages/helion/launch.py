@@ -88,7 +88,8 @@ class HelionLaunch(CapturedLaunch):
         return HelionCompilation.of_code(base.request.unaligned(), base.code, self._bound.kernel, self._options)
 
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
-        return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
+        grid = self.dispatch(Candidate(config)).grid
+        return healing_of(self.configs[config], self._options.device, prefer, grid, is_broken=is_broken)
 
     def structure(self, candidate: Candidate) -> Safety:
         if doubted := tuple(name for name, _ in candidate.changes if name in self._doubts):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shmemdoctor.analysis.verdicts import excess, fits
-from shmemdoctor.healing import inductor_hooks
+from shmemdoctor.healing import grids, inductor_hooks, static_launcher
 from shmemdoctor.languages.inductor import generation, internals, loading
 from shmemdoctor.languages.inductor.generation import GENERATION, Graph, Provenance, operators_of
 from shmemdoctor.languages.inductor.launch import GeneratedLaunch, launch_of, retry_text
@@ -137,12 +137,12 @@ class InductorCapture:
         patches.wrap(inductor.select_algorithm.AlgorithmSelectorCache, "__call__", self._select)
         patches.set(inductor.runtime.triton_helpers, "set_driver_to_gpu", lambda: None)
         patches.set(GENERATION, "guard", self._sink.blame)
+        internals.names_in_run()  # they are read before it is replaced
+        patches.wrap(autotuner, "run", self._run if self._is_virtual else self._run_on_gpu)
         if self._is_virtual:
             # It would read all of torch, for no cache.
             with contextlib.suppress(AttributeError, AssertionError, RuntimeError):
                 inductor.codecache.torch_key.set(internals.VERSION.encode())
-            internals.names_in_run()  # they are read before it is replaced
-            patches.wrap(autotuner, "run", self._run)
             self._decisions.install(patches)
         else:
             patches.enter_context(compiler_shims.intercept(self._build))
@@ -192,10 +192,21 @@ class InductorCapture:
         if not launch.is_backward:  # a real backward has its own thread
             internals.leave_allocator(is_first_run=autotuner not in self._have_run)
         self._have_run.add(autotuner)
+        self._sink.launched(self._called(launch, arguments, keywords))
+
+    def _run_on_gpu(self, run: Any, autotuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """Inductor makes its own launches, but for one whose grid the healer would fold with nobody the wiser."""
+        may_be_long = static_launcher.may_be_long(autotuner.inductor_meta) and not inductor_hooks.is_timing()
+        launch = self._launches.get(autotuner) if may_be_long else None
+        called = launch and self._called(launch, arguments, keywords)
+        if called and any(grids.long_axis(one.grid) for one in called.intercepted.configs):
+            return self._sink.launched(called)
+        return run(autotuner, *arguments, **keywords)
+
+    def _called(self, launch: GeneratedLaunch, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> GeneratedLaunch:
         with self._sink.blame():
             own = {name: value for name, value in keywords.items() if name not in ("stream", "benchmark_run")}
-            called = launch.called(arguments, own)
-        self._sink.launched(called)
+            return launch.called(arguments, own)
 
     def _select(self, select: Any, cache: Any, name: str, choices: list[Any], *arguments: Any, **keywords: Any) -> Any:
         is_timed = len(choices) > 1 and not internals.setting("deterministic")

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 import triton
 
-from shmemdoctor.healing import early_stop
+from shmemdoctor.healing import early_stop, grids
 from shmemdoctor.healing.remembered import key_of
 from shmemdoctor.healing.room import Room
 from shmemdoctor.languages.common import cache_key
@@ -286,6 +286,7 @@ class HealCompilation(Compilation):
     room: Room
     prefer: Choice | None
     is_broken: bool
+    grid: tuple[int, ...]
     key: str
 
     only_goal: ClassVar[Goal | None] = "binary"
@@ -304,7 +305,7 @@ class HealCompilation(Compilation):
                 program = lowering.FirstIr.of_source(request.source, request.target, request.options)
                 if not self.is_broken and lowering.Lowering(program).unrolled_products() >= _TOO_LONG:
                     return Footprint(unhealed=_NOT_IN_TIME)
-                built = building.build(program, self.room, self.prefer, is_broken=self.is_broken)
+                built = building.build(program, self.room, self.prefer, is_broken=self.is_broken, grid=self.grid)
             kernel = kernels.new_kernel(request.source, request.target, built)
             return replace(buffers.footprint_of(kernel, self.written.warp_size), heal=built.heal)
         except lowering.UnhealableError as error:
@@ -314,11 +315,18 @@ class HealCompilation(Compilation):
 
 
 def healing_of(
-    written: TritonCompilation, device: Device, prefer: Choice | None, *, is_broken: bool = False
+    written: TritonCompilation,
+    device: Device,
+    prefer: Choice | None,
+    grid: tuple[int, ...] = (),
+    *,
+    is_broken: bool = False,
 ) -> HealCompilation | None:
     """A kernel that is given as a file of IR has no source to build it from here."""
     if triton2.IS_ACTIVE or written.request.function is None:
         return None
     room = Room.of(written.request.target.arch, device.shared_memory, device.multiprocessors)
-    key = key_of(written.key, room, prefer == "smallest", is_broken)
-    return HealCompilation(written, room, prefer, is_broken, key)
+    key = key_of(
+        written.key, room, prefer == "smallest", is_broken, grids.kind_of(grid, written.request.target.backend)
+    )
+    return HealCompilation(written, room, prefer, is_broken, grid, key)

@@ -185,7 +185,8 @@ class TritonLaunch(CapturedLaunch):
         return TritonCompilation.of(request, self._options) if self.function else None
 
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
-        return healing_of(self.configs[config], self._options.device, prefer, is_broken=is_broken)
+        grid = self.dispatch(Candidate(config)).grid
+        return healing_of(self.configs[config], self._options.device, prefer, grid, is_broken=is_broken)
 
     def structure(self, candidate: Candidate) -> Safety:
         if not self.is_replayable:  # then only the compiler's options are turned

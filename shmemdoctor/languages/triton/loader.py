@@ -1,15 +1,16 @@
 """Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits."""
 
-import copy
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import OutOfResources
 
+from shmemdoctor.healing import kernels, rebuilding
 from shmemdoctor.healing.healer import ASSEMBLERS, Healer, HealPolicy
 from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
@@ -74,6 +75,10 @@ def assemble_for(patches: Monkeypatches, host: Device) -> None:
     ASSEMBLERS.append(host.arch)
 
 
+class _Thread(threading.local):
+    heals = True
+
+
 class TritonLoader:
     def __init__(self, options: CaptureOptions) -> None:
         self._options, self._folder = options, os.path.join(options.folder, "triton")
@@ -81,6 +86,7 @@ class TritonLoader:
         self._loadable: dict[str, Any] = {}
         self._overrides: dict[tuple[int, str], Override] = {}
         self._recording = threading.RLock()
+        self._thread = _Thread()
 
     def install(self, patches: Monkeypatches) -> "TritonLoader":
         compiler_shims.use_folder(self._folder)
@@ -113,20 +119,37 @@ class TritonLoader:
                 try:
                     compiled = self.build(compilation)
                 except Exception as error:
-                    compiled = HEALER.recompile(request.source, request.target, request.options, error)
+                    compiled = rebuilding.recompile(HEALER, request.source, request.target, request.options, error)
                     if compiled is None:
                         raise
-                compiled = copy.copy(compiled) if compiled.module is None else compiled
+                compiled = kernels.unloaded_copy(compiled)
                 compiled._init_handles()
             self._loadable[compilation.key] = compiled
         return self._loadable[compilation.key]
 
+    @contextlib.contextmanager
+    def as_written(self) -> Iterator[None]:
+        self._thread.heals = False
+        try:
+            yield
+        finally:
+            self._thread.heals = True
+
     def launcher(self, compilation: TritonCompilation, call: Call) -> Launcher:
         """Returns what makes a call to the JIT function with this kernel."""
-        compiled, values = self.loadable(compilation), bound_arguments(call)
+        values = bound_arguments(call)
         names = values if hasattr(call.layer, "device_caches") else variable_names(call.layer)  # the first from 3.3
         grid, arguments = grid_of(call), [values[name] for name in names]
-        return lambda: compiled[grid](*arguments)
+        if not self._thread.heals:
+            as_written = self.build(compilation)
+            return lambda: as_written[grid](*arguments)
+        compiled = self.loadable(compilation)
+
+        def launch() -> None:
+            with HEALER.insisting(compilation.request.name):  # a long grid is healed only as it is launched
+                compiled[grid](*arguments)
+
+        return launch
 
     def edited_launcher(self, call: Call, recipe: Recipe) -> Launcher | None:
         """Gives the script's call to the override that `run --fixes` would make of the recipe, and records its launch.
