@@ -3,18 +3,19 @@
 PYTEST_DONT_REWRITE: a probe imports this package before pytest, which would warn of that.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from shmemdoctor._version import __version__
 
+TYPE_CHECKING = False  # with SHMEMDOCTOR_HEAL every Python loads this file, and `typing` would slow its start
 if TYPE_CHECKING:
-    from shmemdoctor.api import apply_fixes, check, heal, inspect, reproduce, scan
+    from typing import Any
+
+    from shmemdoctor.api import check, inspect, reproduce, scan
     from shmemdoctor.checking.progress import Progress
     from shmemdoctor.errors import ShmemdoctorError
     from shmemdoctor.explaining import explain
     from shmemdoctor.model import Config, Device, Fix, Launch, Notice, Report, Run
     from shmemdoctor.model.finding import Explanation
+    from shmemdoctor.running.attach import apply_fixes, heal
     from shmemdoctor.store.baseline import write_baseline
     from shmemdoctor.store.fixes import write_fixes
 
@@ -42,7 +43,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("apply_fixes", "check", "heal", "inspect", "reproduce", "scan"), "api"),
+    **dict.fromkeys(("check", "inspect", "reproduce", "scan"), "api"),
+    **dict.fromkeys(("apply_fixes", "heal"), "running.attach"),
     **dict.fromkeys(("Config", "Device", "Fix", "Launch", "Notice", "Report", "Run"), "model"),
     "explain": "explaining",
     "write_baseline": "store.baseline",
@@ -53,8 +55,8 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     """A name is loaded on first use, so that the command line starts at once."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(__import__(f"{__name__}.{_HOMES[name]}", fromlist=[name]), name)

@@ -18,21 +18,20 @@ from shmemdoctor.cuda.binaries import HOW_TO_GET
 from shmemdoctor.cuda.inspection import inspect_path
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
-from shmemdoctor.errors import UnsupportedSystemError, UsageError
+from shmemdoctor.errors import UnsupportedSystemError, UsageError, require_linux
 from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.known_cases import as_reported as reporting
 from shmemdoctor.known_cases.as_reported import expectations_of
 from shmemdoctor.known_cases.registry import Case, find_case, load_cases
 from shmemdoctor.model import Choice, Device, Report
-from shmemdoctor.options import require_known_channels
+from shmemdoctor.options import Names, names_in, require_known_channels
 from shmemdoctor.project.rulings import ruled
-from shmemdoctor.project.settings import Names, Paths, Script, Settings, Sweep, choice_named, names_in, swept
+from shmemdoctor.project.settings import Paths, Script, Settings, Sweep, swept
 from shmemdoctor.protocol import Program, Spread, Task
 from shmemdoctor.report import words
-from shmemdoctor.running import attach
 from shmemdoctor.store.baseline import existing_baseline, read_baseline, write_baseline
 from shmemdoctor.store.files import require_writable
-from shmemdoctor.store.fixes import Fixes, read_fixes, start_fixes, stored_fixes
+from shmemdoctor.store.fixes import Fixes, read_fixes, stored_fixes
 
 
 def check(
@@ -143,6 +142,7 @@ def _check(subjects: dict[str, Subject], settings: Settings, spread: Spread | No
 
 def _require_sound(settings: Settings) -> None:
     """Wrong usage is refused before anything is detected, downloaded or said."""
+    require_linux()
     if settings.quick and settings.confirm:
         raise UsageError("--quick compiles no binary and --confirm compiles them all: choose one")
     if settings.quick and settings.write_patch:
@@ -271,25 +271,6 @@ def inspect(path: str | Path, *, devices: Names = (), threads: int | None = None
         raise UsageError("--threads must be at least 1, and --dynamic-shared at least 0")
     chosen = Placement(devices, False, Progress()).chosen
     return Report(tuple(inspect_path(Path(path), chosen, threads, dynamic_shared)), "inspect")
-
-
-def apply_fixes(path: str | Path) -> None:
-    """From now on, in this process, the kernels that the file names are healed, or use their edits."""
-    require_known_channels()
-    attach.apply_fixes(Path(path))
-
-
-def heal(*, write_fixes: str | Path | None = None, prefer: Choice | None = None, always: Names = ()) -> None:
-    """From now on, in this process, a kernel that overflows is rebuilt to fit.
-
-    The kernels in `always` are healed even where the program catches their error.
-    """
-    require_known_channels()
-    prefer = choice_named(prefer, "")
-    if write_fixes:
-        start_fixes(Path(write_fixes))
-    attach.heal_from_now_on(os.path.abspath(write_fixes) if write_fixes else None, prefer, names_in(always))
-    attach.forget_failures()
 
 
 def _case_options(

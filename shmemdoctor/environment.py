@@ -7,7 +7,6 @@ import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -60,7 +59,7 @@ def survey() -> Environment:
     }
     with ThreadPoolExecutor() as threads:
         abilities = tuple(threads.map(_ability, tests, tests.values()))
-    existing = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
+    existing = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder) or folder == folder.parent)
     return Environment(
         python=platform.python_version(),
         system=f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -130,5 +129,5 @@ def _build_name(build: dict[str, Any]) -> str | None:
 
 
 def _without_home(text: str) -> str:
-    home = str(Path.home())
-    return text.replace(f"{home}/", "~/") if home != "/" else text
+    home = os.path.expanduser("~")
+    return text.replace(f"{home}{os.sep}", f"~{os.sep}") if home != "/" else text

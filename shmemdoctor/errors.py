@@ -1,8 +1,10 @@
 """Holds the exceptions that a user may meet. The command line prints each as one line and exits 2."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 
 
 class ShmemdoctorError(Exception):
@@ -31,6 +33,36 @@ class InstallError(ShmemdoctorError):
 
 class UnsupportedSystemError(ShmemdoctorError):
     """This system, or its torch and Triton, cannot measure kernels."""
+
+
+def require_linux(what: str = "measuring") -> None:
+    if sys.platform != "linux":
+        raise UnsupportedSystemError(f"{what} needs Linux, though healing does not; on Windows, use WSL")
+
+
+def lack_of_packages(what: str, error: ModuleNotFoundError) -> str:
+    """Names the dependencies that are not installed. Any other missing module is a fault, whose error is raised."""
+    import importlib.metadata
+
+    try:
+        required = importlib.metadata.requires("shmemdoctor") or ()
+    except importlib.metadata.PackageNotFoundError:  # a copy of the folder
+        required = [(error.name or "").partition(".")[0]]
+    names = [re.split(r"[^\w.-]", line)[0] for line in required if ";" not in line]
+    names += ["tomli"] if sys.version_info < (3, 11) else []
+    missing = [name for name in names if not any(importlib.metadata.distributions(name=name))]
+    if not missing:
+        raise error
+    step = f"`pip install {' '.join(missing)}` adds them"
+    return f"{what} needs packages that this Python lacks: {step}. SHMEMDOCTOR_HEAL=1 heals without them"
+
+
+@contextlib.contextmanager
+def needing_packages(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedSystemError(lack_of_packages(what, error)) from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

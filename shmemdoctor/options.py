@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from shmemdoctor.errors import UsageError, suggestion
-from shmemdoctor.flags import DEFAULT_TIMEOUT
+from shmemdoctor.flags import DEFAULT_TIMEOUT, PREFERENCES
 from shmemdoctor.model import Choice, Veto
 from shmemdoctor.system import debug
 
+Names = str | Sequence[str]
 _AMOUNT = re.compile(r"\s*(\d{1,12}(?:\.\d+)?)\s*(%|b|kib|)\s*", re.IGNORECASE | re.ASCII)
 
 
@@ -93,6 +96,17 @@ class Options:
 
     def with_paths(self, paths: tuple[str, ...]) -> "Options":
         return replace(self, paths=(*paths, *self.paths))
+
+
+def choice_named(name: object, prefix: str = "--") -> Choice | None:
+    if name is not None and name not in PREFERENCES:
+        raise UsageError(f"{prefix}prefer takes fastest, closest or smallest, not {name!r}")
+    return cast(Choice | None, name)
+
+
+def names_in(names: Names) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else names
+    return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
 
 
 def require_known_channels() -> None:

@@ -37,7 +37,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("words", ["run a.py", "run --write-fixes f.toml -d t4 a.py", "check -d t4 a.py"])
+@pytest.mark.parametrize("words", ["scan", "run --write-fixes f.toml -d t4 a.py", "check -d t4 a.py"])
 def test_windows_is_sent_to_wsl(tmp_path, words):
     (tmp_path / "a.py").touch()
     done = subprocess.run([sys.executable, "-c", AS_ON_WINDOWS, *words.split()], cwd=tmp_path, capture_output=True)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,17 +12,12 @@ import psutil
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.devices import common_devices, resolve_devices
 from shmemdoctor.devices.detection import Detection, detect
-from shmemdoctor.errors import UnknownDeviceError, UnsupportedSystemError, UsageError
+from shmemdoctor.errors import UnknownDeviceError, UsageError
 from shmemdoctor.model import Device
 
 _FIRST_SPECIFIC_TARGET = (9, 0)
 _MEMORY_PER_JOB = 1 << 30
 _MAX_DEFAULT_JOBS = 32
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise UnsupportedSystemError("measuring and healing work only on Linux; on Windows, use WSL")
 
 
 def size_of(folder: Path) -> int:

@@ -24,7 +24,7 @@ from packaging.version import InvalidVersion, Version
 
 from shmemdoctor.checking import machine
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.errors import InstallError, ShmemdoctorError, UsageError
+from shmemdoctor.errors import InstallError, ShmemdoctorError, UsageError, require_linux
 from shmemdoctor.healing import remembered
 from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.system.locks import wait_for_lock
@@ -182,7 +182,7 @@ def toolchains_for(names: Sequence[str], progress: Progress) -> list[Toolchain]:
     specifiers = [specifier_of(name) for name in names]
     if not specifiers:
         return [Toolchain()]
-    machine.require_linux()
+    require_linux()
     found = {toolchain.version or OLDEST: toolchain for toolchain in (_provide(one, progress) for one in specifiers)}
     return [found[version] for version in sorted(found)]
 

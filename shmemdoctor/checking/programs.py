@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,6 +49,11 @@ def _command_for(word: str, path: Path) -> list[str] | None:
     """Returns the words that start it, or None if it is Python's to run."""
     if path.suffix in (".py", ".ipynb"):
         return None
+    if sys.platform == "win32":
+        from shmemdoctor.system.windows import command_for
+
+        if start := command_for(path):
+            return start
     if not (path.is_file() and os.access(path, os.R_OK)):
         if os.sep not in word and shutil.which(word):
             return [word]

@@ -16,7 +16,7 @@ from shmemdoctor import protocol
 from shmemdoctor.checking import machine
 from shmemdoctor.checking.assembly import Assembly
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError
+from shmemdoctor.errors import ShmemdoctorError, UnsupportedSystemError, require_linux
 from shmemdoctor.model import Report, Run
 from shmemdoctor.options import Options
 from shmemdoctor.protocol import Allowances, Channel, Inbox, Plan, Task
@@ -26,9 +26,9 @@ from shmemdoctor.store.cache import cache_folder
 from shmemdoctor.system import debug
 from shmemdoctor.system.journal import lines_after
 from shmemdoctor.system.starting import python_calling
-from shmemdoctor.system.startup.sitecustomize import ROUND, RUN
+from shmemdoctor.system.startup.sitecustomize import HEAL, ROUND, RUN
 
-_UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", ROUND, RUN)
+_UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", HEAL, ROUND, RUN)
 _SECONDS_TO_FINISH = 8  # after Ctrl-C, for the program to clean up, and for the launches that are being measured
 _MADE_UP = "note: with no GPU, the numbers that the program prints below are made up"
 
@@ -81,7 +81,7 @@ def _keep(folder: Path) -> None:
 
 
 def run_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> list[Run]:
-    machine.require_linux()
+    require_linux()
     progress.planned(len(tasks))
     is_interrupted = False
     with workspace() as space:

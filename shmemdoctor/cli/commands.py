@@ -24,9 +24,10 @@ from shmemdoctor.cli.output import (
     require_spared,
 )
 from shmemdoctor.cli.parsing import case_names
-from shmemdoctor.errors import UsageError
+from shmemdoctor.errors import UsageError, require_linux
 from shmemdoctor.model import Report, Run
-from shmemdoctor.project.settings import Script, Settings, choice_named, chosen_settings, names_in, parse_sweep, swept
+from shmemdoctor.options import choice_named, names_in
+from shmemdoctor.project.settings import Script, Settings, chosen_settings, parse_sweep, swept
 from shmemdoctor.report import FORMATS, words
 from shmemdoctor.store.files import require_writable
 
@@ -79,7 +80,7 @@ def explain(log: _Log = "-", *, destination: Destination, cases: Sequence[Path] 
 
     destination.spare(log)
     if log == "-" and sys.stdin.isatty():
-        print("Paste the error, then press Ctrl-D.", file=sys.stderr)
+        print(f"Paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'}.", file=sys.stderr)
     found = shmemdoctor.explain(sys.stdin.buffer if log == "-" else log, cases=cases)
     destination.write_listing(explanation.as_json, explanation.as_text, found)
     return Exit.OK if found.findings else Exit.INCOMPLETE
@@ -236,17 +237,16 @@ def run(
     device: str | None = None,
 ) -> None:
     """Run your command on the real GPU, and heal each kernel that overflows."""
-    from shmemdoctor.checking.machine import require_linux
-
-    require_linux()  # before the imports that another system may lack
-
     from shmemdoctor.checking.programs import program_for
+    from shmemdoctor.running.reach import tell_if_out_of_reach
     from shmemdoctor.store.fixes import read_fixes, start_fixes
     from shmemdoctor.system.starting import become
     from shmemdoctor.system.startup import sitecustomize as hook
 
-    if fixes:
-        read_fixes(fixes)
+    if device:
+        require_linux("--device")
+    if fixes and read_fixes(fixes).edits:
+        require_linux("a fixes file with edits")
     if write_fixes and fixes and not heal:
         raise UsageError("--write-fixes keeps heals, and with --fixes nothing is healed unless you add --heal")
     program = program_for(script, arguments or (), module=module, command=context.meta["is_command"])
@@ -264,7 +264,11 @@ def run(
     settings |= {name: path and str(path.absolute()) for name, path in (("fixes", fixes), ("write_fixes", write_fixes))}
     python = [sys.executable, "-m", script] if module else [sys.executable, "--", script]
     command = [*([program.target] if program.kind == "command" else python), *program.arguments]
-    os.environ.update({**hook.variables(os.environ), hook.RUN: json.dumps(settings)})
+    variables = hook.variables(os.environ, lends=bool(fixes or write_fixes or device))
+    os.environ.update({**variables, hook.RUN: json.dumps(settings)})
+    if program.kind == "command":
+        flags = {"--fixes": fixes, "--write-fixes": write_fixes, "--prefer": prefer, "--device": device}
+        tell_if_out_of_reach([script, *(arguments or ())], settings["always"], [name for name in flags if flags[name]])
     try:
         become(command)  # so its input, output, signals and exit code are its own
     except OSError as error:

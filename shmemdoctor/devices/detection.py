@@ -56,7 +56,7 @@ def torch_build() -> dict[str, Any]:
     values = {}
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
         spec = importlib.util.find_spec("torch")
-        source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+        source = Path(spec.origin).with_name("version.py").read_bytes() if spec and spec.origin else b""
         for node in ast.parse(source).body:
             if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Constant):
                 values[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = node.value.value

@@ -77,7 +77,7 @@ def _visible(listed: list[tuple[str, dict[str, Any] | None]]) -> list[dict[str, 
 
 def _listed_by_cuda() -> list[dict[str, Any]]:
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
         raise _CudaDriverError("the CUDA driver library cannot be loaded") from None
 

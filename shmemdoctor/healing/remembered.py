@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from shmemdoctor.model import Heal
 from shmemdoctor.model.codec import decode, encode
 from shmemdoctor.store.cache import cache_folder
-from shmemdoctor.store.files import write_atomically
+from shmemdoctor.system.atomic import write_atomically
 from shmemdoctor.system.digests import digest
 
 FOLDER = "heals-2"

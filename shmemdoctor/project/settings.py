@@ -8,20 +8,18 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from shmemdoctor.errors import UsageError
-from shmemdoctor.flags import FLAGS, PREFERENCES, Flag, Kind, flags_of
-from shmemdoctor.model import Choice
+from shmemdoctor.flags import FLAGS, Flag, Kind, flags_of
 from shmemdoctor.model.codec import StoredAs, decode_table
-from shmemdoctor.options import Amount, Options
+from shmemdoctor.options import Amount, Options, choice_named, names_in
 from shmemdoctor.store.files import read_text, read_toml
 
 Sweep = Mapping[str, Sequence[object]]
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _MOST_VARIANTS = 1000
 FORMAT = 1
-Names = str | Sequence[str]
 Paths = str | Path | Sequence[str | Path]
 _NAME = "shmemdoctor"
 _ANY_SPELLING = re.compile(r"shmem[-_]?doctor", re.IGNORECASE)
@@ -135,17 +133,6 @@ def _value_of(flag: Flag, given: Any, prefix: str) -> Any:
         case "count" if given < 1:
             raise UsageError(f"{name} must be at least 1, not {given}")
     return given
-
-
-def choice_named(name: object, prefix: str = "--") -> Choice | None:
-    if name is not None and name not in PREFERENCES:
-        raise UsageError(f"{prefix}prefer takes fastest, closest or smallest, not {name!r}")
-    return cast(Choice | None, name)
-
-
-def names_in(names: Names) -> tuple[str, ...]:
-    listed = [names] if isinstance(names, str) else names
-    return tuple(name.strip() for group in listed for name in group.split(",") if name.strip())
 
 
 def _real_paths(given: Paths, flag: str) -> tuple[str, ...]:

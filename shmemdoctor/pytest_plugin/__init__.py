@@ -45,7 +45,11 @@ def pytest_load_initial_conftests(
         if not early_config.pluginmanager.has_plugin(WORKER):
             if not hasattr(pytest, "TestReport"):
                 raise pytest.UsageError(f"shmemdoctor needs pytest 7 or later, not {pytest.__version__}")
-            from shmemdoctor.pytest_plugin.controller import take_over
+            try:
+                from shmemdoctor.pytest_plugin.controller import take_over
+            except ModuleNotFoundError as error:
+                from shmemdoctor.errors import lack_of_packages
 
+                raise pytest.UsageError(lack_of_packages("shmemdoctor's check", error)) from None
             take_over(early_config, parser, args)
     yield

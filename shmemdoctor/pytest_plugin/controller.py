@@ -30,7 +30,7 @@ from shmemdoctor.cli.output import (
     require_spared,
     terminal_view,
 )
-from shmemdoctor.errors import ShmemdoctorError, UsageError
+from shmemdoctor.errors import ShmemdoctorError, UsageError, require_linux
 from shmemdoctor.flags import flags_of, given_flags
 from shmemdoctor.model import Report
 from shmemdoctor.model.launch import grouped
@@ -118,7 +118,7 @@ class Controller(Progress):
         with _as_usage_error():
             if getattr(option, "usepdb", False) or getattr(option, "trace", False):
                 raise UsageError("the tests run in other processes, so --pdb and --trace cannot reach them")
-            machine.require_linux()
+            require_linux()
             parsed = {flag.keyword: getattr(option, f"shmem_{flag.keyword}") for flag in flags_of("pytest")}
             flags = given_flags("pytest", parsed)
             format_name, output = flags.pop("format_name") or "text", flags.pop("output", None)

@@ -15,16 +15,23 @@ from types import FrameType
 
 from shmemdoctor.model import Excerpt, Launch
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_CASES = _PACKAGE + "_cases" + os.sep
+
+def _plain(path: str) -> str:
+    """Returns the form in which paths are compared. Windows has two separators, and ignores case."""
+    return os.path.normcase(path).replace(os.sep, "/")
+
+
+_PACKAGE = _plain(os.path.dirname(os.path.dirname(__file__))) + "/"
+_CASES = _PACKAGE + "_cases/"
 _LIBRARIES = [
     spec.origin
     for spec in map(importlib.util.find_spec, ("torch", "triton", "tilelang", "tvm_ffi"))
     if spec and spec.origin
 ]
-_MACHINERY = (_PACKAGE, *(os.path.dirname(origin) + os.sep for origin in _LIBRARIES), "<")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_GENERATED = re.compile(r"/\w\w/c[a-z2-7]{51}\.py$")  # as Inductor names what it writes
+_MACHINERY = (_PACKAGE, *(_plain(os.path.dirname(origin)) + "/" for origin in _LIBRARIES), "<")
+_STANDARD_LIBRARY = _plain(sysconfig.get_path("stdlib")) + "/"
+_RUNNERS = tuple(map(_plain, ("/_pytest/", "/pluggy/", "/IPython/")))
+_GENERATED = re.compile(r"[/\\]\w\w[/\\]c[a-z2-7]{51}\.py$")  # as Inductor names what it writes
 _HELION = re.compile(r"/helion/(runtime|autotuner|_compiler)/")
 _PIECE = re.compile(r"(:cell \d+)#\d+")
 _OWN_SUBPACKAGE = re.compile(r"shmemdoctor\.[a-z]\w*")  # which leaves `_cases` out
@@ -34,7 +41,8 @@ _LINES_AROUND, _LONGEST_LINE, _MOST_SITES = 3, 300, 40
 @functools.lru_cache(maxsize=4096)
 def is_machinery(path: str) -> bool:
     """Tells whether the file belongs to Python, torch, a kernel language, pytest, IPython or this tool."""
-    if "/_pytest/" in path or "/pluggy/" in path or "/IPython/" in path:
+    path = _plain(path)
+    if any(runner in path for runner in _RUNNERS):
         return True
     if path.startswith(_STANDARD_LIBRARY) and not is_installed(path):
         return True
@@ -43,16 +51,17 @@ def is_machinery(path: str) -> bool:
 
 def is_authored(path: str) -> bool:
     """Tells whether the user or their library has written the file, and no code generator or language."""
-    return not (is_machinery(path) or _GENERATED.search(path) or _HELION.search(path))
+    return not (is_machinery(path) or _GENERATED.search(path) or _HELION.search(_plain(path)))
 
 
 def is_installed(path: str) -> bool:
-    return "-packages/" in path
+    return "-packages/" in _plain(path)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_own(path: str) -> bool:
     """Tells whether the file is this tool's. A known case counts as the user's."""
+    path = _plain(path)
     return path.startswith(_PACKAGE) and not path.startswith(_CASES)
 
 

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from shmemdoctor.model import Footprint
 from shmemdoctor.model.codec import decode, encode
-from shmemdoctor.store.files import write_atomically
+from shmemdoctor.system.atomic import write_atomically
 from shmemdoctor.system.digests import digest
 from shmemdoctor.system.locks import lock_byte
 
@@ -19,8 +17,10 @@ _FORMAT = "footprints-5"  # an older entry lacks some of the figures
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("SHMEMDOCTOR_CACHE_DIR") or platformdirs.user_cache_dir("shmemdoctor")
-    return Path(chosen).expanduser().absolute()
+    """A user without a home, as in a container, gets a folder that cannot be made. In /tmp others could plant code."""
+    caches = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", "").strip() or "~/.cache"
+    chosen = os.path.expanduser(os.environ.get("SHMEMDOCTOR_CACHE_DIR") or os.path.join(caches, "shmemdoctor"))
+    return Path(os.devnull if chosen.startswith("~") else chosen).absolute()
 
 
 def footprints_in(cache: str) -> str:

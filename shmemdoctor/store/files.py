@@ -8,9 +8,7 @@ import itertools
 import json
 import os
 import re
-import shutil
 import sys
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +18,7 @@ import webencodings
 
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model.codec import decode_table
+from shmemdoctor.system.atomic import write_atomically
 from shmemdoctor.system.locks import wait_for_lock
 
 if sys.version_info >= (3, 11):
@@ -117,19 +116,6 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: permission denied")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replaces a file so that a reader sees the old content or the new, and never a part."""
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
 
@@ -143,6 +129,12 @@ def write_bytes(path: Path, data: bytes) -> None:
 @contextlib.contextmanager
 def updating(path: Path) -> Iterator[None]:
     """Makes other writers wait while this one reads the file and writes it again. No lock file is left beside it."""
+    if sys.platform == "win32":
+        from shmemdoctor.system.windows import turn_at
+
+        with _as_usage_error(path), turn_at(path, _LOCK_SECONDS):
+            yield
+        return
     while not _is_stream(path):
         with _as_usage_error(path), path.open("ab") as file:
             if not wait_for_lock(file, _LOCK_SECONDS):

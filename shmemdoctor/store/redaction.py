@@ -42,7 +42,9 @@ _SHORTEST_IN_TEXT = 6  # a shorter value could be any word of a message
 class Redaction:
     """Hides the secrets in commands, and remembers them, since a message may quote one."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hides_variables: bool = True) -> None:
+        """Without `hides_variables`, a variable is shown unless its name or its value looks like a secret."""
+        self._hides_variables = hides_variables
         self._found: set[str] = set()
 
     def words(self, words: Iterable[str], *, is_variable: bool = False) -> tuple[str, ...]:
@@ -84,7 +86,8 @@ class Redaction:
         if named is None:
             return self.line(word) if _SHELL_WORD.findall(word)[1:] else self._without_shapes(word)
         name, value = named.groups()
-        if _SECRET_NAME.search(name) or (not name.startswith("-") and (is_variable or name.isupper())):
+        may_be_secret = self._hides_variables and not name.startswith("-") and (is_variable or name.isupper())
+        if _SECRET_NAME.search(name) or may_be_secret:
             return f"{name}={self._value(name, value)}"
         return f"{name}={self._word(value, is_variable=False)}"
 

@@ -20,6 +20,10 @@ def python_calling(module: str) -> list[str]:
 
 def become(command: list[str]) -> None:
     """The command takes over this process."""
+    if sys.platform == "win32":
+        from shmemdoctor.system.windows import stand_by
+
+        stand_by(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], command)

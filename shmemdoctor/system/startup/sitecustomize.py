@@ -1,16 +1,11 @@
-"""Every Python process below `check` or `run` loads this. It does more only once the process imports a GPU library.
+"""Every Python below `check` or `run`, or with `SHMEMDOCTOR_HEAL`, loads this. It waits for a GPU library's import.
 
-It is loaded through PYTHONPATH, or by `shmemdoctor.pth` where a command has replaced that. Any Python may load it, so
-it needs little, and nothing of the package until then.
+It is loaded by `shmemdoctor.pth`, or through PYTHONPATH where the package is not installed. Any Python may load it, so
+until then it imports next to nothing, and nothing of the package.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import importlib.machinery
-import importlib.util
-import mmap
 import os
 import sys
 
@@ -21,14 +16,18 @@ if TYPE_CHECKING:
 
 ROUND, SITE, HIDDEN = "SHMEMDOCTOR_ROUND", "SHMEMDOCTOR_SITE", "SHMEMDOCTOR_HIDDEN_"
 RUN, _PATH, OVERLAY, DRIVER = "SHMEMDOCTOR_RUN", "SHMEMDOCTOR_PATH", "overlay", "driver"
-_NEEDED = ("packaging", "platformdirs", "psutil", "tomli", "tomli_w", "webencodings")
+HEAL, ALWAYS = "SHMEMDOCTOR_HEAL", "SHMEMDOCTOR_ALWAYS"
+ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+_NEEDED = ("packaging", "psutil", "tomli", "tomli_w", "webencodings")
 GPU_LISTS, NO_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"
 _KILLS, _STOPS = ("os.kill", "os.killpg"), (1, 2, 3, 9, 15)  # HUP, INT, QUIT, KILL and TERM
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 _INDUCTOR = ("compile_fx", "select_algorithm", "runtime.triton_heuristics")
 _AWAITED = ("shmemdoctor.", *(f"torch._inductor.{name}" for name in _INDUCTOR))
-_LANGUAGES = ("triton", "tilelang")
-_GPU_LIBRARIES = ("torch", *_LANGUAGES, "cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
+_LANGUAGES = ("triton", "tilelang", "cutlass.cute")
+_IMPORTERS = ("torch", "cutlass")  # these may import a language before they are whole themselves
+_OTHERS = ("cupy", "jax", "numba.cuda", "cuda.bindings", "cuda.core", "pycuda", "pynvml")
+_GPU_LIBRARIES = ("torch", "triton", "tilelang", *_OTHERS)
 
 
 def append_record(path: str, *record: object) -> None:
@@ -43,6 +42,8 @@ def append_record(path: str, *record: object) -> None:
 
 
 def _tell(folder: str, journal: str, *record: object) -> None:
+    import contextlib
+
     with contextlib.suppress(OSError):
         append_record(os.path.join(folder, journal), *record)
 
@@ -63,12 +64,10 @@ def note_clusters(folder: str) -> None:
     _hook("outlets").watch_clusters(lambda library, address: _tell(folder, "clusters", library, address))
 
 
-def variables(given: Mapping[str, str]) -> dict[str, str]:
-    """Returns what makes a new Python load this file."""
-    return {
-        "PYTHONPATH": first_on(given.get("PYTHONPATH", ""), FOLDER),
-        _PATH: os.environ.get(_PATH) or ":".join(sys.path),
-    }
+def variables(given: Mapping[str, str], *, lends: bool = True) -> dict[str, str]:
+    """Returns what makes a new Python load this file. Only what goes beyond healing needs packages to be lent."""
+    lent = {_PATH: os.environ.get(_PATH) or os.pathsep.join(sys.path)} if lends else {}
+    return {"PYTHONPATH": first_on(given.get("PYTHONPATH", ""), FOLDER), **lent}
 
 
 def first_on(path: str, folder: str) -> str:
@@ -124,29 +123,32 @@ class _Lender:
 
     @staticmethod
     def find_spec(name: str, _path: Any = None, _target: Any = None) -> Any:
-        path = os.environ.get(_PATH, "").split(":")
-        return importlib.machinery.PathFinder.find_spec(name, path) if name in _NEEDED else None
+        return _spec_in(os.environ.get(_PATH, "").split(os.pathsep), name) if name in _NEEDED else None
 
 
-def _attach(module: str, argument: str) -> str | None:
+def _attach(module: str, function: str, argument: str) -> str | None:
     """Returns what went wrong, if anything did."""
     try:
-        sys.meta_path.append(_Lender())
+        if _PATH in os.environ:
+            sys.meta_path.append(_Lender())
         if "shmemdoctor" not in sys.modules:
             sys.modules["shmemdoctor"] = package = _found("shmemdoctor", [os.path.normpath(f"{FOLDER}/../../..")])
             package.__loader__.exec_module(package)
-        importlib.import_module(f"shmemdoctor.{module}").attach(argument)
+        getattr(__import__(f"shmemdoctor.{module}", fromlist=[function]), function)(argument)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
 
 
 def _watch_for_check(folder: str) -> _Watcher:
+    import atexit
+    import mmap
+
     def join() -> bool:
         import ctypes
 
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # it must outlast Python's own shutdown
-        if problem := _attach("probe.setup", folder):
+        if problem := _attach("probe.setup", "attach", folder):
             _tell(folder, "unwatched", sys.executable, problem, os.environ.get(SITE))
         return True
 
@@ -166,24 +168,35 @@ def _watch_for_check(folder: str) -> _Watcher:
     return watcher
 
 
-def _watch_for_run(settings: str) -> _Watcher:
+def _watch_for_job(function: str, argument: str) -> _Watcher:
     def join() -> bool:
         import json
 
         has_language = any(name in sys.modules for name in _LANGUAGES)
-        if not has_language and not json.loads(settings)["device"]:  # torch alone must only describe another GPU
+        has_device = function == "attach" and json.loads(argument)["device"]  # torch alone must describe that
+        if not (has_language or has_device):
             return False
-        if problem := _attach("running.attach", settings):
+        if problem := _attach("running.attach", function, argument):
             text = f"it does nothing in this process ({problem}); install shmemdoctor for {sys.executable}"
             print(f"shmemdoctor: {text}", file=sys.stderr)
         return True
 
-    return _Watcher(("torch", *_LANGUAGES), join)
+    return _Watcher((*_IMPORTERS, *_LANGUAGES), join)
+
+
+def _spec_in(path: list[str], name: str) -> Any:
+    from importlib.machinery import PathFinder
+
+    return PathFinder.find_spec(name, path)
 
 
 def _found(name: str, path: list[str]) -> Any:
-    spec = importlib.machinery.PathFinder.find_spec(name, path)
-    return spec and spec.loader and importlib.util.module_from_spec(spec)
+    spec = _spec_in(path, name)
+    if not (spec and spec.loader):
+        return None
+    from importlib.util import module_from_spec
+
+    return module_from_spec(spec)
 
 
 def _hook(name: str) -> Any:
@@ -204,7 +217,9 @@ def install() -> None:
             overlay.install(os.readlink(link))
         watcher = _watch_for_check(folder)
     elif RUN in os.environ:
-        watcher = _watch_for_run(os.environ[RUN])
+        watcher = _watch_for_job("attach", os.environ[RUN])
+    elif (switch := os.environ.get(HEAL, "").strip().lower()) not in _OFF:  # cmd's `set A=1 && ...` keeps the space
+        watcher = _watch_for_job("switch_on", switch)
     else:
         return
     sys.meta_path.insert(0, watcher)
