@@ -6,8 +6,8 @@ dropped. An unknown word stays in the key, which then matches nothing: a refusal
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
@@ -94,6 +94,16 @@ def relatives() -> tuple[Device, ...]:
 def common_devices() -> tuple[Device, ...]:
     """Returns the products that `common` stands for."""
     return _named(*COMMON)
+
+
+def examples_of(archs: Collection[str]) -> list[Device]:
+    """Returns a product for each architecture. AMD has many in one family, so its most common stands for the rest."""
+    counts = Counter(device.arch for device in products())
+    families: defaultdict[str, list[Device]] = defaultdict(list)
+    for device in representatives():
+        if device.arch in archs:
+            families[device.arch[:-1] if device.is_amd else device.arch].append(device)
+    return [max(family, key=lambda device: counts[device.arch]) for family in families.values()]
 
 
 def aliases(device: Device) -> tuple[str, ...]:

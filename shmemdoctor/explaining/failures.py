@@ -1,17 +1,34 @@
 """Joins an error with what the rest of the log says: the GPU, the command, and the known case that it is."""
 
+import functools
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from shmemdoctor.devices import architectures
 from shmemdoctor.explaining.background import Background
 from shmemdoctor.explaining.gpus import NamedGpu, culprits_of, gpus_in
 from shmemdoctor.explaining.jobs import job_behind
+from shmemdoctor.explaining.known_errors import TOPICS
 from shmemdoctor.explaining.sightings import Sighting, origin_of
+from shmemdoctor.explaining.systems import systems_of
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.languages import abilities_of
 from shmemdoctor.model.device import WITHOUT_OPT_IN, Vendor
 
 _NAME_ENDS_TRIED, _MOST_REFERENCES = 16, 16
+_PRINTED_GRID = re.compile(
+    r"\bgrid=\(\d+, ?(?P<y>\d{1,12}), ?(?P<z>\d{1,12})\)(?:.{0,60}\n?\W{0,4}func_name=(?P<kernel>\w{1,200}))?"
+)
+_LONGEST_AXIS = 65535
+_ASSEMBLERS_REASON = r"\bptxas\b.{0,300}\b(?:error|fatal) +: (?!Ptx assembly aborted)"
+_TVMS_RUNTIME = r"set the allowed dynamic shared|CUDALaunch Error|ROCM HIP Error"
+_TILELANG = r"(?i:tile-?lang)|func_name=main_kernel|memory size to \d+ with error"
+_TVM = r"(?i:\bmlc|\bbitblas)|TVMError|(?:-packages|python)[/\\]+tvm[/\\]|\btvm\.(?:rela[xy]|compile|build)|\brelax\."
+_VENDORS: dict[Vendor, str] = {
+    "nvidia": r"backends[/\\]+nvidia|Error \[CUDA\]|\bptxas\b|\+cu1\d\d\b|platform cuda|/(?:content|kaggle)/\S+\.py",
+    "amd": r"backends[/\\]+amd|Error \[HIP\]|\bHIP [Ee]rror|\bhipError|\+rocm\d|platform rocm|/opt/rocm|\baiter/",
+}
 _DYNAMIC_SIZE = re.compile(r"\bshared_?mem ?= ?(\d{5,6})\b")
 
 
@@ -19,27 +36,83 @@ class Failure:
     """Holds an error with what the whole log adds to it. It happened on one of `gpus`."""
 
     def __init__(self, seen: Sighting, background: Background) -> None:
-        said, symbol = seen.said, seen.caller.kernel
-        self.seen, self.background = seen, background
+        self.seen, self.background = _with_its_grid(seen), background
+        symbol = self.seen.caller.kernel
         self.signature = symbol and _signature_of(symbol)
         self.kernel = self.signature and _name_in(self.signature)
         self.job = job_behind(seen.frames, background.jobs)
-        limit = said.available if said.kind == "shared_memory" else None
-        self.gpus = culprits_of(background.gpus, gpus_in(seen.nearby.splitlines()), limit)
+        self.systems = systems_of(seen, background)
+        self._limit = seen.said.available if seen.said.kind == "shared_memory" else None
+        self.gpus = culprits_of(background.gpus, gpus_in(seen.nearby.splitlines()), self._limit)
         self.devices = [gpu.device for gpu in self.gpus if gpu.device]
         self.origin = origin_of(seen)
-        self.topic = "no_opt_in" if self.origin in ("cuda", None) and _lacks_opt_in(seen, self.gpus) else said.topic
-        if self.origin == "cuda" and self.gpus and all(gpu.device and gpu.device.is_amd for gpu in self.gpus):
+        self.is_tvm, self.may_be_tvm = False, False
+        if re.search(_TVMS_RUNTIME, seen.message):
+            self._tell_tvm_from_tilelang()
+        self.vendors = self._vendors()
+        self.vendor: Vendor = "nvidia" if "nvidia" in self.vendors else "amd"
+        if self.origin == "cuda" and self.vendor == "amd":
             self.origin = "hip"  # torch and llama.cpp say "CUDA error" on AMD GPUs too
         self.abilities = abilities_of(self.origin or "")
+        self.topic = self._topic()
 
     @property
-    def vendor(self) -> Vendor:
+    def is_librarys_guard(self) -> bool:
+        """Tells whether a library has compared the sizes itself, and refused before any launch."""
+        is_own_error = re.search(r"\b(?:Value|Assertion|NotImplemented)Error", self.seen.message)
+        return self.topic == "other" and bool(is_own_error)
+
+    def _tell_tvm_from_tilelang(self) -> None:
+        """TileLang has TVM inside, and so do MLC and others. Only what surrounds the error tells them apart."""
+        for find in (functools.partial(re.search, string=self.seen.context), self.background.find):
+            if find(_TILELANG):
+                self.origin = "tilelang"
+                return
+            if find(_TVM):
+                self.origin, self.is_tvm = "cuda", True
+                return
+        self.may_be_tvm = True
+
+    def _vendors(self) -> set[Vendor]:
+        """Returns those that may have made the GPU."""
+        said = self.seen.said
         if self.devices:
-            return "amd" if all(device.is_amd for device in self.devices) else "nvidia"
+            return {device.vendor for device in self.devices}
         # TileLang compares with the limit itself only for HIP. On NVIDIA it lets the driver refuse.
-        is_hips_check = self.origin == "tilelang" and self.topic == "other" and self.seen.said.available == 65536
-        return "amd" if self.origin == "hip" or self.topic == "lds" or is_hips_check else "nvidia"
+        is_hips_check = self.origin == "tilelang" and said.topic == "other" and said.available == 65536
+        if self.origin == "hip" or said.topic == "lds" or is_hips_check:
+            return {"amd"}
+        with_limit = {device.vendor for device in architectures() if device.shared_memory == self._limit}
+        if len(with_limit) == 1:
+            return with_limit
+        near = {vendor for vendor, sign in _VENDORS.items() if re.search(sign, self.seen.context)}
+        shown = near or {vendor for vendor, sign in _VENDORS.items() if self.background.find(sign)}
+        return shown if len(shown) == 1 else with_limit or {"nvidia"}
+
+    def _topic(self) -> str:
+        """Returns the error's topic, made narrower by what else is known."""
+        seen, topic = self.seen, self.seen.said.topic
+        if self.origin in ("cuda", None) and _lacks_opt_in(seen, self.gpus):
+            return "no_opt_in"
+        if topic == "assembler" and re.search(_ASSEMBLERS_REASON, seen.nearby):
+            return "compiler_crash"
+        if topic == "assembler" and self.devices and all(device.capability < (8, 0) for device in self.devices):
+            return "assembler_before_bf16"
+        if topic == "invalid_argument" and (self.is_tvm or self.may_be_tvm or self.origin in ("tilelang", "cute")):
+            return "refused_launch"
+        if topic == "invalid_argument" and self.origin == "inductor" and "driver error" in seen.message:
+            topic = "grid"  # these are the words of Inductor's static launcher
+        return f"{topic}_on_amd" if self.vendor == "amd" and f"{topic}_on_amd" in TOPICS else topic
+
+
+def _with_its_grid(seen: Sighting) -> Sighting:
+    """TVM prints the grid and the kernel below its error, which may settle the cause."""
+    found = seen.said.kind == "unclear" and _PRINTED_GRID.search(seen.nearby)
+    blocks = max(int(found["y"]), int(found["z"])) if found else 0
+    if not found or blocks <= _LONGEST_AXIS:
+        return seen
+    said = seen.said._replace(topic="long_grid", required=blocks, available=_LONGEST_AXIS, kernel=found["kernel"])
+    return replace(seen, said=said)
 
 
 def _lacks_opt_in(seen: Sighting, culprits: list[NamedGpu]) -> bool:

@@ -11,13 +11,24 @@ from shmemdoctor.devices import architectures, find_device
 from shmemdoctor.errors import UnknownDeviceError
 from shmemdoctor.model.device import WITHOUT_OPT_IN, Device
 
-_Source = Literal["product", "architecture", "passing"]
+_Source = Literal["product", "architecture", "typed", "passing"]
 
 _REST = r"(?:[ _](?!On\b|Off\b|WDDM|TCC|CUDA|VRAM|\d\d?G\b)(?:[A-Z\d][A-Za-z\d+-]{0,20}|ti\b)){0,6}"
 _BRANDED = re.compile(rf"(?<![A-Za-z])(?:NVIDIA|Tesla|Quadro|GeForce|(?:AMD[ _])?(?:Instinct|Radeon)){_REST}")
 _SERIES = r"(?i:[RG]TX ?(?:PRO )?A?)|RX ?|MI|G?[ABH]|[LTVP]"
 _BARE = re.compile(
     rf"(?<![\w/.-])(?:\dx)?((?:(?:{_SERIES})\d{{1,4}}(?: ?(?i:ti)|[A-Z])?|Xavier|Orin)(?!\w|\.\w){_REST})"
+)
+# People type "5070ti", "rtx3080ti", "2080ti22g", "7900xtx" and "my 4090". A number with no such sign is not a GPU.
+_NUMBER = r"(?:[1-5]0[5-9]0|16[56]0|[679][06-9][0-7]0)"
+_SUFFIX = r"[ -]?(?:ti ?super|ti|super|xtx|xt|gre|(?<=090)d)"
+_OWNED = r"(?:(?<=\bmy )|(?<=\bon a )|(?<=\bon an )|(?<=\bGPU: ))"
+_TYPED = re.compile(
+    rf"(?<![a-z\d_/.=-])(?:[1-8] ?[x*] ?)?("
+    rf"(?:[rg]tx|rx)[ _-]?{_NUMBER}(?:{_SUFFIX})?|{_NUMBER}{_SUFFIX}|(?<=x)[345]090|DGX Spark|"
+    rf"{_OWNED}(?:{_NUMBER}|(?:mi|g?[abh]|[ltv])\d{{1,4}}[a-z]?)"
+    r")(?:\d\dgb?)?(?![a-z\d_]|\.\d)",
+    re.IGNORECASE | re.ASCII,
 )
 _MODEL = re.compile(r"\d|TITAN|Orin|Thor|Spark|Xavier")
 _LABEL = re.compile(
@@ -29,6 +40,7 @@ _ARCH = re.compile(
     re.IGNORECASE,
 )
 _REQUIREMENT = re.compile(r">=|or (?:higher|newer|later|above)|\brequires? (?:\w+ ){0,2}(?:sm|compute)|arch_list", re.I)
+_REMARK = re.compile(r"(?:tuned|optimi[sz]ed|tested|works|fine) (?:for|on)|such as|e\.g\.|or newer", re.I)
 _MOST_NAMES = 24
 
 
@@ -55,6 +67,8 @@ def gpus_in(lines: Iterable[str]) -> list[NamedGpu]:
         names |= {(name, "product"): is_labelled for name in branded}
         if not branded:
             names |= {(name, "product" if is_labelled else "passing"): False for name in _BARE.findall(line)}
+            source: _Source = "passing" if _REMARK.search(line) else "typed"
+            names |= {(name, "product" if is_labelled else source): False for name in _TYPED.findall(line)}
         # A line with several architectures lists what a build supports.
         found = set(map(_architecture_of, _ARCH.finditer(line)))
         if len(found) == 1 and not _REQUIREMENT.search(line):
@@ -86,7 +100,7 @@ def culprits_of(in_log: Sequence[NamedGpu], near_error: Sequence[NamedGpu], limi
     archs = {gpu.device.arch for gpu in compiled_for if gpu.device}
     agreeing = [gpu for gpu in products if gpu.device and gpu.device.arch in archs]
     likeliest = products if len(products) == 1 and is_telling else compiled_for
-    if found := agreeing or likeliest or products or targets:
+    if found := agreeing or likeliest or products or targets or possible([*near_error, *in_log], "typed"):
         return found
     return possible([*near_error, *in_log], "passing") if is_telling else []
 

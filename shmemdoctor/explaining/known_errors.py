@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shmemdoctor.model.dtypes import BF16
 from shmemdoctor.model.finding import Kind
 
 
@@ -53,6 +54,7 @@ _PAUSE = r"[^\w]{0,4}"
 _FIGURES = rf"required {_PAUSE} NEED {_PAUSE} (?:but|vs\.?)? hardware limit (?:ation|s)? (?:is|of)? {_PAUSE} LIMIT"
 _RESOURCE = r"out of resources? [:(]? (?:out of resource:)?"
 _CUDA_ERROR = r"cuda error \W? (?:code)? \W{0,2}"
+_DRIVER_ERROR = r"(?:cuda|hip) (?:\]|_|driver|launch)? _? (?:error|:)"
 _INVALID = r"(?:invalid argument|invalid_?value)"
 
 # An earlier row wins where two meet.
@@ -62,6 +64,7 @@ WORDINGS = (
     Wording("triton", "hardwarelimit", rf"SHARED {_PAUSE} {_FIGURES}"),
     Wording("inductor", "hardwarelimit", rf"out of resource: (?P<kernel>\w{{1,400}}?) {_PAUSE} {_FIGURES}"),
     Wording("triton", "hardwarelimit", _FIGURES),
+    Wording("tensor_memory", "ofresource", r"outofresources \( NEED , LIMIT , ['\"] tensor memory"),
     Wording("triton", "ofresource", r"outofresources \( NEED , LIMIT , ['\"] SHARED"),
     Wording("triton", "ofresource", rf"{_RESOURCE} SHARED (?:{_PAUSE} required:? NEED)?"),
     Wording(
@@ -116,6 +119,14 @@ WORDINGS = (
         "tritonerror",
         r"triton error \[ (?:cuda|hip) \] : (?:code: \d{1,3} , mess{1,2}age:)? invalid (?:configuration)? argument",
     ),
+    Wording("configuration", "invalidconfig", r"invalid configuration argument | error_?invalid_?configuration"),
+    Wording("old_assembler", "'gpuname'", r"value ' \w{4,12} ' is not defined for option 'gpu-name'"),
+    Wording("old_assembler", "unsupported.version", r"unsupported \.version [\d.]{3,5} ; current version"),
+    Wording("old_gpu", "requires.target", r"' requires \.target sm_\d"),
+    Wording("old_gpu", "supportedon.target", r"' not supported on \.target"),
+    Wording("compiler_crash", "ptxas", r"ptxas raised sig | ptxas failed with error code (?:-11|-6|139|32212\d{5})"),
+    Wording("assembler", "ptxas", r"ptxas failed with error code -?\d"),
+    Wording("assembler", "codegenerror", r"(?<!f['\"]) internal triton ptx codegen error"),
     Wording("compiler_crash", "passmanager", r"passmanager::run failed"),
     Wording("compiler_crash", "unreachable", r"unreachable executed"),
     Wording(
@@ -140,12 +151,28 @@ WORDINGS = (
     Wording("device_memory", "outofmemory", r"(?:cuda|hip)_error_out_of_memory"),
     Wording("illegal_access", "illegal", r"illegal memory access | error_?illegal_?address"),
     Wording("illegal_access", "cudaerror", rf"{_CUDA_ERROR} 700 (?!\d)"),
-    Wording("invalid_argument", "invalidarg invalidvalue", rf"(?:cuda|hip) \]? _? (?:error|:) .{{0,50}}? {_INVALID}"),
+    Wording("invalid_argument", "invalidarg invalidvalue", rf"{_DRIVER_ERROR} .{{0,50}}? {_INVALID}"),
+    Wording("invalid_argument", "invalidarg", r"launchkernel \( .{0,300}? failed with error: invalid argument"),
 )
+REASONS = {
+    "assembler": ("dtype", "old_assembler", "old_gpu", "registers", "register_ceiling", "static"),
+    "compiler_crash": ("dtype",),
+}
+"""An error of a key's topic gives no reason. One of these, elsewhere in the log, is its reason."""
 
 _SCRATCH_SPACE = "Shared memory is a small scratch space on the chip, not the GPU's main memory (VRAM)."
 _TILES = f"{_SCRATCH_SPACE} A kernel's tile sizes, pipeline stages and data types decide how much it needs."
-_MORE_SHM = "Give the container a larger /dev/shm, as with `docker run --shm-size=8g`."
+_MORE_SHM = "Give the container a larger /dev/shm: `docker run --shm-size=8g`, or an emptyDir in a pod's memory."
+_SPLIT = "Split the batch into parts, or have the kernel count its long dimension along the grid's first axis."
+_ILLEGAL = (
+    "A kernel touched memory that is not its own, which is usually an indexing bug. The error shows up later, so a "
+    "traceback may point elsewhere."
+)
+_INVALID_LAUNCH = (
+    "The log does not show the cause. Too much shared memory is one, and a grid or a block that is too large is "
+    "another."
+)
+_SERIALLY = "Run the job again with AMD_SERIALIZE_KERNEL=3, so that the traceback shows the launch."
 TOPICS = {
     "triton": Topic("shared_memory", _TILES),
     "inductor": Topic("shared_memory", _TILES),
@@ -205,7 +232,20 @@ TOPICS = {
         "unclear",
         "The driver refused the launch. Triton checks shared memory itself, so the usual cause is a grid with more "
         "than 65,535 blocks along its second or third axis.",
-        "If the grid is that large, count that dimension along its first axis, or split the input into parts.",
+        _SPLIT,
+    ),
+    "grid_on_amd": Topic(
+        "unclear",
+        "The driver refused the launch. On AMD's GPUs the usual cause is a block of more than 1,024 threads, since a "
+        "warp may have 64. A grid that is too long is another.",
+        "Launch the kernel with num_warps of 16 or less. If it has no more, split the batch into parts.",
+    ),
+    "long_grid": Topic("grid", "A grid may have only 65,535 blocks along its second and its third axis.", _SPLIT),
+    "configuration": Topic(
+        "unclear",
+        "The driver refused the launch's shape. The usual cause is a large batch, which makes a grid of more than "
+        "65,535 blocks along its second or third axis. An empty grid and a block of over 1,024 threads are others.",
+        "Split the batch into parts. If it is small, look for an empty tensor among the inputs.",
     ),
     "cooperative_grid": Topic(
         "cooperative_grid",
@@ -229,16 +269,50 @@ TOPICS = {
         "The compiler stopped on this kernel. Such a fault usually depends on its version, the GPU and the data types.",
         "Try another release of the compiler, and report the crash to its authors.",
     ),
+    "dtype": Topic("compiler_crash", "The kernel cannot be built, because {}.", "Use another data type."),
+    "assembler": Topic(
+        "compiler_crash",
+        "NVIDIA's assembler, ptxas, refused the kernel, and this log lacks its reason. The usual ones are bf16 on a "
+        "GPU from before the RTX 30 series, and a ptxas that is older than the GPU.",
+        'Look above the error in the console for lines that start with "ptxas", and explain a log that has them. '
+        'The error\'s "Repro command", if it has one, prints them again.',
+    ),
+    "assembler_before_bf16": Topic(
+        "compiler_crash",
+        "NVIDIA's assembler, ptxas, refused the kernel, and this log lacks its reason. On this GPU that is usually "
+        'bf16, which it lacks. Lines in the console that start with "ptxas" would confirm it.',
+        f"If the model is in bf16, {BF16.advice}. If only one feature needs Triton, as SageAttention and "
+        "torch.compile do, you can turn that off instead.",
+    ),
+    "old_assembler": Topic(
+        "compiler_crash",
+        "NVIDIA's assembler, ptxas, is older than the GPU or than the code that it was given. The kernel is not at "
+        "fault.",
+        "Upgrade torch and Triton, or the CUDA toolkit that the ptxas came from. To keep your Triton, set "
+        "TRITON_PTXAS_PATH to the ptxas of a newer toolkit.",
+    ),
+    "old_gpu": Topic(
+        "compiler_crash",
+        "The kernel has an instruction that the architecture for which it was compiled lacks.",
+        "Choose another backend in the library, or try another release of it or of its compiler. If you build it "
+        "yourself, name your GPU's own architecture as the target.",
+    ),
+    "refused_launch": Topic(
+        "unclear",
+        "The driver refused the launch itself. The usual cause is more shared memory than the GPU has, and a grid or "
+        "a block that is too large is another.",
+        "Give the kernel smaller tiles or fewer stages.",
+    ),
+    "invalid_argument_on_amd": Topic("unclear", _INVALID_LAUNCH, _SERIALLY),
     "invalid_argument": Topic(
         "unclear",
-        "The log does not show the cause. Too much shared memory is one, and a grid or a block that is too large is "
-        "another.",
+        _INVALID_LAUNCH,
         "Run the job again with CUDA_LAUNCH_BLOCKING=1, so that the traceback shows the launch.",
     ),
+    "illegal_access_on_amd": Topic("unclear", _ILLEGAL, _SERIALLY),
     "illegal_access": Topic(
         "unclear",
-        "A kernel touched memory that is not its own, which is usually an indexing bug. The error shows up later, "
-        "so a traceback may point elsewhere.",
+        _ILLEGAL,
         "Run the job again under compute-sanitizer, which names the kernel and the access.",
     ),
     "device_memory": Topic(

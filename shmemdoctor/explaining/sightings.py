@@ -47,7 +47,8 @@ _FOLDERS: dict[Origin, str] = {
 _WORDS: dict[Origin, str] = {
     "helion": r"\bhelion\.\w|/helion/",
     "inductor": r"_inductor\b|InductorError|no valid triton configs|\btriton_(?:tem|per|red|poi|flex|b?mm)_",
-    "tilelang": r"tilelang|set the allowed dynamic shared memory|set max dynamic shared memory size to",
+    "tilelang": r"tilelang|set the allowed dynamic shared memory|set max dynamic shared memory size to|"
+    r"Requested dynamic shared memory \d+ exceeds device limit|ROCM HIP Error: hipModuleLaunchKernel",
     "cute": r"cute ?dsl|\bDSL\w*Error|CompilerDiagnosticError|launch shared memory exceeds|"
     r"Compatible SM archs|smem size in",
     "jax": r"(?:xla|jax)RuntimeError|\bjax\b|pallas|mosaic|RESOURCE_EXHAUSTED|\bxla\b|(?-i:INTERNAL: )",
@@ -55,7 +56,7 @@ _WORDS: dict[Origin, str] = {
     "hip": r"\bhip(?:cc|Error|_error|\b)|\brocm|\bgfx\d|\blds\b|\bamdgpu",
     "cuda": r"cuda|nvcc|nvrtc|ptxas|nvlink|\.cuh?\b|cutlass|numba|cupy|tensorrt|\bsm_?\d\d",
 }
-_TRITONS_TOPICS = ("triton", "inductor", "tensor_memory", "threads", "global_scratch", "grid")
+_TRITONS_TOPICS = ("triton", "inductor", "tensor_memory", "threads", "global_scratch", "grid", "assembler")
 _BUILT_ON_TRITON: tuple[Origin, ...] = tuple(
     name for name in _WORDS if name != "triton" and abilities_of(name).compiles_with_triton
 )
@@ -100,6 +101,8 @@ class Sighting:
     later: Sequence[Line]
     """These go on past it."""
     is_healed: bool = False
+    reason: str = ""
+    """This is the text of another error, which says why this one happened."""
 
     @functools.cached_property
     def message(self) -> str:
@@ -109,8 +112,19 @@ class Sighting:
     def nearby(self) -> str:
         return _text([*self.before[-_NEARBY:], *self.own, *self.after[:_NEARBY]], "\n")
 
+    @functools.cached_property
+    def frames_text(self) -> str:
+        return "\n".join(f'File "{frame.posix}": {" ".join(frame.code[:1])}' for frame in self.frames)
+
+    @functools.cached_property
+    def context(self) -> str:
+        """Returns the frames, the error's prefix and the lines around it."""
+        return "\n".join([self.frames_text, self.own[0].prefix, self.nearby])
+
     @property
     def excerpt(self) -> str:
+        if self.reason:
+            return self.reason
         # LLVM gives the reason in the line above.
         reason = self.before[-1:] if "UNREACHABLE" in self.message else []
         return " ".join(" ".join(line.text[:400] for line in [*reason, *self.own][:4]).split())[:400]
@@ -263,7 +277,7 @@ def origin_of(seen: Sighting) -> Origin | None:
     if origin := _by_frames(seen):
         return origin
     own = seen.own[0].prefix + seen.message
-    if topic in _TRITONS_TOPICS:
+    if topic in _TRITONS_TOPICS or (topic == "dtype" and "fp8e" in own):
         # With a traceback, the lines above are frames, and those further out say nothing of this kernel.
         above = "" if seen.frames else "\n".join(line.text[:400] for line in seen.before[-2:])
         found = _by_words(f"{above}\n{own}", _BUILT_ON_TRITON)

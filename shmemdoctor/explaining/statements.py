@@ -11,10 +11,11 @@ import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from shmemdoctor.explaining.known_errors import TOPICS, WORDINGS
+from shmemdoctor.explaining.known_errors import REASONS, TOPICS, WORDINGS
 from shmemdoctor.explaining.stream import Line
 from shmemdoctor.explaining.tracebacks import EXCEPTION, frames_in
 from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.dtypes import MissingDtype, missing_dtype
 from shmemdoctor.model.finding import Kind
 
 _LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
@@ -69,6 +70,7 @@ _SMALLEST, _LARGEST_LIMIT = 8192, 1 << 19
 _WINDOWS = ((0, 0), (0, 1), (-1, 0), (0, 2), (-1, 1), (0, 3), (0, 4))
 _TERMINAL_WIDTHS = (80, 100, 120)
 
+_DTYPE = re.compile(r"bf16|bfloat16|fp8|e4m3|e5m2|_scaled_mm", re.IGNORECASE)
 _STAGE = re.compile(r"make_(?!ir$|launcher|stub)\w+|\w+_to_(?:ttgir|llir|ptx|cubin|amdgcn\w*|hsaco)|optimize_tt\w+")
 _NOT_THE_COMPILERS_FAULT = re.compile(r"Interrupt|FileNotFound|Permission|OSError|Import|ModuleNotFound|Memory")
 
@@ -82,6 +84,7 @@ class Statement(NamedTuple):
     required: int | None = None
     available: int | None = None
     kernel: str | None = None
+    dtype: MissingDtype | None = None
 
     @property
     def kind(self) -> Kind:
@@ -111,6 +114,7 @@ def statements(lines: Sequence[Line]) -> list[Statement]:
     worded = list(_worded(lines))
     sure = [one for one in worded if one.kind != "unclear"]
     understood = {number for one in sure if one.available for number in range(one.first, one.last + 1)}
+    keep(_missing_dtypes(lines), is_loose=False)
     keep(sure, is_loose=False)
     keep(_overflows(lines, understood), is_loose=True)
     keep((one for one in worded if one.kind == "unclear"), is_loose=False)
@@ -136,6 +140,8 @@ def _repeats(found: Statement, other: Statement, is_loose: bool) -> bool:
         return distance <= _ONE_CRASH
     if is_loose and (distance == 0 or (found.kind == "compiler_crash" and distance <= _ONE_MESSAGE)):
         return True
+    if found.topic == "assembler" and other.topic in REASONS["assembler"]:
+        return distance <= _ONE_MESSAGE
     if found.topic in ("invalid_argument", "grid") and other.kind == "shared_memory":
         return distance <= _ONE_MESSAGE  # this is how the driver refuses an overflow
     if found.required is not None:
@@ -193,6 +199,17 @@ def _figure(found: re.Match[str], name: str) -> int | None:
         return None
     value = int(text, 16) if text.startswith("0x") else int(re.sub(r"\D", "", text))
     return value * 1024 if found[f"{name}_unit"].startswith("k") else value
+
+
+def _missing_dtypes(lines: Sequence[Line]) -> Iterator[Statement]:
+    for number, line in enumerate(lines):
+        if not _DTYPE.search(line.text) or _SOURCE.match(line.text[:400]):
+            continue
+        rest = lines[number + 1 : number + 3]  # the message may be wrapped
+        if dtype := missing_dtype(" ".join(one.text[:4000].strip() for one in (line, *rest))):
+            is_below = not missing_dtype(line.text[:4000]) and missing_dtype(" ".join(one.text[:4000] for one in rest))
+            if not is_below:
+                yield Statement("dtype", number, number, dtype=dtype)
 
 
 def _overflows(lines: Sequence[Line], understood: Container[int]) -> Iterator[Statement]:

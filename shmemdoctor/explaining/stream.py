@@ -31,8 +31,9 @@ _BLOCK, _BEFORE, _AFTER = 1 << 15, 3 << 15, 1 << 13
 _READ_WHOLE, _MARGIN, _LONGEST_BODY = 1 << 18, 512, 1 << 20
 _LOWER = bytes(range(256)).lower()
 # These lead to the errors that are read by their shape, and so have no wording to give a clue.
-_SHAPES_CLUES = ("sharedmem", "ldssize", "ldsusage", "compiler.py")
-_CLUES = {clue.encode() for clues in (*_SHAPES_CLUES, *(one.clues for one in WORDINGS)) for clue in clues.split()}
+_SHAPES_CLUES = "sharedmem ldssize ldsusage compiler.py"
+_DTYPES_CLUES = "thisarchitecture onlysupportedon supportbfloat16 oncudaarch"
+_CLUES = set(" ".join([_SHAPES_CLUES, _DTYPES_CLUES, *(one.clues for one in WORDINGS)]).encode().split())
 
 _COLOR = re.compile(
     r"(?:\x1b|\\u001[bB]|\\x1[bB]|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,40}[A-Za-z]"
@@ -54,7 +55,7 @@ _DECORATION = (
     rf"\[?(?:{_DATE}[ T])?{_TIME}(?: (?P<rank>(?:[A-Z]{{2,4}}\d{{1,4}} ?){{1,4}})(?=\]))?\]?"
     rf"|\[?[EWIF]\d{{4}} {_TIME} \d{{1,9}} \S{{1,200}}:\d{{1,6}}\]"
     r"|\[?(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\]?(?= |$)|\[?[\w./-]{1,80}\.py:\d{1,6}\]|\[\d{1,4}/\d{1,4}(?:_\d)?\]"
-    r"|>|\||│|E(?=   )|-(?= )|`{3}\w{0,12}"
+    r"|std(?:out|err) [FP](?= |$)|>|\||│|E(?=   )|-(?= )|`{3}\w{0,12}"
 )
 _PREFIX = re.compile(rf"[ \t]{{0,40}}(?:(?P<speaker>{_SPEAKER})|{_DECORATION})", re.IGNORECASE)
 _LEVEL = re.compile(r"(?<!NCCL )\b(?:WARN(?:ING)?|ERROR|CRITICAL|INFO|DEBUG)\b|\b[EWI]\d{4}(?= \d\d:)")
@@ -152,6 +153,8 @@ def _outputs(notebook: Any) -> Iterator[str]:
     for cell in notebook["cells"]:
         if cell.get("cell_type") != "code":
             yield "".join(cell.get("source", ""))
+        else:
+            yield "In [1]:"  # as Jupyter heads a cell, so that its output is known for a notebook's
         for output in cell.get("outputs", ()):
             if output.get("output_type") == "error":
                 yield from output.get("traceback") or [f"{output['ename']}: {output['evalue']}"]

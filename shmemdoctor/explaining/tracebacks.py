@@ -15,10 +15,13 @@ _FRAMES = (
     re.compile(r"^\s*(?P<path>Cell In ?\[\d{1,6}\]), line (?P<line>\d{1,7})(?P<function>)"),
     re.compile(r"^\s*(?P<path>\S{1,400}\.py):(?P<line>\d{1,7}):? in (?P<function>[\w<>.]{1,200})"),
     re.compile(r"^\s*(?P<path>\S{1,400}\.pyx?|<ipython-input-[\w-]{1,60}>) in (?P<function>[\w<>.]{1,200})(?P<line>)"),
+    # Colab makes each path a link.
+    re.compile(r"^\s*\[(?P<path>[^\]]{1,400})\]\(https?:\S{1,99}\) in (?P<function>[\w<>.]{1,200})(?P<line>)"),
 )
 _LAUNCH = re.compile(r"\b(?P<kernel>[A-Za-z_]\w{0,200})\s?\[(?!-?\d{1,3}\]|[ijk]\]|idx\]|[\"']).{1,300}?\]\s?\(")
 # A grid that goes on in the next line, and the launcher that Helion generates.
 _OPEN_LAUNCH = re.compile(r"^(?:\w{1,60}\.){0,5}(?=\w{1,200}\[\(?(?: |$))|\b_launcher\( ?")
+_OPERATOR = re.compile(r"(?:\btorch\.ops\.\w{1,80}\.|\b(?=\w{0,80}(?:_C|_cuda)\.))([\w.]{1,200}?)(?:\.default)?\(")
 EXCEPTION = re.compile(r"\s{0,40}(?P<name>[\w.]{0,120}(?:Error|Exception|Interrupt|Failed|Resources))(?::|$)")
 _POINTED_AT = re.compile(r"^\s{0,40}(?:-{0,9}>|❱)\s{0,9}\d{0,7}")
 _MACHINERY = re.compile(
@@ -51,7 +54,7 @@ class Frame:
 
     @property
     def is_notebooks(self) -> bool:
-        return bool(re.search(r"^Cell In|<ipython-input|ipykernel_\d", self.path))
+        return bool(re.search(r"^Cell In|ipython-input-|ipykernel_\d", self.path))
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Caller:
     direction: Literal["forward", "backward"] | None = None
     folders: frozenset[str] = frozenset()
     """These are the names of the folders that the launching file lies in."""
+    operator: str | None = None
+    """The code called this function of a compiled extension."""
 
 
 def frames_in(lines: Sequence[str]) -> list[Frame]:
@@ -106,12 +111,14 @@ def caller_of(frames: Sequence[Frame]) -> Caller:
         launching = own[-1] if own else None
     innermost = [frame.posix for frame in reversed(own)]
     package = next(filter(None, map(_PACKAGE.search, innermost[:2])), None)
+    operator = _OPERATOR.search(" ".join(own[-1].code[:1])) if own else None
     return Caller(
         kernel=kernel,
         library=package[1] if package else None,
         site=f"{launching.path}:{launching.line}" if launching else None,
         direction=direction_of([kernel or "", *(frame.function for frame in reversed(frames))]),
         folders=frozenset(name.lstrip(".").lower() for path in innermost[:2] for name in path.split("/")[:-1]),
+        operator=operator[1] if operator else None,
     )
 
 

@@ -18,7 +18,7 @@ class MissingDtype(NamedTuple):
 
 
 _WIDER = "use torch.float16, or torch.bfloat16 from sm_80 on"
-_BF16 = MissingDtype(
+BF16 = MissingDtype(
     "bf16",
     "sm_80 or later (A100, RTX 30 series)",
     "use torch.float16, or torch.float32 where values may pass 65504",
@@ -40,8 +40,8 @@ _E4M3_ON_AMD = _E4M3._replace(
 _REFUSED = r" not supported in this architecture"
 # ptxas also asks for sm_90 for some instructions on bf16. That is a compiler's fault, on a GPU that has the dtype.
 _WORDINGS = (
-    (r"Feature '[^']{0,80}bf16[^']{0,80}' requires \.target sm_80", _BF16),
-    (r"bfloat16 is only supported on GPUs with compute capability|CUDA Device does not support bfloat16", _BF16),
+    (r"Feature '[^']{0,80}bf16[^']{0,80}' requires \.target sm_80", BF16),
+    (r"bfloat16 is only supported on GPUs with compute capability|CUDA Device does not support bfloat16", BF16),
     (rf"type fp8e4nv{_REFUSED}[^)]{{0,120}}fp8e(4b8|5b16)", _E4M3_ON_AMD),
     (rf"type fp8e4nv{_REFUSED}", _E4M3),
     (r"fp8e4nv (data type is not supported )?on CUDA arch < 89", _E4M3),

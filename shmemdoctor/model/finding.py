@@ -7,15 +7,17 @@ from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.run import CaseNote
 
 _Limit = Literal["shared_memory", "tensor_memory", "threads", "registers", "launch_resources", "address_space"]
-_Refusal = Literal["cooperative_grid", "cluster", "global_scratch"]
+_Refusal = Literal["grid", "cooperative_grid", "cluster", "global_scratch"]
 Kind = Literal[_Limit, _Refusal, "compiler_crash", "unclear", "unrelated"]
 Origin = Literal["triton", "inductor", "helion", "tilelang", "cute", "jax", "cuda", "hip"]
+System = Literal["ray", "notebook", "container", "slurm", "windows"]
 
 
 @dataclass(frozen=True)
 class Step:
     text: str
     commands: tuple[str, ...] = ()
+    """These are lines for a shell, or for the cell or file that the text names."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class LoggedFailure:
     """This made the kernel."""
     steps: tuple[Step, ...] = ()
     """The first is the one to take, and `advice` has its text. The others are alternatives."""
+    systems: tuple[System, ...] = ()
+    """The job ran on these, and the steps are for the first. A plain Linux or WSL has none."""
+    dtype: str | None = None
+    """The GPU lacks this data type."""
 
 
 @dataclass(frozen=True)

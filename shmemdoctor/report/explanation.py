@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shmemdoctor.devices import common_devices
+from shmemdoctor.devices import common_devices, examples_of
 from shmemdoctor.languages import abilities_of
 from shmemdoctor.model import CaseNote
 from shmemdoctor.model.codec import encode
@@ -12,7 +12,12 @@ from shmemdoctor.report import View, words
 from shmemdoctor.report.json_report import document
 from shmemdoctor.report.page import ARROW, Page
 
-_UNITS = {"tensor_memory": "columns of tensor memory", "threads": "threads", "registers": "registers a thread"}
+_UNITS = {
+    "tensor_memory": "columns of tensor memory",
+    "threads": "threads",
+    "registers": "registers a thread",
+    "grid": "blocks along one axis of its grid",
+}
 _OTHER_MAKERS = {"jax": "JAX", "cuda": "CUDA", "hip": "HIP"}
 _HAPPENINGS = {
     "shared_memory": "{} needs more shared memory than it can have",
@@ -22,7 +27,7 @@ _HAPPENINGS = {
     "cooperative_grid": "{} has too many blocks for a cooperative launch",
     "cluster": "{} asks for too large a cluster",
     "global_scratch": "{} needs scratch memory, and no allocator is set",
-    "compiler_crash": "the compiler crashed on {}",
+    "compiler_crash": "{} could not be compiled",
 }
 _FIX, _OR, _WHY = ("fix: ", "bold green"), ("or:  ", "green"), ("why: ", "bold cyan")
 _MOST_EXAMPLES = 3
@@ -52,7 +57,7 @@ def as_text(explanation: Explanation, view: View) -> str:
 
 def _draw_failures(page: Page, alike: Sequence[LoggedFailure], case: CaseNote | None) -> None:
     first = alike[0]
-    code = first.kind.replace("_", "-")
+    code = "dtype" if first.dtype else first.kind.replace("_", "-")
     is_plain = first.kind in ("unclear", "unrelated")
     for finding in alike:
         _draw_headline(page, finding, (f"{code}: ", "bold yellow") if is_plain else (f"error[{code}]: ", "bold red"))
@@ -64,8 +69,8 @@ def _draw_failures(page: Page, alike: Sequence[LoggedFailure], case: CaseNote | 
     page.line(" ".join(_reasons(first)), indent=2, label=_WHY)
     if case:
         page.blank()
-        text = f"{case.title}. {case.fix} `shmemdoctor reproduce {case.name}` shows it."
-        page.line(text, indent=2, label=("known case: ", "bold"), hang=7)
+        shown = "" if "windows" in first.systems else f" `shmemdoctor reproduce {case.name}` shows it."
+        page.line(f"{case.title}. {case.fix}{shown}", indent=2, label=("known case: ", "bold"), hang=7)
 
 
 def _draw_survived(page: Page, alike: Sequence[LoggedFailure]) -> None:
@@ -103,6 +108,8 @@ def _headline(finding: LoggedFailure) -> str:
     maker = finding.origin and _OTHER_MAKERS.get(finding.origin, abilities_of(finding.origin).title)
     on_device = f" on {finding.device}" if finding.device else ""
     kernel = finding.kernel or " ".join(filter(None, ["a", maker, "kernel"]))
+    if finding.dtype:
+        return f"{kernel} uses {finding.dtype}, which {finding.device or 'this GPU'} lacks"
     if required is None:
         if finding.kind not in _HAPPENINGS:
             return f"{finding.kernel}: {finding.message}" if finding.kernel else finding.message
@@ -127,14 +134,10 @@ def _reasons(finding: LoggedFailure) -> list[str]:
     if finding.required and finding.available:
         reasons.append(f"This one needs {finding.required} bytes and can have {finding.available}.")
     reasons.append("Freeing VRAM or raising Docker's --shm-size cannot help.")
-    suspects, larger = _examples(finding.architectures), _examples(finding.room)
-    if suspects and not finding.device:
+    if finding.architectures and not finding.device:
+        suspects = words.listed(device.name for device in examples_of(finding.architectures))
         reasons.append(f"The log does not say which GPU failed, but that is the limit of the {suspects}, among others.")
+    larger = [device.name for device in common_devices() if device.arch in finding.room][:_MOST_EXAMPLES]
     if larger and finding.available:
-        reasons.append(f"There is room for this much on the {larger}, though the need differs by GPU.")
+        reasons.append(f"There is room for this much on the {words.listed(larger)}, though the need differs by GPU.")
     return reasons
-
-
-def _examples(architectures: Sequence[str]) -> str:
-    names = [device.name for device in common_devices() if device.arch in architectures]
-    return words.listed(names[:_MOST_EXAMPLES]) if names else ""

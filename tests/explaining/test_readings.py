@@ -33,6 +33,7 @@ def test_every_field_is_right(log, row, filler):
     findings = explain(io.BytesIO(filler + log.read_bytes())).findings
     assert {name: getattr(findings[0], name) for name in FIELDS} == {name: row[name] for name in FIELDS}
     assert len(findings) == row.get("findings", 1)
+    assert list(findings[0].systems) == row.get("systems", [])
 
 
 @pytest.mark.parametrize("prefix", ["[rank3]: ", "(Worker_TP0 pid=12) ", "2025-03-01T10:00:00.1234567Z ", "> "])
@@ -97,3 +98,27 @@ def test_a_symbol_that_would_demangle_to_gigabytes_gives_its_name():
 def test_a_symbol_that_was_cut_short_still_gives_its_name():
     text = "ptxas error : Entry function '_ZN7cutlass6KernelINS_4gemm6ker' uses too much shared data"
     assert [found.kernel for found in read(text)] == ["cutlass::Kernel"]
+
+
+@pytest.mark.parametrize(
+    ("text", "device"),
+    [
+        ("4060Ti 16G", "rtx4060ti"),
+        ("laptop with rtx3080ti", "rtx3080ti"),
+        ("7900xtx here", "rx7900xtx"),
+        ("RX 9070 XT", "rx9070xt"),
+        ("5090d", "rtx5090"),
+        ("4070 Ti Super", "rtx4070tisuper"),
+        ("显卡2080ti22g报错", "rtx2080ti"),
+        ("2x4090", "rtx4090"),
+        ("it fails on my 3090.", "rtx3090"),
+        ("GPU: a100", "a100"),
+        ("GPU 0: NVIDIA L4\nthe same with a 4060ti", "l4"),
+        ("step 3090, pid=4090, port 5090", None),
+        ("AUTOTUNE mm(8x2080, 1920x1080) at 0x3090", None),
+        ("the kernels were tuned for RTX 4090", None),
+    ],
+)
+def test_a_gpu_is_read_as_people_type_it(text, device):
+    (found,) = read(f"{text}\nRuntimeError: Triton Error [CUDA]: too many resources requested for launch")
+    assert found.command == f"shmemdoctor check {f'--device {device} ' if device else ''}-- YOUR_COMMAND"

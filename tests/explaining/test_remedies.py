@@ -38,7 +38,22 @@ def commands(finding):
         ("inductor-fused-reduction", "graph_break", "kernel_options"),
         ("inductor-autotune-warning", "Nothing is needed", "shmemdoctor"),
         ("comfyui-sage-fallback", "run --always", "shmemdoctor run -- "),
-        ("comfyui-windows-crash", "WSL", "C:\\ComfyUI\\execution"),
+        ("windows-pytest-skipped", "halve a tile", "Lower num_stages"),
+        ("comfyui-windows-ptxas", "torch.float16", "shmemdoctor"),
+        ("mlc-tvm-not-tilelang", "TVM has built", "T.Pipelined"),
+        ("tilelang-gb10-wrapped", "not if plain TVM did", "TVM has built"),
+        ("tilelang-mamba3-backward", "shmemdoctor run", "TVM"),
+        ("tilelang-rocm-invalid-argument", "T.alloc_shared", "LAUNCH_BLOCKING"),
+        ("vllm-lora-align-cuda", "operator moe_lora_align_block_size", "head size"),
+        ("vllm-moe-lora-pytest", "--device t4,mi250x,mi300x,rx6900xt,", "rtx"),
+        ("sglang-fp8-moe-under-load", "--device rtx3090,rtx4090,rtx5090,gb10 ", "AMD"),
+        ("wan2gp-reworded", "--device rtx5070ti ", "keep only"),
+        ("flex-large-batch", "folds the long axis", "that large"),
+        ("inductor-static-launcher", "folds the long axis", "LAUNCH_BLOCKING"),
+        ("tvm-prints-its-grid", "Split the batch", "shmemdoctor"),
+        ("ptxas-older-than-the-gpu", "TRITON_PTXAS_PATH", "shmemdoctor"),
+        ("flash-attention-cute-guard", "smaller head size", "shmemdoctor run"),
+        ("numbered-lines-old-triton", "Upgrade to Triton 3.0", "AMD"),
         ("tilelang-mamba3-backward", "T.alloc_shared", "FuncSetAttribute"),
         ("tilelang-hip-limit", "T.Pipelined", "shmemdoctor"),
         ("cute-dsl-launch", "--device sm_89", "shmemdoctor run"),
@@ -68,7 +83,7 @@ def test_the_remedy_suits_the_origin(log, wanted, unwanted):
 def test_healing_that_has_failed_is_not_advised_again():
     log = "$ shmemdoctor run -- python a.py\nshmemdoctor: k at a.py:3 overflows, and was not healed\n"
     (command,) = commands(first(log + ERROR.format(101376)))
-    assert command == "shmemdoctor check --device rtx3090 -- python a.py"
+    assert command == "shmemdoctor check --device rtx3090,rtx4090,rtx5090,gb10 -- python a.py"
 
 
 @pytest.mark.parametrize(
@@ -95,11 +110,11 @@ def test_every_gpu_of_the_catalogue_is_found_by_its_drivers_name():
 @pytest.mark.parametrize("log", LOGS)
 def test_the_text_fits_80_columns_and_each_command_is_whole_and_valid(log):
     explanation = explain(LOGS[log])
-    lines = [line.strip() if "  shmemdoctor " in line else line for line in as_text(explanation, View()).splitlines()]
     suggested = [command for finding in explanation.findings for command in commands(finding)]
+    lines = [line.strip() if line.strip() in suggested else line for line in as_text(explanation, View()).splitlines()]
     assert set(suggested) <= set(lines)
     assert [line for line in lines if len(line) > 80 and line not in suggested and " " in line.strip(" ->")] == []
-    for command in suggested:
+    for command in (command for command in suggested if command.startswith("shmemdoctor ")):
         _, name, *words = shlex.split(command)
         own = words[: words.index("--")] if "--" in words else words
         flags = {flag for option in typer.main.get_command(app).commands[name].params for flag in option.opts}
@@ -118,3 +133,77 @@ def test_the_text_gives_what_failed_then_the_fix_then_why():
 def test_an_overflow_inside_helions_autotuner_is_not_sent_to_run():
     log = LOGS["helion-launch"].read_text().replace("helion/runtime/kernel.py", "helion/autotuner/base_search.py")
     assert [command.split()[1] for command in commands(first(log))] == ["check"]
+
+
+def advice(text):
+    return " ".join(f"{step.text} {' '.join(step.commands)}" for step in first(text).steps)
+
+
+@pytest.mark.parametrize(
+    ("log", "heal"),
+    [
+        ("GPU 0: NVIDIA L4\n" + ERROR.format(101376), "rebuilds the kernel"),
+        ("GPU 0: AMD Instinct MI300X\n" + ERROR.format(65536), "tries fewer stages"),
+        ("torch 2.9.0+rocm6.4\n" + ERROR.format(65536), "tries fewer stages"),
+        (ERROR.format(163840), "tries fewer stages"),
+        (ERROR.format(65536), "On an AMD GPU it tries only fewer stages"),
+        ("out of resource: threads, Required: 1024, Hardware limit: 768", "caps each thread's registers"),
+        ("RuntimeError: Triton Error [CUDA]: too many resources requested for launch", "caps each thread's registers"),
+        ("OutOfResources(576, 512, 'tensor memory')", "older matrix instructions"),
+        ("out of resource: threads, Required: 2048, Hardware limit: 1024", None),
+        ("gfx942\nout of resource: threads, Required: 1024, Hardware limit: 512", None),
+        ("gluon kernel failed: out of resource: tensor memory, Required: 576, Hardware limit: 512", None),
+        ("RuntimeError: Triton Error [HIP]:  Code: 1, Messsage: invalid argument", None),
+        ("RuntimeError: CUDA error: too many resources requested for launch", None),
+        ("RuntimeError: CUDA error: invalid configuration argument", None),
+        ("RuntimeError: Requested dynamic shared memory 141312 exceeds device limit 65536 for main_kernel", None),
+        ("tilelang: ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)", None),
+        (
+            "mlc_llm serve m\ntvm.error.InternalError: Failed to set the allowed dynamic shared memory size to 73728",
+            None,
+        ),
+    ],
+)
+def test_a_heal_is_promised_only_where_there_is_one(log, heal):
+    assert heal in advice(log) if heal else "shmemdoctor run" not in advice(log)
+
+
+@pytest.mark.parametrize(
+    ("log", "dtype", "instead"),
+    [
+        (LOGS["ptxas-bf16"].read_text(), "bf16", "torch.float16"),
+        (LOGS["windows-bf16-far-above"].read_text(), "bf16", "torch.float16"),
+        (LOGS["fp8-on-ampere"].read_text(), "fp8", "torch.bfloat16"),
+        ("ValueError: Bfloat16 is only supported on GPUs\nwith compute capability of at least 8.0.", "bf16", "float16"),
+        (
+            "Conversion from/to f8e4m3nv is only supported on compute capability >= 89\n"
+            + "%1 = tt.load %0\n" * 99
+            + "RuntimeError: PassManager::run failed",
+            "fp8",
+            "float16",
+        ),
+    ],
+    ids=["ptxas", "far_above", "frontend", "wrapped", "backend"],
+)
+def test_a_missing_dtype_is_one_finding_with_no_setting_or_heal(log, dtype, instead):
+    (found,) = explain(io.BytesIO(log.encode())).findings
+    (step,) = found.steps
+    assert (found.dtype.split()[0], instead in step.text, step.commands) == (dtype, True, ())
+
+
+@pytest.mark.parametrize(
+    ("context", "reason", "wanted"),
+    [
+        ("", "", "Repro command"),
+        ("GPU 0: NVIDIA L4", "", "Repro command"),
+        ("on my 2080ti", "", "If the model is in bf16"),
+        ("on my 2080ti", "ptxas a.ptx, line 9; error   : Unknown symbol 'x'", "Try another Triton"),
+        ("", "ptxas a.ptx, line 5; fatal   : Unsupported .version 8.8; current version is '8.7'", "TRITON_PTXAS_PATH"),
+        ("", "ptxas a.ptx, line 9; error   : Feature 'cp.async' requires .target sm_80 or higher", "another backend"),
+        ("", "ptxas fatal   : (C7600) Register allocation failed with register count of '128'", "fewer warps"),
+    ],
+)
+def test_a_failure_of_ptxas_gets_the_advice_for_its_reason(context, reason, wanted):
+    log = f"{context}\nRuntimeError: `ptxas` failed with error code 1\n`ptxas` stderr:\n{reason}\n"
+    (found,) = explain(io.BytesIO(log.encode())).findings
+    assert wanted in found.advice

@@ -1,0 +1,152 @@
+"""Tells from a log where the job ran, and gives the one step that switches healing on there."""
+
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+
+from shmemdoctor.explaining.background import Background
+from shmemdoctor.explaining.sightings import Sighting
+from shmemdoctor.model.finding import Step, System
+
+_INSTALL = "pip install --no-deps shmemdoctor"
+_CONTAINERS_SHELL = r"root@(?:[\da-f]{12}|[a-z\d-]{1,60}-[\da-f]{8,10}-[a-z\d]{5}):"
+# The step of an earlier row works inside any later one, so it is the one that is given.
+_SIGNS: dict[System, str] = {
+    "ray": r"\bray::\w|RayTaskError|RayWorker\w{0,20} pid=|-packages[/\\]+ray[/\\]|local Ray instance|"
+    r"to (?:existing )?Ray cluster|x across cluster\]|\(\S{1,80} pid=\d+, ip=",
+    "notebook": r"Cell In ?\[|ipython-input-\d|ipykernel[_/\\]|^In ?\[\d+\]|^-+> +\d+ |\.ipynb Cell|^!\w+ |"
+    r"(?<![\w.:/-])/(?:content|kaggle)/\S{0,200}\.py\b|google/colab/",
+    "container": rf"{_CONTAINERS_SHELL}|\b(?:docker|podman|nerdctl)[ -](?:run|exec|logs|compose)\b|^ *image: \S|"
+    r"\bkubectl \w|^\[pod/|Z std(?:out|err) [FP] |\"stream\": ?\"std(?:out|err)\"|CrashLoopBackOff|\.svc\.cluster\.|"
+    r"\b(?:apptainer|singularity) (?:exec|run|shell)\b|--container-image|\bpyxis: |This container image and|"
+    r"/(?:sgl|vllm)-workspace\b|/usr/local/lib/python[\d.]+/dist-packages/(?:vllm|sglang)/|\bpid=1\)",
+    "slurm": r"\b(?:srun|sbatch|salloc|slurmstepd[\w-]{0,40}): |^#SBATCH |(?:^|[$+] )(?:srun|sbatch) \S|"
+    r"\bSLURM_JOB_?ID\W{1,4}\d|/spool/slurm|\bslurm-\d[\d_]*\.(?:out|err)|Submitted batch job",
+}
+_COMPOSE_SERVICE = re.compile(r"(?!(?:info|warn|error|debug)\b)[a-z][\w.-]{0,60}(?:[-_]\d+ +| {2,})\|")
+
+# Only Python's own files and tools prove a system. Any log may name a model's file on somebody's Windows.
+_WINDOWS_PYTHON = (
+    r"(?i:\\(?:site-packages|python_embed+ed)\\|\b[A-Z]:[\\/][^\"\n]{0,300}\.py[\":,]|\w\\\w+\.py[\":]|"
+    r"\b(?:python|ptxas)\.exe\b)|\[MSC v\.|error code 4294967295"
+)
+_LINUX_PYTHON = r"File \"/[^\"\n]{0,300}\.py\"|/lib/python3"
+_LINUX_WORDS = r"(?i)(?<!no )(?<!not )(?<!without )\b(?:WSL2?|Ubuntu|Debian|docker)\b|Platform\W{1,9}Linux|/mnt/[a-z]/"
+_WINDOWS_WORDS = (
+    r"(?i:\bwin(?:dows)? ?1[01]\b|\b(?:on|OS|platform|system)\W{1,9}(?:Windows|win32|nt)\b|triton-windows)|"
+    r"\b[A-Z]:\\[^>\n]{0,200}>"
+)
+_POWERSHELL = r"\bPS [A-Z]:\\"
+_INTERPRETER = r"Python executable:? ([A-Za-z]:\\[^\n]{1,200}?\.exe)"
+_ENVIRONMENT = r"(?i)\b([A-Z]:[\\/][^\":\n]{0,200}?)[\\/]+Lib[\\/]+site-packages"
+# A shell reads the first few even inside quotes, and people write the rest in place of their name.
+_UNUSABLE_PATH = re.compile(r"[\"%$`!“”„<>*?|\ufffd]|\.\.\.|…")
+
+_DOCKER_RUN = r"\b(?:docker|podman) run ((?:\\\n|[^\n]){1,2000})"
+_DOCKER_SWITCH = re.compile(r"-[ditP]+|--(?:rm|init|privileged|detach|interactive|tty|read-only)|-.*=.*")
+_IMAGE = re.compile(r"[a-z\d][\w./:@-]{1,200}", re.ASCII)
+
+
+def systems_of(seen: Sighting, log: Background) -> tuple[System, ...]:
+    """Returns none for a plain Linux or WSL. The first one decides the step."""
+    found = [
+        system
+        for system, sign in _SIGNS.items()
+        if log.find(sign)
+        or re.search(sign, seen.context, re.MULTILINE)
+        or (system == "container" and _COMPOSE_SERVICE.match(seen.own[0].prefix))
+        or (system == "slurm" and re.search(sign, log.file_name))
+    ]
+    if not _is_windows(seen, log):
+        return tuple(found)
+    return (*(system for system in found if system in ("ray", "notebook")), "windows")
+
+
+def _is_windows(seen: Sighting, log: Background) -> bool:
+    """What is near the error counts first, since a pasted thread may hold several people's logs."""
+    for signs, verdict in ((_WINDOWS_PYTHON, True), (_LINUX_PYTHON, False)):
+        if re.search(signs, seen.frames_text):
+            return verdict
+    for signs, verdict in ((_LINUX_PYTHON, False), (_WINDOWS_PYTHON, True)):
+        if re.search(signs, seen.nearby):
+            return verdict
+    clues = (_LINUX_PYTHON, False), (_WINDOWS_PYTHON, True), (_LINUX_WORDS, False), (_WINDOWS_WORDS, True)
+    return next((verdict for signs, verdict in clues if log.find(signs)), sys.platform == "win32")
+
+
+def switching_step(system: System, seen: Sighting, log: Background, always: str | None = None) -> Step:
+    """Returns the step that has kernels healed on a system. `always` names one whose error the program catches."""
+    variables = {"SHMEMDOCTOR_HEAL": "1"} | ({"SHMEMDOCTOR_ALWAYS": always} if always else {})
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    exports = f"export {' '.join(settings)}"
+    if system == "windows":
+        return _on_windows(variables, seen, log)
+    if system == "ray":
+        text = (
+            "Install shmemdoctor on every node, and give Ray's workers its variable. Where a library starts Ray for "
+            f"you, set {' and '.join(settings)} on each node before Ray starts."
+        )
+        return Step(text, (_INSTALL, f"ray.init(runtime_env={ {'env_vars': variables} })".replace("'", '"')))
+    if system == "notebook":
+        # The variable serves the processes that a cell starts, as `!python` and vLLM do.
+        for_children = [] if any(frame.is_notebooks for frame in seen.frames) else [f"%env {one}" for one in settings]
+        call = f"import shmemdoctor; shmemdoctor.heal({f'always={always!r}' if always else ''})"
+        return Step("Run this in a cell, and then the failing cell again.", (f"%{_INSTALL}", *for_children, call))
+    if system == "slurm":
+        text = "Run the first line once in the job's Python environment, and put the second in its batch script, above "
+        return Step(f"{text}the line that starts the job.", (_INSTALL, exports))
+    if log.find(_CONTAINERS_SHELL):
+        return Step("Run these in the container's shell, and start the job again from there.", (_INSTALL, exports))
+    text = (
+        "Build an image from this Dockerfile, and start the job in it as before. From a shell inside the container, "
+        "it is enough to run the pip command and export the variable."
+    )
+    return Step(text, (f"FROM {_image_in(log) or 'YOUR_IMAGE'}", f"RUN {_INSTALL}", f"ENV {' '.join(settings)}"))
+
+
+def _image_in(log: Background) -> str | None:
+    """Returns the first word of a `docker run` that is neither an option nor an option's value."""
+    command = log.find(_DOCKER_RUN)
+    words = iter(re.findall(r"(?:\"[^\"]*\"|'[^']*'|[^\s\\])+", command[1] if command else ""))
+    for word in words:
+        if not word.startswith("-"):
+            return word if _IMAGE.fullmatch(word) else None
+        if not _DOCKER_SWITCH.fullmatch(word):
+            next(words, None)
+    return None
+
+
+def _on_windows(variables: Mapping[str, str], seen: Sighting, log: Background) -> Step:
+    """A variable serves a job however it is started, and ComfyUI's embedded Python ignores what `run` sets."""
+    python = _windows_python(seen, log)
+    is_portable = bool(log.find(r"python_embeded") or "python_embeded" in (python or ""))
+    in_powershell = bool(log.find(_POWERSHELL)) and not is_portable
+    shell = "PowerShell" if in_powershell else "Command Prompt (not PowerShell)"
+    if is_portable:
+        where = shell if python else f"{shell}, in the portable folder"
+        python = python or r"python_embeded\python.exe"
+        text = f"Run the first line in {where}. Put the rest at the top of the .bat file that starts ComfyUI."
+    else:
+        where = shell if python else f"{shell}, with the job's own Python"
+        text = f"Run these in {where}, and start the program again from that window."
+    python = python or "python"
+    if not re.fullmatch(r"[\w:\\.-]+", python):
+        python = f'& "{python}"' if in_powershell else f'"{python}"'
+    setting = '$env:{}="{}"' if in_powershell else "set {}={}"
+    return Step(text, (f"{python} -m {_INSTALL}", *(setting.format(*one) for one in variables.items())))
+
+
+def _windows_python(seen: Sighting, log: Background) -> str | None:
+    """A job on Windows often has a Python of its own, which is not the one on the PATH."""
+    environment = re.search(_ENVIRONMENT, seen.frames_text) or log.find(_ENVIRONMENT)
+    folder = PureWindowsPath(environment[1] if environment else "")
+    if named := log.find(_INTERPRETER):
+        python = str(PureWindowsPath(named[1]))
+    elif folder.parent.name == "envs" or re.fullmatch(r"(?i)python(?:_embed+ed|\d*)|\w*conda\d?", folder.name):
+        python = str(folder / "python.exe")
+    elif "venv" in folder.name.lower():
+        python = str(folder / "Scripts" / "python.exe")
+    else:
+        return None
+    return python if python.isprintable() and not _UNUSABLE_PATH.search(python) else None
