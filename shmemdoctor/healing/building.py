@@ -15,7 +15,7 @@ from shmemdoctor.healing import grids
 from shmemdoctor.healing.blame import is_the_compilers
 from shmemdoctor.healing.lowering import FirstIr, Lowering, Need, UnhealableError
 from shmemdoctor.healing.remembered import Built
-from shmemdoctor.healing.room import MOST_THREADS, Room, most_registers
+from shmemdoctor.healing.room import MOST_THREADS, WITH_TENSOR_MEMORY, Room, most_registers
 from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap, with_all_registers, with_late_loads
@@ -36,13 +36,14 @@ def build(
     if program.options["num_warps"] * program.target.warp_size > MOST_THREADS:
         raise UnhealableError(f"no block can have more than {MOST_THREADS} threads, and fewer warps need an edit")
     axis = _axis_to_fold(program, grid)
-    deepest = program.depth - 1 if is_broken else program.depth
     shallowest = 1 if program.has_pipelines or (is_broken and program.can_be_recompiled) else program.depth
-    depths = range(deepest, shallowest - 1, -1)
+    depths = range(program.depth, shallowest - 1, -1)
     try:
-        return _first_that_fits(Lowering(program, None, axis), depths, room, prefer)
+        return _first_that_fits(Lowering(program, None, axis), depths[1:] if is_broken else depths, room, prefer)
     except UnhealableError as error:
-        if is_broken or not (program.can_be_recompiled and _has_pinned_buffers(program)):
+        # Triton 3.6 fails in a pass, and not at the load, where one buffer is too large for tensor memory.
+        may_help = program.target.arch in WITH_TENSOR_MEMORY if is_broken else _has_pinned_buffers(program)
+        if not (may_help and program.can_be_recompiled):
             raise
         try:
             return _first_that_fits(Lowering(program, _LAST_WITHOUT, axis), depths, room, prefer)

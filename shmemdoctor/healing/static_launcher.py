@@ -15,7 +15,7 @@ import torch
 
 from shmemdoctor.healing import grids, kernels, rebuilding
 from shmemdoctor.healing.healer import Healer
-from shmemdoctor.healing.room import most_registers
+from shmemdoctor.healing.room import WITH_TENSOR_MEMORY, most_registers
 from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from shmemdoctor.healing.remembered import Built
 
 _NEVER_LONG = ("Grid1D", "Grid2DWithYZOverflow")
-_FIRST_WITH_TENSOR_MEMORY = 100
 
 
 def hook(patches: Monkeypatches, healer: Healer) -> None:
@@ -80,7 +79,7 @@ def _watch(launcher: Any, folds: grids.Folds) -> None:
 
 def _check_tensor_memory(result: Any) -> None:
     """Such a kernel would load, and fault on the GPU. With Triton's error, Inductor tries its other ways."""
-    if result.compile_meta["cc"] < _FIRST_WITH_TENSOR_MEMORY:
+    if result.compile_meta["cc"] not in WITH_TENSOR_MEMORY:
         return
     if not result.kernel.cubin_path:
         result.reload_cubin_path()

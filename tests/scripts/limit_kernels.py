@@ -49,13 +49,15 @@ def accumulate(a, b, c, K, M: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def tiled(a, b, c, tiles, M: tl.constexpr, N: tl.constexpr):
-    """Each turn has a product of its own, so a pipeline keeps two of them in tensor memory."""
+def persistent(a, b, c, K, M: tl.constexpr, N: tl.constexpr):
+    """A pipeline runs across its tiles, and so keeps two totals in tensor memory."""
     rows, columns, inner = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, 16)
-    right = tl.load(b + inner[:, None] * N + columns)
-    for tile in range(tiles):
-        product = tl.dot(tl.load(a + (tile * M + rows) * 16 + inner[None, :]), right)
-        tl.store(c + (tile * M + rows) * N + columns, product.to(tl.float16))
+    for tile in tl.range(K, flatten=True):
+        total = tl.zeros((M, N), tl.float32)
+        for start in range(0, K, 16):
+            left = tl.load(a + (tile * M + rows) * K + start + inner[None, :])
+            total += tl.dot(left, tl.load(b + (start + inner[:, None]) * N + columns))
+        tl.store(c + (tile * M + rows) * N + columns, total.to(tl.float16))
 
 
 @triton.jit

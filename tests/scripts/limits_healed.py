@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from kernels import matmul
-from limit_kernels import accumulate, doubled_by_hand, ids_of, note_ids, softmax, tiled, widen
+from limit_kernels import accumulate, doubled_by_hand, ids_of, note_ids, persistent, softmax, widen
 
 IS_REAL = "STAND_IN" not in os.environ
 DEVICE = "cuda" if IS_REAL else "cpu"
@@ -190,7 +190,7 @@ def halves_of(*shapes):
 
 
 def tensor_memory_stages():
-    tiled[(1,)](*halves_of((512, 16), (16, 256), (512, 256)), 2, M=256, N=256, num_warps=8, num_stages=3)
+    persistent[(1,)](*halves_of((8192, 32), (32, 256), (8192, 256)), 32, M=256, N=256, num_warps=8, num_stages=2)
 
 
 def tensor_memory():
