@@ -37,8 +37,8 @@ class Background:
     def _text(self) -> str:
         # Most of a long log's lines differ only in their numbers, and the last of each shape stands for the rest.
         lines = {line.shape: line.prefix + line.text for line in self._cleaned}
-        first_record = self._head[:1000].decode(errors="replace")  # its fields show what has collected the log
-        return "\n".join([*lines.values(), first_record])
+        first_record = self._head[:1000].partition(b"\n")[0]  # its fields show what has collected the log
+        return "\n".join([*lines.values(), first_record.decode(errors="replace")])
 
     @functools.cached_property
     def _cleaned(self) -> list[Line]:

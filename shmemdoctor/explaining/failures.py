@@ -24,7 +24,10 @@ _LONGEST_AXIS = 65535
 _ASSEMBLERS_REASON = r"\bptxas\b.{0,300}\b(?:error|fatal) +: (?!Ptx assembly aborted)"
 _TVMS_RUNTIME = r"set the allowed dynamic shared|CUDALaunch Error|ROCM HIP Error"
 _TILELANG = r"(?i:tile-?lang)|func_name=main_kernel|memory size to \d+ with error"
-_TVM = r"(?i:\bmlc|\bbitblas)|TVMError|(?:-packages|python)[/\\]+tvm[/\\]|\btvm\.(?:rela[xy]|compile|build)|\brelax\."
+_TVM = (
+    r"(?i:\bmlc|\bbitblas)|TVMError|(?:-packages|python)[/\\]+tvm[/\\]|\btvm\.(?:rela[xy]|compile|build)|\brelax\."
+    r"|libtvm(?!_ffi)|(?<!3rdparty)/tvm/src/"
+)
 _VENDORS: dict[Vendor, str] = {
     "nvidia": r"backends[/\\]+nvidia|Error \[CUDA\]|\bptxas\b|\+cu1\d\d\b|platform cuda|/(?:content|kaggle)/\S+\.py",
     "amd": r"backends[/\\]+amd|Error \[HIP\]|\bHIP [Ee]rror|\bhipError|\+rocm\d|platform rocm|/opt/rocm|\baiter/",

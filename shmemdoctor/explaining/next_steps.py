@@ -133,19 +133,19 @@ class NextSteps:
             heal += " That holds if TileLang made the kernel, and not if plain TVM did, whose error is the same."
         if not failure.systems:
             return Step(f"Run the job again like this, on the same GPU. {heal}{self._gaps()}", (self._run(),))
-        switch = switching_step(failure.systems[0], self._seen, failure.background)
-        return Step(f"{switch.text} {heal}", switch.commands)
+        return switching_step(failure.systems[0], self._seen, failure.background, heal)
 
     def _insisting_step(self) -> Step:
         failure = self._failure
         kernel = failure.kernel if failure.kernel and failure.kernel.isidentifier() else "THE_KERNEL"
-        text = "To use this kernel after all, have it healed."
+        purpose = "You can still use this kernel."
+        effect = "It is then healed though the program catches its error."
         if kernel != failure.kernel:
-            text += " The first such run prints the name to put for THE_KERNEL."
+            effect += " The first such run prints the name to put for THE_KERNEL."
         if not failure.systems:
-            return Step(text, (self._run("--always", kernel),))
-        switch = switching_step(failure.systems[0], self._seen, failure.background, always=kernel)
-        return Step(f"{text} {switch.text}", switch.commands)
+            return Step(f"{purpose} {effect}", (self._run("--always", kernel),))
+        switch = switching_step(failure.systems[0], self._seen, failure.background, effect, always=kernel)
+        return Step(f"{purpose} {switch.text}", switch.commands)
 
     def _check(self, purpose: str, *options: str) -> Iterator[Step]:
         """Yields nothing on Windows, where `check` does not run."""

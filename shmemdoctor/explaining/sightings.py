@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shmemdoctor.explaining.known_errors import REASONS
 from shmemdoctor.explaining.statements import Statement, statements
 from shmemdoctor.explaining.stream import Line, LogPassage, clean_lines
 from shmemdoctor.explaining.tracebacks import EXCEPTION, Caller, Frame, caller_of, direction_of, frames_in
@@ -82,7 +83,8 @@ _PROGRESS = re.compile(
     re.IGNORECASE,
 )
 _ENDING = re.compile(
-    r"most recent call|Aborted|core dumped|\b(?:Killed|exit(?:ed|ing|code)?|shut(?:ting )?down|died|terminat\w+)\b",
+    r"most recent call|(?<!assembly )Aborted|core dumped|"
+    r"\b(?:Killed|exit(?:ed|ing|code)?|shut(?:ting )?down|died|terminat\w+)\b",
     re.IGNORECASE,
 )
 _OUTERMOST = ("<module>", "_bootstrap", "_bootstrap_inner", "_run_module_as_main")
@@ -260,13 +262,15 @@ def _traceback_above(seen: Sighting) -> tuple[list[Frame], Sequence[Line]]:
 
 
 def _kernel_named(seen: Sighting) -> str | None:
+    reading = telling.read(seen.message)
+    if reading and reading.kernel:
+        return reading.kernel
     if seen.said.kind not in ("shared_memory", "registers") or seen.said.topic == "triton":
         return None
     for naming in _NAMINGS:
         if found := re.search(naming, seen.message):
             return found[1]
-    reading = telling.read(seen.message)
-    return reading.kernel if reading else None
+    return None
 
 
 def origin_of(seen: Sighting) -> Origin | None:
@@ -277,7 +281,9 @@ def origin_of(seen: Sighting) -> Origin | None:
     if origin := _by_frames(seen):
         return origin
     own = seen.own[0].prefix + seen.message
-    if topic in _TRITONS_TOPICS or (topic == "dtype" and "fp8e" in own):
+    is_tritons_reason = topic in REASONS["assembler"] and re.search(r"Internal Triton|\bfp8e", seen.nearby)
+    is_healed_only_in_triton = topic in ("long_grid", "launch_resources") and telling.read(seen.message)
+    if topic in _TRITONS_TOPICS or is_tritons_reason or is_healed_only_in_triton:
         # With a traceback, the lines above are frames, and those further out say nothing of this kernel.
         above = "" if seen.frames else "\n".join(line.text[:400] for line in seen.before[-2:])
         found = _by_words(f"{above}\n{own}", _BUILT_ON_TRITON)

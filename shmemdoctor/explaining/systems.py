@@ -1,15 +1,22 @@
 """Tells from a log where the job ran, and gives the one step that switches healing on there."""
 
+import json
 import re
 import sys
 from collections.abc import Mapping
 from pathlib import PureWindowsPath
 
+from shmemdoctor._version import __version__
 from shmemdoctor.explaining.background import Background
 from shmemdoctor.explaining.sightings import Sighting
 from shmemdoctor.model.finding import Step, System
 
-_INSTALL = "pip install --no-deps shmemdoctor"
+# No index has the package, so a bare name would install nothing, or somebody else's code.
+_WHEEL = f"shmemdoctor-{__version__}-py3-none-any.whl"
+_INSTALL = f"pip install --no-deps {_WHEEL}"
+_MAKING_THE_WHEEL = (
+    "Put the wheel in the current folder first. `pip wheel --no-deps .` makes it in shmemdoctor's clone."
+)
 _CONTAINERS_SHELL = r"root@(?:[\da-f]{12}|[a-z\d-]{1,60}-[\da-f]{8,10}-[a-z\d]{5}):"
 # The step of an earlier row works inside any later one, so it is the one that is given.
 _SIGNS: dict[System, str] = {
@@ -37,7 +44,7 @@ _WINDOWS_WORDS = (
     r"(?i:\bwin(?:dows)? ?1[01]\b|\b(?:on|OS|platform|system)\W{1,9}(?:Windows|win32|nt)\b|triton-windows)|"
     r"\b[A-Z]:\\[^>\n]{0,200}>"
 )
-_POWERSHELL = r"\bPS [A-Z]:\\"
+_POWERSHELL = r"\bPS [A-Z]:\\|NativeCommandError"
 _INTERPRETER = r"Python executable:? ([A-Za-z]:\\[^\n]{1,200}?\.exe)"
 _ENVIRONMENT = r"(?i)\b([A-Z]:[\\/][^\":\n]{0,200}?)[\\/]+Lib[\\/]+site-packages"
 # A shell reads the first few even inside quotes, and people write the rest in place of their name.
@@ -45,7 +52,7 @@ _UNUSABLE_PATH = re.compile(r"[\"%$`!“”„<>*?|\ufffd]|\.\.\.|…")
 
 _DOCKER_RUN = r"\b(?:docker|podman) run ((?:\\\n|[^\n]){1,2000})"
 _DOCKER_SWITCH = re.compile(r"-[ditP]+|--(?:rm|init|privileged|detach|interactive|tty|read-only)|-.*=.*")
-_IMAGE = re.compile(r"[a-z\d][\w./:@-]{1,200}", re.ASCII)
+_IMAGE = r"[a-z0-9][A-Za-z0-9_./:@-]{1,200}"
 
 
 def systems_of(seen: Sighting, log: Background) -> tuple[System, ...]:
@@ -75,9 +82,14 @@ def _is_windows(seen: Sighting, log: Background) -> bool:
     return next((verdict for signs, verdict in clues if log.find(signs)), sys.platform == "win32")
 
 
-def switching_step(system: System, seen: Sighting, log: Background, always: str | None = None) -> Step:
+def switching_step(system: System, seen: Sighting, log: Background, effect: str, always: str | None = None) -> Step:
     """Returns the step that has kernels healed on a system. `always` names one whose error the program catches."""
     variables = {"SHMEMDOCTOR_HEAL": "1"} | ({"SHMEMDOCTOR_ALWAYS": always} if always else {})
+    step = _switching(system, variables, seen, log)
+    return Step(f"{step.text} {effect} {_MAKING_THE_WHEEL}", step.commands)
+
+
+def _switching(system: System, variables: Mapping[str, str], seen: Sighting, log: Background) -> Step:
     settings = [f"{name}={value}" for name, value in variables.items()]
     exports = f"export {' '.join(settings)}"
     if system == "windows":
@@ -87,10 +99,11 @@ def switching_step(system: System, seen: Sighting, log: Background, always: str 
             "Install shmemdoctor on every node, and give Ray's workers its variable. Where a library starts Ray for "
             f"you, set {' and '.join(settings)} on each node before Ray starts."
         )
-        return Step(text, (_INSTALL, f"ray.init(runtime_env={ {'env_vars': variables} })".replace("'", '"')))
+        return Step(text, (_INSTALL, f"ray.init(runtime_env={json.dumps({'env_vars': variables})})"))
     if system == "notebook":
         # The variable serves the processes that a cell starts, as `!python` and vLLM do.
         for_children = [] if any(frame.is_notebooks for frame in seen.frames) else [f"%env {one}" for one in settings]
+        always = variables.get("SHMEMDOCTOR_ALWAYS")
         call = f"import shmemdoctor; shmemdoctor.heal({f'always={always!r}' if always else ''})"
         return Step("Run this in a cell, and then the failing cell again.", (f"%{_INSTALL}", *for_children, call))
     if system == "slurm":
@@ -99,22 +112,24 @@ def switching_step(system: System, seen: Sighting, log: Background, always: str 
     if log.find(_CONTAINERS_SHELL):
         return Step("Run these in the container's shell, and start the job again from there.", (_INSTALL, exports))
     text = (
-        "Build an image from this Dockerfile, and start the job in it as before. From a shell inside the container, "
-        "it is enough to run the pip command and export the variable."
+        "Build an image from this Dockerfile, and start the job in it as before. In a shell inside the container, "
+        "the pip command and an export of the variable are enough."
     )
-    return Step(text, (f"FROM {_image_in(log) or 'YOUR_IMAGE'}", f"RUN {_INSTALL}", f"ENV {' '.join(settings)}"))
+    image = _image_in(log) or "YOUR_IMAGE"
+    return Step(text, (f"FROM {image}", f"COPY {_WHEEL} .", f"RUN {_INSTALL}", f"ENV {' '.join(settings)}"))
 
 
 def _image_in(log: Background) -> str | None:
-    """Returns the first word of a `docker run` that is neither an option nor an option's value."""
+    """In a `docker run`, it is the first word that is neither an option nor an option's value."""
     command = log.find(_DOCKER_RUN)
     words = iter(re.findall(r"(?:\"[^\"]*\"|'[^']*'|[^\s\\])+", command[1] if command else ""))
     for word in words:
         if not word.startswith("-"):
-            return word if _IMAGE.fullmatch(word) else None
+            return word if re.fullmatch(_IMAGE, word) else None
         if not _DOCKER_SWITCH.fullmatch(word):
             next(words, None)
-    return None
+    declared = log.find(rf"^ *image: [\"']?({_IMAGE})[\"']?$")
+    return declared[1] if declared and not log.find(r"(?s)^ *image: .*^ *image: ") else None
 
 
 def _on_windows(variables: Mapping[str, str], seen: Sighting, log: Background) -> Step:

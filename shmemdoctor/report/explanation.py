@@ -24,6 +24,7 @@ _HAPPENINGS = {
     "registers": "{} needs more registers than a thread can have",
     "launch_resources": "{} was launched with more threads than there are registers for",
     "address_space": "{} used an instruction on the wrong kind of memory",
+    "grid": "{} has too long a grid",
     "cooperative_grid": "{} has too many blocks for a cooperative launch",
     "cluster": "{} asks for too large a cluster",
     "global_scratch": "{} needs scratch memory, and no allocator is set",

@@ -81,3 +81,20 @@ def test_wrapped_lines_read_the_same():
 def test_the_start_up_hook_prints_its_line_as_the_template_has_it():
     hook = ast.unparse(ast.parse((ROOT / "shmemdoctor/system/startup/sitecustomize.py").read_text()))
     assert Message.NOT_INSTALLED.text(problem="{problem}", python="{sys.executable}") in hook
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind"),
+    [
+        ("has the grid (1, 70000, 1), which is too long on axis 1", "grid"),
+        (telling.overflow(80, 64, "registers for each of 1024 threads"), "launch_resources"),
+        (telling.overflow(640, 512, "columns of tensor memory"), "tensor_memory"),
+        (telling.overflow(2048, 1024, "threads in a block"), "threads"),
+    ],
+)
+def test_the_heal_of_every_limit_is_read(trouble, kind):
+    started = line(Message.HEALING, trouble=trouble)
+    for log, fatal in ((started, True), (started + line(Message.HEALED, summary="changed"), False)):
+        assert [(one.kind, one.fatal, one.kernel, one.origin) for one in read(log)] == [
+            (kind, fatal, "matmul", "triton")
+        ]

@@ -122,3 +122,14 @@ def test_a_symbol_that_was_cut_short_still_gives_its_name():
 def test_a_gpu_is_read_as_people_type_it(text, device):
     (found,) = read(f"{text}\nRuntimeError: Triton Error [CUDA]: too many resources requested for launch")
     assert found.command == f"shmemdoctor check {f'--device {device} ' if device else ''}-- YOUR_COMMAND"
+
+
+def test_a_failure_of_ptxas_is_known_by_its_command_and_an_autotuner_may_survive_one():
+    command = "CalledProcessError: Command '['ptxas', '--gpu-name=sm_75', 'a.ptx']' returned non-zero exit status 255."
+    assert [(found.kind, found.device) for found in read(command)] == [("compiler_crash", "sm_75")]
+    tuning = (
+        "Autotuning failed with PTXAS error: Internal Triton PTX codegen error\n`ptxas` stderr:\n"
+        "ptxas fatal : Register allocation failed with register count of '128'\n"
+        "ptxas fatal : Ptx assembly aborted due to errors\nbest config selected: BM: 64"
+    )
+    assert [(found.kind, found.fatal) for found in read(tuning)] == [("registers", False)]

@@ -155,6 +155,10 @@ def advice(text):
         ("gluon kernel failed: out of resource: tensor memory, Required: 576, Hardware limit: 512", None),
         ("RuntimeError: Triton Error [HIP]:  Code: 1, Messsage: invalid argument", None),
         ("RuntimeError: CUDA error: too many resources requested for launch", None),
+        (
+            "/src/tvm/src/runtime/cuda_module.cc:179: Failed to set the allowed dynamic shared memory size to 81920",
+            None,
+        ),
         ("RuntimeError: CUDA error: invalid configuration argument", None),
         ("RuntimeError: Requested dynamic shared memory 141312 exceeds device limit 65536 for main_kernel", None),
         ("tilelang: ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)", None),

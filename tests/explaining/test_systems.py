@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from shmemdoctor import explain
+from shmemdoctor import __version__, explain
 from shmemdoctor.report import View
 from shmemdoctor.report.explanation import as_text
 
 pytestmark = pytest.mark.quick
 LOGS = {path.stem: path for path in sorted((Path(__file__).parent / "data").glob("*/*.log"))}
 ERROR = "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376."
-INSTALL = "pip install --no-deps shmemdoctor"
+WHEEL = f"shmemdoctor-{__version__}-py3-none-any.whl"
+INSTALL = f"pip install --no-deps {WHEEL}"
 EXPORT = "export SHMEMDOCTOR_HEAL=1"
 HEAL = "import shmemdoctor; shmemdoctor.heal()"
 
@@ -28,7 +29,7 @@ def frame(folder, separator="\\"):
 
 
 def dockerfile(image):
-    return [f"FROM {image}", f"RUN {INSTALL}", "ENV SHMEMDOCTOR_HEAL=1"]
+    return [f"FROM {image}", f"COPY {WHEEL} .", f"RUN {INSTALL}", "ENV SHMEMDOCTOR_HEAL=1"]
 
 
 @pytest.mark.parametrize(
@@ -131,3 +132,15 @@ def test_a_kernel_whose_error_is_caught_is_insisted_on_by_a_variable():
     line = first(log).steps[1].commands[1]
     shown = subprocess.run(["sh", "-c", f"{line}; env"], capture_output=True, text=True, check=True).stdout
     assert {"SHMEMDOCTOR_HEAL=1", "SHMEMDOCTOR_ALWAYS=THE_KERNEL"} <= set(shown.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("context", "image"),
+    [
+        ("services:\n  llm:\n    image: lab/server:1.2", "lab/server:1.2"),
+        ("  db:\n    image: redis\n  llm:\n    image: lab/server", "YOUR_IMAGE"),
+        ("docker run --name a -d $IMAGE serve", "YOUR_IMAGE"),
+    ],
+)
+def test_an_image_is_named_only_where_there_is_no_doubt(context, image):
+    assert first(f"{context}\n{ERROR}").steps[0].commands[0] == f"FROM {image}"
