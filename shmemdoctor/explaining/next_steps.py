@@ -69,7 +69,7 @@ class NextSteps:
             on_amd = "tries only fewer stages" if abilities.is_healed_on("amd") else "heals nothing"
             caveat = f" On an AMD GPU it {on_amd}." if may_be_amd else ""
             if not abilities.compiles_with_triton:  # only Triton can leave out the instructions that need real buffers
-                caveat += " Where a kernel's buffers cannot be moved, it says so."
+                caveat += " Some kernels' buffers cannot be moved, and then it says why."
             return f"{_AT_THE_LAUNCH} rebuilds the kernel to fit, {_GOES_ON}.{caveat}"
         if said.kind == "shared_memory" and vendor in abilities.fewer_stages_on:
             return f"{_AT_THE_LAUNCH} tries fewer stages. If those fit, it {_GOES_ON}."

@@ -1,5 +1,6 @@
 """Tells from a log where the job ran, and gives the one step that switches healing on there."""
 
+import itertools
 import json
 import re
 import sys
@@ -72,14 +73,17 @@ def systems_of(seen: Sighting, log: Background) -> tuple[System, ...]:
 
 def _is_windows(seen: Sighting, log: Background) -> bool:
     """What is near the error counts first, since a pasted thread may hold several people's logs."""
-    for signs, verdict in ((_WINDOWS_PYTHON, True), (_LINUX_PYTHON, False)):
-        if re.search(signs, seen.frames_text):
-            return verdict
-    for signs, verdict in ((_LINUX_PYTHON, False), (_WINDOWS_PYTHON, True)):
-        if re.search(signs, seen.nearby):
-            return verdict
-    clues = (_LINUX_PYTHON, False), (_WINDOWS_PYTHON, True), (_LINUX_WORDS, False), (_WINDOWS_WORDS, True)
-    return next((verdict for signs, verdict in clues if log.find(signs)), sys.platform == "win32")
+    near = (
+        (seen.frames_text, _WINDOWS_PYTHON, True),
+        (seen.context, _LINUX_PYTHON, False),
+        (seen.context, _WINDOWS_PYTHON, True),
+    )
+    far = (_LINUX_PYTHON, False), (_WINDOWS_PYTHON, True), (_LINUX_WORDS, False), (_WINDOWS_WORDS, True)
+    verdicts = itertools.chain(
+        (verdict for text, sign, verdict in near if re.search(sign, text)),
+        (verdict for sign, verdict in far if log.find(sign)),
+    )
+    return next(verdicts, sys.platform == "win32")
 
 
 def switching_step(system: System, seen: Sighting, log: Background, effect: str, always: str | None = None) -> Step:

@@ -56,7 +56,7 @@ def commands(finding):
         ("numbered-lines-old-triton", "Upgrade to Triton 3.0", "AMD"),
         ("tilelang-mamba3-backward", "T.alloc_shared", "FuncSetAttribute"),
         ("tilelang-hip-limit", "T.Pipelined", "shmemdoctor"),
-        ("cute-dsl-launch", "--device sm_89", "shmemdoctor run"),
+        ("cute-dsl-launch", "--device sm_89", "T.Pipelined"),
         ("helion-launch", "helion.Config", "--write-fixes"),
         ("gsplat-tile-size", "lowering tile_size", "shmemdoctor"),
         ("ptxas-deepgemm-jit", "to 12288 or less", "shmemdoctor run"),
