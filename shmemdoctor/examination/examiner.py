@@ -83,13 +83,12 @@ class Examiner(Examination):
 
     def _examine(self) -> None:
         self._measure_and_judge()
-        if not self._wants_remedies:
+        if not self._wants_remedies or self.launch.is_refused:  # no setting avoids a refusal
+            if self._wants_remedies:
+                self._seek(HEAL)
             if self.context.options.verbose and _has_map(self.launch):
                 needs = [found.shared for found in self.footprints]
                 self.publish(buffers=self._map(needs.index(self.launch.required)))
-            return
-        if self.launch.is_refused:  # no setting avoids that
-            self._seek(HEAL)
             return
         overflows = self.launch.verdict == "fails"
         printed = next((index for index, one in enumerate(self.footprints) if excess(one, self.context.device)), 0)

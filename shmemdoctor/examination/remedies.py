@@ -111,7 +111,7 @@ def heal_of(exam: Examination, launch: Launch) -> Healed:
     is_broken, device, dispatches = launch.verdict == "broken", exam.context.device, exam.captured.dispatches()
     footprints, heals, reasons = list(exam.footprints), [], []
     # An autotuner needs one config that fits, but none that is broken or that the driver refuses.
-    needs_all = is_broken or launch.is_refused
+    needs_all = is_broken or _is_refused_at_launch(launch)
     configs = _broken(launch) if is_broken else _failing(launch, footprints, dispatches, device)
     for batch in [configs] if needs_all else [[config] for config in configs]:
         wanted = (exam.captured.healing(config, exam.context.options.prefer, is_broken=is_broken) for config in batch)
@@ -119,7 +119,7 @@ def heal_of(exam: Examination, launch: Launch) -> Healed:
         if len(compilations) < len(batch):
             break
         for config, found in zip(batch, exam.measurer.measure(compilations, "binary"), strict=True):
-            reason = _reason_in(found, dispatches[config] if launch.is_refused else None, device)
+            reason = _reason_in(found, dispatches[config] if _is_refused_at_launch(launch) else None, device)
             if reason:
                 reasons.append(reason)
             elif found.heal:
@@ -138,15 +138,25 @@ def has_healable_limit(launch: Launch) -> bool:
 
 def _healable_in(launch: Launch) -> set[Resource | None]:
     abilities = abilities_for(launch)
-    has_heal: dict[Resource, object] = {"grid": abilities.folds_grids_on, "threads": abilities.caps_registers_on}
-    return {*HEALABLE, *filter(has_heal.get, has_heal)}
+    has_heal: dict[Resource, object] = {
+        "shared_memory": True,
+        "tensor_memory": abilities.heals_tensor_memory,
+        "grid": abilities.folds_grids_on,
+        "threads": abilities.caps_registers_on,
+    }
+    return {resource for resource, has_one in has_heal.items() if has_one}
+
+
+def _is_refused_at_launch(launch: Launch) -> bool:
+    """A language with no search has a `remedy` for an overflow too."""
+    return launch.is_refused and launch.resource not in HEALABLE
 
 
 def _failing(launch: Launch, footprints: list[Footprint], dispatches: Sequence[Dispatch], device: Device) -> list[int]:
     """Returns the configs to heal: all that the driver refuses, or else the best of those that do not load."""
     if launch.verdict != "fails" or not has_healable_limit(launch):
         return []
-    if launch.is_refused:
+    if _is_refused_at_launch(launch):
         return [
             index for index, pair in enumerate(zip(footprints, dispatches, strict=True)) if refusal_of(*pair, device)
         ]

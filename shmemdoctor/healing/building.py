@@ -13,9 +13,9 @@ from typing import Any
 
 from shmemdoctor.healing import grids
 from shmemdoctor.healing.blame import is_the_compilers
-from shmemdoctor.healing.lowering import FirstIr, Lowering, Need, UnhealableError
+from shmemdoctor.healing.lowering import FirstIr, Lowering, Need
 from shmemdoctor.healing.remembered import Built
-from shmemdoctor.healing.room import MOST_THREADS, WITH_TENSOR_MEMORY, Room, most_registers
+from shmemdoctor.healing.room import MOST_THREADS, WITH_TENSOR_MEMORY, Room, UnhealableError, most_registers
 from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
 from shmemdoctor.ptx import UnswappableError, swap, with_all_registers, with_late_loads

@@ -16,7 +16,7 @@ from shmemdoctor.source import sites
 from shmemdoctor.system import debug
 
 if TYPE_CHECKING:
-    from shmemdoctor.model import Choice
+    from shmemdoctor.model import Choice, Heal
     from shmemdoctor.store.fixes import EditEntry, HealEntry
 
 # Code in these places tries several binaries, and goes on without those that fail.
@@ -97,6 +97,15 @@ class Healer:
             yield
         finally:
             self.thread.insists_as = before
+
+    def announce(self, kernel: str, heal: "Heal", *, is_remembered: bool) -> None:
+        """Tells the user of a heal that has been loaded, and notes it in the fixes file if one is being written."""
+        telling.healed(kernel, heal, is_remembered=is_remembered)
+        if self.policy.write_fixes:
+            from shmemdoctor.store.fixes import HealEntry
+
+            name = self.policy_name(kernel)
+            self.policy.save(HealEntry(name, name in self.policy.always, telling.summary_of(heal)))
 
     def is_on_trial(self) -> bool:
         """Tells whether the running code would go on without a kernel that does not load."""

@@ -19,6 +19,7 @@ from triton._C import libtriton
 from triton.compiler import make_backend
 
 from shmemdoctor.healing import block_ids, early_stop
+from shmemdoctor.healing.room import UnhealableError
 
 _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 # A dot whose operands have a plain layout gets no tensor cores.
@@ -26,10 +27,6 @@ _PLAIN_DOT = re.compile(r"tt\.dot .*: tensor<(\d+)x(\d+)x.*parent = #blocked.*\*
 _OWN_WARPS = re.compile(r'\.num-warps" = (\d+)')
 _OWN_REGISTERS = re.compile(r"(?<=\.maxnreg = )\d+")  # only Gluon's first IR has them
 _FIRST_WITH_PIPELINES = 80
-
-
-class UnhealableError(Exception):
-    """No binary of this kernel fits. The message can follow "because"."""
 
 
 class Need(NamedTuple):

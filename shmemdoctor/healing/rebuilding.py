@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmemdoctor.healing import grids, kernels, telling
 from shmemdoctor.healing.healer import ASSEMBLERS, Healer, sparing, tell_started
+from shmemdoctor.healing.room import UnhealableError
 from shmemdoctor.healing.telling import Message
 from shmemdoctor.system import debug
 
@@ -170,7 +171,7 @@ def _find(
 ) -> Found | None:
     """Recalls the heal or builds it. If there is none, the user has been told why."""
     with healer.lock, sparing(name):
-        from shmemdoctor.healing import building, lowering, remembered
+        from shmemdoctor.healing import building, remembered
 
         key = None
         try:
@@ -188,7 +189,7 @@ def _find(
             if built:
                 return Found(built, origin, is_remembered=True)
             built = building.build(program, room, prefer, is_broken=is_broken, grid=grid)
-        except lowering.UnhealableError as error:
+        except UnhealableError as error:
             healer.hopeless.add(key)
             telling.gave_up(name, str(error))
             return None
@@ -200,12 +201,7 @@ def _find(
 
 def _announce(healer: Healer, kernel: str, found: Found) -> None:
     healer.thread.assembly = found.built.assembly
-    telling.healed(kernel, found.built.heal, is_remembered=found.is_remembered)
-    if healer.policy.write_fixes:
-        from shmemdoctor.store.fixes import HealEntry
-
-        name = healer.policy_name(kernel)
-        healer.policy.save(HealEntry(name, name in healer.policy.always, telling.summary_of(found.built.heal)))
+    healer.announce(kernel, found.built.heal, is_remembered=found.is_remembered)
 
 
 def _refuse(kernel: Any, excess: kernels.Excess, own_load: Load) -> None:

@@ -13,6 +13,10 @@ WITH_TENSOR_MEMORY = range(100, 120)
 _RESERVED = 1024  # from Ampere on, a multiprocessor has this much more than one block may use
 
 
+class UnhealableError(Exception):
+    """No binary of this kernel fits. The message can follow "because"."""
+
+
 class Room(NamedTuple):
     limit: int
     """One block may use this much shared memory."""

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from shmemdoctor.errors import without_colours
 from shmemdoctor.examination.context import Context
+from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Program
 from shmemdoctor.sandbox import process_calls
@@ -79,6 +80,8 @@ class Deaths:
             return
         is_inside = any(is_own(entry.filename) for entry in traceback.extract_tb(_from_user_code(error)))
         advice = _INSIDE if is_inside and context.task.host is None else ADVICE
+        if dtype := missing_dtype(str(error)):
+            advice = f"{dtype.reason}: {dtype.advice}"
         context.gap("script-died", f"{who} died with {summary_of(error)}", site, advice)
 
 

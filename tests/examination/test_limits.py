@@ -17,16 +17,17 @@ BODIES = {
     "fp8": TUNED + "[(1,)](x.to(torch.float8_e4m3fn), x)",
     "bf16": "doubled_by_hand[(1,)](x.bfloat16(), x.bfloat16())",
 }
+REGISTERS = "softmax[(2,)](x, x, 65536, num_warps=32, maxnreg=255)"
 HEAVY = {
-    "registers": "softmax[(2,)](x, x, 65536, num_warps=32, maxnreg=255)",
     "tensor_memory": "persistent[(1,)](*[x.half()] * 3, 32, 256, 256, num_warps=8, num_stages=2)",
     "large_total": "accumulate[(1,)](*[x.half()] * 3, 32, 256, 512, num_warps=8, num_stages=2)",
     "compiled_fp8": "torch.compile(lambda x: widen[(1,)](x, y := torch.empty(64, device='cuda'), 64) and None or y)"
     "(x.to(torch.float8_e4m3fn))",
+    "compiled_bf16": "torch.compile(lambda x: x.sin())(x.bfloat16()); widen[(1,)](x, x, 64)",
     "flex": "from torch.nn.attention.flex_attention import flex_attention\n"
     "torch.compile(flex_attention, dynamic=True)(*[x.new_empty(70000, 1, 16, 16).half() for _ in range(3)])",
 }
-DEVICES = {"amd": "mi300x", "fp8": "a100", "compiled_fp8": "a100", "bf16": "t4"}
+DEVICES = {"amd": "mi300x", "fp8": "a100", "compiled_fp8": "a100", "bf16": "t4", "compiled_bf16": "t4"}
 DEVICES |= dict.fromkeys(("tensor_memory", "large_total"), "b200")
 
 
@@ -68,9 +69,10 @@ def test_it_knows_when_run_would_leave_the_error_to_the_program(batch):
     assert batch["caught"].launches[0].heal.is_caught
 
 
-def test_a_fixes_file_makes_a_launch_fit_only_if_it_is_folded(tmp_path):
-    launches = checked(tmp_path, {"grids": BODIES["grids"]}, healed=("widen",))["grids"].launches
-    assert [launch.verdict for launch in launches] == ["fits", "fits", "fails"]
+def test_a_fixes_file_makes_a_launch_fit_only_if_it_is_healed(tmp_path):
+    batch = checked(tmp_path, {"grids": BODIES["grids"], "registers": REGISTERS}, healed=("widen", "softmax"))
+    assert [launch.verdict for launch in batch["grids"].launches] == ["fits", "fits", "fails"]
+    assert (batch["registers"].verdict, batch["registers"].launches[0].heal.registers) == ("fits", 64)
 
 
 @pytest.mark.parametrize("dtype", ["fp8", "bf16"])
@@ -85,9 +87,9 @@ def test_a_missing_dtype_is_named_and_nothing_is_searched(batch, dtype):
 @pytest.mark.download
 @pytest.mark.exhaustive
 def test_the_heals_that_take_long_to_compile(tmp_path):
-    batch = checked(tmp_path, HEAVY)
-    assert batch["registers"].launches[0].heal.registers == 64
+    batch = checked(tmp_path, HEAVY, healed=("persistent", "accumulate"))  # which spares the search for edits
     assert batch["tensor_memory"].launches[0].heal.changes == ["stages 2 -> 1"]
     assert batch["large_total"].launches[0].heal.changes == ["older matrix instructions"]
     assert batch["compiled_fp8"].launches[0].causes[0].code == "missing-dtype"
+    assert (batch["compiled_bf16"].verdict, batch["compiled_bf16"].warnings[0].code) == ("fits", "missing-dtype")
     assert batch["flex"].launches[-1].heal.folded_axis

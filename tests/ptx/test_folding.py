@@ -9,8 +9,8 @@ from ptx.evaluator import Thread, read_program
 from triton.backends.compiler import GPUTarget
 
 from shmemdoctor.healing.building import build
-from shmemdoctor.healing.lowering import FirstIr, UnhealableError
-from shmemdoctor.healing.room import Room
+from shmemdoctor.healing.lowering import FirstIr
+from shmemdoctor.healing.room import Room, UnhealableError
 from shmemdoctor.ptx.folding import UnfoldableError, fold
 
 READS = [f"%{name}.{axis}" for name in ("ctaid", "nctaid") for axis in "xyz"]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(noinline=True)
+@triton.jit(noinline=not triton.__version__.startswith("3.2"))  # which crashes at such a call
 def number_of_block():
     return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
 

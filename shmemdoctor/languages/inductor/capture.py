@@ -19,6 +19,7 @@ from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.triton import compiler_shims
 from shmemdoctor.languages.triton.loader import HEALER, TritonLoader
 from shmemdoctor.model import Excess
+from shmemdoctor.model.dtypes import BF16
 from shmemdoctor.model.launch import COMPILED
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -158,8 +159,21 @@ class InductorCapture:
             GENERATION.places.note_options(given)
             keywords["config_patches"] = {**given, **forced}
         folder = {"TORCHINDUCTOR_CACHE_DIR": os.path.join(self._options.folder, "inductor")}
-        with torch._inductor.config.patch(forced), _with_variables(folder):
+        with torch._inductor.config.patch(forced), _with_variables(folder), self._skipping_bf16():
             return compile_(*arguments, **keywords)
+
+    @contextlib.contextmanager
+    def _skipping_bf16(self) -> Iterator[None]:
+        """Inductor leaves bf16 uncompiled before Ampere. Only with its cache off, as here, is that an error."""
+        try:
+            yield
+        except Exception as error:
+            skip = getattr(error, "inner_exception", error)
+            if not (isinstance(skip, torch._dynamo.exc.SkipFrame) and "BF16" in str(skip)):
+                raise
+            message = f"torch.compile leaves this code uncompiled, because {BF16.reason}"
+            self._sink.warn("missing-dtype", message, self._options.sites.here(), BF16.advice)
+            raise skip from None
 
     def _precompile(self, precompile: Any, autotuner: Any, *arguments: Any, **keywords: Any) -> None:
         is_on_trial = not self._is_virtual and inductor_hooks.is_timing()

@@ -14,7 +14,7 @@ import triton
 
 from shmemdoctor.healing import early_stop, grids
 from shmemdoctor.healing.remembered import key_of
-from shmemdoctor.healing.room import Room
+from shmemdoctor.healing.room import Room, UnhealableError
 from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.interface import CaptureOptions, Compilation, Goal
 from shmemdoctor.languages.triton import buffers, compiler_shims, ir, triton2
@@ -308,7 +308,7 @@ class HealCompilation(Compilation):
                 built = building.build(program, self.room, self.prefer, is_broken=self.is_broken, grid=self.grid)
             kernel = kernels.new_kernel(request.source, request.target, built)
             return replace(buffers.footprint_of(kernel, self.written.warp_size), heal=built.heal)
-        except lowering.UnhealableError as error:
+        except UnhealableError as error:
             return Footprint(unhealed=str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
