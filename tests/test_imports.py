@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import ROOT
 
-from shmemdoctor.languages import NAMES
+from shmemdoctor.languages import NAMES, all_abilities
 
 pytestmark = pytest.mark.quick
 PACKAGE = ROOT / "shmemdoctor"
@@ -146,6 +146,20 @@ def test_only_the_front_end_imports_a_terminal_library():
 
 def test_analysis_is_pure():
     assert [module for module in importers_of("os", "subprocess") if part_of(module) == "analysis"] == []
+
+
+@pytest.mark.parametrize("language", NAMES)
+def test_the_healer_needs_only_the_standard_library_and_the_jobs_compiler(language):
+    hooks = all_abilities()[language].healing_hooks.values()
+    pending = {"running.attach", *(own_module(hook.partition(":")[0]) for hook in hooks)}
+    reached, beyond_healing = set(), {"store.fixes", "running.edits"}
+    while pending:
+        reached |= pending
+        pending = {other for module in pending for other in OWN[module]} - reached - beyond_healing
+    brought = {"tilelang": ("tilelang", "tvm", "tvm_ffi", "psutil"), "cute": ("cutlass", "cuda")}  # by its own install
+    allowed = {*sys.stdlib_module_names, "shmemdoctor", "torch", "triton", *brought.get(language, ())}
+    assert "healing.healer" in reached
+    assert {(one, name) for one in reached for name in IMPORTS[one] if name.partition(".")[0] not in allowed} == set()
 
 
 def test_the_hooks_need_only_the_standard_library():

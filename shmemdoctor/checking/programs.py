@@ -52,7 +52,7 @@ def _command_for(word: str, path: Path) -> list[str] | None:
     if sys.platform == "win32":
         from shmemdoctor.system.windows import command_for
 
-        if start := command_for(path):
+        if start := command_for(word):
             return start
     if not (path.is_file() and os.access(path, os.R_OK)):
         if os.sep not in word and shutil.which(word):

@@ -188,10 +188,11 @@ def _slurm(name: str, words: Words) -> Barrier | None:
     at = after_options(words, valued, f"(?!(?:{switches})$)[\\w-]+")
     if name != "sbatch" and (found := _behind(words, at)):
         return found
-    if name == "salloc":
+    script = _text_of(words[at]) if name == "sbatch" and at < len(words) else ""
+    if name == "salloc" or _IS_SERVED.search(script):
         return None
     options, given = without_option(words[:at], "--export")
-    exported = given or _export_by_default(name, words[at:])
+    exported = given or _export_by_default(name, script)
     kept = [] if exported.upper() in ("NONE", "NIL") else [exported]
     way = [options[0], f"--export={','.join([*kept, SWITCH])}", *options[1:], *words[at:]]
     if "ALL" not in exported.upper().split(","):
@@ -202,11 +203,14 @@ def _slurm(name: str, words: Words) -> Barrier | None:
     return on_node if name == "sbatch" else None  # what srun's job prints is seen here
 
 
-def _export_by_default(name: str, command: Words) -> str:
+def _text_of(path: str) -> str:
+    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)  # a pipe can be read only once
+    return Path(path).read_text(errors="replace") if is_readable else ""
+
+
+def _export_by_default(name: str, script: str) -> str:
     if name == "srun":
         return os.environ.get("SRUN_EXPORT_ENV") or os.environ.get("SLURM_EXPORT_ENV") or "ALL"
-    is_file = command and os.path.isfile(command[0]) and os.access(command[0], os.R_OK)  # a pipe could be read once
-    script = Path(command[0]).read_text(errors="replace") if is_file else ""
     head = re.split(r"(?m)^[ \t]*[^#\s]", script)[0]  # sbatch reads no directive after the first command
     directives = re.findall(r"""(?m)^#SBATCH[^#\n]*?\s--export[= ]+['"]?([^\s'"]+)""", head)
     return os.environ.get("SBATCH_EXPORT") or ["ALL", *directives][-1]

@@ -66,6 +66,6 @@ def _for_sh(word: str) -> str:
 
 def _for_cmd(word: str) -> str:
     """cmd reads its own characters wherever they stand outside quotes, and takes `\\"` for the end of those."""
-    if not re.search(r"[&|<>^();,]", word):
+    if not re.search(r'[&|<>^();,"]', word):
         return subprocess.list2cmdline([word])
-    return '"' + re.sub(r'(\\*)("|$)', r"\1\1\2\2", word) + '"'
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'

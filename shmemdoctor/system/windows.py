@@ -17,16 +17,17 @@ from shmemdoctor.system.command_lines import line_of
 
 assert sys.platform == "win32"
 
+_PROGRAMS = (".com", ".exe", ".bat", ".cmd")
 _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SILENT_BREAKAWAY = 9, 0x2000, 0x1000
 
 
-def command_for(path: Path) -> list[str] | None:
+def command_for(word: str) -> list[str] | None:
     """Returns the words that start a program as cmd would find it, with or without its extension."""
-    if path.suffix.lower() == ".ps1" and path.is_file():
-        return ["powershell", "-File", str(path.absolute())]
-    extensions = (".com", ".exe", ".bat", ".cmd")
-    names = [str(path)] if path.suffix.lower() in extensions else [f"{path}{extension}" for extension in extensions]
-    found = next(filter(None, map(shutil.which, names)), None)
+    if word.lower().endswith(".ps1") and os.path.isfile(word):
+        return ["powershell", "-File", os.path.abspath(word)]
+    # Before Python 3.12, `which` adds no extension to a name that has a folder.
+    paths = map(shutil.which, (word + extension for extension in ("", *_PROGRAMS)))
+    found = next((path for path in paths if path and path.lower().endswith(_PROGRAMS)), None)
     return [os.path.abspath(found)] if found else None
 
 

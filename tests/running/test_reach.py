@@ -54,7 +54,8 @@ ray job submit [--runtime-env-json '{{"env_vars": {{"SHMEMDOCTOR_HEAL": "1"}}}}'
 
 
 @pytest.fixture(autouse=True)
-def outside_slurm(monkeypatch):
+def afresh_and_outside_slurm(monkeypatch):
+    telling.say_once.cache_clear()
     for name in ("SBATCH_EXPORT", "SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV"):
         monkeypatch.delenv(name, raising=False)
 
@@ -64,11 +65,12 @@ def way_for(line):
 
 
 @pytest.mark.parametrize("line", LINES)
-def test_the_line_that_works_is_given_and_then_nothing_is_said(line):
+def test_the_line_that_works_is_given_and_then_nothing_is_said(line, capsys):
     before, _, rest = line.partition("[")
     added, _, after = rest.partition("] ")
-    assert way_for(before + after) == shlex.split(f"{before}{added} {after}")
-    assert barrier_in(way_for(before + after)) is None
+    tell_if_out_of_reach(shlex.split(before + after), (), ())
+    given = shlex.split(capsys.readouterr().err.partition(", use: ")[2])
+    assert (given, barrier_in(given)) == (shlex.split(f"{before}{added} {after}"), None)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +130,8 @@ def test_what_slurm_would_export_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("SBATCH_EXPORT", "ALL")
     shared = barrier_in(["sbatch", str(job)])
     assert (shared.target.startswith("a node that neither"), shared.way[1]) == (True, f"--export=ALL,{ON}")
+    job.write_text(f"#!/bin/sh\nexport {ON}")
+    assert barrier_in(["sbatch", str(job)]) is None
 
 
 def test_rays_runtime_environment_is_kept():

@@ -22,7 +22,7 @@ PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
 TOOL = " ".join(COMMAND)
 SLURM = """\
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 AuthType=auth/none
 CredType=cred/none
 SlurmUser=root
@@ -34,7 +34,7 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 """
 ON_RAY = """
@@ -74,6 +74,7 @@ def compiler(tmp_path_factory):
     subprocess.run(
         [*PIP, "--no-deps", "--target", folder, f"triton=={importlib.metadata.version('triton')}"], check=True
     )
+    folder.chmod(0o755)  # for a container's plain user
     yield folder
     shutil.rmtree(folder)
 
@@ -93,18 +94,10 @@ def apart(job, script, **variables):
     """Runs a shell's script with no network, and ends every process that it leaves."""
     provide("ip", "iproute2")
     environment = {"PATH": f"{job}/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(job), **variables}
-    words = [
-        "unshare",
-        "--net",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-        "bash",
-        "-c",
-        f"ip link set lo up\n{script}",
-    ]
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 240}
+    # Slurm resolves names only where there is some address other than 127.0.0.1.
+    setup = "ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname localhost"
+    words = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc", "bash", "-c", f"{setup}\n{script}"]
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace", "timeout": 200}
     return subprocess.run(words, cwd=job, env=environment, **options)
 
 
@@ -129,19 +122,20 @@ def test_sudo(job, wheel):
 
 def test_docker(job, wheel, compiler):
     """The base image holds the job's Python. What that needs of the system is mounted, since there is no registry."""
-    provide("podman", "podman", "buildah", "crun")
+    provide("podman", "podman", "buildah")
+    provide("runc", "runc")
     shutil.copy(wheel, job)
     shutil.copytree(ROOT / "shmemdoctor", job / "shmemdoctor")
     (job / "Dockerfile").write_text(recipe("Docker"))
     mounts = " ".join(f"-v {folder}:{folder}:ro" for folder in {"/usr", sys.base_prefix, compiler})
     (job / "venv/bin/docker").write_text(
-        '#!/bin/bash\nverb=$1; shift\ncase $verb in run) set -- --cgroups=disabled "$@";; build) set -- --isolation=chroot "$@";; esac\n'
+        '#!/bin/bash\nverb=$1; shift\ncase $verb in run) set -- --rm "$@";; build) set -- --isolation=chroot "$@";; esac\n'
         f'case $verb in run|build) set -- --network=host {mounts} "$@";; esac\n'
-        f'exec podman --root {job}/images --runroot /tmp/{job.name} --storage-driver vfs --events-backend none $verb "$@"'
+        f'exec podman --root {job}/images --runroot /tmp/{job.name} --runtime runc --storage-driver vfs --events-backend none $verb "$@"'
     )
     (job / "venv/bin/docker").chmod(0o755)
     script = f"""
-    mkdir -p root/tmp; ln -s usr/bin usr/lib usr/lib64 root; cp -a --parents {job}/venv root; cp train.py root
+    mkdir root; mkdir -m 1777 root/tmp; ln -s usr/bin usr/lib usr/lib64 root; mkdir -p root{job}; cp -a venv root{job}; cp train.py root
     tar -C root -c . | docker import -c 'ENV PATH={job}/venv/bin:/usr/bin' - your-image >&2
     docker build --pull=never -t healing . >&2
     docker run your-image python train.py; echo built
@@ -156,7 +150,7 @@ def test_docker(job, wheel, compiler):
 
 def test_slurm(job, wheel):
     provide("slurmctld", "slurmctld", "slurmd", "slurm-client")
-    (job / "slurm.conf").write_text(SLURM.format(host=os.uname().nodename.partition(".")[0], folder=job))
+    (job / "slurm.conf").write_text(SLURM.format(folder=job))
     (job / "job.sh").write_text(recipe("Slurm"))
     (job / "plain.sh").write_text("#!/bin/bash\nsrun python train.py")
     (job / "closed.sh").write_text(
@@ -185,16 +179,13 @@ def test_ray(job, wheel):
     (job / "driver.py").write_text(recipe("Ray") + ON_RAY)
     (job / "plain.py").write_text("import ray; ray.init()" + ON_RAY)
     start = "ray start --head --node-ip-address 127.0.0.1 --include-dashboard false --num-cpus 2 --object-store-memory 100000000 >&2"
-    script = f"""
-    pip install -q --no-deps {wheel}; {start}
-    SHMEMDOCTOR_HEAL=1 python plain.py; echo recipe; python driver.py
-    ray stop --force >&2; SHMEMDOCTOR_HEAL=1 {start}
-    echo inherited; python plain.py
-    """
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1"}
     local = {"RAY_ADDRESS": "127.0.0.1:6379", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    done = apart(job, script, **quiet, **local)
-    assert done.stdout.splitlines() == ["recipe", f"{HEALED} {HEALED}", "inherited", f"{HEALED} {HEALED}"], done.stderr
+    apart(job, f"pip install -q --no-deps {wheel}; ray get-auth-token --generate", **quiet)
+    joined = apart(job, f"{start}; SHMEMDOCTOR_HEAL=1 python plain.py; python driver.py", **quiet, **local)
+    assert (joined.stdout, "OutOfResources" in joined.stderr) == (f"{HEALED} {HEALED}\n", True), joined.stderr
+    inherited = apart(job, f"SHMEMDOCTOR_HEAL=1 {start}; python plain.py", **quiet, **local)
+    assert inherited.stdout == f"{HEALED} {HEALED}\n", inherited.stderr
 
 
 def test_windows_under_wine(tmp_path, wheel):

@@ -64,7 +64,7 @@ def test_an_embedded_python_is_healed_by_the_variable(tmp_path):
     """As ComfyUI's, it has a `._pth` file, and so ignores PYTHONPATH."""
     base, embedded = Path(sys.base_prefix), tmp_path / "python_embeded"
     embedded.mkdir()
-    for path in (base / "python.exe", *base.glob("*.dll")):
+    for path in (base / "python.exe", *base.glob("*.dll"), *base.glob("Library/bin/*.dll")):
         shutil.copy(path, embedded)
     paths, python = embedded / "python{}{}._pth".format(*sys.version_info), embedded / "python.exe"
     paths.write_text(f"{base / 'Lib'}\n{base / 'DLLs'}\nimport site\n")
@@ -90,8 +90,9 @@ def test_a_batch_file_gets_its_words_and_keeps_its_exit_code(work, name):
     program = "import os, sys; print('SHMEMDOCTOR_RUN' in os.environ, sys.argv[1:])"
     for suffix in ("bat", "cmd"):
         (work / f"my job.{suffix}").write_text(f'@"{sys.executable}" -c "{program}" %*\n@exit /b 5\n')
-    done = start(*TOOL, "run", "--", name, "a b", "c&d")
-    assert (done.returncode, done.stdout) == (5, "True ['a b', 'c&d']\n"), done.stderr
+    words = ["a b", "c&d", 'e"f', "g|h\\"]
+    done = start(*TOOL, "run", "--", name, *words)
+    assert (done.returncode, done.stdout) == (5, f"True {words}\n"), done.stderr
 
 
 @pytest.mark.parametrize("event", ["0", "1"], ids=["ctrl-c", "ctrl-break"])
