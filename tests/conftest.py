@@ -14,7 +14,7 @@ def private_cache(tmp_path_factory):
         patch.setenv("SHMEMDOCTOR_CACHE_DIR", str(shared / "cache"))
         patch.setenv("COLUMNS", "80")
         patch.setenv("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns in every script that leaves it out
-        for name in ("FORCE_COLOR", "SHMEMDOCTOR_TRACEBACK"):
+        for name in ("FORCE_COLOR", "SHMEMDOCTOR_TRACEBACK", "SHMEMDOCTOR_HEAL", "SHMEMDOCTOR_ALWAYS"):
             patch.delenv(name, raising=False)
         yield
 

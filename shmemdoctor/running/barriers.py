@@ -118,6 +118,14 @@ def _sudo(name: str, words: Words) -> Barrier | None:
     return _behind(words, at) or _closed(name, words, way if at < len(words) else f"export {SWITCH} in its shell")
 
 
+def _su(name: str, words: Words) -> Barrier | None:
+    others, text = without_option(words, "-c")
+    if text and (found := _in_text([*others, "-c"], text, [])):
+        return found
+    way = [*others, "-c", f"export {SWITCH}; {text}"] if text else f"export {SWITCH} in its shell"
+    return _closed(f"{name} --login", words, way) if {"-", "-l", "--login"} & set(others) else None
+
+
 def _ssh(name: str, words: Words) -> Barrier | None:
     valued = "BbcDEeFIiJLlmOoPpQRSWw" if name == "ssh" else "wxlfRtu"
     at = after_options(words, valued, start=after_options(words, valued) + (name == "ssh"))  # both sides of the host
@@ -223,6 +231,10 @@ def _qsub(name: str, words: Words) -> Barrier | None:
 
 
 def _mpirun(name: str, words: Words) -> Barrier | None:
+    """Each MPI has other options, so its command is taken to start at the first Python or container."""
+    starts = (at for at, word in enumerate(words) if re.fullmatch(_STARTS_RANK, os.path.basename(word)))
+    if found := _behind(words, next(starts, len(words))):
+        return found
     if not any(re.fullmatch(r"-H|--?(host|hostfile|machinefile)(=.*)?", word) for word in words):
         return None
     reason = f"its {name} passes on only the variables that -x names"
@@ -273,6 +285,7 @@ def _lacks_package(program: str) -> bool:
 
 
 _PYTHON = r"python[\d.]*t?"
+_STARTS_RANK = f"{_PYTHON}|apptainer|singularity|docker|podman|enroot"
 _PROGRAMS: dict[str, Callable[[str, Words], Barrier | None]] = {
     "nohup|setsid|command|exec|winpty|if|then|else|do|!|{": _wrapper(),
     "time": _wrapper("fo", "format|output"),
@@ -285,6 +298,7 @@ _PROGRAMS: dict[str, Callable[[str, Words], Barrier | None]] = {
     "(?:ba|da|z|k)?sh": _shell,
     "env": _env,
     "sudo|doas": _sudo,
+    "su|runuser": _su,
     "ssh|pdsh": _ssh,
     "wsl": _wsl,
     "(?:docker|podman)(?:-compose)?|nerdctl|nvidia-docker|finch": _docker,

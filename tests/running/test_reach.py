@@ -31,6 +31,8 @@ kubectl -n exec exec -it pod -c main -- [env {ON}] python a.py
 kubectl run [--env={ON}] name --image=image
 sudo -Hu ssh [{ON}] A=1 python a.py
 sudo -uhugh -E [{ON}] python a.py
+su - me -c '[export {ON};] cd work && python a.py'
+mpirun -np 2 apptainer exec [--env {ON}] -e image.sif python a.py
 doas -u me [env {ON}] python a.py
 env -i [{ON}] PATH=/bin python a.py
 env - [{ON}] python a.py
@@ -83,7 +85,8 @@ def test_the_line_that_works_is_given_and_then_nothing_is_said(line, capsys):
         "env A=1 python -u a.py",
         "srun -N 2 python a.py --export=NONE",
         "srun --export=ALL,A=1 python a.py",
-        "mpirun -np 2 python a.py",
+        "mpirun -np 2 python a.py docker run",
+        "su me -c 'python a.py'",
         "docker ps",
         "docker build -t run .",
         "kubectl get pods",
