@@ -1,6 +1,7 @@
-"""What applied edits add to a launch, in microseconds. With no GPU: Triton's launch path runs up to the driver."""
+"""What edits and healing add to a launch, in microseconds. With no GPU: Triton's launch path runs up to the driver."""
 
 import contextlib
+import functools
 import io
 import statistics
 import sys
@@ -53,6 +54,14 @@ class Unlaunched:
     run = launch_metadata
 
 
+def watched_launches():
+    """Returns a launcher that does nothing, alone and behind the healer's test, each with a matmul's arguments."""
+    from shmemdoctor.healing.grids import Folds
+
+    bare = Unlaunched().run
+    return [functools.partial(launch, *range(18)) for launch in (bare, Folds("cuda", print).around(bare))]
+
+
 def main():
     from shmemdoctor.devices import find_device
     from shmemdoctor.languages.triton import compiler_shims, driver
@@ -78,6 +87,8 @@ def main():
             pairs = [[timeit.timeit(side[name], number=2000) * 500 for side in (without, applied)] for _ in range(31)]
             before, after = (statistics.median(side) for side in zip(*pairs, strict=True))
             print(f"{name:42}{before:9.1f}{after:9.1f}{after - before:9.1f}")
+    before, after = (min(timeit.repeat(launch, number=100_000, repeat=9)) * 10 for launch in watched_launches())
+    print(f"{'the look at any grid, under run':42}{before:9.1f}{after:9.1f}{after - before:9.1f}")
 
 
 if __name__ == "__main__":

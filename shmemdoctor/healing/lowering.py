@@ -26,6 +26,7 @@ _LOOP_DEPTH = re.compile(r"(?<=tt\.num_stages = )\d+")
 _PLAIN_DOT = re.compile(r"tt\.dot .*: tensor<(\d+)x(\d+)x.*parent = #blocked.*\* tensor<\d+x(\d+)x")
 _OWN_WARPS = re.compile(r'\.num-warps" = (\d+)')
 _OWN_REGISTERS = re.compile(r"(?<=\.maxnreg = )\d+")  # only Gluon's first IR has them
+_OWN_LIBRARIES = ("libdevice", "ocml", "ockl")
 _FIRST_WITH_PIPELINES = 80
 
 
@@ -58,6 +59,9 @@ class FirstIr:
         target, given = metadata["target"], {name: _hashable(value) for name, value in metadata.items()}
         if warps := _OWN_WARPS.search(code.get("ttgir", "")):
             given["num_warps"] = int(warps[1])  # the metadata also counts those that specialization has added
+        # Triton's cache may have been filled by another environment or container, whose own libraries are not here.
+        libraries = given.get("extern_libs") or ()
+        given["extern_libs"] = tuple(one for one in libraries if one[0] not in _OWN_LIBRARIES or os.path.exists(one[1]))
         if stage not in code:
             return cls._of_bare_binary(kernel, given)
         options = vars(make_backend(target).parse_options(given))

@@ -36,3 +36,9 @@ def test_one_stage_that_fits_gets_late_loads_and_no_swap():
 def test_a_heal_may_use_all_registers_unless_that_could_cost_a_resident_block(prefer, has_hint):
     case = Case("matmul", stages=5)
     assert (HINT in healed(case, need(case, 4), prefer).assembly) == has_hint
+
+
+def test_a_kernel_that_another_environment_has_cached_is_built_with_this_ones_library():
+    kernel = Case("attention", stages=2).compile(89)
+    kernel.metadata = kernel.metadata._replace(extern_libs=[["libdevice", "/gone/libdevice.10.bc"]])
+    assert build(FirstIr.of_kernel(kernel), Room.of(89, 101376, 4), None, grid=(1, 70000, 1)).heal.folded_axis == 1

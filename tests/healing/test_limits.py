@@ -90,8 +90,10 @@ def test_more_threads_than_any_block_has_keep_their_error(healed):
     assert "no block can have more than 1024 threads" in healed.said("too_many_threads")[-1]
 
 
+@pytest.mark.download
+@pytest.mark.exhaustive
 @since_triton(3, 6)
-def test_on_blackwell(run):
+def test_clusters_scratch_specialised_warps_and_tensor_memory_on_blackwell(run):
     healed = run("b200", PROGRAM, "clusters", "scratch", "specialised", "tensor_memory_stages")
     assert healed["clusters"] == [INVALID]
     assert "would break up its clusters" in healed.said("clusters")[-1]
