@@ -112,6 +112,8 @@ def test_a_total_too_large_for_tensor_memory_gets_older_instructions(run):
     for kind in ("tensor_memory", "tensor_memory_autotuned"):
         assert "older matrix instructions. The last bits may differ" in healed.said(kind)[-1]
         assert healed[kind][-1]["binary"]
+    compiled = run("b200", SCRIPTS / "limits_static.py", "large_total")
+    assert (len(compiled["large_total"]), "older matrix instructions" in compiled.err) == (1, True)
 
 
 @pytest.mark.download

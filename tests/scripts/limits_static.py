@@ -10,7 +10,7 @@ from pathlib import Path
 import stand_in_gpu
 import torch
 import triton
-from limit_kernels import note_ids, persistent
+from limit_kernels import accumulate, note_ids, persistent
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.runtime import static_triton_launcher, triton_helpers, triton_heuristics
 from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
@@ -68,6 +68,12 @@ def tensor_memory():
     config = triton.Config({"M": 256, "N": 256}, num_warps=8, num_stages=2)
     autotuner = autotuner_of(persistent, ["*fp16"] * 3 + ["i32"] + ["constexpr"] * 2, config)
     launches.extend(launcher.config.num_stages for launcher in autotuner.launchers)
+
+
+def large_total():
+    config = triton.Config({"M": 256, "N": 512}, num_warps=8, num_stages=2)
+    autotuner = autotuner_of(accumulate, ["*fp16"] * 3 + ["i32"] + ["constexpr"] * 2, config)
+    launches.extend(launcher.shared for launcher in autotuner.launchers)
 
 
 def outcome(name):
