@@ -18,11 +18,12 @@ take 48. `swap` finds that out from the PTX alone, and moves a quarter of the qu
 7. `changes` adds the code with which a block borrows its `slot` of global memory.
 
 Steps 3 and 4 fail for a pipeline, or for an address that depends on data. Then `window` moves one range of addresses
-instead, which needs only the bounds, and is slower.
+instead, which needs only the bounds, and is slower. `modules` brings it the kernels of TileLang and CuTe DSL.
 """
 
 from shmemdoctor.ptx.changes import Swapped
+from shmemdoctor.ptx.modules import swap_kernels
 from shmemdoctor.ptx.rewrite import swap, with_all_registers, with_late_loads
 from shmemdoctor.ptx.syntax import UnswappableError
 
-__all__ = ["Swapped", "UnswappableError", "swap", "with_all_registers", "with_late_loads"]
+__all__ = ["Swapped", "UnswappableError", "swap", "swap_kernels", "with_all_registers", "with_late_loads"]

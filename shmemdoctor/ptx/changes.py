@@ -64,7 +64,7 @@ def apply_changes(module: Module, base: str, changes: Changes, multiprocessors: 
         words = ",".join(map(str, changes.table))
         arrays += f".global .align 128 .u32 __swap_table[{len(changes.table)}] = {{{words}}};\n"
     edits += [(kernel.start, kernel.start, arrays), (kernel.opening, kernel.opening + 1, prologue + changes.setup)]
-    return Swapped(_edited(module.text, edits), changes.shared, changes.swapped, space)
+    return Swapped(edited(module.text, edits), changes.shared, changes.swapped, space)
 
 
 def _body_edits(kernel: Function, base: str, changes: Changes) -> list[_Edit]:
@@ -83,7 +83,7 @@ def _body_edits(kernel: Function, base: str, changes: Changes) -> list[_Edit]:
     return edits
 
 
-def _edited(text: str, edits: list[_Edit]) -> str:
+def edited(text: str, edits: list[_Edit]) -> str:
     """A text after edits that do not overlap."""
     pieces = []
     position = 0

@@ -1,5 +1,6 @@
 """The ways in which a heal changes a kernel's PTX."""
 
+import contextlib
 import re
 
 from shmemdoctor.ptx.accesses import Access, find_accesses, shared_array
@@ -18,11 +19,12 @@ _MOST_BUFFERS = 1000
 _BLOCK_SIZE = re.compile(r"(?=\.(reqntid|maxntid)\b)")
 
 
-def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: int) -> Swapped:
+def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: int, traces: bool = True) -> Swapped:
     """Rewrite a kernel with `shared` bytes of dynamic shared memory to use at most `limit`, or raise UnswappableError.
 
     The card that will run it has `multiprocessors`, each with `capacity` bytes of shared memory. They size the swap
-    space, and do not affect a result. A kernel that already fits is returned as it is.
+    space, and do not affect a result. A kernel that already fits is returned as it is. Only Triton's kernels, which
+    have no races and whose threads all reach each barrier, allow that it `traces` their buffers.
     """
     if shared <= limit:
         return Swapped(ptx, shared, 0, 0)
@@ -32,10 +34,11 @@ def swap(ptx: str, shared: int, limit: int, *, multiprocessors: int, capacity: i
     kernel, base = module.kernel, shared_array(module)
     flow = RegisterFlow(kernel, base)
     accesses = find_accesses(kernel, base, flow, shared)
-    try:
-        changes = _move_buffers(kernel, ThreadValues(kernel, base, flow), accesses, shared, limit)
-    except UntraceableError:
-        changes = move_window(kernel, flow, accesses, shared, limit)
+    changes = None
+    if traces:
+        with contextlib.suppress(UntraceableError):
+            changes = _move_buffers(kernel, ThreadValues(kernel, base, flow), accesses, shared, limit)
+    changes = changes or move_window(kernel, flow, accesses, shared, limit)
     return apply_changes(module, base, changes, multiprocessors, capacity)
 
 

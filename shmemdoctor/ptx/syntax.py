@@ -105,10 +105,11 @@ class Function:
 
 @dataclass
 class Module:
-    """A PTX file with one kernel. All positions refer to `text`, which has no comments."""
+    """A PTX file, and the kernel of it that matters. All positions refer to `text`, which has no comments."""
 
     text: str
     kernel: Function
+    kernels: list[Function]
     helpers: list[Function]
     directives: list[str]  # of every scope
 
@@ -119,9 +120,14 @@ def integer(operand: str) -> int | None:
     return int(found[1], 0) if found else None
 
 
-def parse(ptx: str) -> Module:
-    """Split PTX into statements, and refuse any text that is not one."""
-    text = _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", ptx)
+def text_of(ptx: str) -> str:
+    """PTX without its comments."""
+    return _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", ptx)
+
+
+def parse(ptx: str, name: str | None = None) -> Module:
+    """Split PTX into statements, and refuse any text that is not one. A module with several kernels needs a `name`."""
+    text = text_of(ptx)
     functions: list[Function] = []
     directives: list[str] = []
     function = Function("", 0)
@@ -160,9 +166,10 @@ def parse(ptx: str) -> Module:
             depth -= 1
             function.closing = start
     kernels = [function for function in functions if ".entry" in function.header]
-    if depth or len(kernels) != 1:
+    named = [kernel for kernel in kernels if name in (None, kernel.name)]
+    if depth or len(named) != 1:
         raise UnswappableError("its PTX does not hold exactly one whole kernel")
-    return Module(text, kernels[0], [function for function in functions if function is not kernels[0]], directives)
+    return Module(text, named[0], kernels, [one for one in functions if ".entry" not in one.header], directives)
 
 
 def _declare(function: Function, directive: str, depth: int) -> None:
