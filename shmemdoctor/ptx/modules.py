@@ -17,7 +17,6 @@ _DECLARATION = re.compile(
     r"(?:\.(?:extern|visible|weak)\s+)?\.shared\s+(?:\.align\s+(?P<alignment>\d+)\s+)?\.[bsuf](?P<bits>\d+)\s+"
     r"(?P<name>[\w$]+)\s*(?:\[\s*(?P<count>\d*)\s*\])?\s*;"
 )
-_ONE_ARRAY = ".extern .shared .align 1024 .b8 __swap_shared[];\n"
 
 
 class _Array(NamedTuple):
@@ -36,23 +35,26 @@ def swap_kernels(
     for number, (name, size) in enumerate(sorted(dynamic.items())):
         module = parse(ptx, name)
         kernel = module.kernel
-        offsets, static = _layout(ptx, kernel)
+        arrays = _arrays_of(ptx, kernel)
+        offsets, static = _layout(arrays)
         if static + size <= limit:
             continue
         rest = _DECLARATION.sub("", edited(ptx, [(one.start, one.closing + 1, "") for one in module.kernels]))
         if offsets.keys() & set(NAME.findall(rest)):
             raise UnswappableError("it shares an array of shared memory with a function that is not inlined")
-        alone = rest + _ONE_ARRAY + _with_one_array(ptx, kernel, offsets)
+        # A greater alignment would pad the static memory of the module's other kernels.
+        alignment = max((array.alignment for array in arrays.values()), default=16)
+        one_array = f".extern .shared .align {alignment} .b8 __swap_shared[];\n"
+        alone = rest + one_array + _with_one_array(ptx, kernel, offsets)
         moved = swap(alone, static + size, limit, multiprocessors=multiprocessors, capacity=capacity, traces=False)
-        code = moved.ptx[moved.ptx.index(_ONE_ARRAY) :].replace("__swap_", f"__swap{number}_")
+        code = moved.ptx[moved.ptx.index(one_array) :].replace("__swap_", f"__swap{number}_")
         ptx, swapped[name] = edited(ptx, [(kernel.start, kernel.closing + 1, code)]), moved
     return ptx, swapped
 
 
-def _layout(ptx: str, kernel: Function) -> tuple[dict[str, int], int]:
-    """Where each of the kernel's arrays begins, and how many bytes come before the dynamic ones."""
+def _arrays_of(ptx: str, kernel: Function) -> dict[str, _Array]:
     used = {name for instruction in kernel.instructions for name in instruction.names}
-    arrays = {}
+    arrays: dict[str, _Array] = {}
     for found in _DECLARATION.finditer(ptx):
         if found["name"] in used:
             unit = int(found["bits"]) // 8
@@ -60,6 +62,11 @@ def _layout(ptx: str, kernel: Function) -> tuple[dict[str, int], int]:
             array = _Array(size, int(found["alignment"] or unit))
             if arrays.setdefault(found["name"], array) != array:
                 raise UnswappableError("two of its arrays of shared memory have the same name")
+    return arrays
+
+
+def _layout(arrays: dict[str, _Array]) -> tuple[dict[str, int], int]:
+    """Where each array begins, and how many bytes come before the dynamic ones."""
     offsets, end = {}, 0
     for name, array in arrays.items():
         if array.size is not None:

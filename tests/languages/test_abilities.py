@@ -52,11 +52,11 @@ def test_another_language_can_do_nothing():
 @each_language
 def test_heals(name):
     abilities = languages.abilities_of(name)
-    assert set(abilities.swap_on) <= set(abilities.fewer_stages_on) <= set(abilities.measured_on)
+    assert {*abilities.swap_on, *abilities.fewer_stages_on} <= set(abilities.measured_on)
     assert bool(abilities.healing_hooks) == abilities.is_healed_on("nvidia")
     assert all(callable(pkgutil.resolve_name(hook)) for hook in abilities.healing_hooks.values())
     assert abilities.foresees_heals == launches_implement(name, "healing")
-    assert bool(abilities.swap_on) == abilities.compiles_with_triton == launches_implement(name, "healing")
+    assert bool(abilities.swap_on) == launches_implement(name, "healing")
 
 
 @each_language

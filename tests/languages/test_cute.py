@@ -3,6 +3,7 @@
 SHMEMDOCTOR_TEST_CUTE names another release than the first that is known to work.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -146,6 +147,13 @@ def test_each_launch_is_measured_to_the_byte(batch, name, line):
     assert found == MEASURED[name][line], batch.output[name]
 
 
+def test_a_launch_that_is_too_large_has_the_heal_that_run_makes(batch):
+    (allocating,) = launches_from(batch, "failing", "flip(t, 30000)")
+    (static,) = launches_from(batch, "failing", "flip_static(t, 2048, 100000)")
+    assert (allocating.heal.shared, allocating.heal.swapped) == (100544, 19456)
+    assert (static.heal, "only its static arrays" in static.unhealed) == (None, True)
+
+
 def test_a_grid_that_the_host_works_out_is_named_as_unchecked(batch):
     assert [launch.unchecked for launch in batch["fitting"].launches][:2] == [("grid",), ()]
 
@@ -259,3 +267,18 @@ def test_the_pytest_plugin_fails_each_test_that_makes_the_launch(tmp_path):
     write_script(tmp_path, IMPORTS + "".join(tests), "test_flips.py")
     result = pytest_in(tmp_path, "--shmem-device", "rtx4090")
     assert (result.code, "2 failed, 1 fit" in result.out) == (1, True), result.out + result.err
+
+
+def test_run_swaps_what_is_too_large_and_leaves_the_rest(tmp_path):
+    command = [sys.executable, SCRIPTS / "cute_healed.py"]
+    for start in ("healed allocating: ", "healed allocating as remembered: "):
+        done = subprocess.run(
+            command, env=os.environ | {"SHMEMDOCTOR_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
+        )
+        assert (done.returncode, done.stderr.count(start)) == (0, 4), done.stderr
+        seen = json.loads(done.stdout.splitlines()[-1])
+        left = [seen.pop(name) for name in ("fits", "caught", "other_target", "undersized")]
+        assert left == [[101376], [110001], [110002], REFUSAL if COMPILER_REFUSES else [110000]]
+        assert seen["second"][0] == 256
+        assert all(100000 < needs[-1] <= 101376 for needs in seen.values()), seen
+        assert "allocates more than its launch asks for" in done.stderr

@@ -1,4 +1,4 @@
-"""Helion and TileLang on a real H100 or H200, where they are installed."""
+"""Helion, TileLang and CuTe DSL on a real H100 or H200, where they are installed."""
 
 import importlib.util
 
@@ -6,9 +6,9 @@ import pytest
 from support import SCRIPTS, cli, write_script
 
 pytestmark = pytest.mark.gpu
-with_helion, with_tilelang = (
+with_helion, with_tilelang, with_cute = (
     pytest.mark.skipif(importlib.util.find_spec(name) is None, reason=f"{name} is not installed")
-    for name in ("helion", "tilelang")
+    for name in ("helion", "tilelang", "cutlass")
 )
 HELION = """
     os.environ["HELION_AUTOTUNE_BENCHMARK_SUBPROCESS"] = "0"  # which would import this script again
@@ -64,6 +64,35 @@ TILELANG_TILES = """
     x = torch.randn(1024, 128, device="cuda")
     results = [copier(1024)(512)(x), staged_copy(1024, 128, rows=512)(x), reversed_rows(x, 512).flip(1)]
     assert "blind" in sys.argv or all(torch.equal(one, x) for one in results)
+"""
+TILELANG_SWAPPED = """
+    from tiled import *
+    a, b = halves(128)
+    kernel = tilelang.compile(product.get_tir(1024, depth=1024, stages=1), out_idx=[-1], execution_backend=sys.argv[1])
+    kernel.get_profiler().assert_allclose(torch.matmul, [a, b], atol=0.2)
+    graph, wanted = torch.cuda.CUDAGraph(), kernel(a, b)
+    with torch.cuda.graph(graph):
+        replayed = kernel(a, b)
+    graph.replay()
+    assert torch.equal(replayed, wanted)
+    x, calls = torch.randn(512, 128, device="cuda"), torch.zeros(32, device="cuda", dtype=torch.int32)
+    counted_copy(512)(x, y := torch.empty_like(x), calls)
+    assert torch.equal(y, x.flip(0, 1)) and calls.tolist() == [1] * 32
+"""
+CUTE_SWAPPED = """
+    from cute_kernels import *
+    from cutlass.cute.runtime import from_dlpack
+    x = torch.randn(600, 80000, device="cuda")
+    y = torch.empty_like(x)
+    for _ in range(2):
+        reverse(from_dlpack(x), from_dlpack(y.zero_()))
+        assert torch.equal(y, x.flip(1))
+    given = [from_dlpack(one, enable_tvm_ffi=True) for one in (x[:300], y[:300])]
+    cute.compile(reverse, *given, options="--enable-tvm-ffi")(x[:300], y[:300].zero_())
+    assert torch.equal(y, x.flip(1))
+    values = torch.arange(64.0, device="cuda")
+    flip_static(from_dlpack(values), 2048, 240000)
+    assert values.tolist() == list(range(63, -1, -1))
 """
 TILELANG_WRONG = """
     import tilelang
@@ -142,12 +171,12 @@ def test_tiles_that_were_found_on_a_virtual_gpu_are_applied_on_the_real_one(tmp_
 
 
 @with_tilelang
-@pytest.mark.parametrize("body", [TILELANG, TILELANG_UNDECORATED], ids=["jit", "undecorated"])
-def test_run_heals_a_tilelang_kernel_and_an_autotuner_with_no_config(tmp_path, isolated, body):
+@pytest.mark.parametrize(("body", "heals"), [(TILELANG, 3), (TILELANG_UNDECORATED, 2)], ids=["jit", "undecorated"])
+def test_run_heals_a_tilelang_kernel_and_an_autotuner_with_no_config(tmp_path, isolated, body, heals):
     script = write_script(tmp_path, body)
-    for _ in range(2):
-        result = isolated("run", script)
-        assert (result.code, result.err.count("shmemdoctor: healed")) == (0, 2), result.err
+    first, second = (isolated("run", script) for _ in range(2))
+    assert (first.code, first.err.count("shmemdoctor: healed")) == (0, heals), first.err
+    assert (second.code, second.err.count("shmemdoctor: healed")) == (0, second.err.count("as remembered")), second.err
 
 
 @with_tilelang
@@ -157,3 +186,25 @@ def test_a_result_that_the_authors_reference_refuses_still_ends_the_program(tmp_
     assert (result.code, "Auto-tuning failed" in result.err, "stages 4 -> 3" in result.err) == (1, True, told), (
         result.err
     )
+
+
+@with_tilelang
+@pytest.mark.parametrize("backend", ["tvm_ffi", "cython", "nvrtc"])
+def test_run_swaps_tilelang_and_launches_no_kernel_twice(tmp_path, isolated, backend):
+    script = write_script(tmp_path, TILELANG_SWAPPED)
+    for remembered in (0, 2):
+        result = isolated("run", script, backend)
+        assert (result.code, result.err.count("B swapped"), result.err.count("as remembered")) == (0, 2, remembered), (
+            result.err
+        )
+
+
+@with_cute
+def test_run_swaps_cute(tmp_path, isolated):
+    script = write_script(tmp_path, CUTE_SWAPPED)
+    for remembered in (0, 3):
+        result = isolated("run", script)
+        assert (result.code, result.err.count("B swapped"), result.err.count("as remembered")) == (0, 3, remembered), (
+            result.err
+        )
+        assert "Error" not in result.out

@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ from shmemdoctor.store.fixes import read_fixes
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 pytestmark = pytest.mark.xdist_group("tilelang")
+with_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="swap needs nvcc, as TileLang does")
 TUNED = """
     configs = [dict(depth=256, stages=2), dict(depth=128, stages=4), dict(depth=100, stages=1), {extra}]
     tuned = tilelang.autotune(configs=configs)(product)
@@ -63,6 +65,15 @@ BODIES = {
 }
 
 
+def healed(folder, release, arch, *scenes):
+    caches = {"TILELANG_CACHE_DIR": str(folder / "theirs"), "SHMEMDOCTOR_CACHE_DIR": str(folder / "ours")}
+    environment = os.environ | caches | {"PYTHONPATH": os.pathsep.join(tilelang_paths(release))}
+    command = [sys.executable, SCRIPTS / "tilelang_healed.py", str(arch), *scenes]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
 @pytest.fixture(scope="module", params=releases(TILELANG_RELEASES, in_ci=["0.1.16"]))
 def batch(request, tmp_path_factory):
     bodies = {name: f"if True:\n{body}" if body.startswith("\n") else body for name, body in BODIES.items()}
@@ -82,6 +93,14 @@ def test_a_kernel_fails_at_the_users_line_with_its_named_buffers_and_a_fix(batch
     assert sorted(one.offset for one in launch.buffers) == [0, 65536]
     assert (launch.fix.setting["stages"], launch.fix.shared, launch.fix.basis) == (1, 65536, "schedule")
     assert launch.fix.edits[0].site.endswith(batch.line("deep", "product(1024)"))
+    assert (launch.heal.stages, launch.heal.shared, launch.heal.swapped) == (1, launch.fix.shared, 0)
+
+
+@pytest.mark.download
+@with_nvcc
+def test_a_kernel_with_no_stages_to_give_up_is_swapped(batch):
+    (launch,) = batch["eager"].launches
+    assert (launch.heal.shared, launch.heal.swapped, launch.unhealed) == (101376, 29696, None)
 
 
 @pytest.mark.download
@@ -164,7 +183,7 @@ def test_fixes_and_baselines_serve_it(tmp_path):
     def check(*words):
         return cli("check", "-d", "rtx4090", *words, cwd=tmp_path, PYTHONPATH=path)
 
-    assert check("--write-fixes", "f.toml", "--write-baseline", "b.json", script, 1024).code == 0
+    assert check("--retile", "--write-fixes", "f.toml", "--write-baseline", "b.json", script, 1024).code == 0
     assert 'language = "tilelang"' in (tmp_path / "f.toml").read_text()
     assert '"language": "tilelang"' in (tmp_path / "b.json").read_text()
     fixed = check("--fixes", "f.toml", "--sweep", "N=1024,2048", script, "{N}")
@@ -174,17 +193,36 @@ def test_fixes_and_baselines_serve_it(tmp_path):
 
 
 @pytest.mark.download
-def test_healing_lowers_the_stages_and_no_more(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(tilelang_paths("0.1.16"))}
-    command = [sys.executable, SCRIPTS / "tilelang_healed.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    *needs, error, with_nvrtc, with_cython, tuned_with_cython = json.loads(done.stdout.splitlines()[-1])
-    assert (needs, "dynamic shared memory size to" in error) == ([[98304], [98304], [98304, 65536]], True)
-    assert with_nvrtc == with_cython == tuned_with_cython == [98304]
-    assert "product was not healed, because no fewer stages fit" in done.stderr
-    changes = sorted({entry.change for entry in read_fixes(tmp_path / "fixes.toml").edits})
-    assert changes == ["stages 3 -> 1", "stages 5 -> 3", "stages 8 -> 6"]
+def test_healing_lowers_the_stages_of_the_function_itself(tmp_path):
+    seen, said = healed(tmp_path, "0.1.16", 89, "deep", "literal", "caught", "no_config")
+    assert seen.pop("deep") == [98304] * 3 + [131072]  # the last is the kernel that the program holds
+    assert seen == {"literal": [65536], "caught": [32768], "no_config": [65536, 98304, 65536]}
+    assert ("healed gemm: now 98304 B, stages 4 -> 3\n" in said, "run --always gemm" in said) == (True, True)
+    assert sorted(read_fixes(tmp_path / "fixes.toml").healed) == ["gemm", "main"]
+
+
+@pytest.mark.download
+@with_nvcc
+def test_healing_swaps_before_any_kernel_of_a_function_has_run(tmp_path):
+    seen, said = healed(tmp_path, "0.1.16", 89, "several")
+    assert (seen, "B swapped" in said) == ({"several": ["counted", 101376]}, True)
+
+
+@pytest.mark.download
+@pytest.mark.exhaustive
+@with_nvcc
+@pytest.mark.parametrize("release", TILELANG_RELEASES)
+def test_each_release_is_healed_and_the_heal_is_remembered(tmp_path, release):
+    expected = {"one_config": [32768] * 2, "nvrtc": [65536], "cython": [65536], "wide": [101376]}
+    for start in ("healed gemm: ", "healed gemm as remembered: "):
+        seen, said = healed(tmp_path, release, 89, *expected)
+        assert ({name: sizes[-1:] for name, sizes in seen.items()}, said.count(start)) == (
+            {name: sizes[-1:] for name, sizes in expected.items()},
+            3,
+        )
+    shutil.rmtree(tmp_path / "ours")  # TileLang still has the binary
+    assert "30720 B swapped" in healed(tmp_path, release, 89, "wide")[1]
+    assert "B swapped, older matrix instructions" in healed(tmp_path, release, 120, "wide")[1]
 
 
 @pytest.mark.download

@@ -65,3 +65,19 @@ def flip_rows(values: cute.Tensor, rows: cutlass.Int32):
 
 def how(**launch):
     return tuple(launch.items())
+
+
+@cute.kernel
+def reversing(source: cute.Tensor, target: cute.Tensor):
+    lane, row, width = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], source.shape[1]
+    tile = SmemAllocator().allocate_tensor(cutlass.Float32, cute.make_layout(width), 16)
+    for column in range(lane, width, 256):
+        tile[column] = source[row, column]
+    cute.arch.sync_threads()
+    for column in range(lane, width, 256):
+        target[row, column] = tile[width - 1 - column]
+
+
+@cute.jit
+def reverse(source: cute.Tensor, target: cute.Tensor):
+    reversing(source, target).launch(grid=(source.shape[0], 1, 1), block=(256, 1, 1))

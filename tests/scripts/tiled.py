@@ -86,3 +86,22 @@ def copier(length):
 
 def halves(rows=100, n=1024):
     return [torch.randn(size, n, device="cuda", dtype=torch.half) for size in (rows, n)]
+
+
+@tilelang.jit
+def counted_copy(rows):
+    """Its first kernel counts the calls, and its second may be too large."""
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 128), "float32"), Y: T.Tensor((rows, 128), "float32"), calls: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            for lane in T.Parallel(32):
+                calls[lane] += 1
+        with T.Kernel(1, threads=128):
+            block = T.alloc_shared((rows, 128), "float32")
+            for row, column in T.Parallel(rows, 128):
+                block[row, column] = X[row, column]
+            for row, column in T.Parallel(rows, 128):
+                Y[row, column] = block[rows - 1 - row, 127 - column]
+
+    return main

@@ -1,75 +1,108 @@
-"""Heals TileLang's kernels on a stand-in for an RTX 4090, which refuses what is too large and notes the rest."""
+"""Heals TileLang's kernels on a stand-in for a GPU with 99 KiB. Usage: tilelang_healed.py ARCH SCENE...
 
-import contextlib
+The driver refuses what the host code asks too much for, and notes the rest. Only a swapped kernel goes through nvcc.
+"""
+
 import json
+import re
 import sys
-import tempfile
 import types
 
+import tilelang
 import torch
+from tiled import counted_copy, product, undecorated
+from tilelang.jit.adapter.base import BaseKernelAdapter
 
 import shmemdoctor
-from shmemdoctor import languages
-from shmemdoctor.devices import find_device
-from shmemdoctor.languages.interface import CaptureOptions
-from shmemdoctor.model import Excess
-from shmemdoctor.source.sites import Sites
-from shmemdoctor.system.monkeypatches import Monkeypatches
 
-DEVICE = find_device("rtx4090")
-launches, known, backend = [], {}, "tvm_ffi"
+LIMIT, ARCH = 101376, int(sys.argv[1])
+launches, backend = [], "tvm_ffi"
 
 
-def need_of(compilation):
-    if compilation.key not in known:
-        known[compilation.key] = compilation.measure("allocation", "").shared
-    return known[compilation.key]
+def sizes_in(adapter):
+    sizes = re.findall(r"v_int64\) = \(+int64_t\)(\d{5,})\)", adapter.get_host_source())
+    return max(map(int, sizes))
 
 
-def launched(launch):
-    needs = [need_of(config) for config in launch.configs]
-    if min(needs) > DEVICE.shared_memory and backend == "nvrtc":
-        raise RuntimeError(f"Failed to set max dynamic shared memory size to {min(needs)} for kernel gemm_kernel: 1")
-    if min(needs) > DEVICE.shared_memory:
-        raise launch.overflow_error(Excess("shared_memory", min(needs), DEVICE.shared_memory))
-    launches.append(needs)
+def refuse(size):
+    if size > LIMIT and backend == "nvrtc":
+        raise RuntimeError(f"Failed to set max dynamic shared memory size to {size} for kernel gemm_kernel: 1")
+    if size > LIMIT:
+        raise RuntimeError(f"Failed to set the allowed dynamic shared memory size to {size}")
 
 
-def build(original, *arguments):
-    adapter = original(*arguments)
-    if backend == "cython" and (need := need_of(adapter.compilation)) > DEVICE.shared_memory:
-        raise RuntimeError(f"Initialization failed: Failed to set the allowed dynamic shared memory size to {need}")
-    return adapter
+def stand_in(adapter):
+    def launch(*_):
+        if adapter.prim_func.attrs["global_symbol"] == "main" and len(adapter.params) == 3 and not adapter.result_idx:
+            launches.append("counted")
+        refuse(sizes_in(adapter))
+        launches.append(sizes_in(adapter))
+
+    if backend == "cython":
+        refuse(sizes_in(adapter))
+    adapter.func = launch
 
 
-on_any_device = torch.empty
-torch.empty = lambda *shape, **options: on_any_device(*shape, **{**options, "device": "cpu"})
-torch.cuda.current_device = lambda: 0
-torch.cuda.is_available = lambda: "tiled" in sys.modules and hasattr(sys.modules["tiled"], "halves")
-torch.cuda.get_device_capability = lambda *_: DEVICE.capability
+def compile_cuda(code, kind, *rest, **given):
+    return real_compile(code, kind, *rest, **given) if kind == "ptx" else bytearray(b"as written")
+
+
+real_compile, tilelang.contrib.nvcc.compile_cuda = tilelang.contrib.nvcc.compile_cuda, compile_cuda
+BaseKernelAdapter._post_init = stand_in
+tilelang.profiler.Profiler.do_bench = lambda profiler, *_, **__: profiler.adapter() or 1.0
+torch.cuda.current_device = torch.cuda.set_device = torch.cuda._exchange_device = lambda *_: 0
+torch.cuda._maybe_exchange_device = torch.cuda.synchronize = lambda *_: 0
+torch.cuda.is_available = lambda: True
+torch.cuda.get_device_capability = lambda *_: divmod(ARCH, 10)
 torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(
-    shared_memory_per_block_optin=DEVICE.shared_memory, major=8, minor=9, name=DEVICE.name
+    shared_memory_per_block_optin=LIMIT, multi_processor_count=128, major=ARCH // 10, minor=ARCH % 10
 )
-sink = types.SimpleNamespace(launched=launched, loaded=launched, blame=contextlib.nullcontext)
-with tempfile.TemporaryDirectory() as folder, Monkeypatches() as patches:
-    languages.load_all()["tilelang"].capture(patches, CaptureOptions(DEVICE, Sites("."), folder, ""), sink)
-    import tilelang
-    from tiled import product
+shmemdoctor.heal(write_fixes="fixes.toml")
 
-    patches.wrap(tilelang.JITKernel, "_compile_and_create_adapter", build)
-    shmemdoctor.heal(write_fixes="fixes.toml")
-    a, b = torch.ones(128, 1024, dtype=torch.half), torch.ones(1024, 1024, dtype=torch.half)
-    kernel = product(1024, depth=128, stages=5)
-    kernel(a, b), kernel(a, b)
-    tilelang.autotune(configs=[{"depth": 256, "stages": 3}, {"depth": 64, "stages": 8}])(product)(1024)
+
+def tuned(*configs):
+    tuner = tilelang.autotune(configs=list(configs), supply_prog=lambda _: [], cache_input_tensors=False)
+    tuner(product)(1024)()
+
+
+def deep():
+    kernel = product(1024, depth=128, stages=4)
+    kernel(), kernel(), kernel.get_profiler().adapter()
+    launches.append(sizes_in(kernel.adapter))
+
+
+def literal():
+    tilelang.compile(undecorated(1024).with_attr("note", 1), out_idx=[-1]).get_profiler().adapter()
+
+
+def caught():
     try:
-        product(1024, depth=512, stages=2)(a, b)
-    except Exception as error:
-        launches.append(str(error))
-    # These spell the same calls in other ways, since TileLang keeps the kernel of each.
-    backend = "nvrtc"
-    product(1024, 64, depth=128, stages=5)(a, b)
-    backend = "cython"
-    product(1024, 64, 128, stages=5)(a, b)
-    tilelang.autotune(configs=[{"depth": 64, "stages": 8}])(product)(1024, 64)
-print(json.dumps(launches))
+        product(1024, depth=256, stages=2)()
+    except RuntimeError:
+        product(1024, depth=64, stages=2)()
+
+
+def with_backend(name, n):
+    global backend
+    backend = name
+    product(n)()
+    backend = "tvm_ffi"
+
+
+SCENES = {
+    "deep": deep,
+    "literal": literal,
+    "caught": caught,
+    "no_config": lambda: tuned({"depth": 256, "stages": 2}, {"depth": 64, "stages": 7}),
+    "one_config": lambda: tuned({"depth": 256, "stages": 3}, {"depth": 64, "stages": 2}),
+    "nvrtc": lambda: with_backend("nvrtc", 2048),
+    "cython": lambda: with_backend("cython", 4096),
+    "wide": lambda: product(1024, depth=512, stages=2)(),
+    "several": lambda: counted_copy(256)(),
+}
+seen = {}
+for name in sys.argv[2:]:
+    SCENES[name]()
+    seen[name] = launches[:]
+    launches.clear()
+print(json.dumps(seen))

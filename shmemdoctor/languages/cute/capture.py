@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shmemdoctor.languages.common import assigned
-from shmemdoctor.languages.cute import compilation, internals
-from shmemdoctor.languages.cute.compilation import BuiltKernel, TracedKernel, UnbuiltKernel, name_of, run_passes, traced
+from shmemdoctor.languages.cute import internals, modules
+from shmemdoctor.languages.cute.compilation import BuiltKernel, TracedKernel, UnbuiltKernel, run_passes, traced
 from shmemdoctor.languages.cute.launch import CuteLaunch, RefusedLaunch, import_tensor
+from shmemdoctor.languages.cute.swapping import Traced
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.model import Footprint, Problem
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -109,7 +110,7 @@ class _JitCall:
 
 class _Compiled(NamedTuple):
     function: Any
-    module: compilation.LoweredModule | None
+    module: modules.LoweredModule | None
     error: Exception | None = None
 
 
@@ -191,7 +192,7 @@ class CuteCapture:
     def _trace_function(self, original: Any, dsl: Any, *arguments: Any, **keywords: Any) -> Any:
         given = inspect.signature(original).bind(dsl, *arguments, **keywords).arguments
         values = _by_name(given["args"], given["kwonlyargs"])
-        trace = _JitCall(name_of(given["funcBody"]), None if given["compile_only"] else values)
+        trace = _JitCall(internals.name_of(given["funcBody"]), None if given["compile_only"] else values)
         with assigned(self._thread, trace=trace), Monkeypatches() as patches:
             # On the instance, this comes before the overrides of every subclass.
             patches.wrap(dsl, "compile_and_cache", functools.partial(self._compile, dsl, trace))
@@ -200,7 +201,7 @@ class CuteCapture:
             except Exception as error:  # the script may catch it, and a real GPU may not have led to it
                 if not trace.is_reported:
                     message = f"the kernels of {trace.name} were not checked, since CuTe DSL raised"
-                    self._gap(f"{message} {compilation.summary_of(error)}", "mend that error, or leave the call out")
+                    self._gap(f"{message} {modules.summary_of(error)}", "mend that error, or leave the call out")
                 raise
         if trace.kernels and not trace.is_compiled:
             message = f"CuTe DSL did not compile {trace.name} in the usual way, so its kernels were not checked"
@@ -211,9 +212,14 @@ class CuteCapture:
         if not (dsl.num_kernels or trace.kernels):
             return original(*arguments, **keywords)  # it is all host code, which can run
         trace.is_compiled = True
-        result = self._result_of(dsl, original, inspect.signature(original).bind(*arguments, **keywords))
+        call = inspect.signature(original).bind(*arguments, **keywords)
+        with self._sink.blame():
+            as_traced = Traced.of(dsl, call.arguments)
+        result = self._result_of(dsl, original, call)
         with self._sink.blame():
             launches = self._launches(dsl, trace, result)
+        for launch in launches:
+            launch.traced = as_traced
         trace.is_reported = True
         for launch in sorted(launches, key=lambda one: not isinstance(one, RefusedLaunch)):
             if isinstance(launch, RefusedLaunch):
@@ -238,12 +244,12 @@ class CuteCapture:
                 patches.wrap(dsl.compiler_provider, "compile", functools.partial(run_passes, self._sink, dsl))
                 function = compile_(*call.args, **call.kwargs)
         except Exception as error:
-            if not compilation.overflows_in(error):
+            if not modules.overflows_in(error):
                 raise
             result = _Compiled(None, None, error)
         else:
             with self._sink.blame():
-                result = _Compiled(function, compilation.read_module(str(function.ir_module)))
+                result = _Compiled(function, modules.read_module(str(function.ir_module)))
         if digest:
             self._results[digest] = result
         return result
@@ -251,7 +257,7 @@ class CuteCapture:
     def _launches(self, dsl: Any, trace: _JitCall, result: _Compiled) -> list[CuteLaunch]:
         if reason := self._wrong_target(dsl):
             return [self._unmeasured(kernel, *reason) for kernel in trace.kernels]
-        overflows = compilation.overflows_in(result.error) if result.error else {}
+        overflows = modules.overflows_in(result.error) if result.error else {}
         compiled = result.module.dynamic if result.module else overflows
         if dsl.num_kernels != len(trace.kernels) or not compiled.keys() <= {one.symbol for one in trace.kernels}:
             self._gap(f"{trace.name} launches CuTe DSL kernels in a way that was not followed", _OTHER_VERSION)
@@ -267,14 +273,14 @@ class CuteCapture:
         ]
 
     def _wrong_target(self, dsl: Any) -> tuple[str, str] | None:
-        device, target = self._options.device, dsl.compile_options.gpu_arch or dsl.envar.arch
+        device, target = self._options.device, internals.target_of(dsl)
         if device.is_amd:
             return "CuTe DSL compiles only for NVIDIA GPUs", f"give the script another path for {device.name}"
         if target.rstrip("af") == device.arch or dsl._runtime_can_run_compiled(device.arch, target):
             return None
         return f"CuTe DSL compiles it for {target}, not {device.arch}", "leave out CUTE_DSL_ARCH and --gpu-arch"
 
-    def _built(self, kernel: TracedKernel, module: compilation.LoweredModule) -> CuteLaunch:
+    def _built(self, kernel: TracedKernel, module: modules.LoweredModule) -> CuteLaunch:
         if kernel.symbol not in module.dynamic:
             return self._unmeasured(kernel, "its launch was not found in what CuTe DSL compiled", _OTHER_VERSION)
         dynamic = module.dynamic[kernel.symbol]
@@ -289,7 +295,7 @@ class CuteCapture:
         )
         return CuteLaunch(kernel, built, self._options, self._sink)
 
-    def _refused(self, kernel: TracedKernel, overflow: compilation.CompilerRefusal, error: Exception) -> CuteLaunch:
+    def _refused(self, kernel: TracedKernel, overflow: modules.CompilerRefusal, error: Exception) -> CuteLaunch:
         # The compiler's limit can be below the GPU's, as it is for static shared memory.
         problem = None if overflow.size > self._options.device.shared_memory else Problem("error", overflow.message)
         footprint = Footprint(overflow.size, threads=kernel.threads, measured="allocation", problem=problem)

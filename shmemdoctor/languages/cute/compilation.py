@@ -1,23 +1,22 @@
 """Reads each kernel's footprint from what the DSL has traced and compiled in the script's own process.
 
-The DSL's compiler gives a module of host code with the kernels' binary in it, or an error. Its pipeline of passes is
-the slow part, so what that makes of a module is kept in the footprint cache.
+The DSL's pipeline of passes is the slow part, so what that makes of a module is kept in the footprint cache.
 """
 
 import base64
 import functools
 import inspect
-import io
 import math
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from shmemdoctor.errors import without_colours
+from shmemdoctor.healing.remembered import key_of
+from shmemdoctor.healing.room import Room, UnhealableError
 from shmemdoctor.languages.common import cache_key
-from shmemdoctor.languages.cute import internals
+from shmemdoctor.languages.cute import internals, modules, swapping
 from shmemdoctor.languages.interface import Compilation, Goal, LaunchSink
 from shmemdoctor.model import Device, Dispatch, Footprint, Problem, Resource, Setting
 from shmemdoctor.model.footprint import SharedMode
@@ -26,27 +25,6 @@ from shmemdoctor.store.paths import module_of
 from shmemdoctor.system import cuobjdump
 from shmemdoctor.system.digests import digest
 
-_BINARY = re.compile(r'@kernels_binary\("([^"]*)"')
-_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
-# A launch fills in a cudaLaunchConfig_t, whose field 2 is dynamicSmemBytes, and then names its kernel.
-_LAUNCH_STEP = re.compile(
-    r"(?P<constant>%\w+) = llvm\.mlir\.constant\((?P<value>\d+) : i64\)"
-    r"|(?P<field>%\w+) = llvm\.getelementptr %\w+\[0, 2\] .*struct<\(array<3 x i32>, array<3 x i32>, i64,"
-    r"|llvm\.store (?P<stored>%\w+), (?P<target>%\w+) : i64"
-    r'|llvm\.mlir\.addressof @"?kernels_(?P<symbol>[^\s"]+)'
-    r"|(?P<launch>llvm\.call @_cudaLaunchKernel)"
-)
-# The text of this complaint always stays, but the code that prints it is folded away where the launch asks for enough.
-_UNDERSIZED = re.compile(r"""@(\w+)\("[^"]*shared memory usage in '@kernels::@(\S+?)' may exceed""")
-_ALLOCATOR_OVERFLOW = re.compile(
-    r"(?P<message>'[\w.]+' op Allocated smem size in bytes (?P<size>\d+) exceeds[^\n]*)"
-    r".*?failed to lower shared memory allocation in kernel: (?P<symbol>\S+)",
-    re.DOTALL,
-)
-_STATIC_OVERFLOW = re.compile(
-    r"(?P<message>Entry function '(?P<symbol>\S+)' uses too much shared data \((?P<size>0x\w+) bytes[^)]*\))"
-)
-_NO_PASSES = "builtin.module()"
 # No key covers a file that the passes read, and the script expects the files and the remarks that they write.
 _NAMES_FILE = re.compile(r"/|link-libraries|-path\b")
 
@@ -98,61 +76,35 @@ class UnbuiltKernel(Compilation):
         return self.footprint
 
 
-class LoweredModule(NamedTuple):
-    binary: bytes
-    dynamic: dict[str, int | None]
-    """Each kernel is launched with this much dynamic shared memory. None is a size that the host works out."""
-    undersized: frozenset[str]
-    """These kernels may allocate more than their launch asks for."""
+@dataclass
+class HealCompilation(Compilation):
+    """Builds the module that `run` would, and gives one kernel's part in that."""
 
+    symbol: str
+    traced: swapping.Traced
+    threads: int | None
+    device: Device
+    only_goal: ClassVar[Goal] = "binary"
+    slowness: ClassVar[int] = 10
 
-class CompilerRefusal(NamedTuple):
-    size: int
-    message: str
+    @functools.cached_property
+    def key(self) -> str:  # type: ignore[override]
+        return key_of(self.symbol, digest(self.traced.bytecode), self.traced.pipeline, internals.version(), self._room)
 
+    @property
+    def _room(self) -> Room:
+        return Room.of(self.device.arch, self.device.shared_memory, self.device.multiprocessors)
 
-def read_module(text: str) -> LoweredModule:
-    dynamic: dict[str, int | None] = {}
-    for function in text.split("llvm.func ")[1:]:
-        for symbol, size in _launches_in(function):
-            earlier = dynamic.get(symbol, 0)  # an unrolled loop launches one kernel several times
-            dynamic[symbol] = None if size is None or earlier is None else max(size, earlier)
-    found = _BINARY.search(text)
-    escaped = found[1].encode() if found else b""
-    binary = _ESCAPE.sub(lambda code: code[1] if code[1] == b"\\" else bytes.fromhex(code[1].decode()), escaped)
-    undersized = frozenset(symbol for name, symbol in _UNDERSIZED.findall(text) if f"addressof @{name} " in text)
-    return LoweredModule(binary, dynamic, undersized)
-
-
-def _launches_in(function: str) -> list[tuple[str, int | None]]:
-    constants: dict[str, int] = {}
-    launches, field, symbol, size = [], None, "", None
-    for step in _LAUNCH_STEP.finditer(function):
-        if step["constant"]:
-            constants[step["constant"]] = int(step["value"])
-        elif step["field"]:
-            field = step["field"]
-        elif step["stored"] and step["target"] == field:
-            size = constants.get(step["stored"])
-        elif step["symbol"]:
-            symbol = step["symbol"]
-        elif step["launch"]:
-            launches.append((symbol, size))
-            field, symbol, size = None, "", None
-    return launches
-
-
-def overflows_in(error: Exception) -> dict[str, CompilerRefusal]:
-    """Returns the kernels that the compiler has refused for their shared memory."""
-    text = without_colours(f"{getattr(error, 'raw_error', '')}\n{getattr(error, 'ptxas_error', '')}")
-    found = (*_ALLOCATOR_OVERFLOW.finditer(text), *_STATIC_OVERFLOW.finditer(text))
-    return {one["symbol"]: CompilerRefusal(int(one["size"], 0), one["message"]) for one in found}
-
-
-def summary_of(error: Exception) -> str:
-    lines = [line.strip() for line in without_colours(str(error)).splitlines() if line.strip()]
-    telling = [line for line in lines if line.lower().startswith("error")] or lines[:1] or [""]
-    return f"{type(error).__name__}: {telling[-1]:.300}"
+    def measure(self, goal: Goal, scratch: str) -> Footprint:
+        try:
+            text, heals = swapping.build(self.traced, self._room)
+        except UnhealableError as error:
+            return Footprint(unhealed=str(error))
+        if self.symbol not in heals:
+            return Footprint(unhealed=swapping.ONLY_STATIC)
+        heal, binary = heals[self.symbol], modules.read_module(text).binary
+        built = BuiltKernel(self.symbol, binary, heal.shared, self.threads, "opt_in", self.device)
+        return replace(built.measure(goal, scratch), heal=heal)
 
 
 @dataclass
@@ -172,9 +124,7 @@ class _Passes(Compilation):
             self.run()
         except Exception as error:
             return Footprint(problem=Problem("error", type(error).__name__))
-        written = io.BytesIO()
-        self.module.operation.write_bytecode(written)
-        return Footprint(code=base64.b64encode(zlib.compress(written.getvalue(), 1)).decode())
+        return Footprint(code=base64.b64encode(zlib.compress(modules.bytecode_of(self.module), 1)).decode())
 
 
 def run_passes(sink: LaunchSink, dsl: Any, original: Any, module: Any, pipeline: str, *rest: Any, **given: Any) -> Any:
@@ -189,20 +139,8 @@ def run_passes(sink: LaunchSink, dsl: Any, original: Any, module: Any, pipeline:
         # The DSL's hash covers the module, its own files, its variables and the options. The pipeline has the target.
         key = cache_key(dsl.get_module_hash(module, ""), pipeline, rest, given)
         if code := sink.footprint(_Passes(key, dsl.compiler_provider, module, run), "allocation").code:
-            _replace(module, type(module).parse(zlib.decompress(base64.b64decode(code)), module.context))
-    return run(_NO_PASSES) if code else run()  # the script needs the error itself
-
-
-def _replace(module: Any, lowered: Any) -> None:
-    for operation in list(module.body.operations):
-        operation.erase()
-    for operation in list(lowered.body.operations):
-        module.body.append(operation)
-    old, new = module.operation.attributes, lowered.operation.attributes
-    for name in [old[index].name for index in range(len(old))]:
-        del old[name]
-    for index in range(len(new)):
-        old[new[index].name] = new[index].attr
+            modules.replace_contents(module, zlib.decompress(base64.b64decode(code)))
+    return run(modules.NO_PASSES) if code else run()  # the script needs the error itself
 
 
 @dataclass(frozen=True)
@@ -222,11 +160,6 @@ class TracedKernel:
     shared_mode: SharedMode
 
 
-def name_of(function: Any) -> str:
-    """Libraries have many methods that are named `kernel` or `__call__`."""
-    return str(function.__qualname__.rpartition("<locals>.")[2])
-
-
 def traced(launcher: Any, config: Any, sites: Sites) -> TracedKernel:
     """`launcher` has just been launched with this `LaunchConfig`, and that line is still on the stack."""
     function, code = launcher.funcBody, launcher.funcBody.__code__
@@ -235,7 +168,7 @@ def traced(launcher: Any, config: Any, sites: Sites) -> TracedKernel:
     types = (getattr(value, "element_type", None) for value in arguments.values())
     block = _axes(config.block)
     return TracedKernel(
-        name=name_of(function),
+        name=internals.name_of(function),
         symbol=launcher._launch_name,
         site=internals.users_line(sites),
         definition=sites.show(code.co_filename, code.co_firstlineno),

@@ -16,8 +16,10 @@ PREBUILT = "cutlass.runtime:ExternalBinaryModule"
 # Each hook, with the parameters that are read or changed.
 _HOOKS = {
     f"{DSL}.generate_mlir": {"funcBody", "args", "kwonlyargs", "compile_only"},
-    f"{DSL}.compile_and_cache": {"module_hash", "no_cache", "no_jit_engine"},
+    f"{DSL}.compile_and_cache": {"module", "pipeline", "module_hash", "no_cache", "no_jit_engine"},
     f"{DSL}._runtime_can_run_compiled": {"runtime_arch", "compiled_arch"},
+    f"{DSL}.preprocess_pipeline": {"pipeline", "arch"},
+    f"{DSL}._get_pipeline": {"pipeline"},
     f"{DSL}.get_module_hash": {"module", "function_name"},
     "cutlass.base_dsl.compiler:Compiler.compile": {"module", "pipeline"},
     f"{DSL}.LaunchConfig.__post_init__": set(),
@@ -46,6 +48,15 @@ def has(name: str) -> bool:
 
 def moved_hook() -> str | None:
     return next((name.partition(":")[2] for name in _HOOKS if not has(name)), None)
+
+
+def name_of(function: Any) -> str:
+    """Libraries have many methods that are named `kernel` or `__call__`."""
+    return str(function.__qualname__.rpartition("<locals>.")[2])
+
+
+def target_of(dsl: Any) -> str:
+    return str(dsl.compile_options.gpu_arch or dsl.envar.arch)
 
 
 def users_line(sites: Sites) -> str:

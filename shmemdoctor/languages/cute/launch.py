@@ -11,9 +11,11 @@ from shmemdoctor.analysis.space import Candidate, Kind, Space
 from shmemdoctor.analysis.verdicts import excess
 from shmemdoctor.languages.common import outline_of
 from shmemdoctor.languages.cute import internals
-from shmemdoctor.languages.cute.compilation import TracedKernel, summary_of
+from shmemdoctor.languages.cute.compilation import HealCompilation, TracedKernel
+from shmemdoctor.languages.cute.modules import summary_of
+from shmemdoctor.languages.cute.swapping import Traced
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Compilation, Effects, LaunchSink
-from shmemdoctor.model import Config, Dispatch, Excess, Launch
+from shmemdoctor.model import Choice, Config, Dispatch, Excess, Launch
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import align
 
@@ -86,6 +88,7 @@ class CuteLaunch(CapturedLaunch):
     language, compiler, overflow_name = "cute", f"CuTe DSL {internals.version()}", "DSLCudaRuntimeError"
     schedule: ClassVar[dict[str, Kind]] = {}
     shrink: ClassVar[str] = "what the kernel allocates, or the smem= of its launch,"
+    traced: Traced
 
     def __init__(
         self, kernel: TracedKernel, compilation: Compilation, options: CaptureOptions, sink: LaunchSink
@@ -124,6 +127,10 @@ class CuteLaunch(CapturedLaunch):
 
     def dispatch(self, candidate: Candidate) -> Dispatch:
         return self._kernel.dispatch
+
+    def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
+        kernel = self._kernel
+        return None if is_broken else HealCompilation(kernel.symbol, self.traced, kernel.threads, self._options.device)
 
     def overflow_error(self, excess: Excess) -> Exception:
         return _driver_error()

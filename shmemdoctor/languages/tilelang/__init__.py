@@ -9,6 +9,8 @@ ABILITIES = Abilities(
     by_hand="Give the kernel fewer stages in T.Pipelined, or fewer or smaller T.alloc_shared buffers. "
     "In a library, try a smaller head or chunk size; otherwise it takes a change by its authors, or a larger GPU.",
     fewer_stages_on=("nvidia",),
+    swap_on=("nvidia",),
+    foresees_heals=True,
     healing_hooks={"tilelang": "shmemdoctor.languages.tilelang.healing:install"},
     searches_edits=True,
     stores_edits=True,

@@ -36,7 +36,7 @@ class UntimedWinner(dict[str, Any]):
         return super().__iter__()  # with this defined, `**config` goes through __getitem__
 
 
-def configs_of(tuner: Any) -> list[dict[str, Any]]:
+def _configs_of(tuner: Any) -> list[dict[str, Any]]:
     """Returns an autotuner's configs, or none where the caller gives a tuned argument, since it then stands aside."""
     arguments, keywords = tuner._kernel_parameters or ((), ())
     configs = tuner.configs
@@ -48,7 +48,7 @@ def configs_of(tuner: Any) -> list[dict[str, Any]]:
     return [] if given & {name for config in configs[:1] for name in config} else configs
 
 
-def kernel_of(tuner: Any, config: dict[str, Any]) -> Any:
+def _kernel_of(tuner: Any, config: dict[str, Any]) -> Any:
     """Builds the kernel of one config as the autotuner would."""
     reserved = getattr(inspect.getmodule(tuner), "_PASS_CONFIGS_KEY", "pass_configs")
     config = {reserved if name == "pass_configs" else name: value for name, value in config.items()}
@@ -73,7 +73,7 @@ class AdapterStandIn:
         self.params = importlib.import_module("tilelang.engine.lower").extrac_params(kernel.prim_func)
         listed = [outputs] if isinstance(outputs, int) else outputs or []
         self.result_idx = [int(index) % len(self.params) for index in listed]
-        self.compilation = TileLangCompilation(kernel.prim_func, kernel.target, dict(kernel.pass_configs or {}))
+        self.compilation = TileLangCompilation.of_kernel(kernel)
         self._rivals: list[TileLangVariant] = []
         """An autotuner has chosen it from among these."""
 
@@ -129,7 +129,7 @@ class TileLangCapture:
             patches, self._is_measuring = self._patches, True
             factories.follow()
             patches.set(type(tilelang.env), "is_cache_enabled", lambda _: False)  # a stored kernel passes no hook
-            if not self._options.host:  # with no toolkit, TileLang assumes that there is no GPU
+            if not internals.has_nvcc():  # with no toolkit, TileLang assumes that there is no GPU
                 patches.set(tilelang.contrib.nvcc, "find_cuda_path", lambda: self._options.folder)
             patches.wrap(tilelang.JITKernel, "_compile_and_create_adapter", self._stand_in)
             patches.wrap(tilelang.autotuner.AutoTuner, "run", self._tune)
@@ -164,13 +164,13 @@ class TileLangCapture:
 
     def _tune(self, _: Any, tuner: Any, /, *__: Any, **___: Any) -> Any:
         """Nothing is timed: all configs are one launch, and the script goes on with the first that compiles."""
-        configs, made = configs_of(tuner), []
+        configs, made = _configs_of(tuner), []
         for config in configs:
             with contextlib.suppress(Exception):  # the autotuner skips it too
-                made.append((config, kernel_of(tuner, config)))
+                made.append((config, _kernel_of(tuner, config)))
         if configs and not made:
             raise RuntimeError(internals.NO_CONFIG)
-        config, kernel = made[0] if made else ({}, kernel_of(tuner, {}))
+        config, kernel = made[0] if made else ({}, _kernel_of(tuner, {}))
         if made and isinstance(kernel.adapter, AdapterStandIn):
             kernel.adapter.announce(made)  # tuning alone launches every config
         result = importlib.import_module("tilelang.autotuner.param").AutotuneResult

@@ -36,13 +36,12 @@ def _footprint_of(written: Any, before: Any, after: Any) -> Footprint:
     """Reads one kernel of the `written` function, from its IR before and after TileLang has merged its buffers."""
     merged = _allocations(after)
     dynamic = sum(one.size for one in merged.values() if one.scope == _DYNAMIC)
-    tiles, buffers, end = _tiles(written), [], 0
+    tiles, buffers, end, static = _tiles(written), [], 0, static_part(after)
     for name, one in merged.items():
         if one.scope != _DYNAMIC:
             kind = "barrier" if "barrier" in one.scope else "static"
             buffers.append(_described(Buffer(end, one.size, kind, name=name), tiles))
             end = round_up(end + one.size, _STATIC_ALIGNMENT)
-    static = round_up(end, _DYNAMIC_ALIGNMENT) if dynamic else end
     buffers += [_described(replace(one, offset=static + one.offset), tiles) for one in _placed(before, after, dynamic)]
     return Footprint(
         shared=static + dynamic,
@@ -54,6 +53,13 @@ def _footprint_of(written: Any, before: Any, after: Any) -> Footprint:
         buffers=tuple(sorted(_with_sharing(buffers), key=lambda one: one.offset)),
         is_conclusive=True,
     )
+
+
+def static_part(function: Any) -> int:
+    """Returns the bytes that come before a lowered kernel's dynamic memory."""
+    found = _allocations(function).values()
+    end = sum(round_up(one.size, _STATIC_ALIGNMENT) for one in found if one.scope != _DYNAMIC)
+    return round_up(end, _DYNAMIC_ALIGNMENT) if any(one.scope == _DYNAMIC for one in found) else end
 
 
 def dynamic_part(buffers: tuple[Buffer, ...], total: int) -> int:
@@ -181,11 +187,23 @@ class TileLangCompilation(Compilation):
     function: Any
     target: Any
     pass_configs: dict[str, Any]
+    flags: tuple[str, ...] = ()
+    """These are for nvcc."""
     is_tuned: bool = False
     """The autotuner skips a config whatever its error."""
 
     only_goal: ClassVar[Goal | None] = "allocation"
     slowness: ClassVar[int] = 8
+
+    @classmethod
+    def of(cls, function: Any, target: Any, pass_configs: Any, flags: Any) -> "TileLangCompilation":
+        """Takes the options in any form that TileLang takes."""
+        options = {getattr(name, "value", name): value for name, value in (pass_configs or {}).items()}
+        return cls(function, target, options, tuple(internals.listed(flags)))
+
+    @classmethod
+    def of_kernel(cls, kernel: Any) -> "TileLangCompilation":
+        return cls.of(kernel.prim_func, kernel.target, kernel.pass_configs, kernel.compile_flags)
 
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
@@ -193,7 +211,7 @@ class TileLangCompilation(Compilation):
         settings = {k: v for k, v in variables.items() if not any(word in k for word in _WITHOUT_EFFECT)}
         options = sorted(map(str, {**self.pass_configs, **settings}.items()))
         text = self.function.script(show_meta=True)  # the metadata holds the layouts that the author gives
-        return cache_key(internals.version(), self.target, options, self.is_tuned, self._sites, text)
+        return cache_key(internals.version(), self.target, options, self.flags, self.is_tuned, self._sites, text)
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         try:

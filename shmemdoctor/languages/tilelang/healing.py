@@ -1,207 +1,226 @@
-"""Heals a TileLang kernel in the user's own process, by calling its factory again with fewer stages and no more."""
+"""Brings TileLang's overflows to the healer, in the user's own process.
 
-import contextlib
-import contextvars
+A kernel that the program holds stays as it was written, and so does what TileLang's caches keep of it. Only its calls
+go to the healed one.
+"""
+
 import functools
-import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from shmemdoctor.healing import telling
+from shmemdoctor.healing import remembered, telling
 from shmemdoctor.healing.healer import Healer, sparing, tell_started
-from shmemdoctor.healing.room import HEALED_CONFIGS, Oversized, most_promising
+from shmemdoctor.healing.room import HEALED_CONFIGS, Room, UnhealableError
+from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.interface import Compilation, Goal
-from shmemdoctor.languages.tilelang import capture, factories, internals
-from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
-from shmemdoctor.languages.tilelang.fixes import current_arch, need_of
-from shmemdoctor.languages.tilelang.launch import recipe_for, schedule_of
-from shmemdoctor.model import Fix, Footprint, Heal
+from shmemdoctor.languages.tilelang import building, factories, internals
+from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, written_bytes
+from shmemdoctor.languages.tilelang.swapping import is_swapped
+from shmemdoctor.model import Footprint
 from shmemdoctor.source import sites
 from shmemdoctor.store.cache import FootprintCache, cache_folder
-from shmemdoctor.store.fixes import EditEntry
-from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
-_TUNING_WORKER = ("tilelang/autotuner/", "concurrent/futures/")
-_is_answered = contextvars.ContextVar("is_answered", default=False)
+
+
+@dataclass
+class Written:
+    """Holds all that TileLang was given for one kernel."""
+
+    compilation: TileLangCompilation
+    outputs: Any
+    backend: str | None
+    host: Any
+    name: str
+    factory: str | None = None
+
+    @classmethod
+    def of(cls, kernel: Any) -> "Written":
+        call = factories.call_of(kernel)
+        factory = call.code.co_name if call else None
+        name, outputs = internals.name_of(kernel.prim_func, factory), kernel.adapter.result_idx or None
+        return cls(
+            TileLangCompilation.of_kernel(kernel), outputs, kernel.execution_backend, kernel.target_host, name, factory
+        )
+
+    @classmethod
+    def of_call(cls, function: Any, given: dict[str, Any]) -> "Written":
+        """`given` has the options of a call of `tilelang.compile` that has made no kernel."""
+        target = internals.find_target(given.get("target"))
+        compilation = TileLangCompilation.of(function, target, given.get("pass_configs"), given.get("compile_flags"))
+        name = internals.name_of(function, None)
+        return cls(compilation, given.get("out_idx"), given.get("execution_backend"), given.get("target_host"), name)
+
+    def compile(self, changed: TileLangCompilation) -> Any:
+        """Only the backend `tvm_ffi` compiles a kernel apart from its host code, as swap needs."""
+        return sys.modules["tilelang.cache"].cached(
+            changed.function,
+            self.outputs,
+            target=changed.target,
+            target_host=self.host,
+            execution_backend="tvm_ffi" if is_swapped(changed) else self.backend,
+            pass_configs=changed.pass_configs,
+            compile_flags=list(changed.flags) or None,
+        )
+
+
+def launcher_of(healed: Any) -> Callable[..., Any]:
+    """Returns what launches a healed kernel with the keywords that any backend takes."""
+    own: Callable[..., Any] = healed.adapter.func
+
+    def launch(*arguments: Any, stream: int | None = None, skip_tensor_validation: bool = False) -> Any:
+        if stream in (None, -1):
+            return own(*arguments)
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
+            return own(*arguments)
+
+    return launch if healed.execution_backend == "tvm_ffi" else own
 
 
 def install(patches: Monkeypatches, healer: Healer) -> None:
     if internals.has_hooks():
+        hooks, tilelang = _Hooks(healer), internals.package()
         factories.follow()
-        patches.wrap(internals.package().JITKernel, "__call__", functools.partial(_call, healer))
-        patches.wrap(internals.jit_class(), "compile", functools.partial(_build, healer))
-        patches.wrap(sys.modules["tilelang.jit"], "cached", functools.partial(_build, healer))
-        patches.wrap(internals.package().autotuner.AutoTuner, "run", functools.partial(_tune, healer))
+        patches.wrap(tilelang.JITKernel, "__call__", hooks.guard_first)
+        patches.wrap(tilelang.JITKernel, "get_profiler", hooks.guard_first)
+        patches.wrap(sys.modules["tilelang.jit"], "cached", hooks.build)
+        patches.wrap(tilelang.autotuner.AutoTuner, "run", hooks.tune)
 
 
-def _call(healer: Healer, launch: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    try:
-        return launch(kernel, *arguments, **keywords)
-    except Exception as error:
-        call = _to_heal(healer, error, factories.call_of(kernel))
-        if call is None:
-            raise
-        is_healed = False
-        with sparing(call.code.co_name):
-            is_healed = _heal_kernel(healer, kernel, call)
-        if not is_healed:
-            raise
-    return launch(kernel, *arguments, **keywords)
+@dataclass
+class _Hooks:
+    healer: Healer
+    _healed: dict[str, Any] = field(default_factory=dict)
+    """This has the kernel that stands for each function, or None where there is no heal."""
+    _skipped: dict[str, tuple[int, Written]] | None = None
+    """While an autotuner runs, this has the kernels that it has skipped, each with its need."""
 
+    def guard_first(self, use: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if "_shmemdoctor_guarded" not in vars(kernel):
+            kernel._shmemdoctor_guarded = True
+            kernel.torch_function = kernel.adapter.func = _Guard(self, kernel)
+        return use(kernel, *arguments, **keywords)
 
-def _build(healer: Healer, build: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """The `cython` backend asks the driver for the memory as a kernel is built."""
-    try:
-        with _answering():
-            return build(*arguments, **keywords)
-    except Exception as error:
-        if _is_answered.get() or _is_in_tuning_worker():
-            raise
-        call = _to_heal(healer, error, factories.call_of(error))
-        if call is None:
-            raise
-        with sparing(call.code.co_name):
-            if fix := _fewer_stages(healer, call):
-                kernel = call.changed(fix.setting).kernel()
-                _announce(healer, call, fix, {})
-                return kernel
-        raise
+    def build(self, build: Any, /, func: Any, **options: Any) -> Any:
+        """The `cython` backend asks the driver for the memory as a kernel is built."""
+        try:
+            return build(func=func, **options)
+        except Exception as error:
+            need = internals.need_in(error)
+            healed = self.heal(Written.of_call(func, options), need, type(error).__name__) if need else None
+            if healed is None:
+                raise
+        healed.torch_function, healed._shmemdoctor_guarded = launcher_of(healed), True
+        return healed
 
-
-@contextlib.contextmanager
-def _answering() -> Iterator[None]:
-    """A kernel that cannot be built in this block is left to the caller, which knows more."""
-    token = _is_answered.set(True)
-    try:
-        yield
-    finally:
-        _is_answered.reset(token)
-
-
-def _is_in_tuning_worker() -> bool:
-    paths = [frame.f_code.co_filename for frame in sites.frames()]
-    return all(any(place in path for path in paths) for place in _TUNING_WORKER)
-
-
-def _to_heal(healer: Healer, error: Exception, call: FactoryCall | None) -> FactoryCall | None:
-    """Returns the call if this error of its kernel is to be healed, and says so."""
-    name = call.code.co_name if call else telling.NAMELESS
-    need = internals.need_in(error)
-    if need is None or not healer.wants(name, type(error).__name__):
-        return None
-    tell_started(name, telling.overflow(need, _limit()))
-    if call is None:
-        telling.gave_up(name, "no factory was found that could make it again")
-    return call
-
-
-def _heal_kernel(healer: Healer, kernel: Any, call: FactoryCall) -> bool:
-    """The kernel that the program holds becomes the one with fewer stages."""
-    if len(set(_KERNEL.findall(kernel.get_kernel_source()))) > 1:
-        telling.gave_up(call.code.co_name, "its function launches several kernels, and some may have run already")
-        return False
-    fix = _fewer_stages(healer, call)
-    if fix is None:
-        return False
-    vars(kernel).update(vars(call.changed(fix.setting).kernel()))
-    _announce(healer, call, fix, {})
-    return True
-
-
-def _tune(healer: Healer, run: Any, tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    try:
-        with _answering():
+    def tune(self, run: Any, tuner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """If no config works, the smallest are healed. The autotuner then runs again, and checks them as ever."""
+        skipped: dict[str, tuple[int, Written]] = {}
+        with assigned(self, _skipped=skipped):
+            try:
+                return run(tuner, *arguments, **keywords)
+            except RuntimeError as error:
+                few = sorted(skipped.values(), key=lambda pair: (pair[0], pair[1].compilation.key))[:HEALED_CONFIGS]
+                has_none = str(error) == internals.NO_CONFIG or internals.need_in(error)
+                if not (has_none and few and self._wants(few[0][1], "RuntimeError")):
+                    raise
+                healed = [self._heal_now(written, need) for need, written in few]
+                if not any(healed):
+                    raise
             return run(tuner, *arguments, **keywords)
-    except RuntimeError as error:
-        is_healed = False
-        with sparing(getattr(tuner.fn, "__name__", telling.NAMELESS)), _answering():
-            is_healed = str(error) == internals.NO_CONFIG and _heal_configs(healer, tuner)
-        # Where the caller gives the tuned arguments, the autotuner builds one kernel, which is healed as any other.
-        if not (is_healed or internals.need_in(error)):
-            raise
-    return run(tuner, *arguments, **keywords)
+
+    def heal(self, written: Written, need: int, error_name: str) -> Any:
+        """Returns the kernel to use in place of one that needs too much, or None."""
+        with sparing(written.name):
+            key = written.compilation.key
+            if self._skipped is not None and any("tilelang/autotuner/" in path for path in sites.paths()):
+                self._skipped[key] = need, written
+                return self._healed.get(key)
+            if self._wants(written, error_name):
+                return self._heal_now(written, need)
+        return None
+
+    def _wants(self, written: Written, error_name: str) -> bool:
+        policy = self.healer.policy
+        is_named = written.factory in policy.named | policy.always
+        return self.healer.wants(written.name, error_name, written.factory if is_named else None)
+
+    def _heal_now(self, written: Written, need: int) -> Any:
+        key = written.compilation.key
+        with self.healer.lock, sparing(written.name):
+            if key not in self._healed:
+                self._healed[key], room = None, current_room()
+                tell_started(written.name, telling.overflow(need, room.limit))
+                try:
+                    self._healed[key] = self._built(written, room)
+                except UnhealableError as error:
+                    telling.gave_up(written.name, str(error))
+        return self._healed.get(key)
+
+    def _built(self, written: Written, room: Room) -> Any:
+        """TileLang's own cache keeps the binary, so only what the heal changes is remembered."""
+        compilation, prefer = written.compilation, self.healer.policy.prefer
+        key = remembered.key_of(compilation.key, room, prefer == "smallest")
+        if known := remembered.recall(key):
+            heal, kernel = building.rebuild(
+                compilation, known.heal, room, written.compile, swaps=known.heal.swapped > 0
+            )
+        else:
+            heal, kernel = building.build(compilation, room, prefer, measure, written.compile)
+            about = {"name": written.name, "target": {"arch": internals.arch_of(compilation.target)}}
+            remembered.remember(key, remembered.Built(heal, about, "", b""))
+        self.healer.announce(written.name, heal, is_remembered=known is not None)
+        return kernel
 
 
-def _heal_configs(healer: Healer, tuner: Any) -> bool:
-    """If every config overflows, leaves the autotuner a few with fewer stages, which it checks and times as ever."""
-    tried = [(config, _call_for(tuner, config)) for config in capture.configs_of(tuner)]
-    calls = [(config, call) for config, call in tried if call]
-    needs = [need_of(call, _measure) for _, call in calls]
-    if not calls or min(needs) <= _limit():
-        return False
-    name = calls[0][1].code.co_name
-    if not healer.wants(name, "RuntimeError"):
-        return False
-    tell_started(name, telling.overflow(min(needs), _limit()))
-    tiles = [repr({**call.values, **dict.fromkeys(_stages_of(call))}) for _, call in calls]
-    oversized = [Oversized(need, 0, own) for need, own in zip(needs, tiles, strict=True)]
-    healed: list[tuple[dict[str, Any], Any]] = []
-    for config, call in (calls[index] for index in most_promising(oversized)):
-        if len(healed) == HEALED_CONFIGS:
-            break
-        if fix := _fewer_stages(healer, call):
-            changed = {key: fix.setting.get(key, value) for key, value in config.items()}
-            healed.append((changed, call.changed(fix.setting).kernel()))
-            _announce(healer, call, fix, {key: value for key, value in call.values.items() if key in config})
+class _Guard:
+    """Stands for the function that launches a kernel, and turns to the healed one when the driver refuses that."""
 
-    def kernel_for(**given: Any) -> Any:
-        """The autotuner passes a config's values, and may rename its options for the compiler."""
-        return next(kernel for config, kernel in healed if {**config, **given}.items() >= config.items())
+    def __init__(self, hooks: _Hooks, kernel: Any) -> None:
+        self._hooks, self._kernel, self._launch = hooks, kernel, kernel.adapter.func
+        self._is_new = True
 
-    if healed:
-        tuner.configs, tuner.jit_compile = [config for config, _ in healed], kernel_for
-    return bool(healed)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._is_new:
+            self._heal_beforehand()
+        try:
+            return self._launch(*arguments, **keywords)
+        except Exception as error:
+            need = internals.need_in(error)
+            if not need or self._has_several or not self._heals(need, type(error).__name__):
+                raise
+        return self._launch(*arguments, **keywords)
 
+    @functools.cached_property
+    def _has_several(self) -> bool:
+        return len(set(_KERNEL.findall(self._kernel.get_kernel_source() or ""))) > 1
 
-def _call_for(tuner: Any, config: dict[str, Any]) -> FactoryCall | None:
-    try:
-        return factories.call_of(capture.kernel_of(tuner, config))
-    except Exception as error:
-        call = factories.call_of(error) if internals.need_in(error) else None
-    tuned = inspect.unwrap(getattr(tuner.fn, "orig_func", tuner.fn))
-    return call if call and call.code is getattr(tuned, "__code__", None) else None
+    def _heal_beforehand(self) -> None:
+        """When the driver refuses one of several kernels, the earlier ones have run, and must not run again."""
+        function, self._is_new = self._kernel.prim_func, False
+        with sparing(internals.name_of(function, None)):
+            if self._kernel.target.kind.name == "cuda" and self._has_several:
+                limit = current_room().limit
+                # The compiler adds buffers of its own, but not as much again.
+                is_large = 2 * written_bytes(function) * building.depth_of(function) > limit
+                need = measure(TileLangCompilation.of_kernel(self._kernel), "allocation").shared if is_large else None
+                if need and need > limit:
+                    self._is_new = not self._heals(need, "InternalError")
 
-
-def _fewer_stages(healer: Healer, call: FactoryCall) -> Fix | None:
-    """Returns the most stages that fit, or with `--prefer smallest` the fewest."""
-    written = _stages_of(call)
-    depths = range(1, max(written.values(), default=0))
-    for depth in depths if healer.policy.prefer == "smallest" else reversed(depths):
-        lowered = {name: depth for name, stages in written.items() if stages > depth}
-        need = need_of(call.changed(lowered), _measure)
-        outcome = f"it needs {need} B" if need >= 0 else "it does not compile"
-        debug.log("search", f"heal with {depth} stages: {outcome}")
-        if 0 <= need <= _limit():
-            was = {name: written[name] for name in lowered}
-            return Fix({**lowered}, need, "compiled", {**was}, basis="schedule")
-    telling.gave_up(call.code.co_name, "no fewer stages fit" if depths else "its factory takes no stages to give up")
-    return None
+    def _heals(self, need: int, error_name: str) -> bool:
+        healed = self._hooks.heal(Written.of(self._kernel), need, error_name)
+        if healed is not None:
+            self._launch = launcher_of(healed)
+        return healed is not None
 
 
-def _stages_of(call: FactoryCall) -> dict[str, int]:
-    names = (name for name, kind in schedule_of(definition_of(call.code)).items() if kind == "stages")
-    values = {name: call.values.get(name) for name in names}
-    return {name: value for name, value in values.items() if type(value) is int}
-
-
-def _announce(healer: Healer, call: FactoryCall, fix: Fix, config: dict[str, Any]) -> None:
-    before, after = (max(int(one or 0) for one in values.values()) for values in (fix.changed_from, fix.setting))
-    heal = Heal(fix.shared, after, before)
-    telling.healed(call.code.co_name, heal)
-    if healer.policy.write_fixes:
-        note = telling.summary_of(heal)
-        healer.policy.save(
-            EditEntry(recipe_for(call, fix, config), current_arch(), internals.version(), note, _limit())
-        )
-
-
-def _measure(compilation: Compilation, goal: Goal) -> Footprint:
+def measure(compilation: Compilation, goal: Goal) -> Footprint:
     """Lowering needs no nvcc, and the cache spares the next start even that."""
     cache = FootprintCache(str(cache_folder()), str(cache_folder()))
     key = f"{compilation.key}-{goal}"
@@ -213,5 +232,6 @@ def _measure(compilation: Compilation, goal: Goal) -> Footprint:
     return footprint
 
 
-def _limit() -> int:
-    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).shared_memory_per_block_optin)
+def current_room() -> Room:
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Room.of(gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)

@@ -14,13 +14,28 @@ import torch
 
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
+from shmemdoctor.healing.room import Room
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Launcher
 from shmemdoctor.languages.tilelang import internals
+from shmemdoctor.languages.tilelang.building import HealCompilation
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dynamic_part, written_bytes
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
 from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
-from shmemdoctor.model import Config, Device, Dispatch, Edit, Excess, Fix, Launch, Problem, Recipe, Resource, Setting
+from shmemdoctor.model import (
+    Choice,
+    Config,
+    Device,
+    Dispatch,
+    Edit,
+    Excess,
+    Fix,
+    Launch,
+    Problem,
+    Recipe,
+    Resource,
+    Setting,
+)
 from shmemdoctor.store.paths import project_path
 
 _ROLES: dict[tuple[str, str], Kind] = {("Pipelined", "num_stages"): "stages", ("Kernel", "threads"): "warps"}
@@ -28,7 +43,6 @@ _COUNTS_THREADS = re.compile(
     r"get_(thread|warp|lane)|thread_binding|\.ws\(|alloc_(local|barrier)|shfl|warp_reduce|Fragment\("
 )
 _LEAST_THREADS = 128
-_NAMELESS = ("main", "kernel", "func")  # as a whole library may call the functions that its factories return
 _REFUSED = Problem("error", "its factory refuses this setting")
 _DRIVER_ERRORS: dict[str | None, str] = {
     "cluster": "CUDA_ERROR_INVALID_CLUSTER_SIZE",
@@ -117,9 +131,8 @@ class TileLangLaunch(CapturedLaunch):
         self._variants, self._options, self._invocation = variants, options, invocation
         self.configs: list[TileLangCompilation] = [variant.compilation for variant in variants]
         self._call, self._function = variants[0].call, variants[0].compilation.function
-        self.name, self._is_tuned = str(self._function.attrs["global_symbol"]), self.configs[0].is_tuned
-        if self._call and self.name in _NAMELESS:
-            self.name = self._call.code.co_name
+        self.name = internals.name_of(self._function, self._call.code.co_name if self._call else None)
+        self._is_tuned = self.configs[0].is_tuned
         self.source = self._call.source if self._call else ""
 
     @property
@@ -164,6 +177,11 @@ class TileLangLaunch(CapturedLaunch):
         compilation = self.configs[candidate.base] if isinstance(changed, Problem) else changed
         return _dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
 
+    def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
+        device = self._options.device
+        room = Room.of(device.arch, device.shared_memory, device.multiprocessors)
+        return None if is_broken else HealCompilation(self.configs[config], room, prefer)
+
     def untried_tiles(self, config: int) -> list[str]:
         """Returns the arguments that give smaller buffers for the same tensors when they are halved."""
         call, written = self._variants[config].call, self.configs[config].function
@@ -197,7 +215,7 @@ class TileLangLaunch(CapturedLaunch):
         else:
             text = f"pass {_keywords(changes)} to {variant.call.code.co_name}"
             edit = Edit(self._options.sites.shorten(variant.call.site), text)
-        return replace(fix, edits=(edit,), recipe=recipe_for(variant.call, fix, variant.config))
+        return replace(fix, edits=(edit,), recipe=_recipe_for(variant.call, fix, variant.config))
 
     def overflow_error(self, excess: Excess) -> Exception:
         if self._is_tuned:
@@ -247,7 +265,7 @@ class TileLangLaunch(CapturedLaunch):
         return [{name: own[name] for name in dict.fromkeys(names) if name in own} for own in values]
 
 
-def recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
+def _recipe_for(call: FactoryCall, fix: Fix, config: Setting) -> Recipe:
     change = {name: fix.setting[name] for name in fix.changed_from}
     return Recipe(
         kernel=call.code.co_name,
