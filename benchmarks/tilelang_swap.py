@@ -41,17 +41,27 @@ def pass_for_rtx4090(tilelang, torch):
     torch.cuda.get_device_capability = lambda *_: (8, 9)
 
 
+def copies_of(torch, arguments):
+    return [one.detach().clone() if isinstance(one, torch.Tensor) else one for one in arguments]
+
+
 def results_of(torch, launch, arguments):
-    """Every tensor that a launch takes or gives, as bytes. Outputs begin as zeros, in case a part is not written."""
-    copies = [one.detach().clone() if isinstance(one, torch.Tensor) else one for one in arguments]
-    first = launch(*[one.clone() if isinstance(one, torch.Tensor) else one for one in copies])
-    for one in first if isinstance(first, list | tuple) else [first]:
-        if isinstance(one, torch.Tensor):
-            one.view(torch.uint8).zero_()
-    first = one = None  # the allocator gives the same memory to the next launch
+    """Every tensor that a launch takes or gives."""
+    copies = copies_of(torch, arguments)
+    torch.use_deterministic_algorithms(True)  # which fills new outputs, since a kernel may leave a part unwritten
     given = launch(*copies)
+    torch.use_deterministic_algorithms(False)
     tensors = [*copies, *(given if isinstance(given, list | tuple) else [given])]
-    return [one.contiguous().flatten().view(torch.uint8).clone() for one in tensors if isinstance(one, torch.Tensor)]
+    return [one.contiguous().flatten() for one in tensors if isinstance(one, torch.Tensor)]
+
+
+def difference(torch, wanted, actual):
+    for one, other in zip(wanted, actual, strict=True):
+        if not torch.equal(one.view(torch.uint8), other.view(torch.uint8)):
+            errors = (one.float() - other.float()).nan_to_num(0).abs()
+            largest = one.float().nan_to_num(0, 0, 0).abs().max()
+            return f"{errors.count_nonzero()} of {one.numel()} differ, by up to {errors.max() / largest:.1g} of the largest"
+    return "same bits"
 
 
 def milliseconds(torch, launch, arguments):
@@ -79,16 +89,22 @@ def compare(torch, kernel, need, arguments):
     except UnhealableError as error:
         return {"need": need, "outcome": "no heal", "reason": str(error)}
     found = {"need": need, "heal": ", ".join(heal.changes), "how": "swap" if heal.swapped else "stages"}
-    launches = kernel.adapter.func, healed.adapter.func
-    actual = results_of(torch, launches[1], arguments)
+    actual = results_of(torch, healed.adapter.func, arguments)
+    if heal.swapped:  # against the same stages in real shared memory
+        _, unswapped = building.rebuild(written.compilation, heal, room, written.compile, swaps=False)
+        wanted, again = (results_of(torch, unswapped.adapter.func, arguments) for _ in range(2))
+        is_steady = difference(torch, wanted, again) == "same bits"
+        found["by swap"] = difference(torch, wanted, actual) if is_steady else "varies as written"
     if need > card.shared_memory_per_block_optin:
-        return {**found, "outcome": "ran, and is too large for this card as written"}
-    wanted, again = (results_of(torch, launches[0], arguments) for _ in range(2))
-    is_steady = all(map(torch.equal, wanted, again))
-    outcome = "same bits" if all(map(torch.equal, wanted, actual)) else "DIFFERS" if is_steady else "varies as written"
+        return {**found, "outcome": "is too large for this card as written"}
+    wanted, again = (results_of(torch, kernel.adapter.func, arguments) for _ in range(2))
+    is_steady = difference(torch, wanted, again) == "same bits"
     with Path(tempfile.gettempdir(), "shmemdoctor-timing").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        native, slower = (milliseconds(torch, launch, arguments) for launch in launches)
+        native, slower = (
+            milliseconds(torch, one.adapter.func, copies_of(torch, arguments)) for one in (kernel, healed)
+        )
+    outcome = difference(torch, wanted, actual) if is_steady else "varies as written"
     return {**found, "outcome": outcome, "ratio": round(slower / native, 2)}
 
 
@@ -110,8 +126,7 @@ def run_one(script, *words):
             comparing.now = True
             compared.append(compare(torch, kernel, need, arguments))
             comparing.now = False
-            print(f"
-{MARK}{json.dumps(compared[-1])}", flush=True)
+            print(f"\n{MARK}{json.dumps(compared[-1])}", flush=True)
             if len(compared) == KERNELS_EACH:
                 os._exit(0)
             return launch(*arguments)
@@ -131,8 +146,7 @@ def outcomes_of(script):
         variables = os.environ | {"TILELANG_DISABLE_CACHE": "1"}
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     found = [json.loads(line.removeprefix(MARK)) for line in done.stdout.splitlines() if line.startswith(MARK)]
-    ending = done.stderr.strip().rpartition("
-")[2][:150] if done.returncode > 0 else ""
+    ending = done.stderr.strip().rpartition("\n")[2][:150] if done.returncode > 0 else ""
     print(script.name, found, f"exit code {done.returncode}", ending, flush=True)
     return found
 
@@ -143,7 +157,7 @@ def main(*paths):
         found = [one for outcomes in pool.map(outcomes_of, scripts) for one in outcomes]
     for title, is_oversized in (("over 99 KiB", True), ("given half", False)):
         group = [one for one in found if (one["need"] > LIMIT) == is_oversized]
-        print(title, dict(collections.Counter((one.get("how"), one["outcome"]) for one in group)))
+        print(title, dict(collections.Counter((one.get("by swap"), one["outcome"]) for one in group)))
         for how in ("stages", "swap"):
             if ratios := [one["ratio"] for one in group if one.get("how") == how and "ratio" in one]:
                 print(f"  {how}: {statistics.geometric_mean(ratios):.2f} times as long, and {max(ratios)} at worst")
