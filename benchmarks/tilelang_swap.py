@@ -60,7 +60,7 @@ def difference(torch, wanted, actual):
         if not torch.equal(one.view(torch.uint8), other.view(torch.uint8)):
             errors = (one.float() - other.float()).nan_to_num(0).abs()
             largest = one.float().nan_to_num(0, 0, 0).abs().max()
-            return f"{errors.count_nonzero()} of {one.numel()} differ, by up to {errors.max() / largest:.1g} of the largest"
+            return f"{errors.count_nonzero()} of {one.numel()} differ by {errors.max() / largest:.1g} of the largest"
     return "same bits"
 
 

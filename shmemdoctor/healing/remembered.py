@@ -20,6 +20,7 @@ from shmemdoctor.system.atomic import write_atomically
 from shmemdoctor.system.digests import digest
 
 FOLDER = "heals-2"
+_BUILDERS = ("healing", "ptx", "languages/tilelang", "languages/cute")
 
 
 class Built(NamedTuple):
@@ -38,7 +39,7 @@ def key_of(*parts: object) -> str:
 def builder_digest() -> str:
     """Returns a digest of the code that makes heals, so that no binary outlives a correction to it."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("healing/*.py"), *package.glob("ptx/*.py")])
+    sources = sorted(path for folder in _BUILDERS for path in package.glob(f"{folder}/*.py"))
     return digest(b"".join(path.read_bytes() for path in sources))
 
 

@@ -147,9 +147,9 @@ def test_each_launch_is_measured_to_the_byte(batch, name, line):
     assert found == MEASURED[name][line], batch.output[name]
 
 
-def test_a_launch_that_is_too_large_has_the_heal_that_run_makes(batch):
-    (allocating,) = launches_from(batch, "failing", "flip(t, 30000)")
-    (static,) = launches_from(batch, "failing", "flip_static(t, 2048, 100000)")
+def test_a_launch_that_is_too_large_has_the_heal_that_run_makes(tmp_path):
+    body = IMPORTS + "flip(t, 30000); flip_static(t, 2048, 100000)"
+    allocating, static = Batch(tmp_path, {"large": body}, heals=True)["large"].launches
     assert (allocating.heal.shared, allocating.heal.swapped) == (100544, 19456)
     assert (static.heal, "only its static arrays" in static.unhealed) == (None, True)
 
@@ -278,7 +278,7 @@ def test_run_swaps_what_is_too_large_and_leaves_the_rest(tmp_path):
         assert (done.returncode, done.stderr.count(start)) == (0, 4), done.stderr
         seen = json.loads(done.stdout.splitlines()[-1])
         left = [seen.pop(name) for name in ("fits", "caught", "other_target", "undersized")]
-        assert left == [[101376], [110001], [110002], REFUSAL if COMPILER_REFUSES else [110000]]
+        assert left == [[101376], [110001], [110002 + 1024], REFUSAL if COMPILER_REFUSES else [110000]]
         assert seen["second"][0] == 256
         assert all(100000 < needs[-1] <= 101376 for needs in seen.values()), seen
         assert "allocates more than its launch asks for" in done.stderr

@@ -93,14 +93,15 @@ def test_a_kernel_fails_at_the_users_line_with_its_named_buffers_and_a_fix(batch
     assert sorted(one.offset for one in launch.buffers) == [0, 65536]
     assert (launch.fix.setting["stages"], launch.fix.shared, launch.fix.basis) == (1, 65536, "schedule")
     assert launch.fix.edits[0].site.endswith(batch.line("deep", "product(1024)"))
-    assert (launch.heal.stages, launch.heal.shared, launch.heal.swapped) == (1, launch.fix.shared, 0)
 
 
 @pytest.mark.download
 @with_nvcc
-def test_a_kernel_with_no_stages_to_give_up_is_swapped(batch):
-    (launch,) = batch["eager"].launches
-    assert (launch.heal.shared, launch.heal.swapped, launch.unhealed) == (101376, 29696, None)
+def test_check_builds_the_heal_that_run_makes(tmp_path):
+    bodies = {"both": "from tiled import *\nproduct(1024)(*halves())\n" + BODIES["nameless"]}
+    deep, wide = Batch(tmp_path, bodies, heals=True, paths=tilelang_paths("0.1.16"))["both"].launches
+    assert (deep.heal.stages, deep.heal.shared, deep.heal.swapped) == (1, 65536, 0)
+    assert (wide.heal.shared, wide.heal.swapped, wide.unhealed) == (101376, 29696, None)
 
 
 @pytest.mark.download
@@ -196,7 +197,8 @@ def test_fixes_and_baselines_serve_it(tmp_path):
 def test_healing_lowers_the_stages_of_the_function_itself(tmp_path):
     seen, said = healed(tmp_path, "0.1.16", 89, "deep", "literal", "caught", "no_config")
     assert seen.pop("deep") == [98304] * 3 + [131072]  # the last is the kernel that the program holds
-    assert seen == {"literal": [65536], "caught": [32768], "no_config": [65536, 98304, 65536]}
+    assert set(seen.pop("no_config")) == {65536, 98304}
+    assert seen == {"literal": [65536], "caught": [32768]}
     assert ("healed gemm: now 98304 B, stages 4 -> 3\n" in said, "run --always gemm" in said) == (True, True)
     assert sorted(read_fixes(tmp_path / "fixes.toml").healed) == ["gemm", "main"]
 

@@ -97,7 +97,7 @@ def _launches_in(text: str) -> Iterator[_Launch]:
 
 def with_kernels(text: str, binary: bytes, sizes: Mapping[str, int]) -> str:
     """Returns the module with another binary, and with these of its kernels launched with other sizes."""
-    edits = [(*found.span(1), "\\" + binary.hex("\\")) for found in _BINARY.finditer(text)]
+    edits = [(*found.span(1), "\\" + binary.hex("\\").upper()) for found in _BINARY.finditer(text)]
     edits += [(*found.span(1), "\\00") for found in _OVERSIZED.finditer(text) if found[2] in sizes]  # now empty
     for symbol, _, store in _launches_in(text):
         if store and symbol in sizes:
