@@ -79,13 +79,13 @@ def milliseconds(torch, launch, arguments):
 
 def compare(torch, kernel, need, arguments):
     from shmemdoctor.healing.room import Room, UnhealableError
-    from shmemdoctor.languages.tilelang import building, healing
+    from shmemdoctor.languages.tilelang import building
 
-    written, card = healing.Written.of(kernel), torch.cuda.get_device_properties(0)
+    written, card = building.Written.of(kernel), torch.cuda.get_device_properties(0)
     limit = LIMIT if need > LIMIT else need // 2
     room = Room.of(89, limit, card.multi_processor_count, card.shared_memory_per_block_optin)
     try:
-        heal, healed = building.build(written.compilation, room, None, healing.measure, written.compile)
+        heal, healed = building.build(written.compilation, room, None, building.measure_now, written.compile)
     except UnhealableError as error:
         return {"need": need, "outcome": "no heal", "reason": str(error)}
     found = {"need": need, "heal": ", ".join(heal.changes), "how": "swap" if heal.swapped else "stages"}

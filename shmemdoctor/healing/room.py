@@ -1,7 +1,10 @@
 """Describes the room that a GPU gives a kernel, and picks the configs that are worth healing where none has room."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from shmemdoctor.model import Device
 
 HEALED_CONFIGS = 3
 _TRIED_CONFIGS = 6
@@ -34,6 +37,10 @@ class Room(NamedTuple):
 
     def holds(self, shared: int, tensor_memory: int) -> bool:
         return shared <= self.limit and tensor_memory <= self.columns
+
+
+def room_of(device: "Device") -> Room:
+    return Room.of(device.arch, device.shared_memory, device.multiprocessors)
 
 
 def most_registers(warps: int) -> int:

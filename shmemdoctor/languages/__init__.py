@@ -47,8 +47,6 @@ class Abilities:
     """`run` heals too much tensor memory, with fewer stages or else with older matrix instructions."""
     healing_hooks: Mapping[str, str] = field(default_factory=dict)
     """Once the program imports a key, `run` calls that `module:function` with its patches and its healer."""
-    foresees_heals: bool = False
-    """`check` builds the heal and reports it. Otherwise an edit of the stages alone shows that `run` will heal."""
 
     searches_edits: bool = False
     tests_edits: bool = False

@@ -241,9 +241,18 @@ class CapturedLaunch(ABC):
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: Any) -> Launcher | None:
         """Returns what makes the launch on the local GPU with this setting, or None if the launch cannot take it.
 
-        With no `fix`, a config that does not fit is healed. `loader` is its own language's, if that has one.
+        `loader` is its own language's, if that has one.
         """
         return None
+
+    def healed_launcher(self, config: int, loader: Any) -> Launcher | None:
+        """Returns what makes the launch with its heal. A language with a `loader` heals there."""
+        return self.launcher(Candidate(config), None, loader)
+
+    @property
+    def has_several_kernels(self) -> bool:
+        """Tells whether a part of the launch may have run when the driver refuses another."""
+        return False
 
     def is_refusal(self, error: Exception) -> bool:
         """Tells whether a launcher's error is the driver's refusal."""

@@ -151,7 +151,8 @@ class Executor:
     def execute(self, index: int, captured: CapturedLaunch) -> None:
         examined, launch = self.examined[index], self.examined[index].found.launch
         is_unseen = launch.observed is None and launch.verdict in ("fits", "fails")
-        if launch.is_refused or (is_unseen and self._shows_at_launch(launch)):
+        would_run_twice = launch.heal is not None and captured.has_several_kernels
+        if launch.is_refused or (is_unseen and self._shows_at_launch(launch) and not would_run_twice):
             try:
                 self._try_as_written(index, captured)
                 return
@@ -160,12 +161,12 @@ class Executor:
                     raise
         fix = self._edit_for(launch)
         candidate = examined.candidates.get(key_of(fix)) if fix else None
-        if candidate is None and launch.heal:
-            fix, candidate = None, Candidate(launch.heal.config)
-        elif candidate is None and launch.verdict != "fails":
-            candidate = _fitting_config(launch)
         with self._round.clock_stopped():
-            launcher = self._card.launcher(captured, candidate, fix) if candidate else None
+            if candidate is None and launch.heal:
+                launcher = captured.healed_launcher(launch.heal.config, self._card.loaders.get(launch.language))
+            else:
+                candidate = candidate or (_fitting_config(launch) if launch.verdict != "fails" else None)
+                launcher = self._card.launcher(captured, candidate, fix) if candidate else None
         if launcher is None:
             raise examined.error or _error_of(launch, captured)
         launcher()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-from shmemdoctor.languages import abilities_for
 from shmemdoctor.model import Device, Evidence, Execution, Fix, Launch
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import words
@@ -346,20 +345,12 @@ def _without_heals(findings: Sequence[Finding]) -> list[Passage]:
     opening = f"To get the {'fix' if len(findings) == 1 else 'fixes'} with no edit"
     still = _still_failing(findings, lambda launch: launch.heal is not None or _has_recipe(launch))
     needs_retile = not all(launch.fix is launch.fewer_stages for launch in ready)
-    if not needs_retile and all(map(_is_healed_unforeseen, ready)):
-        return [Passage("plain", f"{opening}, start the program on the GPU like this:"), _command_for(findings), *still]
     if (run.program or "").endswith(".ipynb"):
         return []
     flags = "--retile --write-fixes" if needs_retile else "--write-fixes"
     text = f"{opening}, check again with {flags} fixes.toml, and start the program like this:"
     command = f"shmemdoctor run --fixes fixes.toml -- {words.command_text(run)}"
     return [Passage("plain", text), Passage("code", command), *still]
-
-
-def _is_healed_unforeseen(launch: Launch) -> bool:
-    """Tells whether `run` lowers the stages in this language, although `check` builds no heal to show for it."""
-    abilities = abilities_for(launch)
-    return bool(abilities.fewer_stages_on) and not abilities.foresees_heals
 
 
 def _still_failing(findings: Sequence[Finding], is_served: Callable[[Launch], bool]) -> list[Passage]:

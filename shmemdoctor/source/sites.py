@@ -25,7 +25,7 @@ _PACKAGE = _plain(os.path.dirname(os.path.dirname(__file__))) + "/"
 _CASES = _PACKAGE + "_cases/"
 _LIBRARIES = [
     spec.origin
-    for spec in map(importlib.util.find_spec, ("torch", "triton", "tilelang", "tvm_ffi"))
+    for spec in map(importlib.util.find_spec, ("torch", "triton", "tilelang", "tvm_ffi", "cutlass"))
     if spec and spec.origin
 ]
 _MACHINERY = (_PACKAGE, *(_plain(os.path.dirname(origin)) + "/" for origin in _LIBRARIES), "<")

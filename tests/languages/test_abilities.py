@@ -55,7 +55,6 @@ def test_heals(name):
     assert {*abilities.swap_on, *abilities.fewer_stages_on} <= set(abilities.measured_on)
     assert bool(abilities.healing_hooks) == abilities.is_healed_on("nvidia")
     assert all(callable(pkgutil.resolve_name(hook)) for hook in abilities.healing_hooks.values())
-    assert abilities.foresees_heals == launches_implement(name, "healing")
     assert bool(abilities.swap_on) == launches_implement(name, "healing")
 
 

@@ -208,3 +208,14 @@ def test_run_swaps_cute(tmp_path, isolated):
             result.err
         )
         assert "Error" not in result.out
+
+
+@with_tilelang
+def test_execute_goes_on_with_tilelangs_heal_and_launches_no_kernel_twice(tmp_path, isolated):
+    body = TILELANG_SWAPPED.partition("    x, calls")[2]
+    product = (
+        "a, b = halves(128); torch.testing.assert_close(product(1024, depth=1024)(a, b), a @ b, atol=0.2, rtol=0.02)"
+    )
+    script = write_script(tmp_path, f"    from tiled import *\n    {product}\n    x, calls{body}")
+    (run,) = isolated("check", "--execute", "--format", "json", script).json["runs"]
+    assert (run["gaps"], [bool(launch["heal"]["swapped"]) for launch in run["launches"]]) == ([], [True, True])

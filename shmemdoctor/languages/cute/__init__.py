@@ -9,5 +9,4 @@ ABILITIES = Abilities(
     by_hand="Give the kernel a smaller tile or fewer stages. In a library, try a smaller head size or another backend.",
     swap_on=("nvidia",),
     healing_hooks={"cutlass.cute": "shmemdoctor.languages.cute.healing:install"},
-    foresees_heals=True,
 )

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shmemdoctor.healing.remembered import key_of
-from shmemdoctor.healing.room import Room, UnhealableError
+from shmemdoctor.healing.room import UnhealableError, room_of
 from shmemdoctor.languages.common import cache_key
 from shmemdoctor.languages.cute import internals, modules, swapping
 from shmemdoctor.languages.interface import Compilation, Goal, LaunchSink
@@ -89,15 +89,13 @@ class HealCompilation(Compilation):
 
     @functools.cached_property
     def key(self) -> str:  # type: ignore[override]
-        return key_of(self.symbol, digest(self.traced.bytecode), self.traced.pipeline, internals.version(), self._room)
-
-    @property
-    def _room(self) -> Room:
-        return Room.of(self.device.arch, self.device.shared_memory, self.device.multiprocessors)
+        return key_of(
+            self.symbol, digest(self.traced.bytecode), self.traced.pipeline, internals.version(), room_of(self.device)
+        )
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
         try:
-            text, heals = swapping.build(self.traced, self._room)
+            text, heals = swapping.build(self.traced, room_of(self.device))
         except UnhealableError as error:
             return Footprint(unhealed=str(error))
         if self.symbol not in heals:

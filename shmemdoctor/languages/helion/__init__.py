@@ -14,7 +14,6 @@ ABILITIES = Abilities(
     caps_registers_on=("nvidia",),
     heals_tensor_memory=True,
     healing_hooks={"helion.runtime": "shmemdoctor.healing.triton_hooks:hook_helion"},
-    foresees_heals=True,
     searches_edits=True,
     ranks_edits=True,
     stores_edits=True,

@@ -18,7 +18,6 @@ ABILITIES = Abilities(
         "torch._inductor.runtime.triton_heuristics": "shmemdoctor.healing.inductor_hooks:hook_launchers",
         "torch._inductor.select_algorithm": "shmemdoctor.healing.inductor_hooks:hook_selection",
     },
-    foresees_heals=True,
     searches_edits=True,
     why_unranked="its grid and arguments are in the hands of torch.compile",
     stores_edits=True,

@@ -10,7 +10,6 @@ ABILITIES = Abilities(
     "In a library, try a smaller head or chunk size; otherwise it takes a change by its authors, or a larger GPU.",
     fewer_stages_on=("nvidia",),
     swap_on=("nvidia",),
-    foresees_heals=True,
     healing_hooks={"tilelang": "shmemdoctor.languages.tilelang.healing:install"},
     searches_edits=True,
     stores_edits=True,

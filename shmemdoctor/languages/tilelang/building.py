@@ -4,13 +4,14 @@ It starts from the function that the factory has made, so none of the user's cod
 only in the `Compile` that they pass: the first wants a kernel to launch, and the second has no GPU.
 """
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shmemdoctor.healing.remembered import key_of
 from shmemdoctor.healing.room import Room, UnhealableError
 from shmemdoctor.languages.interface import Compilation, Goal, Measure
-from shmemdoctor.languages.tilelang import internals
+from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, reason_of
 from shmemdoctor.languages.tilelang.internals import kind_of, nodes_of, tir
 from shmemdoctor.languages.tilelang.swapping import Compile, compile_for_device, is_swapped, swapped
@@ -19,6 +20,47 @@ from shmemdoctor.system import debug
 
 _FIRST_WITH_PINNED_BUFFERS = 90
 _OLDER = dict.fromkeys(("tl.disable_tma_lower", "tl.disable_warp_specialized", "tl.disable_wgmma"), True)
+
+
+@dataclass
+class Written:
+    """Holds all that TileLang was given for one kernel."""
+
+    compilation: TileLangCompilation
+    outputs: Any
+    backend: str | None
+    host: Any
+    name: str
+    factory: str | None = None
+
+    @classmethod
+    def of(cls, kernel: Any) -> "Written":
+        call = factories.call_of(kernel)
+        factory = call.code.co_name if call else None
+        name, outputs = internals.name_of(kernel.prim_func, factory), kernel.adapter.result_idx or None
+        return cls(
+            TileLangCompilation.of_kernel(kernel), outputs, kernel.execution_backend, kernel.target_host, name, factory
+        )
+
+    @classmethod
+    def of_call(cls, function: Any, given: dict[str, Any]) -> "Written":
+        """`given` has the options of a call of `tilelang.compile` that has made no kernel."""
+        target = internals.find_target(given.get("target"))
+        compilation = TileLangCompilation.of(function, target, given.get("pass_configs"), given.get("compile_flags"))
+        name = internals.name_of(function, None)
+        return cls(compilation, given.get("out_idx"), given.get("execution_backend"), given.get("target_host"), name)
+
+    def compile(self, changed: TileLangCompilation) -> Any:
+        """Only the backend `tvm_ffi` compiles a kernel apart from its host code, as swap needs."""
+        return sys.modules["tilelang.cache"].cached(
+            changed.function,
+            self.outputs,
+            target=changed.target,
+            target_host=self.host,
+            execution_backend="tvm_ffi" if is_swapped(changed) else self.backend,
+            pass_configs=changed.pass_configs,
+            compile_flags=list(changed.flags) or None,
+        )
 
 
 @dataclass(frozen=True)
@@ -42,7 +84,7 @@ class HealCompilation(Compilation):
                 compile_for_device(changed)
 
         try:
-            heal, _ = build(self.written, self.room, self.prefer, lambda one, goal: one.measure(goal, ""), compile_)
+            heal, _ = build(self.written, self.room, self.prefer, measure_now, compile_)
         except UnhealableError as error:
             return Footprint(unhealed=str(error))
         return Footprint(heal.shared, measured="allocation", is_conclusive=True, heal=heal)
@@ -89,6 +131,10 @@ def rebuild(
         return swapped(changed, heal, room, compile_) if swaps else (heal, compile_(changed))
     except (RuntimeError, ValueError) as error:  # as TVM's passes and nvcc fail
         raise UnhealableError(f"it does not compile ({reason_of(error)})") from None
+
+
+def measure_now(compilation: Compilation, goal: Goal) -> Footprint:
+    return compilation.measure(goal, "")
 
 
 def depth_of(function: Any) -> int:

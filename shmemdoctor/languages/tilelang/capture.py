@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shmemdoctor.healing.room import room_of
 from shmemdoctor.languages.common import report_use_of_winner
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
-from shmemdoctor.languages.tilelang import factories, internals
+from shmemdoctor.languages.tilelang import building, factories, internals
+from shmemdoctor.languages.tilelang.building import Written
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
 from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, TileLangVariant, with_outputs
 from shmemdoctor.system.monkeypatches import Monkeypatches
@@ -68,7 +70,8 @@ class AdapterStandIn:
         self, kernel: Any, outputs: Any, make_adapter: Callable[..., Any], options: CaptureOptions, sink: LaunchSink
     ) -> None:
         self._kernel, self._outputs, self._make_adapter = kernel, outputs, make_adapter
-        self._options, self._sink, self._build = options, sink, functools.cache(self._real_adapter)
+        self._options, self._sink = options, sink
+        self._builders = functools.cache(self._real_function), functools.cache(self._healed_function)
         self.prim_func, self.func = kernel.prim_func, self.__call__
         self.params = importlib.import_module("tilelang.engine.lower").extrac_params(kernel.prim_func)
         listed = [outputs] if isinstance(outputs, int) else outputs or []
@@ -91,17 +94,26 @@ class AdapterStandIn:
 
     def as_rival(self, config: dict[str, Any]) -> TileLangVariant:
         return TileLangVariant(
-            replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, self._build
+            replace(self.compilation, is_tuned=True), factories.call_of(self._kernel), config, *self._builders
         )
 
     def _launch(self, invocation: Invocation | None) -> TileLangLaunch:
-        variants = self._rivals or [TileLangVariant(self.compilation, factories.call_of(self._kernel), {}, self._build)]
+        variants = self._rivals or [
+            TileLangVariant(self.compilation, factories.call_of(self._kernel), {}, *self._builders)
+        ]
         return TileLangLaunch(variants, self._options, invocation)
 
-    def _real_adapter(self, changes: tuple[tuple[str, int], ...]) -> Any:
+    def _real_function(self, changes: tuple[tuple[str, int], ...]) -> Any:
         call = factories.call_of(self._kernel)
         function = call.changed(dict(changes)).function() if call and changes else self.prim_func
-        return self._make_adapter(copy.copy(self._kernel), function, self._outputs)
+        return self._make_adapter(copy.copy(self._kernel), function, self._outputs).func
+
+    def _healed_function(self) -> Any:
+        def compile_(changed: TileLangCompilation) -> Any:
+            return written.compile(changed).adapter._real_function(())
+
+        written, room = Written.of(self._kernel), room_of(self._options.device)
+        return building.build(written.compilation, room, self._options.prefer, building.measure_now, compile_)[1]
 
     def get_kernel_source(self, *_: Any, **__: Any) -> str:
         return "// No code is generated on a virtual GPU.\n"

@@ -19,55 +19,14 @@ from shmemdoctor.healing.room import HEALED_CONFIGS, Room, UnhealableError
 from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.interface import Compilation, Goal
 from shmemdoctor.languages.tilelang import building, factories, internals
+from shmemdoctor.languages.tilelang.building import Written
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, written_bytes
-from shmemdoctor.languages.tilelang.swapping import is_swapped
 from shmemdoctor.model import Footprint
 from shmemdoctor.source import sites
 from shmemdoctor.store.cache import FootprintCache, cache_folder
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
-
-
-@dataclass
-class Written:
-    """Holds all that TileLang was given for one kernel."""
-
-    compilation: TileLangCompilation
-    outputs: Any
-    backend: str | None
-    host: Any
-    name: str
-    factory: str | None = None
-
-    @classmethod
-    def of(cls, kernel: Any) -> "Written":
-        call = factories.call_of(kernel)
-        factory = call.code.co_name if call else None
-        name, outputs = internals.name_of(kernel.prim_func, factory), kernel.adapter.result_idx or None
-        return cls(
-            TileLangCompilation.of_kernel(kernel), outputs, kernel.execution_backend, kernel.target_host, name, factory
-        )
-
-    @classmethod
-    def of_call(cls, function: Any, given: dict[str, Any]) -> "Written":
-        """`given` has the options of a call of `tilelang.compile` that has made no kernel."""
-        target = internals.find_target(given.get("target"))
-        compilation = TileLangCompilation.of(function, target, given.get("pass_configs"), given.get("compile_flags"))
-        name = internals.name_of(function, None)
-        return cls(compilation, given.get("out_idx"), given.get("execution_backend"), given.get("target_host"), name)
-
-    def compile(self, changed: TileLangCompilation) -> Any:
-        """Only the backend `tvm_ffi` compiles a kernel apart from its host code, as swap needs."""
-        return sys.modules["tilelang.cache"].cached(
-            changed.function,
-            self.outputs,
-            target=changed.target,
-            target_host=self.host,
-            execution_backend="tvm_ffi" if is_swapped(changed) else self.backend,
-            pass_configs=changed.pass_configs,
-            compile_flags=list(changed.flags) or None,
-        )
 
 
 def launcher_of(healed: Any) -> Callable[..., Any]:
@@ -172,7 +131,7 @@ class _Hooks:
                 compilation, known.heal, room, written.compile, swaps=known.heal.swapped > 0
             )
         else:
-            heal, kernel = building.build(compilation, room, prefer, measure, written.compile)
+            heal, kernel = building.build(compilation, room, prefer, _measure, written.compile)
             about = {"name": written.name, "target": {"arch": internals.arch_of(compilation.target)}}
             remembered.remember(key, remembered.Built(heal, about, "", b""))
         self.healer.announce(written.name, heal, is_remembered=known is not None)
@@ -209,7 +168,7 @@ class _Guard:
                 limit = current_room().limit
                 # The compiler adds buffers of its own, but not as much again.
                 is_large = 2 * written_bytes(function) * building.depth_of(function) > limit
-                need = measure(TileLangCompilation.of_kernel(self._kernel), "allocation").shared if is_large else None
+                need = _measure(TileLangCompilation.of_kernel(self._kernel), "allocation").shared if is_large else None
                 if need and need > limit:
                     self._is_new = not self._heals(need, "InternalError")
 
@@ -220,7 +179,7 @@ class _Guard:
         return healed is not None
 
 
-def measure(compilation: Compilation, goal: Goal) -> Footprint:
+def _measure(compilation: Compilation, goal: Goal) -> Footprint:
     """Lowering needs no nvcc, and the cache spares the next start even that."""
     cache = FootprintCache(str(cache_folder()), str(cache_folder()))
     key = f"{compilation.key}-{goal}"

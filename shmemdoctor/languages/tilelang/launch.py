@@ -14,7 +14,7 @@ import torch
 
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
 from shmemdoctor.analysis.verdicts import shape_refusal
-from shmemdoctor.healing.room import Room
+from shmemdoctor.healing.room import room_of
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Launcher
 from shmemdoctor.languages.tilelang import internals
@@ -104,6 +104,7 @@ class TileLangVariant:
     written_config: dict[str, Any]
     build: Callable[[tuple[tuple[str, int], ...]], Any]
     """Compiles it to the end with these changes, and returns what launches that on a real GPU."""
+    build_healed: Callable[[], Any]
 
     @property
     def config(self) -> Setting:
@@ -120,6 +121,12 @@ class Invocation:
     """These are all arguments, the outputs included."""
     result: Any
     """These are blank outputs, until a real GPU has given others."""
+
+    def through(self, function: Callable[..., Any]) -> Launcher:
+        def launch() -> None:
+            self.result = function(*self.given, **self.keywords)
+
+        return launch
 
 
 class TileLangLaunch(CapturedLaunch):
@@ -178,9 +185,7 @@ class TileLangLaunch(CapturedLaunch):
         return _dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
 
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
-        device = self._options.device
-        room = Room.of(device.arch, device.shared_memory, device.multiprocessors)
-        return None if is_broken else HealCompilation(self.configs[config], room, prefer)
+        return None if is_broken else HealCompilation(self.configs[config], room_of(self._options.device), prefer)
 
     def untried_tiles(self, config: int) -> list[str]:
         """Returns the arguments that give smaller buffers for the same tensors when they are halved."""
@@ -248,15 +253,15 @@ class TileLangLaunch(CapturedLaunch):
         return Effects(f"{self.name} {self.source}", self._invocation.named, _written_by(self.configs[0]), (), False)
 
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: None) -> Launcher | None:
-        invocation = self._invocation
-        if invocation is None:
-            return None
-        adapter = self._variants[candidate.base].build(candidate.changes)
+        variant = self._variants[candidate.base]
+        return self._invocation.through(variant.build(candidate.changes)) if self._invocation else None
 
-        def launch() -> None:
-            invocation.result = adapter.func(*invocation.given, **invocation.keywords)
+    def healed_launcher(self, config: int, loader: None) -> Launcher | None:
+        return self._invocation.through(self._variants[config].build_healed()) if self._invocation else None
 
-        return launch
+    @property
+    def has_several_kernels(self) -> bool:
+        return len(_kernels(self.configs[0])) > 1
 
     @functools.cached_property
     def _settings(self) -> list[Setting]:

@@ -14,7 +14,6 @@ ABILITIES = Abilities(
     caps_registers_on=("nvidia",),
     heals_tensor_memory=True,
     healing_hooks={"triton": "shmemdoctor.healing.triton_hooks:install"},
-    foresees_heals=True,
     searches_edits=True,
     tests_edits=True,
     ranks_edits=True,
