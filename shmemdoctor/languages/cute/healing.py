@@ -1,5 +1,6 @@
 """Brings CuTe DSL's overflows to the healer, as a function is compiled. The DSL's own caches get no healed module."""
 
+import functools
 import importlib
 import inspect
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,8 @@ def install(patches: Monkeypatches, healer: Healer) -> None:
         patches.wrap(internals.find(internals.DSL), "compile_and_cache", hooks.compile)
 
 
-class _Oversized(BaseException):
-    """Carries the launches that the driver would refuse out of the DSL, which would catch an Exception."""
+class _Healed(BaseException):
+    """Carries a healed module out of the DSL, which would catch an Exception, and cache the one as written."""
 
 
 @dataclass
@@ -47,14 +48,11 @@ class _Hooks:
             return compile_(*call.args, **call.kwargs)  # it is not to run here
         traced = swapping.Traced.of(dsl, given)
         try:
-            with Monkeypatches() as patches:
-                patches.wrap(dsl.compiler_provider, "jit", _stop_if_oversized)
+            with Monkeypatches() as patches, telling.afterwards():  # the DSL swallows the output of a failed compile
+                patches.wrap(dsl.compiler_provider, "jit", functools.partial(self._jit, traced))
                 return compile_(*call.args, **call.kwargs)
-        except _Oversized as stopped:
-            lowered = self._heal(traced, stopped.args[0], "DSLCudaRuntimeError")
-            if lowered is None:
-                modules.replace_contents(given["module"], traced.bytecode)
-                return compile_(*call.args, **call.kwargs)
+        except _Healed as stopped:
+            lowered = stopped.args[0]
         except Exception as error:
             needs = {symbol: refusal.size for symbol, refusal in modules.overflows_in(error).items()}
             lowered = self._heal(traced, needs, type(error).__name__) if needs else None
@@ -64,6 +62,13 @@ class _Hooks:
         if given["module_hash"]:
             self._healed[given["module_hash"]] = function
         return function
+
+    def _jit(self, traced: swapping.Traced, jit: Any, module: Any, *rest: Any, **given: Any) -> Any:
+        """Every module that is to run comes here, also from the DSL's files."""
+        needs = modules.oversized_in(str(module))
+        if needs and (lowered := self._heal(traced, needs, "DSLCudaRuntimeError")):
+            raise _Healed(lowered)
+        return jit(module, *rest, **given)
 
     def _heal(self, traced: swapping.Traced, needs: dict[str, int], error_name: str) -> str | None:
         """Returns the lowered module in which every kernel fits. If there is none, the user has been told why."""
@@ -93,13 +98,6 @@ class _Hooks:
 def _together(heals: list[Heal]) -> Heal:
     most = max(heals, key=lambda heal: heal.swapped)
     return replace(most, space=sum(heal.space for heal in heals))
-
-
-def _stop_if_oversized(jit: Any, module: Any, *rest: Any, **given: Any) -> Any:
-    """Every module that is to run comes here, also from the DSL's files."""
-    if needs := modules.oversized_in(str(module)):
-        raise _Oversized(needs)
-    return jit(module, *rest, **given)
 
 
 def _compile_as(lowered: str, compile_: Any, dsl: Any, call: inspect.BoundArguments) -> Any:

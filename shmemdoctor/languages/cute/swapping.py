@@ -1,9 +1,10 @@
 """Lowers a traced module again, with swap. This serves `run` and `check`, and needs only the DSL's own compiler."""
 
+import contextlib
 import importlib
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,35 +41,33 @@ def build(traced: Traced, room: Room) -> tuple[str, dict[str, Heal]]:
     """Returns the lowered module, and the heal of each kernel that has needed one."""
     if _BACK_END not in traced.pipeline:
         raise UnhealableError("it is compiled by a pipeline of its own")
-    ir, pipeline = _mlir("ir"), _DUMPS.sub("", traced.pipeline)
-    with ir.Context() as context:
-        context.enable_multithreading(False)
-        try:
-            text, ptx = _without_limit(ir.Module.parse(traced.bytecode), pipeline)
-            lowered = modules.read_module(text)
-            sizes = {symbol: size for symbol, size in lowered.dynamic.items() if size and size > room.limit}
-            if not sizes or sizes.keys() & lowered.undersized:
-                raise UnhealableError("it allocates more than its launch asks for" if sizes else ONLY_STATIC)
-            ptx, kernels = swap_kernels(
-                ptx, sizes, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity
-            )
-            binary = _assembled(ptx, pipeline)
-        except UnswappableError as error:
-            raise UnhealableError(str(error)) from None
-        except ir.MLIRError as error:
-            raise UnhealableError(f"it does not compile ({modules.summary_of(error)})") from None
+    pipeline = _DUMPS.sub("", traced.pipeline)
+    try:
+        text, ptx = _without_limit(traced.bytecode, pipeline)
+        lowered = modules.read_module(text)
+        sizes = {symbol: size for symbol, size in lowered.dynamic.items() if size and size > room.limit}
+        if not sizes or sizes.keys() & lowered.undersized:
+            raise UnhealableError("it allocates more than its launch asks for" if sizes else ONLY_STATIC)
+        ptx, kernels = swap_kernels(
+            ptx, sizes, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity
+        )
+        binary = _assembled(ptx, pipeline)
+    except UnswappableError as error:
+        raise UnhealableError(str(error)) from None
+    except _mlir("ir").MLIRError as error:
+        raise UnhealableError(f"it does not compile ({modules.summary_of(error)})") from None
     heals = {symbol: Heal(one.shared, 1, 1, one.swapped, one.space) for symbol, one in kernels.items()}
     return modules.with_kernels(text, binary, {symbol: heal.shared for symbol, heal in heals.items()}), heals
 
 
-def _without_limit(module: Any, pipeline: str) -> tuple[str, str]:
+def _without_limit(bytecode: bytes, pipeline: str) -> tuple[str, str]:
     """Returns the lowered module and its PTX. From 4.9 the first passes give the allocator a limit, which is lifted."""
     front, _, back = pipeline.partition(_BACK_END)
-    _run(module, front.rstrip(", ") + ")")
-    for operation in module.body.operations:
-        if _CAPACITY in operation.attributes:
-            del operation.attributes[_CAPACITY]
-    with tempfile.TemporaryDirectory() as folder:
+    with _parsed(bytecode) as module, tempfile.TemporaryDirectory() as folder:
+        _run(module, front.rstrip(", ") + ")")
+        for operation in module.body.operations:
+            if _CAPACITY in operation.attributes:
+                del operation.attributes[_CAPACITY]
         _run(module, f"builtin.module({_BACK_END}dump-ptx-path='{Path(folder, 'kernels')}' {back}")
         (dumped,) = Path(folder).iterdir()
         return str(module), dumped.read_text(encoding="utf-8").rstrip("\0")
@@ -76,12 +75,19 @@ def _without_limit(module: Any, pipeline: str) -> tuple[str, str]:
 
 def _assembled(ptx: str, pipeline: str) -> bytes:
     """The DSL brings no ptxas but the one inside its compiler, which takes PTX as the assembly of an empty module."""
-    ir = _mlir("ir")
-    module = ir.Module.parse("module attributes {gpu.container_module} { gpu.module @kernels {} }")
-    code = ir.StringAttr.get(_HEADER.sub("", ptx))
-    module.body.operations[0].attributes["llvm.module_asm"] = ir.ArrayAttr.get([code])
-    _run(module, pipeline)
-    return modules.read_module(str(module)).binary
+    with _parsed("module attributes {gpu.container_module} { gpu.module @kernels {} }") as module:
+        code = _mlir("ir").StringAttr.get(_HEADER.sub("", ptx))
+        module.body.operations[0].attributes["llvm.module_asm"] = _mlir("ir").ArrayAttr.get([code])
+        _run(module, pipeline)
+        return modules.read_module(str(module)).binary
+
+
+@contextlib.contextmanager
+def _parsed(code: bytes | str) -> Iterator[Any]:
+    """Each module gets a context of its own, since before 4.9 a context makes only one binary."""
+    with _mlir("ir").Context() as context:
+        context.enable_multithreading(False)
+        yield _mlir("ir").Module.parse(code)
 
 
 def _run(module: Any, pipeline: str) -> None:
