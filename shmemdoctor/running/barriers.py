@@ -16,15 +16,14 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from shmemdoctor.system.command_lines import ASSIGNMENT, after_options, with_commands_changed, without_option
+from shmemdoctor.system.command_lines import ASSIGNMENT, ShellText, after_options, with_commands_changed, without_option
 from shmemdoctor.system.startup.sitecustomize import FOLDER, HEAL
 
 SWITCH = f"{HEAL}=1"
 Words = list[str]
 _IS_SERVED = re.compile(rf'{HEAL}[="]|\bshmemdoctor(?:\.exe)? run\b')
-_PACKAGE = Path(FOLDER).parents[1]
 _HAS_HOOK = "import sys; print(any(hasattr(finder, 'is_shmemdoctors') for finder in sys.meta_path))"
-_UNLESS_SHARED = f"that neither has shmemdoctor nor sees {_PACKAGE}"
+_IN_ITS_SHELL = f"export {SWITCH} in its shell"
 
 
 class Barrier(NamedTuple):
@@ -35,8 +34,12 @@ class Barrier(NamedTuple):
 
 
 def barrier_in(words: Words) -> Barrier | None:
-    name = PureWindowsPath(words[0]).name.removesuffix(".exe") if words else ""
+    name = _name_of(words[0]) if words else ""
     return next((find(name, words) for pattern, find in _PROGRAMS.items() if re.fullmatch(pattern, name)), None)
+
+
+def _name_of(program: str) -> str:
+    return PureWindowsPath(program).name.removesuffix(".exe")
 
 
 def _own(words: Words, target: str, reason: str, way: Words | str) -> Barrier | None:
@@ -45,6 +48,11 @@ def _own(words: Words, target: str, reason: str, way: Words | str) -> Barrier | 
 
 def _closed(name: str, words: Words, way: Words | str) -> Barrier | None:
     return _own(words, "the job", f"{name} does not pass on this environment", way)
+
+
+def _without_files(name: str, words: Words, way: Words, place: str = "container") -> Barrier | None:
+    target = f"a {place} that neither has shmemdoctor nor sees {Path(FOLDER).parents[1]}"
+    return _own(words, target, f"{name} passes on at most the variables", way)
 
 
 def _with(words: Words, index: int, *added: str) -> Words:
@@ -71,7 +79,8 @@ def _in_text(before: Words, text: str, after: Words) -> Barrier | None:
     changed = with_commands_changed(text, change)
     if not found or isinstance(found[0].way, str):
         return next(iter(found), None)
-    return found[0]._replace(way=[*before, changed, *after] if changed else f"set {SWITCH} where the job starts")
+    way = [*before, ShellText(changed), *after] if changed else f"set {SWITCH} where the job starts"
+    return found[0]._replace(way=way)
 
 
 def _wrapper(short: str = "", long: str = "", operands: int = 0) -> Callable[[str, Words], Barrier | None]:
@@ -112,32 +121,32 @@ def _env(name: str, words: Words) -> Barrier | None:
 
 def _sudo(name: str, words: Words) -> Barrier | None:
     at = after_options(words, "CDgpRrTtUu", "user|group|chdir|chroot|prompt|role|type|close-from|command-timeout")
-    way = _with(words, at, *([SWITCH] if name == "sudo" else ["env", SWITCH]))
+    takes_variables = name == "sudo" and words[at - 1] != "--"
+    way = _with(words, at, *([SWITCH] if takes_variables else ["env", SWITCH]))
     if any(re.fullmatch(r"-[HnSb]*E.*|--preserve-env", word) for word in words[1:at]):
         return _behind(words, at) or _own(words, "a Python that lacks shmemdoctor", "sudo drops PYTHONPATH", way)
-    return _behind(words, at) or _closed(name, words, way if at < len(words) else f"export {SWITCH} in its shell")
+    return _behind(words, at) or _closed(name, words, way if at < len(words) else _IN_ITS_SHELL)
 
 
 def _su(name: str, words: Words) -> Barrier | None:
     others, text = without_option(words, "-c")
     if text and (found := _in_text([*others, "-c"], text, [])):
         return found
-    way = [*others, "-c", f"export {SWITCH}; {text}"] if text else f"export {SWITCH} in its shell"
+    way = [*others, "-c", f"export {SWITCH}; {text}"] if text else _IN_ITS_SHELL
     return _closed(f"{name} --login", words, way) if {"-", "-l", "--login"} & set(others) else None
 
 
 def _ssh(name: str, words: Words) -> Barrier | None:
     valued = "BbcDEeFIiJLlmOoPpQRSWw" if name == "ssh" else "wxlfRtu"
     at = after_options(words, valued, start=after_options(words, valued) + (name == "ssh"))  # both sides of the host
-    if at >= len(words):
-        return _closed(name, words, f"export {SWITCH} in its shell")
+    way = [*words[:at], f"export {SWITCH};", *map(ShellText, words[at:])] if at < len(words) else _IN_ITS_SHELL
     # The other host's shell gets the words joined, and there may be several commands in them.
-    return _in_text(words[:at], " ".join(words[at:]), []) or _closed(name, words, _with(words, at, f"export {SWITCH};"))
+    return _in_text(words[:at], " ".join(words[at:]), []) or _closed(name, words, way)
 
 
 def _wsl(name: str, words: Words) -> Barrier | None:
     at = after_options(words, "du", "distribution|distribution-id|user|cd|shell-type")
-    way = _with(words, at, "env", SWITCH) if at < len(words) else f"export {SWITCH} in its shell"
+    way = _with(words, at, "env", SWITCH) if at < len(words) else _IN_ITS_SHELL
     return _behind(words, at) or _closed(name, words, way)
 
 
@@ -157,10 +166,6 @@ def _docker(name: str, words: Words) -> Barrier | None:
         return None
     way = _with(words, at + 1, "-e", SWITCH)
     return _without_files(name, words, way) if "--env-host" in words else _closed(name, words, way)
-
-
-def _without_files(name: str, words: Words, way: Words) -> Barrier | None:
-    return _own(words, f"a container {_UNLESS_SHARED}", f"{name} passes on only the variables", way)
 
 
 def _apptainer(name: str, words: Words) -> Barrier | None:
@@ -196,10 +201,13 @@ def _slurm(name: str, words: Words) -> Barrier | None:
     at = after_options(words, valued, f"(?!(?:{switches})$)[\\w-]+")
     if name != "sbatch" and (found := _behind(words, at)):
         return found
+    others, wrapped = without_option(words[:at], "--wrap")
+    if wrapped and (found := _in_text([*others, "--wrap"], wrapped, [])):
+        return found
     script = _text_of(words[at]) if name == "sbatch" and at < len(words) else ""
     if name == "salloc" or _IS_SERVED.search(script):
         return None
-    options, given = without_option(words[:at], "--export")
+    options, given = without_option([*others, "--wrap", ShellText(wrapped)] if wrapped else others, "--export")
     exported = given or _export_by_default(name, script)
     kept = [] if exported.upper() in ("NONE", "NIL") else [exported]
     way = [options[0], f"--export={','.join([*kept, SWITCH])}", *options[1:], *words[at:]]
@@ -207,8 +215,7 @@ def _slurm(name: str, words: Words) -> Barrier | None:
         return _closed(f"{name} with --export={exported}", words, way)
     if any(word.startswith("--container") for word in options):
         return _without_files(name, words, way)
-    on_node = _own(words, f"a node {_UNLESS_SHARED}", f"{name} passes on only the variables", way)
-    return on_node if name == "sbatch" else None  # what srun's job prints is seen here
+    return _without_files(name, words, way, "node") if name == "sbatch" else None  # srun's job prints here
 
 
 def _text_of(path: str) -> str:
@@ -226,8 +233,7 @@ def _export_by_default(name: str, script: str) -> str:
 
 def _qsub(name: str, words: Words) -> Barrier | None:
     others, listed = without_option(words, "-v")
-    way = _with(others, 1, "-v", f"{listed},{SWITCH}" if listed else SWITCH)
-    return _own(words, f"a node {_UNLESS_SHARED}", f"{name} passes on at most the variables", way)
+    return _without_files(name, words, _with(others, 1, "-v", f"{listed},{SWITCH}" if listed else SWITCH), "node")
 
 
 def _mpirun(name: str, words: Words) -> Barrier | None:
@@ -275,7 +281,7 @@ def _python(_: str, words: Words) -> Barrier | None:
 
 def _lacks_package(program: str) -> bool:
     """Asks a Python whether it loads the start-up hook without PYTHONPATH. No other program is started."""
-    if not re.fullmatch(_PYTHON, PureWindowsPath(program).name.removesuffix(".exe")):
+    if not re.fullmatch(_PYTHON, _name_of(program)):
         return False
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         command = [shutil.which(program) or program, "-E", "-c", _HAS_HOOK]

@@ -18,9 +18,13 @@ _FORMAT = "footprints-5"  # an older entry lacks some of the figures
 
 def cache_folder() -> Path:
     """A user without a home, as in a container, gets a folder that cannot be made. In /tmp others could plant code."""
-    caches = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", "").strip() or "~/.cache"
-    chosen = os.path.expanduser(os.environ.get("SHMEMDOCTOR_CACHE_DIR") or os.path.join(caches, "shmemdoctor"))
-    return Path(os.devnull if chosen.startswith("~") else chosen).absolute()
+    if chosen := os.environ.get("SHMEMDOCTOR_CACHE_DIR"):
+        chosen = os.path.expanduser(chosen)
+        return Path(os.devnull if chosen.startswith("~") else chosen).absolute()
+    caches = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", "").strip()
+    # A relative folder would move with the working one, and XDG says to ignore it.
+    usable = filter(os.path.isabs, (caches, os.path.expanduser("~/.cache")))
+    return next((Path(folder, "shmemdoctor") for folder in usable), Path(os.devnull).absolute())
 
 
 def footprints_in(cache: str) -> str:

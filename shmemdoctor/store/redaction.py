@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from shmemdoctor.store.paths import without_checkout
+from shmemdoctor.system.command_lines import ShellText
 from shmemdoctor.system.digests import digest
 
 MASK = "***"
@@ -19,6 +20,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _NAMED = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+_LISTED_VARIABLE = re.compile(r",(?=[A-Z_][A-Z\d_]*=)")  # as in Slurm's --export=A=1,B=2
 _PLAIN = re.compile(r"\d{1,5}(?:[.,]\d{1,5})*|true|false|", re.IGNORECASE)
 _SEPARATORS = frozenset(";&|()\n")
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|(?!\\\n)[^\s;&|()])+|(?<!\\)[;&|()\n]""")
@@ -56,7 +58,7 @@ class Redaction:
                 shown.append(word)
             elif before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and word[:2] != "--":
                 shown.append(self._value(before, word))
-            elif _TAKES_SHELL_TEXT.fullmatch(before):
+            elif isinstance(word, ShellText) or _TAKES_SHELL_TEXT.fullmatch(before):
                 shown.append(self.line(word, is_variable=True))
             else:
                 shown.append(self._word(word, is_variable=is_variable))
@@ -82,6 +84,8 @@ class Redaction:
         return text
 
     def _word(self, word: str, *, is_variable: bool) -> str:
+        if not self._hides_variables and len(listed := _LISTED_VARIABLE.split(word)) > 1 and " " not in word:
+            return ",".join(self._word(one, is_variable=False) for one in listed)
         named = _NAMED.fullmatch(word)
         if named is None:
             return self.line(word) if _SHELL_WORD.findall(word)[1:] else self._without_shapes(word)

@@ -12,6 +12,10 @@ _WORD = rf"""(?:{_QUOTED}|[^\s;&|()'"\\])+"""
 _COMMAND = re.compile(rf"{_WORD}(?:[ \t]+{_WORD})*", re.DOTALL)
 
 
+class ShellText(str):
+    """Marks a word that another shell will split into commands, as the text after `ssh HOST` is."""
+
+
 def after_options(words: list[str], short: str, long: str = "", start: int = 1) -> int:
     """Returns the index of the first operand. The letters in `short` and the names that match `long` take a value."""
     valued = f"--(?:{long})" + (f"|-[^-{short}]*[{short}]" if short else "")

@@ -30,6 +30,8 @@ uv run --with docker conda run -n ssh docker run [-e {ON}] image
 kubectl -n exec exec -it pod -c main -- [env {ON}] python a.py
 kubectl run [--env={ON}] name --image=image
 sudo -Hu ssh [{ON}] A=1 python a.py
+sudo -u me -- [env {ON}] python a.py
+sbatch -p gpu --wrap 'docker run [-e {ON}] image'
 sudo -uhugh -E [{ON}] python a.py
 su - me -c '[export {ON};] cd work && python a.py'
 mpirun -np 2 apptainer exec [--env {ON}] -e image.sif python a.py
@@ -159,6 +161,22 @@ def test_secrets_are_hidden_and_flags_that_stay_behind_are_named(capsys):
     said = capsys.readouterr().err
     assert said.endswith(f"use: docker run -e {ON} -e 'HF_TOKEN=***' -e MODEL=large image\n")
     assert ("SHMEMDOCTOR_ALWAYS=matmul" in said, "For --fixes" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("ssh host 'API_KEY=abcdefgh python a.py'", f"ssh host 'export {ON};' 'API_KEY=*** python a.py'"),
+        ("ssh host 'API_KEY=abcdefgh docker run image'", f"ssh host 'API_KEY=*** docker run -e {ON} image'"),
+        ("sbatch --wrap='MY_PASS=abcdefgh a.sh'", f"sbatch --export=ALL,{ON} --wrap 'MY_PASS=*** a.sh'"),
+        ("srun --export=API_KEY=abcdefgh,A=b a.sh", f"srun '--export=API_KEY=***,A=b,{ON}' a.sh"),
+        ("qsub -v A=b,MY_PASS=abcdefgh a.sh", f"qsub -v 'A=b,MY_PASS=***,{ON}' a.sh"),
+    ],
+)
+def test_a_secret_is_hidden_and_what_follows_it_is_not(line, shown, capsys):
+    tell_if_out_of_reach(shlex.split(line), (), ())
+    said = capsys.readouterr().err
+    assert (said.partition("use: ")[2], "abcdefgh" in said) == (f"{shown}\n", False)
 
 
 def test_any_word_survives_the_printed_line():

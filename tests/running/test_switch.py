@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, SCRIPTS, cli, write_script
 
+from shmemdoctor.store.cache import cache_folder
+
 pytestmark = pytest.mark.xdist_group("switch")
 JOB = SCRIPTS / "bare_job.py"
 STARTUP = ROOT / "shmemdoctor/system/startup"
@@ -73,7 +75,9 @@ def test_the_function_heals_and_imports_no_compiler_itself(start):
     assert done.stdout == f"{HEALED}\n", done.stderr
 
 
-@pytest.mark.parametrize(("value", "hooks"), [("", 0), ("0", 0), ("Off", 0), ("1", 1), ("1 ", 1), ("TRUE", 1)])
+@pytest.mark.parametrize(
+    ("value", "hooks"), [("", 0), ("0", 0), ("Off", 0), ("1", 1), ("1 ", 1), ("TRUE", 1), ('"0"', 0)]
+)
 def test_which_values_switch_it_on(start, value, hooks):
     assert start("-c", f"import sys; print({HOOKS})", SHMEMDOCTOR_HEAL=value).stdout == f"{hooks}\n"
 
@@ -98,6 +102,14 @@ def test_a_user_without_a_home_is_healed_and_gets_no_folder_named_so(start, fold
     homeless = "import pwd, bare_job; pwd.getpwuid = {}.__getitem__; print(bare_job.launched('deep'))"
     done = start("-c", homeless, PYTHONPATH=SCRIPTS, SHMEMDOCTOR_HEAL=1, SHMEMDOCTOR_CACHE_DIR=None)
     assert (done.stdout, (folder / "~").exists()) == (f"{HEALED}\n", False), done.stderr
+
+
+def test_a_relative_folder_for_caches_is_ignored(monkeypatch):
+    monkeypatch.delenv("SHMEMDOCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", "/home/me")
+    for caches, folder in (("/fast", "/fast"), ("here", "/home/me/.cache"), ("", "/home/me/.cache")):
+        monkeypatch.setenv("XDG_CACHE_HOME", caches)
+        assert cache_folder() == Path(folder, "shmemdoctor")
 
 
 @pytest.mark.parametrize("module", ["cutlass.cute", "tilelang"])

@@ -18,6 +18,7 @@ ROUND, SITE, HIDDEN = "SHMEMDOCTOR_ROUND", "SHMEMDOCTOR_SITE", "SHMEMDOCTOR_HIDD
 RUN, _PATH, OVERLAY, DRIVER = "SHMEMDOCTOR_RUN", "SHMEMDOCTOR_PATH", "overlay", "driver"
 HEAL, ALWAYS = "SHMEMDOCTOR_HEAL", "SHMEMDOCTOR_ALWAYS"
 ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+_AROUND_A_VALUE = " \t\r\n\"'"  # cmd's `set` and Docker's --env-file keep quotes and spaces
 _NEEDED = ("packaging", "psutil", "tomli", "tomli_w", "webencodings")
 GPU_LISTS, NO_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"
 _KILLS, _STOPS = ("os.kill", "os.killpg"), (1, 2, 3, 9, 15)  # HUP, INT, QUIT, KILL and TERM
@@ -218,7 +219,7 @@ def install() -> None:
         watcher = _watch_for_check(folder)
     elif RUN in os.environ:
         watcher = _watch_for_job("attach", os.environ[RUN])
-    elif (switch := os.environ.get(HEAL, "").strip().lower()) not in _OFF:  # cmd's `set A=1 && ...` keeps the space
+    elif (switch := os.environ.get(HEAL, "").strip(_AROUND_A_VALUE).lower()) not in _OFF:
         watcher = _watch_for_job("switch_on", switch)
     else:
         return
