@@ -57,6 +57,6 @@ class Background:
         return list(jobs_in(self._lines))
 
     @functools.cached_property
-    def healing_failed(self) -> bool:
-        readings = filter(None, map(telling.read, self._lines))
-        return any(reading.message is telling.Message.NOT_HEALED for reading in readings)
+    def told(self) -> set[telling.Message]:
+        """Returns the kinds of line that shmemdoctor itself has printed."""
+        return {reading.message for reading in map(telling.read, self._lines) if reading}

@@ -15,6 +15,7 @@ from shmemdoctor.explaining.systems import systems_of
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.languages import abilities_of
 from shmemdoctor.model.device import WITHOUT_OPT_IN, Vendor
+from shmemdoctor.model.finding import Origin
 
 _NAME_ENDS_TRIED, _MOST_REFERENCES = 16, 16
 _PRINTED_GRID = re.compile(
@@ -23,13 +24,16 @@ _PRINTED_GRID = re.compile(
 _LONGEST_AXIS = 65535
 _ASSEMBLERS_REASON = r"\bptxas\b.{0,300}\b(?:error|fatal) +: (?!Ptx assembly aborted)"
 _TVMS_RUNTIME = r"set the allowed dynamic shared|CUDALaunch Error|ROCM HIP Error"
-_TILELANG = r"(?i:tile-?lang)|func_name=main_kernel|memory size to \d+ with error"
-_TVM = (
-    r"(?i:\bmlc|\bbitblas)|TVMError|(?:-packages|python)[/\\]+tvm[/\\]|\btvm\.(?:rela[xy]|compile|build)|\brelax\."
-    r"|libtvm(?!_ffi)|(?<!3rdparty)/tvm/src/"
+# An earlier row wins. Plain TVM may call a kernel main_kernel too, and an old TileLang raises TVMError.
+_MAKERS: tuple[tuple[Origin, str], ...] = (
+    ("tilelang", r"(?i:tile-?lang)|memory size to \d+ with error"),
+    ("cuda", r"(?i:\bmlc|\bbitblas)|(?:-packages|python)[/\\]+tvm[/\\]|\btvm\.(?:rela[xy]|compile|build)|\brelax\."),
+    ("tilelang", r"func_name=main_kernel"),
+    ("cuda", r"TVMError|libtvm(?!_ffi)|(?<!3rdparty)/tvm/src/"),
 )
 _VENDORS: dict[Vendor, str] = {
-    "nvidia": r"backends[/\\]+nvidia|Error \[CUDA\]|\bptxas\b|\+cu1\d\d\b|platform cuda|/(?:content|kaggle)/\S+\.py",
+    "nvidia": r"backends[/\\]+nvidia|Error \[CUDA\]|\bptxas\b|\+cu1\d\d\b|platform cuda|/(?:content|kaggle)/\S+\.py|"
+    r"--runtime[= ]nvidia",
     "amd": r"backends[/\\]+amd|Error \[HIP\]|\bHIP [Ee]rror|\bhipError|\+rocm\d|platform rocm|/opt/rocm|\baiter/",
 }
 _DYNAMIC_SIZE = re.compile(r"\bshared_?mem ?= ?(\d{5,6})\b")
@@ -68,11 +72,8 @@ class Failure:
     def _tell_tvm_from_tilelang(self) -> None:
         """TileLang has TVM inside, and so do MLC and others. Only what surrounds the error tells them apart."""
         for find in (functools.partial(re.search, string=self.seen.context), self.background.find):
-            if find(_TILELANG):
-                self.origin = "tilelang"
-                return
-            if find(_TVM):
-                self.origin, self.is_tvm = "cuda", True
+            if origin := next((origin for origin, sign in _MAKERS if find(sign)), None):
+                self.origin, self.is_tvm = origin, origin == "cuda"
                 return
         self.may_be_tvm = True
 

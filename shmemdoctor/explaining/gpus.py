@@ -22,11 +22,12 @@ _BARE = re.compile(
 # People type "5070ti", "rtx3080ti", "2080ti22g", "7900xtx" and "my 4090". A number with no such sign is not a GPU.
 _NUMBER = r"(?:[1-5]0[5-9]0|16[56]0|[679][06-9][0-7]0)"
 _SUFFIX = r"[ -]?(?:ti ?super|ti|super|xtx|xt|gre|(?<=090)d)"
-_OWNED = r"(?:(?<=\bmy )|(?<=\bon a )|(?<=\bon an )|(?<=\bGPU: ))"
+_OWNED = "|".join(rf"(?<=\b{words})" for words in ("my ", "on a ", "on an ", "have a ", "using a ", "GPU: ", "gpu:"))
 _TYPED = re.compile(
     rf"(?<![a-z\d_/.=-])(?:[1-8] ?[x*] ?)?("
     rf"(?:[rg]tx|rx)[ _-]?{_NUMBER}(?:{_SUFFIX})?|{_NUMBER}{_SUFFIX}|(?<=x)[345]090|DGX Spark|"
-    rf"{_OWNED}(?:{_NUMBER}|(?:mi|g?[abh]|[ltv])\d{{1,4}}[a-z]?)"
+    r"(?:(?<=[1-8]x)|(?<=[1-8]x ))[abhv][128]00|l40s|mi[23]\d\dx|"
+    rf"(?:{_OWNED})(?:{_NUMBER}|(?:mi|g?[abh]|[ltv])\d{{1,4}}[a-z]?)"
     r")(?:\d\dgb?)?(?![a-z\d_]|\.\d)",
     re.IGNORECASE | re.ASCII,
 )

@@ -11,6 +11,7 @@ from shmemdoctor.explaining.gpus import option_for
 from shmemdoctor.explaining.jobs import ARGUMENTS
 from shmemdoctor.explaining.systems import switching_step
 from shmemdoctor.explaining.tracebacks import EXCEPTION
+from shmemdoctor.healing.telling import Message
 from shmemdoctor.model.finding import Step
 
 _SURVIVALS = {
@@ -23,6 +24,7 @@ _SEARCHED = ("shared_memory", "tensor_memory", "threads", "registers")
 _MOST_THREADS = 1024
 _AT_THE_LAUNCH = "When the launch fails, shmemdoctor"
 _GOES_ON = 'prints "healed" with the change, and goes on'
+_IMMOVABLE = " Some kernels' buffers cannot be moved, and then it says why."
 _TRITON_2 = re.compile(r"triton\.(?:runtime\.autotuner|compiler)\.OutOfResources|triton[/\\]compiler\.py")
 _OTHER_TRITON = "Try another Triton, newer or older, or other data types such as fp32."
 
@@ -35,6 +37,7 @@ class NextSteps:
         self._devices = ["--device", ",".join(map(option_for, devices))] if devices else []
         self._guesses = 0 if failure.devices else len(devices)
         self._job = failure.job.words if failure.job else ("YOUR_COMMAND",)
+        self._healing_failed = Message.NOT_HEALED in failure.background.told
         self._can_check = "windows" not in failure.systems
 
     def steps(self) -> Iterator[Step]:
@@ -48,7 +51,7 @@ class NextSteps:
                 yield self._insisting_step()
         elif failure.topic == "compiler_crash" and failure.abilities.compiles_with_triton:
             yield from self._after_a_crash()
-        elif heal and not failure.background.healing_failed:
+        elif heal and not self._healing_failed:
             yield from self._with_a_heal(heal)
         elif heal and self._can_check and self._seen.said.kind in _SEARCHED:
             yield from self._check("It could not be healed, for the reason in the log. Look for an edit that fits")
@@ -64,12 +67,14 @@ class NextSteps:
             return None  # no launch is reached, or it is of Helion's reference config
         if topic == "grid" and vendor in abilities.folds_grids_on:
             return f"If the grid is the cause, shmemdoctor folds the long axis into the others, {_GOES_ON}."
+        if topic == "refused_launch" and failure.origin == "cute":  # TileLang's overflow has words of its own
+            return f"If shared memory is the cause, shmemdoctor rebuilds the kernel to fit, {_GOES_ON}.{_IMMOVABLE}"
         if said.kind == "shared_memory" and vendor in abilities.swap_on:
             may_be_amd = "amd" in failure.vendors and "amd" not in abilities.swap_on
             on_amd = "tries only fewer stages" if abilities.is_healed_on("amd") else "heals nothing"
             caveat = f" On an AMD GPU it {on_amd}." if may_be_amd else ""
             if not abilities.compiles_with_triton:  # only Triton can leave out the instructions that need real buffers
-                caveat += " Some kernels' buffers cannot be moved, and then it says why."
+                caveat += _IMMOVABLE
             return f"{_AT_THE_LAUNCH} rebuilds the kernel to fit, {_GOES_ON}.{caveat}"
         if said.kind == "shared_memory" and vendor in abilities.fewer_stages_on:
             return f"{_AT_THE_LAUNCH} tries fewer stages. If those fit, it {_GOES_ON}."
@@ -117,7 +122,7 @@ class NextSteps:
         purpose = f"{_OTHER_TRITON} This downloads the newest and tells whether it compiles the kernel"
         yield next(self._check(purpose, "--confirm", "--triton", "latest"), Step(_OTHER_TRITON))
         # A compiler that aborts takes the process with it, and leaves nothing to heal.
-        if EXCEPTION.match(self._seen.message) and not self._failure.background.healing_failed:
+        if EXCEPTION.match(self._seen.message) and not self._healing_failed:
             yield self._healing_step(f"Then shmemdoctor tries fewer stages. If those compile, it {_GOES_ON}.")
             return
         purpose = "To stay on this Triton, look for a setting that avoids the crash"
@@ -131,6 +136,8 @@ class NextSteps:
         failure = self._failure
         if failure.may_be_tvm:
             heal += " That holds if TileLang made the kernel, and not if plain TVM did, whose error is the same."
+        if not failure.systems and Message.OUT_OF_REACH in failure.background.told:
+            return Step(f'Do as the log\'s line "healing does not reach" says, since `run` alone is not enough. {heal}')
         if not failure.systems:
             return Step(f"Run the job again like this, on the same GPU. {heal}{self._gaps()}", (self._run(),))
         return switching_step(failure.systems[0], self._seen, failure.background, heal)

@@ -58,6 +58,7 @@ _WORDS: dict[Origin, str] = {
     "cuda": r"cuda|nvcc|nvrtc|ptxas|nvlink|\.cuh?\b|cutlass|numba|cupy|tensorrt|\bsm_?\d\d",
 }
 _TRITONS_TOPICS = ("triton", "inductor", "tensor_memory", "threads", "global_scratch", "grid", "assembler")
+_TRITONS_REFUSAL = r"Internal Triton|\bfp8e|ptxas\W? failed with error code"
 _BUILT_ON_TRITON: tuple[Origin, ...] = tuple(
     name for name in _WORDS if name != "triton" and abilities_of(name).compiles_with_triton
 )
@@ -281,7 +282,7 @@ def origin_of(seen: Sighting) -> Origin | None:
     if origin := _by_frames(seen):
         return origin
     own = seen.own[0].prefix + seen.message
-    is_tritons_reason = topic in REASONS["assembler"] and re.search(r"Internal Triton|\bfp8e", seen.nearby)
+    is_tritons_reason = topic in REASONS["assembler"] and re.search(_TRITONS_REFUSAL, seen.nearby)
     is_healed_only_in_triton = topic in ("long_grid", "launch_resources") and telling.read(seen.message)
     if topic in _TRITONS_TOPICS or is_tritons_reason or is_healed_only_in_triton:
         # With a traceback, the lines above are frames, and those further out say nothing of this kernel.

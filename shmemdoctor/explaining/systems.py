@@ -15,17 +15,18 @@ from shmemdoctor.model.finding import Step, System
 # No index has the package, so a bare name would install nothing, or somebody else's code.
 _WHEEL = f"shmemdoctor-{__version__}-py3-none-any.whl"
 _INSTALL = f"pip install --no-deps {_WHEEL}"
-_MAKING_THE_WHEEL = (
-    "Put the wheel in the current folder first. `pip wheel --no-deps .` makes it in shmemdoctor's clone."
-)
+_MAKING_THE_WHEEL = "The wheel must be in the current folder: `pip wheel --no-deps .` makes it in shmemdoctor's clone."
 _CONTAINERS_SHELL = r"root@(?:[\da-f]{12}|[a-z\d-]{1,60}-[\da-f]{8,10}-[a-z\d]{5}):"
+_DOCKER = r"(?:docker|podman|nerdctl)[ -](?:run|exec|logs|compose)\b"
 # The step of an earlier row works inside any later one, so it is the one that is given.
 _SIGNS: dict[System, str] = {
     "ray": r"\bray::\w|RayTaskError|RayWorker\w{0,20} pid=|-packages[/\\]+ray[/\\]|local Ray instance|"
     r"to (?:existing )?Ray cluster|x across cluster\]|\(\S{1,80} pid=\d+, ip=",
     "notebook": r"Cell In ?\[|ipython-input-\d|ipykernel[_/\\]|^In ?\[\d+\]|^-+> +\d+ |\.ipynb Cell|^!\w+ |"
     r"(?<![\w.:/-])/(?:content|kaggle)/\S{0,200}\.py\b|google/colab/",
-    "container": rf"{_CONTAINERS_SHELL}|\b(?:docker|podman|nerdctl)[ -](?:run|exec|logs|compose)\b|^ *image: \S|"
+    # People also write "I tried docker run too", and a program may print the name of a picture.
+    "container": rf"{_CONTAINERS_SHELL}|(?:^|[$#>+`] ?|sudo ){_DOCKER}|\b{_DOCKER} (?:[-\\]|up\b|\S+[/:]\w)|"
+    r"^ +image: (?!\S*\.(?:png|jpe?g|webp)\b)\S|"
     r"\bkubectl \w|^\[pod/|Z std(?:out|err) [FP] |\"stream\": ?\"std(?:out|err)\"|CrashLoopBackOff|\.svc\.cluster\.|"
     r"\b(?:apptainer|singularity) (?:exec|run|shell)\b|--container-image|\bpyxis: |This container image and|"
     r"/(?:sgl|vllm)-workspace\b|/usr/local/lib/python[\d.]+/dist-packages/(?:vllm|sglang)/|\bpid=1\)",
@@ -90,7 +91,7 @@ def switching_step(system: System, seen: Sighting, log: Background, effect: str,
     """Returns the step that has kernels healed on a system. `always` names one whose error the program catches."""
     variables = {"SHMEMDOCTOR_HEAL": "1"} | ({"SHMEMDOCTOR_ALWAYS": always} if always else {})
     step = _switching(system, variables, seen, log)
-    return Step(f"{step.text} {effect} {_MAKING_THE_WHEEL}", step.commands)
+    return Step(f"{step.text} {_MAKING_THE_WHEEL} {effect}", step.commands)
 
 
 def _switching(system: System, variables: Mapping[str, str], seen: Sighting, log: Background) -> Step:

@@ -26,7 +26,7 @@ EXCEPTION = re.compile(r"\s{0,40}(?P<name>[\w.]{0,120}(?:Error|Exception|Interru
 _POINTED_AT = re.compile(r"^\s{0,40}(?:-{0,9}>|❱)\s{0,9}\d{0,7}")
 _MACHINERY = re.compile(
     r"(?:^|-packages/)(?:triton|torch|IPython|_pytest|pluggy|tilelang|tvm|tvm_ffi|helion|jax|jaxlib|numba|numba_cuda|cupy|cupy_backends|nvidia_cutlass_dsl)/"
-    r"|/triton/(?:runtime|compiler|backends)/|/torch/(?:nn|autograd|_\w+)/|/tilelang/(?:jit|engine|autotuner|cache)/|/helion/(?:runtime|autotuner)/"
+    r"|/triton/(?:runtime|compiler|backends)/|/torch/(?:nn|autograd|_\w+)/|/python/tvm/|/tilelang/(?:jit|engine|autotuner|cache)/|/helion/(?:runtime|autotuner)/"
     r"|/cutlass/(?:base_dsl|cutlass_dsl)/|/torchinductor_|/shmemdoctor/|\.p(?:yx|xi)$|^<|\bsubprocess\.py$|/python3[\d.]*/(?!(?:site|dist)-packages)"
 )
 _PACKAGE = re.compile(r"(?:site|dist)-packages/([\w.-]{1,80}?)(?:\.py)?(?:/|$)", re.IGNORECASE)

@@ -113,6 +113,11 @@ def test_a_symbol_that_was_cut_short_still_gives_its_name():
         ("2x4090", "rtx4090"),
         ("it fails on my 3090.", "rtx3090"),
         ("GPU: a100", "a100"),
+        ("I have a 3090", "rtx3090"),
+        ("#SBATCH --gres=gpu:a40:2", "a40"),
+        ("a node with 4x a100-80gb", "a100"),
+        ("the pool is g6e (l40s)", "l40s"),
+        ("blocks of 8x h12", None),
         ("GPU 0: NVIDIA L4\nthe same with a 4060ti", "l4"),
         ("step 3090, pid=4090, port 5090", None),
         ("AUTOTUNE mm(8x2080, 1920x1080) at 0x3090", None),
@@ -122,6 +127,25 @@ def test_a_symbol_that_was_cut_short_still_gives_its_name():
 def test_a_gpu_is_read_as_people_type_it(text, device):
     (found,) = read(f"{text}\nRuntimeError: Triton Error [CUDA]: too many resources requested for launch")
     assert found.command == f"shmemdoctor check {f'--device {device} ' if device else ''}-- YOUR_COMMAND"
+
+
+@pytest.mark.parametrize(
+    ("text", "origin"),
+    [
+        ('File "/src/tvm/python/tvm/runtime/module.py", line 2, in __call__\nTVMError: {}', "cuda"),
+        ('File "/tilelang/3rdparty/tvm/python/tvm/runtime/module.py", line 2, in __call__\nTVMError: {}', "tilelang"),
+        ("TVMError: {}", "tilelang"),
+    ],
+)
+def test_tvms_own_frames_outweigh_a_kernel_that_is_named_as_tilelang_would(text, origin):
+    assert read(text.format("CUDALaunch Error: CUDA_ERROR_INVALID_VALUE\n// func_name=main_kernel"))[0].origin == origin
+
+
+@pytest.mark.parametrize("name", ["`ptxas`", "'ptxas'", '"ptxas"'])
+def test_tritons_words_for_ptxas_are_known_in_any_quotes(name):
+    error = f"{name} failed with error code 255"
+    (found,) = read(f"{error}\nptxas fatal : Register allocation failed with register count of '64'")
+    assert (found.kind, found.origin, read(error)[0].kind) == ("registers", "triton", "compiler_crash")
 
 
 def test_a_failure_of_ptxas_is_known_by_its_command_and_an_autotuner_may_survive_one():

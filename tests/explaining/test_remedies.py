@@ -160,6 +160,7 @@ def advice(text):
             None,
         ),
         ("RuntimeError: CUDA error: invalid configuration argument", None),
+        ("DSLCudaRuntimeError: CUDA_ERROR_INVALID_VALUE (error code: 1)", "If shared memory is the cause"),
         ("RuntimeError: Requested dynamic shared memory 141312 exceeds device limit 65536 for main_kernel", None),
         ("tilelang: ptxas error : Entry function 'f' uses too much shared data (0x10000 bytes, 0xc000 max)", None),
         (

@@ -82,6 +82,10 @@ def test_no_error_sends_a_windows_user_to_a_command_that_needs_linux(log):
         ("- **OS:** nt", ("windows",)),
         ("Windows 11\n" + frame("/env/lib/python3.12/site-packages", "/"), ()),
         ("I tried docker run too\n" + frame(r"C:\py\Lib\site-packages"), ("windows",)),
+        ("It runs in WSL. I tried docker run too, with no luck", ()),
+        ("inputs:\n  image: photos/cat.png", ()),
+        ("I start it with docker run --gpus all lab", ("container",)),
+        ("$ docker logs server", ("container",)),
         ("sliding window 10 of 12", ()),
         ("The `srun` command is available on your system but is not used.", ()),
         ("[pip3] ray==2.49.0\n[pip3] ipykernel==6.29.5\ndocker 7.1.0", ()),
@@ -94,6 +98,12 @@ def test_no_error_sends_a_windows_user_to_a_command_that_needs_linux(log):
 )
 def test_a_system_is_not_mistaken(context, systems):
     assert first(f"{context}\n{ERROR}").systems == systems
+
+
+def test_run_is_not_advised_again_where_it_has_said_that_it_does_not_reach():
+    warning = "shmemdoctor: warning: healing does not reach the job, since sudo does not pass on this environment. Use"
+    step = first(f"{warning}\n{ERROR}").steps[0]
+    assert (step.commands, "does not reach" in step.text) == ((), True)
 
 
 def test_the_logs_name_and_format_show_the_system(tmp_path):
