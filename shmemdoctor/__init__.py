@@ -59,4 +59,7 @@ def __getattr__(name: str) -> "Any":
     """A name is loaded on first use, so that the command line starts at once."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(__import__(f"{__name__}.{_HOMES[name]}", fromlist=[name]), name)
+    from shmemdoctor.errors import needing_packages
+
+    with needing_packages(f"{__name__}.{name}"):
+        return getattr(__import__(f"{__name__}.{_HOMES[name]}", fromlist=[name]), name)

@@ -147,9 +147,12 @@ def test_the_command_names_what_is_missing(start):
     assert (done.returncode, "pip install ipython" in line, "typer" in line, "pytest" in line) == (2, True, True, False)
 
 
-def test_a_fixes_file_names_what_is_missing(start):
-    done = start("-c", "import shmemdoctor; shmemdoctor.heal(write_fixes='fixes.toml')")
-    assert "UnsupportedSystemError: a fixes file needs packages" in done.stderr
+@pytest.mark.parametrize(
+    ("use", "what"), [("heal(write_fixes='a.toml')", "a fixes file"), ("check", "shmemdoctor.check")]
+)
+def test_the_api_names_what_is_missing(start, use, what):
+    done = start("-c", f"import shmemdoctor; shmemdoctor.{use}")
+    assert f"UnsupportedSystemError: {what} needs packages" in done.stderr
 
 
 def test_the_jobs_pytest_works_and_the_plugins_flag_names_what_is_missing(start, tmp_path):
