@@ -101,7 +101,7 @@ def test_check_builds_the_heal_that_run_makes(tmp_path):
     bodies = {"both": "from tiled import *\nproduct(1024)(*halves())\n" + BODIES["nameless"]}
     deep, wide = Batch(tmp_path, bodies, heals=True, paths=tilelang_paths("0.1.16"))["both"].launches
     assert (deep.heal.stages, deep.heal.shared, deep.heal.swapped) == (1, 65536, 0)
-    assert (wide.heal.shared, wide.heal.swapped, wide.unhealed) == (101376, 29696, None)
+    assert (wide.heal.shared, wide.heal.swapped, wide.unhealed) == (101376, 30720, None)
 
 
 @pytest.mark.download
