@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from shmemdoctor.explaining.tracebacks import Frame, frames_in
+from shmemdoctor.store.redaction import Redaction
 
 _PROMPT = (
     r"(?:\([^()]{1,60}\) ?)?(?:\[?[\w.-]{1,60}@[^$#%]{1,200}[$#%]|\S{0,120}\$|\+{1,3}|❯|(?i:command|cmd|running):) "
@@ -80,7 +81,7 @@ def _words(command: str) -> tuple[str, ...]:
         return ()
     if "shmemdoctor" in words and "--" in words:
         del words[words.index("shmemdoctor") : words.index("--") + 1]
-    return ("env", *words) if words and "=" in words[0] else tuple(words)
+    return Redaction(hides_variables=False).words(["env", *words] if words and "=" in words[0] else words)
 
 
 def _started(frames: Sequence[Frame]) -> Job | None:

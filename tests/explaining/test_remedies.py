@@ -100,6 +100,12 @@ def test_a_typed_command_is_repeated_only_as_far_as_quoting_keeps_its_sense(type
     assert commands(first(f"{typed}\n{ERROR.format(101376)}"))[0] == f"shmemdoctor run -- {words}"
 
 
+def test_a_secret_in_the_typed_command_is_not_repeated():
+    typed = "$ HF_TOKEN=abc RANK=0 python train.py --api-key xyz"
+    words = shlex.split(commands(first(f"{typed}\n{ERROR.format(101376)}"))[0])
+    assert words[3:] == ["env", "HF_TOKEN=***", "RANK=0", "python", "train.py", "--api-key", "***"]
+
+
 def test_every_gpu_of_the_catalogue_is_found_by_its_drivers_name():
     for device in products():
         finding = first(f"GPU 0: {device.driver_name}\n{ERROR.format(device.shared_memory)}")
