@@ -126,9 +126,8 @@ class Examiner(Examination):
             healed = heal_of(self, launch)
             if healed.heal:
                 self.found, self.footprints = replace(self.found, as_written=launch), healed.footprints
-                launch = judge(launch, self.footprints, device, dispatches, quick=options.quick)
-                resource = None if launch.verdict == "fits" else launch.resource
-                launch = replace(launch, heal=healed.heal, resource=resource)
+                unjudged = replace(self.launch, heal=healed.heal, remedy=None)
+                launch = judge(unjudged, self.footprints, device, dispatches, quick=options.quick)
         self.publish(launch)
 
     def _measure(self, dispatches: Sequence[Dispatch]) -> list[Footprint]:

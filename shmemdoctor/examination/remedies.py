@@ -12,7 +12,7 @@ from shmemdoctor.analysis.estimate import UnmodelledError
 from shmemdoctor.analysis.ranking import Ranking, with_more_stages, with_recommendation
 from shmemdoctor.analysis.search import Search
 from shmemdoctor.analysis.space import Candidate, Space
-from shmemdoctor.analysis.verdicts import excess, fits, refusal_of
+from shmemdoctor.analysis.verdicts import excess, fits, refusal_of, why_less_shared
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
@@ -119,7 +119,7 @@ def heal_of(exam: Examination, launch: Launch) -> Healed:
         if len(compilations) < len(batch):
             break
         for config, found in zip(batch, exam.measurer.measure(compilations, "binary"), strict=True):
-            reason = _reason_in(found, dispatches[config] if _is_refused_at_launch(launch) else None, device)
+            reason = _reason_in(found, dispatches[config], device)
             if reason:
                 reasons.append(reason)
             elif found.heal:
@@ -161,6 +161,8 @@ def _failing(launch: Launch, footprints: list[Footprint], dispatches: Sequence[D
             index for index, pair in enumerate(zip(footprints, dispatches, strict=True)) if refusal_of(*pair, device)
         ]
     indices = [index for index, config in enumerate(launch.configs) if config.resource in _healable_in(launch)]
+    # `run` heals only against the GPU's own limit, and never sees a kernel that a lower one has stopped.
+    indices = [index for index in indices if not why_less_shared(footprints[index], device)]
     return [indices[place] for place in most_promising([_described(launch.configs[index]) for index in indices])]
 
 
@@ -178,15 +180,15 @@ def _broken(launch: Launch) -> list[int]:
     return [] if is_hopeless or launch.remedy else list(deciding)
 
 
-def _reason_in(found: Footprint, refused: Dispatch | None, device: Device) -> str | None:
-    """Says why this is no heal, if it is none. That of a launch which was `refused` must pass the driver too."""
+def _reason_in(found: Footprint, dispatch: Dispatch, device: Device) -> str | None:
+    """Says why this is no heal, if it is none. A heal must load, and pass the driver too."""
     if found.problem:
         return f"building it ended early ({found.problem.headline})"
     if not found.heal:
         return found.unhealed or "the compiler gave no answer"
     if passed := excess(found, device):
         return f"its new binary still needs too much ({passed.resource.replace('_', ' ')}: {passed.required})"
-    refusal = refused and refusal_of(found, refused, device)
+    refusal = refusal_of(found, dispatch, device)
     return refusal.cause.message if refusal else None
 
 

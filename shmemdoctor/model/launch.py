@@ -316,8 +316,7 @@ class Launch:
     @property
     def is_refused_when_healed(self) -> bool:
         """Tells whether its `remedy` is needed even under `run`."""
-        is_spared = self.heal is not None and (self.is_refused or self.heal.folded_axis > 0)
-        return self.remedy is not None and not is_spared
+        return self.remedy is not None and self.heal is None
 
     @property
     def least_shared(self) -> int | None:

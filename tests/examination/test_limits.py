@@ -72,6 +72,7 @@ def test_it_knows_when_run_would_leave_the_error_to_the_program(batch):
 def test_a_fixes_file_makes_a_launch_fit_only_if_it_is_healed(tmp_path):
     batch = checked(tmp_path, {"grids": BODIES["grids"], "registers": REGISTERS}, healed=("widen", "softmax"))
     assert [launch.verdict for launch in batch["grids"].launches] == ["fits", "fits", "fails"]
+    assert [(launch.remedy, launch.causes) for launch in batch["grids"].launches[:2]] == [(None, ())] * 2
     assert (batch["registers"].verdict, batch["registers"].launches[0].heal.registers) == ("fits", 64)
 
 

@@ -207,7 +207,29 @@ def test_healing_lowers_the_stages_of_the_function_itself(tmp_path):
 @with_nvcc
 def test_healing_swaps_before_any_kernel_of_a_function_has_run(tmp_path):
     seen, said = healed(tmp_path, "0.1.16", 89, "several")
-    assert (seen, "B swapped" in said) == ({"several": ["counted", 101376]}, True)
+    assert (seen["several"].count("counted"), seen["several"].count(101376), said.count("B swapped")) == (2, 2, 1)
+
+
+@pytest.mark.download
+@pytest.mark.exhaustive
+def test_healing_keeps_the_names_and_wrappers_and_stays_out_of_dynamo(tmp_path):
+    seen, _ = healed(tmp_path, "0.1.16", 89, "nameless", "wrapped", "compiled")
+    assert seen["compiled"].pop() < 100  # so many frames has Dynamo compiled
+    assert seen == {"nameless": [65536], "wrapped": ["own", 98304], "compiled": [65536]}
+    assert sorted(read_fixes(tmp_path / "fixes.toml").healed) == ["gemm", "pipelined_copy"]
+
+
+@pytest.mark.download
+@pytest.mark.exhaustive
+def test_a_kernel_over_a_second_limit_has_no_heal_and_does_not_fit_by_a_fixes_file(tmp_path):
+    given = {"static": "64, scope='shared'", "threads": "128, threads=2048", "grid": "128, blocks=70000", "one": "128"}
+    call = "from tiled import *\npipelined_copy({})(torch.ones(8, {}, 128, device='cuda'))"
+    bodies = {name: call.format(words, words.partition(",")[0]) for name, words in given.items()}
+    batch = Batch(tmp_path, bodies, heals=True, healed=("pipelined_copy",), paths=tilelang_paths("0.1.16"))
+    *over_two, over_one = (batch[name].launches[0] for name in given)
+    assert [(one.verdict, one.heal) for one in over_two] == [("fails", None)] * 3
+    assert ("threads: 2048" in over_two[1].unhealed, "70000" in over_two[2].unhealed) == (True, True)
+    assert (over_one.verdict, over_one.unchecked) == ("fits", ("registers",))
 
 
 @pytest.mark.download

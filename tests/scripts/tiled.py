@@ -50,6 +50,20 @@ def staged_copy(length, width, rows=256):
     return main
 
 
+@tilelang.jit(out_idx=[-1])
+def pipelined_copy(rows, threads=128, blocks=1, scope="shared.dyn"):
+    @T.prim_func
+    def main(X: T.Tensor((8, rows, 128), "float32"), Y: T.Tensor((8, rows, 128), "float32")):
+        with T.Kernel(1, blocks, threads=threads):
+            block = T.alloc_shared((rows, 128), "float32", scope=scope)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(X[k, :, :], block)
+                for row, column in T.Parallel(rows, 128):
+                    Y[k, row, column] = block[rows - 1 - row, column]
+
+    return main
+
+
 def undecorated(n, tile=64, stages=2, columns=None):
     columns = columns or tile
 

@@ -7,10 +7,11 @@ import json
 import re
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import tilelang
 import torch
-from tiled import counted_copy, product, undecorated
+from tiled import counted_copy, pipelined_copy, product, undecorated
 from tilelang.jit.adapter.base import BaseKernelAdapter
 
 import shmemdoctor
@@ -50,8 +51,8 @@ def compile_cuda(code, kind, *rest, **given):
 real_compile, tilelang.contrib.nvcc.compile_cuda = tilelang.contrib.nvcc.compile_cuda, compile_cuda
 BaseKernelAdapter._post_init = stand_in
 tilelang.profiler.Profiler.do_bench = lambda profiler, *_, **__: profiler.adapter() or 1.0
-torch.cuda.current_device = torch.cuda.set_device = torch.cuda._exchange_device = lambda *_: 0
-torch.cuda._maybe_exchange_device = torch.cuda.synchronize = lambda *_: 0
+for name in ("current_device", "set_device", "_exchange_device", "_maybe_exchange_device", "synchronize"):
+    setattr(torch.cuda, name, lambda *_: 0)
 torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = lambda *_: divmod(ARCH, 10)
 torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(
@@ -82,11 +83,30 @@ def caught():
         product(1024, depth=64, stages=2)()
 
 
-def with_backend(name, n):
+def with_backend(name, factory, *arguments):
     global backend
     backend = name
-    product(n)()
+    factory(*arguments)()
     backend = "tvm_ffi"
+
+
+def in_threads(kernel):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: kernel(), range(2)))
+
+
+def wrapped():
+    kernel = product(1024, depth=128, stages=4)
+    kernel.torch_function = lambda: launches.append("own") or kernel.adapter.func()
+    kernel()
+
+
+def compiled():
+    kernel = product(512)
+    torch.cuda.is_available = lambda: False
+    torch.compile(lambda x: kernel(x) or x + 1, backend="eager")(torch.ones(2))
+    torch.cuda.is_available = lambda: True
+    launches.append(torch._dynamo.utils.counters["frames"]["total"])
 
 
 SCENES = {
@@ -95,10 +115,13 @@ SCENES = {
     "caught": caught,
     "no_config": lambda: tuned({"depth": 256, "stages": 2}, {"depth": 64, "stages": 7}),
     "one_config": lambda: tuned({"depth": 256, "stages": 3}, {"depth": 64, "stages": 2}),
-    "nvrtc": lambda: with_backend("nvrtc", 2048),
-    "cython": lambda: with_backend("cython", 4096),
+    "nvrtc": lambda: with_backend("nvrtc", product, 2048),
+    "cython": lambda: with_backend("cython", product, 4096),
+    "nameless": lambda: with_backend("cython", pipelined_copy, 128),
+    "wrapped": wrapped,
+    "compiled": compiled,
     "wide": lambda: product(1024, depth=512, stages=2)(),
-    "several": lambda: counted_copy(256)(),
+    "several": lambda: in_threads(counted_copy(256)),
 }
 seen = {}
 for name in sys.argv[2:]:

@@ -27,28 +27,31 @@ class Written:
     """Holds all that TileLang was given for one kernel."""
 
     compilation: TileLangCompilation
+    call: factories.FactoryCall | None
     outputs: Any
     backend: str | None
     host: Any
-    name: str
-    factory: str | None = None
 
     @classmethod
     def of(cls, kernel: Any) -> "Written":
-        call = factories.call_of(kernel)
-        factory = call.code.co_name if call else None
-        name, outputs = internals.name_of(kernel.prim_func, factory), kernel.adapter.result_idx or None
-        return cls(
-            TileLangCompilation.of_kernel(kernel), outputs, kernel.execution_backend, kernel.target_host, name, factory
-        )
+        options = kernel.adapter.result_idx or None, kernel.execution_backend, kernel.target_host
+        return cls(TileLangCompilation.of_kernel(kernel), factories.call_of(kernel), *options)
 
     @classmethod
-    def of_call(cls, function: Any, given: dict[str, Any]) -> "Written":
-        """`given` has the options of a call of `tilelang.compile` that has made no kernel."""
+    def of_call(cls, function: Any, given: dict[str, Any], error: Exception) -> "Written":
+        """`given` has the options of a call of `tilelang.compile` that has raised this error."""
         target = internals.find_target(given.get("target"))
         compilation = TileLangCompilation.of(function, target, given.get("pass_configs"), given.get("compile_flags"))
-        name = internals.name_of(function, None)
-        return cls(compilation, given.get("out_idx"), given.get("execution_backend"), given.get("target_host"), name)
+        options = map(given.get, ("out_idx", "execution_backend", "target_host"))
+        return cls(compilation, factories.call_of(error), *options)
+
+    @property
+    def factory(self) -> str | None:
+        return self.call.code.co_name if self.call else None
+
+    @property
+    def name(self) -> str:
+        return internals.name_of(self.compilation.function, self.factory)
 
     def compile(self, changed: TileLangCompilation) -> Any:
         """Only the backend `tvm_ffi` compiles a kernel apart from its host code, as swap needs."""
@@ -83,11 +86,19 @@ class HealCompilation(Compilation):
             if is_swapped(changed):
                 compile_for_device(changed)
 
+        measured: dict[str, Footprint] = {}
+
+        def measure_once(changed: Compilation, goal: Goal) -> Footprint:
+            if changed.key not in measured:
+                measured[changed.key] = measure_now(changed, goal)
+            return measured[changed.key]
+
         try:
-            heal, _ = build(self.written, self.room, self.prefer, measure_now, compile_)
+            heal, _ = build(self.written, self.room, self.prefer, measure_once, compile_)
         except UnhealableError as error:
             return Footprint(unhealed=str(error))
-        return Footprint(heal.shared, measured="allocation", is_conclusive=True, heal=heal)
+        # Its threads and its tensor memory may pass their limits too.
+        return replace(measure_once(_changed(self.written, heal), "allocation"), shared=heal.shared, heal=heal)
 
 
 def build(

@@ -108,7 +108,9 @@ def _plain(value: Any) -> Any:
 
 
 class _FactoryState(threading.local):
-    is_remaking = is_under_jit = False
+    is_remaking = False
+    decorated: FactoryCall | None = None
+    """This call of a factory under `tilelang.jit` is being compiled."""
 
 
 _thread = _FactoryState()
@@ -228,7 +230,7 @@ def _compile_decorated(original: Any, jit: Any, /, *arguments: Any, **keywords: 
     code, options = jit.func.orig_func.__code__, jit.pass_configs
     factory = Factory(code, jit.func_source, jit.signature, jit.get_tir, jit.compile, options)
     call = _rewritten(FactoryCall(factory, arguments, keywords, _site_of(sites.user_frame())))
-    with assigned(_thread, is_under_jit=True):
+    with assigned(_thread, decorated=call):
         return _built_for(call, lambda: original(jit, *call.arguments, **call.keywords))
 
 
@@ -236,8 +238,10 @@ def _compile_function(original: Any, /, func: Any, **options: Any) -> Any:
     """`tilelang.compile` ends here, with a function that is already made."""
     if _thread.is_remaking:
         raise _Remade(func)
+    if _thread.decorated:  # the healer meets the error before `tilelang.jit` does
+        return _built_for(_thread.decorated, lambda: original(func, **options))
     compile_ = functools.partial(_compile_function, original, **options)
-    written = None if _thread.is_under_jit else _call_behind(func, compile_, options.get("pass_configs"))
+    written = _call_behind(func, compile_, options.get("pass_configs"))
     if written is None:
         return original(func, **options)
     call = _rewritten(written)

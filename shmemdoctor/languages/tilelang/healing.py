@@ -62,8 +62,10 @@ class _Hooks:
 
     def guard_first(self, use: Any, kernel: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if "_shmemdoctor_guarded" not in vars(kernel):
-            kernel._shmemdoctor_guarded = True
-            kernel.torch_function = kernel.adapter.func = _Guard(self, kernel)
+            guard = _Guard(self, kernel)
+            if kernel.torch_function is kernel.adapter.func:  # the program may have put its own there
+                kernel.torch_function = guard
+            kernel.adapter.func, kernel._shmemdoctor_guarded = guard, True
         return use(kernel, *arguments, **keywords)
 
     def build(self, build: Any, /, func: Any, **options: Any) -> Any:
@@ -72,7 +74,7 @@ class _Hooks:
             return build(func=func, **options)
         except Exception as error:
             need = internals.need_in(error)
-            healed = self.heal(Written.of_call(func, options), need, type(error).__name__) if need else None
+            healed = self.heal(Written.of_call(func, options, error), need, type(error).__name__) if need else None
             if healed is None:
                 raise
         healed.torch_function, healed._shmemdoctor_guarded = launcher_of(healed), True
@@ -147,12 +149,12 @@ class _Guard:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self._is_new:
-            self._heal_beforehand()
+            _untraced(self._heal_beforehand)()
         try:
             return self._launch(*arguments, **keywords)
         except Exception as error:
             need = internals.need_in(error)
-            if not need or self._has_several or not self._heals(need, type(error).__name__):
+            if not need or self._has_several or not _untraced(self._heals)(need, type(error).__name__):
                 raise
         return self._launch(*arguments, **keywords)
 
@@ -162,21 +164,31 @@ class _Guard:
 
     def _heal_beforehand(self) -> None:
         """When the driver refuses one of several kernels, the earlier ones have run, and must not run again."""
-        function, self._is_new = self._kernel.prim_func, False
-        with sparing(internals.name_of(function, None)):
+        need = None
+        with sparing(telling.NAMELESS):
             if self._kernel.target.kind.name == "cuda" and self._has_several:
-                limit = current_room().limit
-                # The compiler adds buffers of its own, but not as much again.
-                is_large = 2 * written_bytes(function) * building.depth_of(function) > limit
-                need = _measure(TileLangCompilation.of_kernel(self._kernel), "allocation").shared if is_large else None
-                if need and need > limit:
-                    self._is_new = not self._heals(need, "InternalError")
+                need = self._excessive_need()
+        self._is_new = need is not None and not self._heals(need, "InternalError")  # until now, other threads wait too
+
+    def _excessive_need(self) -> int | None:
+        function, limit = self._kernel.prim_func, current_room().limit
+        # The compiler adds buffers of its own, but not as much again.
+        if 2 * written_bytes(function) * building.depth_of(function) <= limit:
+            return None
+        with self._hooks.healer.lock:  # two threads would undo each other's hooks in the compiler
+            need = _measure(TileLangCompilation.of_kernel(self._kernel), "allocation").shared
+        return need if need and need > limit else None
 
     def _heals(self, need: int, error_name: str) -> bool:
         healed = self._hooks.heal(Written.of(self._kernel), need, error_name)
         if healed is not None:
             self._launch = launcher_of(healed)
         return healed is not None
+
+
+def _untraced(function: Callable[..., Any]) -> Any:
+    """Below `torch.compile`, Dynamo would compile each function of the healer and of TileLang. It is slow to import."""
+    return torch.compiler.disable(function) if "torch._dynamo.eval_frame" in sys.modules else function
 
 
 def _measure(compilation: Compilation, goal: Goal) -> Footprint:
