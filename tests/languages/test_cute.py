@@ -148,10 +148,12 @@ def test_each_launch_is_measured_to_the_byte(batch, name, line):
 
 
 def test_a_launch_that_is_too_large_has_the_heal_that_run_makes(tmp_path):
-    body = IMPORTS + "flip(t, 30000); flip_static(t, 2048, 100000)"
-    allocating, static = Batch(tmp_path, {"large": body}, heals=True)["large"].launches
+    body = IMPORTS + "flip(t, 30000); flip_static(t, 2048, 100000)\n"
+    body += "cute.compile(flip, t, 30001, options='--gpu-arch sm_80')(t)"
+    allocating, static, for_a100 = Batch(tmp_path, {"large": body}, heals=True)["large"].launches
     assert (allocating.heal.shared, allocating.heal.swapped) == (100544, 19456)
     assert (static.heal, "only its static arrays" in static.unhealed) == (None, True)
+    assert (for_a100.heal, "compiled for sm_80" in for_a100.unhealed) == (None, True)
 
 
 def test_a_grid_that_the_host_works_out_is_named_as_unchecked(batch):

@@ -48,6 +48,8 @@ def build(traced: Traced, room: Room) -> tuple[str, dict[str, Heal]]:
         sizes = {symbol: size for symbol, size in lowered.dynamic.items() if size and size > room.limit}
         if not sizes or sizes.keys() & lowered.undersized:
             raise UnhealableError("it allocates more than its launch asks for" if sizes else ONLY_STATIC)
+        if not modules.oversized_in(text):  # which is all that `run` goes by
+            raise UnhealableError(f"it is compiled for {traced.arch}, and is within that limit")
         ptx, kernels = swap_kernels(
             ptx, sizes, room.limit, multiprocessors=room.multiprocessors, capacity=room.capacity
         )
