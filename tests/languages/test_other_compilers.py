@@ -10,8 +10,8 @@ from support import Batch
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.languages.cute import internals
-from shmemdoctor.languages.cute.compilation import read_module
 from shmemdoctor.languages.cute.language import Cute
+from shmemdoctor.languages.cute.modules import read_module
 from shmemdoctor.languages.interface import CaptureOptions
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
