@@ -217,6 +217,8 @@ def test_healing_keeps_the_names_and_wrappers_and_stays_out_of_dynamo(tmp_path):
     assert seen["compiled"].pop() < 100  # so many frames has Dynamo compiled
     assert seen == {"nameless": [65536], "wrapped": ["own", 98304], "compiled": [65536]}
     assert sorted(read_fixes(tmp_path / "fixes.toml").healed) == ["gemm", "pipelined_copy"]
+    assert healed(tmp_path, "0.1.16", 89, "insisted")[0] == {"insisted": [65536]}
+    assert list(read_fixes(tmp_path / "fixes.toml").always_healed) == ["product"]
 
 
 @pytest.mark.download

@@ -113,6 +113,7 @@ SCENES = {
     "deep": deep,
     "literal": literal,
     "caught": caught,
+    "insisted": lambda: (shmemdoctor.heal(always=["product"]), caught()),
     "no_config": lambda: tuned({"depth": 256, "stages": 2}, {"depth": 64, "stages": 7}),
     "one_config": lambda: tuned({"depth": 256, "stages": 3}, {"depth": 64, "stages": 2}),
     "nvrtc": lambda: with_backend("nvrtc", product, 2048),

@@ -108,9 +108,12 @@ class _Hooks:
         return None
 
     def _wants(self, written: Written, error_name: str) -> bool:
+        return self.healer.wants(written.name, error_name, self._policy_name(written))
+
+    def _policy_name(self, written: Written) -> str:
+        """The user may have named the kernel's factory."""
         policy = self.healer.policy
-        is_named = written.factory in policy.named | policy.always
-        return self.healer.wants(written.name, error_name, written.factory if is_named else None)
+        return written.factory if written.factory and written.factory in policy.named | policy.always else written.name
 
     def _heal_now(self, written: Written, need: int) -> Any:
         key = written.compilation.key
@@ -136,7 +139,7 @@ class _Hooks:
             heal, kernel = building.build(compilation, room, prefer, _measure, written.compile)
             about = {"name": written.name, "target": {"arch": internals.arch_of(compilation.target)}}
             remembered.remember(key, remembered.Built(heal, about, "", b""))
-        self.healer.announce(written.name, heal, is_remembered=known is not None)
+        self.healer.announce(self._policy_name(written), heal, is_remembered=known is not None)
         return kernel
 
 
