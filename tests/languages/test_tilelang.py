@@ -241,6 +241,8 @@ def test_a_kernel_over_a_second_limit_has_no_heal_and_does_not_fit_by_a_fixes_fi
 def test_each_release_is_healed_and_the_heal_is_remembered(tmp_path, release):
     expected = {"one_config": [32768] * 2, "nvrtc": [65536], "cython": [65536], "wide": [101376]}
     for start in ("healed gemm: ", "healed gemm as remembered: "):
+        if release == "0.1.12" and "remembered" in start:  # it names a variable otherwise once its cache is filled
+            healed(tmp_path, release, 89, *expected)
         seen, said = healed(tmp_path, release, 89, *expected)
         assert ({name: sizes[-1:] for name, sizes in seen.items()}, said.count(start)) == (
             {name: sizes[-1:] for name, sizes in expected.items()},
