@@ -22,18 +22,15 @@ from shmemdoctor.model import (
     Resource,
     RunVerdict,
 )
-from shmemdoctor.model.device import WITHOUT_OPT_IN
+from shmemdoctor.model.device import GRID_LIMITS, HIP_BLOCKS_ON_OTHER_AXES, MAX_THREADS_PER_BLOCK, WITHOUT_OPT_IN
 from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.model.footprint import round_up
 
-MAX_THREADS_PER_BLOCK = 1024
 # NVIDIA hands out registers per warp in units of 256, from four equal partitions of the SM's file.
 _REGISTER_UNIT = 256
 _PARTITIONS = 4
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
 BLOCK_DEPTH = 64
 _HIP_THREADS_ON_FIRST_AXIS = 2**32 - 1
-_HIP_BLOCKS_ON_OTHER_AXES = 65536  # hipModuleLaunchKernel checks this, though other ways to launch do not
 
 NO_BINARY = Problem("fault", "no config was compiled to a binary")
 _NOT_MEASURED = Problem("fault", "not every config was measured")
@@ -243,7 +240,7 @@ def _grid(footprint: Footprint, dispatch: Dispatch, device: Device) -> DriverRef
     sizes, limits = dispatch.grid, GRID_LIMITS
     if device.is_amd:
         first = min(limits[0], _HIP_THREADS_ON_FIRST_AXIS // (footprint.threads or 1))
-        limits = (first, _HIP_BLOCKS_ON_OTHER_AXES, _HIP_BLOCKS_ON_OTHER_AXES)
+        limits = (first, HIP_BLOCKS_ON_OTHER_AXES, HIP_BLOCKS_ON_OTHER_AXES)
     axis = next((axis for axis, limit in enumerate(limits) if sizes[axis] > limit), None)
     if axis is None or (axis and footprint.heal and footprint.heal.folded_axis == axis):
         return None

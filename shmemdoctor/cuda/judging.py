@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shmemdoctor.analysis.verdicts import (
-    MAX_THREADS_PER_BLOCK,
     excess,
     max_threads,
     registers_of_block,
@@ -15,6 +14,7 @@ from shmemdoctor.cuda import binaries
 from shmemdoctor.cuda.binaries import Code, from_assembler
 from shmemdoctor.cuda.kernel import Kernel
 from shmemdoctor.model import Cause, Config, Depth, Device, Excess, Fix, Footprint, Launch, Problem, Resource, Usage
+from shmemdoctor.model.device import MAX_THREADS_PER_BLOCK
 
 _GENERIC_ATOMIC = re.compile(r"\b(?:atom|red)\.(?![\w.:]*(?:global|shared))[^;\[]*\[\s*(%\w+)")
 _FUNCTION = re.compile(

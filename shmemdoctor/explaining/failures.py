@@ -14,14 +14,14 @@ from shmemdoctor.explaining.sightings import Sighting, origin_of
 from shmemdoctor.explaining.systems import systems_of
 from shmemdoctor.known_cases.registry import Case
 from shmemdoctor.languages import abilities_of
-from shmemdoctor.model.device import WITHOUT_OPT_IN, Vendor
+from shmemdoctor.model.device import GRID_LIMITS, WITHOUT_OPT_IN, Vendor
 from shmemdoctor.model.finding import Origin
 
 _NAME_ENDS_TRIED, _MOST_REFERENCES = 16, 16
 _PRINTED_GRID = re.compile(
     r"\bgrid=\(\d+, ?(?P<y>\d{1,12}), ?(?P<z>\d{1,12})\)(?:.{0,60}\n?\W{0,4}func_name=(?P<kernel>\w{1,200}))?"
 )
-_LONGEST_AXIS = 65535
+_LONGEST_AXIS = GRID_LIMITS[1]
 _ASSEMBLERS_REASON = r"\bptxas\b.{0,300}\b(?:error|fatal) +: (?!Ptx assembly aborted)"
 _TVMS_RUNTIME = r"set the allowed dynamic shared|CUDALaunch Error|ROCM HIP Error"
 # An earlier row wins. Plain TVM may call a kernel main_kernel too, and an old TileLang raises TVMError.

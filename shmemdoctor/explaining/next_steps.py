@@ -12,6 +12,7 @@ from shmemdoctor.explaining.jobs import ARGUMENTS
 from shmemdoctor.explaining.systems import switching_step
 from shmemdoctor.explaining.tracebacks import EXCEPTION
 from shmemdoctor.healing.telling import Message
+from shmemdoctor.model.device import MAX_THREADS_PER_BLOCK
 from shmemdoctor.model.finding import Step
 
 _SURVIVALS = {
@@ -21,7 +22,6 @@ _SURVIVALS = {
     "went_on": "Nothing is needed. The log shows that the program went on after it.",
 }
 _SEARCHED = ("shared_memory", "tensor_memory", "threads", "registers")
-_MOST_THREADS = 1024
 _AT_THE_LAUNCH = "When the launch fails, shmemdoctor"
 _GOES_ON = 'prints "healed" with the change, and goes on'
 _IMMOVABLE = " Some kernels' buffers cannot be moved, and then it says why."
@@ -73,14 +73,15 @@ class NextSteps:
             may_be_amd = "amd" in failure.vendors and "amd" not in abilities.swap_on
             on_amd = "tries only fewer stages" if abilities.is_healed_on("amd") else "heals nothing"
             caveat = f" On an AMD GPU it {on_amd}." if may_be_amd else ""
-            if not abilities.compiles_with_triton:  # only Triton can leave out the instructions that need real buffers
+            if not abilities.compiles_with_triton:  # their authors may write instructions that need real buffers
                 caveat += _IMMOVABLE
             return f"{_AT_THE_LAUNCH} rebuilds the kernel to fit, {_GOES_ON}.{caveat}"
         if said.kind == "shared_memory" and vendor in abilities.fewer_stages_on:
             return f"{_AT_THE_LAUNCH} tries fewer stages. If those fit, it {_GOES_ON}."
         if said.kind == "tensor_memory" and abilities.heals_tensor_memory and "gluon" not in self._seen.context.lower():
             return f"{_AT_THE_LAUNCH} takes fewer stages or older matrix instructions, {_GOES_ON}."
-        lacks_registers = topic == "launch_resources" or (topic == "threads" and (said.required or 0) <= _MOST_THREADS)
+        is_possible_block = (said.required or 0) <= MAX_THREADS_PER_BLOCK
+        lacks_registers = topic == "launch_resources" or (topic == "threads" and is_possible_block)
         if lacks_registers and vendor in abilities.caps_registers_on:
             return f"{_AT_THE_LAUNCH} caps each thread's registers so that the block fits, {_GOES_ON}."
         return None

@@ -15,14 +15,20 @@ from shmemdoctor.healing import grids
 from shmemdoctor.healing.blame import is_the_compilers
 from shmemdoctor.healing.lowering import FirstIr, Lowering, Need
 from shmemdoctor.healing.remembered import Built
-from shmemdoctor.healing.room import MOST_THREADS, WITH_TENSOR_MEMORY, Room, UnhealableError, most_registers
+from shmemdoctor.healing.room import (
+    FIRST_WITH_PINNED_BUFFERS,
+    WITH_TENSOR_MEMORY,
+    Room,
+    UnhealableError,
+    most_registers,
+)
 from shmemdoctor.healing.telling import brief, summary_of
 from shmemdoctor.model import Choice, Heal
+from shmemdoctor.model.device import MAX_THREADS_PER_BLOCK
 from shmemdoctor.ptx import UnswappableError, swap, with_all_registers, with_late_loads
 from shmemdoctor.ptx.folding import UnfoldableError, fold
 from shmemdoctor.system import debug
 
-_FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 _LAST_WITHOUT = 89
 _PIPELINED_COST = 8  # a byte costs so many times as much to swap in a pipeline, where only a window can move
 _WARPS_WITH_ALL_REGISTERS = 8  # fill a multiprocessor's registers
@@ -33,8 +39,10 @@ def build(
     program: FirstIr, room: Room, prefer: Choice | None, *, is_broken: bool = False, grid: tuple[int, ...] = ()
 ) -> Built:
     """A program that `is_broken` does not compile at its own depth. The heal of a long `grid` serves only such."""
-    if program.options["num_warps"] * program.target.warp_size > MOST_THREADS:
-        raise UnhealableError(f"no block can have more than {MOST_THREADS} threads, and fewer warps need an edit")
+    if program.options["num_warps"] * program.target.warp_size > MAX_THREADS_PER_BLOCK:
+        raise UnhealableError(
+            f"no block can have more than {MAX_THREADS_PER_BLOCK} threads, and fewer warps need an edit"
+        )
     axis = _axis_to_fold(program, grid)
     shallowest = 1 if program.has_pipelines or (is_broken and program.can_be_recompiled) else program.depth
     depths = range(program.depth, shallowest - 1, -1)
@@ -122,7 +130,7 @@ def _needs(lowering: Lowering, depths: Iterable[int], room: Room, reasons: list[
 
 
 def _has_pinned_buffers(program: FirstIr) -> bool:
-    return bool(program.target.backend == "cuda" and program.target.arch >= _FIRST_WITH_PINNED_BUFFERS)
+    return bool(program.target.backend == "cuda" and program.target.arch >= FIRST_WITH_PINNED_BUFFERS)
 
 
 def _attempt(lowering: Lowering, depth: int, room: Room, reasons: list[str]) -> Built | None:

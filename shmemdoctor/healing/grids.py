@@ -8,10 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shmemdoctor.model.device import GRID_LIMITS, HIP_BLOCKS_ON_OTHER_AXES
+
 Launch = Callable[..., Any]
 """Takes the three sizes of the grid first."""
 
-LONGEST_AXIS = {"cuda": 65535, "hip": 65536}
+LONGEST_AXIS = {"cuda": GRID_LIMITS[1], "hip": HIP_BLOCKS_ON_OTHER_AXES}
 MOST_BLOCKS = 2**31 - 1  # Triton's launcher counts them in an int. So few have at most one long axis.
 
 

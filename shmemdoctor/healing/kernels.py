@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import triton
 
 from shmemdoctor.healing import telling
-from shmemdoctor.healing.room import MOST_THREADS, REAL_LIMIT, Room, most_registers
+from shmemdoctor.healing.room import REAL_LIMIT, Room, most_registers
+from shmemdoctor.model.device import MAX_THREADS_PER_BLOCK
 from shmemdoctor.source import sites
 
 if TYPE_CHECKING:
@@ -73,16 +74,16 @@ def excess_of(kernel: Any, room: Room) -> Excess | None:
     threads = metadata.num_warps * metadata.target.warp_size
     if hasattr(kernel, "n_max_threads"):
         return Excess(threads, kernel.n_max_threads, "threads") if threads > kernel.n_max_threads else None
-    is_refused = threads > MOST_THREADS or kernel.n_regs > most_registers(metadata.num_warps)
-    return Excess(threads, MOST_THREADS, "threads", is_met_at_launch=True) if is_refused else None
+    is_refused = threads > MAX_THREADS_PER_BLOCK or kernel.n_regs > most_registers(metadata.num_warps)
+    return Excess(threads, MAX_THREADS_PER_BLOCK, "threads", is_met_at_launch=True) if is_refused else None
 
 
 def trouble_of(kernel: Any, excess: Excess) -> str:
     if excess.resource != "threads":
         unit = "B" if excess.resource == "shared memory" else "columns"
         return telling.overflow(excess.required, excess.available, f"{unit} of {excess.resource}")
-    if excess.required > MOST_THREADS:
-        return telling.overflow(excess.required, MOST_THREADS, "threads in a block")
+    if excess.required > MAX_THREADS_PER_BLOCK:
+        return telling.overflow(excess.required, MAX_THREADS_PER_BLOCK, "threads in a block")
     unit = f"registers for each of {excess.required} threads"
     return telling.overflow(kernel.n_regs, most_registers(kernel.metadata.num_warps), unit)
 

@@ -11,7 +11,7 @@ _TRIED_CONFIGS = 6
 _QUICK_LINES = 15_000  # this much assembly compiles in about ten seconds
 REAL_LIMIT = "real_max_shared_mem"
 """A card that passes for a smaller one gives its own limit under this name, among Triton's properties."""
-MOST_THREADS = 1024
+FIRST_WITH_PINNED_BUFFERS = 90  # wgmma and bulk copies came with Hopper
 WITH_TENSOR_MEMORY = range(100, 120)
 _RESERVED = 1024  # from Ampere on, a multiprocessor has this much more than one block may use
 

@@ -6,6 +6,9 @@ from typing import Literal
 Vendor = Literal["nvidia", "amd"]
 WITHOUT_OPT_IN = 49152
 """Every NVIDIA GPU gives a block this much, so it is the limit of no particular one."""
+MAX_THREADS_PER_BLOCK = 1024
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+HIP_BLOCKS_ON_OTHER_AXES = 65536  # hipModuleLaunchKernel checks this, though other ways to launch do not
 _PORTABLE_CLUSTER = 8
 
 

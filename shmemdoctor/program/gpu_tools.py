@@ -9,8 +9,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from shmemdoctor.analysis.verdicts import BLOCK_DEPTH, GRID_LIMITS
+from shmemdoctor.analysis.verdicts import BLOCK_DEPTH
 from shmemdoctor.model import Device
+from shmemdoctor.model.device import GRID_LIMITS
 from shmemdoctor.system import gpu_tool
 from shmemdoctor.system.startup.sitecustomize import DRIVER
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shmemdoctor.healing.remembered import key_of
-from shmemdoctor.healing.room import Room, UnhealableError
+from shmemdoctor.healing.room import FIRST_WITH_PINNED_BUFFERS, Room, UnhealableError
 from shmemdoctor.languages.interface import Compilation, Goal, Measure
 from shmemdoctor.languages.tilelang import factories, internals
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, reason_of
@@ -18,7 +18,6 @@ from shmemdoctor.languages.tilelang.swapping import Compile, compile_for_device,
 from shmemdoctor.model import Choice, Footprint, Heal
 from shmemdoctor.system import debug
 
-_FIRST_WITH_PINNED_BUFFERS = 90
 _OLDER = dict.fromkeys(("tl.disable_tma_lower", "tl.disable_warp_specialized", "tl.disable_wgmma"), True)
 
 
@@ -111,7 +110,7 @@ def build(
         return _first_that_fits(written, as_written, room, prefer, measure, compile_)
     except UnhealableError as error:
         is_older = _OLDER.items() <= written.pass_configs.items()
-        if is_older or internals.arch_of(written.target) < _FIRST_WITH_PINNED_BUFFERS:
+        if is_older or internals.arch_of(written.target) < FIRST_WITH_PINNED_BUFFERS:
             raise
         try:
             older = replace(as_written, has_older_instructions=True)

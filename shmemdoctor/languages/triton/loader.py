@@ -1,10 +1,10 @@
 """Loads and launches Triton's kernels on the local GPU, with Triton's own checks against the driver's limits."""
 
-import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import triton
@@ -14,6 +14,7 @@ from shmemdoctor.healing import kernels, rebuilding
 from shmemdoctor.healing.healer import ASSEMBLERS, Healer, HealPolicy
 from shmemdoctor.healing.room import REAL_LIMIT
 from shmemdoctor.healing.triton_hooks import hook_loading
+from shmemdoctor.languages.common import assigned
 from shmemdoctor.languages.interface import CaptureOptions, Launcher
 from shmemdoctor.languages.triton import capture, compiler_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation
@@ -127,13 +128,8 @@ class TritonLoader:
             self._loadable[compilation.key] = compiled
         return self._loadable[compilation.key]
 
-    @contextlib.contextmanager
-    def as_written(self) -> Iterator[None]:
-        self._thread.heals = False
-        try:
-            yield
-        finally:
-            self._thread.heals = True
+    def as_written(self) -> AbstractContextManager[None]:
+        return assigned(self._thread, heals=False)
 
     def launcher(self, compilation: TritonCompilation, call: Call) -> Launcher:
         """Returns what makes a call to the JIT function with this kernel."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shmemdoctor.analysis.verdicts import GRID_LIMITS
 from shmemdoctor.languages.triton.tiles.algebra import TILE, TILE_SIZE, Atom, Poly
 from shmemdoctor.languages.triton.tiles.ranges import Ranges, is_size
 from shmemdoctor.languages.triton.tiles.reading import NotUnderstoodError, Reading
+from shmemdoctor.model.device import GRID_LIMITS
 
 Grid = tuple[int, ...]
 _MOST_PROGRAMS, _MOST_REMEMBERED = 1 << 23, 4096
