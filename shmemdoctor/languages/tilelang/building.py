@@ -1,6 +1,6 @@
 """Builds the TileLang kernel that fits: with fewer stages, then with swap, and then with older instructions.
 
-It starts from the function that the factory has made, so none of the user's code runs again. `run` and `check` differ
+It starts from the function that the factory has made, so that need not be called again. `run` and `check` differ
 only in the `Compile` that they pass: the first wants a kernel to launch, and the second has no GPU.
 """
 
@@ -81,23 +81,22 @@ class HealCompilation(Compilation):
         return key_of(self.written.key, self.room, self.prefer == "smallest", internals.has_nvcc())
 
     def measure(self, goal: Goal, scratch: str) -> Footprint:
+        tried: list[Footprint] = []
+
+        def measure(changed: Compilation, goal: Goal) -> Footprint:
+            tried.append(measure_now(changed, goal))
+            return tried[-1]
+
         def compile_(changed: TileLangCompilation) -> None:
             if is_swapped(changed):
-                compile_for_device(changed)
-
-        measured: dict[str, Footprint] = {}
-
-        def measure_once(changed: Compilation, goal: Goal) -> Footprint:
-            if changed.key not in measured:
-                measured[changed.key] = measure_now(changed, goal)
-            return measured[changed.key]
+                tried.append(changed.measure_during(lambda: compile_for_device(changed)))
 
         try:
-            heal, _ = build(self.written, self.room, self.prefer, measure_once, compile_)
+            heal, _ = build(self.written, self.room, self.prefer, measure, compile_)
         except UnhealableError as error:
             return Footprint(unhealed=str(error))
-        # Its threads and its tensor memory may pass their limits too.
-        return replace(measure_once(_changed(self.written, heal), "allocation"), shared=heal.shared, heal=heal)
+        # The last is the healed function's, whose threads and tensor memory may pass their limits too.
+        return replace(tried[-1], shared=heal.shared, heal=heal)
 
 
 def build(

@@ -14,8 +14,9 @@ from shmemdoctor.languages.common import report_use_of_winner
 from shmemdoctor.languages.interface import CaptureOptions, LaunchSink
 from shmemdoctor.languages.tilelang import building, factories, internals
 from shmemdoctor.languages.tilelang.building import Written
+from shmemdoctor.languages.tilelang.calls import with_outputs
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation
-from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, TileLangVariant, with_outputs
+from shmemdoctor.languages.tilelang.launch import Invocation, TileLangLaunch, TileLangVariant
 from shmemdoctor.system.monkeypatches import Monkeypatches
 
 

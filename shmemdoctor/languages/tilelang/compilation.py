@@ -1,6 +1,7 @@
 """Lowers one TileLang function until its shared memory is laid out, and reads that. It needs no GPU and no nvcc."""
 
 import ast
+import contextlib
 import functools
 import itertools
 import linecache
@@ -8,7 +9,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -182,6 +183,26 @@ class _Merged(BaseException):
     """Carries the kernels out of the compiler, which might catch an Exception."""
 
 
+@contextlib.contextmanager
+def _watching_merges(tell: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Gives `tell` each module that this thread lowers, before and after its buffers are merged."""
+    owner = threading.get_ident()  # a healed program has other threads
+
+    def watched(make_pass: Any, /, *arguments: Any, **options: Any) -> Any:
+        merge = make_pass(*arguments, **options)
+
+        def run(module: Any) -> Any:
+            merged = merge(module)
+            tell(module, merged)
+            return merged
+
+        return run if threading.get_ident() == owner else merge
+
+    with Monkeypatches() as patches:
+        patches.wrap(package().transform, "MergeSharedMemoryAllocations", watched)
+        yield
+
+
 @dataclass(frozen=True, eq=False)
 class TileLangCompilation(Compilation):
     function: Any
@@ -220,6 +241,16 @@ class TileLangCompilation(Compilation):
             raise
         except Exception as error:
             return Footprint(problem=Problem("rejected" if self.is_tuned else "error", reason_of(error)))
+        return self._footprint(before, after)
+
+    def measure_during(self, compile_: Callable[[], object]) -> Footprint:
+        """Reads the footprint from a compile of this function that is made anyway, since lowering can take minutes."""
+        merges: list[tuple[Any, Any]] = []
+        with _watching_merges(lambda before, after: merges.append((before, after))):
+            compile_()
+        return self._footprint(*merges[0])
+
+    def _footprint(self, before: Any, after: Any) -> Footprint:
         try:
             kernels = [_footprint_of(self.function, before[name], one) for name, one in after.functions.items()]
         except TypeError:
@@ -235,16 +266,11 @@ class TileLangCompilation(Compilation):
         )
 
     def _merge(self) -> Any:
-        tilelang, owner = internals.package(), threading.get_ident()  # a healed program has other threads
+        def stop(before: Any, after: Any) -> None:
+            raise _Merged(before, after)
 
-        def stop_after(make_pass: Any, /, *arguments: Any, **options: Any) -> Any:
-            def run(module: Any) -> None:
-                raise _Merged(module, make_pass(*arguments, **options)(module))
-
-            return run if threading.get_ident() == owner else make_pass(*arguments, **options)
-
-        with Monkeypatches() as patches:
-            patches.wrap(tilelang.transform, "MergeSharedMemoryAllocations", stop_after)
+        tilelang = internals.package()
+        with _watching_merges(stop):
             try:
                 with tilelang.tvm.transform.PassContext(opt_level=3, config=self.pass_configs), self.target:
                     tilelang.lower(self.function, target=self.target)

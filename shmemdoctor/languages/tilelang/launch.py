@@ -2,30 +2,26 @@
 
 import ast
 import functools
-import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shmemdoctor.analysis.space import Candidate, Kind, Knob, Space
-from shmemdoctor.analysis.verdicts import shape_refusal
 from shmemdoctor.healing.room import room_of
 from shmemdoctor.languages import common
 from shmemdoctor.languages.interface import CapturedLaunch, CaptureOptions, Effects, Launcher
 from shmemdoctor.languages.tilelang import internals
 from shmemdoctor.languages.tilelang.building import HealCompilation
+from shmemdoctor.languages.tilelang.calls import dispatch_of, dtypes_of, kernels_of, written_by
 from shmemdoctor.languages.tilelang.compilation import TileLangCompilation, dynamic_part, written_bytes
 from shmemdoctor.languages.tilelang.factories import FactoryCall, definition_of
-from shmemdoctor.languages.tilelang.internals import dtype_name, kind_of, nodes_of, operator_of, package, tir
+from shmemdoctor.languages.tilelang.internals import kind_of, nodes_of, package
 from shmemdoctor.model import (
     Choice,
     Config,
-    Device,
     Dispatch,
     Edit,
     Excess,
@@ -33,7 +29,6 @@ from shmemdoctor.model import (
     Launch,
     Problem,
     Recipe,
-    Resource,
     Setting,
 )
 from shmemdoctor.store.paths import project_path
@@ -48,10 +43,6 @@ _DRIVER_ERRORS: dict[str | None, str] = {
     "cluster": "CUDA_ERROR_INVALID_CLUSTER_SIZE",
     "cooperative_grid": "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
 }
-_TAKES_ADDRESS = re.compile(r"address_of|access_ptr|atomic|copy|fill|region|extern|store|stg")
-_READ_ONLY = 1
-_GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
-_ANY_REFUSAL: tuple[Resource, ...] = ("grid", "cluster", "cooperative_grid", "threads")
 
 
 def schedule_of(definition: ast.FunctionDef | None) -> dict[str, Kind]:
@@ -161,7 +152,7 @@ class TileLangLaunch(CapturedLaunch):
             module=_module_of(code.co_filename) if code else "",
             autotuned=self._is_tuned,
             constants={name: value for name, value in given.items() if name not in settings[0]},
-            dtypes=_dtypes_of(self._function),
+            dtypes=dtypes_of(self._function),
             signature=common.signature_of(_shapes(self._function)),
             version=internals.version(),
         )
@@ -182,7 +173,7 @@ class TileLangLaunch(CapturedLaunch):
     def dispatch(self, candidate: Candidate) -> Dispatch:
         changed = self.compilation(candidate)
         compilation = self.configs[candidate.base] if isinstance(changed, Problem) else changed
-        return _dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
+        return dispatch_of(compilation, self._invocation.named if self._invocation else None, self._options.device)
 
     def healing(self, config: int, prefer: Choice | None, *, is_broken: bool = False) -> HealCompilation | None:
         return None if is_broken else HealCompilation(self.configs[config], room_of(self._options.device), prefer)
@@ -250,7 +241,7 @@ class TileLangLaunch(CapturedLaunch):
     def effects(self) -> Effects | None:
         if self._invocation is None:
             return None
-        return Effects(f"{self.name} {self.source}", self._invocation.named, _written_by(self.configs[0]), (), False)
+        return Effects(f"{self.name} {self.source}", self._invocation.named, written_by(self.configs[0]), (), False)
 
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: None) -> Launcher | None:
         variant = self._variants[candidate.base]
@@ -261,7 +252,7 @@ class TileLangLaunch(CapturedLaunch):
 
     @property
     def has_several_kernels(self) -> bool:
-        return len(_kernels(self.configs[0])) > 1
+        return len(kernels_of(self.configs[0])) > 1
 
     @functools.cached_property
     def _settings(self) -> list[Setting]:
@@ -314,125 +305,3 @@ def _is_retiled(function: Any, written: Any) -> bool:
 def _module_of(path: str) -> str:
     _, found, inside = path.rpartition("-packages" + os.sep)
     return inside.removesuffix(".py").replace(os.sep, ".") if found else project_path(Path(path))
-
-
-def with_outputs(function: Any, outputs: Sequence[int], given: Sequence[Any]) -> dict[str, Any]:
-    """Returns every argument by name. An output's shape may depend on the sizes of the inputs."""
-    inputs = [parameter for number, parameter in enumerate(function.params) if number not in outputs]
-    if len(given) != len(inputs):
-        raise ValueError(f"Kernel expected {len(inputs)} inputs, but {len(given)} are provided.")
-    passed = {_name(function, parameter): value for parameter, value in zip(inputs, given, strict=True)}
-    blanks = {_name(function, function.params[n]): _allocated(function, function.params[n], passed) for n in outputs}
-    arguments, in_order = passed | blanks, (_name(function, one) for one in function.params)
-    return {name: arguments[name] for name in in_order}
-
-
-def _evaluated(size: Any, function: Any, arguments: Mapping[str, Any]) -> int | None:
-    """Works out an expression of the function's scalars and dynamic shapes, or returns None if it needs more."""
-    if not isinstance(size, int) and kind_of(size) != "IntImm":
-        size = tir().stmt_functor.substitute(size, _variables(function, arguments))
-        size = package().tvm.arith.Analyzer().simplify(size)
-    return int(size) if isinstance(size, int) or kind_of(size) == "IntImm" else None
-
-
-@functools.cache
-def _written_by(compilation: TileLangCompilation) -> set[str]:
-    """Returns the arguments that the kernel may write to."""
-    function, stored = compilation.function, set()
-    for node in nodes_of(function.body):
-        if kind_of(node) == "BufferStore":
-            stored.add(node.buffer.data.name)
-        elif name := operator_of(node):
-            stored |= {one.name for one in node.args if kind_of(one) == "Var"}
-            is_read = name.endswith("region") and int(node.args[1]) == _READ_ONLY
-            if _TAKES_ADDRESS.search(name) and not is_read:
-                stored |= {one.buffer.data.name for one in node.args if kind_of(one) in ("BufferLoad", "BufferRegion")}
-    return {str(buffer.name) for buffer in function.buffer_map.values() if buffer.data.name in stored}
-
-
-def _dtypes_of(function: Any) -> tuple[str, ...]:
-    names = (dtype_name(function.buffer_map[one].dtype) for one in function.params if one in function.buffer_map)
-    return tuple(dict.fromkeys(names))
-
-
-def _name(function: Any, parameter: Any) -> str:
-    return str(function.buffer_map.get(parameter, parameter).name)
-
-
-def _variables(function: Any, arguments: Mapping[str, Any]) -> dict[Any, Any]:
-    sizes = {}
-    for parameter in function.params:
-        value = arguments.get(_name(function, parameter))
-        if parameter not in function.buffer_map:
-            sizes[parameter] = value
-        elif isinstance(value, torch.Tensor):
-            declared = zip(function.buffer_map[parameter].shape, value.shape, strict=False)
-            sizes.update({size: actual for size, actual in declared if kind_of(size) in ("Var", "SizeVar")})
-    return {size: tir().IntImm(size.dtype, value) for size, value in sizes.items() if type(value) is int}
-
-
-def _allocated(function: Any, parameter: Any, arguments: Mapping[str, Any]) -> Any:
-    buffer = function.buffer_map[parameter]
-    shape = [_evaluated(size, function, arguments) for size in buffer.shape]
-    dtype = package().engine.param.KernelParam.from_buffer(buffer).torch_dtype()
-    return torch.empty(shape, dtype=dtype, device="cuda")
-
-
-@dataclass
-class _WrittenKernel:
-    extents: dict[str, Any] = field(default_factory=dict)
-    """These are expressions, by the name of their axis."""
-    cluster: tuple[int, ...] = (1, 1, 1)
-    is_cooperative: bool = False
-
-
-def _dispatch_of(compilation: TileLangCompilation, arguments: Mapping[str, Any] | None, device: Device) -> Dispatch:
-    """Returns the dispatch of the kernel that is nearest to being refused. There are no `arguments` before a call."""
-
-    def demand(dispatch: Dispatch) -> tuple[bool, bool, bool, int]:
-        is_refused = shape_refusal(dispatch, device, threads=1) is not None
-        return is_refused, dispatch.is_cooperative, bool(dispatch.unknown), math.prod(dispatch.grid)
-
-    dispatches = [_dispatch(kernel, compilation, arguments) for kernel in _kernels(compilation)]
-    return max(dispatches, key=demand, default=Dispatch(unknown=("grid", "cluster", "cooperative_grid")))
-
-
-def _dispatch(
-    kernel: _WrittenKernel, compilation: TileLangCompilation, arguments: Mapping[str, Any] | None
-) -> Dispatch:
-    def size_of(axis: str) -> int | None:
-        return _evaluated(kernel.extents.get(axis, 1), compilation.function, arguments or {})
-
-    sizes = [size_of(axis) for axis in _GRID_AXES]
-    # A dynamic grid may have been accepted while the autotuner chose, and be refused only now.
-    is_static = all(kind_of(extent) in ("int", "IntImm") for extent in kernel.extents.values())
-    return Dispatch(
-        grid=tuple(width if size is None else size for size, width in zip(sizes, kernel.cluster, strict=True)),
-        cluster=kernel.cluster,
-        is_cooperative=kernel.is_cooperative,
-        block_depth=size_of("threadIdx.z") or 1,
-        skipped=_ANY_REFUSAL if compilation.is_tuned and is_static else (),
-        unknown=("grid",) if None in sizes and arguments is not None else (),
-    )
-
-
-@functools.cache
-def _kernels(compilation: TileLangCompilation) -> list[_WrittenKernel]:
-    """Inner nodes come first, and a kernel's outermost one is the first axis of its grid."""
-    kernels, kernel = [], _WrittenKernel()
-    for node in nodes_of(compilation.function.body):
-        notes = getattr(node, "annotations", None) or {}
-        if "cluster_dims" in notes:
-            kernel.cluster = tuple(map(int, notes["cluster_dims"]))
-        if "tl.launch_threads" in notes:
-            kernel.extents["threadIdx.z"] = notes["tl.launch_threads"][2]
-        if operator_of(node) == "tl.sync_grid":
-            kernel.is_cooperative = True
-        if kind_of(node) == "For" and node.thread_binding is not None:
-            kernel.extents[str(node.thread_binding.thread_tag)] = node.extent
-        elif getattr(node, "attr_key", None) == "thread_extent":  # as older releases write it
-            kernel.extents[str(node.node.thread_tag)] = node.value
-        if _GRID_AXES[0] in kernel.extents:
-            kernels.append(kernel)
-            kernel = _WrittenKernel()
-    return kernels
