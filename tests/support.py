@@ -110,6 +110,7 @@ class Batch(Progress):
 
     def __init__(self, folder, bodies, device="rtx4090", devices=None, tune=None, gpus=None, heals=False, **options):
         self.output = dict.fromkeys(bodies, "")
+        self.notes = []
         self.paths = {name: write_script(folder, body, f"{name}_script.py") for name, body in bodies.items()}
         devices, tune = devices or {}, tune or {}
         tasks = [
@@ -123,6 +124,12 @@ class Batch(Progress):
 
     def printed(self, run, text):
         self.output[run.partition(" on ")[0]] += text
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def starts_again(self, name):
+        return any(f"{self.paths[name].name}:" in note for note in self.notes)
 
     def __getitem__(self, name):
         return self.runs[name]

@@ -238,6 +238,20 @@ class CapturedLaunch(ABC):
         """Returns what runs the launch on the CPU, in place, given the only storages that it may touch and seconds."""
         raise InterpreterError(f"{self.compiler} has no CPU interpreter for this kernel")
 
+    def rehearsal(self) -> Callable[[], float]:
+        """Returns what times one block of the launch on that interpreter. It holds none of the program's tensors."""
+        try:
+            self.interpreter()
+        except InterpreterError as error:
+            reason = str(error)
+        else:
+            return float
+
+        def refuse() -> float:
+            raise InterpreterError(reason)
+
+        return refuse
+
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: Any) -> Launcher | None:
         """Returns what makes the launch on the local GPU with this setting, or None if the launch cannot take it.
 

@@ -69,6 +69,12 @@ def blank(shape: Any, dtype: Any) -> Any:
     return _with_memory(_layout_of(torch.empty(shape, dtype=dtype, device="meta")))
 
 
+def blank_like(tensor: Any) -> Any:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        outline = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return _with_memory(_layout_of(outline))
+
+
 def _described(value: Any) -> Any:
     """Returns an argument in a form that can be hashed. The type tells 1 from 1.0 and True, which give other dtypes."""
     if isinstance(value, torch.Tensor):

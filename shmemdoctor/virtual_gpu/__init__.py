@@ -100,7 +100,7 @@ class VirtualGpu:
     def renew(self) -> None:
         """Each test gets the allowances of a script, so that its result does not depend on those before it."""
         self._operators.budget = budget.Budget()
-        self._kernels.pool.seconds_spent = 0
+        self._reads.forecast.renew()
 
     def _switch_on(self, patches: Monkeypatches) -> None:
         """Keeps the modes on wherever the script's code runs: in threads, in backward and in hooks."""

@@ -2,7 +2,6 @@
 
 import math
 import re
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
+from shmemdoctor.virtual_gpu.forecast import MEMORY_WHEN_NEEDED, large
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "_int_mm", "_addmm_activation"}
@@ -20,7 +20,6 @@ _GATHERS = {"embedding", "index_select", "index"}
 _SMALLEST = 1 << 20
 _NEARLY_FULL = 0.9  # the rest may go to the driver, to workspaces and to fragments
 _SPEAKS_OF_MEMORY = re.compile(r"out.?of.?memory|(\b|_)oom(\b|_)|reduce_batch_size", re.IGNORECASE)
-_large: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,11 @@ class Cost:
         return self.elements <= 1 << 12 and self.products <= 1 << 20
 
     @property
+    def seconds(self) -> float:
+        """Estimates its time on one core."""
+        return self.elements / 3e8 + self.products / 2e10
+
+    @property
     def is_possible(self) -> bool:
         """Tells whether the operator can be computed after all, if the script needs its values."""
         return self.within(Cost(1 << 26, 1 << 33))
@@ -49,7 +53,6 @@ class Budget:
     _MIDDLING = Cost(1 << 23, 1 << 30)
     _ALLOWANCE = Cost(1 << 27, 1 << 33)
     _MEMORY = 768 << 20
-    _MEMORY_WHEN_NEEDED = 4 << 30
 
     def __init__(self) -> None:
         self._spent = Cost(0)
@@ -69,7 +72,7 @@ class Budget:
 
     def is_exhausted(self) -> bool:
         """Tells whether even operators whose values the script needs must be skipped."""
-        return psutil.Process().memory_info().rss - self._baseline > self._MEMORY_WHEN_NEEDED
+        return psutil.Process().memory_info().rss - self._baseline > MEMORY_WHEN_NEEDED
 
     def _is_crowded(self, cost: Cost) -> bool:
         self._since_check += cost.elements
@@ -113,7 +116,7 @@ def cost_of(name: str, func: Any, args: Any) -> Cost:
 
 def memory_used(device: Any = None) -> int:
     place = marks.place_named("cuda" if device is None else device)
-    return sum(storage.nbytes() for storage in list(_large) if marks.first_place([storage]) == place)
+    return sum(storage.nbytes() for storage in list(large) if marks.first_place([storage]) == place)
 
 
 class CardMemory:
@@ -127,7 +130,7 @@ class CardMemory:
         """Memory only runs out for code that would then go another way. Any other would only die of it."""
         if isinstance(storage, torch.Tensor) or storage.nbytes() < _SMALLEST:
             return
-        _large.add(storage)
+        large.add(storage)
         self._unchecked += storage.nbytes()
         total = self._context.device.memory
         if self._unchecked < total // 100:

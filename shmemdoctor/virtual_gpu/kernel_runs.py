@@ -19,14 +19,12 @@ from shmemdoctor.made_up.floats import Uncomputed, origins_in
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
-from shmemdoctor.system.workers import Pool
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import align, bytes_of, tensors_of
+from shmemdoctor.virtual_gpu.forecast import SECONDS_PER_LAUNCH, SECONDS_PER_RUN
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _LARGEST_TABLE = 1 << 23  # bytes
-_SECONDS_PER_LAUNCH = 20
-_SECONDS_PER_RUN = 90
 _MAX_OUTPUT = 1 << 28
 _FORWARDERS = ("torch.overrides", "torch.storage", "torch._tensor", "torch.utils._device")
 
@@ -96,7 +94,7 @@ def _holding(addresses: Any, storages: list[Any], *, exactly: bool = False) -> l
 class Kernels:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         self._context, self._round, self._reads = context, round_, reads
-        self.pool = Pool(context.plan.folder, context.plan.jobs)
+        self._pool = reads.forecast.pool
         self._obstacles: dict[str, str] = {}
 
     def execute(self, launch: CapturedLaunch) -> None:
@@ -113,13 +111,17 @@ class Kernels:
         origins = marks.origins_of(inputs) | origins_in(named.values())
         if self._reads.is_wanted(origin):
             self._round.note_launched(origin.key)
-        if self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
+        if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
+            origin = replace(origin, obstacle="its output is too large for the CPU interpreter")
+        elif self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
             obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:
                     marks.set_origins(storage, marks.EXACT)
                 return
             origin = replace(origin, obstacle=self._obstacles.setdefault(key, obstacle))
+        else:
+            self._reads.forecast.skipped_launch(origin, launch)
         self._reads.written(outputs, origins | {origin})
 
     def _check_arguments(self, kernel: str, effects: Effects) -> None:
@@ -133,11 +135,9 @@ class Kernels:
 
     def _compute(self, launch: CapturedLaunch, inputs: list[Any], outputs: list[Any]) -> str | None:
         """Computes the outputs on the CPU, and returns what prevented that, if anything did."""
-        if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
-            return "its output is too large for the CPU interpreter"
-        if self.pool.seconds_spent > min(_SECONDS_PER_RUN, self._context.options.timeout):
+        if self._pool.seconds_spent > min(SECONDS_PER_RUN, self._context.options.timeout):
             return "the time for the CPU interpreter is used up"
-        seconds = min(_SECONDS_PER_LAUNCH, self._context.options.timeout)
+        seconds = min(SECONDS_PER_LAUNCH, self._context.options.timeout)
 
         try:
             interpret = launch.interpreter()
@@ -152,7 +152,7 @@ class Kernels:
             return [bytes_of(storage).tobytes() for storage in outputs]
 
         with self._round.clock_stopped():
-            outcome = self.pool.run_alone(work, seconds + 1)
+            outcome = self._pool.run_alone(work, seconds + 1)
         if not isinstance(outcome.value, list):
             return outcome.value or f"the CPU interpreter {outcome.last_line}"
         for storage, data in zip(outputs, outcome.value, strict=True):

@@ -284,7 +284,10 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         origin = self._origin(name, None if cost.is_possible else "it is too large to run on the CPU")
         if self._reads.is_wanted(origin) and self.budget.is_exhausted():
             origin = replace(origin, obstacle="the memory for running on the CPU is used up")
-        return frozenset([origin]) if origin.obstacle or not self._reads.is_wanted(origin) else marks.EXACT
+        if self._reads.is_wanted(origin) and not origin.obstacle:
+            return marks.EXACT
+        self._reads.forecast.skipped_operator(origin, cost.seconds)
+        return frozenset([origin])
 
     def _write(self, tensor: Any, origins: marks.Origins, *, is_overwritten: bool) -> None:
         storage = marks.storage_of(tensor)

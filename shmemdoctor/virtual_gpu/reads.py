@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -24,9 +25,12 @@ from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
+from shmemdoctor.virtual_gpu.forecast import Forecast
 
 Answer = TypeVar("Answer")
 _TRACEABLE = ("item", "tolist")
+_SECONDS_OF_A_SHORT_START = 30
+_IS_A_LIMIT = re.compile("too large|more than|used up|time limit")
 _CONTAINERS = ("tolist", "numpy", "__array__")
 
 
@@ -68,7 +72,9 @@ class Reads:
         self.shown = EXACT
         """The script was given made-up values from these origins, because it only shows them."""
         self.ledger = Ledger(round_)
+        self.forecast = Forecast(context, round_)
         self._steered_at: set[str] = set()
+        self._gaps_at: set[tuple[str, str | None]] = set()
 
     def install(self, patches: Monkeypatches) -> None:
         floats.receive_for(self, patches)
@@ -141,8 +147,9 @@ class Reads:
     def compute_next_round(self, origins: Origins) -> bool:
         """Abandons this round, if another can compute the values."""
         unasked = {origin.key: origin.label for origin in origins if not self.is_wanted(origin)}
-        if not unasked or self._round.is_last or any(origin.obstacle for origin in origins):
+        if not unasked or self._round.is_last or self._is_in_vain() or self.forecast.obstacle(origins):
             return False
+        self.forecast.promise(origins)
         is_first = not self._round.is_abandoned and self._context.task.program.kind != "suite"
         if is_first:
             self._round.owe({origin.key: origin.label for origin in origins if origin.is_kernel})
@@ -151,15 +158,36 @@ class Reads:
             self._context.channel.send(Abandoned(self._context.sites.here()))
         return True
 
+    def _is_in_vain(self) -> bool:
+        """Tells whether a long program already has a gap of this kind, which another start would have too."""
+        is_long = self._round.seconds > _SECONDS_OF_A_SHORT_START and not self._round.is_abandoned
+        return is_long and any(said.notice.code == "uncomputed-value" for said in self._context.scope.said)
+
     def decide(self, origins: Origins) -> None:
         """The script is about to branch on such a value, or to size something by it."""
-        if not self.compute_next_round(origins):
-            blocked = sorted((origin for origin in origins if origin.obstacle), key=lambda origin: origin.key)
-            origin = blocked[0] if blocked else min(origins, key=lambda origin: origin.key)
-            why = f" ({origin.obstacle})" if origin.obstacle else ""
-            message = f"the script depends on a value from {origin.label}, which was not computed{why}"
-            advice = "use smaller inputs, or give this value as a constant"
-            self._context.gap("uncomputed-value", message, self._context.sites.here(), advice)
+        if self.compute_next_round(origins):
+            return
+        site = self._context.sites.here()
+        if (site, self._context.scope.test) in self._gaps_at:  # a loop reads what ever more launches lie behind
+            return
+        self._gaps_at.add((site, self._context.scope.test))
+        name, why = self.forecast.obstacle(origins) or (min(origin.label for origin in origins), "")
+        message = f"the script depends on a value from {name}, which was not computed{f' ({why})' if why else ''}"
+        self._context.gap("uncomputed-value", message, site, self._advice(why))
+
+    def _advice(self, obstacle: str) -> str:
+        """Smaller inputs only help against a limit, and nobody can edit a line of an installed library."""
+        frame = sites.user_frame()
+        ways = ["use smaller inputs"] if _IS_A_LIMIT.search(obstacle) else []
+        if frame and sites.is_installed(frame.f_code.co_filename):
+            library, caller = str(frame.f_globals.get("__name__")).partition(".")[0], self._context.sites.caller()
+            asked = f" at {caller}" if caller else ""
+            ways.append(f"switch off what {library} needs the value for{asked}, such as stopping early")
+        else:
+            ways.append("give this value as a constant")
+        if self._context.task.program.kind != "suite":
+            ways.append("check with --execute on a machine that has a GPU")
+        return ", or ".join(ways)
 
     def doubt(self, error: BaseException) -> None:
         """The script has died, perhaps of a value that it was given because it seemed to decide nothing."""

@@ -126,6 +126,9 @@ class HelionLaunch(CapturedLaunch):
     def interpreter(self) -> Callable[[Sequence[Any], float], None]:
         return self._as_triton.interpreter()
 
+    def rehearsal(self) -> Callable[[], float]:
+        return self._as_triton.rehearsal()
+
     def with_tensors(self, copy: Callable[[Any], Any]) -> "HelionLaunch":
         first = replace(self._variants[0], launch=self._as_triton.with_tensors(copy).intercepted.configs[0])
         return type(self)([first, *self._variants[1:]], self._arguments, self._options)

@@ -7,7 +7,9 @@ not depend on the grid's size or on how busy the machine is.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,7 @@ from shmemdoctor.model import Safety
 from shmemdoctor.store.cache import FootprintCache
 from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
+from shmemdoctor.tensors.arguments import blank_like, bytes_of, map_tensors, on_plain_cpu, tensors_of
 from shmemdoctor.tensors.shadow import Data, ShadowMemory, UncomputedError, Verdict, compare, differ_at_all
 
 # A load or a store counts as one step, and as one more for each so many elements.
@@ -30,6 +32,8 @@ _STEPS, _ELEMENTS_PER_STEP = 12_000, 4096
 _STEPS_IF_PURE = 3_000  # the code has decided, and the test is only a second opinion
 _SMALL_GRID, _HASHED_BYTES = 64, 1 << 16
 _INSTEAD_OF_ZERO = 0.25
+_SECONDS_TO_REHEARSE = 1.0
+_MAY_COME_OF_ZEROS = re.compile("AssertionError|ZeroDivisionError|ValueError|takes more than")
 _SECOND_TRIES: dict[str, Data] = {"empty": "positive", "unclear": "positive", "integers": "jittered"}
 
 
@@ -62,6 +66,26 @@ def interpret(
             raise cause from None
         summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:160]
         raise InterpreterError(f"the CPU interpreter stopped with {summary}") from error
+
+
+def rehearsal(call: Call, grid: tuple[int, ...]) -> Callable[[], float]:
+    """Returns what times the call's first program, on zeros."""
+    layer = call.layer
+    arguments = {name: map_tensors(value, blank_like) for name, value in bound_arguments(call).items()}
+    # A made-up float would report its uses.
+    arguments |= {name: float.__float__(value) for name, value in arguments.items() if isinstance(value, float)}
+    storages = marks.storages_in(tensors_of(arguments.values()))
+
+    def seconds() -> float:
+        started = time.process_time()
+        try:
+            interpret(Call(layer, (), {**arguments, "grid": grid}), storages, _SECONDS_TO_REHEARSE, [(0, 0, 0)])
+        except InterpreterError as error:
+            if not isinstance(error, OutOfBoundsError) and not _MAY_COME_OF_ZEROS.search(str(error)):
+                raise
+        return time.process_time() - started
+
+    return lambda: min(seconds(), seconds())  # the first also rewrites the kernel
 
 
 class _OutOfStepsError(InterpreterError):

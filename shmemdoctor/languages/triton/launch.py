@@ -251,6 +251,10 @@ class TritonLaunch(CapturedLaunch):
 
         return interpret
 
+    def rehearsal(self) -> Callable[[], float]:
+        first = self.intercepted.configs[0]
+        return interpreter.rehearsal(first.call, first.grid) if first.call else super().rehearsal()
+
     def launcher(self, candidate: Candidate, fix: Fix | None, loader: TritonLoader) -> Launcher | None:
         own, bound = self.intercepted, self.intercepted.configs[candidate.base]
         if fix and fix.recipe:
