@@ -22,7 +22,7 @@ def _plain(path: str) -> str:
 
 
 _PACKAGE = _plain(os.path.dirname(os.path.dirname(__file__))) + "/"
-_CASES = _PACKAGE + "_cases/"
+_SCRIPTS = (_PACKAGE + "_cases/", _PACKAGE + "engines/drivers/")  # these are checked like a user's own
 _LIBRARIES = [
     spec.origin
     for spec in map(importlib.util.find_spec, ("torch", "triton", "tilelang", "tvm_ffi", "cutlass"))
@@ -46,7 +46,7 @@ def is_machinery(path: str) -> bool:
         return True
     if path.startswith(_STANDARD_LIBRARY) and not is_installed(path):
         return True
-    return path.startswith(_MACHINERY) and not path.startswith(_CASES)
+    return path.startswith(_MACHINERY) and not path.startswith(_SCRIPTS)
 
 
 def is_authored(path: str) -> bool:
@@ -60,15 +60,15 @@ def is_installed(path: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_own(path: str) -> bool:
-    """Tells whether the file is this tool's. A known case counts as the user's."""
+    """Tells whether the file is this tool's. A known case or a driver counts as the user's."""
     path = _plain(path)
-    return path.startswith(_PACKAGE) and not path.startswith(_CASES)
+    return path.startswith(_PACKAGE) and not path.startswith(_SCRIPTS)
 
 
 def names_own(text: str) -> bool:
     """Tells whether a message names one of this tool's files, modules or patches."""
     names_module = any(name in sys.modules for name in _OWN_SUBPACKAGE.findall(text))
-    return names_module or _PACKAGE in text.replace(_CASES, "") or "Monkeypatches." in text
+    return names_module or text.count(_PACKAGE) > sum(map(text.count, _SCRIPTS)) or "Monkeypatches." in text
 
 
 def cell_name(notebook: str, number: int) -> str:
