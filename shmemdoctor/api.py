@@ -18,6 +18,7 @@ from shmemdoctor.cuda.binaries import HOW_TO_GET
 from shmemdoctor.cuda.inspection import inspect_path
 from shmemdoctor.cuda.runs import run_cuda_tasks
 from shmemdoctor.devices import common_devices
+from shmemdoctor.engines.preparation import Request, prepared
 from shmemdoctor.errors import UnsupportedSystemError, UsageError, require_linux
 from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.known_cases import as_reported as reporting
@@ -35,9 +36,13 @@ from shmemdoctor.store.fixes import Fixes, read_fixes, stored_fixes
 
 
 def check(
-    script: str | Path | Sequence[str | Path],
+    script: str | Path | Sequence[str | Path] | None = None,
     arguments: Sequence[str] = (),
     *,
+    model: str | Path | None = None,
+    engines: Names = (),
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
     module: bool = False,
     devices: Names = (),
     triton: Names = (),
@@ -66,13 +71,9 @@ def check(
     """Runs a program on each device's virtual GPU, and measures every launch.
 
     It is a script or a notebook, or with `module` a module, or a command that is given as a list of words.
+    In its place, a `model` is put through the `engines`, and `arguments` are then the engine's own flags.
     """
-    is_command = not isinstance(script, (str, os.PathLike))
-    first, *rest = [script] if isinstance(script, (str, os.PathLike)) else script or [""]
-    if is_command and not first:
-        raise UsageError("the command is empty")
-    program = Script(str(first), tuple(map(str, (*rest, *arguments))), module, is_command=is_command)
-    settings = Settings(scripts=swept([program], sweep or {})).with_flags(
+    settings = Settings().with_flags(
         devices=devices,
         triton=triton,
         tune=tune,
@@ -95,7 +96,24 @@ def check(
         allow_network=allow_network,
         sandbox=sandbox,
     )
-    return check_scripts(settings, progress or Progress())
+    if model is not None and script is None and not (module or sweep):
+        request = Request(str(model), names_in(engines), dtype, trust_remote_code, tuple(map(str, arguments)))
+        return check_model(request, settings, progress or Progress())
+    if script is None or model is not None or engines or dtype or trust_remote_code:
+        raise UsageError("check takes either a script, or a model with its engines, dtype and trust_remote_code")
+    is_command = not isinstance(script, (str, os.PathLike))
+    first, *rest = [script] if isinstance(script, (str, os.PathLike)) else script or [""]
+    if is_command and not first:
+        raise UsageError("the command is empty")
+    program = Script(str(first), tuple(map(str, (*rest, *arguments))), module, is_command=is_command)
+    return check_scripts(replace(settings, scripts=swept([program], sweep or {})), progress or Progress())
+
+
+def check_model(request: Request, settings: Settings, progress: Progress) -> Report:
+    _require_sound(settings)
+    Placement(settings.devices, settings.execute, Progress())  # a wrong name is refused before any download
+    with prepared(request, settings, progress) as model:
+        return _check(model.subjects, model.settings, Spread(), model.progress)
 
 
 def check_scripts(settings: Settings, progress: Progress) -> Report:

@@ -20,7 +20,7 @@ LAYERS = [
     {"api", "environment"},
     {"report"},
     {"explaining"},
-    {"known_cases", "cuda"},
+    {"known_cases", "cuda", "engines"},
     {"checking", "probe"},
     {"devices", "patching", "project", "virtual_gpu"},
     {"program"},
@@ -136,12 +136,19 @@ def test_only_what_runs_beside_a_script_imports_torch():
         "healing.inductor_hooks",
         "healing.static_launcher",
         "devices.rocm",
+        "engines.drivers",
     )
     assert outside(importers_of("torch", "numpy"), *allowed) == set()
 
 
 def test_only_the_front_end_imports_a_terminal_library():
     assert outside(importers_of("typer", "rich"), "cli", "report") == set()
+
+
+def test_a_driver_imports_nothing_of_this_package():
+    assert {
+        other for module, others in OWN.items() if module.startswith("engines.drivers") for other in others
+    } == set()
 
 
 def test_analysis_is_pure():

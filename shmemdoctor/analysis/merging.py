@@ -57,11 +57,13 @@ def _merged_runs(runs: Sequence[Run]) -> Run:
         return runs[0]
     launches = _with_all_tests(launch for run in runs for launch in run.launches)
     gaps = merged_notices(gap for run in runs for gap in run.gaps if gap.code != "no-launch" or not launches)
+    coverage = next((run.coverage for run in runs if run.coverage and run.coverage.refusal), runs[0].coverage)
     items = [item for run in runs for item in run.tests]
     worst = {item.id: item for item in sorted(items, key=lambda item: _WORST_LAST.index(item.end))}
     return replace(
         runs[0],
-        verdict=run_verdict(launches, gaps),
+        verdict=run_verdict(launches, gaps, coverage),
+        coverage=coverage,
         executed=all(run.executed for run in runs),
         exhaustive=all(run.exhaustive for run in runs),
         gaps=gaps,

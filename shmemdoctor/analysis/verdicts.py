@@ -12,6 +12,7 @@ from typing import NamedTuple
 from shmemdoctor.model import (
     Cause,
     Config,
+    Coverage,
     Device,
     Dispatch,
     Excess,
@@ -393,8 +394,10 @@ def _judge_loading(launch: Launch, footprints: Sequence[Footprint], device: Devi
     return replace(launch, verdict="broken", problem=problems[0])
 
 
-def run_verdict(launches: Sequence[Launch], gaps: Sequence[Notice]) -> RunVerdict:
+def run_verdict(launches: Sequence[Launch], gaps: Sequence[Notice], coverage: Coverage | None = None) -> RunVerdict:
     verdicts = {launch.verdict for launch in launches}
+    if coverage:  # a model may run with no launch, or be refused before its first
+        verdicts.add("fails" if coverage.refusal else "fits")
     if "broken" in verdicts:
         return "broken"
     if "fails" in verdicts:

@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -83,6 +83,8 @@ class Subject:
     arguments: tuple[str, ...]
     sweep: dict[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
+    conclude: Callable[[Run], Run] = field(default=lambda run: run)
+    """This adds what else is known of each of its runs."""
 
 
 def subjects_of(scripts: Sequence[Script]) -> dict[str, Subject]:
@@ -126,6 +128,7 @@ def _subject(script: Script, sweep: dict[str, str], arguments: tuple[str, ...]) 
 
 def _described(run: Run, subject: Subject) -> Run:
     hide = subject.redaction.message
+    run = subject.conclude(replace(run, command=subject.command))
 
     def without_secrets(notices: tuple[Notice, ...]) -> tuple[Notice, ...]:
         return tuple(replace(notice, message=hide(notice.message)) for notice in notices)
@@ -135,7 +138,6 @@ def _described(run: Run, subject: Subject) -> Run:
         program=subject.name_in_project,
         arguments=subject.arguments,
         sweep=subject.sweep,
-        command=subject.command,
         gaps=without_secrets(run.gaps),
         warnings=without_secrets(run.warnings),
         tests=tuple(replace(test, detail=hide(test.detail)) for test in run.tests),

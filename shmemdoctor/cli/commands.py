@@ -40,6 +40,7 @@ _CudaFile = Annotated[
 _Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A log, a notebook or a .gz. Default: standard input.")]
 _Reports = Annotated[list[Path], typer.Argument(metavar="FILE.json...", help="As `--format json` wrote them.")]
 _SCRIPT_HELP = "A script or a notebook, or after -- any command. Default: those of [tool.shmemdoctor]."
+_WRITERS = ("write_baseline", "write_fixes", "write_patch")
 _Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
 ]
@@ -142,32 +143,81 @@ def check(
     arguments: _Arguments = None,
     *,
     module: bool = False,
+    model: str | None = None,
+    engines: Sequence[str] = (),
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
     sweep: Sequence[str] = (),
     format_name: str,
     output: Path | None = None,
     **flags: Any,
 ) -> Exit:
-    """Check every Triton launch of your script, notebook or command on any GPU."""
-    from shmemdoctor.api import check_scripts
+    """Check every Triton launch of your script, notebook, command or model on any GPU."""
+    from shmemdoctor.api import check_model, check_scripts
+    from shmemdoctor.engines.preparation import Request
 
     settings = chosen_settings("--", **flags)
-    scripts = settings.scripts
-    if script is not None:
-        scripts = (Script(script, tuple(arguments or ()), module, is_command=context.meta["is_command"]),)
-    elif module:
-        raise UsageError("-m needs the name of a module")
-    elif not scripts:
-        where = settings.file or "pyproject.toml"
-        raise UsageError(f"name a SCRIPT or a command after --, or list 'scripts' under [tool.shmemdoctor] in {where}")
-    settings = replace(settings, scripts=swept(scripts, parse_sweep(sweep)))
+    given = (
+        None
+        if script is None
+        else Script(script, tuple(arguments or ()), module, is_command=context.meta["is_command"])
+    )
+    if named := _model_named(model, given):
+        if module or sweep:
+            raise UsageError(f"{'-m' if module else '--sweep'} is for a script, and cannot be combined with a model")
+        request = Request(named[0], names_in(engines), dtype, trust_remote_code, named[1])
+        settings = replace(settings, scripts=())
+        work = functools.partial(check_model, request, settings)
+    elif engines or dtype or trust_remote_code:
+        raise UsageError("--engine, --dtype and --trust-remote-code are for a model: name one with --model")
+    else:
+        settings = replace(settings, scripts=swept(_scripts(given, settings, module=module), parse_sweep(sweep)))
+        work = functools.partial(check_scripts, settings)
     _require_sound_outputs(settings)
+    for flag, path in {
+        "the report": output,
+        **{f"--{name.replace('_', '-')}": flags.get(name) for name in _WRITERS},
+    }.items():
+        require_spared(flag, path, [named[0], *Path(named[0]).glob("*config.json")] if named else ())
     destination = Destination(format_name, output, FORMATS, verbose=settings.verbose)
     destination.spare(*files_read_by(settings), settings.write_baseline, settings.write_fixes, settings.write_patch)
-    work = functools.partial(check_scripts, settings)
     report = destination.deliver(work, is_useful_in_part=True, counts=_judge_of_failures(settings))
     if settings.write_fixes:
         _write_fixes(report, settings.write_fixes, retile=settings.retiles)
     return exit_of_check(report)
+
+
+def _model_named(model: str | None, given: Script | None) -> tuple[str, tuple[str, ...]] | None:
+    """Returns the model and the engine's flags. A model may also stand in a script's place."""
+    from shmemdoctor.engines.fetching import looks_like_a_model
+
+    if given is None:
+        return None if model is None else (model, ())
+    if model is not None:
+        if not (given.is_command and given.target.startswith("-")):
+            raise UsageError(f"--model takes no script or command, such as {given.target}; an engine's flags follow --")
+        return model, (given.target, *given.arguments)
+    if given.is_module or given.is_command or not looks_like_a_model(given.target):
+        return None
+    if given.arguments[:1] not in ((), ("--",)):
+        command = shlex.join(
+            ["shmemdoctor", *sys.argv[1 : -len(given.arguments) - 1], "--model", given.target, *given.arguments]
+        )
+        raise UsageError(f"{given.target} is no script; if it is a model: {command}")
+    return given.target, given.arguments[1:]
+
+
+def _scripts(given: Script | None, settings: Settings, *, module: bool) -> Sequence[Script]:
+    if given:
+        return [given]
+    if module:
+        raise UsageError("-m needs the name of a module")
+    if not settings.scripts:
+        where = settings.file or "pyproject.toml"
+        raise UsageError(
+            f"name a SCRIPT or a command after --, or a --model, or list 'scripts' under [tool.shmemdoctor] in {where}"
+        )
+    return settings.scripts
 
 
 def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
@@ -185,7 +235,8 @@ def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
         kernels = {launch.kernel for launch in run.launches}
         if any(entry.kernel in kernels and entry.verdict != "fits" for entry in baseline or ()):
             return False  # which entry stands for a changed launch depends on all the others
-        return ruled(described(Report((run,)), subjects), settings, baseline).has_failure
+        report = Report((run,))
+        return ruled(described(report, subjects) if subjects else report, settings, baseline).has_failure
 
     return (lambda _: False) if settings.write_baseline else counts
 

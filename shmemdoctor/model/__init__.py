@@ -41,8 +41,10 @@ from shmemdoctor.model.launch import (
     Usage,
 )
 from shmemdoctor.model.run import (
+    Answer,
     CaseNote,
     Comparison,
+    Coverage,
     Expectation,
     Notice,
     Patch,

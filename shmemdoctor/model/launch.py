@@ -319,6 +319,11 @@ class Launch:
         return self.remedy is not None and self.heal is None
 
     @property
+    def is_healable(self) -> bool:
+        """Tells whether it launches under `run`."""
+        return self.heal is not None or self.verdict == "fits"
+
+    @property
     def least_shared(self) -> int | None:
         """Returns the need that decides whether it can launch: the least of the configs that fit, or else of all."""
         deciding = [config for config in self.configs if config.fits] or self.configs

@@ -9,6 +9,7 @@ from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.launch import Launch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
+Answer = Literal["runs", "runs_healed", "does_not_run", "not_known"]
 Protection = Literal["full", "no_wall", "off"]
 
 
@@ -50,6 +51,29 @@ class Sandbox:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """Describes how a model was put through an engine."""
+
+    model: str
+    engine: str
+    version: str
+    """This is the engine's."""
+    layers: int
+    """The whole model has so many. It is 0 if its config does not say."""
+    kept_layers: int
+    weights: int | None
+    """This estimates the bytes of the whole model's weights."""
+    gpus: int = 1
+    """So many GPUs share the weights."""
+    gpu_memory: int = 0
+    """Each has so many bytes, or 0 if that is not known."""
+    covered: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    refusal: str | None = None
+    """This is why the engine itself does not take the model on this GPU."""
+
+
+@dataclass(frozen=True)
 class Run:
     subject: str
     """This is the script, module, command, case or file. In a sweep it has the arguments."""
@@ -81,10 +105,23 @@ class Run:
     """These words start the program from the working folder, where that is known."""
     sandbox: Sandbox | None = None
     """This is None where no program was run, and in older reports."""
+    coverage: Coverage | None = None
+    """Only the check of a model has this."""
+
+    @property
+    def answer(self) -> Answer | None:
+        """Returns whether the model runs, if this is the check of one."""
+        if self.coverage is None:
+            return None
+        if self.coverage.refusal or any(one.is_failure and not one.is_healable for one in self.launches):
+            return "does_not_run"
+        if not self.is_complete:
+            return "not_known"
+        return "runs_healed" if self.has_failure else "runs"
 
     @property
     def has_failure(self) -> bool:
-        if not self.launches:
+        if not self.launches or (self.coverage and self.coverage.refusal):
             return self.verdict in ("fails", "broken")
         return any(launch.is_failure for launch in self.launches)
 

@@ -17,7 +17,7 @@ from shmemdoctor.analysis.merging import numbered
 from shmemdoctor.analysis.verdicts import LIMITS
 from shmemdoctor.model import Launch, Notice, Report, Run
 from shmemdoctor.model.launch import grouped
-from shmemdoctor.report import View, advice, summaries, words
+from shmemdoctor.report import View, advice, answers, summaries, words
 from shmemdoctor.report.findings import notices_of
 from shmemdoctor.report.summaries import status_of
 from shmemdoctor.store.paths import project_root
@@ -37,6 +37,8 @@ _RULES = {
     **{resource.replace("_", "-"): limit.summary for resource, limit in LIMITS.items()},
     "compiler": "A kernel does not compile for the GPU",
     "not-measured": "A launch could not be measured",
+    "refused": "An engine does not take the model on the GPU",
+    "covered": "What the check of a model has covered",
     "growth": "A kernel's shared memory has grown past the baseline",
     "headroom": "A kernel leaves less shared memory free than the project asks",
 }
@@ -124,6 +126,11 @@ def remarks_of(report: Report) -> Iterator[Remark]:
         text = _with_tests(f"{words.short_site(str(notice))}\n{title}", notice)
         location = location_of([notice.site, *_other_sites(notice.tests, runs[0])])
         yield Remark("warning" if kind == "gap" else "note", notice.code, title, text, location)
+    for run in (run for run in report.runs if run.coverage):
+        title = f"{run.subject} on {run.device.name}"
+        if run.coverage and run.coverage.refusal:
+            yield Remark("error", "refused", title, f"{title}: {answers.reason_for(run)}")
+        yield Remark("note", "covered", title, answers.brief(run))
     for found in report.expectations:
         if found.outcome != "holds":
             level = "error" if found.outcome == "violated" else "warning"
@@ -210,6 +217,11 @@ def _cases(run: Run) -> Iterator[tuple[str, str, str]]:
     for gap in run.gaps:
         if not gap.tests:
             yield f"gap: {gap.code}", "incomplete", str(gap)
+    if run.coverage:
+        yield from ((step, "fits", "") for step in run.coverage.covered)
+        yield from ((step, "skipped", step) for step in run.coverage.skipped)
+        if run.coverage.refusal:
+            yield "the engine takes the model", "fails", answers.reason_for(run)
     if run.verdict == "not_applicable":
         yield "not applicable", "skipped", summaries.tally(run)
 

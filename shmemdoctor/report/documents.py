@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from shmemdoctor._version import __version__
 from shmemdoctor.model import Buffer, Device, Excerpt, Launch, Report
-from shmemdoctor.report import View, advice, matrix, summaries, terminal, words
+from shmemdoctor.report import View, advice, answers, matrix, summaries, terminal, words
 from shmemdoctor.report.findings import Finding
 from shmemdoctor.report.matrix import Matrix
 from shmemdoctor.report.page import Page, quoted
@@ -23,6 +23,7 @@ def render_markdown(report: Report, view: View) -> str:
     """Returns a bug report or a job summary. All that comes from the user is inside code spans and fences."""
     view = replace(view, width=100, color=False)
     blocks = [f"## shmemdoctor: {summaries.outcome(report)[1]}"]
+    blocks += _fenced(view, lambda page: answers.draw(page, report))
     for title, overview in overviews_of(report):
         blocks += [f"### {_plain(title)}", *_table(overview)]
     for section in sections_of(report, verbose=view.verbose):
@@ -128,6 +129,7 @@ def render_html(report: Report, view: View) -> str:
         "shown_buffers": functools.partial(terminal.largest_buffers, verbose=view.verbose, most=2 * _COLORS),
         "listing": _listing,
         "after": lambda section: quoted(wide, lambda page: terminal.draw_after_findings(page, section, report)),
+        "answer": quoted(wide, lambda page: answers.draw(page, report)),
         "advice": advice,
         "most_variants": None if view.verbose else _MOST_VARIANTS,
         "colors": _COLORS,

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from shmemdoctor._version import __version__
 from shmemdoctor.analysis.verdicts import run_verdict
 from shmemdoctor.errors import UsageError
-from shmemdoctor.model import Device, Launch, Notice, Portable, Report, Run
+from shmemdoctor.model import Answer, Device, Launch, Notice, Portable, Report, Run
 from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.report import DEVICE_FIELDS, SCHEMA, View
 from shmemdoctor.store.files import read_json
@@ -52,6 +52,7 @@ def _run(run: Run) -> dict[str, Any]:
         "warnings": [str(warning) for warning in run.warnings],
         "gap_details": encode(run.gaps),
         "warning_details": encode(run.warnings),
+        "answer": run.answer,
     }
 
 
@@ -70,7 +71,7 @@ def read_report(path: Path) -> Report:
     for run in report.runs:
         if damaged := next((launch for launch in run.launches if not _is_whole(launch)), None):
             raise UsageError(f"{path} is damaged: the launch of {damaged.kernel} lacks some of its settings")
-        if run.verdict != "not_applicable" and run.verdict != run_verdict(run.launches, run.gaps):
+        if run.verdict != "not_applicable" and run.verdict != run_verdict(run.launches, run.gaps, run.coverage):
             raise UsageError(
                 f"{path} is damaged: the verdict on {run.device.name} does not follow from its launches and gaps"
             )
@@ -146,6 +147,7 @@ def _record(kind: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     elif kind is Run:
         hints |= dict.fromkeys(("gaps", "warnings"), tuple[str, ...])
         hints |= dict.fromkeys(("gap_details", "warning_details"), tuple[Notice, ...])
+        hints["answer"] = Answer | None
     missing = dataclasses.MISSING
     required = [
         one.name for one in dataclasses.fields(kind) if one.default is missing and one.default_factory is missing

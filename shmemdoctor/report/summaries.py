@@ -24,6 +24,12 @@ _PHRASES: dict[Status, str] = {
     "no_launch": "without a launch",
     "skipped": "skipped",
 }
+_ANSWERS = {
+    "runs": "runs",
+    "runs_healed": "runs if it is healed",
+    "does_not_run": "does not run",
+    "not_known": "is not known to run",
+}
 
 
 def outcome(report: Report) -> tuple[str, str]:
@@ -37,6 +43,10 @@ def outcome(report: Report) -> tuple[str, str]:
     detail = f" ({detail})" if detail else ""
     devices = len({run.device.label for run in report.runs})
     stopped = next((f"; {_stop_of(run)}" for run in report.runs if run.stopped_when_quiet), "")
+    if answers := Counter(run.answer for run in report.runs if run.answer):
+        parts = (f"{_ANSWERS[answer]} in {number}" for answer, number in answers.most_common())
+        word = "fails" if report.has_failure else "passes" if report.is_complete else "incomplete"
+        return word, f"the model {listed(parts)} of {count(len(report.runs), 'check')}{detail}"
     if report.has_failure:
         failing = [launch for launch in launches if launch.is_failure]
         where = len({run.device.label for run in report.runs if run.has_failure})
@@ -81,6 +91,10 @@ def tally(run: Run) -> str:
         which += " seen" if run.gaps or run.stopped_when_quiet else ""
         static = f"the static shared memory of {which} fits; no launch was judged"
         parts.append(static if is_static else f"{which} {'fits' if total == 1 else 'fit'}")
+    if run.coverage and run.coverage.refusal:
+        parts.append(f"{run.coverage.engine} refuses the model")
+    elif run.verdict == "fits" and not total:
+        parts.append("it launches only kernels that were built with torch or the engine")
     configs = [config for launch in run.launches if launch.verdict == "fits" for config in launch.configs]
     if skipped := sum(config.fits is False for config in configs):
         parts.append(f"the autotuner skips {count(skipped, 'config')}")
@@ -101,7 +115,7 @@ def _compilers(runs: Sequence[Run]) -> str:
 
 
 def caveats(report: Report) -> list[str]:
-    notes = []
+    notes, is_of_models = [], all(run.coverage for run in report.runs)
     executed = [run for run in report.runs if run.executed]
     if any(run.triton for run in report.runs):
         ran = f"executed for {words.run_names(executed)} only" if executed else "nothing ran on a GPU"
@@ -112,7 +126,10 @@ def caveats(report: Report) -> list[str]:
         notes.append(f"The code for {names} ran on the local {card}, under that limit: timings are the {card}'s.")
     launches = [launch for run in report.runs for launch in run.launches]
     notes += _unchecked_notes([launch for launch in launches if launch.unchecked])
-    notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox])
+    # What an engine writes is none of the user's results.
+    notes += _sandbox_notes([run.sandbox for run in report.runs if run.sandbox], lists_paths=not is_of_models)
+    if is_of_models:
+        notes.append("Not measured: torch's own kernels, and the memory that activations and caches take.")
     if any(run.tests for run in report.runs):
         notes.append("Only resources were checked: this says nothing of whether the tests' results are right.")
     # An autotuner would compile these to the end, though their launch has passed on another config.
@@ -137,9 +154,9 @@ def _unchecked_notes(launches: Sequence[Launch]) -> Iterator[str]:
         yield f"Not checked, since {abilities_of(alike[0].language).title} gave no figure: the {limits} of {which}."
 
 
-def _sandbox_notes(sandboxes: Sequence[Sandbox]) -> Iterator[str]:
+def _sandbox_notes(sandboxes: Sequence[Sandbox], *, lists_paths: bool) -> Iterator[str]:
     paths = list(dict.fromkeys(path for sandbox in sandboxes for path in sandbox.discarded))
-    if paths:
+    if paths and lists_paths:
         shown = sorted(paths, key=lambda path: len(path) > _LONGEST_PATH)[:_MOST_PATHS]  # long ones are of caches
         others = max(len(paths), *(sandbox.discarded_count for sandbox in sandboxes)) - len(shown)
         names = [_shortened(path) for path in shown]
@@ -229,6 +246,10 @@ class Section:
         """Returns the failures, where there are enough for a list of them to help."""
         failures = [one for one in self.findings if one.launch.verdict in ("fails", "broken")]
         return failures if len(failures) > 1 else []
+
+    @property
+    def is_of_model(self) -> bool:
+        return self.runs[0].coverage is not None
 
     @property
     def subject(self) -> str:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from shmemdoctor.analysis.merging import needs_change, numbered, torch_pinning
 from shmemdoctor.model import Buffer, CaseNote, Comparison, Expectation, Launch, Patch, Report, Run, VersionChange
 from shmemdoctor.model.launch import grouped
-from shmemdoctor.report import View, advice, matrix, summaries, words
+from shmemdoctor.report import View, advice, answers, matrix, summaries, words
 from shmemdoctor.report.advice import Passage
 from shmemdoctor.report.findings import Finding, Table, Variant, findings_of, notices_of
 from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page, Part, style_of
@@ -57,8 +57,10 @@ def _check(page: Page, report: Report) -> None:
         for finding in section.findings:
             draw_finding(page, finding, with_command=not section.overview)
         draw_after_findings(page, section, report)
-        matrix.draw(page, section.matrix)
+        if page.view.verbose or not section.is_of_model:
+            matrix.draw(page, section.matrix)
         _verdicts(page, section)
+    answers.draw(page, report)
     for title, overview in overviews_of(report):
         page.paragraph((title, "bold"))
         matrix.draw(page, overview)

@@ -1,0 +1,192 @@
+"""Puts a model through transformers: generation, then forward and backward, with the kernels that it would use."""
+
+import argparse
+import importlib.util
+import logging
+import os
+import re
+import traceback
+from typing import Any
+
+import torch
+import transformers
+from driving import assumed, covered, refuse, skipped, unknown
+from loading import LackingError, config_and_class
+
+# Each is a batch and a length. Triton specializes a kernel on whether a number is 1, or a multiple of 16.
+INFERENCE = ((1, 7), (1, 2048), (3, 1001), (32, 32))
+TRAINING = ((1, 2048), (3, 201))
+NEW_TOKENS = 3
+_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="transformers", allow_abbrev=False, add_help=False)
+    parser.add_argument("folder")
+    dtypes = ("auto", "float16", "bfloat16", "float32")
+    parser.add_argument("--dtype", default="auto", type=lambda name: _DTYPES.get(name, name), choices=dtypes)
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--revision")
+    parser.add_argument("--attn-implementation")
+    parser.add_argument("--experts-implementation")
+    parser.add_argument("--inference-only", action="store_true")
+    return parser.parse_args()
+
+
+class Fallbacks(logging.Handler):
+    """Passes on the warnings in which transformers says that it does without a kernel."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if found := re.search(r"falling back to its reference .* because `(.*?)`", text):
+            skipped(f"the kernels of {found[1]}, which transformers would use if it could import them")
+        elif "default to dequantizing" in text:
+            skipped("the quantized kernels: transformers widens the weights to 16 bits here, which takes more memory")
+
+
+def load(arguments: argparse.Namespace) -> Any:
+    """Loads the model as a user would, from a checkpoint that has no tensors."""
+    config, model_class = config_and_class(arguments.folder, trusts_code=arguments.trust_remote_code)
+    options = {name: value for name, value in vars(arguments).items() if value and name.endswith("_implementation")}
+    dtype = (config.dtype or torch.float32) if arguments.dtype == "auto" else arguments.dtype
+    transformers.PreTrainedModel._initialize_missing_keys = lambda *_, **__: None
+    model = model_class.from_pretrained(None, config=config, state_dict={}, dtype=dtype, device_map="cuda", **options)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = torch.zeros_like(tensor)
+    return model
+
+
+def load_with_the_kernels_at_hand(arguments: argparse.Namespace) -> tuple[Any, bool]:
+    """Returns the model, and whether the Hub's kernels are out of reach. transformers would stop at that."""
+    try:
+        return load(arguments), False
+    except Exception as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(name.startswith("kernels.") for name in modules):
+            raise
+    os.environ["USE_HUB_KERNELS"] = "0"
+    assumed("USE_HUB_KERNELS=0")
+    skipped("the Hub's kernels, which cannot be loaded here, so this holds with USE_HUB_KERNELS=0")
+    return load(arguments), True
+
+
+def route_to_the_first_experts() -> None:
+    """The host may loop over the experts that a router has picked, so those must not depend on made-up scores."""
+
+    def first(scores: Any, k: int, dim: int = -1, *_: object, **__: object) -> Any:
+        values = scores.narrow(dim, 0, k).clone()
+        places = torch.arange(k, device=scores.device).expand(values.movedim(dim, -1).shape)
+        return torch.return_types.topk((values, places.movedim(-1, dim).contiguous()))
+
+    torch.topk = torch.Tensor.topk = first
+
+
+def inputs_for(model: Any, batch: int, length: int) -> tuple[dict[str, Any], str]:
+    """Returns a batch, and its size in words."""
+    config, name = model.config.get_text_config(), model.main_input_name
+    if name == "input_ids":
+        most = getattr(config, "max_position_embeddings", None) or 0
+        if 32 < most < length + 16:
+            length = most // 16 * 16 - 32 + length % 16
+        tokens = torch.full((batch, length), min(100, config.vocab_size - 1), device="cuda")
+        mask = torch.ones_like(tokens)
+        mask[1:2, :1] = 0  # a batch has padding
+        return {name: tokens, "attention_mask": mask}, f"{batch}×{length} tokens"
+    shape = shape_of(name, model.config)
+    if shape is None:
+        unknown(f"no input of the kind {name} can be made for {type(model).__name__}")
+        raise SystemExit
+    return {name: torch.zeros(batch, *shape, dtype=model.dtype, device="cuda")}, f"a batch of {batch}"
+
+
+def shape_of(name: str, config: Any) -> tuple[int, ...] | None:
+    if name == "input_values":
+        return (16000,)
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return config.num_mel_bins, 2 * config.max_source_positions
+    if name == "pixel_values":
+        config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        size = getattr(config, "image_size", 224)
+        return getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
+    return None
+
+
+def with_decoder_input(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    if not model.config.is_encoder_decoder:
+        return inputs
+    batch = len(inputs[model.main_input_name])
+    return {**inputs, "decoder_input_ids": torch.ones(batch, 17, dtype=torch.long, device="cuda")}
+
+
+def same_token(tokens: Any, _scores: Any) -> Any:
+    """Takes the place of the made-up scores, so that they cannot decide what comes next."""
+    return torch.arange(2.0, device=tokens.device).repeat(len(tokens), 1)
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def infer(model: Any) -> None:
+    for batch, length in INFERENCE:
+        inputs, size = inputs_for(model, batch, length)
+        if model.can_generate():
+            model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False, num_beams=1)
+            model.generate(**inputs, max_new_tokens=NEW_TOKENS, logits_processor=[same_token])
+            covered(f"prefill and decoding of {size}")
+        else:
+            model(**with_decoder_input(model, inputs))
+            covered(f"forward of {size}")
+
+
+def train(model: Any, how: str = "") -> None:
+    model.train()
+    for batch, length in TRAINING:
+        inputs, size = inputs_for(model, batch, length)
+        inputs = with_decoder_input(model, inputs)
+        if model.can_generate():
+            labels = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+            loss = model(**inputs, labels=labels, use_cache=False).loss
+        else:
+            loss = model(**inputs)[0].sum()
+        loss.backward()
+        model.zero_grad()
+        covered(f"forward and backward{how} of {size}")
+
+
+def train_with_liger(model: Any) -> None:
+    """The Trainer does this for `use_liger_kernel`."""
+    from liger_kernel.transformers import monkey_patch
+
+    if model.config.model_type in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        monkey_patch._apply_liger_kernel_to_instance(model=model)
+        train(model, " with Liger")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    logging.getLogger("transformers").addHandler(Fallbacks())
+    try:
+        model, lacks_hub = load_with_the_kernels_at_hand(arguments)
+    except (LackingError, ImportError, ValueError) as error:
+        refuse(error)
+    try:
+        exercise(model, arguments)
+    except ImportError as error:  # a quantized layer loads its kernel when it is first called
+        if not lacks_hub:
+            refuse(error)
+        unknown(f"the model needs a kernel from the Hub, which cannot be loaded here: {error}")
+
+
+def exercise(model: Any, arguments: argparse.Namespace) -> None:
+    route_to_the_first_experts()
+    infer(model)
+    if arguments.inference_only:
+        skipped("training, as --inference-only asks")
+    elif not getattr(getattr(model, "hf_quantizer", None), "is_trainable", True):
+        skipped("training, which transformers does not offer for this quantization")
+    else:
+        train(model)
+        if importlib.util.find_spec("liger_kernel"):
+            train_with_liger(model)
+
+
+if __name__ == "__main__":
+    main()
