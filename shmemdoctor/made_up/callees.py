@@ -12,6 +12,7 @@ import logging
 import numbers
 import os
 import pathlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from shmemdoctor.made_up.libraries import (
     CONVERTERS,
     FILLS_A_CONTAINER,
     REARRANGERS,
+    WRITES_A_TABLE,
     Does,
     identity_of,
     keeps_records,
@@ -47,6 +49,9 @@ for its value, where one that computes or exports takes it unasked."""
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 _OF_A_STREAM = ("__init__", "write", "flush", "close")
 _VALUE_METHODS = {name for kind in (str, bytes, list, dict, float, int, np.ndarray) for name in dir(kind)}
+_OF_A_READER = ("read", "readline", "readlines", "close")
+_HANDS_A_TABLE_ON = re.compile("apply|map|pipe|agg|transform|assign|eval|query|combine|to_(?!dict|numpy|records)")
+_DESTINATION = re.compile("fp|file|stream|path|path_or_buf|buf|excel_writer")
 DEEPEST_CALL = 4
 PLAIN = object()
 """This stands for a tensor, a number, a text, a path or a file, or for a container that the code makes."""
@@ -106,11 +111,15 @@ def _of_function(call: ast.Call, callee: Any, objects: Objects) -> Effect:
     converter = objects.of(call.args[0]) if callee is map and call.args else callee
     if Does.CONVERT in does or any(converter is one for one in CONVERTERS):
         return "converts"
-    if Does.DUMP in does and call.args[1:]:
-        return "exports" if _writing(objects.of(call.args[1])) == "unknown" else "files"
+    if Does.DUMP in does and (streams := [*call.args[1:], *_destinations(call)]):
+        return "exports" if _writing(objects.of(streams[0])) == "unknown" else "files"
     if callee is torch.save and call.args[1:]:
         return _saving(objects.of(call.args[1]))
     module, name = identity_of(callee)
+    if module.startswith("pandas.") and WRITES_A_TABLE.fullmatch(called_name(call)):
+        return effect_of_own_method(call, objects)
+    if module.startswith("transformers.trainer") and Does.RECORD in does:
+        return "files"
     if module.partition(".")[0] != "numpy":
         is_computed = Does.COMPUTE in does
     elif name.startswith("save"):
@@ -133,6 +142,22 @@ def is_pure_method(call: ast.Call, name: str) -> bool:
     """Tells whether this method of a number, a string, a container or an array hands it to nothing but the result."""
     has_target = any(one.arg in ("out", "key") for one in call.keywords) or (name in dir(np.ndarray) and call.args[1:])
     return name in _VALUE_METHODS and name not in ("tofile", "dump") and not has_target
+
+
+def effect_of_own_method(call: ast.Call, objects: Objects) -> Effect:
+    """Says what a method does with the made-up value that it belongs to, which may be a table or an open file."""
+    name = called_name(call)
+    if WRITES_A_TABLE.fullmatch(name):
+        places = [*call.args, *_destinations(call)]
+        return _saving(objects.of(places[0])) if places else "computes"
+    if name in _VALUE_METHODS:
+        return "computes" if is_pure_method(call, name) else "exports"
+    is_of_a_table = hasattr(getattr(sys.modules.get("pandas"), "DataFrame", None), name)
+    return "computes" if name in _OF_A_READER or (is_of_a_table and not _HANDS_A_TABLE_ON.match(name)) else "exports"
+
+
+def _destinations(call: ast.Call) -> list[ast.expr]:
+    return [one.value for one in call.keywords if _DESTINATION.fullmatch(one.arg or "")]
 
 
 def _stream_of_csv_writer(node: ast.AST, objects: Objects) -> Any:

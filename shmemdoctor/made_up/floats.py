@@ -138,7 +138,26 @@ def receive_for(reader: Reader, patches: Monkeypatches) -> None:
     def receive(value: float, origins: list[tuple[Any, ...]]) -> Uncomputed:
         return Uncomputed(value, frozenset(Origin(*fields) for fields in origins), reader)
 
+    def make_table(original: Any, table: Any, *given: Any, **options: Any) -> None:
+        """pandas takes the values without asking them."""
+        original(table, *given, **options)
+        if origins := origins_in((*given, *options.values())):
+            reader.deliver(None, origins, "__init__")
+
+    def represent(original: Any, dumper: Any, data: Any) -> Any:
+        """YAML refuses a float's subclass."""
+        is_made_up = type(data) is Uncomputed
+        return original(dumper, reader.deliver(_bare(data), data.origins, "represent") if is_made_up else data)
+
+    def watch_pandas(pandas: Any) -> None:
+        for kind in (pandas.DataFrame, pandas.Series):
+            patches.wrap(kind, "__init__", make_table)
+
     patches.set(torch, "_virtual_number", receive)
+    patches.when_imported("pandas", watch_pandas)
+    patches.when_imported(
+        "yaml.representer", lambda one: patches.wrap(one.BaseRepresenter, "represent_data", represent)
+    )
 
 
 def is_for_another_process() -> bool:
@@ -168,32 +187,32 @@ def _bare(value: Any) -> Any:
     return float.__float__(value) if type(value) is Uncomputed else value
 
 
+def _watched(function: Any) -> Any:
+    @functools.wraps(function)
+    def watching(*given: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*given, **options)
+        numbers = _numbers_in(given)
+        if not numbers:
+            return function(*given, **options)
+        try:
+            result = function(*given, **options)
+        except (ValueError, OverflowError):  # only because the value is made up
+            result = 0.0
+        return _outcome(result, numbers, function.__name__)
+
+    _UNWATCHED[id(watching)] = function
+    return watching
+
+
 @functools.cache
 def watch_compiled_code() -> None:
     """`math`, `struct` and `json` take the value of a float without asking it."""
-
-    def watched(function: Any) -> Any:
-        @functools.wraps(function)
-        def watching(*given: Any, **options: Any) -> Any:
-            if is_dynamo_compiling():
-                return function(*given, **options)
-            numbers = _numbers_in(given)
-            if not numbers:
-                return function(*given, **options)
-            try:
-                result = function(*given, **options)
-            except (ValueError, OverflowError):  # only because the value is made up
-                result = 0.0
-            return _outcome(result, numbers, function.__name__)
-
-        _UNWATCHED[id(watching)] = function
-        return watching
-
     for name, function in list(vars(math).items()):
         if type(function) is type(len):
-            setattr(math, name, watched(function))
-    struct.pack, struct.pack_into = watched(struct.pack), watched(struct.pack_into)
-    json.JSONEncoder.iterencode = watched(json.JSONEncoder.iterencode)  # type: ignore[method-assign]
+            setattr(math, name, _watched(function))
+    struct.pack, struct.pack_into = _watched(struct.pack), _watched(struct.pack_into)
+    json.JSONEncoder.iterencode = _watched(json.JSONEncoder.iterencode)  # type: ignore[method-assign]
 
 
 def unwatched(value: Any) -> Any:

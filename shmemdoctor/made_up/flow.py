@@ -27,15 +27,31 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from shmemdoctor.made_up.branches import only_scales
-from shmemdoctor.made_up.callees import DEEPEST_CALL, callees_of, effect_of, is_plain_operand, is_pure_method
+from shmemdoctor.made_up.branches import Consequences, only_scales
+from shmemdoctor.made_up.callees import (
+    DEEPEST_CALL,
+    callees_of,
+    effect_of,
+    effect_of_own_method,
+    is_plain_operand,
+    is_pure_method,
+)
 from shmemdoctor.made_up.decisions import Fork, Outcomes, Test
-from shmemdoctor.made_up.libraries import IF_FINITE, Does, identity_of, keeps_records, known_of, known_of_frame
+from shmemdoctor.made_up.libraries import (
+    IF_FINITE,
+    WRITES_A_TABLE,
+    Does,
+    identity_of,
+    keeps_records,
+    known_of,
+    known_of_frame,
+)
 from shmemdoctor.source import sites
 from shmemdoctor.source.catching import handlers_at
 from shmemdoctor.source.syntax import (
     UNRESOLVED,
     called_name,
+    calls_in,
     code_of,
     has_source,
     is_tested,
@@ -79,6 +95,8 @@ class HostRead:
     would_save: bool = False
     """This is set if only the opposite value would make the code save a file."""
     would_raise: bool = False
+    chooses_files: bool = False
+    """This is set if the value decides whether a file is written, and so what one from before holds."""
     steps: int = 0
 
 
@@ -104,11 +122,16 @@ class Flow:
             return self.use(node, form if isinstance(node, (ast.Attribute, ast.Subscript)) else _derived(form))
         if called_name(node) == callee:
             return self.use(node, form)
+        mapped = (call.args[0] for call in calls_in(node) if called_name(call) == "map" and call.args)
+        if any(has_source(self._objects.of(one)) and getattr(one, "id", "") != callee for one in mapped):
+            return _escape(form)  # a lazy `map` hands it on before the call returns
         target = self._objects.of(node.func)
         has_key = any(keyword.arg == "key" for keyword in node.keywords)
         is_compiled = inspect.isbuiltin(target) or isinstance(target, type) or has_key
         if is_returned and not is_compiled and effect_of(node, self._objects) == "unknown":
             return self.use(node, form)
+        if target is UNRESOLVED and WRITES_A_TABLE.fullmatch(called_name(node)) and not is_returned:
+            return self._called(node, _bare(form))
         if target is UNRESOLVED and isinstance(node.func, ast.Attribute) and is_pure_method(node, node.func.attr):
             return self.use(node, _bare(form)) if node.func.attr in ("format", "join") else _escape(form)
         return self._passed(node, None, _derived(form))
@@ -135,13 +158,45 @@ class Flow:
             return self.use(parent, form if isinstance(parent, ast.keyword) else _derived(form))
         if isinstance(parent, ast.Subscript) and node is parent.value:
             return self.use(parent, _derived(form)) if isinstance(parent.ctx, ast.Load) else "shown"
+        if isinstance(parent, ast.Subscript) and form == "plain" and self._is_lookup_of_a_label(parent):
+            return self.use(parent, form)
         if _holds(parent, node):
             return self.use(parent, _held(form))
         if isinstance(parent, ast.UnaryOp) or (isinstance(parent, ast.IfExp) and node is not parent.test):
             return self.use(parent, form)
-        if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter and form in ("traced", "held"):
-            return self._stored(parent.target, _derived(form))
+        if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter and form != "assumed":
+            each = self._stored(parent.target, _derived(form))
+            return each if form in ("traced", "held") else _worst([each, self._repeated(parent)])
         return self._in_statement(parent, node, form)
+
+    def _repeated(self, loop: ast.For | ast.comprehension) -> Use:
+        """Follows what a loop does, since the value may set how often it turns."""
+        whole = self._variables.parents[loop]
+        if isinstance(loop, ast.For):
+            body: list[ast.AST] = [*loop.body, *loop.orelse]
+        else:
+            body = [*loop.ifs, *(part for part in ast.iter_child_nodes(whole) if part is not loop)]
+        found = Consequences().of(body, self._objects)
+        if found.may_launch or found.raises or any(not isinstance(one, ast.Continue) for one in found.jumps):
+            return "decides"
+        self._reading.chooses_files |= found.files
+        uses: list[Use] = [
+            "filed" if found.files else "shown",
+            *(self._changes(*one, "chosen") for one in found.changed),
+        ]
+        return _worst([*uses, "shown" if isinstance(loop, ast.For) else self.use(whole, "plain")])
+
+    def _is_lookup_of_a_label(self, lookup: ast.Subscript) -> bool:
+        """Tells whether the value only picks a text or a number, as in `classes[index]`."""
+        table = lookup.value.elts if isinstance(lookup.value, (ast.List, ast.Tuple)) else self._objects.of(lookup.value)
+        if not isinstance(lookup.ctx, ast.Load) or type(table) not in (list, tuple, dict):
+            return False
+        is_in_handler = any(handler.clause for handler in handlers_at(self._variables.path, lookup.lineno))
+        items = table.values() if type(table) is dict else table
+        has_zero = type(table) is not dict or 0 in table  # which a made-up index mostly is
+        return (
+            has_zero and not is_in_handler and all(isinstance(item, (str, int, float, ast.Constant)) for item in items)
+        )
 
     def _operand(self, operation: ast.BinOp, node: ast.AST, form: Form) -> Use:
         is_right = node is operation.right
@@ -159,7 +214,10 @@ class Flow:
         """Follows a call of one of the value's own methods."""
         if form == "chosen" and any(code_of(one) for _, one in callees_of(call, self._objects)):
             return "decides"  # a branch may choose any object, whose method only has the name of a number's
-        return self.use(call, form) if is_pure_method(call, getattr(call.func, "attr", "")) else _escape(form)
+        effect = effect_of_own_method(call, self._objects) if isinstance(call.func, ast.Attribute) else "exports"
+        if effect == "computes":
+            return self.use(call, form)
+        return "filed" if effect == "files" else _escape(form)
 
     def tests_of(self, node: ast.AST, unusual: Any) -> Use:
         """Follows what is `unusual` only if a value is not finite. It is right as it is, so only its tests matter."""
@@ -190,6 +248,8 @@ class Flow:
     def _in_statement(self, parent: ast.AST, node: ast.AST, form: Form) -> Use:
         if isinstance(parent, ast.Assign):
             return _worst(self._stored(target, form) for target in parent.targets)
+        if isinstance(parent, ast.withitem) and form == "plain":  # a file that is read back
+            return self._stored(parent.optional_vars, form) if parent.optional_vars else "shown"
         if isinstance(parent, ast.AugAssign):
             if form != "traced" and only_scales(parent.target, self._objects):
                 return "shown"
@@ -220,6 +280,7 @@ class Flow:
             return "decides"
         self._reading.would_save |= fork.would_save
         self._reading.would_raise |= fork.would_raise
+        self._reading.chooses_files |= fork.files
         form = form if form == "assumed" else "chosen"
         uses: list[Use] = ["filed" if fork.files else "shown", *(self._changes(*one, form) for one in fork.changed)]
         if fork.returns_flag:
@@ -384,14 +445,21 @@ def _worst(uses: Iterable[Use]) -> Use:
     return max(found, key=get_args(Use).index, default="shown")
 
 
-def reading_frame() -> FrameType:
+def reading_frame(also: Does = Does.FORWARD) -> FrameType:
     """Returns the frame that is to get the value, past those that only hand it on."""
 
     def forwards(frame: FrameType) -> bool:
         is_generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__repr__"
-        return is_generated or Does.FORWARD in known_of_frame(frame)
+        return is_generated or bool(known_of_frame(frame) & (Does.FORWARD | also))
 
     return next(frame for frame in sites.frames() if not forwards(frame))
+
+
+def fetching_call(frame: FrameType) -> str | None:
+    """Returns the name of the running call, if all that it does is to return what a file holds."""
+    calls = [node for node in running_nodes(frame, "") if isinstance(node, ast.Call)]
+    is_fetching = len(calls) == 1 and Does.FETCH in known_of(objects_in(frame, calls[0]).of(calls[0].func))
+    return called_name(calls[0]) if is_fetching else None
 
 
 def use_of_read(frame: FrameType, reading: HostRead, form: Form) -> Use:

@@ -34,6 +34,10 @@ class Does(enum.Flag):
     FAIL = enum.auto()
     EXIT = enum.auto()
     CALL_LOG_CALLBACKS = enum.auto()
+    STAY_ON_HOST = enum.auto()
+    """Nothing in its library can launch, unless that is given something that can."""
+    HOLD_DATA = enum.auto()
+    """The objects of this class hold nothing that can launch."""
 
     # What it does with a number that it is given.
     CONVERT = enum.auto()
@@ -50,6 +54,8 @@ class Does(enum.Flag):
     GIVE_TENSORS = enum.auto()
     GIVE_MODULES = enum.auto()
     UNWRAP_MODEL = enum.auto()
+    FETCH = enum.auto()
+    """It returns what a file holds, and does nothing else with that."""
 
     # What it is about, if it reads a value itself.
     LOG = enum.auto()
@@ -57,6 +63,8 @@ class Does(enum.Flag):
     """It turns the value into nothing but a learning rate, a metric or the choice of a checkpoint."""
     FORWARD = enum.auto()
     """What becomes of the value depends on its caller."""
+    SAVE_SETTINGS = enum.auto()
+    """It writes a model's settings or figures, and what it reads only goes into those files."""
     SAVE_BY_ADDRESS = enum.auto()
     """It takes the addresses of tensors to find tied weights, and to write them."""
 
@@ -68,8 +76,14 @@ _STAND_INS_FOR_TORCH = r"shmemdoctor\.virtual_gpu(?!\.(extensions|torch_compile)
 _ORDINARY = f"{_PYTHON}|numpy|safetensors|{_TORCH}|{_STAND_INS_FOR_TORCH}"
 _LOGGERS = (
     r"_?warnings|logging|tqdm|rich|loguru|structlog|absl\.logging|click|typer|traceback|_pytest|IPython|wandb|mlflow"
-    r"|trackio|comet_ml|neptune|swanlab|clearml|tensorboardX?|torch\.utils\.tensorboard"
+    r"|trackio|comet_ml|neptune|swanlab|clearml|tensorboardX?|torch\.utils\.tensorboard|matplotlib|seaborn"
 )
+_FOR_THE_HOST = (
+    "builtins|_?io|posixpath|genericpath|shutil|glob|tempfile|time|_?datetime|pathlib|copy|json|_?csv|math|statistics"
+    "|_?collections|itertools|_?operator|_?functools|re|string|textwrap|pprint|enum|dataclasses|argparse|types|typing"
+    "|abc|_?warnings|logging|tqdm|rich|numpy|scipy|pandas|sklearn|matplotlib|seaborn|PIL|yaml|tabulate"
+)
+_LIBRARIES_OF_MODELS = "transformers|diffusers|peft|trl|sentence_transformers|huggingface_hub"
 _BOOKKEEPERS = (
     r"torch\.optim\.lr_scheduler|(lightning\.pytorch|pytorch_lightning)\."
     r"(loggers|callbacks\.(progress|model_checkpoint)|trainer\.connectors\.logger_connector)"
@@ -85,7 +99,7 @@ _TABLE = [
     (Does.NO_HARM, _ORDINARY, _ALL),
     (Does.NO_HARM, "torch", "parameters|state_dict|zero_grad"),
     (Does.LEAVE_NO_TRACE, f"builtins|math|numpy|{_TORCH}|{_STAND_INS_FOR_TORCH}|{_LOGGERS}", _ALL),
-    (Does.STEER, "os|posix", "setdefault|unsetenv"),
+    (Does.STEER, "os|posix", r"setdefault|unsetenv|\w*spawn\w*"),
     (Does.STEER, _ORDINARY, r"(set|del)attr|exec\w*|eval|next|map|filter|__\w+|system|popen|fork|chdir|kill|putenv"),
     (Does.STEER, _ORDINARY, r"_?set_\w*|use_\w*|enable_\w*|\w*_|backward|grad|apply|compile|checkpoint|vmap|step"),
     (Does.STEER, _ORDINARY, "forward|train|to|half|float|double|bfloat16|cuda|type"),
@@ -94,9 +108,14 @@ _TABLE = [
     (Does.RECORD | Does.LOG, _LOGGERS, _ALL),
     (Does.CONVERT, _LOGGERS, r"(log|debug|info|warn|error|exception|critical|success|print|s?echo|write)\w*"),
     (Does.CONVERT, _LOGGERS, r"(add_|set_postfix|set_desc)\w*"),
+    (Does.CONVERT, "matplotlib|seaborn", r"\w*plot|scatter|barh?|hist|imshow|heatmap|semilogy|\w*title|text|annotate"),
+    (Does.STAY_ON_HOST, _FOR_THE_HOST, _ALL),
+    (Does.HOLD_DATA, r"_?io|pathlib|numpy|pandas|PIL|logging|matplotlib|tensorboardX", _ALL),
+    (Does.HOLD_DATA, r"torch\.(utils\.tensorboard|autograd\.grad_mode|amp\.autocast_mode)", _ALL),
     (Does.STEER, _LOGGERS, r"invoke|forward|main|run_\w+|evaluate|predict|agent|getfixturevalue|__call__"),
     (Does.STEER, r"_pytest\.monkeypatch", _ALL),
-    (Does.RECORD, "transformers|diffusers|peft|sentence_transformers|huggingface_hub", r"\w+\.save_pretrained"),
+    (Does.RECORD, _LIBRARIES_OF_MODELS, r"\w+\.save_pretrained"),
+    (Does.SAVE_SETTINGS, _LIBRARIES_OF_MODELS, "save_pretrained|create_model_card|save_metrics"),
     (Does.RECORD, r"transformers\.trainer\w*", "save_model|save_state|save_metrics|log_metrics"),
     (Does.RECORD, r"transformers\.(trainer_callback|integrations\.integration_utils|utils\.notebook)", r"\w+\.on_log"),
     (Does.RECORD, "accelerate", "print|log|save(_state|_model)?|(get_)?state_dict|zero_grad"),
@@ -111,20 +130,25 @@ _TABLE = [
     (Does.FAIL, "_pytest|unittest", r"fail|_Fail\.__call__"),
     (Does.EXIT, "sys|posix|argparse|click|_pytest", "_?exit|abort|fail"),
     (Does.EXIT, r"_sitebuiltins|_pytest\.outcomes", _ALL),
-    (Does.COMPUTE, "math|statistics|textwrap", _ALL),
+    (Does.COMPUTE, r"math|statistics|textwrap|tabulate|sklearn\.metrics|scipy\.(stats|special)", _ALL),
+    (Does.COMPUTE, "pandas", "DataFrame|Series|from_(dict|records)|concat|json_normalize"),
+    (Does.COMPUTE, "string", r"Template\.(safe_)?substitute"),
     (Does.COMPUTE, "pprint", "pprint|pp|pformat"),
-    (Does.COMPUTE, "json", "dumps"),
+    (Does.COMPUTE, "json|yaml", "(safe_)?(dump|load)s?"),
+    (Does.COMPUTE, "_?csv", "reader|DictReader"),
     (Does.COMPUTE, "numpy", _COMPUTATIONS_OF_NUMPY),
-    (Does.DUMP, "json|_pickle|yaml", "dump"),
+    (Does.DUMP, "json|_pickle|yaml", "(safe_)?dump"),
+    (Does.FETCH, "_?io|pathlib|numpy|pandas", "open|read_(text|bytes|csv|json)|load(txt)?"),
     (Does.EXPORT, "_struct|array|ctypes|random|cmath|decimal|fractions|numpy", _ALL),
     (Does.LOAD_WEIGHTS, "torch|accelerate", r"\w+\.load_state_dict"),
     (Does.GIVE_TENSORS, "torch", "(named_)?(parameters|buffers)|state_dict"),
     (Does.GIVE_MODULES, "torch", "(named_)?(modules|children)"),
     (Does.UNWRAP_MODEL, "accelerate", "unwrap_model"),
     (Does.KEEP_BOOKS, _BOOKKEEPERS, _ALL),
-    (Does.KEEP_BOOKS, r"transformers\.trainer", "evaluate"),
+    (Does.KEEP_BOOKS, r"transformers\.trainer", "evaluation_loop|_determine_best_metric"),
     (Does.CONVERT, _BOOKKEEPERS, "step"),
     (Does.FORWARD, r"torch\.(overrides|_tensor|utils\._device)|numpy|json|pprint|statistics|reprlib|dataclasses", _ALL),
+    (Does.FORWARD, "pandas|yaml|csv|string|tabulate", _ALL),
     (Does.SAVE_BY_ADDRESS, r"safetensors|huggingface_hub\.serialization|transformers\.modeling_utils", _ALL),
 ]
 
@@ -135,6 +159,7 @@ CONVERTERS = (print, float, int, bool, str, repr, format, round, abs, min, max, 
 FILLS_A_CONTAINER = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault"}
 CHANGES_A_CONTAINER = FILLS_A_CONTAINER | {"pop", "popitem", "popleft", "remove", "discard", "clear", "sort", "reverse"}
 CHANGES_ONLY_VALUES = re.compile(r"(add|sub|mul|div|clamp|clip|zero|nan_to_num|masked_fill|clip_grad_(norm|value))_")
+WRITES_A_TABLE = re.compile("to_(csv|json|parquet|feather|excel|pickle|markdown|string|html|latex)")
 IF_FINITE = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "isfinite": True}
 KEEPS_LAYOUT = re.compile(r"nan_to_num|clamp|clip|zeros_like|ones_like|where|masked_fill|detach|clone|is\w+|item")
 

@@ -76,6 +76,7 @@ def _prepare(context: Context, round_: Round) -> int:
     """Makes this process the first of the program, and returns its id."""
     context.scope.pid = pid = os.getpid()
     context.scope.is_muted = round_.is_stopping
+    round_.note_first()
     Trace(round_.folder, context.sites, pid).arm()
     if context.task.host:
         select_card(context)

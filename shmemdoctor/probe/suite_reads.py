@@ -66,10 +66,11 @@ class SuiteReads(Reads):
         check = self._check(sizing=how == "__index__")
         is_traceable = self._traced(value, origins, how) is not None
         use: Use = "shown"
+        reading = HostRead(how, value)
         if not check:
-            reading = HostRead(how, value, not self._is_caught() and how != "__bool__")
+            reading.excuses_asserts = not self._is_caught() and how != "__bool__"
             use = self._use(frame, reading, origins, is_traced=is_traceable)
-        self._settle(use, origins)
+        self.settle(use, origins, reading)
         if use == "decides" or (not check and how == "__bool__"):
             return value
         self.made_up = origins

@@ -15,12 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from shmemdoctor.system.digests import digest
 from shmemdoctor.system.journal import Journal
 from shmemdoctor.system.locks import lock_byte, try_lock
 
 MAX_ROUNDS = 5
-_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _STOPPING, _ENDED, _HAS_DEATH, _CHANGES = range(8)
+_FIELDS = _TICKS, _STARTED, _LAST_NEWS, _ABANDONED, _STOPPING, _ENDED, _HAS_DEATH, _CHANGES, _FIRST = range(9)
 _LEAST_GRACE = 3.0
 
 
@@ -205,6 +207,15 @@ class Round:
     def members(self) -> list[int]:
         """Returns the children that have joined the round, in that order."""
         return [pid for pid, *_ in self.journal("members").read()]
+
+    def note_first(self) -> None:
+        self._shared[_FIRST] = os.getpid()
+
+    def is_whole_program(self) -> bool:
+        """Tells whether no other process of the program runs, or waits for this one."""
+        me = psutil.Process()
+        others = set(self.members()) - {me.pid}
+        return self._shared[_FIRST] == me.pid and not me.children() and not any(map(psutil.pid_exists, others))
 
     def ended_on_purpose(self) -> set[int]:
         """Returns the processes and groups that the program itself has stopped, or has replaced by `exec`."""

@@ -42,7 +42,7 @@ class Deaths:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self.doubt: Callable[[BaseException], object] = lambda _: None
-        """This is told of each error first, since a made-up value may have caused it."""
+        """This is told of each error first, since a made-up value may have caused it. It may excuse the error."""
 
     def watch_threads(self) -> None:
         threading.excepthook = lambda failure: self.of_script(failure.exc_value, "a thread of the script")
@@ -58,14 +58,16 @@ class Deaths:
 
     def of_script(self, error: BaseException | None, who: str = "the script") -> None:
         if error is not None and not _is_success(error) and not self._round.is_stopping():
-            self.doubt(error)
+            if self.doubt(error):
+                return
             self._round.note_death()
             if not isinstance(error, SystemExit):
                 traceback.print_exception(type(error), error, _from_user_code(error))
             self._report(who, error)
 
     def _of_child(self, error: BaseException) -> None:
-        self.doubt(error)
+        if self.doubt(error):
+            return
         if not isinstance(error, KeyboardInterrupt) and (self._round.note_death() or self._round.running):
             rank = os.environ.get("RANK")
             self._report(f"rank {rank}" if rank else "a process of the program", error)

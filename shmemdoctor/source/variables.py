@@ -335,7 +335,7 @@ def loads_of_attribute(target: ast.Attribute, objects: Objects) -> list[tuple[as
     """Returns where the project and the owner's library read an attribute of this name, or None if others may."""
     owner = objects.of(target.value)
     home = (owner if isinstance(owner, type) else type(owner)).__module__
-    modules = _modules_near(library=home.partition(".")[0])
+    modules = modules_near(library=home.partition(".")[0])
     paths = [module["__file__"] for module in modules.values()]
     if owner is UNRESOLVED or (home not in modules and home != objects.module_name):
         return None
@@ -376,7 +376,7 @@ def _view_from(load: ast.AST, variables: Variables, module: dict[str, Any], owne
 def roundings_of(attribute: str, _modules_loaded: int) -> list[tuple[ast.AST, Objects]]:
     """Returns where the project has `float("%.2f" % one.attribute)`, which takes a float without asking it."""
     found: list[tuple[ast.AST, Objects]] = []
-    for module in _modules_near(library="").values():
+    for module in modules_near(library="").values():
         if not re.search(r"float\(.*%", text_of(module["__file__"])):
             continue
         variables = variables_in(module["__file__"])
@@ -388,7 +388,7 @@ def roundings_of(attribute: str, _modules_loaded: int) -> list[tuple[ast.AST, Ob
     return found
 
 
-def _modules_near(library: str) -> dict[str, dict[str, Any]]:
+def modules_near(library: str) -> dict[str, dict[str, Any]]:
     """Returns the globals of each loaded module of the project and of one installed library."""
     found = {}
     for name, module in list(sys.modules.items()):

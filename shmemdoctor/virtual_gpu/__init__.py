@@ -26,7 +26,7 @@ from shmemdoctor.virtual_gpu.functions import Functions, placing
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.operators import Operators
 from shmemdoctor.virtual_gpu.reads import Reads
-from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages
+from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages, watch_trainer
 from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
 from shmemdoctor.virtual_gpu.torchscript import watch_torchscript
 
@@ -61,6 +61,7 @@ class VirtualGpu:
         self._functions = Functions(context, reads)
         self._operators = Operators(context, reads, self._entered)
         self._kernels = kernel_runs.Kernels(context, round_, reads)
+        self._files = FileWatcher(context, round_, reads)
         self._examiners = BackgroundExaminers(context, round_)
 
     def install(self, patches: Monkeypatches) -> None:
@@ -78,7 +79,8 @@ class VirtualGpu:
         distributed.run_groups_on_gloo(patches, reads)
         keep_marks_on_storages(patches, reads)
         keep_wrappers_on_host(patches)
-        FileWatcher(context, reads).watch_files(patches)
+        self._files.watch_files(patches)
+        watch_trainer(patches, reads)
         self._operators.custom.watch_registrations(patches)
         self._switch_on(patches)
         follow_torch_compile(patches, context, self._entered)

@@ -98,6 +98,7 @@ class Kernels:
         self._obstacles: dict[str, str] = {}
 
     def execute(self, launch: CapturedLaunch) -> None:
+        self._reads.launching()
         effects = launch.effects()
         if effects is None:
             return

@@ -19,9 +19,12 @@ from shmemdoctor.made_up.callees import is_output_kept
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.made_up.flow import Form, HostRead, Use, reading_frame, use_of_read
 from shmemdoctor.made_up.libraries import Does, known_of_frame
+from shmemdoctor.made_up.remainder import can_launch_later
 from shmemdoctor.program.rounds import Round
+from shmemdoctor.program.script import summary_of
 from shmemdoctor.protocol import Abandoned
 from shmemdoctor.source import sites
+from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
@@ -73,6 +76,10 @@ class Reads:
         """The script was given made-up values from these origins, because it only shows them."""
         self.ledger = Ledger(round_)
         self.forecast = Forecast(context, round_)
+        self.on_filing: Callable[[Origins, HostRead], None] = lambda *_: None
+        self._after_last_launch = EXACT
+        """These were read when no launch could follow."""
+        self._launch_follows: set[tuple[object, ...]] = set()
         self._steered_at: set[str] = set()
         self._gaps_at: set[tuple[str, str | None]] = set()
 
@@ -96,7 +103,7 @@ class Reads:
         traced = self._traced(value, origins, how)
         reading = HostRead(how, value)
         use = self._use(frame, reading, origins, is_traced=traced is not None)
-        self._settle(use, origins)
+        self.settle(use, origins, reading)
         return traced if use.startswith("kept") else self._steered(value, reading, use)
 
     def _steered(self, value: Any, reading: HostRead, use: Use) -> Any:
@@ -117,14 +124,20 @@ class Reads:
         is_tritons = frame.f_globals.get("__name__", "").partition(".")[0] == "triton"
         if not self._context.in_script or is_tritons or (is_own and how != "data_ptr"):
             return
-        is_saving = Does.SAVE_BY_ADDRESS in known_of_frame(frame)
-        self._settle("filed" if is_saving else self._use(frame, HostRead(how), origins), origins)
+        reading, is_saving = HostRead(how), Does.SAVE_BY_ADDRESS in known_of_frame(frame)
+        self.settle("filed" if is_saving else self._use(frame, reading, origins), origins, reading)
+
+    def returned(self, frame: FrameType, callee: str, origins: Origins, form: Form) -> None:
+        """The frame is about to get such values from a call, in a form that has no room for marks."""
+        reading = HostRead(callee)
+        use: Use = self.analysed(lambda: use_of_read(frame, reading, form), "decides")
+        self.settle("decides" if self.analysed(is_output_kept, True) else use, origins, reading)
 
     def compared(self, result: Any, origins: Origins, how: str) -> Any:
         """Returns what the script gets from comparing such a number, or from making an integer of it."""
         reading = HostRead(how, result)
         use = self._use(reading_frame(), reading, origins)
-        self._settle(use, origins)
+        self.settle(use, origins, reading)
         return self._steered(result, reading, use)
 
     def size_by(self, origins: Origins) -> None:
@@ -165,6 +178,29 @@ class Reads:
 
     def decide(self, origins: Origins) -> None:
         """The script is about to branch on such a value, or to size something by it."""
+        if self._after_last_launch or self._is_after_last_launch():
+            self._after_last_launch |= origins
+            self._round.mark_ended()  # however it exits
+            self.on_filing(origins, HostRead("", chooses_files=True))
+        else:
+            self._require(origins)
+
+    def _is_after_last_launch(self) -> bool:
+        """A loop asks at one place again and again. In doubt a launch follows, so that answer can be kept."""
+        place = tuple((frame.f_code, frame.f_lasti) for frame in sites.frames())
+        if place in self._launch_follows or self._round.is_abandoned or self._context.task.program.kind == "suite":
+            return False
+        self._launch_follows.add(place)
+        return not self.analysed(can_launch_later, True) and self._round.is_whole_program()
+
+    def launching(self) -> None:
+        """If one follows after all, by a way that the source does not show, what was read before it counts."""
+        origins, self._after_last_launch = self._after_last_launch, EXACT
+        if origins:
+            self._require(origins)
+
+    def _require(self, origins: Origins) -> None:
+        debug.log("start", f"a made-up value decides at {self._context.sites.here()}")
         if self.compute_next_round(origins):
             return
         site = self._context.sites.here()
@@ -189,10 +225,14 @@ class Reads:
             ways.append("check with --execute on a machine that has a GPU")
         return ", or ".join(ways)
 
-    def doubt(self, error: BaseException) -> None:
-        """The script has died, perhaps of a value that it was given because it seemed to decide nothing."""
-        if self.shown and isinstance(error, ZeroDivisionError):
-            self.decide(self.shown)
+    def doubt(self, error: BaseException) -> bool:
+        """The script has died, perhaps of a value that it was given. Returns whether that can hide no launch."""
+        if self._after_last_launch:
+            message = f"after its last launch the script stopped on made-up values, with {summary_of(error)}"
+            self._context.warn("unchecked-result", message, self._context.sites.of_error(error))
+        elif self.shown and isinstance(error, ZeroDivisionError):
+            self._require(self.shown)
+        return bool(self._after_last_launch)
 
     def _use(self, frame: FrameType, reading: HostRead, origins: Origins, *, is_traced: bool = False) -> Use:
         if reading.how == "__reduce__" and frame.f_globals.get("__name__") == "torch.serialization":
@@ -222,7 +262,7 @@ class Reads:
         message = "values that were not computed are assumed to be finite, so no guard for NaN or infinity fired"
         self._context.warn("assumed-finite", message)
 
-    def _settle(self, use: Use, origins: Origins) -> None:
+    def settle(self, use: Use, origins: Origins, reading: HostRead) -> None:
         if use == "decides":
             self.decide(origins)
         elif not origins <= self.shown:
@@ -231,7 +271,7 @@ class Reads:
                     self.ledger.add(printed_to(descriptor), origins)
         self.shown |= origins
         if use.endswith("filed"):
-            self.ledger.add("filed", origins)
+            self.on_filing(origins, reading)
 
     def _traced(self, value: Any, origins: Origins, how: str) -> Any:
         """Returns the value as floats that report their uses, or None if it has other parts."""

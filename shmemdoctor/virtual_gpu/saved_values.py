@@ -1,9 +1,13 @@
 """Follows the values that leave the process and may come back: through a file, a pipe or a saved storage."""
 
+import contextlib
+import itertools
 import os
+import stat
 import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +16,12 @@ from torch.utils._pytree import tree_leaves
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.callees import is_log
-from shmemdoctor.made_up.flow import HostRead, use_of_read
+from shmemdoctor.made_up.floats import Uncomputed
+from shmemdoctor.made_up.flow import HostRead, fetching_call, reading_frame
+from shmemdoctor.made_up.libraries import Does, known_of_frame
+from shmemdoctor.program.rounds import Round
 from shmemdoctor.source import sites
+from shmemdoctor.system.journal import Journal
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
@@ -26,9 +34,14 @@ _OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/
 class FileWatcher:
     """Follows made-up values through the script's files and pipes, by which they could come back."""
 
-    def __init__(self, context: Context, reads: Reads) -> None:
+    def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
         self._context, self._reads = context, reads
         self._not_the_scripts = (context.plan.folder, context.plan.cache, "/dev/", "/proc/")
+        self._filed = EXACT
+        """This process has written values from these origins, or is about to."""
+        self._real_files = Journal(Path(context.plan.folder, "real-files"))
+        """These hold made-up values, and outlast the start that has written them."""
+        self._start_name = round_.folder.name
 
     def watch_files(self, patches: Monkeypatches) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -42,12 +55,12 @@ class FileWatcher:
         def load(original: Any, *arguments: Any, **options: Any) -> Any:
             """A checkpoint's tensors get their marks back, but any number in it may be made up."""
             loaded = original(*arguments, **options)
-            filed = self._reads.ledger.get("filed")
-            is_in_doubt = filed and self._reads.ledger.get("checkpoint")
-            if is_in_doubt and any(isinstance(leaf, (int, float, str)) for leaf in tree_leaves(loaded)):
-                self._reads.decide(filed)
+            filed = self._reads.ledger.get("filed") if self._reads.ledger.get("checkpoint") else EXACT
+            if filed and any(isinstance(leaf, (int, float, str)) for leaf in tree_leaves(loaded)):
+                self._reads.returned(next(sites.frames()), "load", filed, "chosen")
             return loaded
 
+        self._reads.on_filing = self._filing
         sys.addaudithook(audit)
         patches.wrap(torch, "save", save)
         patches.wrap(torch, "load", load)
@@ -67,9 +80,9 @@ class FileWatcher:
             frames = list(sites.frames())
             index = next(n for n, frame in enumerate(frames) if frame.f_globals is not vars(subprocess))
             how = frames[index - 1].f_code.co_name if index else "wait"
-            is_returned = how in ("run", "check_output", "getoutput", "communicate")
-            use = self._reads.analysed(lambda: use_of_read(frames[index], HostRead(how), "held"), "decides")
-            if use == "decides" or not is_returned:
+            if how in ("run", "check_output", "getoutput", "communicate"):
+                self._reads.returned(frames[index], how, printed, "held")
+            else:
                 self._reads.decide(printed)
         return status
 
@@ -93,26 +106,81 @@ class FileWatcher:
             self._context.unanswered(path)
         if path.startswith(self._not_the_scripts) or "__pycache__" in path:
             return
+        ledger = self._reads.ledger
         if event == "os.rename":
-            if self._is_written(path):
-                self._reads.ledger.add(f"wrote {os.path.abspath(os.fsdecode(arguments[1]))}", _YES)
+            for fact in ("wrote", "holds", "settings"):
+                ledger.add(f"{fact} {os.path.abspath(os.fsdecode(arguments[1]))}", ledger.get(f"{fact} {path}"))
             return
         access = arguments[2] & os.O_ACCMODE
-        if access != os.O_WRONLY and self._is_written(path):
+        if access != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
             self._read_back(path)
         if access != os.O_RDONLY:
-            self._reads.ledger.add(f"wrote {path}", _YES)
+            ledger.add(f"wrote {path}", _YES)
+            ledger.add(f"emptied {path}", _YES if arguments[2] & os.O_TRUNC else EXACT)
+            if _is_saving_settings():
+                ledger.add(f"settings {path}", _YES)
+            else:
+                self._may_hold(f"holds {path}", path, self._filed)
+
+    def _filing(self, origins: Origins, reading: HostRead) -> None:
+        """The values may go to any file that is open, or that is opened from now on."""
+        ledger = self._reads.ledger
+        ledger.add("filed", origins)
+        if reading.chooses_files:
+            ledger.add("chose files", origins)
+        if reading.how != "data_ptr" and _is_saving_settings():
+            ledger.add("filed in settings", origins)
+        if origins <= self._filed:
+            return
+        self._filed |= origins
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):  # that of the listing is closed by now
+                if link.lstat().st_mode & stat.S_IWUSR and link.is_file():
+                    self._may_hold(printed_to(str(link)), str(link.readlink()), origins)
+
+    def _may_hold(self, key: str, path: str, origins: Origins) -> None:
+        self._reads.ledger.add(key, origins)
+        options, real = self._context.options, Path(os.path.realpath(path))
+        is_real = not options.sandbox or any(map(real.is_relative_to, options.allow_write))
+        if origins and is_real and not path.startswith(self._not_the_scripts):
+            self._real_files.append(str(real), self._start_name)
 
     def _read_back(self, path: str) -> None:
-        if filed := self._reads.ledger.get("filed"):
-            self._reads.decide(filed)
-        if os.path.exists(path):
-            logged = self._reads.shown if is_log(path) else EXACT
-            if printed := logged | self._reads.ledger.get(printed_to(path)):
-                self._reads.decide(printed)
+        origins = self._held_by(path) if self._is_written(path) or self._real_files.read() else EXACT
+        if not origins:
+            return
+        frames = list(sites.frames())
+        if frames[0].f_globals is vars(torch.serialization) and self._reads.ledger.get("checkpoint"):
+            return  # what it loads is followed
+        if _is_saving_settings():
+            self._reads.settle("filed", origins, HostRead("open"))
+            return
+        frame = reading_frame(Does.STAY_ON_HOST)
+        if callee := self._reads.analysed(lambda: fetching_call(frame), None):
+            self._reads.returned(frame, callee, origins, "plain")
+        else:
+            self._reads.decide(origins)
+
+    def _held_by(self, path: str) -> Origins:
+        """Returns the origins of all that the file's content may depend on."""
+        ledger, found = self._reads.ledger, EXACT
+        writers = {start for one, start in self._real_files.read() if one == os.path.realpath(path)}
+        if writers - {self._start_name} and not ledger.get(f"emptied {path}") and os.path.exists(path):
+            found = frozenset([Origin(path, path, "an earlier start has left made-up values in this file")])
+        if not self._is_written(path):
+            return found
+        found |= ledger.get("filed in settings" if ledger.get(f"settings {path}") else "chose files")
+        found |= ledger.get(f"holds {path}") | (self._reads.shown if is_log(path) else EXACT)
+        return found | ledger.get(printed_to(path)) if os.path.exists(path) else found
 
     def _is_written(self, path: str) -> bool:
         return bool(self._reads.ledger.get(f"wrote {path}"))
+
+
+def _is_saving_settings() -> bool:
+    """Tells whether a library saves a model here, and has not called the program's own code for that."""
+    inside = itertools.takewhile(lambda frame: sites.is_installed(frame.f_code.co_filename), sites.user_frames())
+    return any(Does.SAVE_SETTINGS in known_of_frame(frame) for frame in inside)
 
 
 class _Marking:
@@ -143,6 +211,43 @@ class _Marking:
             elif isinstance(leaf, np.ndarray):
                 self._reads.decide(self._origins)
         return result
+
+
+def watch_trainer(patches: Monkeypatches, reads: Reads) -> None:
+    """The Trainer of transformers evaluates in NumPy, where there are no marks. Its results get them back."""
+
+    def run(loop: Any, *arguments: Any, **options: Any) -> Any:
+        before, reads.shown = reads.shown, EXACT
+        try:
+            return loop(*arguments, **options), reads.shown
+        finally:
+            reads.shown |= before
+
+    def evaluate(*arguments: Any, **options: Any) -> Any:
+        output, origins = run(*arguments, **options)
+        for name, value in output.metrics.items() if origins else ():
+            if type(value) is float:
+                output.metrics[name] = Uncomputed(value, origins, reads)
+        return output
+
+    def predict(*arguments: Any, **options: Any) -> Any:
+        output, origins = run(*arguments, **options)
+        if origins:
+            reads.returned(next(sites.frames()), "predict", origins, "held")
+        return output
+
+    def check_patience(check: Any, callback: Any, args: Any, state: Any, control: Any, metric_value: Any) -> None:
+        """A training that never stops early makes every launch that one which does could make."""
+        if type(metric_value) is not Uncomputed:
+            check(callback, args, state, control, metric_value)
+
+    def watch(module: Any) -> None:
+        stopper = sys.modules["transformers.trainer_callback"].EarlyStoppingCallback
+        patches.wrap(stopper, "check_metric_value", check_patience)
+        patches.wrap(module.Trainer, "evaluation_loop", evaluate)
+        patches.wrap(module.Trainer, "predict", predict)
+
+    patches.when_imported("transformers.trainer", watch)
 
 
 def keep_marks_on_storages(patches: Monkeypatches, reads: Reads) -> None:

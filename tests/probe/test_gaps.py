@@ -134,7 +134,8 @@ def batch(tmp_path_factory):
         ]
         subprocess.run(build, input=EXTENSION.encode(), check=True)
     endings = {**DECISIONS, **HARMLESS, **{name: ending for name, (_, ending) in ESCAPES.items()}}
-    return Batch(folder, {**{name: f"{OPAQUE}        {ending}\n" for name, ending in endings.items()}, **COMPUTED})
+    bodies = {name: f"{OPAQUE}        {ending}\n        opaque[(1,)](value)\n" for name, ending in endings.items()}
+    return Batch(folder, {**bodies, **COMPUTED})
 
 
 def assert_gap(batch, name, code):

@@ -133,10 +133,10 @@ READS = {
     "size_by_a_flag": "size = 1\nif loss.isnan(): size = 2\nlaunch(size)",
     "size_by_a_choice": "launch(2 if loss.isnan() else 1)",
     "size_by_a_count": "launch(1 + int(grads.isnan().sum()))",
-    "size_by_a_mask": "grads[~grads.isnan()]",
+    "size_by_a_mask": "opaque[(1,)](grads[~grads.isnan()])",
     "other_dtype": "if grads.isinf().any(): grads = grads.double()\nopaque[(1,)](grads)",
     "first_good_try": "for size in (1, 2):\n    if launch(size).isnan().any(): continue\n    break",
-    "expects_infinity": "assert grads.isinf().any()",
+    "expects_infinity": "assert grads.isinf().any()\nlaunch(2)",
     "answer_returned": "def is_bad():\n    if loss.isnan(): return True\n    return False\nif is_bad(): launch(2)",
     "threshold": "if loss.item() > 3: launch(2)",
     "best_chooses": "best, size = 0.5, 1\nif loss < best: best, size = loss, 2\nlaunch(size)",
@@ -385,9 +385,10 @@ def batch(tmp_path_factory):
     for name, text in INSTALLED.items():
         (folder / "site-packages" / name).write_text(textwrap.dedent(text))
     (folder / "rounding.py").write_text("def rounded(box): return float('%.2f' % box.loss)")
+    harmless = {name: textwrap.dedent(body) + "\nlaunch()" for name, body in {**FINITE, **BOOKKEEPING}.items()}
     bodies = {
         name: LIBRARIES + HEAD + OPTIMIZER * ("optimizer" in body) + textwrap.dedent(body)
-        for name, body in {**FINITE, **BOOKKEEPING, **READS}.items()
+        for name, body in {**harmless, **READS}.items()
     }
     return Batch(folder, bodies, thoroughness="capture")
 
