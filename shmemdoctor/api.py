@@ -24,9 +24,9 @@ from shmemdoctor.flags import DEFAULT_TIMEOUT
 from shmemdoctor.known_cases import as_reported as reporting
 from shmemdoctor.known_cases.as_reported import expectations_of
 from shmemdoctor.known_cases.registry import Case, find_case, load_cases
-from shmemdoctor.model import Choice, Device, Report
+from shmemdoctor.model import Choice, Device, Report, Run
 from shmemdoctor.options import Names, names_in, require_known_channels
-from shmemdoctor.project.rulings import ruled
+from shmemdoctor.project.rulings import counts_at_once, ruled
 from shmemdoctor.project.settings import Paths, Script, Settings, Sweep, swept
 from shmemdoctor.protocol import Program, Spread, Task
 from shmemdoctor.report import words
@@ -57,6 +57,7 @@ def check(
     retile: bool = False,
     map_all: bool = False,
     quick: bool = False,
+    fail_fast: bool = False,
     confirm: bool = False,
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -86,6 +87,7 @@ def check(
         retile=retile,
         verbose=map_all,
         quick=quick,
+        fail_fast=fail_fast,
         confirm=confirm,
         jobs=jobs,
         timeout=timeout,
@@ -140,10 +142,23 @@ def _check(subjects: dict[str, Subject], settings: Settings, spread: Spread | No
         baseline = read_baseline(settings.baseline)
     tasks = _tasks_for(subjects, settings, spread or Spread(), progress)
     toolchains = toolchains_for(settings.triton, progress)
+    if settings.fail_fast and (settings.write_baseline or settings.write_fixes or settings.write_patch):
+        progress.note(
+            "note: the file that is to be written needs every failure, so the check does not stop at the first"
+        )
+        settings = replace(settings, fail_fast=False)
+
+    def stops_at(run: Run) -> bool:
+        return settings.fail_fast and counts_at_once(described(Report((run,)), subjects), settings, baseline)
+
     try:
-        report = described(measure(tasks, settings, toolchains, progress, portable=spread is None), subjects)
+        measured = measure(tasks, settings, toolchains, progress, portable=spread is None, stops_at=stops_at)
+        report = described(measured, subjects)
     except Interrupted as interrupt:
-        raise Interrupted(ruled(described(interrupt.report, subjects), settings, baseline)) from None
+        report = ruled(described(interrupt.report, subjects), settings, baseline)
+        if interrupt.is_at_failure:
+            return report
+        raise Interrupted(report) from None
     if settings.write_baseline:
         written = write_baseline(report, settings.write_baseline)
         progress.note(f"recorded {words.count(written, 'launch')} in {settings.write_baseline}")

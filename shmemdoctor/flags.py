@@ -102,6 +102,7 @@ FLAGS = (
     Flag("sweep", "texts", "NAME=A,B", "check", "Run once for each value, filling {NAME} in ARGS."),
     Flag("tune", "names", "NAME", _GATES, "A constexpr that is safe to make smaller."),
     Flag("quick", "switch", None, "check pytest", "Stop at each launch's first fit; compile no binary."),
+    Flag("fail-fast", "switch", None, _GATES, "Stop at the first failure that counts, once it has its heal."),
     Flag("confirm", "switch", None, "check pytest", "Compile every fitting config to a binary."),
     Flag("execute", "switch", None, "check", "Run the script for real on the local GPU."),
     Flag(

@@ -47,6 +47,7 @@ class Options:
     triton: tuple[str, ...] = ()
     tune: tuple[str, ...] = ()
     quick: bool = False
+    fail_fast: bool = False
     confirm: bool = False
     execute: bool = False
     fixes: Path | None = None

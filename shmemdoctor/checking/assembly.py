@@ -19,7 +19,6 @@ from shmemdoctor.protocol import Collected, Contained, Ending, Event, Found, Lau
 
 _NEVER_MEASURED = Problem("fault", "the process that measures it ended without an answer")
 _NO_LAUNCH = "no kernel of Triton, TileLang, Helion or CuTe DSL was launched"
-_INTERRUPTED = Problem("fault", "the check was interrupted before it was measured")
 _MOST_LISTED = 100
 
 
@@ -178,10 +177,12 @@ class Assembly:
                     round_._untold.remove(index)
                     yield launch, True
 
-    def run(self, triton: str, last_words: str, *, is_interrupted: bool = False) -> Run:
-        is_cut_off = is_interrupted and not self._finished
+    def run(self, triton: str, last_words: str, *, stop: str | None = None) -> Run:
+        """`stop` says what has ended the check early."""
+        is_cut_off = stop is not None and not self._finished
         gaps, warnings = list(self._gaps), list(self._warnings)
-        launches, unless_measured = [], _INTERRUPTED if is_cut_off else _NEVER_MEASURED
+        launches = []
+        unless_measured = Problem("fault", f"{stop} before it was measured") if is_cut_off else _NEVER_MEASURED
         for index in self._in_order():
             launch = self._launch(index, unless_measured)
             if self._was_only_tried(index):
@@ -204,7 +205,9 @@ class Assembly:
             advice = "check each environment's work by a command of its own"
             gaps.append(Notice("child-process", message, advice=advice))
         if is_cut_off or self.ending == "interrupted":
-            gaps.append(Notice("interrupted", "the check was interrupted, so this is only what it had found by then"))
+            gaps.append(
+                Notice("interrupted", f"{stop or 'the check was stopped'}, so this is only what it had found by then")
+            )
         elif not self._finished:
             gaps.append(Notice("tool-fault", f"the probe ended early: {last_words or 'it was killed'}"))
         if not launches and not gaps:

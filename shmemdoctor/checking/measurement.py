@@ -5,7 +5,7 @@ A Triton or torch that is newer than any that was tested also gets a self-test, 
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,6 +51,7 @@ def measure(
     progress: Progress,
     *,
     portable: bool = True,
+    stops_at: Callable[[Run], bool] = lambda _: False,
 ) -> Report:
     """With `portable`, a program that fails is run again, to confirm one setting for all of its devices."""
     runs: list[Run] = []
@@ -64,7 +65,7 @@ def measure(
             )
         found: list[Run] = []
         try:
-            found = run_tasks(runnable, own, progress)
+            found = run_tasks(runnable, own, progress, stops_at)
             found = with_vetoes_shared(runnable, found, own, progress)
             found = with_one_answer_for_each_kind(found)
             found = with_pastes_confirmed(runnable, found, own, progress)
@@ -78,7 +79,8 @@ def measure(
             runs += without_unconfirmed(without_vetoed(so_far))
             if not runs:
                 raise
-            raise Interrupted(Report(tuple(runs), portable=tuple(settings))) from None
+            is_at_failure = isinstance(interrupt, Interrupted) and interrupt.is_at_failure
+            raise Interrupted(Report(tuple(runs), portable=tuple(settings)), is_at_failure=is_at_failure) from None
         runs += found
     return Report(tuple(runs), portable=tuple(settings), versions=tuple(version_changes(runs)))
 

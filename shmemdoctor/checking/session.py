@@ -7,7 +7,8 @@ import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -30,15 +31,17 @@ from shmemdoctor.system.startup.sitecustomize import HEAL, ROUND, RUN
 
 _UNWANTED = ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH", "TRITON_CACHE_AUTOTUNING", "PYTHONINSPECT", HEAL, ROUND, RUN)
 _SECONDS_TO_FINISH = 8  # after Ctrl-C, for the program to clean up, and for the launches that are being measured
+_AT_INTERRUPT = "the check was interrupted"
+_AT_FAILURE = "--fail-fast stopped the check"
 _MADE_UP = "note: with no GPU, the numbers that the program prints below are made up"
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C has ended the work, which had come as far as the report says."""
+    """Ctrl-C or the first failure has ended the work, which had come as far as the report says."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, *, is_at_failure: bool = False) -> None:
         super().__init__()
-        self.report = report
+        self.report, self.is_at_failure = report, is_at_failure
 
 
 class Workspace:
@@ -80,14 +83,17 @@ def _keep(folder: Path) -> None:
         os.write(2, b"shmemdoctor debug: the scratch folder is kept in " + os.fsencode(kept) + b"\n")
 
 
-def run_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> list[Run]:
+def run_tasks(
+    tasks: Sequence[Task], options: Options, progress: Progress, stops_at: Callable[[Run], bool] = lambda _: False
+) -> list[Run]:
+    """`stops_at` is shown each failure, and says whether that is enough."""
     require_linux()
     progress.planned(len(tasks))
     is_interrupted = False
     with workspace() as space:
         jobs = machine.usable_jobs(options.jobs)
         plan = Plan(tuple(tasks), space.folder, str(cache_folder()), jobs, options)
-        listener = _Listener(plan, space, progress)
+        listener = _Listener(plan, space, progress, stops_at)
         log = Path(space.folder, "log")
         with _probe(plan, log, space.variables) as probe:
             try:
@@ -104,15 +110,29 @@ def run_tasks(tasks: Sequence[Task], options: Options, progress: Progress) -> li
         raise ShmemdoctorError(
             f"the process that loads torch and Triton ended at once: {last_words or probe.returncode}"
         )
-    runs = [one.run(listener.triton, last_words, is_interrupted=is_interrupted) for one in listener.assemblies]
-    if is_interrupted:
-        raise Interrupted(Report(tuple(runs)))
+    is_at_failure = listener.has_stopped and not is_interrupted
+    stop = _AT_FAILURE if is_at_failure else _AT_INTERRUPT if is_interrupted else None
+    runs = [one.run(listener.triton, last_words, stop=stop) for one in listener.assemblies]
+    if is_at_failure:
+        runs = list(map(_without_unmeasured, runs))
+    if stop:
+        raise Interrupted(Report(tuple(runs)), is_at_failure=is_at_failure)
     return runs
 
 
+def _without_unmeasured(run: Run) -> Run:
+    """The gap of a run that was cut short stands for the launches that had no answer yet."""
+    if all(gap.code != "interrupted" for gap in run.gaps):
+        return run
+    return replace(run, launches=tuple(launch for launch in run.launches if launch.verdict != "incomplete"))
+
+
 class _Listener:
-    def __init__(self, plan: Plan, space: Workspace, progress: Progress) -> None:
-        self._space = space
+    def __init__(self, plan: Plan, space: Workspace, progress: Progress, stops_at: Callable[[Run], bool]) -> None:
+        self._plan, self._space, self._stops_at = plan, space, stops_at
+        self.has_stopped = False
+        """Says whether a failure has been enough. Its heal may still be on the way."""
+        self._has_answer = False
         self._tasks, self._progress, self._inbox = plan.tasks, progress, Inbox(Channel(plan.folder))
         self.assemblies = [Assembly(task, plan.options) for task in plan.tasks]
         self.triton: str | None = None
@@ -121,7 +141,7 @@ class _Listener:
 
     def follow(self, probe: "subprocess.Popen[bytes]", seconds: float = math.inf) -> None:
         deadline, has_ended = time.monotonic() + seconds, False
-        while not has_ended and time.monotonic() < deadline:
+        while not (has_ended or self._is_done()) and time.monotonic() < deadline:
             time.sleep(0.03)  # a wait with a timeout would wake up six times as often
             has_ended = probe.poll() is not None
             self._space.relay_log()
@@ -129,6 +149,16 @@ class _Listener:
             while self._unread:
                 self._take(*self._unread.popleft())
             self._tell_of_running()
+
+    def _is_done(self) -> bool:
+        """The programs get to clean up, but no search is waited for."""
+        return self._has_answer and all(one.ending for one in self.assemblies if one.kernels)
+
+    def _note_failure(self, task: Task, run: Run, *, has_tried_heal: bool) -> None:
+        is_answered = has_tried_heal or self._plan.options.quick
+        if (is_answered or not task.host) and self._stops_at(run):  # on a real GPU the program itself seeks the heal
+            self.has_stopped, self._has_answer = True, self._has_answer or is_answered
+            self._plan.stop_file.touch()
 
     def _take(self, index: int, event: protocol.Event) -> None:
         if isinstance(event, protocol.Unusable):
@@ -140,7 +170,9 @@ class _Listener:
         assembly.take(event)
         for failure, has_tried_heal in assembly.news():
             tell = progress.heal_tried if has_tried_heal else progress.failed
-            tell(Run(task.subject, task.device, self.triton, failure.verdict, launches=(failure,)), failure)
+            run = Run(task.subject, task.device, self.triton, failure.verdict, launches=(failure,))
+            tell(run, failure)
+            self._note_failure(task, run, has_tried_heal=has_tried_heal)
         match event:
             case protocol.Printed(text):
                 if not (self._has_warned or task.host):
@@ -157,7 +189,7 @@ class _Listener:
             case protocol.Finished():
                 progress.finished()
                 if self.triton:
-                    progress.measured(assembly.run(self.triton, ""))
+                    progress.measured(assembly.run(self.triton, "", stop=_AT_FAILURE if self.has_stopped else None))
 
     def _tell_of_running(self) -> None:
         for task, assembly in zip(self._tasks, self.assemblies, strict=True):

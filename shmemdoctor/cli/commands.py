@@ -223,7 +223,7 @@ def _scripts(given: Script | None, settings: Settings, *, module: bool) -> Seque
 def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
     """Returns what tells, before the report is there, whether neither `ignore` nor the baseline excuses a failure."""
     from shmemdoctor.checking.programs import described, subjects_of
-    from shmemdoctor.project.rulings import ruled
+    from shmemdoctor.project.rulings import counts_at_once
     from shmemdoctor.store.baseline import read_baseline
 
     @functools.cache  # at the first failure, so that the check itself refuses what is wrong with them
@@ -232,11 +232,8 @@ def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
 
     def counts(run: Run) -> bool:
         subjects, baseline = read()
-        kernels = {launch.kernel for launch in run.launches}
-        if any(entry.kernel in kernels and entry.verdict != "fits" for entry in baseline or ()):
-            return False  # which entry stands for a changed launch depends on all the others
         report = Report((run,))
-        return ruled(described(report, subjects) if subjects else report, settings, baseline).has_failure
+        return counts_at_once(described(report, subjects) if subjects else report, settings, baseline)
 
     return (lambda _: False) if settings.write_baseline else counts
 

@@ -26,6 +26,14 @@ def ruled(report: Report, settings: Settings, baseline: Sequence[BaselineEntry] 
     return replace(report, runs=tuple(_ruled_run(run, settings, baseline, unused) for run in report.runs))
 
 
+def counts_at_once(report: Report, settings: Settings, baseline: Sequence[BaselineEntry] | None) -> bool:
+    """Tells whether a failure is sure to count, before the launches that follow it are known."""
+    kernels = {launch.kernel for run in report.runs for launch in run.launches}
+    if any(entry.kernel in kernels and entry.verdict != "fits" for entry in baseline or ()):
+        return False  # which entry stands for a changed launch depends on all the others
+    return ruled(report, settings, baseline).has_failure
+
+
 def _ruled_run(
     run: Run, settings: Settings, baseline: Sequence[BaselineEntry] | None, warnings: Sequence[Notice]
 ) -> Run:
