@@ -19,6 +19,7 @@ from shmemdoctor.engines import catalogue
 from shmemdoctor.engines.catalogue import DRIVERS, TRANSFORMERS, Engine, value_in
 from shmemdoctor.engines.drivers.shrinking import layers_in, shrunk
 from shmemdoctor.engines.fetching import CONFIG, QUANTIZATION_FILES, Source, fetch
+from shmemdoctor.engines.precision import plain_bits, quantized_bits
 from shmemdoctor.engines.transcripts import Transcripts
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Coverage
@@ -55,6 +56,12 @@ class _Survey:
     depth: int | None = _DEPTH_IN_DOUBT
     lack: str = ""
 
+    def bytes_of_weights(self, plain_bits: int, bits: int) -> int | None:
+        """Scales are left out, so a quantized model takes a little more."""
+        if self.parameters is None:
+            return None
+        return (self.quantizable * bits + (self.parameters - self.quantizable) * plain_bits) // 8
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -89,18 +96,20 @@ def prepared(request: Request, settings: Settings, progress: Progress) -> Iterat
             config = shrunk(config, max(survey.depth, catalogue.pipeline_stages(flags)), quantization)
         _fill(folder, source, config)
         transcripts, subjects = Transcripts(progress, is_verbose=settings.verbose), {}
+        bits = quantized_bits(flags, [source.config.get("quantization_config"), *quantization])
         for engine in engines:
+            plain = plain_bits(flags, source.config, narrows=engine is not TRANSFORMERS)
             plan = Coverage(
                 model=request.model,
                 engine=engine.title,
                 version=engine.version,
                 layers=layers_in(source.config),
                 kept_layers=layers_in(config),
-                weights=_weights(survey, engine, source.config, quantization, flags),
+                weights=survey.bytes_of_weights(plain, bits or plain),
                 gpus=catalogue.gpus_for_one_copy(flags),
             )
             subject = _subject(engine, folder, source, flags)
-            conclude = functools.partial(transcripts.concluded, plan=plan)
+            conclude = functools.partial(transcripts.concluded, plan=plan, plain_weights=survey.bytes_of_weights(16, 16))
             subjects[f"{request.model} in {engine.title}"] = replace(subject, conclude=conclude)
         yield Prepared(subjects, settings, transcripts)
 
@@ -145,22 +154,3 @@ def _subject(engine: Engine, folder: Path, source: Source, flags: Sequence[str])
     command = (*engine.server, name, *revision, *shown) if engine.server else ("python", "YOUR_SCRIPT.py")
     program = Program("script", str(engine.driver), (str(folder), *flags))
     return Subject(program, redaction, f"{source.name} in {engine.name}", shown, command=command)
-
-
-def _weights(
-    survey: _Survey, engine: Engine, config: dict[str, Any], quantization: object, flags: Sequence[str]
-) -> int | None:
-    """Estimates the bytes of the whole model. Scales are left out, so a quantized one takes a little more."""
-    if survey.parameters is None:
-        return None
-    dtype = value_in(flags, "--dtype") or "auto"
-    if dtype == "auto" and engine is TRANSFORMERS:  # a server narrows float32 by itself
-        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    plain_bits = 32 if dtype in ("float32", "fp32", "float") else 16
-    described = json.dumps([value_in(flags, "--quantization|-q"), config.get("quantization_config"), quantization])
-    found = re.search(r'bits?": (\d+)', described) or re.search(
-        r'(?:fp|int|\bw|bnb-)([48])(?!\w*": false)', described, re.I
-    )
-    is_four_bits = re.search(r'awq|gptq|load_in_4bit": true|^\["bitsandbytes"', described)
-    bits = int(found[1]) if found else 4 if is_four_bits else 8 if 'load_in_8bit": true' in described else plain_bits
-    return (survey.quantizable * bits + (survey.parameters - survey.quantizable) * plain_bits) // 8

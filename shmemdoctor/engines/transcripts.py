@@ -29,6 +29,9 @@ class Transcripts(Progress):
         if self._is_verbose:
             self._outer.printed(run, text)
 
+    def watching(self, device: str, kernels: int, quiet_seconds: float) -> None:
+        """A driver ends by itself."""
+
     def note(self, text: str) -> None:
         if self._is_verbose or "prints below" not in text:
             self._outer.note(text)
@@ -41,11 +44,13 @@ class Transcripts(Progress):
         lines = (line.removeprefix(f"{label}: ") for line in self.lines(run) if line.startswith(f"{label}: "))
         return tuple(dict.fromkeys(lines))
 
-    def concluded(self, run: Run, plan: Coverage) -> Run:
+    def concluded(self, run: Run, plan: Coverage, plain_weights: int | None) -> Run:
         name = f"{run.subject} on {run.device.name}"
         refusal = next(iter(self.told(name, "refused")), None)
         coverage = replace(plan, covered=self.told(name, "covered"), skipped=self.told(name, "skipped"))
         coverage = replace(coverage, refusal=refusal, gpu_memory=run.device.memory)
+        if widened := self.told(name, "widened"):
+            coverage = replace(coverage, skipped=(*coverage.skipped, *widened), weights=plain_weights)
         # A model may well run on torch's own kernels alone.
         gaps = [gap for gap in run.gaps if gap.code != "no-launch"]
         if refusal:

@@ -108,7 +108,7 @@ def brief(run: Run) -> str:
 
 def _draw_sizes(page: Page, entries: Sequence[_Entry]) -> None:
     for text in _size_texts(entries):
-        page.line((text, "bold"), indent=2, label="  * ")
+        page.line((text, "bold"), indent=2, label="*   ")
     if all(entry.coverage.weights is None for entry in entries):
         page.line("whether the weights fit the GPU's memory is not known", indent=2, label=NOTE)
 

@@ -16,6 +16,10 @@ def skipped(step_and_reason: str) -> None:
     _tell("skipped", step_and_reason)
 
 
+def widened(step_and_reason: str) -> None:
+    _tell("widened", step_and_reason)
+
+
 def assumed(variable: str) -> None:
     _tell("assumed", variable)
 

@@ -16,6 +16,7 @@ from loading import LackingError, config_and_class
 from shrinking import shrunk
 
 _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
 def build(folder: str, *, trusts_code: bool) -> Any:
@@ -25,20 +26,18 @@ def build(folder: str, *, trusts_code: bool) -> Any:
 
 
 def kinds_in(model: Any) -> set[object]:
-    """Describes each module by its class, shapes and switches, and by the modules in it. Repeats count once."""
-    kinds: set[object] = set()
+    """Returns the kinds of the layers, which are the modules that stand in a list."""
+    lists = (module for module in model.modules() if isinstance(module, _LISTS))
+    return {_kind_of(layer) for layers in lists for layer in layers.children()}
 
-    def kind_of(module: Any) -> object:
-        parts = [(name, kind_of(child)) for name, child in module.named_children()]
-        if isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict)):
-            return None
-        shapes = [(name, tuple(weight.shape)) for name, weight in module.named_parameters(recurse=False)]
-        switches = [(name, value) for name, value in vars(module).items() if _is_switch(name, value)]
-        kinds.add(kind := (type(module).__name__, *shapes, *switches, *parts))
-        return kind
 
-    kind_of(model)
-    return kinds
+def _kind_of(module: Any) -> object:
+    """Describes a module by its class, shapes and switches, and by the kinds of its parts."""
+    if isinstance(module, _LISTS):
+        return frozenset(map(_kind_of, module.children()))
+    shapes = [(name, tuple(weight.shape)) for name, weight in module.named_parameters(recurse=False)]
+    switches = [(name, value) for name, value in vars(module).items() if _is_switch(name, value)]
+    return type(module).__name__, *shapes, *switches, *((name, _kind_of(one)) for name, one in module.named_children())
 
 
 def _is_switch(name: str, value: object) -> bool:

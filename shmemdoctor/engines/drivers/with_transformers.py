@@ -5,12 +5,14 @@ import importlib.util
 import logging
 import os
 import re
+import sys
 import traceback
 from typing import Any
 
 import torch
 import transformers
-from driving import assumed, covered, refuse, skipped, unknown
+from batches import batch_for, image_for, with_decoder_input
+from driving import assumed, covered, refuse, skipped, unknown, widened
 from loading import LackingError, config_and_class
 
 # Each is a batch and a length. Triton specializes a kernel on whether a number is 1, or a multiple of 16.
@@ -18,6 +20,11 @@ INFERENCE = ((1, 7), (1, 2048), (3, 1001), (32, 32))
 TRAINING = ((1, 2048), (3, 201))
 NEW_TOKENS = 3
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_QUANTIZATIONS = {
+    "fp8": {"quant_method": "fp8"},
+    "bnb-4bit": {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    "bnb-8bit": {"quant_method": "bitsandbytes", "load_in_8bit": True},
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,6 +36,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--revision")
     parser.add_argument("--attn-implementation")
     parser.add_argument("--experts-implementation")
+    parser.add_argument("--quantization", choices=_QUANTIZATIONS)
+    parser.add_argument("-tp", "--tp", "--tp-size", "--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--inference-only", action="store_true")
     return parser.parse_args()
 
@@ -41,7 +50,7 @@ class Fallbacks(logging.Handler):
         if found := re.search(r"falling back to its reference .* because `(.*?)`", text):
             skipped(f"the kernels of {found[1]}, which transformers would use if it could import them")
         elif "default to dequantizing" in text:
-            skipped("the quantized kernels: transformers widens the weights to 16 bits here, which takes more memory")
+            widened("the quantized kernels, since transformers widens the weights to 16 bits there")
 
 
 def load(arguments: argparse.Namespace) -> Any:
@@ -49,8 +58,11 @@ def load(arguments: argparse.Namespace) -> Any:
     config, model_class = config_and_class(arguments.folder, trusts_code=arguments.trust_remote_code)
     options = {name: value for name, value in vars(arguments).items() if value and name.endswith("_implementation")}
     dtype = (config.dtype or torch.float32) if arguments.dtype == "auto" else arguments.dtype
+    options |= {"tp_plan": "auto"} if arguments.tp > 1 else {"device_map": "cuda"}
+    if arguments.quantization:
+        config.quantization_config = _QUANTIZATIONS[arguments.quantization]
     transformers.PreTrainedModel._initialize_missing_keys = lambda *_, **__: None
-    model = model_class.from_pretrained(None, config=config, state_dict={}, dtype=dtype, device_map="cuda", **options)
+    model = model_class.from_pretrained(None, config=config, state_dict={}, dtype=dtype, **options)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = torch.zeros_like(tensor)
     return model
@@ -81,43 +93,6 @@ def route_to_the_first_experts() -> None:
     torch.topk = torch.Tensor.topk = first
 
 
-def inputs_for(model: Any, batch: int, length: int) -> tuple[dict[str, Any], str]:
-    """Returns a batch, and its size in words."""
-    config, name = model.config.get_text_config(), model.main_input_name
-    if name == "input_ids":
-        most = getattr(config, "max_position_embeddings", None) or 0
-        if 32 < most < length + 16:
-            length = most // 16 * 16 - 32 + length % 16
-        tokens = torch.full((batch, length), min(100, config.vocab_size - 1), device="cuda")
-        mask = torch.ones_like(tokens)
-        mask[1:2, :1] = 0  # a batch has padding
-        return {name: tokens, "attention_mask": mask}, f"{batch}×{length} tokens"
-    shape = shape_of(name, model.config)
-    if shape is None:
-        unknown(f"no input of the kind {name} can be made for {type(model).__name__}")
-        raise SystemExit
-    return {name: torch.zeros(batch, *shape, dtype=model.dtype, device="cuda")}, f"a batch of {batch}"
-
-
-def shape_of(name: str, config: Any) -> tuple[int, ...] | None:
-    if name == "input_values":
-        return (16000,)
-    if name == "input_features" and hasattr(config, "max_source_positions"):
-        return config.num_mel_bins, 2 * config.max_source_positions
-    if name == "pixel_values":
-        config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-        size = getattr(config, "image_size", 224)
-        return getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
-    return None
-
-
-def with_decoder_input(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    if not model.config.is_encoder_decoder:
-        return inputs
-    batch = len(inputs[model.main_input_name])
-    return {**inputs, "decoder_input_ids": torch.ones(batch, 17, dtype=torch.long, device="cuda")}
-
-
 def same_token(tokens: Any, _scores: Any) -> Any:
     """Takes the place of the made-up scores, so that they cannot decide what comes next."""
     return torch.arange(2.0, device=tokens.device).repeat(len(tokens), 1)
@@ -126,7 +101,7 @@ def same_token(tokens: Any, _scores: Any) -> Any:
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def infer(model: Any) -> None:
     for batch, length in INFERENCE:
-        inputs, size = inputs_for(model, batch, length)
+        inputs, size = batch_for(model, batch, length)
         if model.can_generate():
             model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False, num_beams=1)
             model.generate(**inputs, max_new_tokens=NEW_TOKENS, logits_processor=[same_token])
@@ -136,10 +111,25 @@ def infer(model: Any) -> None:
             covered(f"forward of {size}")
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def encode_other_media(model: Any) -> None:
+    for part in getattr(model.config, "sub_configs", ()):
+        if part == "vision_config" and hasattr(model, "get_image_features"):
+            try:
+                model.get_image_features(**image_for(model))
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                skipped("images, whose form only the model's processor knows")
+                continue
+            model.get_image_features(**image_for(model))  # above, a kernel's failure would count as handled
+            covered("the vision tower")
+        elif re.search(r"vis|audio|speech|talker", part) and getattr(model.config, part) is not None:
+            skipped(f"the part that {part} describes, whose inputs only the model's processor knows")
+
+
 def train(model: Any, how: str = "") -> None:
     model.train()
     for batch, length in TRAINING:
-        inputs, size = inputs_for(model, batch, length)
+        inputs, size = batch_for(model, batch, length)
         inputs = with_decoder_input(model, inputs)
         if model.can_generate():
             labels = inputs.get("decoder_input_ids", inputs.get("input_ids"))
@@ -162,6 +152,9 @@ def train_with_liger(model: Any) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.tp > 1 and "LOCAL_RANK" not in os.environ:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={arguments.tp}"]
+        os.execv(sys.executable, [sys.executable, *launcher, "--", *sys.argv])
     logging.getLogger("transformers").addHandler(Fallbacks())
     try:
         model, lacks_hub = load_with_the_kernels_at_hand(arguments)
@@ -176,8 +169,13 @@ def main() -> None:
 
 
 def exercise(model: Any, arguments: argparse.Namespace) -> None:
+    if batch_for(model, 1, 1) is None:
+        unknown(f"{type(model).__name__} takes {model.main_input_name}, which only its processor can make")
+        return
     route_to_the_first_experts()
     infer(model)
+    if model.main_input_name == "input_ids":
+        encode_other_media(model)
     if arguments.inference_only:
         skipped("training, as --inference-only asks")
     elif not getattr(getattr(model, "hf_quantizer", None), "is_trainable", True):
