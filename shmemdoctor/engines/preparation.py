@@ -109,7 +109,9 @@ def prepared(request: Request, settings: Settings, progress: Progress) -> Iterat
                 gpus=catalogue.gpus_for_one_copy(flags),
             )
             subject = _subject(engine, folder, source, flags)
-            conclude = functools.partial(transcripts.concluded, plan=plan, plain_weights=survey.bytes_of_weights(16, 16))
+            conclude = functools.partial(
+                transcripts.concluded, plan=plan, plain_weights=survey.bytes_of_weights(16, 16)
+            )
             subjects[f"{request.model} in {engine.title}"] = replace(subject, conclude=conclude)
         yield Prepared(subjects, settings, transcripts)
 

@@ -20,7 +20,7 @@ def batch_for(model: Any, batch: int, length: int) -> tuple[Batch, str] | None:
         mask[1:2, :1] = 0  # a batch has padding
         return {name: tokens, "attention_mask": mask}, f"{batch}×{length}"
     if shape := _shape_of(name, model.config):
-        return {name: torch.zeros(batch, *shape, dtype=model.dtype, device="cuda")}, f"a batch of {batch}"
+        return {name: torch.zeros(batch, *shape, dtype=model.dtype, device="cuda")}, f"batch {batch}"
     return None
 
 

@@ -18,7 +18,9 @@ _KINDS = ("layer_types", "layers_block_type")
 _SHARED = "num_kv_shared_layers"
 _OF_LAYERS = re.compile(r"layer|first_k|block.*_ind|attn_i[nd]|_indexes|_idxs")
 _PERIOD = re.compile(r"interval|freq$|period|pattern|every|sparse_step|layer_step|group_size")
-_OF_OTHER_THINGS = re.compile(r"norm|drop|token|_size_per_|nextn|mtp|time_step|layer_offset|^mm_|^rope_(scaling|parameters)$")
+_OF_OTHER_THINGS = re.compile(
+    r"norm|drop|token|_size_per_|nextn|mtp|time_step|layer_offset|^mm_|^rope_(scaling|parameters)$"
+)
 _NOT_BY_LAYER = re.compile(r"architectures|token|mtp|_factor$|section|^conv_|_sizes?$(?<!intermediate_size)|quant")
 # The outputs of these layers are joined, so the length of the list is a width.
 _TAPS = re.compile(r"feature|select|deepstack|intermediate_layers|out_ind|hook|extract|target|cat_|vit_layers")

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -68,18 +68,31 @@ def load(arguments: argparse.Namespace) -> Any:
     return model
 
 
-def load_with_the_kernels_at_hand(arguments: argparse.Namespace) -> tuple[Any, bool]:
-    """Returns the model, and whether the Hub's kernels are out of reach. transformers would stop at that."""
+def load_with_the_kernels_at_hand(arguments: argparse.Namespace) -> Any:
+    """transformers stops if it cannot get a kernel from the Hub, though most are only there for speed."""
     try:
-        return load(arguments), False
+        return load(arguments)
     except Exception as error:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if not any(name.startswith("kernels.") for name in modules):
+        if not is_from_the_hub(error):
             raise
     os.environ["USE_HUB_KERNELS"] = "0"
     assumed("USE_HUB_KERNELS=0")
     skipped("the Hub's kernels, which cannot be loaded here, so this holds with USE_HUB_KERNELS=0")
-    return load(arguments), True
+    return load(arguments)
+
+
+def is_from_the_hub(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.startswith("kernels.") for name in modules) or "kernels-community/" in str(error)
+
+
+def give_up(error: Exception) -> NoReturn:
+    """A kernel that is out of reach here may well be at hand where the model is to run."""
+    if not (is_from_the_hub(error) and importlib.util.find_spec("kernels")):
+        refuse(error)
+    name = re.search(r"kernels-community/[\w-]+", str(error))
+    unknown(f"the model needs {name[0] if name else 'a kernel'} from the Hub, which cannot be loaded here")
+    raise SystemExit
 
 
 def route_to_the_first_experts() -> None:
@@ -143,11 +156,14 @@ def train(model: Any, how: str = "") -> None:
 
 def train_with_liger(model: Any) -> None:
     """The Trainer does this for `use_liger_kernel`."""
-    from liger_kernel.transformers import monkey_patch
+    try:
+        from liger_kernel.transformers import monkey_patch
 
-    if model.config.model_type in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
-        monkey_patch._apply_liger_kernel_to_instance(model=model)
-        train(model, " with Liger")
+        if model.config.model_type in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+            monkey_patch._apply_liger_kernel_to_instance(model=model)
+            train(model, " with Liger")
+    except (AttributeError, ImportError, TypeError) as error:  # each release of it suits only some of transformers
+        skipped(f"training with Liger, which fails on this model with {error!r}")
 
 
 def main() -> None:
@@ -157,15 +173,13 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, *launcher, "--", *sys.argv])
     logging.getLogger("transformers").addHandler(Fallbacks())
     try:
-        model, lacks_hub = load_with_the_kernels_at_hand(arguments)
+        model = load_with_the_kernels_at_hand(arguments)
     except (LackingError, ImportError, ValueError) as error:
-        refuse(error)
+        give_up(error)
     try:
         exercise(model, arguments)
     except ImportError as error:  # a quantized layer loads its kernel when it is first called
-        if not lacks_hub:
-            refuse(error)
-        unknown(f"the model needs a kernel from the Hub, which cannot be loaded here: {error}")
+        give_up(error)
 
 
 def exercise(model: Any, arguments: argparse.Namespace) -> None:
