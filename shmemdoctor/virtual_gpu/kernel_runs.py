@@ -4,6 +4,8 @@ Its outputs include the tensors that it can reach by an address that the script 
 """
 
 import ctypes
+import functools
+import itertools
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,6 +20,8 @@ from shmemdoctor.languages.interface import CapturedLaunch, Effects, Interpreter
 from shmemdoctor.made_up.floats import Uncomputed, origins_in
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.source import sites
+from shmemdoctor.source.syntax import called_name, calls_in, statements_at
+from shmemdoctor.source.variables import variables_in
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import align, bytes_of, tensors_of
@@ -26,6 +30,8 @@ from shmemdoctor.virtual_gpu.reads import Reads
 
 _LARGEST_TABLE = 1 << 23  # bytes
 _MAX_OUTPUT = 1 << 28
+_MOST_COUNTS = 1 << 18
+_SECONDS_UNASKED = 20
 _FORWARDERS = ("torch.overrides", "torch.storage", "torch._tensor", "torch.utils._device")
 
 
@@ -114,7 +120,7 @@ class Kernels:
             self._round.note_launched(origin.key)
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             origin = replace(origin, obstacle="its output is too large for the CPU interpreter")
-        elif self._reads.is_wanted(origin) and not origins and not self._round.is_abandoned:
+        elif not origins and not self._round.is_abandoned and self._is_needed(origin, named.values()):
             obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:
@@ -124,6 +130,16 @@ class Kernels:
         else:
             self._reads.forecast.skipped_launch(origin, launch)
         self._reads.written(outputs, origins | {origin})
+
+    def _is_needed(self, origin: marks.Origin, arguments: Iterable[Any]) -> bool:
+        """A library's small kernel of integers, such as a router's counts, is not worth another start."""
+        if self._reads.is_wanted(origin):
+            return True
+        is_small = all(not one.is_floating_point() and one.numel() <= _MOST_COUNTS for one in tensors_of(arguments))
+        if not is_small or self._pool.seconds_spent > _SECONDS_UNASKED:
+            return False
+        launchers = itertools.islice(sites.user_frames(), 2)  # another library may have wrapped the launch
+        return any(_library_reads_after(frame.f_code.co_filename, frame.f_lineno) for frame in launchers)
 
     def _check_arguments(self, kernel: str, effects: Effects) -> None:
         for name, value in effects.arguments.items():
@@ -159,6 +175,13 @@ class Kernels:
         for storage, data in zip(outputs, outcome.value, strict=True):
             ctypes.memmove(storage.data_ptr(), data, len(data))
         return None
+
+
+@functools.cache
+def _library_reads_after(path: str, line: int) -> bool:
+    around = statements_at(path, line) if sites.is_installed(path) else []
+    later = calls_in(*variables_in(path).after(around[-1])) if around else []
+    return any(called_name(call) in ("item", "tolist") for call in later)
 
 
 def _is_out_of_reach(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 Each step turns `v` into the next `v`, and keeps its value. On the virtual GPU a value that is lost on the way is zero.
 """
 
+import importlib.util
 import json
 import random
 import re
@@ -11,7 +12,7 @@ import sys
 
 HEAD = """\
 import collections, contextlib, copy, csv, ctypes, dataclasses, io, json, math, os, pathlib, pickle, queue, struct
-import statistics, threading, types
+import functools, shutil, statistics, string, threading, types
 import numpy as np, torch, torch.distributed as dist, triton, triton.language as tl
 GPU, PATH = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda", f"{__file__}.{os.getpid()}"
 launched = []
@@ -130,7 +131,39 @@ NUMBERS = {
     "numpy_scalar": "v{n} = np.float64(1) * v",
     "key": "v{n} = {{float(i): i for i in range(1000)}}[v]",
     "sorted": "v{n} = sorted(range(1000), key=lambda i, v=v: abs(i - v))[0]",
+    "dict_writer": "with open(PATH + '{n}', 'w') as f{n}: csv.DictWriter(f{n}, ['a']).writerow({{'a': v}})\nwith open(PATH + '{n}') as g{n}: v{n} = float(next(csv.reader(g{n}))[0])",
+    "opened_before": "f{n} = open(PATH + '{n}', 'w')\nf{n}.write(f'{{v}}'); f{n}.close()\nv{n} = np.loadtxt(PATH + '{n}').item()",
+    "json_file": "with open(PATH + '{n}', 'w') as f{n}: json.dump({{'a': float(v)}}, fp=f{n})\nwith open(PATH + '{n}') as g{n}: v{n} = json.load(g{n})['a']",
+    "copied_file": "pathlib.Path(PATH + '{n}').write_text(str(v))\nshutil.copy(PATH + '{n}', PATH + '{n}b')\nv{n} = float(open(PATH + '{n}b').read())",
+    "rewritten_file": "pathlib.Path(PATH + '{n}').write_text(str(v))\nt{n} = pathlib.Path(PATH + '{n}').read_text()\npathlib.Path(PATH + '{n}b').write_text(t{n})\nv{n} = float(open(PATH + '{n}b').read())",
+    "renamed_file": "f{n} = open(PATH + '{n}', 'w')\nprint(v, file=f{n}); f{n}.close(); os.rename(PATH + '{n}', PATH + '{n}b')\nv{n} = float(open(PATH + '{n}b').read())",
+    "lines_counted": "with open(PATH + '{n}', 'w') as f{n}: f{n}.write('a\\n' * int(v))\nv{n} = 0\nfor _ in open(PATH + '{n}'): v{n} += 1",
+    "checkpoint": "torch.save({{'a': float(v)}}, PATH + '{n}')\nv{n} = torch.load(PATH + '{n}')['a']",
+    "template": "v{n} = float(string.Template('$a').substitute(a=v))",
+    "looked_up": "t{n} = list(range(1000))\nv{n} = t{n}[int(v)]",
     "exception": "try: raise ValueError(v)\nexcept ValueError as error: v{n} = error.args[0]",
+}
+
+
+if importlib.util.find_spec("pandas") and importlib.util.find_spec("yaml"):
+    LIBRARIES = "import pandas, yaml\n"
+    NUMBERS |= {
+        "table": "v{n} = pandas.DataFrame([{{'a': v}}]).a.max()",
+        "table_file": "pandas.DataFrame({{'a': [v]}}).to_csv(PATH + '{n}')\nv{n} = pandas.read_csv(PATH + '{n}')['a'][0]",
+        "yaml": "v{n} = yaml.safe_load(yaml.safe_dump(v if isinstance(v, float) and not isinstance(v, np.generic) else int(v)))",
+    }
+else:
+    LIBRARIES = ""
+# From the last number to the launch. With a lost value most of these launch nothing, so only their code shows that they can.
+ENDS = {
+    "call": "launch(int(v))",
+    "branch": "if size := int(v): launch(size)",
+    "loop": "for size in list(range(int(v) + 1))[1:][-1:]: launch(size)",
+    "helper": "def finish(size): size and launch(size)\nfinish(len(range(int(v))))",
+    "table": "ends = collections.defaultdict(lambda: functools.partial(launch), {0: print})\nsize = len(range(int(v)))\nends[size](size)",
+    "method": "class End:\n    def __init__(self, size): self.size = size\n    def go(self): self.size and launch(self.size)\nEnd(len(range(int(v)))).go()",
+    "handler": "try: assert not (size := len(range(int(v))))\nexcept AssertionError: launch(size)",
+    "lazy": "sizes = []\nsteps = map(launch, filter(None, sizes))\nsizes.append(len(range(int(v))))\nprint(list(steps))",
 }
 
 
@@ -149,11 +182,18 @@ def program(seed, number):
     for n, name in enumerate(numbers, 1):
         step = NUMBERS[name].format(n=n, name=rng.choice(["write", "log", "info", "append"]))
         lines.append(_with_input(step, f"v{n - 1}"))
-    lines.append(f"launch(int(v{len(numbers)}))")
+    end = rng.choice(list(ENDS))
+    lines.append(_with_input(ENDS[end], f"v{len(numbers)}"))
     body = "\n".join(lines)
     if rng.random() < 0.5:
         body = "def main():\n" + "".join(f"    {line}\n" for line in body.splitlines()) + "main()"
-    return f"{HEAD}\n{body}\n", [source, *tensors, way_out, *numbers]
+    return f"{LIBRARIES * bool(re.search('pandas|yaml', body))}{HEAD}\n{body}\n", [
+        source,
+        *tensors,
+        way_out,
+        *numbers,
+        end,
+    ]
 
 
 def _renamed(step):

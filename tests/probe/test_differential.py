@@ -26,7 +26,7 @@ def test_no_program_hides_a_launch_behind_a_made_up_value(tmp_path):
     tasks = [Task(path.name, Program("script", str(path)), find_device("rtx4090")) for path in programs]
     runs = run_tasks(tasks, Options(only_captures=True), Progress())
     missed, gaps = [], []
-    for (_, steps), run, (size,) in zip(programs.values(), runs, json.loads(done.stdout), strict=True):
+    for (_, steps), run, (size,) in zip(programs.values(), runs, json.loads(done.stdout.splitlines()[-1]), strict=True):
         if [launch.constants["BLOCK"] for launch in run.launches if launch.kernel == "sized"] != [size]:
             (gaps if run.gaps else missed).append((run.subject, steps, list(map(str, run.gaps))))
     assert not missed, "\n".join(map(str, missed))

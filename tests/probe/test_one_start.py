@@ -53,6 +53,11 @@ import decoding
 opaque[(1,)](n)
 decoding.generate(n, copied)
 """
+ROUTER = """
+sys.path.insert(0, os.path.dirname(__file__) + '/site-packages')
+import routing
+if routing.size(count, n.int()) == 3: copied(n)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +65,12 @@ def forecasts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("forecasts")
     (folder / "site-packages").mkdir()
     (folder / "site-packages/decoding.py").write_text("def generate(n, step):\n    if n.item(): step(n)")
+    (folder / "site-packages/routing.py").write_text("def size(count, n):\n    count[(3,)](n)\n    return n.item()")
     bodies = {**{name: body for name, (body, _) in BEYOND_THE_CPU.items()}, **WITHIN_REACH}
     bodies = {name: HEAD + textwrap.dedent(body) + READ for name, body in bodies.items()}
-    return Batch(folder, {**bodies, "library": HEAD + IN_A_LIBRARY}, thoroughness="capture", timeout=30)
+    return Batch(
+        folder, {**bodies, "library": HEAD + IN_A_LIBRARY, "router": HEAD + ROUTER}, thoroughness="capture", timeout=30
+    )
 
 
 @pytest.mark.parametrize("name", BEYOND_THE_CPU)
@@ -79,6 +87,11 @@ def test_one_that_can_is_computed(forecasts, name):
     assert forecasts[name].gaps == ()
     assert forecasts.starts_again(name)
     assert forecasts[name].launches[-1].kernel == "copy"
+
+
+def test_a_librarys_small_counts_are_computed_in_the_first_start(forecasts):
+    assert (forecasts["router"].gaps, forecasts["router"].launches[-1].kernel) == ((), "copy")
+    assert not any("routing.py" in note or "router_script" in note for note in forecasts.notes)
 
 
 def test_nobody_is_told_to_edit_an_installed_library(forecasts):
