@@ -29,6 +29,7 @@ class Timing(NamedTuple):
     output: str = ""
     rows: float = 0
     """A scan had filled in all rows but its last after so long."""
+    starts: int = 1
 
 
 def timed(command: list, cache: str | None = None) -> Timing:
@@ -39,6 +40,7 @@ def timed(command: list, cache: str | None = None) -> Timing:
         started, spent = time.time(), sum(os.times()[2:4])
         done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
         timing = Timing(time.time() - started, sum(os.times()[2:4]) - spent, done.stdout)
+    timing = timing._replace(starts=1 + done.stderr.count("the program starts again"))
     if done.returncode > 1:
         sys.exit(f"{command} exited {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     filled = dict(re.findall(r"^filled (\S+) (\S+)$", done.stderr, re.MULTILINE))  # the last cell of each row

@@ -88,6 +88,7 @@ _BOOKKEEPERS = (
     r"torch\.optim\.lr_scheduler|(lightning\.pytorch|pytorch_lightning)\."
     r"(loggers|callbacks\.(progress|model_checkpoint)|trainer\.connectors\.logger_connector)"
 )
+_TOKENIZERS = r"transformers\.(tokenization_\w+|processing_utils)"
 _LIGHTNING = "(pytorch_)?lightning(_fabric)?"
 _COMPUTATIONS_OF_NUMPY = (
     "array|asarray|mean|average|median|std|var|sum|prod|min|max|amin|amax|argmin|argmax|round|around|clip|unique"
@@ -132,6 +133,7 @@ _TABLE = [
     (Does.EXIT, r"_sitebuiltins|_pytest\.outcomes", _ALL),
     (Does.COMPUTE, r"math|statistics|textwrap|tabulate|sklearn\.metrics|scipy\.(stats|special)", _ALL),
     (Does.COMPUTE, "pandas", "DataFrame|Series|from_(dict|records)|concat|json_normalize"),
+    (Does.COMPUTE, _TOKENIZERS, "(batch_)?decode"),
     (Does.COMPUTE, "string", r"Template\.(safe_)?substitute"),
     (Does.COMPUTE, "pprint", "pprint|pp|pformat"),
     (Does.COMPUTE, "json|yaml", "(safe_)?(dump|load)s?"),
@@ -148,6 +150,8 @@ _TABLE = [
     (Does.KEEP_BOOKS, r"transformers\.trainer", "evaluation_loop|_determine_best_metric"),
     (Does.CONVERT, _BOOKKEEPERS, "step"),
     (Does.FORWARD, r"torch\.(overrides|_tensor|utils\._device)|numpy|json|pprint|statistics|reprlib|dataclasses", _ALL),
+    (Does.FORWARD, _TOKENIZERS, _ALL),
+    (Does.FORWARD, r"transformers\.utils\.generic", "to_py_obj|<lambda>|<listcomp>"),
     (Does.FORWARD, "pandas|yaml|csv|string|tabulate", _ALL),
     (Does.SAVE_BY_ADDRESS, r"safetensors|huggingface_hub\.serialization|transformers\.modeling_utils", _ALL),
 ]

@@ -26,9 +26,10 @@ from shmemdoctor.virtual_gpu.functions import Functions, placing
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
 from shmemdoctor.virtual_gpu.operators import Operators
 from shmemdoctor.virtual_gpu.reads import Reads
-from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages, watch_trainer
+from shmemdoctor.virtual_gpu.saved_values import FileWatcher, keep_marks_on_storages
 from shmemdoctor.virtual_gpu.torch_compile import follow_torch_compile
 from shmemdoctor.virtual_gpu.torchscript import watch_torchscript
+from shmemdoctor.virtual_gpu.transformers_shims import follow_transformers
 
 
 def answer_for_device(patches: Monkeypatches, context: Context) -> None:
@@ -80,7 +81,7 @@ class VirtualGpu:
         keep_marks_on_storages(patches, reads)
         keep_wrappers_on_host(patches)
         self._files.watch_files(patches)
-        watch_trainer(patches, reads)
+        follow_transformers(patches, reads)
         self._operators.custom.watch_registrations(patches)
         self._switch_on(patches)
         follow_torch_compile(patches, context, self._entered)

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.callees import is_log
-from shmemdoctor.made_up.floats import Uncomputed
 from shmemdoctor.made_up.flow import HostRead, fetching_call, reading_frame
 from shmemdoctor.made_up.libraries import Does, known_of_frame
 from shmemdoctor.program.rounds import Round
@@ -117,8 +116,8 @@ class FileWatcher:
         if access != os.O_RDONLY:
             ledger.add(f"wrote {path}", _YES)
             ledger.add(f"emptied {path}", _YES if arguments[2] & os.O_TRUNC else EXACT)
-            if _is_saving_settings():
-                ledger.add(f"settings {path}", _YES)
+            if saver := _saver_of_settings():
+                ledger.add(f"settings {path}", frozenset([Origin(saver, saver)]))
             else:
                 self._may_hold(f"holds {path}", path, self._filed)
 
@@ -128,8 +127,8 @@ class FileWatcher:
         ledger.add("filed", origins)
         if reading.chooses_files:
             ledger.add("chose files", origins)
-        if reading.how != "data_ptr" and _is_saving_settings():
-            ledger.add("filed in settings", origins)
+        if reading.how != "data_ptr" and (saver := _saver_of_settings()):
+            ledger.add(f"filed by {saver}", origins)
         if origins <= self._filed:
             return
         self._filed |= origins
@@ -152,7 +151,7 @@ class FileWatcher:
         frames = list(sites.frames())
         if frames[0].f_globals is vars(torch.serialization) and self._reads.ledger.get("checkpoint"):
             return  # what it loads is followed
-        if _is_saving_settings():
+        if _saver_of_settings():
             self._reads.settle("filed", origins, HostRead("open"))
             return
         frame = reading_frame(Does.STAY_ON_HOST)
@@ -169,7 +168,8 @@ class FileWatcher:
             found = frozenset([Origin(path, path, "an earlier start has left made-up values in this file")])
         if not self._is_written(path):
             return found
-        found |= ledger.get("filed in settings" if ledger.get(f"settings {path}") else "chose files")
+        savers = [f"filed by {saver.key}" for saver in ledger.get(f"settings {path}")]
+        found = found.union(*map(ledger.get, savers or ["chose files"]))
         found |= ledger.get(f"holds {path}") | (self._reads.shown if is_log(path) else EXACT)
         return found | ledger.get(printed_to(path)) if os.path.exists(path) else found
 
@@ -177,10 +177,10 @@ class FileWatcher:
         return bool(self._reads.ledger.get(f"wrote {path}"))
 
 
-def _is_saving_settings() -> bool:
-    """Tells whether a library saves a model here, and has not called the program's own code for that."""
+def _saver_of_settings() -> str | None:
+    """Names the function of a library that saves a model here, unless that has called the program's own code."""
     inside = itertools.takewhile(lambda frame: sites.is_installed(frame.f_code.co_filename), sites.user_frames())
-    return any(Does.SAVE_SETTINGS in known_of_frame(frame) for frame in inside)
+    return next((frame.f_code.co_name for frame in inside if Does.SAVE_SETTINGS in known_of_frame(frame)), None)
 
 
 class _Marking:
@@ -211,43 +211,6 @@ class _Marking:
             elif isinstance(leaf, np.ndarray):
                 self._reads.decide(self._origins)
         return result
-
-
-def watch_trainer(patches: Monkeypatches, reads: Reads) -> None:
-    """The Trainer of transformers evaluates in NumPy, where there are no marks. Its results get them back."""
-
-    def run(loop: Any, *arguments: Any, **options: Any) -> Any:
-        before, reads.shown = reads.shown, EXACT
-        try:
-            return loop(*arguments, **options), reads.shown
-        finally:
-            reads.shown |= before
-
-    def evaluate(*arguments: Any, **options: Any) -> Any:
-        output, origins = run(*arguments, **options)
-        for name, value in output.metrics.items() if origins else ():
-            if type(value) is float:
-                output.metrics[name] = Uncomputed(value, origins, reads)
-        return output
-
-    def predict(*arguments: Any, **options: Any) -> Any:
-        output, origins = run(*arguments, **options)
-        if origins:
-            reads.returned(next(sites.frames()), "predict", origins, "held")
-        return output
-
-    def check_patience(check: Any, callback: Any, args: Any, state: Any, control: Any, metric_value: Any) -> None:
-        """A training that never stops early makes every launch that one which does could make."""
-        if type(metric_value) is not Uncomputed:
-            check(callback, args, state, control, metric_value)
-
-    def watch(module: Any) -> None:
-        stopper = sys.modules["transformers.trainer_callback"].EarlyStoppingCallback
-        patches.wrap(stopper, "check_metric_value", check_patience)
-        patches.wrap(module.Trainer, "evaluation_loop", evaluate)
-        patches.wrap(module.Trainer, "predict", predict)
-
-    patches.when_imported("transformers.trainer", watch)
 
 
 def keep_marks_on_storages(patches: Monkeypatches, reads: Reads) -> None:
