@@ -45,10 +45,17 @@ def parse_arguments() -> argparse.Namespace:
 class Fallbacks(logging.Handler):
     """Passes on the warnings in which transformers says that it does without a kernel."""
 
+    loops_over_tokens = False
+
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
+        if re.search(r"`selective_scan_fn` is falling back|sequential implementation", text):
+            Fallbacks.loops_over_tokens = True
         if found := re.search(r"falling back to its reference .* because `(.*?)`", text):
             skipped(f"the kernels of {found[1]}, which transformers would use if it could import them")
+        elif "fast path is not available" in text:
+            libraries = " and ".join(re.findall(r"github\.com/[\w-]+/([\w-]+)", text))
+            skipped(f"the kernels of {libraries}, which transformers would use if it could import them all")
         elif "default to dequantizing" in text:
             widened("the quantized kernels, since transformers widens the weights to 16 bits there")
 
@@ -62,6 +69,8 @@ def load(arguments: argparse.Namespace) -> Any:
     if arguments.quantization:
         config.quantization_config = _QUANTIZATIONS[arguments.quantization]
     transformers.PreTrainedModel._initialize_missing_keys = lambda *_, **__: None
+    # transformers 4 would give quantized tensors the model's dtype here, and then pass their kernels by.
+    transformers.PreTrainedModel._move_missing_keys_from_meta_to_cpu = lambda model, *_: model.to_empty(device="cuda")
     model = model_class.from_pretrained(None, config=config, state_dict={}, dtype=dtype, **options)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = torch.zeros_like(tensor)
@@ -106,6 +115,11 @@ def route_to_the_first_experts() -> None:
     torch.topk = torch.Tensor.topk = first
 
 
+def affordable(length: int) -> int:
+    """Without its kernel, Mamba's scan is a Python loop over the tokens, which would take minutes."""
+    return min(length, 64 + length % 16) if Fallbacks.loops_over_tokens else length
+
+
 def same_token(tokens: Any, _scores: Any) -> Any:
     """Takes the place of the made-up scores, so that they cannot decide what comes next."""
     return torch.arange(2.0, device=tokens.device).repeat(len(tokens), 1)
@@ -114,7 +128,7 @@ def same_token(tokens: Any, _scores: Any) -> Any:
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def infer(model: Any) -> None:
     for batch, length in INFERENCE:
-        inputs, size = batch_for(model, batch, length)
+        inputs, size = batch_for(model, batch, affordable(length))
         if model.can_generate():
             model.generation_config.update(eos_token_id=None, pad_token_id=0, do_sample=False, num_beams=1)
             model.generate(**inputs, max_new_tokens=NEW_TOKENS, logits_processor=[same_token])
@@ -142,7 +156,7 @@ def encode_other_media(model: Any) -> None:
 def train(model: Any, how: str = "") -> None:
     model.train()
     for batch, length in TRAINING:
-        inputs, size = batch_for(model, batch, length)
+        inputs, size = batch_for(model, batch, affordable(length))
         inputs = with_decoder_input(model, inputs)
         if model.can_generate():
             labels = inputs.get("decoder_input_ids", inputs.get("input_ids"))
@@ -186,6 +200,10 @@ def exercise(model: Any, arguments: argparse.Namespace) -> None:
     if batch_for(model, 1, 1) is None:
         unknown(f"{type(model).__name__} takes {model.main_input_name}, which only its processor can make")
         return
+    quantization = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    is_plain = all(one.is_floating_point() and one.element_size() > 1 for one in model.state_dict().values())
+    if quantization and is_plain and not getattr(quantization, "dequantize", False):
+        unknown("the quantized layers cannot be set up without their weights")
     route_to_the_first_experts()
     infer(model)
     if model.main_input_name == "input_ids":
