@@ -39,8 +39,10 @@ def record_loads(report: str, *arguments: str) -> None:
     CompiledKernel._init_handles = recording
     sys.path.insert(0, str(DRIVER.parent))
     sys.argv = [str(DRIVER), *arguments]
-    runpy.run_path(str(DRIVER), run_name="__main__")
-    Path(report).write_text(json.dumps(list(loads.values())))
+    try:
+        runpy.run_path(str(DRIVER), run_name="__main__")
+    finally:
+        Path(report).write_text(json.dumps(list(loads.values())))
 
 
 def predicts(launch, load: dict) -> bool:
