@@ -11,6 +11,8 @@ from shmemdoctor.model.codec import DecodeError, decode, encode
 from shmemdoctor.options import Options
 from shmemdoctor.system.journal import Journal, lines_after, records_in
 
+PRECOMPILED = "precompiled"
+"""A warning with this code holds only the name of an operator. A run lists them all in one."""
 Ending = Literal["ended", "abandoned", "timeout", "quiet", "interrupted"]
 
 

@@ -223,7 +223,7 @@ class Assembly:
             executed_on=self._task.host.name if executed and self._task.host else None,
             exhaustive=self._options.is_exhaustive,
             gaps=merged_notices(gaps),
-            warnings=merged_notices(warnings),
+            warnings=merged_notices(_with_operators_listed(warnings)),
             launches=in_order(launches),
             tests=self.suite.items(),
             compilations=self._compilations,
@@ -281,6 +281,13 @@ class Assembly:
 def _merged(earlier: list[Launch], later: list[Launch]) -> list[Launch]:
     repeated = {(launch.identity.outline, launch.remedy) for launch in later}
     return [*(launch for launch in earlier if (launch.identity.outline, launch.remedy) not in repeated), *later]
+
+
+def _with_operators_listed(warnings: list[Notice]) -> list[Notice]:
+    names = sorted({one.message for one in warnings if one.code == protocol.PRECOMPILED})
+    message = f"these CUDA operators come ready-made with their library, and were not measured: {', '.join(names)}"
+    listed = [Notice(protocol.PRECOMPILED, message)] if names else []
+    return [*(one for one in warnings if one.code != protocol.PRECOMPILED), *listed]
 
 
 def _no_launch(kind: str) -> Notice:

@@ -13,7 +13,6 @@ from shmemdoctor.tensors import marks
 
 _GENERAL = ("", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _OF_TORCH = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "quantized", "torchvision")
-_MAPS_TO_GPU = "::get_cuda_view_from_cpu_tensor"
 
 
 def keep_wrappers_on_host(patches: Monkeypatches) -> None:
@@ -97,26 +96,11 @@ class CustomOps:
         if not hasattr(func, "_schema") or func.namespace in _OF_TORCH:
             return None
         name = func.name()
-        if name.endswith(_MAPS_TO_GPU):
-            return "compiled"
         if kernel := self._kernels.get((name, "CPU" if place is None else "CUDA")):
             return kernel
         compiled = place is not None and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
         general = next((self._kernels[name, key] for key in _GENERAL if (name, key) in self._kernels), None)
         return general if place is None or (general and not compiled) else "compiled"
-
-
-def mapped_to_gpu(name: str, args: Any) -> Any:
-    """vLLM lets kernels work on pinned memory through an operator that has no fake. Any other gives None."""
-    if not name.endswith(_MAPS_TO_GPU):
-        return None
-    host = args[0]
-    with torch._C.DisableTorchFunction():
-        view = torch.from_dlpack(host) if host.numel() else torch.empty_like(host)
-    own, given = marks.storage_of(view), marks.storage_of(host)
-    marks.set_place(own, marks.thread.device)
-    marks.set_origins(own, marks.origins_of([given]))
-    return view
 
 
 @functools.cache

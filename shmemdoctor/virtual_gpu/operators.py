@@ -15,8 +15,8 @@ from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import blank_result, lazy_zeros
-from shmemdoctor.virtual_gpu import budget, distributed, extensions, library_types
-from shmemdoctor.virtual_gpu.library_types import CustomOps, mapped_to_gpu, only_calls_torch
+from shmemdoctor.virtual_gpu import budget, distributed, extensions, library_types, precompiled
+from shmemdoctor.virtual_gpu.library_types import CustomOps, only_calls_torch
 from shmemdoctor.virtual_gpu.reads import Reads
 
 _BLANK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -151,7 +151,13 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if namespace in distributed.NAMESPACES:
             with torch._C.DisableTorchFunction():
                 return self._communicate(operation)
+        if name in precompiled.ANSWERED:
+            with torch._C.DisableTorchFunction():
+                return precompiled.ANSWERED[name](self._context, *args)
         kernel = None if namespace == "aten" else self.custom.kernel_for(func, place)
+        if kernel == "compiled":
+            with torch._C.DisableTorchFunction():
+                return self._skip_compiled(operation)
         if kernel:
             return self._call_custom(kernel, operation)
         if _is_composite(func):  # under inference_mode they arrive whole
@@ -237,24 +243,39 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
     def _call_custom(self, kernel: Any, operation: _Operation) -> Any:
         _, func, args, kwargs, inputs, _ = operation
-        origins, skipped = marks.origins_of(inputs), marks.EXACT
-        if kernel == "compiled":  # going on with results of the right shape still shows the Triton kernels that follow
-            extensions.report_call(self._context, func.name())
-            view = mapped_to_gpu(func.name(), args)
-            if view is not None:
-                return view
-            skipped = frozenset([marks.Origin(func.name(), func.name(), "it is compiled CUDA code")])
-        elif not origins or not self._reads.analysed(lambda: only_calls_torch(func.name(), kernel), False):
+        origins = marks.origins_of(inputs)
+        if not origins or not self._reads.analysed(lambda: only_calls_torch(func.name(), kernel), False):
             return kernel(*args, **kwargs)
         try:
             with torch._C.DisableTorchFunction():
                 result = operation.skip() if func._schema.returns else None
         except (NotImplementedError, RuntimeError):  # it has no fake, or its shape depends on the values
-            if skipped:
-                raise
             return kernel(*args, **kwargs)
-        self._mark(operation, result, floats.strengthened(origins), skipped)
+        self._mark(operation, result, floats.strengthened(origins), marks.EXACT)
         return result
+
+    def _skip_compiled(self, operation: _Operation) -> Any:
+        """Going on with results of the right shape shows the kernels that follow."""
+        _, func, args, kwargs, inputs, _ = operation
+        schema, skipped = func._schema, precompiled.origin_for(self._context, func.name())
+        try:
+            result = self._compiled_result(operation) if schema.returns else None
+        except NotImplementedError:
+            extensions.report_call(self._context, func.name())
+            raise
+        if not (schema.returns or schema.is_mutable):  # so it has left out which arguments it writes
+            self._reads.written(inputs, skipped)
+        elif not all("Tensor" in str(one.type) for one in schema.returns):  # a number cannot carry a mark
+            self._reads.decide(skipped)
+        self._reads.written(marks.storages_in([result]), skipped)
+        self._mark(operation, result, floats.strengthened(marks.origins_of(inputs)), skipped)
+        return result
+
+    def _compiled_result(self, operation: _Operation) -> Any:
+        try:
+            return operation.skip()
+        except (NotImplementedError, RuntimeError):  # it has no fake, or its shape depends on the values
+            return precompiled.result_without_fake(operation.func, operation.args, operation.kwargs)
 
     def _communicate(self, operation: _Operation) -> Any:
         name, func, args, kwargs, _, place = operation

@@ -50,6 +50,7 @@ def follow_torch_compile(patches: Monkeypatches, context: Context, entered: Call
     """Nothing is patched until the script loads Dynamo, which takes seconds. Any of these may import the others."""
     follower = _CompileFollower(patches, context, entered)
     patches.when_imported("torch._dynamo", follower.watch_dynamo)
+    patches.when_imported("torch._dynamo.aot_compile", follower.watch_ahead_of_time)
     patches.when_imported("torch._inductor.compile_fx", follower.watch_inductor)
     patches.when_imported("torch._inductor.cudagraph_trees", follower.watch_graph_trees)
     patches.when_imported("torch.export._trace", follower.watch_export)
@@ -66,6 +67,9 @@ class _CompileFollower:
             self._patches.wrap(dynamo, "optimize", functools.partial(self._unseen, lack))
             return
         self._patches.wrap(dynamo.convert_frame.CatchErrorsWrapper, "__call__", self._convert)
+
+    def watch_ahead_of_time(self, module: ModuleType) -> None:
+        self._wrap_present(module, aot_compile_fullgraph=self._compile_frame)
 
     def watch_inductor(self, module: ModuleType) -> None:
         """A script's own calls reach Inductor without a frame."""
