@@ -248,7 +248,6 @@ def _environment(plan: Plan) -> dict[str, str]:
         "TRITON_CACHE_DIR": os.path.join(plan.folder, "triton"),
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(plan.folder, "inductor"),
         "VLLM_DISABLE_COMPILE_CACHE": "1",  # its graphs may be another GPU's, and would not be seen as they are made
-        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # importing it would build, for minutes, what cannot run here
         # A pool of threads does not survive a fork. After `torch.set_num_threads`, a fork's threads race to renew one.
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     }

@@ -142,4 +142,4 @@ def attach(folder: str) -> None:
         _on_virtual_gpu(context, round_, deaths, reads(context, round_))
     else:
         _on_real_gpu(context, round_)
-    deaths.watch_child()
+    deaths.watch_child(_patches)

@@ -27,11 +27,15 @@ from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Program
 from shmemdoctor.sandbox import process_calls
-from shmemdoctor.source.sites import Sites, is_machinery, is_own
+from shmemdoctor.source.sites import Sites, is_installed, is_machinery, is_own
+from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.starting import run_as_main
+from shmemdoctor.system.startup.sitecustomize import SITE
 
 ADVICE = "launches after this point were not seen"
 _INSIDE = f"{ADVICE}; if this line works on a real GPU, the virtual one is at fault: please report it"
+_SCHEDULER = "sglang.srt.managers.scheduler"
+_BUILDS = re.compile(r"(^|_)(build|ninja|jit_compile)(_|$)")
 _ASK = signal.SIGRTMAX - 1
 _leave = os._exit
 
@@ -47,13 +51,30 @@ class Deaths:
     def watch_threads(self) -> None:
         threading.excepthook = lambda failure: self.of_script(failure.exc_value, "a thread of the script")
 
-    def watch_child(self) -> None:
+    def watch_child(self, patches: Monkeypatches) -> None:
         def died(kind: Any, error: BaseException, frames: Any) -> None:
             if not self._round.is_stopping():
                 show(kind, error, frames)
-                self._of_child(error)
+                self.of_child(error)
+
+        def run(original: Any, process: Any) -> None:
+            """`multiprocessing` only prints the error, and the parent's would not name the cause."""
+            try:
+                original(process)
+            except Exception as error:
+                self.of_child(error)
+                raise
+
+        def describe(original: Any) -> Any:
+            """SGLang's scheduler only logs the error that ends it, and has the whole program killed."""
+            error = sys.exc_info()[1]
+            if error and traceback.extract_tb(error.__traceback__)[0].name == "run_scheduler_process":
+                self.of_child(error)
+            return original()
 
         show, sys.excepthook = sys.excepthook, died
+        patches.wrap(multiprocessing.process.BaseProcess, "run", run)
+        patches.when_imported(_SCHEDULER, lambda module: patches.wrap(module, "get_exception_traceback", describe))
         self.watch_threads()
 
     def of_script(self, error: BaseException | None, who: str = "the script") -> None:
@@ -65,7 +86,12 @@ class Deaths:
                 traceback.print_exception(type(error), error, _from_user_code(error))
             self._report(who, error)
 
-    def _of_child(self, error: BaseException) -> None:
+    def of_child(self, error: BaseException) -> None:
+        if _is_side_build(error) and not self._round.news_of(os.getpid()):
+            self._round.journal("excused").append(os.getpid())
+            message = f"a side process could not build an extension here: {summary_of(error):.200}"
+            self._context.warn("side-build", message, os.environ.get(SITE))
+            return
         if self.doubt(error):
             return
         if not isinstance(error, KeyboardInterrupt) and (self._round.note_death() or self._round.running):
@@ -137,6 +163,14 @@ def case_function(program: Program, name: str) -> Callable[[], object]:
     if not callable(function):
         raise LookupError(f"{program.target} defines no {name}()")
     return function  # type: ignore[no-any-return]
+
+
+def _is_side_build(error: BaseException) -> bool:
+    """Tells whether a library has started this Python to build something, which it does itself if it needs that."""
+    frames = traceback.extract_tb(error.__traceback__)
+    is_librarys = all(is_installed(frame.filename) or is_machinery(frame.filename) for frame in frames)
+    is_started_by_library = is_installed(os.environ.get(SITE, "")) and not multiprocessing.parent_process()
+    return is_librarys and is_started_by_library and any(_BUILDS.search(frame.name) for frame in frames)
 
 
 def _is_success(error: BaseException) -> bool:

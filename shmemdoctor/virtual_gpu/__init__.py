@@ -20,7 +20,7 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
 from shmemdoctor.tensors import marks
-from shmemdoctor.virtual_gpu import budget, distributed, drivers, extensions, kernel_runs, precompiled, torch_cuda
+from shmemdoctor.virtual_gpu import budget, distributed, drivers, extensions, kernel_runs, precompiled, serving, torch_cuda
 from shmemdoctor.virtual_gpu.autocast import through_autocast, watch_autocast
 from shmemdoctor.virtual_gpu.functions import Functions, placing
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host
@@ -76,6 +76,7 @@ class VirtualGpu:
         extensions.watch_gpu_libraries(patches, context)
         extensions.watch_compiled_calls(patches, context)
         precompiled.skip_builds(patches, context, reads)
+        serving.follow_engines(patches, reads)
         watch_torchscript(patches, context)
         kernel_runs.watch_addresses(patches, reads)
         distributed.run_groups_on_gloo(patches, reads)

@@ -122,6 +122,7 @@ def _answers_in_memory(device: Device, count: int) -> dict[str, _Answer]:
     table: dict[str, _Answer] = {
         "cuInit cudaSetDevice cudaDeviceSynchronize cudaGetLastError cudaProfilerStart cudaProfilerStop": len,
         "nvmlInit nvmlInitWithFlags nvmlShutdown hipInit": len,
+        "nvmlSystemGetConfComputeState nvmlSystemGetConfComputeSettings": len,
         "cuDeviceGetCount cudaGetDeviceCount nvmlDeviceGetCount hipGetDeviceCount": _gives(0, "i", count),
         "cuDeviceGet cuCtxGetDevice cudaGetDevice hipGetDevice": _gives(0, "i", 0),
         "cuDriverGetVersion cudaDriverGetVersion cudaRuntimeGetVersion": _gives(0, "i", gpu_tools.CUDA_VERSION),

@@ -25,6 +25,7 @@ from shmemdoctor.source.variables import variables_in
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import align, bytes_of, tensors_of
+from shmemdoctor.virtual_gpu import serving
 from shmemdoctor.virtual_gpu.forecast import SECONDS_PER_LAUNCH, SECONDS_PER_RUN
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -112,15 +113,18 @@ class Kernels:
         inputs = _storages(named.values())
         self._check_arguments(launch.name, effects)
         outputs = _storages(value for name, value in named.items() if name in effects.written)
-        if addressed := reached_by(effects):
+        is_engines = serving.is_engines(sites.user_frame())
+        if not is_engines and (addressed := reached_by(effects)):  # an engine's addresses are those of its caches
             inputs, outputs = marks.distinct(inputs + addressed), marks.distinct(outputs + addressed)
         origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
         origins = marks.origins_of(inputs) | origins_in(named.values())
         if self._reads.is_wanted(origin):
             self._round.note_launched(origin.key)
+        # Starting an engine again would take minutes.
+        keeps_books = is_engines and not effects.follows_addresses and serving.keeps_books(named.values(), outputs)
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             origin = replace(origin, obstacle="its output is too large for the CPU interpreter")
-        elif not origins and not self._round.is_abandoned and self._is_needed(origin, named.values()):
+        elif not origins and not self._round.is_abandoned and (keeps_books or self._is_needed(origin, named.values())):
             obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:

@@ -144,6 +144,10 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
             with torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
+        if name == "_foreach_copy_":  # one by one, so that each keeps its own marks
+            for pair in zip(*args[:2], strict=True):
+                self.__torch_dispatch__(torch.ops.aten.copy_.default, (), pair)
+            return None
         inputs = marks.storages_in((*args, *kwargs.values()))
         place = marks.first_place(inputs) if inputs and not marks.thread.moving else marks.thread.place
         operation = _Operation(name, func, args, kwargs, inputs, place)

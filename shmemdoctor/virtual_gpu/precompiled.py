@@ -23,6 +23,8 @@ from shmemdoctor.virtual_gpu.reads import Reads
 
 _Named = dict[str, Any]
 _OPT_IN_SHARED = 97
+_LARGEST_TABLE = 1 << 20
+_ATTENDS = re.compile("flashinfer::(batch|single)_")
 
 
 def origin_for(context: Context, name: str) -> marks.Origins:
@@ -115,7 +117,7 @@ def skip_builds(patches: Monkeypatches, context: Context, reads: Reads) -> None:
 
 
 class _Unbuilt:
-    """Stands for a module of operators. They have no schema, so each may write any GPU tensor that it is given."""
+    """Stands for a module of operators. They have no schema, so each may write what it is given."""
 
     def __init__(self, context: Context, reads: Reads, library: str, name: str) -> None:
         self._context, self._reads, self._name = context, reads, f"{library}::{name}"
@@ -126,9 +128,18 @@ class _Unbuilt:
         return functools.partial(self._call, function)
 
     def _call(self, function: str, *args: Any) -> Any:
-        on_gpu = [one for one in marks.storages_in(args) if marks.first_place([one]) is not None]
-        self._reads.written(on_gpu, origin_for(self._context, self._name))
+        written = marks.storages_in(filter(self._may_write, marks.tensors_in(args)))
+        self._reads.written(written, origin_for(self._context, self._name))
         return _Unknown(self._context, f"{self._name}.{function}")
+
+    def _may_write(self, tensor: Any) -> bool:
+        """A table of lengths or places that the host has filled in is an input."""
+        if marks.place_of(tensor) is None or tensor.dtype not in (torch.int32, torch.int64):
+            return marks.place_of(tensor) is not None
+        if _ATTENDS.match(self._name):
+            return False
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return tensor.numel() > _LARGEST_TABLE or not (tensor > 0).any()
 
 
 class _Unknown:

@@ -28,6 +28,7 @@ from shmemdoctor.system import debug
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
+from shmemdoctor.virtual_gpu import serving
 from shmemdoctor.virtual_gpu.forecast import Forecast
 
 Answer = TypeVar("Answer")
@@ -97,7 +98,12 @@ class Reads:
             return False  # no sample is rejected; the weights stay marked
         if type(value) is float and not math.isfinite(value) and not floats.is_assumed(origins):
             value = 0.0  # it is only made up
-        return self._follow(frame, value, origins, how)
+        return value if serving.is_collecting() else self._follow(frame, value, origins, how)
+
+    def hand_over(self, frame: FrameType, origins: Origins, function: str) -> None:
+        """A function is about to return something to this frame that holds such values."""
+        use = self.analysed(lambda: use_of_read(frame, HostRead(function), "held"), "decides")
+        self._settle("decides" if self.analysed(is_output_kept, True) else use, origins)
 
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)
@@ -178,6 +184,8 @@ class Reads:
 
     def decide(self, origins: Origins) -> None:
         """The script is about to branch on such a value, or to size something by it."""
+        if serving.is_collecting():
+            return
         if self._after_last_launch or self._is_after_last_launch():
             self._after_last_launch |= origins
             self._round.mark_ended()  # however it exits

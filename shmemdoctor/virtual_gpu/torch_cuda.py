@@ -7,9 +7,11 @@ import collections
 import contextlib
 import ctypes
 import functools
+import itertools
 import types
 import uuid
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,17 +31,23 @@ _CONSTANT_ANSWERS = {
     "init _lazy_init _lazy_call synchronize empty_cache ipc_collect set_stream set_sync_debug_mode": None,
     "manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all set_per_process_memory_fraction": None,
     "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats": None,
+    "empty_host_cache _sleep": None,
     "utilization memory_usage temperature power_draw device_memory_used get_sync_debug_mode": 0,
     "is_available is_initialized": True,
     "memory_summary": "",
+    "memory_snapshot": (),
+    "current_blas_handle": 0,
+    "get_allocator_backend": "native",
     "graph_pool_handle": (0, 0),
 }
+_POOLS = "beginAllocateCurrentThreadToPool beginAllocateToPool endAllocateToPool releasePool clearCublasWorkspaces"
 _USED = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached"
 _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _INSTINCT = ":sramecc+:xnack-"
 _INTEGRATED = ("sm_72", "sm_87", "sm_110", "sm_121", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
 _Generator = torch.Generator
+_generator_states: dict[int, Any] = {}
 machine = types.SimpleNamespace()
 """The machine's `facts` are all that differs between devices."""
 
@@ -103,6 +111,8 @@ def _stand_ins() -> list[tuple[Any, str, Any]]:
         (torch, "Event", _for_any_device(torch.Event, Event)),
         (torch, "Generator", _AnyGenerator),
         (torch._C, "_cuda_getCurrentRawStream", _answer(0)),
+        *((torch._C, f"_cuda_{name}", _answer(None)) for name in _POOLS.split()),
+        (torch._C, "_cuda_isCurrentStreamCapturing", _twin(shared["is_current_stream_capturing"])),
         (torch._C, "_cuda_getDevice", _twin(_current_device)),
         (torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda"))),
         (torch._C, "_get_accelerator", _answer(torch.device("cuda"))),
@@ -128,6 +138,9 @@ def _shared_stand_ins() -> dict[str, Any]:
         "current_stream": _answer(stream),
         "default_stream": _answer(stream),
         "stream": lambda *_, **__: contextlib.nullcontext(),
+        "get_stream_from_external": _answer(stream),
+        "MemPool": MemPool,
+        "use_mem_pool": contextlib.contextmanager(lambda *_, **__: (yield)),  # Dynamo unwraps it
         "Event": Event,
         "CUDAGraph": CUDAGraph,
         "graph": _capturing,
@@ -254,6 +267,17 @@ class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[
     def device(self) -> Any:
         return torch.device("cuda", self._place)
 
+    def get_state(self) -> Any:
+        """A GPU's state is a seed and an offset. Here the offset names the state of the CPU's generator."""
+        state = super().get_state()
+        offset = zlib.crc32(bytes(state.tolist())) << 8
+        _generator_states[offset] = state
+        return torch.tensor([self.initial_seed() >> 1, offset], device="cpu").view(torch.uint8)
+
+    def set_state(self, state: Any) -> Any:
+        known = _generator_states.get(int(state.view(torch.int64)[1]))
+        return self if known is None else super().set_state(known)
+
 
 def _tensor_type(name: str) -> type:
     """Makes a stand-in for `torch.cuda.FloatTensor` or another of its kind."""
@@ -296,13 +320,17 @@ class Event(torch.Event):  # type: ignore[misc]
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
-    cuda_stream = priority = 0
-    _as_parameter_ = ctypes.c_void_p(cuda_stream)  # ctypes passes this in a stream's place
+    priority = 0
+    _as_parameter_ = ctypes.c_void_p(0)  # ctypes passes this in a stream's place
+    _handles = itertools.count()  # the default stream is made first
     __init__ = __exit__ = synchronize = wait_stream = wait_event = _nothing
     query = _answer(True)
+    priority_range = staticmethod(_answer((0, -3)))
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
-        return super().__new__(cls, stream_id=0, device_index=0, device_type=0)
+        stream = super().__new__(cls, stream_id=0, device_index=0, device_type=0)
+        stream.cuda_stream = next(cls._handles)
+        return stream
 
     def __enter__(self) -> "Stream":
         return self
@@ -340,6 +368,12 @@ def _for_any_device(original: Any, virtual: Any) -> Any:
     return stand_in
 
 
+class MemPool:
+    id = (0, 0)
+    __init__ = _nothing
+    use_count, snapshot = _answer(1), _answer(())
+
+
 class CUDAGraph:
     reset = enable_debug_mode = register_generator_state = instantiate = _nothing
     pool = _answer((0, 0))
@@ -359,9 +393,9 @@ class CUDAGraph:
 
 
 @contextlib.contextmanager
-def _capturing(graph: CUDAGraph, *_: Any, **__: Any) -> Iterator[None]:
-    graph.capture_begin()
+def _capturing(cuda_graph: CUDAGraph, *_: Any, **__: Any) -> Iterator[None]:
+    cuda_graph.capture_begin()
     try:
         yield
     finally:
-        graph.capture_end()
+        cuda_graph.capture_end()

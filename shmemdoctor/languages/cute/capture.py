@@ -276,7 +276,8 @@ class CuteCapture:
         device, target = self._options.device, internals.target_of(dsl)
         if device.is_amd:
             return "CuTe DSL compiles only for NVIDIA GPUs", f"give the script another path for {device.name}"
-        if target.rstrip("af") == device.arch or dsl._runtime_can_run_compiled(device.arch, target):
+        is_of_family = getattr(dsl, "_runtime_can_run_compiled", None)  # since 4.6
+        if target.rstrip("af") == device.arch or (is_of_family and is_of_family(device.arch, target)):
             return None
         return f"CuTe DSL compiles it for {target}, not {device.arch}", "leave out CUTE_DSL_ARCH and --gpu-arch"
 

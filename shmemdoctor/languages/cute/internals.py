@@ -12,12 +12,11 @@ DSL = "cutlass.base_dsl.dsl:BaseDSL"
 LAUNCHER = "cutlass.cutlass_dsl.cutlass:KernelLauncher"
 TENSOR = "cutlass.cute.runtime:_Tensor"
 TENSOR_HOOK = f"{TENSOR}.__init__"
-PREBUILT = "cutlass.runtime:ExternalBinaryModule"
+PREBUILT = "cutlass.base_dsl.export.external_binary_module:ExternalBinaryModule"
 # Each hook, with the parameters that are read or changed.
 _HOOKS = {
     f"{DSL}.generate_mlir": {"funcBody", "args", "kwonlyargs", "compile_only"},
     f"{DSL}.compile_and_cache": {"module", "pipeline", "module_hash", "no_cache", "no_jit_engine"},
-    f"{DSL}._runtime_can_run_compiled": {"runtime_arch", "compiled_arch"},
     f"{DSL}.preprocess_pipeline": {"pipeline", "arch"},
     f"{DSL}._get_pipeline": {"pipeline"},
     f"{DSL}.get_module_hash": {"module", "function_name"},

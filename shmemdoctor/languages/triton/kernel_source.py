@@ -26,6 +26,7 @@ from shmemdoctor.system.digests import digest
 _PURE_MODULES = {"builtins", "math", "operator", "enum", "typing"}
 _PURE_MODULES |= {"collections", "dataclasses", "functools", "itertools"}
 _MAX_DEPTH = 40
+_MOST_OBJECTS = 400  # a kernel that asks its library for the platform can reach all of that library
 _READS = re.compile(r"load|gather|atomic")
 _WRITES = re.compile(r"store|atomic|scatter|to_global|reduce_|asm|extern|specialize")
 _ACCESSES = ("load", "store")
@@ -104,7 +105,7 @@ class _Describer:
             return repr(value)
         self._depth += 1
         try:
-            if self._depth > _MAX_DEPTH:
+            if self._depth > _MAX_DEPTH or len(self._seen) > _MOST_OBJECTS:
                 self.volatile = True
                 return "..."
             return self._describe_object(value)
@@ -117,6 +118,9 @@ class _Describer:
             return f"{kind}{getattr(value, '_fields', '')}({', '.join(map(self.describe, value))})"
         if isinstance(value, (set, frozenset)):
             return str(sorted(map(self.describe, value)))
+        if isinstance(value, dict) and inspect.isfunction(type(value).items):  # it may import what it holds
+            self.volatile = True
+            return kind
         if isinstance(value, Mapping):
             return str([(self.describe(key), self.describe(item)) for key, item in value.items()])
         if kind == "constexpr":

@@ -1,0 +1,124 @@
+"""Lets a serving engine generate, though its model does not run.
+
+    answers = engine.generate(prompts)   # every request gets ordinary tokens until it reaches its limit
+    print(answers[0].text)               # harmless
+    train_on(answers)                    # a read, as of a kernel's output
+
+Inside an engine a sampled token only decides when its request ends, and any end is one that real traffic may bring. So
+the engine reads its samples freely, and the read is judged where the answer reaches the program.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shmemdoctor.source import sites
+from shmemdoctor.system.monkeypatches import Monkeypatches
+from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import tensors_of
+
+if TYPE_CHECKING:
+    from shmemdoctor.virtual_gpu.reads import Reads
+
+_ENGINES = ("vllm", "sglang")
+_LARGEST_TABLE = 1 << 17  # bytes
+_GENERATED = frozenset([marks.Origin("generated", "what the engine generates", "its model does not run here")])
+# These take a step's results off the GPU. Any other read in an engine is judged like a program's.
+_COLLECTS = re.compile(
+    r"vllm\.v1\.(outputs|serial_utils|engine\.(logprobs|output_processor)|worker\.gpu\.(async_utils|spec_decode\.utils)):.*"
+    r"|vllm\.v1\.\S+:(get_output|parse_output|_to_list|update_async_\w+|_get_(draft_token_ids_cpu|valid_sampled_\w+))"
+    r"|sglang\.srt\.managers\.\S*(output_processor_mixin|result_processor|output_streamer):.*"
+)
+# None of these changes what an engine launches. They spare it what needs a real driver, or this machine's tools.
+_SWITCHES = {
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # importing it would build for minutes
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or FlashInfer would count as missing where there is no nvcc
+    "VLLM_DISABLE_PYNCCL": "1",  # so ranks talk through torch
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "SGLANG_NCCL_SO_PATH": os.devnull,
+    "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",  # the other makes its tensors in Rust
+}
+_ANSWERS = {
+    "vllm.entrypoints.llm:LLM": "generate chat beam_search encode embed classify score reward wait_for_completion",
+    "vllm.v1.engine.llm_engine:LLMEngine": "step",
+    "vllm.v1.engine.async_llm:AsyncLLM": "generate encode",
+    "sglang.srt.entrypoints.engine:Engine": "generate async_generate encode async_encode rerank score async_score",
+}
+
+
+def is_engines(frame: FrameType | None) -> bool:
+    return frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _ENGINES
+
+
+def keeps_books(arguments: Iterable[Any], outputs: list[Any]) -> bool:
+    """Tells whether an engine's launch only fills small tables of lengths and places, which it may read back."""
+    is_small = sum(storage.nbytes() for storage in outputs) <= _LARGEST_TABLE
+    return is_small and not marks.recordings and not any(one.is_floating_point() for one in tensors_of(arguments))
+
+
+def is_collecting() -> bool:
+    """Tells whether the running code is an engine's, and takes a step's results off the GPU."""
+    frame = sites.user_frame()
+    while frame and frame.f_code.co_name.endswith(("comp>", "<genexpr>")):
+        frame = frame.f_back
+    return bool(frame and _COLLECTS.fullmatch(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"))
+
+
+def follow_engines(patches: Monkeypatches, reads: "Reads") -> None:
+    def answer(method: str, original: Any, *arguments: Any, **options: Any) -> Any:
+        caller = next(sites.frames())
+        result = original(*arguments, **options)
+        if not is_engines(caller):
+            reads.hand_over(caller, _GENERATED, method)
+        return result
+
+    def watch(name: str, methods: str, module: ModuleType) -> None:
+        kind = getattr(module, name)
+        for method in filter(functools.partial(hasattr, kind), methods.split()):
+            patches.wrap(kind, method, functools.partial(answer, method))
+
+    os.environ.update(_SWITCHES)
+    # Without virtual memory, vLLM allocates the same cache all at once.
+    patches.when_imported(
+        "vllm.utils.vmm_driver", lambda one: patches.set(one, "vmm_unavailable_reason", lambda *_: "this is a check")
+    )
+    # One kernel for many copies would give each the marks of all. SGLang then leaves them to torch.
+    patches.when_imported(
+        "sglang.kernels.ops.memory.small_copy", lambda one: patches.set(one, "try_small_copy", lambda *_: False)
+    )
+    for place, methods in _ANSWERS.items():
+        module, _, name = place.partition(":")
+        patches.when_imported(module, functools.partial(watch, name, methods))
+    patches.when_imported(
+        "vllm.v1.core.sched.scheduler", lambda one: patches.wrap(one.Scheduler, "update_from_output", _step_of_vllm)
+    )
+    patches.when_imported(
+        "sglang.srt.model_executor.model_runner", lambda one: patches.wrap(one.ModelRunner, "sample", _sample_of_sglang)
+    )
+
+
+def _ordinary_token(vocabulary: int) -> int:
+    """The tokens that end a request lie at either end. Ending early would leave decoding unchecked."""
+    return vocabulary // 2
+
+
+def _step_of_vllm(update: Any, scheduler: Any, step: Any, output: Any, *rest: Any, **options: Any) -> Any:
+    """A kernel would also have counted each request's tokens: one, or none before the end of its prompt."""
+    token, cached = _ordinary_token(scheduler.vllm_config.model_config.get_vocab_size()), step.scheduled_cached_reqs
+    computed = {one.req_id: one.num_computed_tokens for one in step.scheduled_new_reqs}
+    computed |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+    for name, count in step.num_scheduled_tokens.items() if output.sampled_token_ids else ():
+        request = scheduler.requests.get(name)
+        if request and request.sampling_params:
+            is_due = computed[name] + count >= request.num_tokens
+            output.sampled_token_ids[output.req_id_to_index[name]] = [token] if is_due else []
+    return update(scheduler, step, output, *rest, **options)
+
+
+def _sample_of_sglang(sample: Any, runner: Any, *arguments: Any, **options: Any) -> Any:
+    return torch.full_like(sample(runner, *arguments, **options), _ordinary_token(runner.model_config.vocab_size))
