@@ -16,11 +16,13 @@ from shmemdoctor.languages.interface import CaptureOptions, Language
 from shmemdoctor.model import Device, Notice, Veto
 from shmemdoctor.options import Options
 from shmemdoctor.protocol import Channel, Noticed, Plan, Task
-from shmemdoctor.source.sites import Sites
+from shmemdoctor.source.sites import Sites, is_installed
 from shmemdoctor.system import locks
 from shmemdoctor.system.processes import pause_after
 
 _LOCAL_WORLD_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_GONE_ON_A_GPU = ("device-query", "unsupported", "host-tensor", "decided-by-timing")
+_ASKS_FOR_AN_EDIT = (*_GONE_ON_A_GPU, "cuda-extension")
 _LAUNCHER = re.compile(
     r"(?:torchrun|torch\.distributed|accelerate|deepspeed)\b.*? --(?:nproc.per.node|num.processes|num.gpus)[ =](\d+)"
 )
@@ -85,6 +87,8 @@ class Context:
         )
 
     def gap(self, code: str, message: str, site: str | None = None, advice: str | None = None) -> None:
+        if code in _ASKS_FOR_AN_EDIT and site and is_installed(site):
+            advice = _advice_in_library(site, can_execute=code in _GONE_ON_A_GPU and not self.task.host)
         self._say("gap", code, message, site, advice)
 
     def unanswered(self, what: str, site: str | None = None) -> None:
@@ -121,6 +125,13 @@ class Context:
         if (event := Noticed(Notice(code, message, site, advice, tests), kind)) not in self.scope.said:
             self.scope.said.add(event)
             self.channel.send(event)
+
+
+def _advice_in_library(site: str, *, can_execute: bool) -> str:
+    """Nobody can be asked to edit a line of an installed library."""
+    library = re.split(r"[/.:]", site.rpartition("-packages/")[2])[0]
+    way = f"this is inside {library}: choose a backend or a setting that does without it, if there is one"
+    return f"{way}, or check with --execute on a machine that has a GPU" if can_execute else way
 
 
 class Outlook:

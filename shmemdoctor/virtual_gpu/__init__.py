@@ -20,7 +20,16 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.startup.sitecustomize import GPU_LISTS, HIDDEN, NO_GPUS
 from shmemdoctor.tensors import marks
-from shmemdoctor.virtual_gpu import budget, distributed, drivers, extensions, kernel_runs, precompiled, serving, torch_cuda
+from shmemdoctor.virtual_gpu import (
+    budget,
+    distributed,
+    drivers,
+    extensions,
+    kernel_runs,
+    precompiled,
+    serving,
+    torch_cuda,
+)
 from shmemdoctor.virtual_gpu.autocast import through_autocast, watch_autocast
 from shmemdoctor.virtual_gpu.functions import Functions, placing
 from shmemdoctor.virtual_gpu.library_types import keep_wrappers_on_host

@@ -113,18 +113,16 @@ class Kernels:
         inputs = _storages(named.values())
         self._check_arguments(launch.name, effects)
         outputs = _storages(value for name, value in named.items() if name in effects.written)
-        is_engines = serving.is_engines(sites.user_frame())
-        if not is_engines and (addressed := reached_by(effects)):  # an engine's addresses are those of its caches
+        # An engine's addresses are those of its caches, which the host does not read.
+        if not serving.is_engines(sites.user_frame()) and (addressed := reached_by(effects)):
             inputs, outputs = marks.distinct(inputs + addressed), marks.distinct(outputs + addressed)
         origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
         origins = marks.origins_of(inputs) | origins_in(named.values())
         if self._reads.is_wanted(origin):
             self._round.note_launched(origin.key)
-        # Starting an engine again would take minutes.
-        keeps_books = is_engines and not effects.follows_addresses and serving.keeps_books(named.values(), outputs)
         if sum(storage.nbytes() for storage in outputs) > _MAX_OUTPUT:
             origin = replace(origin, obstacle="its output is too large for the CPU interpreter")
-        elif not origins and not self._round.is_abandoned and (keeps_books or self._is_needed(origin, named.values())):
+        elif not origins and not self._round.is_abandoned and self._is_needed(origin, named.values()):
             obstacle = self._obstacles.get(key) or self._compute(launch, inputs, outputs)
             if obstacle is None:
                 for storage in outputs:
@@ -142,6 +140,8 @@ class Kernels:
         is_small = all(not one.is_floating_point() and one.numel() <= _MOST_COUNTS for one in tensors_of(arguments))
         if not is_small or self._pool.seconds_spent > _SECONDS_UNASKED:
             return False
+        if serving.is_engines(sites.user_frame()):  # it may read its tables anywhere, but not into a graph
+            return not marks.recordings
         launchers = itertools.islice(sites.user_frames(), 2)  # another library may have wrapped the launch
         return any(_library_reads_after(frame.f_code.co_filename, frame.f_lineno) for frame in launchers)
 

@@ -128,7 +128,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         if torch._C._get_dispatch_mode(_FAKE) is not None:  # only shapes are worked out, as DTensor has them
             # Flex attention traces the user's functions under a function mode of its own.
             with contextlib.nullcontext() if is_higher_order else torch._C.DisableTorchFunction():
-                return func(*args, **kwargs)
+                # Under inference_mode a move arrives whole, and that of a constant would really be made.
+                return (func.decompose if name == "to" else func)(*args, **kwargs)
         if types and marks.thread.compiling and any(map(torch._subclasses.fake_tensor.is_fake, marks.tensors_in(args))):
             return NotImplemented
         if types and not all(map(library_types.is_plain, types)):
@@ -260,7 +261,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
     def _skip_compiled(self, operation: _Operation) -> Any:
         """Going on with results of the right shape shows the kernels that follow."""
-        _, func, args, kwargs, inputs, _ = operation
+        func, inputs = operation.func, operation.inputs
         schema, skipped = func._schema, precompiled.origin_for(self._context, func.name())
         try:
             result = self._compiled_result(operation) if schema.returns else None

@@ -60,7 +60,7 @@ ANSWERED: dict[str, Callable[..., Any]] = {
 def _attention(given: _Named) -> list[Any]:
     """Returns the output and the log of each row's sum. Any further results are the operator's own scratch."""
     query, out = given["q"], given.get("out", given.get("out_"))
-    width = given.get("head_size_v") or given.get("d_v") or given.get("v", given.get("vcache")).shape[-1]
+    width = given.get("head_size_v") or given.get("d_v") or given["v" if "v" in given else "vcache"].shape[-1]
     *batch, tokens, heads, _ = query.shape
     if out is None:
         out = blank((*query.shape[:-1], width), query.dtype if query.element_size() > 1 else torch.bfloat16)
@@ -104,7 +104,9 @@ def skip_builds(patches: Monkeypatches, context: Context, reads: Reads) -> None:
         return _Unbuilt(context, reads, "flashinfer", str(spec.name).split("_dtype")[0]) if is_cuda_cpp else build(spec)
 
     def of_sglang(build: Any, name: str, *markers: Any, **options: Any) -> Any:
-        return _Unbuilt(context, reads, "sglang", name) if options.get("cuda_files") else build(name, *markers, **options)
+        return (
+            _Unbuilt(context, reads, "sglang", name) if options.get("cuda_files") else build(name, *markers, **options)
+        )
 
     def in_flashinfer(core: ModuleType) -> None:
         patches.wrap(core.JitSpec, "build_and_load", of_flashinfer)

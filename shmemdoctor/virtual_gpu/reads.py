@@ -102,8 +102,9 @@ class Reads:
 
     def hand_over(self, frame: FrameType, origins: Origins, function: str) -> None:
         """A function is about to return something to this frame that holds such values."""
-        use = self.analysed(lambda: use_of_read(frame, HostRead(function), "held"), "decides")
-        self._settle("decides" if self.analysed(is_output_kept, True) else use, origins)
+        reading = HostRead(function)
+        use: Use = self.analysed(lambda: use_of_read(frame, reading, "held"), "decides")
+        self.settle("decides" if self.analysed(is_output_kept, True) else use, origins, reading)
 
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)

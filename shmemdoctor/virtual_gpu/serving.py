@@ -11,7 +11,6 @@ the engine reads its samples freely, and the read is judged where the answer rea
 import functools
 import os
 import re
-from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +19,11 @@ import torch
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import tensors_of
 
 if TYPE_CHECKING:
     from shmemdoctor.virtual_gpu.reads import Reads
 
 _ENGINES = ("vllm", "sglang")
-_LARGEST_TABLE = 1 << 17  # bytes
 _GENERATED = frozenset([marks.Origin("generated", "what the engine generates", "its model does not run here")])
 # These take a step's results off the GPU. Any other read in an engine is judged like a program's.
 _COLLECTS = re.compile(
@@ -53,12 +50,6 @@ _ANSWERS = {
 
 def is_engines(frame: FrameType | None) -> bool:
     return frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _ENGINES
-
-
-def keeps_books(arguments: Iterable[Any], outputs: list[Any]) -> bool:
-    """Tells whether an engine's launch only fills small tables of lengths and places, which it may read back."""
-    is_small = sum(storage.nbytes() for storage in outputs) <= _LARGEST_TABLE
-    return is_small and not marks.recordings and not any(one.is_floating_point() for one in tensors_of(arguments))
 
 
 def is_collecting() -> bool:

@@ -17,7 +17,7 @@ _SHORT, _ODD = 7, 1001
 _REFUSES = (ValueError, NotImplementedError, RuntimeError, AssertionError)
 _MACHINERY = re.compile(r"/(torch|triton|shmemdoctor|cutlass|tvm_ffi|lib/python[\d.]+(?=/(?!\w+-packages)))/")
 _OF_A_LIMIT = re.compile(r"support|require|capabilit|dtype|divisible|memory|architecture|must|only", re.IGNORECASE)
-_OF_THIS_MACHINE = re.compile(r"nvcc|CUDA_HOME|toolkit|driver|real GPU|tokenizer|processor|NCCL|See root", re.IGNORECASE)
+_OF_THIS_MACHINE = re.compile(r"nvcc|CUDA_HOME|toolkit|driver|real GPU|tokenizer|processor|NCCL|See root", re.I)
 
 
 class Wave(NamedTuple):

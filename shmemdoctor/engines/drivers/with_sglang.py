@@ -15,7 +15,7 @@ from sglang.srt.server_args import ServerArgs
 from traffic import NEW_TOKENS, refuse_for, telling_of_refusal, waves
 
 _OTHER_ATTENTION = "triton"
-_OWN_FLAGS = ("--load-format", "dummy", "--skip-tokenizer-init", "--watchdog-timeout", "86400", "--disable-custom-all-reduce")
+_OWN_FLAGS = ("--load-format=dummy", "--skip-tokenizer-init", "--watchdog-timeout=86400", "--disable-custom-all-reduce")
 
 
 def run_scheduler(*arguments: Any, **options: Any) -> None:
