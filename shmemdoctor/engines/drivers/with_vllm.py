@@ -12,6 +12,7 @@ from traffic import NEW_TOKENS, telling_of_refusal, waves
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # each further process imports all of vLLM again
 
 from vllm import EngineArgs, LLMEngine, PoolingParams, SamplingParams
+from vllm.config import ModelConfig
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
@@ -29,7 +30,10 @@ def start(folder: str, flags: list[str]) -> Any:
     arguments.disable_custom_all_reduce = True
     # Whether the weights fit is told apart, so they leave room for the cache whatever their size.
     arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or torch.cuda.mem_get_info()[1] // 2
-    arguments.language_model_only = True  # images and sound need the files of a processor
+    if not arguments.language_model_only:
+        # Images and sound need the files of a processor. Attention must still be chosen as if they could come.
+        arguments.language_model_only = True
+        ModelConfig._supports_multimodal_for_mm_prefix = lambda _: True
     return LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
 
 
