@@ -95,6 +95,8 @@ def _of_method(receiver: ast.expr, callee: Any, objects: Objects) -> Effect:
         return "unknown"
     if isinstance(owner, str):
         return "converts"
+    if name in ("index", "count") and type(owner) in (list, tuple):
+        return "computes"
     if name in FILLS_A_CONTAINER and _is_one_of(owner, (list, dict, set, collections.deque)):
         return "collects" if inspect.isroutine(callee) and not code_of(callee) else "unknown"
     if name.startswith("write") and _is_one_of(owner, (CSV_WRITER, csv.DictWriter)):
@@ -113,6 +115,8 @@ def _of_function(call: ast.Call, callee: Any, objects: Objects) -> Effect:
         return "converts"
     if Does.DUMP in does and (streams := [*call.args[1:], *_destinations(call)]):
         return "exports" if _writing(objects.of(streams[0])) == "unknown" else "files"
+    if callee is csv.DictWriter and call.args:  # it is given the names of the columns
+        return _writing(objects.of(call.args[0]))
     if callee is torch.save and call.args[1:]:
         return _saving(objects.of(call.args[1]))
     module, name = identity_of(callee)

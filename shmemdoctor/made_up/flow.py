@@ -118,6 +118,8 @@ class Flow:
         """Follows what a running expression gets from `callee`, which it may call directly or through compiled code."""
         if isinstance(node, ast.AugAssign):
             return self._stored(node.target, _derived(form), is_changed=True)
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return self._stored(node, form) if _is_of_pandas(node.value, self._objects) else _escape(form)
         if not isinstance(node, ast.Call):
             return self.use(node, form if isinstance(node, (ast.Attribute, ast.Subscript)) else _derived(form))
         if called_name(node) == callee:
@@ -126,6 +128,8 @@ class Flow:
         if any(has_source(self._objects.of(one)) and getattr(one, "id", "") != callee for one in mapped):
             return _escape(form)  # a lazy `map` hands it on before the call returns
         target = self._objects.of(node.func)
+        if ordered := _ordered_in_place(node, target):  # as a list of the best few checkpoints is
+            return _worst([self._stored(ordered, "chosen", is_changed=True), self.use(node, "chosen")])
         has_key = any(keyword.arg == "key" for keyword in node.keywords)
         is_compiled = inspect.isbuiltin(target) or isinstance(target, type) or has_key
         if is_returned and not is_compiled and effect_of(node, self._objects) == "unknown":
@@ -188,6 +192,8 @@ class Flow:
 
     def _is_lookup_of_a_label(self, lookup: ast.Subscript) -> bool:
         """Tells whether the value only picks a text or a number, as in `classes[index]`."""
+        if isinstance(lookup.ctx, ast.Load) and _is_of_pandas(lookup.value, self._objects):
+            return True
         table = lookup.value.elts if isinstance(lookup.value, (ast.List, ast.Tuple)) else self._objects.of(lookup.value)
         if not isinstance(lookup.ctx, ast.Load) or type(table) not in (list, tuple, dict):
             return False
@@ -331,6 +337,11 @@ class Flow:
             return "shown"
         if form == "chosen" and Does.LOAD_WEIGHTS in known_of(callee):
             return "shown"  # the weights have marks of their own
+        if form in ("chosen", "plain") and Does.LOAD_CHECKPOINT in known_of(callee):
+            return self.use(call, "chosen")
+        if form in ("chosen", "plain") and Does.TIDY_FILES in known_of(callee):
+            self._reading.chooses_files = True
+            return "filed"
         name = called_name(call)
         if name in IF_FINITE and any(callee is getattr(home, name, None) for home in (math, np, torch)):
             return self.use(call, "assumed")
@@ -377,6 +388,12 @@ class Flow:
 
     def _stored(self, target: ast.AST, form: Form, *, is_changed: bool = False, is_nested: bool = False) -> Use:
         """With `is_changed`, the target's object is changed in place, so any other name for it gets the value too."""
+        if (
+            isinstance(target, ast.Attribute)
+            and target.attr in ("loc", "iloc")
+            and _is_of_pandas(target, self._objects)
+        ):
+            target = target.value
         if isinstance(target, ast.Subscript):
             is_nested = is_changed and not self._is_number(target)
             return self._stored(target.value, _held(form), is_changed=True, is_nested=is_nested)
@@ -404,6 +421,22 @@ class Flow:
             return "shown"
         self._followed.add((holder, form))
         return _worst(self.use(load, form) for load in loads)
+
+
+def _is_of_pandas(node: ast.expr, objects: Objects) -> bool:
+    table = objects.of(node.value if isinstance(node, ast.Attribute) else node)
+    return (table if isinstance(table, type) else type(table)).__module__.partition(".")[0] == "pandas"
+
+
+def _ordered_in_place(call: ast.Call, callee: Any) -> ast.expr | None:
+    module, name = identity_of(callee)
+    if module == "_heapq" and call.args:
+        return call.args[0]
+    return (
+        call.func.value
+        if (module, name) == ("builtins", "list.sort") and isinstance(call.func, ast.Attribute)
+        else None
+    )
 
 
 def _is_comparison_with_none(node: ast.Compare) -> bool:

@@ -49,6 +49,9 @@ class Does(enum.Flag):
     EXPORT = enum.auto()
     """It takes the value unasked, to where it cannot be followed."""
     LOAD_WEIGHTS = enum.auto()
+    LOAD_CHECKPOINT = enum.auto()
+    TIDY_FILES = enum.auto()
+    """It only copies, moves or removes the files that the value names."""
 
     # What it returns.
     GIVE_TENSORS = enum.auto()
@@ -143,6 +146,13 @@ _TABLE = [
     (Does.FETCH, "_?io|pathlib|numpy|pandas", "open|read_(text|bytes|csv|json)|load(txt)?"),
     (Does.EXPORT, "_struct|array|ctypes|random|cmath|decimal|fractions|numpy", _ALL),
     (Does.LOAD_WEIGHTS, "torch|accelerate", r"\w+\.load_state_dict"),
+    (Does.LOAD_CHECKPOINT, r"torch\.serialization|safetensors", "load(_file)?"),
+    (
+        Does.TIDY_FILES,
+        "posix|os|shutil",
+        "remove|unlink|rmtree|copy(2|file|tree)?|move|rename|replace|symlink|makedirs",
+    ),
+    (Does.COMPUTE, "posixpath|genericpath", "join|basename|dirname|exists|isfile|isdir"),
     (Does.GIVE_TENSORS, "torch", "(named_)?(parameters|buffers)|state_dict"),
     (Does.GIVE_MODULES, "torch", "(named_)?(modules|children)"),
     (Does.UNWRAP_MODEL, "accelerate", "unwrap_model"),

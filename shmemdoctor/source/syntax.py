@@ -27,6 +27,7 @@ _NODES: dict[tuple[str, ...], tuple[type[ast.AST], ...]] = {
     ("BINARY_", "INPLACE_"): (ast.BinOp, ast.Subscript, ast.AugAssign),
     ("COMPARE_OP", "CONTAINS_OP"): (ast.Compare,),
     ("LOAD_ATTR", "LOAD_METHOD"): (ast.Attribute,),
+    ("STORE_SUBSCR",): (ast.Subscript,),
     ("UNARY_",): (ast.UnaryOp,),
 }
 _TESTS = ("POP_JUMP_", "JUMP_IF_", "TO_BOOL", "UNARY_NOT")

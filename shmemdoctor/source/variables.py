@@ -211,6 +211,8 @@ class Objects:
         if not isinstance(value, ast.Call):
             return isinstance(value, (*_NEW_OBJECTS, *_COMPREHENSIONS))
         maker = self.of(value.func)
+        if isinstance(maker, type) and maker.__module__.partition(".")[0] == "pandas":
+            return True
         is_other_class = isinstance(maker, type) and not is_pythons_class(maker)
         return called_name(value) in _CONSTRUCTORS and not is_other_class and not has_source(maker)
 

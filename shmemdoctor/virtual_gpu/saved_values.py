@@ -115,7 +115,7 @@ class FileWatcher:
             self._read_back(path)
         if access != os.O_RDONLY:
             ledger.add(f"wrote {path}", _YES)
-            ledger.add(f"emptied {path}", _YES if arguments[2] & os.O_TRUNC else EXACT)
+            ledger.add(f"emptied {path}", _YES if arguments[2] & os.O_TRUNC and self._is_real(path) else EXACT)
             if saver := _saver_of_settings():
                 ledger.add(f"settings {path}", frozenset([Origin(saver, saver)]))
             else:
@@ -139,13 +139,22 @@ class FileWatcher:
 
     def _may_hold(self, key: str, path: str, origins: Origins) -> None:
         self._reads.ledger.add(key, origins)
-        options, real = self._context.options, Path(os.path.realpath(path))
-        is_real = not options.sandbox or any(map(real.is_relative_to, options.allow_write))
-        if origins and is_real and not path.startswith(self._not_the_scripts):
-            self._real_files.append(str(real), self._start_name)
+        if origins and self._is_real(path):
+            self._real_files.append(os.path.realpath(path), self._start_name)
+
+    def _is_real(self, path: str) -> bool:
+        options = self._context.options
+        is_allowed = (Path(os.path.realpath(path)).is_relative_to(one) for one in options.allow_write)
+        return (not options.sandbox or any(is_allowed)) and not path.startswith(self._not_the_scripts)
+
+    def _is_left_over(self, path: str) -> bool:
+        """Tells whether another start has written made-up values into the file, and this one has kept them."""
+        writers = {start for one, start in self._real_files.read() if one == os.path.realpath(path)}
+        is_emptied = bool(self._reads.ledger.get(f"emptied {path}"))
+        return bool(writers - {self._start_name}) and not is_emptied and os.path.exists(path)
 
     def _read_back(self, path: str) -> None:
-        origins = self._held_by(path) if self._is_written(path) or self._real_files.read() else EXACT
+        origins = self._held_by(path)
         if not origins:
             return
         frames = list(sites.frames())
@@ -163,8 +172,7 @@ class FileWatcher:
     def _held_by(self, path: str) -> Origins:
         """Returns the origins of all that the file's content may depend on."""
         ledger, found = self._reads.ledger, EXACT
-        writers = {start for one, start in self._real_files.read() if one == os.path.realpath(path)}
-        if writers - {self._start_name} and not ledger.get(f"emptied {path}") and os.path.exists(path):
+        if self._is_real(path) and self._is_left_over(path):
             found = frozenset([Origin(path, path, "an earlier start has left made-up values in this file")])
         if not self._is_written(path):
             return found

@@ -140,6 +140,27 @@ GOES_ON = {
     + "rows = json.loads(path.read_text())\nrows.append(1)\npath.write_text(json.dumps(rows))",
     "best_is_loaded": BEST
     + "best = torch.load(path)\nmodel.load_state_dict(best['model'])\nprint(best['step'], best.get('loss'))",
+    "best_replaces_the_last": """
+        best, kept = 9.0, None
+        for step in range(2):
+            if (value := launch().item()) < best:
+                if kept: os.remove(kept)
+                best, kept = value, f"{path}.{step}"
+                torch.save(model.state_dict(), kept)
+        model.load_state_dict(torch.load(kept))
+    """,
+    "best_few": """
+        kept = []
+        for step in range(3):
+            torch.save(model.state_dict(), name := f"{path}.{step}")
+            kept.append((launch().item(), name))
+            kept.sort()
+            if len(kept) > 2: os.remove(kept.pop()[1])
+        model.load_state_dict(torch.load(kept[0][1]))
+    """,
+    "columns_from_the_row": "row = {'n': n.item()}\nwith open(path, 'w') as f: csv.DictWriter(f, list(row)).writerow(row)",
+    "best_row": "table = pandas.DataFrame({'n': [n.item()]})\ntable['twice'] = 2 * table.n\nprint(table.loc[table.n.idxmax()])",
+    "row_is_added": "table = pandas.DataFrame(columns=['a', 'b'])\ntable.loc[len(table)] = [loss.item(), n.item()]\ntable.to_csv(path)",
     "labels": "names = ['cat', 'dog']\nprint(names[n.item()], [names[one] for one in np.argmax(launch(2)[None].cpu().numpy(), 1)])",
 }
 # No launch can follow these, although their values choose and size things.
@@ -216,6 +237,12 @@ COULD_LAUNCH = {
     + SIZE,
     "file_from_before": "path.write_text('')\nif loss > 1: path.write_text('x')\nif path.read_text(): launch(2)",
     "number_of_the_best": BEST + "best = torch.load(path)\nif best['loss'] > 1: launch(2)",
+    "best_few_choose": "kept = [(1.0, 1)]\nkept.append((loss.item(), 2))\nkept.sort()\nlaunch(kept[0][1])",
+    "heap_chooses": "import heapq\nkept = [(1.0, 1)]\nheapq.heappush(kept, (loss.item(), 2))\nlaunch(kept[0][1])",
+    "chosen_checkpoint": "torch.save(n.new_ones(1), f'{path}0')\nif torch.load(f'{path}{n.item()}').item(): launch(2)",
+    "chosen_copy": "import shutil\nopen(f'{path}0', 'w').close()\nshutil.copy(f'{path}{n.item()}', path)\nif path.read_text(): launch(2)",
+    "best_row_chooses": "table = pandas.DataFrame({'size': [1, 2]})\nlaunch(int(table.loc[n.item()]['size']))",
+    "added_row_chooses": "table = pandas.DataFrame(columns=['a'])\ntable.loc[0] = [loss.item()]\nif table.a.max() > 1: launch(2)",
     "turns_of_a_loop": FILED + "size = 1\nfor _ in json.loads(path.read_text()): size += 1\nlaunch(size)",
     "label_chooses": "sizes = [1, 2]\nlaunch(sizes[n.item()])",
     "pandas_in_memory": "import pandas\nbox = collections.UserDict(rows=[loss.item()])\nif pandas.DataFrame(box.data).rows.max() > 1: launch(2)",

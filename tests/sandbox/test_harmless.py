@@ -84,7 +84,8 @@ if not os.path.exists("data.txt"):
     open("data.txt", "wb").write(gzip.open("data.gz").read()); os.remove("data.gz")
 for epoch in range(2):
     assert open("data.txt").read() == "the only copy"
-    print(loss().item(), file=open("log.txt", "a"))
+    print(value := loss().item(), file=open("log.txt", "a"))
+    if value > 1: loss()
 """
     user.has(job, data_gz=gzip.compress(b"the only copy"))
     result = user.check("-d", "rtx4090", "job.py")
