@@ -115,7 +115,7 @@ def check_model(request: Request, settings: Settings, progress: Progress) -> Rep
     _require_sound(settings)
     Placement(settings.devices, settings.execute, Progress())  # a wrong name is refused before any download
     with prepared(request, settings, progress) as model:
-        return _check(model.subjects, model.settings, Spread(), model.progress)
+        return _check(model.subjects, model.settings, None, model.progress)
 
 
 def check_scripts(settings: Settings, progress: Progress) -> Report:
@@ -152,7 +152,9 @@ def _check(subjects: dict[str, Subject], settings: Settings, spread: Spread | No
         return settings.fail_fast and counts_at_once(described(Report((run,)), subjects), settings, baseline)
 
     try:
-        measured = measure(tasks, settings, toolchains, progress, portable=spread is None, stops_at=stops_at)
+        # A suite or an engine takes too long to be run again for one setting that fits all devices.
+        portable = bool(settings.scripts) and spread is None
+        measured = measure(tasks, settings, toolchains, progress, portable=portable, stops_at=stops_at)
         report = described(measured, subjects)
     except Interrupted as interrupt:
         report = ruled(described(interrupt.report, subjects), settings, baseline)

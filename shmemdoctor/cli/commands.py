@@ -40,7 +40,6 @@ _CudaFile = Annotated[
 _Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A log, a notebook or a .gz. Default: standard input.")]
 _Reports = Annotated[list[Path], typer.Argument(metavar="FILE.json...", help="As `--format json` wrote them.")]
 _SCRIPT_HELP = "A script or a notebook, or after -- any command. Default: those of [tool.shmemdoctor]."
-_WRITERS = ("write_baseline", "write_fixes", "write_patch")
 _Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
 ]
@@ -157,29 +156,24 @@ def check(
     from shmemdoctor.engines.preparation import Request
 
     settings = chosen_settings("--", **flags)
-    given = (
-        None
-        if script is None
-        else Script(script, tuple(arguments or ()), module, is_command=context.meta["is_command"])
-    )
+    is_command = context.meta["is_command"]
+    given = None if script is None else Script(script, tuple(arguments or ()), module, is_command=is_command)
+    configs: list[Path] = []
     if named := _model_named(model, given):
         if module or sweep:
             raise UsageError(f"{'-m' if module else '--sweep'} is for a script, and cannot be combined with a model")
         request = Request(named[0], names_in(engines), dtype, trust_remote_code, named[1])
         settings = replace(settings, scripts=())
+        configs = [Path(request.model), *Path(request.model).glob("*config.json")]
         work = functools.partial(check_model, request, settings)
     elif engines or dtype or trust_remote_code:
         raise UsageError("--engine, --dtype and --trust-remote-code are for a model: name one with --model")
     else:
         settings = replace(settings, scripts=swept(_scripts(given, settings, module=module), parse_sweep(sweep)))
         work = functools.partial(check_scripts, settings)
-    _require_sound_outputs(settings)
-    for flag, path in {
-        "the report": output,
-        **{f"--{name.replace('_', '-')}": flags.get(name) for name in _WRITERS},
-    }.items():
-        require_spared(flag, path, [named[0], *Path(named[0]).glob("*config.json")] if named else ())
+    _require_sound_outputs(settings, configs)
     destination = Destination(format_name, output, FORMATS, verbose=settings.verbose)
+    destination.spare(*configs)
     destination.spare(*files_read_by(settings), settings.write_baseline, settings.write_fixes, settings.write_patch)
     report = destination.deliver(work, is_useful_in_part=True, counts=_judge_of_failures(settings))
     if settings.write_fixes:
@@ -200,9 +194,8 @@ def _model_named(model: str | None, given: Script | None) -> tuple[str, tuple[st
     if given.is_module or given.is_command or not looks_like_a_model(given.target):
         return None
     if given.arguments[:1] not in ((), ("--",)):
-        command = shlex.join(
-            ["shmemdoctor", *sys.argv[1 : -len(given.arguments) - 1], "--model", given.target, *given.arguments]
-        )
+        before = sys.argv[1 : -len(given.arguments) - 1]
+        command = shlex.join(["shmemdoctor", *before, "--model", given.target, *given.arguments])
         raise UsageError(f"{given.target} is no script; if it is a model: {command}")
     return given.target, given.arguments[1:]
 
@@ -238,16 +231,16 @@ def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
     return (lambda _: False) if settings.write_baseline else counts
 
 
-def _require_sound_outputs(settings: Settings) -> None:
+def _require_sound_outputs(settings: Settings, configs: Sequence[Path]) -> None:
     baseline, fixes, patch = settings.write_baseline, settings.write_fixes, settings.write_patch
-    require_spared("--write-baseline", baseline, files_of_scripts(settings))
-    require_spared("--write-fixes", fixes, [*files_of_scripts(settings), baseline])
+    require_spared("--write-baseline", baseline, [*files_of_scripts(settings), *configs])
+    require_spared("--write-fixes", fixes, [*files_of_scripts(settings), *configs, baseline])
     if fixes and settings.quick:
         raise UsageError("--write-fixes needs the search, which --quick leaves out")
     if fixes:
         require_writable(fixes)
     if patch:
-        used = [path.resolve() for path in (*files_read_by(settings), baseline, fixes) if path]
+        used = [path.resolve() for path in (*files_read_by(settings), *configs, baseline, fixes) if path]
         if patch.suffix == ".py" or patch.resolve() in used:
             raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
     if settings.retile and not (fixes or settings.execute):

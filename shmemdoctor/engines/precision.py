@@ -9,11 +9,19 @@ from shmemdoctor.engines.catalogue import value_in
 
 # The first of these that is found decides. Most configs give the number, and some only the method.
 _SIGNS = (
+    r'"weights": \{[^{}]*"num_bits": (\d+)',
     r'"(?:w_|num_)?bits?": (\d+)',
     r'"load_in_(\d)bit": true',
     r'"(?:quant_method|quant_algo)": "[^"]*?(?:fp|int|w|bnb-)([48])',
 )
 _OF_FOUR_BITS = r'"quant_method": "(awq|gptq|bitsandbytes)'
+_ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}
+
+
+def dtype_named(name: str) -> str:
+    """Returns the name that every engine takes."""
+    name = name.lower().removeprefix("torch.")
+    return _ALIASES.get(name, name)
 
 
 def plain_bits(flags: Sequence[str], config: dict[str, Any], *, narrows: bool) -> int:
@@ -21,7 +29,7 @@ def plain_bits(flags: Sequence[str], config: dict[str, Any], *, narrows: bool) -
     dtype = value_in(flags, "--dtype") or "auto"
     if dtype == "auto" and not narrows:
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    return 32 if dtype in ("float32", "fp32", "float") else 16
+    return 32 if dtype_named(str(dtype)) == "float32" else 16
 
 
 def quantized_bits(flags: Sequence[str], descriptions: Sequence[object]) -> int | None:

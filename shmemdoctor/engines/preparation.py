@@ -13,13 +13,13 @@ from typing import Any
 
 from shmemdoctor.checking.programs import Subject
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.session import run_tasks
+from shmemdoctor.checking.session import Interrupted, run_tasks
 from shmemdoctor.devices import find_device
 from shmemdoctor.engines import catalogue
 from shmemdoctor.engines.catalogue import DRIVERS, TRANSFORMERS, Engine, value_in
 from shmemdoctor.engines.drivers.shrinking import layers_in, shrunk
 from shmemdoctor.engines.fetching import CONFIG, QUANTIZATION_FILES, Source, fetch
-from shmemdoctor.engines.precision import plain_bits, quantized_bits
+from shmemdoctor.engines.precision import dtype_named, plain_bits, quantized_bits
 from shmemdoctor.engines.transcripts import Transcripts
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Coverage
@@ -80,7 +80,7 @@ def prepared(request: Request, settings: Settings, progress: Progress) -> Iterat
     # The kernels are the engine's, so the user wants the heal much sooner than the best edit.
     settings = replace(settings, finds_fastest=bool(settings.retiles or settings.write_patch or settings.prefer))
     source = fetch(request.model, value_in(request.flags, "--revision"), with_code=trusts_code)
-    dtype = ("--dtype", request.dtype) if request.dtype else ()
+    dtype = ("--dtype", dtype_named(request.dtype)) if request.dtype else ()
     flags = (*dtype, *([_TRUST] if request.trust_remote_code else []), *request.flags)
     quantization = [read_json(path) for path in source.companions if path.name in QUANTIZATION_FILES]
     with scratch_folder() as scratch:
@@ -138,7 +138,10 @@ def _surveyed(folder: Path, source: Source, settings: Settings, *, trusts_code: 
     task = Task("survey", program, find_device("a100"), diagnoses=False)
     options = Options(only_captures=True, timeout=settings.timeout, sandbox=settings.sandbox)
     transcripts = Transcripts(Progress(), is_verbose=False)
-    run_tasks([task], options, transcripts)
+    try:
+        run_tasks([task], options, transcripts)
+    except Interrupted:
+        raise KeyboardInterrupt from None  # its report is not the model's
     for answer in transcripts.told(task.name, "surveyed"):
         survey = decode(_Survey, json.loads(answer))
         if not trusts_code:

@@ -319,9 +319,10 @@ class Launch:
         return self.remedy is not None and self.heal is None
 
     @property
-    def is_healable(self) -> bool:
-        """Tells whether it launches under `run`."""
-        return self.heal is not None or self.verdict == "fits"
+    def stops_a_plain_start(self) -> bool:
+        """Tells whether it fails without `run`. A baseline or a fixes file does not change that."""
+        is_ignored = self.ruling is not None and self.ruling.outcome == "ignored"
+        return (self.verdict in ("fails", "broken") or self.heal is not None) and not is_ignored
 
     @property
     def least_shared(self) -> int | None:

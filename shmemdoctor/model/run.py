@@ -113,11 +113,12 @@ class Run:
         """Returns whether the model runs, if this is the check of one."""
         if self.coverage is None:
             return None
-        if self.coverage.refusal or any(one.is_failure and not one.is_healable for one in self.launches):
+        failures = [launch for launch in self.launches if launch.stops_a_plain_start]
+        if self.coverage.refusal or not all(launch.heal for launch in failures):
             return "does_not_run"
         if not self.is_complete:
             return "not_known"
-        return "runs_healed" if self.has_failure else "runs"
+        return "runs_healed" if failures else "runs"
 
     @property
     def has_failure(self) -> bool:

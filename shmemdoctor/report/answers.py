@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shmemdoctor.model import Answer, Coverage, Report, Run
+from shmemdoctor.model import Answer, Coverage, Launch, Report, Run
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.report import words
 from shmemdoctor.report.page import HELP, NOTE, STYLES, Page, Part
@@ -23,6 +23,10 @@ class _Entry:
     run: Run
     coverage: Coverage
     answer: Answer
+
+    @property
+    def needs_heals(self) -> bool:
+        return self.answer != "does_not_run" and any(launch.stops_a_plain_start for launch in self.run.launches)
 
     @property
     def is_too_large(self) -> bool:
@@ -79,24 +83,30 @@ def _title(coverage: Coverage) -> str:
 def reason_for(run: Run) -> str:
     if run.coverage and run.coverage.refusal:
         return f"{run.coverage.engine} refuses it: {run.coverage.refusal}"
-    failures = [launch for launch in run.launches if launch.is_failure]
-    deciding = [launch for launch in failures if not launch.is_healable] or failures
-    reasons = []
-    if deciding:
-        others = list(dict.fromkeys(launch.kernel for launch in deciding if launch.kernel != deciding[0].kernel))
-        named = words.listed(others) if len(others) <= _MOST_NAMED else words.count(len(others), "other kernel")
-        reasons.append(words.headline(deciding[0], [run.device]))
-        reasons += [f"{named} {'fail' if others[1:] else 'fails'} too"] if others else []
-        if deciding[0].unhealed:
-            reasons.append(f"`run` cannot heal it, because {deciding[0].unhealed}")
-        elif not run.exhaustive:
-            reasons.append("--quick looks for no heal")
+    failures = [launch for launch in run.launches if launch.stops_a_plain_start]
+    deciding = [launch for launch in failures if not launch.heal] or failures
+    reasons = list(_failure_texts(deciding, run)) if deciding else []
     if run.answer == "not_known":
         unmeasured = (f"{launch.kernel} could not be measured" for launch in run.launches if launch.is_unmeasured)
         doubt, *others = [*(gap.message for gap in run.gaps), *unmeasured]
-        reasons += ["`run` heals that"] if deciding else []
-        reasons.append(f"{doubt} (and {len(others)} more, above)" if others else doubt)
+        doubt += f" (and {words.count(len(others), 'more gap')})" if others else ""
+        reasons.append(f"`run` heals that, but {doubt}" if deciding else doubt)
     return "; ".join(reasons)
+
+
+def _failure_texts(launches: Sequence[Launch], run: Run) -> Iterator[str]:
+    first = launches[0]
+    is_healed_by_a_file = first.verdict == "fits"
+    yield f"{first.kernel} needs its heal" if is_healed_by_a_file else words.headline(first, [run.device])
+    if first.unhealed:
+        yield f"`run` cannot heal it, because {first.unhealed}"
+    elif first.remedy and not first.heal:
+        yield first.remedy
+    elif not run.exhaustive:
+        yield "--quick looks for no heal"
+    if others := list(dict.fromkeys(launch.kernel for launch in launches if launch.kernel != first.kernel)):
+        named = words.listed(others) if len(others) <= _MOST_NAMED else words.count(len(others), "other kernel")
+        yield f"{named} {'fail' if others[1:] else 'fails'} too"
 
 
 def brief(run: Run) -> str:
@@ -133,7 +143,7 @@ def _draw_engine(page: Page, entries: Sequence[_Entry]) -> None:
         page.paragraph((_title(entries[0].coverage), "bold"))
     for label, text in lines:
         page.line(text, indent=2, label=(f"{label}: ", "bold"))
-    healed = [entry.run for entry in entries if entry.answer != "does_not_run" and entry.run.has_failure]
+    healed = [entry.run for entry in entries if entry.needs_heals]
     plain = [entry.run for entry in entries if entry.answer == "runs"]
     if healed:
         heals = (launch for run in healed for launch in run.launches if launch.heal and launch.heal.is_caught)

@@ -19,7 +19,6 @@ from loading import LackingError, config_and_class
 INFERENCE = ((1, 7), (1, 2048), (3, 1001), (32, 32))
 TRAINING = ((1, 2048), (3, 201))
 NEW_TOKENS = 3
-_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _QUANTIZATIONS = {
     "fp8": {"quant_method": "fp8"},
     "bnb-4bit": {"quant_method": "bitsandbytes", "load_in_4bit": True},
@@ -30,8 +29,7 @@ _QUANTIZATIONS = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="transformers", allow_abbrev=False, add_help=False)
     parser.add_argument("folder")
-    dtypes = ("auto", "float16", "bfloat16", "float32")
-    parser.add_argument("--dtype", default="auto", type=lambda name: _DTYPES.get(name, name), choices=dtypes)
+    parser.add_argument("--dtype", default="auto", choices=("auto", "float16", "bfloat16", "float32"))
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--revision")
     parser.add_argument("--attn-implementation")
@@ -65,16 +63,23 @@ def load(arguments: argparse.Namespace) -> Any:
     config, model_class = config_and_class(arguments.folder, trusts_code=arguments.trust_remote_code)
     options = {name: value for name, value in vars(arguments).items() if value and name.endswith("_implementation")}
     dtype = (config.dtype or torch.float32) if arguments.dtype == "auto" else arguments.dtype
-    options |= {"tp_plan": "auto"} if arguments.tp > 1 else {"device_map": "cuda"}
     if arguments.quantization:
         config.quantization_config = _QUANTIZATIONS[arguments.quantization]
-    transformers.PreTrainedModel._initialize_missing_keys = lambda *_, **__: None
-    # transformers 4 would give quantized tensors the model's dtype here, and then pass their kernels by.
-    transformers.PreTrainedModel._move_missing_keys_from_meta_to_cpu = lambda model, *_: model.to_empty(device="cuda")
+    base = transformers.PreTrainedModel
+    base._initialize_missing_keys = lambda *_, **__: None
+    if arguments.tp > 1:
+        options["tp_plan"] = "auto"
+    else:
+        # A `device_map` would need accelerate, and transformers 4 would widen the quantized tensors that it makes.
+        base._move_missing_keys_from_meta_to_device = base._move_missing_keys_from_meta_to_cpu = make_blank_weights
     model = model_class.from_pretrained(None, config=config, state_dict={}, dtype=dtype, **options)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = torch.zeros_like(tensor)
     return model
+
+
+def make_blank_weights(model: Any, *_: object, **__: object) -> None:
+    model.to_empty(device="cuda")
 
 
 def load_with_the_kernels_at_hand(arguments: argparse.Namespace) -> Any:
