@@ -344,6 +344,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
 def _run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Most CPUs multiply 16-bit matrices a hundred times more slowly than 32-bit ones, and none has `out_dtype`."""
+    if name == "histc" and not args[0].is_floating_point() and "out" not in kwargs:  # only CUDA counts integers
+        return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if name not in ("mm", "bmm", "addmm", "baddbmm"):
         return func(*args, **kwargs)
     tensors = [value for value in args if isinstance(value, torch.Tensor)]

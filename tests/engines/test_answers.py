@@ -33,6 +33,8 @@ if "L4" in name:
     raise KeyError("lost")
 if "V100" in name:
     raise SystemExit
+if "A100" in name:  # a mixture of experts counts its tokens so
+    assert torch.histc(torch.arange(4, device="cuda") // 2, 2, 0, 1).tolist() == [2, 2]
 if "4090" in name:
     overflow()
 if "H100" in name:
