@@ -270,7 +270,8 @@ class Flow:
             return "kept"
         if isinstance(parent, Test):
             return self._tested(parent, node, _bare(form))
-        is_part = isinstance(parent, (ast.FormattedValue, ast.JoinedStr, ast.Compare))
+        is_key = isinstance(parent, (ast.Dict, ast.DictComp, ast.Set, ast.SetComp))  # on which the length depends too
+        is_part = is_key or isinstance(parent, (ast.FormattedValue, ast.JoinedStr, ast.Compare))
         return self.use(parent, _bare(form)) if is_part else "decides"
 
     def _outcome(self, node: ast.AST, form: Form) -> Any:
@@ -333,8 +334,10 @@ class Flow:
         callee, effect = self._objects.of(call.func), effect_of(call, self._objects)
         if form != "traced" and self._has_other_callees(call):
             return "decides"
-        if form in ("traced", "held") and callee is len:
+        if form in ("traced", "held") and (callee is len or callee is isinstance):
             return "shown"
+        if callee is isinstance:
+            return self.use(call, _bare(form))
         if form == "chosen" and Does.LOAD_WEIGHTS in known_of(callee):
             return "shown"  # the weights have marks of their own
         if form in ("chosen", "plain") and Does.LOAD_CHECKPOINT in known_of(callee):

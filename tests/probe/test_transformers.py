@@ -33,11 +33,11 @@ def made(kind):
 TRAINER = """
 rows, folder = [{"input_ids": torch.full((4,), 1 + n), "labels": n % 2} for n in range(4)], __file__ + ".out"
 def trained(*callbacks):
-    each = dict(eval_strategy="epoch", save_strategy="epoch", logging_steps=1, save_total_limit=1, report_to=[])
+    each = dict(eval_strategy="epoch", save_strategy="epoch", logging_steps=1, save_total_limit=1, disable_tqdm=True)
     best = dict(load_best_model_at_end=True, metric_for_best_model="accuracy")
     trainer = transformers.Trainer(
         made(transformers.LlamaForSequenceClassification),
-        transformers.TrainingArguments(folder, num_train_epochs=3, **each, **best),
+        transformers.TrainingArguments(folder, num_train_epochs=3, report_to=[], **each, **best),
         train_dataset=rows, eval_dataset=rows, callbacks=list(callbacks),
         compute_metrics=lambda p: {"accuracy": (p.predictions.argmax(-1) == p.label_ids).mean()},
     )
