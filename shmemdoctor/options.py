@@ -83,6 +83,8 @@ class Options:
     """Launches are found, and not measured."""
     finds_fastest: bool = True
     finds_heal: bool = True
+    edits_healed: bool = True
+    """Edits are sought even for a launch that has a heal."""
     paths: tuple[str, ...] = ()
     """These folders are put first on the probe's path."""
 

@@ -105,7 +105,7 @@ def code_in(path: Path, arch: str, *, with_bounds: bool) -> list[Code]:
     for usage in cuobjdump.usage_in(path, arch):
         if usage.registers:  # otherwise it is a device function
             other = codes.get(usage.name, Code(usage.name, arch, 0))
-            shared = max(usage.static_shared(major_of(arch)), other.static_shared)
+            shared = max(usage.static_shared(cuobjdump.number_of(arch) // 10), other.static_shared)
             registers = max(usage.registers, other.registers or 0)
             codes[usage.name] = Code(usage.name, arch, shared, registers, usage.stack)
     bounds = dict(cuobjdump.launch_bounds_in(path, arch)) if with_bounds else {}
@@ -148,14 +148,6 @@ def _figure(pattern: str, text: str) -> int | None:
 def _bound(ptx: str, name: str) -> int | None:
     found = re.search(rf"\.entry {re.escape(name)}\s*\([^{{]*?\.(?:max|req)ntid (\d+)(?:, *(\d+))?(?:, *(\d+))?", ptx)
     return int(found[1]) * int(found[2] or 1) * int(found[3] or 1) if found else None
-
-
-def number_of(arch: str) -> int:
-    return int(arch[3:].rstrip("af"))
-
-
-def major_of(arch: str) -> int:
-    return number_of(arch) // 10
 
 
 @functools.cache

@@ -2,13 +2,13 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from shmemdoctor.analysis import verdicts
 from shmemdoctor.cuda import binaries
-from shmemdoctor.cuda.binaries import Code, CodeError, from_assembler, major_of, number_of
+from shmemdoctor.cuda.binaries import Code, CodeError, from_assembler
 from shmemdoctor.cuda.judging import excess_of, usage_on
 from shmemdoctor.errors import UsageError
 from shmemdoctor.model import Config, Device, Footprint, Launch, Notice, Problem, Run, Setting
@@ -67,7 +67,7 @@ def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> _Inspe
 
     def read(device: Device) -> tuple[list[Launch], list[Notice]]:
         codes = {code.name: code for arch in _runnable(built_for, ptx_for, device) for code in code_in(arch)}
-        entries = {name for arch in _at_most(ptx_for, device) for name in entries_in(arch)}
+        entries = {name for arch in cuobjdump.at_most(ptx_for, device.arch) for name in entries_in(arch)}
         return judged(list(codes.values()), device), _ptx_gaps(sorted(entries - codes.keys()))
 
     return read
@@ -75,22 +75,11 @@ def _file_reader(path: Path, threads: int | None, dynamic_shared: int) -> _Inspe
 
 def _runnable(built_for: set[str], ptx_for: set[str], device: Device) -> list[str]:
     """Returns the architectures of a binary that a device runs: those of its major version, up to its minor."""
-    if usable := [arch for arch in _at_most(built_for, device) if major_of(arch) == major_of(device.arch)]:
+    if usable := cuobjdump.runnable(built_for, device.arch):
         return usable
-    others = f"only for {', '.join(sorted(built_for, key=number_of))}" if built_for else "nor for any other"
-    ptx = f"; its PTX was not measured: {_EXTRACT}" if _at_most(ptx_for, device) else ""
+    others = f"only for {', '.join(sorted(built_for, key=cuobjdump.number_of))}" if built_for else "nor for any other"
+    ptx = f"; its PTX was not measured: {_EXTRACT}" if cuobjdump.at_most(ptx_for, device.arch) else ""
     raise CodeError(f"it holds no binary code for {device.arch}, {others}{ptx}")
-
-
-def _at_most(architectures: Iterable[str], device: Device) -> list[str]:
-    """Returns the architectures that are not too new, oldest first. `a` binds code to one, and `f` to one major."""
-    own = number_of(device.arch)
-    return [
-        arch
-        for arch in sorted(architectures, key=lambda arch: (number_of(arch), arch))
-        if number_of(arch) == own
-        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or major_of(arch) == own // 10))
-    ]
 
 
 def _ptx_gaps(names: list[str]) -> list[Notice]:

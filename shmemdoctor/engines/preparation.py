@@ -77,8 +77,8 @@ def prepared(request: Request, settings: Settings, progress: Progress) -> Iterat
     if trusts_code and not settings.sandbox:
         raise UsageError(f"a repository's own code is run only in the sandbox: leave out --no-sandbox or {_TRUST}")
     settings = settings.with_flags(gpus=max(catalogue.gpus_for(request.flags), settings.gpus or 1))
-    # The kernels are the engine's, so the user wants the heal much sooner than the best edit.
-    settings = replace(settings, finds_fastest=bool(settings.retiles or settings.write_patch or settings.prefer))
+    # The kernels are the engine's, so the user wants the heal, and the search for edits can take minutes.
+    settings = replace(settings, edits_healed=bool(settings.retiles or settings.write_patch or settings.prefer))
     source = fetch(request.model, value_in(request.flags, "--revision"), with_code=trusts_code)
     dtype = ("--dtype", dtype_named(request.dtype)) if request.dtype else ()
     flags = (*dtype, *([_TRUST] if request.trust_remote_code else []), *request.flags)

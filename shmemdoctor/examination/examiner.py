@@ -95,6 +95,9 @@ class Examiner(Examination):
         self.publish(search="cut_short", buffers=self._map(printed) if overflows else ())
         for remedy in REMEDIES:
             self._seek(remedy)
+            if self.launch.heal and not self.context.options.edits_healed:
+                self.publish(search="skipped")
+                break
         if overflows:  # last, since the causes also say why no remedy was found
             self._add_causes(printed)
         self._add_next_refusal()

@@ -32,6 +32,7 @@ from shmemdoctor.system.startup.sitecustomize import SITE
 _SECONDS_TO_ASK, _SECONDS_TO_REST, _SECONDS_TO_FINISH, _SECONDS_TO_IMPORT = 0.25, 0.5, 3.0, 60.0
 _LOOKS_AT_REST, _SECONDS_BETWEEN_LOOKS = 3, 0.1
 _AT_WORK = re.compile(rb"\) [RDt] [^)]*$")  # running, reading the disk, or stopped for the tracer
+_NEVER_DONE = ("/torch/utils/data/_utils/worker.py", "/sglang/srt/managers/scheduler.py")
 _ADVICE = "a check is slower than a GPU, so make the program wait longer for it"
 
 
@@ -204,8 +205,8 @@ def _is_starting(frames: list[tuple[str, int]]) -> bool:
 
 
 def _is_awaited(frames: list[tuple[str, int]]) -> bool:
-    """Nobody waits for the end of an endless loop, or for the batches that a data loader fetches ahead."""
-    if any(path.endswith("/torch/utils/data/_utils/worker.py") for path, _ in frames):
+    """Nobody waits for an endless loop, for the batches that a data loader fetches ahead, or for a scheduler."""
+    if any(path.endswith(_NEVER_DONE) for path, _ in frames):
         return False
     own = [(path, line) for path, line in frames if is_authored(path)]
     return bool(own) and not any(_is_endless(statement) for place in own for statement in statements_at(*place))

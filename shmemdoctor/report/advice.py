@@ -175,6 +175,8 @@ def alternatives_of(launch: Launch) -> list[tuple[str, Fix]]:
 
 
 def no_fix_text(launch: Launch) -> str:
+    if launch.search == "skipped" and launch.heal:
+        return "None was searched for, since the kernel is the engine's. --write-patch asks for one."
     if launch.search == "skipped":
         return "No setting was searched for." + ("" if launch.usage else " Run without --quick to get one.")
     least = f" The smallest that was tried needs {words.kibibytes(launch.least)} KiB." if launch.least else ""

@@ -82,13 +82,35 @@ def _usages(lines: Iterable[str], arch: str | None = None) -> Iterator[FunctionU
                 yield FunctionUsage(name, registers, stack, shared)
 
 
-def architectures_in(path: Path) -> tuple[set[str], set[str]]:
-    """Returns the architectures of a file's binary code, and those of its PTX."""
+def architectures_in(path: Path, until: str | None = None) -> tuple[set[str], set[str]]:
+    """Returns the architectures of a file's binary code, and of its PTX. It stops at any that `until` runs."""
     held: dict[str, set[str]] = {"cubin": set(), "ptx": set()}
     for line in _dump(path, "-lelf", "-lptx"):
         if found := re.search(r"\.(sm_\d+[af]?)\.(cubin|ptx)\s*$", line):
             held[found[2]].add(found[1])
+            if until and runnable(held["cubin"], until):
+                break
     return held["cubin"], held["ptx"]
+
+
+def number_of(arch: str) -> int:
+    return int(arch[3:].rstrip("af"))
+
+
+def at_most(architectures: Iterable[str], device: str) -> list[str]:
+    """Returns the architectures that are not too new, oldest first. `a` binds code to one, and `f` to one major."""
+    own = number_of(device)
+    return [
+        arch
+        for arch in sorted(architectures, key=lambda arch: (number_of(arch), arch))
+        if number_of(arch) == own
+        or (number_of(arch) < own and arch[-1] != "a" and (arch[-1] != "f" or number_of(arch) // 10 == own // 10))
+    ]
+
+
+def runnable(built_for: Iterable[str], device: str) -> list[str]:
+    """Returns the architectures of binary code that a device runs: those of its major version, up to its minor."""
+    return [arch for arch in at_most(built_for, device) if number_of(arch) // 10 == number_of(device) // 10]
 
 
 def ptx_entries_in(path: Path, arch: str) -> set[str]:

@@ -84,6 +84,7 @@ class VirtualGpu:
         drivers.answer_through_bindings(patches, context)
         extensions.watch_gpu_libraries(patches, context)
         extensions.watch_compiled_calls(patches, context)
+        precompiled.watch_libraries(patches)
         precompiled.skip_builds(patches, context, reads)
         serving.follow_engines(patches, reads)
         watch_torchscript(patches, context)

@@ -188,7 +188,7 @@ def _watched(function: Any, on_call: Callable[[], None], *, always: bool = False
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        is_setting_up = bool(values) and all(type(one) is str for one in values) and _is_importing(function)
+        is_setting_up = always and all(type(one) is str for one in values) and _is_importing()
         has_gpu_data = marks.first_place(marks.storages_in(values)) is not None or any(map(_is_gpu_address, values))
         if has_gpu_data or (always and not is_setting_up):
             on_call()
@@ -202,10 +202,10 @@ def _watched(function: Any, on_call: Callable[[], None], *, always: bool = False
     return watched
 
 
-def _is_importing(function: Any) -> bool:
-    """Tells whether the function's own package is being imported, which may tell it some paths."""
-    package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return any(one.f_code.co_name == "<module>" and one.f_globals.get("__name__") == package for one in sites.frames())
+def _is_importing() -> bool:
+    """Tells whether an installed library is being imported, which may name some paths to its extension."""
+    module = next((frame for frame in sites.frames() if frame.f_code.co_name == "<module>"), None)
+    return bool(module and sites.is_installed(module.f_code.co_filename) and module.f_globals["__name__"] != "__main__")
 
 
 def _is_gpu_address(value: Any) -> bool:

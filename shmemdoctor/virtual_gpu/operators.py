@@ -262,6 +262,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def _skip_compiled(self, operation: _Operation) -> Any:
         """Going on with results of the right shape shows the kernels that follow."""
         func, inputs = operation.func, operation.inputs
+        precompiled.require_code(self._context, self._reads, func.name())
         schema, skipped = func._schema, precompiled.origin_for(self._context, func.name())
         try:
             result = self._compiled_result(operation) if schema.returns else None

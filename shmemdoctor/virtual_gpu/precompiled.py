@@ -4,17 +4,21 @@ What such an operator needs was fixed by the library's makers, and neither a hea
 are made up, like a kernel's, so it is a gap only if the program depends on one.
 """
 
+import ctypes
 import functools
+import importlib.machinery
 import re
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 
 from shmemdoctor.examination.context import Context
-from shmemdoctor.program.gpu_tools import attributes_of
+from shmemdoctor.program.gpu_tools import attributes_of, holds_kernels
 from shmemdoctor.protocol import PRECOMPILED
+from shmemdoctor.system import cuobjdump
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import blank
@@ -23,6 +27,8 @@ from shmemdoctor.virtual_gpu.reads import Reads
 
 _Named = dict[str, Any]
 _OPT_IN_SHARED = 97
+_SECONDS_TO_LOOK = 60
+_files: dict[str, str] = {}
 _LARGEST_TABLE = 1 << 20
 _ATTENDS = re.compile("flashinfer::(batch|single)_")
 
@@ -31,6 +37,39 @@ def origin_for(context: Context, name: str) -> marks.Origins:
     """Lists the operator as not measured, and returns the mark for what it writes."""
     context.warn(PRECOMPILED, name)
     return frozenset([marks.Origin(name, name, "it is compiled CUDA code")])
+
+
+def watch_libraries(patches: Monkeypatches) -> None:
+    """Notes which file registers each operator."""
+
+    def load(original: Any, loader: Any, what: Any, *rest: Any, **options: Any) -> Any:
+        path = str(getattr(what, "origin", what))
+        if not holds_kernels(path):
+            return original(loader, what, *rest, **options)
+        before = set(torch._C._dispatch_get_all_op_names())
+        loaded = original(loader, what, *rest, **options)
+        _files.update(dict.fromkeys(set(torch._C._dispatch_get_all_op_names()) - before, path))
+        return loaded
+
+    patches.wrap(importlib.machinery.ExtensionFileLoader, "create_module", load)
+    patches.wrap(ctypes.CDLL, "__init__", load)
+
+
+def require_code(context: Context, reads: Reads, name: str) -> None:
+    """Raises the error of a real GPU, if the operator's file holds nothing that this one can run."""
+    arch = context.device.arch
+    if name in _files and not context.device.is_amd and (others := _only_built_for(_files[name], arch, reads)):
+        raise RuntimeError(f"no kernel image is available for {arch}: {name} was built only for {', '.join(others)}")
+
+
+@functools.cache
+def _only_built_for(path: str, arch: str, reads: Reads) -> list[str]:
+    def look() -> list[str]:
+        built_for, ptx_for = cuobjdump.architectures_in(Path(path), until=arch)
+        can_run = cuobjdump.runnable(built_for, arch) or cuobjdump.at_most(ptx_for, arch)
+        return [] if can_run else sorted(built_for, key=cuobjdump.number_of)
+
+    return reads.forecast.pool.run_alone(look, _SECONDS_TO_LOOK).value or []
 
 
 def _mapped_to_gpu(_: Context, host: Any) -> Any:

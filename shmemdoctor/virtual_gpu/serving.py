@@ -103,11 +103,11 @@ def _step_of_vllm(update: Any, scheduler: Any, step: Any, output: Any, *rest: An
     token, cached = _ordinary_token(scheduler.vllm_config.model_config.get_vocab_size()), step.scheduled_cached_reqs
     computed = {one.req_id: one.num_computed_tokens for one in step.scheduled_new_reqs}
     computed |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
-    for name, count in step.num_scheduled_tokens.items() if output.sampled_token_ids else ():
+    for index, name in enumerate(output.req_ids if output.sampled_token_ids else ()):
         request = scheduler.requests.get(name)
-        if request and request.sampling_params:
-            is_due = computed[name] + count >= request.num_tokens
-            output.sampled_token_ids[output.req_id_to_index[name]] = [token] if is_due else []
+        if request and request.sampling_params and name in computed:
+            is_due = computed[name] + step.num_scheduled_tokens[name] >= request.num_tokens
+            output.sampled_token_ids[index] = [token] if is_due else []
     return update(scheduler, step, output, *rest, **options)
 
 

@@ -5,9 +5,11 @@ import itertools
 import re
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from driving import refuse
+import torch
+from driving import refuse, unknown
 
 NEW_TOKENS = 3
 # An engine chooses its tiles by the tokens of a step. Its CUDA graphs cover the smaller steps, and these the rest.
@@ -49,6 +51,15 @@ def waves(vocabulary: int, context: int, step: int) -> Iterator[Wave]:
     yield Wave(f"decoding of {_BATCHES[0]} to {_BATCHES[-1]} requests at once", batches)
 
 
+def require_build_for_vendor(engine: str) -> None:
+    """An engine's build for one vendor says nothing of its build for the other."""
+    is_for_amd = Path(torch.__file__).with_name("lib").joinpath("libtorch_hip.so").exists()
+    if is_for_amd != bool(torch.version.hip):
+        installed, needed = ("ROCm", "CUDA") if is_for_amd else ("CUDA", "ROCm")
+        unknown(f"this is {engine}'s build for {installed}: install shmemdoctor beside its build for {needed}")
+        raise SystemExit
+
+
 @contextlib.contextmanager
 def telling_of_refusal(other_attention: str) -> Iterator[None]:
     try:
@@ -64,7 +75,7 @@ def refuse_for(error: BaseException, other_attention: str) -> None:
         error = error.__context__
     frames = traceback.extract_tb(error.__traceback__)
     is_raised = (frames[-1].line or "").startswith(("raise ", "assert ")) and not _MACHINERY.search(frames[-1].filename)
-    is_invalid = type(error).__name__ == "ValidationError"
+    is_invalid = type(error).__name__ == "ValidationError" or "no kernel image" in str(error)
     reason = re.sub(r"(?s)^\d+ validation errors? for.*?error, |\[type=.*", "", str(error)).strip()
     is_on_purpose = is_invalid or (isinstance(error, _REFUSES) and is_raised and _OF_A_LIMIT.search(reason))
     if is_on_purpose and not _OF_THIS_MACHINE.search(reason):

@@ -12,10 +12,10 @@ from driving import covered, skipped, unknown
 from sglang.srt.entrypoints import engine as engines
 from sglang.srt.managers import scheduler
 from sglang.srt.server_args import ServerArgs
-from traffic import NEW_TOKENS, refuse_for, telling_of_refusal, waves
+from traffic import NEW_TOKENS, refuse_for, require_build_for_vendor, telling_of_refusal, waves
 
 _OTHER_ATTENTION = "triton"
-_OWN_FLAGS = ("--load-format=dummy", "--skip-tokenizer-init", "--watchdog-timeout=86400", "--disable-custom-all-reduce")
+_OWN_FLAGS = "--load-format=dummy --skip-tokenizer-init --watchdog-timeout=1e5 --sleep-on-idle"
 
 
 def run_scheduler(*arguments: Any, **options: Any) -> None:
@@ -41,12 +41,14 @@ class Engine(engines.Engine):  # type: ignore[misc]
 def start(folder: str, flags: list[str]) -> Any:
     parser = argparse.ArgumentParser(prog="sglang serve")
     ServerArgs.add_cli_args(parser)
-    arguments = parser.parse_args([*flags, "--model-path", folder, *_OWN_FLAGS])
+    arguments = parser.parse_args([*flags, "--model-path", folder, *_OWN_FLAGS.split()])
+    arguments.disable_custom_all_reduce = True
     arguments.enable_multimodal = False  # images and sound need the files of a processor
     return Engine(server_args=ServerArgs.from_cli_args(arguments))
 
 
 def main() -> None:
+    require_build_for_vendor("SGLang")
     with telling_of_refusal(_OTHER_ATTENTION):
         engine = start(sys.argv[1], sys.argv[2:])
     model, settings = engine.tokenizer_manager.model_config, engine.get_server_info()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from driving import covered, skipped
-from traffic import NEW_TOKENS, telling_of_refusal, waves
+from traffic import NEW_TOKENS, require_build_for_vendor, telling_of_refusal, waves
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # each further process imports all of vLLM again
 
@@ -50,6 +50,7 @@ def answer(engine: Any, prompts: list[list[int]]) -> None:
 
 
 def main() -> None:
+    require_build_for_vendor("vLLM")
     with telling_of_refusal("TRITON_ATTN"):
         engine = start(sys.argv[1], sys.argv[2:])
         model, config = engine.model_config, engine.vllm_config
