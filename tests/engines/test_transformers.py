@@ -111,6 +111,7 @@ def test_a_name_gets_its_answer_from_the_config_alone(check, hub):
     assert hub.asked == {("org/gemma", "v2", "config.json")}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "words"),
     [
