@@ -11,6 +11,7 @@ from shmemdoctor.model import Coverage, Notice, Run
 
 _LAST_LINES = 15
 _NOT_COVERED = "not-covered"
+_MAY_CAUSE_A_REFUSAL = ("tool-fault", "device-query")
 _FOLLOWS_FROM_A_REFUSAL = ("script-died", "child-process")
 
 
@@ -46,7 +47,9 @@ class Transcripts(Progress):
 
     def concluded(self, run: Run, plan: Coverage, plain_weights: int | None) -> Run:
         name = f"{run.subject} on {run.device.name}"
-        refusal = next(iter(self.told(name, "refused")), None)
+        refusal, doubts = next(iter(self.told(name, "refused")), None), self.told(name, "unknown")
+        if refusal and any(gap.code in _MAY_CAUSE_A_REFUSAL for gap in run.gaps):
+            refusal, doubts = None, (*doubts, f"{plan.engine} refused it, perhaps only in this check: {refusal}")
         coverage = replace(plan, covered=self.told(name, "covered"), skipped=self.told(name, "skipped"))
         coverage = replace(coverage, refusal=refusal, gpu_memory=run.device.memory)
         if widened := self.told(name, "widened"):
@@ -55,7 +58,7 @@ class Transcripts(Progress):
         gaps = [gap for gap in run.gaps if gap.code != "no-launch"]
         if refusal:
             gaps = [gap for gap in gaps if gap.code not in _FOLLOWS_FROM_A_REFUSAL]
-        gaps += (Notice(_NOT_COVERED, reason) for reason in self.told(name, "unknown"))
+        gaps += (Notice(_NOT_COVERED, reason) for reason in doubts)
         if any(gap.code == "script-died" for gap in gaps):
             self._tell_of_death(name, plan)
         if not (gaps or refusal or coverage.covered):

@@ -13,6 +13,7 @@ from support import PRELUDE, ROOT, cli, state_of
 import shmemdoctor
 from shmemdoctor.engines import catalogue
 from shmemdoctor.engines.precision import plain_bits, quantized_bits
+from shmemdoctor.engines.transcripts import Transcripts
 from shmemdoctor.errors import ShmemdoctorError
 from shmemdoctor.report import FORMATS, View, render
 
@@ -124,6 +125,14 @@ def test_weights_beyond_the_memory_of_the_gpus_are_told(checked, gibibytes, is_t
     run = dataclasses.replace(run, coverage=dataclasses.replace(run.coverage, weights=gibibytes << 30))
     text = flat(shmemdoctor.Report((run,)))
     assert ("A100 runs*" in text) == ("do not fit the memory of 2×A100 (80 GiB)" in text) == is_told
+
+
+@pytest.mark.parametrize(("code", "answer"), [("tool-fault", "not_known"), ("child-process", "does_not_run")])
+def test_a_refusal_that_the_check_may_have_caused_is_no_answer(checked, code, answer):
+    run = dataclasses.replace(checked[0].runs[0], gaps=(shmemdoctor.Notice(code, "something"),))
+    transcripts = Transcripts(shmemdoctor.Progress(), is_verbose=False)
+    transcripts.printed(f"{run.subject} on A100", "refused: no driver\n")
+    assert transcripts.concluded(run, run.coverage, None).answer == answer
 
 
 def test_a_flag_that_the_engine_lacks_is_wrong_usage(model):

@@ -13,7 +13,7 @@ from support import ROOT, cli, state_of
 
 pytestmark = [pytest.mark.download, pytest.mark.xdist_group("transformers")]
 MODELS = ROOT / "benchmarks/models"
-TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 256}
+TINY = {"num_hidden_layers": 9, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 256}
 OWN_CODE = """
 import os, transformers
 open(os.environ["WITNESS"], "w").close()
