@@ -226,6 +226,11 @@ class Round:
         if not self.is_stopping():
             self._shared[_ENDED] = 1
 
+    def excuse_end(self) -> None:
+        """This process is the whole program, and its exit status may be made up."""
+        self.journal("excused").append(os.getpid())
+        self.mark_ended()
+
     @property
     def has_ended(self) -> bool:
         return bool(self._shared[_ENDED])

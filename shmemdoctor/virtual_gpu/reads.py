@@ -189,7 +189,6 @@ class Reads:
             return
         if self._after_last_launch or self._is_after_last_launch():
             self._after_last_launch |= origins
-            self._round.mark_ended()  # however it exits
             self.on_filing(origins, HostRead("", chooses_files=True))
         else:
             self._require(origins)
@@ -200,7 +199,10 @@ class Reads:
         if place in self._launch_follows or self._round.is_abandoned or self._context.task.program.kind == "suite":
             return False
         self._launch_follows.add(place)
-        return not self.analysed(can_launch_later, True) and self._round.is_whole_program()
+        if self.analysed(can_launch_later, True) or not self._round.is_whole_program():
+            return False
+        self._round.excuse_end()
+        return True
 
     def launching(self) -> None:
         """If one follows after all, by a way that the source does not show, what was read before it counts."""

@@ -4,7 +4,7 @@ import importlib.util
 import textwrap
 
 import pytest
-from support import Batch
+from support import COMMAND, Batch, cli, write_script
 
 pytestmark = pytest.mark.xdist_group("one_start")
 
@@ -300,3 +300,9 @@ if other: launch()"""
     kept = Batch(tmp_path, {"kept": body}, thoroughness="capture", allow_write=(str(tmp_path),))
     (gap,) = kept["kept"].gaps
     assert "an earlier start has left made-up values" in gap.message
+
+
+def test_a_commands_exit_status_may_be_made_up_after_its_last_launch(tmp_path):
+    script = write_script(tmp_path, HEAD + "opaque[(1,)](n)\nsys.exit(0 if n.item() else 4)")
+    done = cli("check", "-d", "t4", "--quick", "--", COMMAND[0], script)
+    assert done.code == 0, done.out
