@@ -57,7 +57,7 @@ class Transcripts(Progress):
         # A model may well run on torch's own kernels alone.
         gaps = [gap for gap in run.gaps if gap.code != "no-launch"]
         if refusal:
-            gaps = [gap for gap in gaps if gap.code not in _FOLLOWS_FROM_A_REFUSAL]
+            gaps = [gap for gap in gaps if gap.code not in _FOLLOWS_FROM_A_REFUSAL and "DSL raised" not in gap.message]
         gaps += (Notice(_NOT_COVERED, reason) for reason in doubts)
         if any(gap.code == "script-died" for gap in gaps):
             self._tell_of_death(name, plan)

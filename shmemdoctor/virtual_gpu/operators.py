@@ -142,7 +142,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             with self._reentered():
                 return func.py_kernels[_EAGER](*args, **kwargs)
         # `to`, `reshape` and `contiguous` are declared as views, but may copy.
-        if (getattr(func, "is_view", False) and not _is_composite(func)) or name in _ALIASES:
+        if _is_plain_view(func) or name in _ALIASES:
             with torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
         if name == "_foreach_copy_":  # one by one, so that each keeps its own marks
@@ -396,6 +396,14 @@ def _is_composite(func: Any) -> bool:
         return bool(has_kernel(func.name(), "CompositeImplicitAutograd") and not has_kernel(func.name(), "CPU"))
     except RuntimeError:  # not an operator of the dispatcher
         return False
+
+
+@functools.cache
+def _is_plain_view(func: Any) -> bool:
+    """A library's CUDA operator may be declared as a view too, if it sometimes returns its argument."""
+    if not getattr(func, "is_view", False) or _is_composite(func):
+        return False
+    return func.namespace == "aten" or not torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CUDA")
 
 
 @functools.cache

@@ -91,6 +91,8 @@ def _attribute(context: Context, number: int, _device: int) -> int:
 ANSWERED: dict[str, Callable[..., Any]] = {
     "get_cuda_view_from_cpu_tensor": _mapped_to_gpu,
     "weak_ref_tensor": lambda _, tensor: tensor.detach(),
+    **dict.fromkeys(("set_pdl", "set_num_sms", "set_tc_util"), lambda *_: None),  # DeepGEMM's
+    "get_num_sms": lambda context: context.device.multiprocessors,
     "get_device_attribute": _attribute,
     "get_max_shared_memory_per_block_device_attribute": lambda context, one: _attribute(context, _OPT_IN_SHARED, one),
 }

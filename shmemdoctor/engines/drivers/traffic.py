@@ -75,6 +75,8 @@ def refuse_for(error: BaseException, other_attention: str) -> None:
         error = error.__context__
     frames = traceback.extract_tb(error.__traceback__)
     is_raised = (frames[-1].line or "").startswith(("raise ", "assert ")) and not _MACHINERY.search(frames[-1].filename)
+    if re.fullmatch(r"'sm_\d+a?'", str(error)) and "/cutlass/" in "".join(frame.filename for frame in frames):
+        refuse(f"it uses kernels in CuTe DSL, which cannot compile for {error.args[0]}")
     is_invalid = type(error).__name__ == "ValidationError" or "no kernel image" in str(error)
     reason = re.sub(r"(?s)^\d+ validation errors? for.*?error, |\[type=.*", "", str(error)).strip()
     is_on_purpose = is_invalid or (isinstance(error, _REFUSES) and is_raised and _OF_A_LIMIT.search(reason))
