@@ -95,9 +95,25 @@ class Round:
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:
         """Waiting for the compiler does not count against the program's time. A lock ends with its holder."""
-        with open(self.folder / "waiting", "a+b") as waiting:
-            lock_byte(waiting, shared=True)
+        with self._holding("waiting"):
             yield
+
+    @contextlib.contextmanager
+    def starting_up(self) -> Iterator[None]:
+        """A server is not quiet before it is up, however long it launches nothing new."""
+        with self._holding("starting"):
+            yield
+            self._shared[_LAST_NEWS] = self._shared[_LAST_NEWS] and self._shared[_TICKS]
+
+    @contextlib.contextmanager
+    def _holding(self, name: str) -> Iterator[None]:
+        with open(self.folder / name, "a+b") as file:
+            lock_byte(file, shared=True)
+            yield
+
+    def _is_held(self, name: str) -> bool:
+        with open(self.folder / name, "ab") as file:
+            return not try_lock(file, 0)
 
     def tick(self) -> None:
         """The supervisor moves the clock on."""
@@ -106,8 +122,7 @@ class Round:
             self._shared[_TICKS] += self._ticked - before
 
     def is_clock_stopped(self) -> bool:
-        with open(self.folder / "waiting", "ab") as waiting:
-            return not try_lock(waiting, 0)
+        return self._is_held("waiting")
 
     def start_clock(self) -> None:
         self._shared[_STARTED] = self._shared[_TICKS]
@@ -135,7 +150,8 @@ class Round:
     @property
     def quiet_seconds(self) -> float:
         """Returns the time since the last new launch, which is none until there has been one."""
-        return self._shared[_TICKS] - self._shared[_LAST_NEWS] if self._shared[_LAST_NEWS] else 0
+        is_up = self._shared[_LAST_NEWS] and not self._is_held("starting")
+        return self._shared[_TICKS] - self._shared[_LAST_NEWS] if is_up else 0
 
     def take_turn(self) -> None:
         """Waits until no other run uses the machine's ports, since a program may have fixed ones."""

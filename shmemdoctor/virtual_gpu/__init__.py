@@ -67,7 +67,7 @@ def hide_real_gpus(patches: Monkeypatches) -> None:
 
 class VirtualGpu:
     def __init__(self, context: Context, round_: Round, reads: Reads) -> None:
-        self._context, self._reads = context, reads
+        self._context, self._round, self._reads = context, round_, reads
         self._functions = Functions(context, reads)
         self._operators = Operators(context, reads, self._entered)
         self._kernels = kernel_runs.Kernels(context, round_, reads)
@@ -86,7 +86,7 @@ class VirtualGpu:
         extensions.watch_compiled_calls(patches, context)
         precompiled.watch_libraries(patches)
         precompiled.skip_builds(patches, context, reads)
-        serving.follow_engines(patches, reads)
+        serving.follow_engines(patches, self._round, reads)
         watch_torchscript(patches, context)
         kernel_runs.watch_addresses(patches, reads)
         distributed.run_groups_on_gloo(patches, reads)

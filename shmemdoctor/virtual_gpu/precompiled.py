@@ -28,6 +28,7 @@ from shmemdoctor.virtual_gpu.reads import Reads
 _Named = dict[str, Any]
 _OPT_IN_SHARED = 97
 _SECONDS_TO_LOOK = 60
+_RESULTS_OF_FA3 = 4
 _files: dict[str, str] = {}
 _LARGEST_TABLE = 1 << 20
 _ATTENDS = re.compile("flashinfer::(batch|single)_")
@@ -119,6 +120,8 @@ _LAYOUTS: dict[str, Callable[[_Named], list[Any]]] = {
     "get_scheduler_metadata": lambda given: [blank((given["batch_size"] + 1,), torch.int32)],
     r"grouped_topk|\w*moe_fused_gate": _routing,
     r"\w+_scaled_mm": lambda given: [blank((given["mat_a"].shape[0], given["mat_b"].shape[1]), given["out_dtype"])],
+    # Only DeepGEMM itself reads these scales again.
+    r"transform_sf_\w+|get_mn_major_tma_aligned_tensor": lambda given: [blank(given["sf"].shape, given["sf"].dtype)],
     "moe_wna16_gemm": lambda given: [given["output"]],
 }
 
@@ -132,9 +135,11 @@ def result_without_fake(func: Any, args: Any, kwargs: _Named) -> Any:
         tensors = next(layout for names, layout in _LAYOUTS.items() if re.fullmatch(names, name))(given)
     except (StopIteration, LookupError, AttributeError, ValueError):
         raise NotImplementedError(f"{schema.name} needs a real GPU to tell what it returns") from None
-    if len(schema.returns) == 1:
-        return tensors if isinstance(schema.returns[0].type, torch.ListType) else tensors[0]
-    return (*tensors, *(blank((0,), torch.int32) for _ in schema.returns[len(tensors) :]))
+    count = _RESULTS_OF_FA3 if name == "fwd" else len(schema.returns)
+    tensors += (blank((0,), torch.int32) for _ in range(count - len(tensors)))
+    if schema.returns[1:]:
+        return tuple(tensors[: len(schema.returns)])
+    return tensors if isinstance(schema.returns[0].type, torch.ListType) else tensors[0]
 
 
 def skip_builds(patches: Monkeypatches, context: Context, reads: Reads) -> None:

@@ -11,11 +11,13 @@ the engine reads its samples freely, and the read is judged where the answer rea
 import functools
 import os
 import re
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shmemdoctor.program.rounds import Round
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
@@ -60,37 +62,40 @@ def is_collecting() -> bool:
     return bool(frame and _COLLECTS.fullmatch(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"))
 
 
-def follow_engines(patches: Monkeypatches, reads: "Reads") -> None:
-    def answer(method: str, original: Any, *arguments: Any, **options: Any) -> Any:
+def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> None:
+    def answer(original: Any, *arguments: Any, **options: Any) -> Any:
         caller = next(sites.frames())
         result = original(*arguments, **options)
         if not is_engines(caller):
-            reads.hand_over(caller, _GENERATED, method)
+            reads.hand_over(caller, _GENERATED, original.__name__)
         return result
 
-    def watch(name: str, methods: str, module: ModuleType) -> None:
-        kind = getattr(module, name)
-        for method in filter(functools.partial(hasattr, kind), methods.split()):
-            patches.wrap(kind, method, functools.partial(answer, method))
+    def start(original: Any, *arguments: Any, **options: Any) -> None:
+        with round_.starting_up():
+            original(*arguments, **options)
+
+    def hook(owner: str, names: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
+        """An engine's releases differ. Where one lacks a hook, what that would have spared is a gap."""
+        kind = owner.partition(":")[2]
+        found = getattr(module, kind, None) if kind else module
+        for name in names.split():
+            if hasattr(found, name):
+                patches.wrap(found, name, wrapper)
 
     os.environ.update(_SWITCHES)
-    # Without virtual memory, vLLM allocates the same cache all at once.
-    patches.when_imported(
-        "vllm.utils.vmm_driver", lambda one: patches.set(one, "vmm_unavailable_reason", lambda *_: "this is a check")
-    )
-    # One kernel for many copies would give each the marks of all. SGLang then leaves them to torch.
-    patches.when_imported(
-        "sglang.kernels.ops.memory.small_copy", lambda one: patches.set(one, "try_small_copy", lambda *_: False)
-    )
-    for place, methods in _ANSWERS.items():
-        module, _, name = place.partition(":")
-        patches.when_imported(module, functools.partial(watch, name, methods))
-    patches.when_imported(
-        "vllm.v1.core.sched.scheduler", lambda one: patches.wrap(one.Scheduler, "update_from_output", _step_of_vllm)
-    )
-    patches.when_imported(
-        "sglang.srt.model_executor.model_runner", lambda one: patches.wrap(one.ModelRunner, "sample", _sample_of_sglang)
-    )
+    hooks: list[tuple[str, str, Callable[..., Any]]] = [
+        *((owner, methods, answer) for owner, methods in _ANSWERS.items()),
+        ("vllm.v1.engine.core:EngineCore", "__init__", start),
+        ("vllm.v1.core.sched.scheduler:Scheduler", "update_from_output", _step_of_vllm),
+        # Without virtual memory, vLLM allocates the same cache all at once.
+        ("vllm.utils.vmm_driver", "vmm_unavailable_reason", lambda *_: "the GPU is virtual"),
+        ("sglang.srt.managers.scheduler:Scheduler", "__init__", start),
+        ("sglang.srt.model_executor.model_runner:ModelRunner", "sample", _sample_of_sglang),
+        # One kernel for many copies would give each the marks of all. SGLang then leaves them to torch.
+        ("sglang.kernels.ops.memory.small_copy", "try_small_copy", lambda *_: False),
+    ]
+    for owner, names, wrapper in hooks:
+        patches.when_imported(owner.partition(":")[0], functools.partial(hook, owner, names, wrapper))
 
 
 def _ordinary_token(vocabulary: int) -> int:

@@ -27,6 +27,16 @@ INSTALLED = {
             def route(self):
                 worker.route(copied(torch.ones(1 << 27, device="cuda")))
     """,
+    "vllm/v1/engine/core.py": """
+        import time, torch
+        from kernels import copied, overflow
+
+        class EngineCore:
+            def __init__(self):
+                copied(torch.ones(1, device="cuda"))
+                time.sleep(2)
+                overflow()
+    """,
     "vllm/v1/outputs.py": "def collect(token): return token.tolist()",
     "vllm/v1/worker.py": """
         import torch, triton, triton.language as tl
@@ -156,3 +166,10 @@ def test_an_engines_table_is_computed_in_the_first_start(batch):
 
 def test_nobody_is_asked_to_edit_an_installed_library(batch):
     assert batch["in_library"].gaps[0].advice.startswith("this is inside vllm: choose a backend or a setting")
+
+
+def test_a_server_is_not_quiet_until_it_is_up(batch, tmp_path):
+    body = "from vllm.v1.engine.core import EngineCore\nEngineCore()\ntime.sleep(600)"
+    installed = batch.paths["table"].with_name("site-packages")
+    run = Batch(tmp_path, {"server": body}, thoroughness="quick", until_quiet=0.5, paths=(str(installed),))["server"]
+    assert (run.verdict, run.gaps, run.stopped_when_quiet) == ("fails", (), 0.5)
