@@ -11,6 +11,7 @@ All that is made from those is inert too. Above, `history` and `run.folder` are,
 
 import ast
 import builtins
+import functools
 import gc
 import inspect
 import numbers
@@ -129,6 +130,8 @@ class _Inert:
             return self._named(names, scope)
         if isinstance(node, ast.AugAssign) and not self._named(dotted(node.target) or ("",), scope):
             return False
+        if done and isinstance(node, ast.Call) and isinstance(node.func, ast.Call):
+            return False  # no name need hold the callee any more, as in `steps.pop()(value)`
         call = node.value if isinstance(node, ast.Expr) and node.value is not done else None
         if objects and isinstance(call, ast.Call) and _only_records(call, scope, objects):
             return True
@@ -177,7 +180,8 @@ class _Inert:
             return not may_give_code and (inspect.ismodule(owner) or self._value(owner))
         if isinstance(callee, type):
             members = (one for name, one in vars(callee).items() if not _DESCRIBES_A_CLASS.fullmatch(name))
-            return _is_the_programs(callee) and all(map(self._value, (*callee.__bases__, *members)))
+            factories = (field.default_factory for field in vars(callee).get("__dataclass_fields__", {}).values())
+            return _is_the_programs(callee) and all(map(self._value, (*callee.__bases__, *members, *factories)))
         if code is None:
             return isinstance(callee, (staticmethod, classmethod)) and self._value(callee.__func__)
         return self._function(callee, owner)
@@ -206,7 +210,18 @@ def _only_records(call: ast.Call, scope: Scope, objects: Objects) -> bool:
     found = Consequences().of([call], objects)
     given = (resolve(names, scope) for names in map(dotted, ast.walk(call)) if names)
     is_lazy = any(isinstance(one, Iterable) and not isinstance(one, _READY) for one in given)  # its items may launch
-    return not (found.may_launch or found.changed or is_lazy)
+    has_hidden_call = any(_is_computed(node, scope) for node in ast.walk(call))
+    return not (found.may_launch or found.changed or is_lazy or has_hidden_call)
+
+
+def _is_computed(node: ast.AST, scope: Scope) -> bool:
+    """Tells whether this is a property or an item that the program's own code works out."""
+    if not isinstance(node, (ast.Attribute, ast.Subscript)) or not (names := dotted(node.value)):
+        return False
+    kind = type(resolve(names, scope))
+    if isinstance(node, ast.Subscript):
+        return _is_the_programs(kind)
+    return _is_the_programs(kind) and isinstance(getattr(kind, node.attr, None), (property, functools.cached_property))
 
 
 def _rest(statements: list[ast.stmt], objects: Objects) -> Iterator[tuple[ast.AST, bool]]:

@@ -100,12 +100,6 @@ class Reads:
             value = 0.0  # it is only made up
         return value if serving.is_collecting() else self._follow(frame, value, origins, how)
 
-    def hand_over(self, frame: FrameType, origins: Origins, function: str) -> None:
-        """A function is about to return something to this frame that holds such values."""
-        reading = HostRead(function)
-        use: Use = self.analysed(lambda: use_of_read(frame, reading, "held"), "decides")
-        self.settle("decides" if self.analysed(is_output_kept, True) else use, origins, reading)
-
     def _follow(self, frame: FrameType, value: Any, origins: Origins, how: str) -> Any:
         traced = self._traced(value, origins, how)
         reading = HostRead(how, value)

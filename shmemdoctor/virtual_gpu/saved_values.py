@@ -27,6 +27,8 @@ from shmemdoctor.tensors.marks import EXACT, Origin, Origins
 from shmemdoctor.virtual_gpu.reads import Reads, printed_to
 
 _YES = frozenset([Origin("file", "a file")])
+_GIVES_ANOTHER_NAME = ("os.rename", "os.link", "os.symlink")
+_MOST_RENAMINGS = 4
 _OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/kfd")
 
 
@@ -44,7 +46,8 @@ class FileWatcher:
 
     def watch_files(self, patches: Monkeypatches) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in ("open", "os.rename") and not isinstance(arguments[0], int) and self._context.in_script:
+            is_about_a_file = event == "open" or event in _GIVES_ANOTHER_NAME
+            if is_about_a_file and not isinstance(arguments[0], int) and self._context.in_script:
                 self._noticed(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
 
         def save(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -52,10 +55,10 @@ class FileWatcher:
             return original(*arguments, **options)
 
         def load(original: Any, *arguments: Any, **options: Any) -> Any:
-            """A checkpoint's tensors get their marks back, but any number in it may be made up."""
+            """A checkpoint's tensors get their marks back, but anything else in it may be made up."""
             loaded = original(*arguments, **options)
             filed = self._reads.ledger.get("filed") if self._reads.ledger.get("checkpoint") else EXACT
-            if filed and any(isinstance(leaf, (int, float, str)) for leaf in tree_leaves(loaded)):
+            if filed and not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in tree_leaves(loaded)):
                 self._reads.returned(next(sites.frames()), "load", filed, "chosen")
             return loaded
 
@@ -94,7 +97,8 @@ class FileWatcher:
 
         def safe_open(original: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
             opened = original(filename, *arguments, **options)
-            filed = self._reads.ledger.get("filed") if self._is_written(os.path.abspath(filename)) else EXACT
+            is_written = any(map(self._is_written, self._names_of(os.path.abspath(filename))))
+            filed = self._reads.ledger.get("filed") if is_written else EXACT
             return _Marking(opened, filed, self._reads) if filed else opened
 
         patches.wrap(module, "serialize_file", serialize)
@@ -106,9 +110,11 @@ class FileWatcher:
         if path.startswith(self._not_the_scripts) or "__pycache__" in path:
             return
         ledger = self._reads.ledger
-        if event == "os.rename":
-            for fact in ("wrote", "holds", "settings"):
-                ledger.add(f"{fact} {os.path.abspath(os.fsdecode(arguments[1]))}", ledger.get(f"{fact} {path}"))
+        if event in _GIVES_ANOTHER_NAME:
+            new = os.path.abspath(os.fsdecode(arguments[1]))
+            if event == "os.symlink":
+                path = os.path.abspath(os.path.join(os.path.dirname(new), os.fsdecode(arguments[0])))
+            ledger.add("renamed", frozenset([Origin(new, path)]))
             return
         access = arguments[2] & os.O_ACCMODE
         if access != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
@@ -154,7 +160,7 @@ class FileWatcher:
         return bool(writers - {self._start_name}) and not is_emptied and os.path.exists(path)
 
     def _read_back(self, path: str) -> None:
-        origins = self._held_by(path)
+        origins = EXACT.union(*(self._held_by(name, path) for name in self._names_of(path)))
         if not origins:
             return
         frames = list(sites.frames())
@@ -169,8 +175,16 @@ class FileWatcher:
         else:
             self._reads.decide(origins)
 
-    def _held_by(self, path: str) -> Origins:
-        """Returns the origins of all that the file's content may depend on."""
+    def _names_of(self, path: str) -> set[str]:
+        """A file may have been written under another name, if it or a folder above it was renamed or linked."""
+        names, renamed = {path}, self._reads.ledger.get("renamed")
+        for _ in range(_MOST_RENAMINGS):
+            moves = [(name, one) for name in names for one in renamed if f"{name}/".startswith(f"{one.key}/")]
+            names |= {one.label + name.removeprefix(one.key) for name, one in moves}
+        return names
+
+    def _held_by(self, path: str, now: str) -> Origins:
+        """Returns the origins of all that may be in the file that was written at `path`, and lies at `now`."""
         ledger, found = self._reads.ledger, EXACT
         if self._is_real(path) and self._is_left_over(path):
             found = frozenset([Origin(path, path, "an earlier start has left made-up values in this file")])
@@ -179,7 +193,7 @@ class FileWatcher:
         savers = [f"filed by {saver.key}" for saver in ledger.get(f"settings {path}")]
         found = found.union(*map(ledger.get, savers or ["chose files"]))
         found |= ledger.get(f"holds {path}") | (self._reads.shown if is_log(path) else EXACT)
-        return found | ledger.get(printed_to(path)) if os.path.exists(path) else found
+        return found | ledger.get(printed_to(now)) if os.path.exists(now) else found
 
     def _is_written(self, path: str) -> bool:
         return bool(self._reads.ledger.get(f"wrote {path}"))

@@ -67,7 +67,7 @@ def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> Non
         caller = next(sites.frames())
         result = original(*arguments, **options)
         if not is_engines(caller):
-            reads.hand_over(caller, _GENERATED, original.__name__)
+            reads.returned(caller, original.__name__, _GENERATED, "held")
         return result
 
     def start(original: Any, *arguments: Any, **options: Any) -> None:

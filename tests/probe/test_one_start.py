@@ -224,6 +224,18 @@ COULD_LAUNCH = {
     "by_a_class": "class Step:\n    table = {0: launch}\n    def __init__(self): self.table[0](2)\n"
     + SIZE
     + "sizes and Step()",
+    "by_a_field": "import dataclasses as dc\n@dc.dataclass\nclass Step: out: object = dc.field(default_factory=launch)\n"
+    + SIZE
+    + "sizes and Step()",
+    "by_a_property": "class Run: out = property(lambda _: launch(2))\nrun = Run()\n"
+    + SIZE
+    + "if sizes: print(run.out)",
+    "by_an_item": "class Run: __getitem__ = lambda *_: launch(2)\nrun = Run()\n" + SIZE + "if sizes: print(run[0])",
+    "from_a_queue": "steps = [lambda count: count and launch(2)]\nsteps.pop()(len(range(int(n))))",
+    "array_of_the_best": "torch.save([np.array([n.item()])], path)\nif torch.load(path, weights_only=False)[0]: launch(2)",
+    "linked_file": FILED + "os.symlink(path.name, new := f'{path}.latest')\nif json.load(open(new))[0]: launch(2)",
+    "renamed_folder": "os.mkdir(old := f'{path}.new')\nwith open(f'{old}/n', 'w') as f: json.dump(n.item(), f)\n"
+    + "os.rename(old, path)\nif json.load(open(path / 'n')): launch(2)",
     "by_a_generator": "steps = (launch(2) for _ in range(2))\n" + SIZE + "list(zip(sizes, steps))",
     "by_a_lazy_map": "list(map(launch, filter(None, map(int, [n]))))",
     "by_a_hook": "model.register_forward_hook(lambda *_: launch(2))\n" + SIZE + "sizes and model(loss.repeat(2))",
