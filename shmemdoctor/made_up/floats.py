@@ -138,11 +138,11 @@ def receive_for(reader: Reader, patches: Monkeypatches) -> None:
     def receive(value: float, origins: list[tuple[Any, ...]]) -> Uncomputed:
         return Uncomputed(value, frozenset(Origin(*fields) for fields in origins), reader)
 
-    def make_table(original: Any, table: Any, *given: Any, **options: Any) -> None:
+    def fill_table(original: Any, table: Any, *given: Any, **options: Any) -> None:
         """pandas takes the values without asking them."""
         original(table, *given, **options)
         if origins := origins_in((*given, *options.values())):
-            reader.deliver(None, origins, "__init__")
+            reader.deliver(None, origins, original.__name__)
 
     def represent(original: Any, dumper: Any, data: Any) -> Any:
         """YAML refuses a float's subclass."""
@@ -151,7 +151,9 @@ def receive_for(reader: Reader, patches: Monkeypatches) -> None:
 
     def watch_pandas(pandas: Any) -> None:
         for kind in (pandas.DataFrame, pandas.Series):
-            patches.wrap(kind, "__init__", make_table)
+            patches.wrap(kind, "__init__", fill_table)
+            patches.wrap(kind, "__setitem__", fill_table)
+        patches.wrap(pandas.DataFrame, "insert", fill_table)
 
     patches.set(torch, "_virtual_number", receive)
     patches.when_imported("pandas", watch_pandas)

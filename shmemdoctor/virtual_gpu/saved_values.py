@@ -114,7 +114,7 @@ class FileWatcher:
             new = os.path.abspath(os.fsdecode(arguments[1]))
             if event == "os.symlink":
                 path = os.path.abspath(os.path.join(os.path.dirname(new), os.fsdecode(arguments[0])))
-            ledger.add("renamed", frozenset([Origin(new, path)]))
+            ledger.add("renamed", frozenset([Origin(f"{path}\0{new}", new)]))
             return
         access = arguments[2] & os.O_ACCMODE
         if access != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
@@ -177,10 +177,11 @@ class FileWatcher:
 
     def _names_of(self, path: str) -> set[str]:
         """A file may have been written under another name, if it or a folder above it was renamed or linked."""
-        names, renamed = {path}, self._reads.ledger.get("renamed")
+        names, moves = {path}, [one.key.split("\0") for one in self._reads.ledger.get("renamed")]
         for _ in range(_MOST_RENAMINGS):
-            moves = [(name, one) for name in names for one in renamed if f"{name}/".startswith(f"{one.key}/")]
-            names |= {one.label + name.removeprefix(one.key) for name, one in moves}
+            names |= {
+                old + name[len(new) :] for name in names for old, new in moves if f"{name}/".startswith(f"{new}/")
+            }
         return names
 
     def _held_by(self, path: str, now: str) -> Origins:

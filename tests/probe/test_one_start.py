@@ -161,6 +161,7 @@ GOES_ON = {
     "columns_from_the_row": "row = {'n': n.item()}\nwith open(path, 'w') as f: csv.DictWriter(f, list(row)).writerow(row)",
     "best_row": "table = pandas.DataFrame({'n': [n.item()]})\ntable['twice'] = 2 * table.n\nprint(table.loc[table.n.idxmax()])",
     "row_is_added": "table = pandas.DataFrame(columns=['a', 'b'])\ntable.loc[len(table)] = [loss.item(), n.item()]\ntable.to_csv(path)",
+    "column_is_added": "table = pandas.DataFrame()\ntable['loss'] = [loss.item()]\ntable.to_csv(path)",
     "formatted_by_type": """
         def on_log(logs):
             _ = logs.pop("flops", None)
@@ -262,6 +263,10 @@ COULD_LAUNCH = {
     "chosen_copy": "import shutil\nopen(f'{path}0', 'w').close()\nshutil.copy(f'{path}{n.item()}', path)\nif path.read_text(): launch(2)",
     "best_row_chooses": "table = pandas.DataFrame({'size': [1, 2]})\nlaunch(int(table.loc[n.item()]['size']))",
     "added_row_chooses": "table = pandas.DataFrame(columns=['a'])\ntable.loc[0] = [loss.item()]\nif table.a.max() > 1: launch(2)",
+    "added_column_chooses": "table = pandas.DataFrame()\ntable['a'] = [loss.item()]\nif table.a.max() > 1: launch(2)",
+    "inserted_column_chooses": "table = pandas.DataFrame()\ntable.insert(0, 'a', [loss.item()])\nif table.a[0]: launch(2)",
+    "renamed_twice": "open(old := f'{path}.0', 'w').close(); os.replace(old, path)\nwith open(old := f'{path}.1', 'w') as f: print(n.item(), file=f)\n"
+    + "os.replace(old, path)\nif '7' in path.read_text(): launch(2)",
     "type_chooses": "size = 1 if loss > 1 else 1.5\nif isinstance(size, int): launch(2)",
     "keys_are_counted": "launch(len({key: 1 for key in (0, n.item())}))",
     "turns_of_a_loop": FILED + "size = 1\nfor _ in json.loads(path.read_text()): size += 1\nlaunch(size)",
