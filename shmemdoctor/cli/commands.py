@@ -1,6 +1,7 @@
 """Implements the commands, one function each. What only one of them needs is imported in it."""
 
 import functools
+import glob
 import json
 import os
 import shlex
@@ -164,7 +165,8 @@ def check(
             raise UsageError(f"{'-m' if module else '--sweep'} is for a script, and cannot be combined with a model")
         request = Request(named[0], names_in(engines), dtype, trust_remote_code, named[1])
         settings = replace(settings, scripts=())
-        configs = [Path(request.model), *Path(request.model).glob("*config.json")]
+        folder = os.path.expanduser(request.model)
+        configs = [Path(folder), *map(Path, glob.glob(f"{glob.escape(folder)}/*config.json"))]
         work = functools.partial(check_model, request, settings)
     elif engines or dtype or trust_remote_code:
         raise UsageError("--engine, --dtype and --trust-remote-code are for a model: name one with --model")

@@ -66,6 +66,8 @@ def fetch(model: str, revision: str | None, *, with_code: bool) -> Source:
         raise _lack_of_config(model, [_ADAPTER], path.parent)
     if not isinstance(config, dict) or not (config.get("model_type") or config.get("architectures")):
         raise UsageError(f"{path} is not a model's config: it has neither 'model_type' nor 'architectures'")
+    if not isinstance(config.get("model_type") or "", str):
+        raise UsageError(f"{path} is not a model's config: its 'model_type' is not a name")
     companions = (one for pattern in wanted for one in sorted(path.parent.glob(pattern)) if one.is_file())
     return Source(name, revision, config, tuple(companions))
 

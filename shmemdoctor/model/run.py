@@ -114,7 +114,9 @@ class Run:
         if self.coverage is None:
             return None
         failures = [launch for launch in self.launches if launch.stops_a_plain_start]
-        if self.coverage.refusal or not all(launch.heal for launch in failures):
+        was_cut_off = any(gap.code == "interrupted" for gap in self.gaps)  # perhaps before it had a heal
+        is_hopeless = any(not launch.heal and (launch.unhealed or not was_cut_off) for launch in failures)
+        if self.coverage.refusal or is_hopeless:
             return "does_not_run"
         if not self.is_complete:
             return "not_known"

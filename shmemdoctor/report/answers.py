@@ -90,7 +90,7 @@ def reason_for(run: Run) -> str:
         unmeasured = (f"{launch.kernel} could not be measured" for launch in run.launches if launch.is_unmeasured)
         doubt, *others = [*(gap.message for gap in run.gaps), *unmeasured]
         doubt += f" (and {words.count(len(others), 'more gap')})" if others else ""
-        reasons.append(f"`run` heals that, but {doubt}" if deciding else doubt)
+        reasons.append(f"`run` heals that, but {doubt}" if deciding and deciding[0].heal else doubt)
     return "; ".join(reasons)
 
 

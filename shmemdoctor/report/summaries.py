@@ -115,7 +115,7 @@ def _compilers(runs: Sequence[Run]) -> str:
 
 
 def caveats(report: Report) -> list[str]:
-    notes, is_of_models = [], all(run.coverage for run in report.runs)
+    notes, is_of_models = [], bool(report.runs) and all(run.coverage for run in report.runs)
     executed = [run for run in report.runs if run.executed]
     if any(run.triton for run in report.runs):
         ran = f"executed for {words.run_names(executed)} only" if executed else "nothing ran on a GPU"

@@ -135,6 +135,14 @@ def test_a_refusal_that_the_check_may_have_caused_is_no_answer(checked, code, an
     assert transcripts.concluded(run, run.coverage, None).answer == answer
 
 
+def test_a_failure_whose_heal_was_cut_off_is_no_answer(checked):
+    run = next(run for run in checked[0].runs if run.answer == "runs_healed")
+    run = dataclasses.replace(run, launches=tuple(dataclasses.replace(one, heal=None) for one in run.launches))
+    stopped = dataclasses.replace(run, gaps=(shmemdoctor.Notice("interrupted", "it was stopped"),))
+    assert (run.answer, stopped.answer) == ("does_not_run", "not_known")
+    assert "heals that" not in flat(shmemdoctor.Report((stopped,)))
+
+
 def test_a_flag_that_the_engine_lacks_is_wrong_usage(model):
     with pytest.raises(ShmemdoctorError, match="vLLM does not take these flags: unrecognized arguments: --nope"):
         shmemdoctor.check(model=model / "config.json", arguments=["--nope"], devices="t4")
@@ -147,6 +155,7 @@ def test_a_flag_that_the_engine_lacks_is_wrong_usage(model):
         ({}, "has no config.json"),
         ({"config.json": "{"}, "config.json is not valid JSON"),
         ({"config.json": "[1]"}, "is not a model's config"),
+        ({"config.json": '{"model_type": ["llama"]}'}, "'model_type' is not a name"),
         ({"q4.gguf": ""}, "has GGUF files"),
         ({"adapter_config.json": '{"base_model_name_or_path": "a/b c"}'}, "its base model: --model 'a/b c'"),
     ],
@@ -193,6 +202,8 @@ def test_the_default_is_each_engine_that_is_installed(monkeypatch, installed, wo
         ("--model m -- python train.py", "--model takes no script"),
         ("--engine vllm train.py", "name one with --model"),
         ("--model m -o m/config.json", "would overwrite m/config.json"),
+        ("--model ~/m -o m/config.json", "would overwrite m/config.json"),
+        (f"--model /{'m' * 300}", "there is no folder or file"),
         ("--model m --write-patch m/config.json", "would overwrite m/config.json"),
         ("-d t4 google/gemma --dtype half", "shmemdoctor check -d t4 --model google/gemma --dtype half"),
         ("--engine nope google/gemma", "--engine takes"),  # so it was taken for a model
@@ -207,6 +218,8 @@ def test_the_command_line_tells_a_model_from_a_script(tmp_path, monkeypatch, cap
     (tmp_path / "m").mkdir()
     (tmp_path / "m/config.json").write_text(json.dumps(CONFIG))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(catalogue.Engine, "is_installed", True)
     monkeypatch.setattr(sys, "argv", ["shmemdoctor", "check", *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
         main()

@@ -21,7 +21,9 @@ _PERIOD = re.compile(r"interval|freq$|period|pattern|every|sparse_step|layer_ste
 _OF_OTHER_THINGS = re.compile(
     r"norm|drop|token|_size_per_|nextn|mtp|time_step|layer_offset|^mm_|^rope_(scaling|parameters)$"
 )
-_NOT_BY_LAYER = re.compile(r"architectures|token|mtp|_factor$|section|^conv_|_sizes?$(?<!intermediate_size)|quant")
+_NOT_BY_LAYER = re.compile(r"architectures|token|mtp|_factor$|section|^conv_|quant")
+_SIZES = re.compile(r"_sizes?$(?<!intermediate_size)")
+_MOST_AXES = 4  # a longer list of sizes is not an image's or a patch's
 # The outputs of these layers are joined, so the length of the list is a width.
 _TAPS = re.compile(r"feature|select|deepstack|intermediate_layers|out_ind|hook|extract|target|cat_|vit_layers")
 _TOWER = re.compile(r"vis|image|audio|speech")
@@ -31,7 +33,10 @@ _SELECTOR = re.compile(r"[\[\]()|?:*+\\d-]*\d[\d\[\]()|?:*+\\d-]*")
 def shrunk(config: Config, least: int, quantization: object = None) -> Config:
     """Keeps at least `least` layers of each stack. `quantization` is what other files say of that."""
     names = list(_texts([quantization, config.get("quantization_config"), config.get("compression_config")]))
-    return _shrunk(config, least, names, is_tower=False)
+    try:
+        return _shrunk(config, least, names, is_tower=False)
+    except (TypeError, LookupError):  # a key does not hold what its name says, so no layer is known to be spare
+        return config
 
 
 def layers_in(config: Config) -> int:
@@ -131,6 +136,8 @@ def _may_count(key: str, config: Config) -> bool:
 def _is_by_layer(key: str, value: Any, total: int, config: Config) -> bool:
     """Tells whether it has an item for each layer, and perhaps for those that predict further tokens."""
     if not (isinstance(value, list) or (isinstance(value, str) and "pattern" in key)) or _NOT_BY_LAYER.search(key):
+        return False
+    if _SIZES.search(key) and len(value) <= _MOST_AXES:
         return False
     if _indices(key, value) and len(set(value)) == len(value) and key != "kv_source_layers":
         return False  # it names every layer
