@@ -36,7 +36,7 @@ def test_a_failure_that_does_not_count_stops_nothing(tmp_path, body, options):
 def test_a_baseline_is_written_whole_and_then_excuses_its_failure(tmp_path):
     script, baseline = write_script(tmp_path, f"overflow()\ntime.sleep(2)\n{LAST}"), tmp_path / "baseline.json"
     for flag in ("--write-baseline", "--baseline"):
-        done = cli(*FAST, "--quick", flag, baseline, script)
+        done = cli(*FAST, flag, baseline, script)
         assert (done.code, done.json["runs"][0]["gaps"]) == (0, [])
         assert '"copy"' in baseline.read_text()
 
