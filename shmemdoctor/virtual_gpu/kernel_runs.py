@@ -114,7 +114,7 @@ class Kernels:
         self._check_arguments(launch.name, effects)
         outputs = _storages(value for name, value in named.items() if name in effects.written)
         # An engine's addresses are those of its caches, which the host does not read.
-        if not serving.is_engines(sites.user_frame()) and (addressed := reached_by(effects)):
+        if not serving.is_at_work() and (addressed := reached_by(effects)):
             inputs, outputs = marks.distinct(inputs + addressed), marks.distinct(outputs + addressed)
         origin = marks.Origin(effects.definition, launch.name, is_kernel=True)
         origins = marks.origins_of(inputs) | origins_in(named.values())
@@ -140,7 +140,7 @@ class Kernels:
         is_small = all(not one.is_floating_point() and one.numel() <= _MOST_COUNTS for one in tensors_of(arguments))
         if not is_small or self._pool.seconds_spent > _SECONDS_UNASKED:
             return False
-        if serving.is_engines(sites.user_frame()):  # it may read its tables anywhere, but not into a graph
+        if serving.is_at_work():  # it may read its tables anywhere, but not into a graph
             return not marks.recordings
         launchers = itertools.islice(sites.user_frames(), 2)  # another library may have wrapped the launch
         return any(_library_reads_after(frame.f_code.co_filename, frame.f_lineno) for frame in launchers)

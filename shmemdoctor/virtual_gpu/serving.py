@@ -50,7 +50,12 @@ _ANSWERS = {
 }
 
 
-def is_engines(frame: FrameType | None) -> bool:
+def is_at_work() -> bool:
+    """Tells whether the running code is an engine's own, or was generated from that."""
+    return _is_engines(next(sites.authored_frames(), None))
+
+
+def _is_engines(frame: FrameType | None) -> bool:
     return frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _ENGINES
 
 
@@ -66,7 +71,7 @@ def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> Non
     def answer(original: Any, *arguments: Any, **options: Any) -> Any:
         caller = next(sites.frames())
         result = original(*arguments, **options)
-        if not is_engines(caller):
+        if not _is_engines(caller):
             reads.returned(caller, original.__name__, _GENERATED, "held")
         return result
 
