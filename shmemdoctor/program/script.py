@@ -92,6 +92,9 @@ class Deaths:
             message = f"a side process could not build an extension here: {summary_of(error):.200}"
             self._context.warn("side-build", message, os.environ.get(SITE))
             return
+        if "Connection closed by peer" in str(error) and self._round.ended_on_purpose() & {*self._round.members()}:
+            self._round.journal("excused").append(os.getpid())  # the program is stopping its ranks one by one
+            return
         if self.doubt(error):
             return
         if not isinstance(error, KeyboardInterrupt) and (self._round.note_death() or self._round.running):

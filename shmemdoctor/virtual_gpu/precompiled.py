@@ -178,6 +178,10 @@ class _Unbuilt:
     def _call(self, function: str, *args: Any) -> Any:
         written = marks.storages_in(filter(self._may_write, marks.tensors_in(args)))
         self._reads.written(written, origin_for(self._context, self._name))
+        if function == "init":  # it makes an object whose methods are the operators
+            return self
+        if function.endswith("workspace_size"):  # only they would use that memory
+            return 0
         return _Unknown(self._context, f"{self._name}.{function}")
 
     def _may_write(self, tensor: Any) -> bool:

@@ -43,6 +43,8 @@ class FileWatcher:
         self._real_files = Journal(Path(context.plan.folder, "real-files"))
         """These hold made-up values, and outlast the start that has written them."""
         self._start_name = round_.folder.name
+        self._readers: set[str] = set()
+        """The project's own code has opened these files for reading."""
 
     def watch_files(self, patches: Monkeypatches) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -117,6 +119,9 @@ class FileWatcher:
             ledger.add("renamed", frozenset([Origin(f"{path}\0{new}", new)]))
             return
         access = arguments[2] & os.O_ACCMODE
+        frame = sites.user_frame() if access != os.O_WRONLY else None
+        if frame and not sites.is_installed(frame.f_code.co_filename):
+            self._readers.add(os.path.realpath(path))
         if access != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
             self._read_back(path)
         if access != os.O_RDONLY:
@@ -138,13 +143,14 @@ class FileWatcher:
         if origins <= self._filed:
             return
         self._filed |= origins
-        for link in Path("/proc/self/fd").iterdir():
-            with contextlib.suppress(OSError):  # that of the listing is closed by now
-                if link.lstat().st_mode & stat.S_IWUSR and link.is_file():
-                    self._may_hold(printed_to(str(link)), str(link.readlink()), origins)
+        for link, path in _open_files(stat.S_IWUSR).items():
+            with contextlib.suppress(OSError):  # another thread may have closed it
+                self._may_hold(printed_to(link), path, origins)
 
     def _may_hold(self, key: str, path: str, origins: Origins) -> None:
         self._reads.ledger.add(key, origins)
+        if origins and os.path.realpath(path) in self._readers & set(_open_files(stat.S_IRUSR).values()):
+            self._reads.decide(origins)  # a reader that is already open can take them unseen
         if origins and self._is_real(path):
             self._real_files.append(os.path.realpath(path), self._start_name)
 
@@ -198,6 +204,16 @@ class FileWatcher:
 
     def _is_written(self, path: str) -> bool:
         return bool(self._reads.ledger.get(f"wrote {path}"))
+
+
+def _open_files(access: int) -> dict[str, str]:
+    """Returns the path of each file that this process may read, or write, by its link in /proc."""
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):  # that of the listing is closed by now
+            if link.lstat().st_mode & access and link.is_file():
+                found[str(link)] = str(link.readlink())
+    return found
 
 
 def _saver_of_settings() -> str | None:

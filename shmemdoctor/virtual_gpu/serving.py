@@ -39,7 +39,6 @@ _SWITCHES = {
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or FlashInfer would count as missing where there is no nvcc
     "VLLM_DISABLE_PYNCCL": "1",  # so ranks talk through torch
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-    "SGLANG_NCCL_SO_PATH": os.devnull,
     "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",  # the other makes its tensors in Rust
 }
 _ANSWERS = {
@@ -95,6 +94,7 @@ def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> Non
         # Without virtual memory, vLLM allocates the same cache all at once.
         ("vllm.utils.vmm_driver", "vmm_unavailable_reason", lambda *_: "the GPU is virtual"),
         ("sglang.srt.managers.scheduler:Scheduler", "__init__", start),
+        ("sglang.srt.distributed.parallel_state:GroupCoordinator", "__init__", _group_of_sglang),
         ("sglang.srt.model_executor.model_runner:ModelRunner", "sample", _sample_of_sglang),
         # One kernel for many copies would give each the marks of all. SGLang then leaves them to torch.
         ("sglang.kernels.ops.memory.small_copy", "try_small_copy", lambda *_: False),
@@ -119,6 +119,10 @@ def _step_of_vllm(update: Any, scheduler: Any, step: Any, output: Any, *rest: An
             is_due = computed[name] + step.num_scheduled_tokens[name] >= request.num_tokens
             output.sampled_token_ids[index] = [token] if is_due else []
     return update(scheduler, step, output, *rest, **options)
+
+
+def _group_of_sglang(make: Any, *arguments: Any, **options: Any) -> None:
+    make(*arguments, **{**options, "use_pynccl": False, "use_custom_allreduce": False})
 
 
 def _sample_of_sglang(sample: Any, runner: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,9 +1,13 @@
 """What a serving engine needs of the virtual GPU. The engines here are small likenesses, installed under their names."""
 
+import shutil
+import subprocess
 import textwrap
 
 import pytest
 from support import Batch
+
+from shmemdoctor.cuda.binaries import compile_source
 
 pytestmark = pytest.mark.xdist_group("engines")
 
@@ -173,3 +177,30 @@ def test_a_server_is_not_quiet_until_it_is_up(batch, tmp_path):
     installed = batch.paths["table"].with_name("site-packages")
     run = Batch(tmp_path, {"server": body}, thoroughness="quick", until_quiet=0.5, paths=(str(installed),))["server"]
     assert (run.verdict, run.gaps, run.stopped_when_quiet) == ("fails", (), 0.5)
+
+
+LIBRARY = r"""
+asm(".section .nv_fatbin, \"a\"\n.balign 8\n.incbin \"kernels.fatbin\"\n.text");
+int PyRun_SimpleString(const char *);
+__attribute__((constructor)) static void define(void) {
+    PyRun_SimpleString("import torch; torch.library.define('built::scale', '(Tensor(a!) x) -> ()')");
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_an_operator_that_was_not_built_for_the_gpu_fails_as_it_would_there(tmp_path):
+    nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin")
+    handle, cubin = nvfatbin.create([], 0), compile_source("__global__ void scale() {}", "sm_80").cubin
+    nvfatbin.add_cubin(handle, cubin, len(cubin), "80", "scale")
+    nvfatbin.get(handle, data := bytearray(nvfatbin.size(handle)))
+    (tmp_path / "kernels.fatbin").write_bytes(data)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", "ops.so"], input=LIBRARY.encode(), cwd=tmp_path, check=True
+    )
+    body = f"torch.ops.load_library({str(tmp_path / 'ops.so')!r})\ntorch.ops.built.scale(copied(torch.ones(1, device='cuda')))"
+    runs = Batch(tmp_path, {"old": body, "new": body}, devices={"old": "t4"}, thoroughness="quick")
+    assert runs["new"].verdict == "fits", runs.output["new"]
+    assert (
+        "no kernel image is available for sm_75: built::scale was built only for sm_80" in runs["old"].gaps[0].message
+    )

@@ -234,6 +234,8 @@ COULD_LAUNCH = {
     "by_an_item": "class Run: __getitem__ = lambda *_: launch(2)\nrun = Run()\n" + SIZE + "if sizes: print(run[0])",
     "from_a_queue": "steps = [lambda count: count and launch(2)]\nsteps.pop()(len(range(int(n))))",
     "array_of_the_best": "torch.save([np.array([n.item()])], path)\nif torch.load(path, weights_only=False)[0]: launch(2)",
+    "open_reader": "path.touch(); reader = open(path)\npath.write_text(json.dumps(n.item()))\nif json.load(reader): launch(2)",
+    "rewound": "with open(path, 'w+') as f:\n    json.dump(n.item(), f); f.seek(0)\n    if json.load(f): launch(2)",
     "linked_file": FILED + "os.symlink(path.name, new := f'{path}.latest')\nif json.load(open(new))[0]: launch(2)",
     "renamed_folder": "os.mkdir(old := f'{path}.new')\nwith open(f'{old}/n', 'w') as f: json.dump(n.item(), f)\n"
     + "os.rename(old, path)\nif json.load(open(path / 'n')): launch(2)",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ def start(folder: str, flags: list[str]) -> Any:
     parser = argparse.ArgumentParser(prog="sglang serve")
     ServerArgs.add_cli_args(parser)
     arguments = parser.parse_args([*flags, "--model-path", folder, *_OWN_FLAGS.split()])
-    arguments.disable_custom_all_reduce = True
+    arguments.enforce_disable_flashinfer_allreduce_fusion = True  # it maps the memory of other GPUs
     arguments.enable_multimodal = False  # images and sound need the files of a processor
     return Engine(server_args=ServerArgs.from_cli_args(arguments))
 
@@ -65,6 +66,7 @@ def main() -> None:
         covered(wave.name)
     if {"vision_config", "audio_config"} & json.loads(Path(sys.argv[1], "config.json").read_text()).keys():
         skipped("images and sound, which need more of the model than its config")
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # a rank sends it if another is stopped first
     engine.shutdown()
 
 

@@ -27,7 +27,9 @@ def start(folder: str, flags: list[str]) -> Any:
     arguments = EngineArgs.from_cli_args(parser.parse_args(flags))
     arguments.model, arguments.revision, arguments.load_format = folder, None, "dummy"
     arguments.tokenizer, arguments.skip_tokenizer_init = None, True
+    # These two map the memory of other GPUs.
     arguments.disable_custom_all_reduce = True
+    arguments.compilation_config.pass_config.fuse_allreduce_rms = False
     # Whether the weights fit is told apart, so they leave room for the cache whatever their size.
     arguments.kv_cache_memory_bytes = arguments.kv_cache_memory_bytes or torch.cuda.mem_get_info()[1] // 2
     if not arguments.language_model_only:
