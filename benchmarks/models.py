@@ -28,7 +28,7 @@ def measure(python: str, engine: str, model: str, device: str) -> str:
     (run,) = json.loads(done.stdout)["runs"]
     coverage, starts = run["coverage"], 1 + done.stderr.count("starts again")
     heals = sum(bool(launch.get("heal")) for launch in run["launches"])
-    reason = coverage.get("refusal") or next((gap["message"] for gap in run["gaps"]), "")
+    reason = coverage.get("refusal") or next(iter(run["gaps"]), "")
     return (
         f"{engine + ' ' + coverage['version']:22}{model:10}{device:9}{seconds:5.0f} s  exit {done.returncode}, "
         f"{starts} start, {len(run['launches'])} launches, {heals} healed, {len(run['gaps'])} gaps  {reason[:100]}"

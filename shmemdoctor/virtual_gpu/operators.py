@@ -280,7 +280,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def _compiled_result(self, operation: _Operation) -> Any:
         try:
             return operation.skip()
-        except (NotImplementedError, RuntimeError):  # it has no fake, or its shape depends on the values
+        except (RuntimeError, TypeError):  # it has no fake, or one that is out of date or needs the values
             return precompiled.result_without_fake(operation.func, operation.args, operation.kwargs)
 
     def _communicate(self, operation: _Operation) -> Any:

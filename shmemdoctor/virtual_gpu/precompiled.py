@@ -122,7 +122,7 @@ _LAYOUTS: dict[str, Callable[[_Named], list[Any]]] = {
     r"\w+_scaled_mm": lambda given: [blank((given["mat_a"].shape[0], given["mat_b"].shape[1]), given["out_dtype"])],
     # Only DeepGEMM itself reads these scales again.
     r"transform_sf_\w+|get_mn_major_tma_aligned_tensor": lambda given: [blank(given["sf"].shape, given["sf"].dtype)],
-    "moe_wna16_gemm": lambda given: [given["output"]],
+    "moe_wna16(_marlin)?_gemm": lambda given: [given["output" if "output" in given else "c_or_none"].detach()],
 }
 
 
