@@ -150,12 +150,13 @@ def skip_builds(patches: Monkeypatches, context: Context, reads: Reads) -> None:
         return _Unbuilt(context, reads, "flashinfer", str(spec.name).split("_dtype")[0]) if is_cuda_cpp else build(spec)
 
     def of_sglang(build: Any, name: str, *markers: Any, **options: Any) -> Any:
-        return (
-            _Unbuilt(context, reads, "sglang", name) if options.get("cuda_files") else build(name, *markers, **options)
-        )
+        if not options.get("cuda_files"):
+            return build(name, *markers, **options)
+        return _Unbuilt(context, reads, "sglang", name)
 
     def in_flashinfer(core: ModuleType) -> None:
-        patches.wrap(core.JitSpec, "build_and_load", of_flashinfer)
+        if hasattr(getattr(core, "JitSpec", None), "build_and_load"):  # an older one builds, and its calls are gaps
+            patches.wrap(core.JitSpec, "build_and_load", of_flashinfer)
 
     patches.when_imported("flashinfer.jit.core", in_flashinfer)
     # It would open the library that was not built.
