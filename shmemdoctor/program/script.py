@@ -34,7 +34,6 @@ from shmemdoctor.system.startup.sitecustomize import SITE
 
 ADVICE = "launches after this point were not seen"
 _INSIDE = f"{ADVICE}; if this line works on a real GPU, the virtual one is at fault: please report it"
-_SCHEDULER = "sglang.srt.managers.scheduler"
 _BUILDS = re.compile(r"(^|_)(build|ninja|jit_compile)(_|$)")
 _ASK = signal.SIGRTMAX - 1
 _leave = os._exit
@@ -74,7 +73,7 @@ class Deaths:
 
         show, sys.excepthook = sys.excepthook, died
         patches.wrap(multiprocessing.process.BaseProcess, "run", run)
-        patches.when_imported(_SCHEDULER, lambda module: patches.wrap(module, "get_exception_traceback", describe))
+        patches.wrap_when_imported("sglang.srt.managers.scheduler", "get_exception_traceback", describe)
         self.watch_threads()
 
     def of_script(self, error: BaseException | None, who: str = "the script") -> None:

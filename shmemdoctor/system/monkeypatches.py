@@ -50,6 +50,18 @@ class Monkeypatches(contextlib.ExitStack):
             wrap(kind)
         self.set(base, "__init_subclass__", classmethod(on_subclass))
 
+    def wrap_when_imported(self, owner: str, names: str, wrapper: Callable[..., Any]) -> None:
+        """Wraps these functions of a `module` or a `module:Class`, as far as the installed release has them."""
+        module_name, _, class_name = owner.partition(":")
+
+        def wrap(module: ModuleType) -> None:
+            found = getattr(module, class_name, None) if class_name else module
+            for name in names.split():
+                if found is not None and hasattr(found, name):
+                    self.wrap(found, name, wrapper)
+
+        self.when_imported(module_name, wrap)
+
     def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
         if name in sys.modules:
             action(sys.modules[name])

@@ -10,7 +10,6 @@ import importlib.machinery
 import re
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -154,15 +153,11 @@ def skip_builds(patches: Monkeypatches, context: Context, reads: Reads) -> None:
             return build(name, *markers, **options)
         return _Unbuilt(context, reads, "sglang", name)
 
-    def in_flashinfer(core: ModuleType) -> None:
-        if hasattr(getattr(core, "JitSpec", None), "build_and_load"):  # an older one builds, and its calls are gaps
-            patches.wrap(core.JitSpec, "build_and_load", of_flashinfer)
-
-    patches.when_imported("flashinfer.jit.core", in_flashinfer)
+    patches.wrap_when_imported("flashinfer.jit.core:JitSpec", "build_and_load", of_flashinfer)
     # It would open the library that was not built.
-    patches.when_imported("flashinfer.jit.cubin_loader", lambda one: patches.set(one, "setup_cubin_loader", id))
+    patches.wrap_when_imported("flashinfer.jit.cubin_loader", "setup_cubin_loader", lambda *_: None)
     for module in ("sglang.jit_kernel.utils", "sglang.kernels.jit.utils.compile.loader"):
-        patches.when_imported(module, lambda one: patches.wrap(one, "load_jit", of_sglang))
+        patches.wrap_when_imported(module, "load_jit", of_sglang)
 
 
 class _Unbuilt:

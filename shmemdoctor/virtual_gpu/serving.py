@@ -8,11 +8,10 @@ Inside an engine a sampled token only decides when its request ends, and any end
 the engine reads its samples freely, and the read is judged where the answer reaches the program.
 """
 
-import functools
 import os
 import re
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -78,15 +77,8 @@ def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> Non
         with round_.starting_up():
             original(*arguments, **options)
 
-    def hook(owner: str, names: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
-        """An engine's releases differ. Where one lacks a hook, what that would have spared is a gap."""
-        kind = owner.partition(":")[2]
-        found = getattr(module, kind, None) if kind else module
-        for name in names.split():
-            if hasattr(found, name):
-                patches.wrap(found, name, wrapper)
-
     os.environ.update(_SWITCHES)
+    # Where a release lacks one of these, what the hook would have spared is a gap.
     hooks: list[tuple[str, str, Callable[..., Any]]] = [
         *((owner, methods, answer) for owner, methods in _ANSWERS.items()),
         ("vllm.v1.engine.core:EngineCore", "__init__", start),
@@ -100,7 +92,7 @@ def follow_engines(patches: Monkeypatches, round_: Round, reads: "Reads") -> Non
         ("sglang.kernels.ops.memory.small_copy", "try_small_copy", lambda *_: False),
     ]
     for owner, names, wrapper in hooks:
-        patches.when_imported(owner.partition(":")[0], functools.partial(hook, owner, names, wrapper))
+        patches.wrap_when_imported(owner, names, wrapper)
 
 
 def _ordinary_token(vocabulary: int) -> int:

@@ -50,7 +50,7 @@ def follow_torch_compile(patches: Monkeypatches, context: Context, entered: Call
     """Nothing is patched until the script loads Dynamo, which takes seconds. Any of these may import the others."""
     follower = _CompileFollower(patches, context, entered)
     patches.when_imported("torch._dynamo", follower.watch_dynamo)
-    patches.when_imported("torch._dynamo.aot_compile", follower.watch_ahead_of_time)
+    patches.wrap_when_imported("torch._dynamo.aot_compile", "aot_compile_fullgraph", follower.compile_frame)
     patches.when_imported("torch._inductor.compile_fx", follower.watch_inductor)
     patches.when_imported("torch._inductor.cudagraph_trees", follower.watch_graph_trees)
     patches.when_imported("torch.export._trace", follower.watch_export)
@@ -67,9 +67,6 @@ class _CompileFollower:
             self._patches.wrap(dynamo, "optimize", functools.partial(self._unseen, lack))
             return
         self._patches.wrap(dynamo.convert_frame.CatchErrorsWrapper, "__call__", self._convert)
-
-    def watch_ahead_of_time(self, module: ModuleType) -> None:
-        self._wrap_present(module, aot_compile_fullgraph=self._compile_frame)
 
     def watch_inductor(self, module: ModuleType) -> None:
         """A script's own calls reach Inductor without a frame."""
@@ -95,7 +92,7 @@ class _CompileFollower:
     def _tracing_obstacle(self) -> str | None:
         """Applies the hooks without which Dynamo cannot trace at all, or says why not."""
         wrapped: dict[str, Callable[..., Any]] = {
-            "torch._dynamo.convert_frame:_compile": self._compile_frame,
+            "torch._dynamo.convert_frame:_compile": self.compile_frame,
             "torch._dynamo.exc:Unsupported.__init__": self._break_graph,
             f"{_OPTIMIZER}._set_capturable": self._run_for_real,
             f"{_OPTIMIZER}.call_method": self._run_for_real,
@@ -151,7 +148,7 @@ class _CompileFollower:
             return dynamo.types.ConvertFrameReturn(frame_exec_strategy=dynamo.types.FrameExecStrategy(skip, skip))
         return convert(wrapper, frame, *args, **kwargs)
 
-    def _compile_frame(self, compile_: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_frame(self, compile_: Any, *args: Any, **kwargs: Any) -> Any:
         """The script may have told Dynamo to suppress errors, so each is reported here."""
         try:
             with self._compiling():
