@@ -114,11 +114,11 @@ def report_children(context: Context, round_: Round) -> None:
         if is_new("unanswered", number):
             context.unanswered(tool, site or "")
     members = [one for one in round_.journal("members").read() if not is_alive(one[0]) and is_new(one[0])]
-    on_purpose, excused = round_.ended_on_purpose(), round_.journal("excused").read()
+    on_purpose, excused = round_.ended_on_purpose(), round_.excused()
     for pid, group, site, test in members:
         trace = Trace(round_.folder, context.sites, pid)
         end = _bad_end(trace, is_intended=bool({pid, group} & on_purpose))
-        if end and [pid] not in excused and test == context.scope.test and (round_.note_death() or test):
+        if end and pid not in excused and test == context.scope.test and (round_.note_death() or test):
             context.gap("script-died", f"a child process {end}", trace.site() or site, ADVICE)
 
 

@@ -242,10 +242,12 @@ class Round:
         if not self.is_stopping():
             self._shared[_ENDED] = 1
 
-    def excuse_end(self) -> None:
-        """This process is the whole program, and its exit status may be made up."""
+    def excuse_exit(self) -> None:
+        """However this process exits, it has hidden no launch."""
         self.journal("excused").append(os.getpid())
-        self.mark_ended()
+
+    def excused(self) -> set[int]:
+        return {pid for (pid,) in self.journal("excused").read()}
 
     @property
     def has_ended(self) -> bool:

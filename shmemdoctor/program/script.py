@@ -54,21 +54,21 @@ class Deaths:
         def died(kind: Any, error: BaseException, frames: Any) -> None:
             if not self._round.is_stopping():
                 show(kind, error, frames)
-                self.of_child(error)
+                self._of_child(error)
 
         def run(original: Any, process: Any) -> None:
             """`multiprocessing` only prints the error, and the parent's would not name the cause."""
             try:
                 original(process)
             except Exception as error:
-                self.of_child(error)
+                self._of_child(error)
                 raise
 
         def describe(original: Any) -> Any:
             """SGLang's scheduler only logs the error that ends it, and has the whole program killed."""
             error = sys.exc_info()[1]
             if error and traceback.extract_tb(error.__traceback__)[0].name == "run_scheduler_process":
-                self.of_child(error)
+                self._of_child(error)
             return original()
 
         show, sys.excepthook = sys.excepthook, died
@@ -85,14 +85,14 @@ class Deaths:
                 traceback.print_exception(type(error), error, _from_user_code(error))
             self._report(who, error)
 
-    def of_child(self, error: BaseException) -> None:
+    def _of_child(self, error: BaseException) -> None:
         if _is_side_build(error) and not self._round.news_of(os.getpid()):
-            self._round.journal("excused").append(os.getpid())
+            self._round.excuse_exit()
             message = f"a side process could not build an extension here: {summary_of(error):.200}"
             self._context.warn("side-build", message, os.environ.get(SITE))
             return
         if "Connection closed by peer" in str(error) and self._round.ended_on_purpose() & {*self._round.members()}:
-            self._round.journal("excused").append(os.getpid())  # the program is stopping its ranks one by one
+            self._round.excuse_exit()  # the program is stopping its ranks one by one
             return
         if self.doubt(error):
             return

@@ -195,7 +195,8 @@ class Reads:
         self._launch_follows.add(place)
         if self.analysed(can_launch_later, True) or not self._round.is_whole_program():
             return False
-        self._round.excuse_end()
+        self._round.excuse_exit()  # its status may be made up
+        self._round.mark_ended()
         return True
 
     def launching(self) -> None:
