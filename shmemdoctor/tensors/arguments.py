@@ -65,6 +65,11 @@ def blank_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _mapped_over(_layouts_of_result(func, *given, torch.get_default_dtype()), _Layout, _with_memory)
 
 
+def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns an operator's arguments by their names in its schema."""
+    return dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+
+
 def blank(shape: Any, dtype: Any) -> Any:
     return _with_memory(_layout_of(torch.empty(shape, dtype=dtype, device="meta")))
 

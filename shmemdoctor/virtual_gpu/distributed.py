@@ -13,6 +13,7 @@ from shmemdoctor.program.rounds import Round
 from shmemdoctor.system.digests import digest
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
+from shmemdoctor.tensors.arguments import named_arguments
 from shmemdoctor.tensors.marks import EXACT, Origins
 from shmemdoctor.virtual_gpu.reads import Ledger, Reads
 
@@ -146,7 +147,7 @@ class Collective:
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._func, self._name = func, func.__name__.partition(".")[0]
-        named = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+        named = named_arguments(func, args, kwargs)
         self.group: Any = None if _BETWEEN_TWO.fullmatch(self._name) else _group_in(named)
         given = [named.get(one.name) for one in func._schema.arguments if "Tensor" in str(one.type)]
         given = [value for value in given if value is not None]

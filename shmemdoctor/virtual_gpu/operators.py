@@ -14,7 +14,7 @@ from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.decisions import has_fallback
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import blank_result, lazy_zeros
+from shmemdoctor.tensors.arguments import blank_result, lazy_zeros, named_arguments
 from shmemdoctor.virtual_gpu import budget, distributed, extensions, library_types, precompiled
 from shmemdoctor.virtual_gpu.library_types import CustomOps, only_calls_torch
 from shmemdoctor.virtual_gpu.reads import Reads
@@ -362,7 +362,7 @@ def _run_on_cpu(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _fill_attention(results: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Writes the output of a fused attention, and the log of each row's sum, into blank results."""
-    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(func, args, kwargs)
     if given.get("dropout_p"):
         raise NotImplementedError
     query, key, value = (given[name].float() for name in ("query", "key", "value"))

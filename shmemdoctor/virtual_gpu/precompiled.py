@@ -20,7 +20,7 @@ from shmemdoctor.protocol import PRECOMPILED
 from shmemdoctor.system import cuobjdump
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
-from shmemdoctor.tensors.arguments import blank
+from shmemdoctor.tensors.arguments import blank, named_arguments
 from shmemdoctor.virtual_gpu import extensions
 from shmemdoctor.virtual_gpu.reads import Reads
 
@@ -128,7 +128,7 @@ _LAYOUTS: dict[str, Callable[[_Named], list[Any]]] = {
 def result_without_fake(func: Any, args: Any, kwargs: _Named) -> Any:
     """Returns blank results, or raises NotImplementedError if their layout is not known."""
     schema = func._schema
-    given = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(func, args, kwargs)
     name = schema.name.partition("::")[2]
     try:
         tensors = next(layout for names, layout in _LAYOUTS.items() if re.fullmatch(names, name))(given)
