@@ -149,10 +149,13 @@ class FileWatcher:
 
     def _may_hold(self, key: str, path: str, origins: Origins) -> None:
         self._reads.ledger.add(key, origins)
-        if origins and os.path.realpath(path) in self._readers & set(_open_files(stat.S_IRUSR).values()):
+        if not origins:
+            return
+        resolved = os.path.realpath(path)
+        if resolved in self._readers and resolved in _open_files(stat.S_IRUSR).values():
             self._reads.decide(origins)  # a reader that is already open can take them unseen
-        if origins and self._is_real(path):
-            self._real_files.append(os.path.realpath(path), self._start_name)
+        if self._is_real(path):
+            self._real_files.append(resolved, self._start_name)
 
     def _is_real(self, path: str) -> bool:
         options = self._context.options
