@@ -12,6 +12,9 @@ import torch
 from driving import refuse, unknown
 
 NEW_TOKENS = 3
+GREEDY: dict[str, float] = {"temperature": 0}
+SAMPLED: dict[str, float] = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
+OTHER_MEDIA = "images and sound, which need more of the model than its config"
 # An engine chooses its tiles by the tokens of a step. Its CUDA graphs cover the smaller steps, and these the rest.
 _STEPS = (100, 600, 1024, 1536, 2048, 3072, 4096)
 _BATCHES = (3, 16, 64, 256)

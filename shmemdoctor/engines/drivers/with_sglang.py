@@ -13,7 +13,16 @@ from driving import covered, skipped, unknown
 from sglang.srt.entrypoints import engine as engines
 from sglang.srt.managers import scheduler
 from sglang.srt.server_args import ServerArgs
-from traffic import NEW_TOKENS, refuse_for, require_build_for_vendor, telling_of_refusal, waves
+from traffic import (
+    GREEDY,
+    NEW_TOKENS,
+    OTHER_MEDIA,
+    SAMPLED,
+    refuse_for,
+    require_build_for_vendor,
+    telling_of_refusal,
+    waves,
+)
 
 _OTHER_ATTENTION = "triton"
 _OWN_FLAGS = "--load-format=dummy --skip-tokenizer-init --watchdog-timeout=1e5 --sleep-on-idle"
@@ -60,12 +69,12 @@ def main() -> None:
     step = max(settings["chunked_prefill_size"] or 0, 0) or settings["max_prefill_tokens"]
     for wave in waves(model.vocab_size, engine.tokenizer_manager.max_req_input_len, step):
         for prompts in wave.batches:  # a lone request is greedy, and a batch samples
-            sampling = {"temperature": 0.7, "top_k": 20, "top_p": 0.9} if prompts[1:] else {"temperature": 0}
-            sampling |= {"max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-            engine.generate(input_ids=prompts, sampling_params=sampling)
+            sampling = SAMPLED if prompts[1:] else GREEDY
+            parameters = {**sampling, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+            engine.generate(input_ids=prompts, sampling_params=parameters)
         covered(wave.name)
     if {"vision_config", "audio_config"} & json.loads(Path(sys.argv[1], "config.json").read_text()).keys():
-        skipped("images and sound, which need more of the model than its config")
+        skipped(OTHER_MEDIA)
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # a rank sends it if another is stopped first
     engine.shutdown()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from driving import covered, skipped
-from traffic import NEW_TOKENS, require_build_for_vendor, telling_of_refusal, waves
+from traffic import GREEDY, NEW_TOKENS, OTHER_MEDIA, SAMPLED, require_build_for_vendor, telling_of_refusal, waves
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # each further process imports all of vLLM again
 
@@ -43,8 +43,8 @@ def answer(engine: Any, prompts: list[list[int]]) -> None:
     for number, prompt in enumerate(prompts):
         if engine.model_config.runner_type == "pooling":
             parameters = PoolingParams(task=min(engine.get_supported_tasks()))
-        else:  # a lone request is greedy, and a batch samples
-            sampling = {"temperature": 0.7, "top_k": 20, "top_p": 0.9} if number else {"temperature": 0}
+        else:  # the first request is greedy, and the others sample
+            sampling = SAMPLED if number else GREEDY
             parameters = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, **sampling)
         engine.add_request(next(_names), {"prompt_token_ids": prompt}, parameters)
     while engine.has_unfinished_requests():
@@ -63,7 +63,7 @@ def main() -> None:
                 answer(engine, prompts)
             covered(wave.name)
     if model.is_multimodal_model:
-        skipped("images and sound, which need more of the model than its config")
+        skipped(OTHER_MEDIA)
     engine.engine_core.shutdown()
 
 
