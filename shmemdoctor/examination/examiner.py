@@ -54,15 +54,21 @@ class Examiner(Examination):
         self._wait_for_turn: Callable[[Purpose], None] | None = None
 
     def answer_from_cache(self) -> bool:
-        """Judges in the script's own process, which saves a fork. Returns False if there is more to do."""
+        """Judges in the script's own process, which saves a fork. If there is more to do, it tells nothing.
+
+        News of a failure may end the script, and with it the remedies that no fork has taken over yet.
+        """
         self.measurer.may_compile = False
         try:
-            self._measure_and_judge()
-            return not self._wants_remedies and not self.context.options.verbose
+            launch = self._judged()
         except NotCachedError:
             return False
         finally:
             self.measurer.may_compile = True
+        if self._wants_remedies(launch) or self.context.options.verbose:
+            return False
+        self.publish(launch)
+        return True
 
     def run(self, wait_for_turn: Callable[[Purpose], None] | None = None) -> None:
         """Without `wait_for_turn`, the program waits for the remedies, so they are as urgent as a verdict."""
@@ -82,9 +88,10 @@ class Examiner(Examination):
             self.measurer.pool.close()
 
     def _examine(self) -> None:
-        self._measure_and_judge()
-        if not self._wants_remedies or self.launch.is_refused:  # no setting avoids a refusal
-            if self._wants_remedies:
+        self.publish(self._judged())
+        wants_remedies = self._wants_remedies(self.launch)
+        if not wants_remedies or self.launch.is_refused:  # no setting avoids a refusal
+            if wants_remedies:
                 self._seek(HEAL)
             if self.context.options.verbose and _has_map(self.launch):
                 needs = [found.shared for found in self.footprints]
@@ -117,11 +124,10 @@ class Examiner(Examination):
             feed_watchdog()
             pool.purpose = purpose
 
-    @property
-    def _wants_remedies(self) -> bool:
-        return self.context.task.diagnoses and not self.context.options.quick and _may_have_fix(self.launch)
+    def _wants_remedies(self, launch: Launch) -> bool:
+        return self.context.task.diagnoses and not self.context.options.quick and _may_have_fix(launch)
 
-    def _measure_and_judge(self) -> None:
+    def _judged(self) -> Launch:
         dispatches, device, options = self.captured.dispatches(), self.context.device, self.context.options
         self.footprints = self._measure(dispatches)
         launch = judge(self.launch, self.footprints, device, dispatches, quick=options.quick)
@@ -131,7 +137,7 @@ class Examiner(Examination):
                 self.found, self.footprints = replace(self.found, as_written=launch), healed.footprints
                 unjudged = replace(self.launch, heal=healed.heal, remedy=None)
                 launch = judge(unjudged, self.footprints, device, dispatches, quick=options.quick)
-        self.publish(launch)
+        return launch
 
     def _measure(self, dispatches: Sequence[Dispatch]) -> list[Footprint]:
         is_cooperative = any(one.is_cooperative for one in dispatches)  # only a binary shows how many run at once

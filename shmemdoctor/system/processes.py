@@ -84,7 +84,15 @@ def fork_apart(body: Callable[[], object], tell: Callable[[int], object], log: s
 
     def detach() -> None:
         _let_go(log)
-        tell(fork(body))
+        reader, writer = os.pipe()
+
+        def once_apart() -> None:
+            os.close(writer)
+            os.read(reader, 1)  # until the process in between has ended, this one counts as part of the program
+            os.close(reader)
+            body()
+
+        tell(fork(once_apart))
 
     run_in_fork(detach)
 

@@ -8,6 +8,7 @@ import shmemdoctor
 FAST = ("check", "--fail-fast", "--format", "json", "-d", "rtx4090")
 LAST = "copied(torch.ones(8, device='cuda'))"
 ENDLESS = f"overflow()\ntime.sleep(500)\n{LAST}"
+SLOW_TO_FORK = "import sys\nsys.addaudithook(lambda event, _: event == 'os.fork' and time.sleep(0.5))"
 CAUGHT = """
 try: overflow()
 except triton.runtime.errors.OutOfResources: matmul[tiles](*operands(), BM=16, BN=16, BK=16, num_stages=1)
@@ -22,6 +23,13 @@ def test_it_ends_with_the_heal_and_no_run_that_was_cut_short_fits(tmp_path):
     for run in (failing, roomy):
         (gap,) = run["gaps"]
         assert "--fail-fast stopped the check" in gap
+
+
+def test_a_failure_that_the_cache_knows_gets_its_heal_on_a_busy_machine(tmp_path):
+    shmemdoctor.check(write_script(tmp_path, "overflow()"), devices="rtx4090", fail_fast=True)
+    busy = write_script(tmp_path, f"{SLOW_TO_FORK}\n{ENDLESS}")
+    (run,) = shmemdoctor.check(busy, devices="rtx4090", fail_fast=True).runs
+    assert run.launches[0].heal
 
 
 @pytest.mark.parametrize(
