@@ -9,8 +9,8 @@
         loss = fused_loss(x.float())
 
 1. The kernel does not run, so `tensors.marks` marks `loss`, and all that is derived from it, with that launch.
-2. A number leaves a marked tensor, and `virtual_gpu.reads` asks `flow` where it goes. It goes into a call, which
-   `callees` looks up in the table of `libraries`: a logger only shows it. The read is harmless.
+2. A number leaves a marked tensor, and `virtual_gpu.reads` asks `callers` and `flow` where it goes. It goes into a
+   call, which `callees` looks up in the table of `libraries`: a logger only shows it. The read is harmless.
 3. A float can report its own uses, so the program gets one of `floats`, which keeps the marks.
 4. That float reports a comparison, which `flow` follows into the `if`. There `decisions` finds the code that would
    run either way, `callees` what each call in it may run, and `branches` what that does. It only writes a file, so the

@@ -8,21 +8,18 @@
     rows = int(share * 64)
     kernel[grid](x, ROWS=rows)
 
-`use_of_read` starts at `int(...)`, in the frame that is running. A `Flow` climbs from each expression to its parent:
-the division, then the `return`. A second goes on at the call in the caller's frame, and from the assignment to every
-load of `share`. The first load ends in `print`, and is "shown". The second ends, through `rows`, in a call that cannot
-be read, and "decides". The worst of them is the answer.
+`callers.use_of_read` starts at `int(...)`, in the frame that is running. A `Flow` climbs from each expression to its
+parent: the division, then the `return`. A second goes on at the call in the caller's frame, and from the assignment to
+every load of `share`. The first load ends in `print`, and is "shown". The second ends, through `rows`, in a call that
+cannot be read, and "decides". The worst of them is the answer.
 """
 
 import ast
 import inspect
 import math
-import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,9 +41,8 @@ from shmemdoctor.made_up.libraries import (
     identity_of,
     keeps_records,
     known_of,
-    known_of_frame,
 )
-from shmemdoctor.source import sites
+from shmemdoctor.made_up.uses import Form, HostRead, Use, bare, derived, escaped, held, worst
 from shmemdoctor.source.catching import handlers_at
 from shmemdoctor.source.syntax import (
     UNRESOLVED,
@@ -55,49 +51,18 @@ from shmemdoctor.source.syntax import (
     code_of,
     has_source,
     is_tested,
-    running_nodes,
-    tested_nodes,
 )
 from shmemdoctor.source.variables import (
     Objects,
     Variable,
     arguments_by_parameter,
-    frames_of_function,
     gathering,
     inside_call,
     loads_of_attribute,
-    objects_in,
     roundings_of,
 )
 
-Use = Literal["shown", "filed", "kept", "kept_and_filed", "decides"]
-"""A value is printed or logged, or written to a file, or is kept as a float that reports its later uses, or decides."""
-Form = Literal["traced", "held", "assumed", "chosen", "plain"]
-"""A value is a float that reports its uses, or is in a container whose length does not depend on it, or is right as
-long as made-up values stand for finite ones, or comes from a branch so that even its type may differ, or is none."""
-
 _MOST_STEPS = 5000
-_MAKES_TEXT = ("__str__", "__repr__", "__format__", "__rich__", "format", "formatMessage", "filter")
-_LIBRARY = re.compile(r"transformers\.trainer|\w+")  # the models of transformers are no part of its Trainer
-
-
-@dataclass
-class HostRead:
-    """Describes one read, and gathers what following it shows."""
-
-    how: str
-    """This names the method that reads the value."""
-    value: Any = None
-    """This is what the code gets, if it is a plain number."""
-    excuses_asserts: bool = False
-    assumes_finite: bool = False
-    """This is set if the value is let past a guard for NaN or infinity."""
-    would_save: bool = False
-    """This is set if only the opposite value would make the code save a file."""
-    would_raise: bool = False
-    chooses_files: bool = False
-    """This is set if the value decides whether a file is written, and so what one from before holds."""
-    steps: int = 0
 
 
 class Flow:
@@ -117,34 +82,34 @@ class Flow:
     def result_of(self, node: ast.AST, callee: str, form: Form, *, is_returned: bool) -> Use:
         """Follows what a running expression gets from `callee`, which it may call directly or through compiled code."""
         if isinstance(node, ast.AugAssign):
-            return self._stored(node.target, _derived(form), is_changed=True)
+            return self._stored(node.target, derived(form), is_changed=True)
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            return self._stored(node, form) if _is_of_pandas(node.value, self._objects) else _escape(form)
+            return self._stored(node, form) if _is_of_pandas(node.value, self._objects) else escaped(form)
         if not isinstance(node, ast.Call):
-            return self.use(node, form if isinstance(node, (ast.Attribute, ast.Subscript)) else _derived(form))
+            return self.use(node, form if isinstance(node, (ast.Attribute, ast.Subscript)) else derived(form))
         if called_name(node) == callee:
             return self.use(node, form)
         mapped = (call.args[0] for call in calls_in(node) if called_name(call) == "map" and call.args)
         if any(has_source(self._objects.of(one)) and getattr(one, "id", "") != callee for one in mapped):
-            return _escape(form)  # a lazy `map` hands it on before the call returns
+            return escaped(form)  # a lazy `map` hands it on before the call returns
         target = self._objects.of(node.func)
         if ordered := _ordered_in_place(node, target):  # as a list of the best few checkpoints is
-            return _worst([self._stored(ordered, "chosen", is_changed=True), self.use(node, "chosen")])
+            return worst([self._stored(ordered, "chosen", is_changed=True), self.use(node, "chosen")])
         has_key = any(keyword.arg == "key" for keyword in node.keywords)
         is_compiled = inspect.isbuiltin(target) or isinstance(target, type) or has_key
         if is_returned and not is_compiled and effect_of(node, self._objects) == "unknown":
             return self.use(node, form)
         if target is UNRESOLVED and WRITES_A_TABLE.fullmatch(called_name(node)) and not is_returned:
-            return self._called(node, _bare(form))
+            return self._called(node, bare(form))
         if target is UNRESOLVED and isinstance(node.func, ast.Attribute) and is_pure_method(node, node.func.attr):
-            return self.use(node, _bare(form)) if node.func.attr in ("format", "join") else _escape(form)
-        return self._passed(node, None, _derived(form))
+            return self.use(node, bare(form)) if node.func.attr in ("format", "join") else escaped(form)
+        return self._passed(node, None, derived(form))
 
     def use(self, node: ast.AST, form: Form) -> Use:
         """Follows the value of this expression into the one around it."""
         self._reading.steps += 1
         if self._reading.steps > _MOST_STEPS:
-            return _escape(form)
+            return escaped(form)
         parent = self._variables.parents[node]
         if isinstance(parent, (ast.Expr, ast.Raise)) or (isinstance(parent, ast.Assert) and node is parent.msg):
             return "shown"
@@ -157,20 +122,20 @@ class Flow:
         if isinstance(parent, ast.Attribute):
             is_view = parent.attr in ("items", "values", "append", "extend")
             is_layout = form == "held" and parent.attr in ("shape", "dtype", "ndim", "returncode", "check_returncode")
-            return "shown" if is_layout else self.use(parent, form if is_view else _derived(form))
+            return "shown" if is_layout else self.use(parent, form if is_view else derived(form))
         if isinstance(parent, (ast.keyword, ast.Starred)):
-            return self.use(parent, form if isinstance(parent, ast.keyword) else _derived(form))
+            return self.use(parent, form if isinstance(parent, ast.keyword) else derived(form))
         if isinstance(parent, ast.Subscript) and node is parent.value:
-            return self.use(parent, _derived(form)) if isinstance(parent.ctx, ast.Load) else "shown"
+            return self.use(parent, derived(form)) if isinstance(parent.ctx, ast.Load) else "shown"
         if isinstance(parent, ast.Subscript) and form == "plain" and self._is_lookup_of_a_label(parent):
             return self.use(parent, form)
         if _holds(parent, node):
-            return self.use(parent, _held(form))
+            return self.use(parent, held(form))
         if isinstance(parent, ast.UnaryOp) or (isinstance(parent, ast.IfExp) and node is not parent.test):
             return self.use(parent, form)
         if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter and form != "assumed":
-            each = self._stored(parent.target, _derived(form))
-            return each if form in ("traced", "held") else _worst([each, self._repeated(parent)])
+            each = self._stored(parent.target, derived(form))
+            return each if form in ("traced", "held") else worst([each, self._repeated(parent)])
         return self._in_statement(parent, node, form)
 
     def _repeated(self, loop: ast.For | ast.comprehension) -> Use:
@@ -188,7 +153,7 @@ class Flow:
             "filed" if found.files else "shown",
             *(self._changes(*one, "chosen") for one in found.changed),
         ]
-        return _worst([*uses, "shown" if isinstance(loop, ast.For) else self.use(whole, "plain")])
+        return worst([*uses, "shown" if isinstance(loop, ast.For) else self.use(whole, "plain")])
 
     def _is_lookup_of_a_label(self, lookup: ast.Subscript) -> bool:
         """Tells whether the value only picks a text or a number, as in `classes[index]`."""
@@ -212,9 +177,9 @@ class Flow:
                 return "decides"  # a made-up zero would lead into the handler
         is_for_effect = isinstance(self._variables.parents[operation], ast.Expr)
         if is_for_effect or not is_plain_operand(operation.left if is_right else operation.right, self._objects):
-            return _escape(form)
+            return escaped(form)
         is_format = is_right and isinstance(operation.op, ast.Mod)  # which takes a float unasked
-        return self.use(operation, "plain" if is_format else _derived(form))
+        return self.use(operation, "plain" if is_format else derived(form))
 
     def _called(self, call: ast.Call, form: Form) -> Use:
         """Follows a call of one of the value's own methods."""
@@ -223,7 +188,7 @@ class Flow:
         effect = effect_of_own_method(call, self._objects) if isinstance(call.func, ast.Attribute) else "exports"
         if effect == "computes":
             return self.use(call, form)
-        return "filed" if effect == "files" else _escape(form)
+        return "filed" if effect == "files" else escaped(form)
 
     def tests_of(self, node: ast.AST, unusual: Any) -> Use:
         """Follows what is `unusual` only if a value is not finite. It is right as it is, so only its tests matter."""
@@ -232,9 +197,9 @@ class Flow:
             return "shown"
         self._followed.add((node, "assumed"))
         if isinstance(parent, ast.Assign):
-            return _worst(self._tests_of_target(target, unusual) for target in parent.targets)
+            return worst(self._tests_of_target(target, unusual) for target in parent.targets)
         if isinstance(parent, ast.NamedExpr):
-            return _worst([self._tests_of_target(parent.target, unusual), self.tests_of(parent, unusual)])
+            return worst([self._tests_of_target(parent.target, unusual), self.tests_of(parent, unusual)])
         if isinstance(parent, ast.Return) and self._variables.scope_of(node) is self._objects.function:
             self.unusual.add(unusual)
         elif isinstance(parent, ast.Compare) and unusual is None and _is_comparison_with_none(parent):
@@ -247,32 +212,32 @@ class Flow:
 
     def _tests_of_target(self, target: ast.expr, unusual: Any) -> Use:
         if isinstance(target, ast.Tuple) and isinstance(unusual, tuple):
-            return _worst(self._tests_of_target(*pair) for pair in zip(target.elts, unusual, strict=False))
+            return worst(self._tests_of_target(*pair) for pair in zip(target.elts, unusual, strict=False))
         loads = self._variables.named(target.id, target).loads if isinstance(target, ast.Name) else []
-        return _worst(self.tests_of(load, unusual) for load in loads)
+        return worst(self.tests_of(load, unusual) for load in loads)
 
     def _in_statement(self, parent: ast.AST, node: ast.AST, form: Form) -> Use:
         if isinstance(parent, ast.Assign):
-            return _worst(self._stored(target, form) for target in parent.targets)
+            return worst(self._stored(target, form) for target in parent.targets)
         if isinstance(parent, ast.withitem) and form == "plain":  # a file that is read back
             return self._stored(parent.optional_vars, form) if parent.optional_vars else "shown"
         if isinstance(parent, ast.AugAssign):
             if form != "traced" and only_scales(parent.target, self._objects):
                 return "shown"
-            return self._stored(parent.target, _derived(form), is_changed=True)
+            return self._stored(parent.target, derived(form), is_changed=True)
         if isinstance(parent, (ast.AnnAssign, ast.NamedExpr)):
             further = self.use(parent, form) if isinstance(parent, ast.NamedExpr) else "shown"
-            return _worst([self._stored(parent.target, form), further])
+            return worst([self._stored(parent.target, form), further])
         if isinstance(parent, (ast.Return, ast.Lambda)) and self._variables.scope_of(node) is self._objects.function:
             self.returned.add((form, self._outcome(node, form)))
             return "kept" if form == "traced" else "shown"
         if form == "traced":
             return "kept"
         if isinstance(parent, Test):
-            return self._tested(parent, node, _bare(form))
+            return self._tested(parent, node, bare(form))
         is_key = isinstance(parent, (ast.Dict, ast.DictComp, ast.Set, ast.SetComp))  # on which the length depends too
         is_part = is_key or isinstance(parent, (ast.FormattedValue, ast.JoinedStr, ast.Compare))
-        return self.use(parent, _bare(form)) if is_part else "decides"
+        return self.use(parent, bare(form)) if is_part else "decides"
 
     def _outcome(self, node: ast.AST, form: Form) -> Any:
         return Outcomes(self._known, self._objects, is_assumed=form == "assumed").of(node)
@@ -295,7 +260,7 @@ class Flow:
         if form == "assumed" and (parent, "chosen") not in self._followed:
             self._followed.add((parent, "chosen"))
             uses += self._if_not_finite(parent, fork)
-        return _worst([*uses, self.use(parent, form) if fork.is_value else "shown"])
+        return worst([*uses, self.use(parent, form) if fork.is_value else "shown"])
 
     def _if_not_finite(self, test: ast.AST, fork: Fork) -> list[Use]:
         """Follows the signs that a guard leaves for later code, which may then try again with another kernel."""
@@ -326,7 +291,7 @@ class Flow:
     def _elsewhere(self, places: list[tuple[ast.AST, Objects]], form: Form) -> Use:
         """Follows expressions in other functions. Their callers are not known, so one that returns it decides."""
         flows = [(node, Flow(objects, self._reading, {}, self)) for node, objects in places]
-        use = _worst(flow.use(node, form) for node, flow in flows)
+        use = worst(flow.use(node, form) for node, flow in flows)
         return "decides" if any(flow.returned for _, flow in flows) else use
 
     def _passed(self, call: ast.Call, argument: ast.AST | None, form: Form) -> Use:
@@ -337,7 +302,7 @@ class Flow:
         if form in ("traced", "held") and (callee is len or callee is isinstance):
             return "shown"
         if callee is isinstance:
-            return self.use(call, _bare(form))
+            return self.use(call, bare(form))
         if form == "chosen" and Does.LOAD_WEIGHTS in known_of(callee):
             return "shown"  # the weights have marks of their own
         if form in ("chosen", "plain") and Does.LOAD_CHECKPOINT in known_of(callee):
@@ -351,20 +316,20 @@ class Flow:
         if form == "assumed" and (callee is torch.tensor or callee is torch.as_tensor):
             return "shown"  # a flag for the other ranks
         if effect == "rearranges":
-            return self.use(call, _held(form) if isinstance(argument, ast.keyword) else form)
+            return self.use(call, held(form) if isinstance(argument, ast.keyword) else form)
         if effect == "converts" and form == "traced":
-            return _worst(["kept", self.use(call, form)])
+            return worst(["kept", self.use(call, form)])
         if form == "traced" and identity_of(callee)[0] == "math":  # which may raise an error
-            return _worst(["kept", self.use(call, _bare(form))])
+            return worst(["kept", self.use(call, bare(form))])
         if effect in ("converts", "computes"):
-            return self.use(call, _bare(form))
+            return self.use(call, bare(form))
         if effect == "collects" and isinstance(call.func, ast.Attribute):
             is_one_item = call.func.attr.startswith("append")
-            return self._stored(call.func.value, _held(form) if is_one_item else _derived(form), is_changed=True)
+            return self._stored(call.func.value, held(form) if is_one_item else derived(form), is_changed=True)
         if effect == "unknown" and form != "traced" and only_scales(call, self._objects):
             return "shown"
         if effect == "unknown":
-            return self._entered(call, argument, form) if argument else _escape(form)
+            return self._entered(call, argument, form) if argument else escaped(form)
         return "filed" if effect == "files" else "decides"
 
     def _has_other_callees(self, call: ast.Call) -> bool:
@@ -383,11 +348,11 @@ class Flow:
         given = arguments_by_parameter(callee, call) if objects else {}
         name = next((name for name, nodes in given.items() if any(argument is node for node in nodes)), None)
         if objects is None or name is None:
-            return _escape(form)
+            return escaped(form)
         inner = Flow(objects, self._reading, {}, self)
         variable = objects.variables.named(name, objects.body[0])
-        use = inner._named(variable, _held(form) if name in gathering(objects.function) else form)
-        return _worst([use, *(self.use(call, one) for one, _ in inner.returned)])
+        use = inner._named(variable, held(form) if name in gathering(objects.function) else form)
+        return worst([use, *(self.use(call, one) for one, _ in inner.returned)])
 
     def _stored(self, target: ast.AST, form: Form, *, is_changed: bool = False, is_nested: bool = False) -> Use:
         """With `is_changed`, the target's object is changed in place, so any other name for it gets the value too."""
@@ -399,31 +364,31 @@ class Flow:
             target = target.value
         if isinstance(target, ast.Subscript):
             is_nested = is_changed and not self._is_number(target)
-            return self._stored(target.value, _held(form), is_changed=True, is_nested=is_nested)
+            return self._stored(target.value, held(form), is_changed=True, is_nested=is_nested)
         if isinstance(target, (ast.Tuple, ast.List)):
-            return _worst(self._stored(one, _derived(form)) for one in target.elts)
+            return worst(self._stored(one, derived(form)) for one in target.elts)
         if isinstance(target, ast.Attribute) and form == "traced":  # the file may hand it to code that does not ask
             in_file = self._all(target.attr, self._variables.attributes[target.attr], form)
-            return _worst(["kept", in_file, self._elsewhere(roundings_of(target.attr, len(sys.modules)), "plain")])
+            return worst(["kept", in_file, self._elsewhere(roundings_of(target.attr, len(sys.modules)), "plain")])
         if not isinstance(target, ast.Name):
-            return _escape(form)
+            return escaped(form)
         variable = self._variables.named(target.id, target)
         in_place = is_changed and not self._is_number(target)
         is_shared = in_place and not self._objects.holds_own_object(variable, throughout=is_nested)
-        return _worst([self._named(variable, form), _escape(form) if is_shared else "shown"])
+        return worst([self._named(variable, form), escaped(form) if is_shared else "shown"])
 
     def _is_number(self, target: ast.AST) -> bool:
         return isinstance(self._objects.of(target), (int, float, str))
 
     def _named(self, variable: Variable, form: Form) -> Use:
         is_in_sight = self._objects.is_in_sight(variable)
-        return _worst([self._all(variable, variable.loads, form), "shown" if is_in_sight else _escape(form)])
+        return worst([self._all(variable, variable.loads, form), "shown" if is_in_sight else escaped(form)])
 
     def _all(self, holder: object, loads: Iterable[ast.AST], form: Form) -> Use:
         if (holder, form) in self._followed:
             return "shown"
         self._followed.add((holder, form))
-        return _worst(self.use(load, form) for load in loads)
+        return worst(self.use(load, form) for load in loads)
 
 
 def _is_of_pandas(node: ast.expr, objects: Objects) -> bool:
@@ -451,114 +416,3 @@ def _holds(parent: ast.AST, node: ast.AST) -> bool:
         return node in (parent.values if isinstance(parent, ast.Dict) else [parent.value])
     is_sequence = isinstance(parent, (ast.Tuple, ast.List, ast.ListComp, ast.GeneratorExp))
     return is_sequence and not isinstance(node, ast.Starred)
-
-
-def _held(form: Form) -> Form:
-    return form if form in ("traced", "assumed", "chosen") else "held"
-
-
-def _derived(form: Form) -> Form:
-    return form if form in ("traced", "assumed", "chosen") else "plain"
-
-
-def _bare(form: Form) -> Form:
-    return form if form == "assumed" else "plain"
-
-
-def _escape(form: Form) -> Use:
-    """Returns the use of a value that goes out of sight. Only a float that reports its uses may do so."""
-    return "kept" if form == "traced" else "decides"
-
-
-def _worst(uses: Iterable[Use]) -> Use:
-    found: set[Use] = set()
-    for use in uses:
-        if use == "decides":
-            return use
-        found.add(use)
-    if {"kept", "filed"} <= found:
-        return "kept_and_filed"
-    return max(found, key=get_args(Use).index, default="shown")
-
-
-def reading_frame(also: Does = Does.FORWARD) -> FrameType:
-    """Returns the frame that is to get the value, past those that only hand it on."""
-
-    def forwards(frame: FrameType) -> bool:
-        is_generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__repr__"
-        return is_generated or bool(known_of_frame(frame) & (Does.FORWARD | also))
-
-    return next(frame for frame in sites.frames() if not forwards(frame))
-
-
-def fetching_call(frame: FrameType) -> str | None:
-    """Returns the name of the running call, if all that it does is to return what a file holds."""
-    calls = [node for node in running_nodes(frame, "") if isinstance(node, ast.Call)]
-    is_fetching = len(calls) == 1 and Does.FETCH in known_of(objects_in(frame, calls[0]).of(calls[0].func))
-    return called_name(calls[0]) if is_fetching else None
-
-
-def use_of_read(frame: FrameType, reading: HostRead, form: Form) -> Use:
-    if reading.how == "__index__":  # it counts or sizes something, as in `trange`, unless a logger's `%d` asks for it
-        is_formatted = any(isinstance(node, ast.BinOp) for node in running_nodes(frame, reading.how))
-        return "shown" if is_formatted and Does.LOG in known_of_frame(frame) else "decides"
-    return _use_in(frame, reading.how, form, reading, reading.value, is_returned=False)
-
-
-def _use_in(frame: FrameType, callee: str, form: Form, reading: HostRead, value: Any, *, is_returned: bool) -> Use:
-    """Follows what the frame is about to get from `callee`, and on into its caller if it returns that."""
-    module = frame.f_globals.get("__name__") or ""
-    if is_returned and module.startswith("_pytest.fixtures"):
-        return _escape(form)
-    # A logger passes on what a function returns to it, as `tqdm(map(...))` does, unless it has asked for a text.
-    is_logged = Does.LOG in known_of_frame(frame) and (not is_returned or callee in _MAKES_TEXT)
-    if is_logged or _is_bookkeeping(frame):
-        return "shown"
-    tested = tested_nodes(frame) if callee == "__bool__" else []
-    nodes = tested or running_nodes(frame, callee)
-    if not nodes:
-        return _escape(form)
-    objects = objects_in(frame, nodes[0])
-    frame = frames_of_function(frame)[-1]
-    flow = Flow(objects, reading, {node: value for node in nodes if tested or _gives_it(node, callee)})
-    uses = [
-        flow.use(node, form) if tested else flow.result_of(node, callee, form, is_returned=is_returned)
-        for node in nodes
-    ]
-    if _worst(uses).startswith("kept"):  # `%` takes a float unasked, so any in the file may be where this one ends
-        uses += [flow.use(node, "plain") for node in objects.variables.float_formats]
-    name = frame.f_code.co_name
-    caller = frame.f_back if getattr(objects.function, "name", "<lambda>") == name else None
-    for one, result in flow.returned:
-        uses.append(_use_in(caller, name, one, reading, result, is_returned=True) if caller else _escape(one))
-    return _worst([*uses, *(_tests_in(caller, name, reading, one) for one in flow.unusual if caller)])
-
-
-def _tests_in(frame: FrameType, callee: str, reading: HostRead, unusual: Any) -> Use:
-    """Follows a result that is `unusual` only if a value is not finite, such as the None of a failed attempt."""
-    uses: list[Use] = []
-    for node in running_nodes(frame, callee):
-        flow = Flow(objects_in(frame, node), reading, {})
-        uses.append(flow.tests_of(node, unusual))
-        if caller := frame.f_back:
-            name = frame.f_code.co_name
-            uses += [_tests_in(caller, name, reading, one) for one in flow.unusual]
-            uses += [_use_in(caller, name, one, reading, result, is_returned=True) for one, result in flow.returned]
-    return _worst(uses)
-
-
-def _is_bookkeeping(frame: FrameType | None) -> bool:
-    """Tells whether the read is a bookkeeper's, or that of another part of its library that it calls."""
-    library = _LIBRARY.match(frame.f_globals.get("__name__") or "") if frame else None
-    while frame and library and (frame.f_globals.get("__name__") or "").startswith(library[0]):
-        if Does.KEEP_BOOKS in known_of_frame(frame):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _gives_it(node: ast.AST, callee: str) -> bool:
-    """Tells whether the expression's value is the very one that was read."""
-    if isinstance(node, ast.Compare):
-        return len(node.ops) == 1 and not isinstance(node.ops[0], (ast.In, ast.NotIn)) and callee != "__bool__"
-    return isinstance(node, ast.Call) and called_name(node) in (callee, callee.strip("_"))

@@ -10,7 +10,7 @@ import torch
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.branches import Check, check_here
-from shmemdoctor.made_up.flow import HostRead, Use
+from shmemdoctor.made_up.uses import HostRead, Use
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.source.catching import is_caught
 from shmemdoctor.system.monkeypatches import Monkeypatches

@@ -16,10 +16,11 @@ import numpy as np
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up import floats
 from shmemdoctor.made_up.callees import is_output_kept
+from shmemdoctor.made_up.callers import reading_frame, use_of_read
 from shmemdoctor.made_up.decisions import has_fallback
-from shmemdoctor.made_up.flow import Form, HostRead, Use, reading_frame, use_of_read
 from shmemdoctor.made_up.libraries import Does, known_of_frame
 from shmemdoctor.made_up.remainder import can_launch_later
+from shmemdoctor.made_up.uses import Form, HostRead, Use
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.program.script import summary_of
 from shmemdoctor.protocol import Abandoned

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from shmemdoctor.examination.context import Context
 from shmemdoctor.made_up.callees import is_log
-from shmemdoctor.made_up.flow import HostRead, fetching_call, reading_frame
+from shmemdoctor.made_up.callers import fetching_call, reading_frame
 from shmemdoctor.made_up.libraries import Does, known_of_frame
+from shmemdoctor.made_up.uses import HostRead
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.source import sites
 from shmemdoctor.system.journal import Journal

@@ -1,31 +1,32 @@
-"""Makes `torch.cuda` and `torch.accelerator` answer for the virtual GPU.
-
-Everything runs at once and in order, so the stand-ins for streams, events and graphs have little to do.
-"""
+"""Makes `torch.cuda` and `torch.accelerator` answer for the virtual GPU."""
 
 import collections
 import contextlib
-import ctypes
 import functools
-import itertools
 import types
 import uuid
-import weakref
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shmemdoctor.made_up.timed import timer
 from shmemdoctor.model import Device
-from shmemdoctor.source.sites import user_frame
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import place_named
 from shmemdoctor.virtual_gpu import budget
+from shmemdoctor.virtual_gpu.cuda_objects import (
+    AnyGenerator,
+    CUDAGraph,
+    Event,
+    MemPool,
+    Stream,
+    answering,
+    capturing,
+    for_any_device,
+    tensor_type,
+)
 
-_REPLAY = marks.Origin("graph", "the replay of a CUDA graph", "graphs are not replayed here")
 # These functions give the same answer whatever they are asked.
 _CONSTANT_ANSWERS = {
     "init _lazy_init _lazy_call synchronize empty_cache ipc_collect set_stream set_sync_debug_mode": None,
@@ -46,8 +47,6 @@ _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _INSTINCT = ":sramecc+:xnack-"
 _INTEGRATED = ("sm_72", "sm_87", "sm_110", "sm_121", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
-_Generator = torch.Generator
-_generator_states: dict[int, Any] = {}
 machine = types.SimpleNamespace()
 """The machine's `facts` are all that differs between devices."""
 
@@ -62,7 +61,7 @@ def answer_in_torch(patches: Monkeypatches, device: Device, count: int) -> None:
     patches.set(machine, "facts", _facts_of(device, count))
     for home, name, stand_in in _stand_ins():
         patches.set(home, name, stand_in)
-    patches.set(torch.cuda, "default_generators", (_AnyGenerator("cuda"),) * max(8, count))
+    patches.set(torch.cuda, "default_generators", (AnyGenerator("cuda"),) * max(8, count))
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     patches.set(torch.version, "hip", (torch.version.hip or "7.0.0") if device.is_amd else None)
     patches.set(torch.version, "cuda", None if device.is_amd else torch.version.cuda or "12.8")
@@ -74,7 +73,7 @@ def _stand_ins() -> list[tuple[Any, str, Any]]:
     shared = _shared_stand_ins()
     cuda = {
         **shared,
-        **{f"{name}Tensor": _tensor_type(name) for name in _TENSOR_TYPES},
+        **{f"{name}Tensor": tensor_type(name) for name in _TENSOR_TYPES},
         "get_device_properties": _fact("properties"),
         "get_device_name": _fact("name"),
         "get_device_capability": _fact("capability"),
@@ -91,7 +90,7 @@ def _stand_ins() -> list[tuple[Any, str, Any]]:
     }
     accelerator = {
         **shared,
-        "current_accelerator": _answer(torch.device("cuda")),
+        "current_accelerator": answering(torch.device("cuda")),
         "get_memory_info": _free_and_total,
         "device_index": _OnDevice,
         **dict.fromkeys(("current_device_index", "current_device_idx"), _current_device),
@@ -106,18 +105,18 @@ def _stand_ins() -> list[tuple[Any, str, Any]]:
     }
     return [
         *((home, name, table[name]) for home, table in where_present.items() for name in table if hasattr(home, name)),
-        *((torch.cuda.nvtx, name, _answer(0)) for name in _NVTX),
-        (torch, "Stream", _for_any_device(torch.Stream, Stream)),
-        (torch, "Event", _for_any_device(torch.Event, Event)),
-        (torch, "Generator", _AnyGenerator),
-        (torch._C, "_cuda_getCurrentRawStream", _answer(0)),
-        *((torch._C, f"_cuda_{name}", _answer(None)) for name in _POOLS.split()),
+        *((torch.cuda.nvtx, name, answering(0)) for name in _NVTX),
+        (torch, "Stream", for_any_device(torch.Stream, Stream)),
+        (torch, "Event", for_any_device(torch.Event, Event)),
+        (torch, "Generator", AnyGenerator),
+        (torch._C, "_cuda_getCurrentRawStream", answering(0)),
+        *((torch._C, f"_cuda_{name}", answering(None)) for name in _POOLS.split()),
         (torch._C, "_cuda_isCurrentStreamCapturing", _twin(shared["is_current_stream_capturing"])),
         (torch._C, "_cuda_getDevice", _twin(_current_device)),
-        (torch._C, "_accelerator_getAccelerator", _answer(torch.device("cuda"))),
-        (torch._C, "_get_accelerator", _answer(torch.device("cuda"))),
-        (torch.backends.cuda, "is_built", _answer(True)),
-        (torch.backends.cudnn, "is_acceptable", _answer(False)),
+        (torch._C, "_accelerator_getAccelerator", answering(torch.device("cuda"))),
+        (torch._C, "_get_accelerator", answering(torch.device("cuda"))),
+        (torch.backends.cuda, "is_built", answering(True)),
+        (torch.backends.cudnn, "is_acceptable", answering(False)),
     ]
 
 
@@ -125,7 +124,7 @@ def _shared_stand_ins() -> dict[str, Any]:
     """Returns those that `torch.cuda`, its submodules and `torch.accelerator` have under the same names."""
     stream = Stream()
     return {
-        **{name: _answer(value) for names, value in _CONSTANT_ANSWERS.items() for name in names.split()},
+        **{name: answering(value) for names, value in _CONSTANT_ANSWERS.items() for name in names.split()},
         **{name: _twin(budget.memory_used) for name in _USED.split()},
         "device_count": _fact("count"),
         "mem_get_info": _free_and_total,
@@ -135,15 +134,15 @@ def _shared_stand_ins() -> dict[str, Any]:
         "get_rng_state_all": lambda: [torch.cuda.get_rng_state()],
         "Stream": Stream,
         "ExternalStream": Stream,
-        "current_stream": _answer(stream),
-        "default_stream": _answer(stream),
+        "current_stream": answering(stream),
+        "default_stream": answering(stream),
         "stream": lambda *_, **__: contextlib.nullcontext(),
-        "get_stream_from_external": _answer(stream),
+        "get_stream_from_external": answering(stream),
         "MemPool": MemPool,
         "use_mem_pool": contextlib.contextmanager(lambda *_, **__: (yield)),  # Dynamo unwraps it
         "Event": Event,
         "CUDAGraph": CUDAGraph,
-        "graph": _capturing,
+        "graph": capturing,
         "is_current_stream_capturing": lambda: bool(marks.recordings),
     }
 
@@ -154,14 +153,6 @@ def _fact(name: str) -> Callable[..., Any]:
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:
     return max(0, machine.facts.memory - budget.memory_used(device)), machine.facts.memory
-
-
-def _answer(value: Any) -> Callable[..., Any]:
-    return lambda *_, **__: value
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
 
 
 def _twin(answer: Any) -> Any:
@@ -246,156 +237,7 @@ class _OnDevice:
         marks.thread.device = self._before
 
 
-class _GeneratorKind(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _Generator)
-
-
-class _AnyGenerator(torch.Generator, metaclass=_GeneratorKind):  # type: ignore[misc]
-    __init__ = set_offset = _nothing
-    get_offset = _answer(0)
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        place = place_named(device)
-        if place is None:
-            return _Generator(device)
-        generator = super().__new__(cls, "cpu")
-        generator._place = place
-        return generator
-
-    @property
-    def device(self) -> Any:
-        return torch.device("cuda", self._place)
-
-    def get_state(self) -> Any:
-        """A GPU's state is a seed and an offset. Here the offset names the state of the CPU's generator."""
-        state = super().get_state()
-        offset = zlib.crc32(bytes(state.tolist())) << 8
-        _generator_states[offset] = state
-        return torch.tensor([self.initial_seed() >> 1, offset], device="cpu").view(torch.uint8)
-
-    def set_state(self, state: Any) -> Any:
-        known = _generator_states.get(int(state.view(torch.int64)[1]))
-        return self if known is None else super().set_state(known)
-
-
-def _tensor_type(name: str) -> type:
-    """Makes a stand-in for `torch.cuda.FloatTensor` or another of its kind."""
-    on_host = getattr(torch, f"{name}Tensor")
-
-    class Kind(type):
-        def __call__(cls, *args: Any, **_: Any) -> Any:
-            return on_host(*args).cuda()
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, on_host) and marks.place_of(value) is not None
-
-    return Kind(f"{name}Tensor", (), {"__module__": "torch.cuda", "dtype": on_host.dtype, "is_cuda": True})
-
-
 def _set_default_tensor_type(set_type: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     set_type(name.replace(".cuda.", "."))
     torch.set_default_device("cuda" if ".cuda." in name else None)
-
-
-class Event(torch.Event):  # type: ignore[misc]
-    wait = synchronize = _nothing
-    query = _answer(True)
-    _is_timer = False
-
-    def __new__(cls, *_: Any, **__: Any) -> Any:
-        return super().__new__(cls, "cpu")
-
-    def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
-        self._is_timer = enable_timing
-
-    def record(self, *_: Any, **__: Any) -> None:
-        if self._is_timer:
-            timer.start(user_frame())
-
-    def elapsed_time(self, _end: Any) -> float:
-        timer.stop()
-        return 1.0
-
-
-class Stream(torch.Stream):  # type: ignore[misc]
-    priority = 0
-    _as_parameter_ = ctypes.c_void_p(0)  # ctypes passes this in a stream's place
-    _handles = itertools.count()  # the default stream is made first
-    __init__ = __exit__ = synchronize = wait_stream = wait_event = _nothing
-    query = _answer(True)
-    priority_range = staticmethod(_answer((0, -3)))
-
-    def __new__(cls, *_: Any, **__: Any) -> Any:
-        stream = super().__new__(cls, stream_id=0, device_index=0, device_type=0)
-        stream.cuda_stream = next(cls._handles)
-        return stream
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.cuda_stream  # the protocol's version comes first
-
-    @property
-    def device(self) -> Any:
-        return torch.device("cuda", marks.thread.device)
-
-    def record_event(self, event: Any = None) -> Any:
-        event = event or Event()
-        event.record()
-        return event
-
-
-def _for_any_device(original: Any, virtual: Any) -> Any:
-    """Stands for `torch.Stream` or `torch.Event`, which are on the GPU unless they are told otherwise."""
-
-    class Kind(type):
-        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if cls is not stand_in:
-                return super().__call__(*([] if device is None else [device]), *args, **kwargs)
-            on_gpu = device is None or place_named(device) is not None
-            return virtual(**kwargs) if on_gpu else original(device, *args, **kwargs)
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return issubclass(type(value), cls)
-
-        def __subclasscheck__(cls, kind: type) -> bool:
-            return issubclass(kind, original) if cls is stand_in else super().__subclasscheck__(kind)
-
-    stand_in: type = Kind(original.__name__, (original,), {"__module__": "torch"})
-    return stand_in
-
-
-class MemPool:
-    id = (0, 0)
-    __init__ = _nothing
-    use_count, snapshot = _answer(1), _answer(())
-
-
-class CUDAGraph:
-    reset = enable_debug_mode = register_generator_state = instantiate = _nothing
-    pool = _answer((0, 0))
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self._written: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def capture_begin(self, *_: Any, **__: Any) -> None:
-        marks.recordings.append(self._written)
-
-    def capture_end(self) -> None:
-        marks.recordings.pop()
-
-    def replay(self) -> None:
-        for storage in list(self._written):
-            marks.add_origins(storage, frozenset([_REPLAY]))
-
-
-@contextlib.contextmanager
-def _capturing(cuda_graph: CUDAGraph, *_: Any, **__: Any) -> Iterator[None]:
-    cuda_graph.capture_begin()
-    try:
-        yield
-    finally:
-        cuda_graph.capture_end()

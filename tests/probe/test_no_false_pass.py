@@ -64,7 +64,7 @@ GAPS = {
     "mixed_devices": ("host-tensor", "try: n + torch.ones(2)\nexcept RuntimeError: overflow()"),
     "fault_of_the_analysis": (
         "tool-fault",
-        "from shmemdoctor.made_up import flow\nflow.running_nodes = None\n"
+        "from shmemdoctor.made_up import callers\ncallers.running_nodes = None\n"
         "try: print(int(n))\nexcept Exception as error: raise RuntimeError from error",
     ),
     "unknown_attribute": (

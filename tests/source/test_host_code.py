@@ -10,9 +10,10 @@ import pytest
 
 from shmemdoctor import virtual_gpu
 from shmemdoctor.made_up.branches import check_here
+from shmemdoctor.made_up.callers import use_of_read
 from shmemdoctor.made_up.decisions import has_fallback
-from shmemdoctor.made_up.flow import HostRead, use_of_read
 from shmemdoctor.made_up.libraries import Does, look_up
+from shmemdoctor.made_up.uses import HostRead
 from shmemdoctor.source import sites
 from shmemdoctor.source.catching import is_caught, is_expected, is_forgiven
 from shmemdoctor.source.syntax import parse_file
