@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from shmemdoctor.made_up.callees import DEEPEST_CALL, PLAIN, callees_of, effect_of
+from shmemdoctor.made_up.file_names import names_changed_by
 from shmemdoctor.made_up.libraries import (
     CHANGES_A_CONTAINER,
     CHANGES_ONLY_VALUES,
@@ -57,6 +58,8 @@ class Consequences:
         """With `is_assumed`, the statements are assumed not to run, so any float in a tensor is right as it is."""
         self._is_assumed = is_assumed
         self.may_launch = self.raises = self.files = False
+        self.file_names: set[str] = set()
+        """These are patterns for the files that it writes, and for those that it only makes, moves or removes."""
         self.stops = False
         """Says whether what it raises may be other than a failed assertion."""
         self.changes_values = False
@@ -85,6 +88,7 @@ class Consequences:
         """Adds what the call itself does, without the calls in its arguments."""
         effect = effect_of(call, objects)
         self.files |= effect == "files" or objects.of(call.func) is open or called_name(call).startswith("save")
+        self.file_names |= names_changed_by(call, objects)
         # The effect is that of what the name holds now, and a loop may give it others.
         harmless = identity_of(objects.of(call.func)) if effect in _HARMLESS else None
         for owner, callee in callees_of(call, objects):

@@ -30,14 +30,19 @@ from shmemdoctor.made_up.libraries import (
     keeps_records,
     known_of,
 )
+from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import (
     UNRESOLVED,
     arguments_of,
     attribute_of,
     called_name,
+    calls_in,
     code_of,
     definition_at,
+    dotted,
     has_source,
+    resolve,
+    scope_of,
 )
 from shmemdoctor.source.variables import CSV_WRITER, Objects, inside_call, is_pythons_class, the_same, variables_in
 from shmemdoctor.tensors.marks import distinct
@@ -375,6 +380,27 @@ def _items(containers: list[Any], key: Any = UNRESOLVED) -> list[Any]:
             kind = container if isinstance(container, type) else type(container)
             found.append(UNRESOLVED if hasattr(kind, "__getitem__") or hasattr(kind, "__iter__") else container)
     return distinct(PLAIN if _is_plain(one) else one for one in found)
+
+
+def runs_kernels(function: Any, depth: int = 0) -> bool:
+    """Tells whether the project's code is seen to call a kernel or a model, here or in a function that it calls."""
+    function = function.func if isinstance(function, functools.partial) else function
+    code = code_of(function)
+    is_read = code and sites.is_projects(code.co_filename) and depth < DEEPEST_CALL
+    definition = definition_at(code.co_filename, code.co_firstlineno) if code and is_read else None
+    for call in calls_in(definition) if definition else ():
+        is_launch = isinstance(call.func, ast.Subscript)
+        names = dotted(call.func.value if isinstance(call.func, ast.Subscript) else call.func)
+        callee = resolve(names, scope_of(function)) if names else None
+        if (is_launch and hasattr(callee, "run")) or _is_of_a_model(callee) or runs_kernels(callee, depth + 1):
+            return True
+    return False
+
+
+def _is_of_a_model(callee: Any) -> bool:
+    """A module without weights may be a metric or a loss."""
+    owner = callee.__self__ if inspect.ismethod(callee) else callee
+    return isinstance(owner, torch.nn.Module) and next(owner.parameters(), None) is not None
 
 
 def is_output_kept() -> bool:

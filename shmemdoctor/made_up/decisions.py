@@ -82,7 +82,8 @@ class Fork:
         chosen = objects.of(taken[0]) if isinstance(test, ast.IfExp) and taken else None
         self.is_value = isinstance(test, ast.expr) and not (is_assumed and isinstance(chosen, torch.Tensor))
         """Says whether the test is an expression whose value must be followed further."""
-        self.files = not is_assumed and (self._taken.files or self._other.files)
+        self.files = not is_assumed and any(way.files or way.file_names for way in (self._taken, self._other))
+        self.skipped_names = set() if is_assumed else self._other.file_names
         self.would_save = not is_assumed and truth is not None and self._other.files and not self._taken.files
         self.would_raise = self._other.raises
         changed = [*self._taken.changed, *self._other.changed]

@@ -12,7 +12,7 @@ import operator
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -127,6 +127,21 @@ class Uncomputed(float):
         return self.reader.deliver(result, origins, function.__name__)
 
 
+class UncomputedCount(Uncomputed):
+    """Stands for an integer. Compiled code would take a subclass of `int` without asking it."""
+
+    def __index__(self) -> int:
+        return int(self.reader.deliver(int(_bare(self)), self.origins, "__index__"))
+
+    def __format__(self, layout: str) -> str:
+        self.reader.show(self.origins, "__format__")
+        return format(int(_bare(self)), layout)
+
+
+def is_uncomputed(value: Any) -> TypeGuard[Uncomputed]:
+    return issubclass(type(value), Uncomputed)  # `isinstance` would ask a proxy for its class
+
+
 class _Torch:
     """A process that unpickles this imports torch, and so joins the check."""
 
@@ -146,7 +161,7 @@ def receive_for(reader: Reader, patches: Monkeypatches) -> None:
 
     def represent(original: Any, dumper: Any, data: Any) -> Any:
         """YAML refuses a float's subclass."""
-        is_made_up = type(data) is Uncomputed
+        is_made_up = is_uncomputed(data)
         return original(dumper, reader.deliver(_bare(data), data.origins, "represent") if is_made_up else data)
 
     def watch_pandas(pandas: Any) -> None:
@@ -178,7 +193,7 @@ def _numbers_in(values: Iterable[Any], depth: int = 0) -> list[Uncomputed]:
         return []
     found = []
     for value in values:
-        if type(value) is Uncomputed:
+        if is_uncomputed(value):
             found.append(value)
         elif isinstance(value, (list, tuple, dict)) and depth < 8:
             found += _numbers_in(value.values() if isinstance(value, dict) else value, depth + 1)
@@ -186,7 +201,7 @@ def _numbers_in(values: Iterable[Any], depth: int = 0) -> list[Uncomputed]:
 
 
 def _bare(value: Any) -> Any:
-    return float.__float__(value) if type(value) is Uncomputed else value
+    return float.__float__(value) if is_uncomputed(value) else value
 
 
 def _watched(function: Any) -> Any:
@@ -244,7 +259,7 @@ def _operator(name: str) -> Callable[..., Any]:
             result = 0.0
         if name.endswith(("div__", "mod__")):
             divisor = self if name.startswith("__r") else others[0]
-            if type(divisor) is Uncomputed:
+            if is_uncomputed(divisor):
                 self.reader.may_raise(divisor.origins, ZeroDivisionError)
         is_guard = name in ("__eq__", "__ne__") and (others[0] is self or _is_infinite(others[0]))
         return _outcome(result, _numbers_in((self, *others)), name, is_guard=is_guard)

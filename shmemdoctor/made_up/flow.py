@@ -148,11 +148,10 @@ class Flow:
         found = Consequences().of(body, self._objects)
         if found.may_launch or found.raises or any(not isinstance(one, ast.Continue) for one in found.jumps):
             return "decides"
-        self._reading.chooses_files |= found.files
-        uses: list[Use] = [
-            "filed" if found.files else "shown",
-            *(self._changes(*one, "chosen") for one in found.changed),
-        ]
+        files = found.files or bool(found.file_names)
+        self._reading.chooses_files |= files
+        self._reading.skipped_names |= found.file_names
+        uses: list[Use] = ["filed" if files else "shown", *(self._changes(*one, "chosen") for one in found.changed)]
         return worst([*uses, "shown" if isinstance(loop, ast.For) else self.use(whole, "plain")])
 
     def _is_lookup_of_a_label(self, lookup: ast.Subscript) -> bool:
@@ -253,6 +252,7 @@ class Flow:
         self._reading.would_save |= fork.would_save
         self._reading.would_raise |= fork.would_raise
         self._reading.chooses_files |= fork.files
+        self._reading.skipped_names |= fork.skipped_names
         form = form if form == "assumed" else "chosen"
         uses: list[Use] = ["filed" if fork.files else "shown", *(self._changes(*one, form) for one in fork.changed)]
         if fork.returns_flag:

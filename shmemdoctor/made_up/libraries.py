@@ -93,6 +93,7 @@ _BOOKKEEPERS = (
 )
 _TOKENIZERS = r"transformers\.(tokenization_\w+|processing_utils)"
 _LIGHTNING = "(pytorch_)?lightning(_fabric)?"
+_TIDIES = "remove|unlink|rmtree|copy(2|file|tree)?|move|rename|replace|symlink|makedirs"
 _COMPUTATIONS_OF_NUMPY = (
     "array|asarray|mean|average|median|std|var|sum|prod|min|max|amin|amax|argmin|argmax|round|around|clip|unique"
     "|percentile|quantile|nanmean|concatenate|stack|cumsum|diff|sort|norm|count_nonzero|bincount|histogram"
@@ -147,11 +148,7 @@ _TABLE = [
     (Does.EXPORT, "_struct|array|ctypes|random|cmath|decimal|fractions|numpy", _ALL),
     (Does.LOAD_WEIGHTS, "torch|accelerate", r"\w+\.load_state_dict"),
     (Does.LOAD_CHECKPOINT, r"torch\.serialization|safetensors", "load(_file)?"),
-    (
-        Does.TIDY_FILES,
-        "posix|os|shutil",
-        "remove|unlink|rmtree|copy(2|file|tree)?|move|rename|replace|symlink|makedirs",
-    ),
+    (Does.TIDY_FILES, "posix|os|shutil", _TIDIES),
     (Does.COMPUTE, "posixpath|genericpath", "join|basename|dirname|exists|isfile|isdir"),
     (Does.GIVE_TENSORS, "torch", "(named_)?(parameters|buffers)|state_dict"),
     (Does.GIVE_MODULES, "torch", "(named_)?(modules|children)"),
@@ -173,6 +170,7 @@ CONVERTERS = (print, float, int, bool, str, repr, format, round, abs, min, max, 
 FILLS_A_CONTAINER = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault"}
 CHANGES_A_CONTAINER = FILLS_A_CONTAINER | {"pop", "popitem", "popleft", "remove", "discard", "clear", "sort", "reverse"}
 CHANGES_ONLY_VALUES = re.compile(r"(add|sub|mul|div|clamp|clip|zero|nan_to_num|masked_fill|clip_grad_(norm|value))_")
+MOVES_FILES = re.compile(f"{_TIDIES}|rmdir|link|(sym|hard)link_to")
 WRITES_A_TABLE = re.compile("to_(csv|json|parquet|feather|excel|pickle|markdown|string|html|latex)")
 IF_FINITE = {"isnan": False, "isinf": False, "isposinf": False, "isneginf": False, "isfinite": True}
 KEEPS_LAYOUT = re.compile(r"nan_to_num|clamp|clip|zeros_like|ones_like|where|masked_fill|detach|clone|is\w+|item")
@@ -233,4 +231,4 @@ def _module_of(module_globals: dict[str, Any]) -> str:
 def _is_projects_file(name: str, module_globals: dict[str, Any]) -> bool:
     """A project's own `wandb.py` or `statistics.py` is not the library of that name."""
     path = str(module_globals.get("__file__"))
-    return path.endswith(f"/{name}.py") and not sites.is_machinery(path) and not sites.is_installed(path)
+    return path.endswith(f"/{name}.py") and sites.is_projects(path)

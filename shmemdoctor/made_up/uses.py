@@ -1,7 +1,7 @@
 """Names the forms that a made-up value can take in a program, and the uses that it can come to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 Use = Literal["shown", "filed", "kept", "kept_and_filed", "decides"]
@@ -27,7 +27,14 @@ class HostRead:
     would_raise: bool = False
     chooses_files: bool = False
     """This is set if the value decides whether a file is written, and so what one from before holds."""
+    skipped_names: set[str] = field(default_factory=set)
+    """Another value would make the code write, move or remove files with names like these."""
     steps: int = 0
+
+    @property
+    def can_be_steered(self) -> bool:
+        """Tells whether the code can be given the opposite answer, so that it saves its file."""
+        return type(self.value) is bool and self.would_save and not self.would_raise
 
 
 def held(form: Form) -> Form:

@@ -27,7 +27,7 @@ from shmemdoctor.model.dtypes import missing_dtype
 from shmemdoctor.program.rounds import Round
 from shmemdoctor.protocol import Program
 from shmemdoctor.sandbox import process_calls
-from shmemdoctor.source.sites import Sites, is_installed, is_machinery, is_own
+from shmemdoctor.source.sites import Sites, is_installed, is_machinery, is_own, is_projects
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.system.starting import run_as_main
 from shmemdoctor.system.startup.sitecustomize import SITE
@@ -170,7 +170,7 @@ def case_function(program: Program, name: str) -> Callable[[], object]:
 def _is_side_build(error: BaseException) -> bool:
     """Tells whether a library has started this Python to build something, which it does itself if it needs that."""
     frames = traceback.extract_tb(error.__traceback__)
-    is_librarys = all(is_installed(frame.filename) or is_machinery(frame.filename) for frame in frames)
+    is_librarys = not any(is_projects(frame.filename) for frame in frames)
     is_started_by_library = is_installed(os.environ.get(SITE, "")) and not multiprocessing.parent_process()
     return is_librarys and is_started_by_library and any(_BUILDS.search(frame.name) for frame in frames)
 

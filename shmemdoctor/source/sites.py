@@ -59,6 +59,12 @@ def is_installed(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+def is_projects(path: str) -> bool:
+    """Tells whether the file is one that the user can edit."""
+    return not (is_machinery(path) or is_installed(path))
+
+
+@functools.lru_cache(maxsize=4096)
 def is_own(path: str) -> bool:
     """Tells whether the file is this tool's. A known case or a driver counts as the user's."""
     path = _plain(path)

@@ -110,8 +110,7 @@ class Reads:
 
     def _steered(self, value: Any, reading: HostRead, use: Use) -> Any:
         """A test that may go either way saves its checkpoint once, since later code expects the file."""
-        may_turn = type(value) is bool and reading.would_save and not reading.would_raise and use != "decides"
-        if not may_turn:
+        if use == "decides" or not reading.can_be_steered:
             return value
         site = self._context.sites.here()
         if site in self._steered_at:
@@ -129,9 +128,9 @@ class Reads:
         reading, is_saving = HostRead(how), Does.SAVE_BY_ADDRESS in known_of_frame(frame)
         self.settle("filed" if is_saving else self._use(frame, reading, origins), origins, reading)
 
-    def returned(self, frame: FrameType, callee: str, origins: Origins, form: Form) -> None:
+    def returned(self, frame: FrameType, callee: str, origins: Origins, form: Form, value: Any = None) -> None:
         """The frame is about to get such values from a call, in a form that has no room for marks."""
-        reading = HostRead(callee)
+        reading = HostRead(callee, value if isinstance(value, int) else None)
         use: Use = self.analysed(lambda: use_of_read(frame, reading, form), "decides")
         self.settle("decides" if self.analysed(is_output_kept, True) else use, origins, reading)
 
@@ -178,15 +177,15 @@ class Reads:
         is_long = self._round.seconds > _SECONDS_OF_A_SHORT_START and not self._round.is_abandoned
         return is_long and any(said.notice.code == "uncomputed-value" for said in self._context.scope.said)
 
-    def decide(self, origins: Origins) -> None:
-        """The script is about to branch on such a value, or to size something by it."""
+    def decide(self, origins: Origins, way_out: str = "") -> None:
+        """The script is about to branch on such a value, or to size something by it. `way_out` would avoid that."""
         if serving.is_collecting():
             return
         if self._after_last_launch or self._is_after_last_launch():
             self._after_last_launch |= origins
             self.on_filing(origins, HostRead("", chooses_files=True))
         else:
-            self._require(origins)
+            self._require(origins, way_out)
 
     def _is_after_last_launch(self) -> bool:
         """A loop asks at one place again and again. In doubt a launch follows, so that answer can be kept."""
@@ -206,7 +205,7 @@ class Reads:
         if origins:
             self._require(origins)
 
-    def _require(self, origins: Origins) -> None:
+    def _require(self, origins: Origins, way_out: str = "") -> None:
         debug.log("start", f"a made-up value decides at {self._context.sites.here()}")
         if self.compute_next_round(origins):
             return
@@ -216,18 +215,20 @@ class Reads:
         self._gaps_at.add((site, self._context.scope.test))
         name, why = self.forecast.obstacle(origins) or (min(origin.label for origin in origins), "")
         message = f"the script depends on a value from {name}, which was not computed{f' ({why})' if why else ''}"
-        self._context.gap("uncomputed-value", message, site, self._advice(why))
+        self._context.gap("uncomputed-value", message, site, self._advice(why, way_out or self._way_out()))
 
-    def _advice(self, obstacle: str) -> str:
-        """Smaller inputs only help against a limit, and nobody can edit a line of an installed library."""
+    def _way_out(self) -> str:
+        """Nobody can edit a line of an installed library."""
         frame = sites.user_frame()
-        ways = ["use smaller inputs"] if _IS_A_LIMIT.search(obstacle) else []
-        if frame and sites.is_installed(frame.f_code.co_filename):
-            library, caller = str(frame.f_globals.get("__name__")).partition(".")[0], self._context.sites.caller()
-            asked = f" at {caller}" if caller else ""
-            ways.append(f"switch off what {library} needs the value for{asked}, such as stopping early")
-        else:
-            ways.append("give this value as a constant")
+        if not (frame and sites.is_installed(frame.f_code.co_filename)):
+            return "give this value as a constant"
+        library, caller = str(frame.f_globals.get("__name__")).partition(".")[0], self._context.sites.caller()
+        asked = f" at {caller}" if caller else ""
+        return f"switch off what {library} needs the value for{asked}, such as stopping early"
+
+    def _advice(self, obstacle: str, way_out: str) -> str:
+        """Smaller inputs only help against a limit."""
+        ways = ["use smaller inputs", way_out] if _IS_A_LIMIT.search(obstacle) else [way_out]
         if self._context.task.program.kind != "suite":
             ways.append("check with --execute on a machine that has a GPU")
         return ", or ".join(ways)

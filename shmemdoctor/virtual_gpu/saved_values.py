@@ -25,10 +25,14 @@ from shmemdoctor.system.journal import Journal
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.marks import EXACT, Origin, Origins
+from shmemdoctor.virtual_gpu.chosen_files import ChosenFiles
 from shmemdoctor.virtual_gpu.reads import Reads, printed_to
 
 _YES = frozenset([Origin("file", "a file")])
 _GIVES_ANOTHER_NAME = ("os.rename", "os.link", "os.symlink")
+_REMOVES = ("os.remove", "os.rmdir", "shutil.rmtree")
+_LISTS = ("os.listdir", "os.scandir")
+_ABOUT_A_FILE = frozenset(["open", "os.mkdir", *_GIVES_ANOTHER_NAME, *_REMOVES, *_LISTS])
 _MOST_RENAMINGS = 4
 _OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/kfd")
 
@@ -45,17 +49,18 @@ class FileWatcher:
         """These hold made-up values, and outlast the start that has written them."""
         self._start_name = round_.folder.name
         self._readers: set[str] = set()
-        """The project's own code has opened these files for reading."""
+        """These were opened for reading. A library that also writes is left out, since it does so with every lock."""
+        self._chosen = ChosenFiles(context, reads)
 
     def watch_files(self, patches: Monkeypatches) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            is_about_a_file = event == "open" or event in _GIVES_ANOTHER_NAME
-            if is_about_a_file and not isinstance(arguments[0], int) and self._context.in_script:
-                self._noticed(event, os.path.abspath(os.fsdecode(arguments[0])), arguments)
+            if event in _ABOUT_A_FILE and not isinstance(arguments[0], int) and self._context.in_script:
+                self._noticed(event, os.path.abspath(os.fsdecode(arguments[0] or ".")), arguments)
 
-        def save(original: Any, *arguments: Any, **options: Any) -> Any:
+        def save(original: Any, obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
             self._reads.ledger.add("checkpoint", _YES)
-            return original(*arguments, **options)
+            self._chosen.saved_weights(f)
+            return original(obj, f, *arguments, **options)
 
         def load(original: Any, *arguments: Any, **options: Any) -> Any:
             """A checkpoint's tensors get their marks back, but anything else in it may be made up."""
@@ -67,6 +72,7 @@ class FileWatcher:
 
         self._reads.on_filing = self._filing
         sys.addaudithook(audit)
+        self._chosen.watch_questions(patches)
         patches.wrap(torch, "save", save)
         patches.wrap(torch, "load", load)
         patches.wrap(subprocess.Popen, "__init__", self._start)
@@ -96,6 +102,7 @@ class FileWatcher:
 
         def serialize(original: Any, tensors: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
             self._reads.ledger.add(f"wrote {os.path.abspath(filename)}", _YES)
+            self._chosen.saved_weights(filename)
             return original(tensors, filename, *arguments, **options)
 
         def safe_open(original: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
@@ -108,26 +115,44 @@ class FileWatcher:
         patches.wrap(module, "safe_open", safe_open)
 
     def _noticed(self, event: str, path: str, arguments: tuple[Any, ...]) -> None:
-        if path.startswith(_OF_THE_DRIVER) and self._context.device.is_amd == ("kfd" in path):
+        if event == "open" and path.startswith(_OF_THE_DRIVER) and self._context.device.is_amd == ("kfd" in path):
             self._context.unanswered(path)
         if path.startswith(self._not_the_scripts) or "__pycache__" in path:
             return
-        ledger = self._reads.ledger
-        if event in _GIVES_ANOTHER_NAME:
-            new = os.path.abspath(os.fsdecode(arguments[1]))
-            if event == "os.symlink":
-                path = os.path.abspath(os.path.join(os.path.dirname(new), os.fsdecode(arguments[0])))
-            ledger.add("renamed", frozenset([Origin(f"{path}\0{new}", new)]))
-            return
-        access = arguments[2] & os.O_ACCMODE
-        frame = sites.user_frame() if access != os.O_WRONLY else None
-        if frame and not sites.is_installed(frame.f_code.co_filename):
+        if event in _LISTS:
+            self._chosen.listed(path, sys._getframe(2), event.removeprefix("os."))
+        elif event in _REMOVES:
+            self._chosen.changed(path, with_contents=True)
+        elif event == "os.mkdir":
+            if not os.path.exists(path):  # as with `exist_ok`
+                self._chosen.changed(path)
+        elif event in _GIVES_ANOTHER_NAME:
+            self._renamed(event, path, arguments)
+        else:
+            self._opened(path, arguments[2])
+
+    def _renamed(self, event: str, path: str, arguments: tuple[Any, ...]) -> None:
+        new = os.path.abspath(os.fsdecode(arguments[1]))
+        if event == "os.symlink":
+            path = os.path.abspath(os.path.join(os.path.dirname(new), os.fsdecode(arguments[0])))
+        self._reads.ledger.add("renamed", frozenset([Origin(f"{path}\0{new}", new)]))
+        self._chosen.changed(new, with_contents=True)
+        if event == "os.rename":
+            self._chosen.changed(path, with_contents=True)
+
+    def _opened(self, path: str, flags: int) -> None:
+        ledger, access, frame = self._reads.ledger, flags & os.O_ACCMODE, sites.user_frame()
+        is_projects = frame is not None and sites.is_projects(frame.f_code.co_filename)
+        if access == os.O_RDONLY or (access == os.O_RDWR and is_projects):
             self._readers.add(os.path.realpath(path))
-        if access != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
+        if access == os.O_RDONLY and is_projects:
+            self._chosen.opened(path)
+        if access != os.O_WRONLY and not flags & os.O_TRUNC:
             self._read_back(path)
         if access != os.O_RDONLY:
+            self._chosen.changed(path)
             ledger.add(f"wrote {path}", _YES)
-            ledger.add(f"emptied {path}", _YES if arguments[2] & os.O_TRUNC and self._is_real(path) else EXACT)
+            ledger.add(f"emptied {path}", _YES if flags & os.O_TRUNC and self._is_real(path) else EXACT)
             if saver := _saver_of_settings():
                 ledger.add(f"settings {path}", frozenset([Origin(saver, saver)]))
             else:
@@ -137,8 +162,7 @@ class FileWatcher:
         """The values may go to any file that is open, or that is opened from now on."""
         ledger = self._reads.ledger
         ledger.add("filed", origins)
-        if reading.chooses_files:
-            ledger.add("chose files", origins)
+        self._chosen.note_choice(origins, reading)
         if reading.how != "data_ptr" and (saver := _saver_of_settings()):
             ledger.add(f"filed by {saver}", origins)
         if origins <= self._filed:
@@ -202,7 +226,7 @@ class FileWatcher:
         if not self._is_written(path):
             return found
         savers = [f"filed by {saver.key}" for saver in ledger.get(f"settings {path}")]
-        found = found.union(*map(ledger.get, savers or ["chose files"]))
+        found = found.union(*map(ledger.get, savers)) if savers else found | self._chosen.choosers
         found |= ledger.get(f"holds {path}") | (self._reads.shown if is_log(path) else EXACT)
         return found | ledger.get(printed_to(now)) if os.path.exists(now) else found
 

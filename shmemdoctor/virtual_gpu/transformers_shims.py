@@ -4,13 +4,16 @@ A loop that such a value could end goes on to its last turn, and so makes every 
 returns is followed like any other read.
 """
 
+import numbers
 import sys
 import threading
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
-from shmemdoctor.made_up.floats import Uncomputed
+from shmemdoctor.made_up.callees import runs_kernels
+from shmemdoctor.made_up.floats import Uncomputed, UncomputedCount, is_uncomputed
 from shmemdoctor.source import sites
 from shmemdoctor.system.monkeypatches import Monkeypatches
 from shmemdoctor.tensors import marks
@@ -40,15 +43,26 @@ class _Training:
     def _check_patience(
         self, check: Any, callback: Any, args: Any, state: Any, control: Any, metric_value: Any
     ) -> None:
-        if type(metric_value) is not Uncomputed:
+        if not is_uncomputed(metric_value):
             check(callback, args, state, control, metric_value)
 
-    def _evaluate(self, *arguments: Any, **options: Any) -> Any:
-        output, origins = self._with_origins(*arguments, **options)
-        for name, value in output.metrics.items() if origins else ():
-            if type(value) is float:
-                output.metrics[name] = Uncomputed(value, origins, self._reads)
+    def _evaluate(self, loop: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
+        output, origins = self._with_origins(loop, trainer, *arguments, **options)
+        if not origins:
+            return output
+        if self._reads.analysed(lambda: runs_kernels(trainer.compute_metrics), True):
+            self._reads.decide(origins, "run no kernel or model in compute_metrics, which is given the predictions")
+        output.metrics.update(tree_map(lambda value: self._marked(value, origins), output.metrics))
         return output
+
+    def _marked(self, metric: Any, origins: Origins) -> Any:
+        if is_uncomputed(metric) or metric is None:
+            return metric
+        if isinstance(metric, numbers.Real):
+            kind = UncomputedCount if isinstance(metric, numbers.Integral) else Uncomputed
+            return kind(float(metric), origins, self._reads)
+        self._reads.decide(origins, "return only numbers from compute_metrics")  # a text has no room for marks
+        return metric
 
     def _predict(self, *arguments: Any, **options: Any) -> Any:
         output, origins = self._with_origins(*arguments, **options)

@@ -235,6 +235,8 @@ COULD_LAUNCH = {
     "from_a_queue": "steps = [lambda count: count and launch(2)]\nsteps.pop()(len(range(int(n))))",
     "array_of_the_best": "torch.save([np.array([n.item()])], path)\nif torch.load(path, weights_only=False)[0]: launch(2)",
     "open_reader": "path.touch(); reader = open(path)\npath.write_text(json.dumps(n.item()))\nif json.load(reader): launch(2)",
+    "reader_of_a_library": "import runpy\npath.touch(); reader = runpy.run_path(path.parent / 'site-packages/tail.py')['follow'](path)\n"
+    + "path.write_text(json.dumps(n.item()))\nif json.load(reader): launch(2)",
     "rewound": "with open(path, 'w+') as f:\n    json.dump(n.item(), f); f.seek(0)\n    if json.load(f): launch(2)",
     "linked_file": FILED + "os.symlink(path.name, new := f'{path}.latest')\nif json.load(open(new))[0]: launch(2)",
     "renamed_folder": "os.mkdir(old := f'{path}.new')\nwith open(f'{old}/n', 'w') as f: json.dump(n.item(), f)\n"
@@ -293,7 +295,12 @@ def is_missing(body):
 def records(tmp_path_factory):
     bodies = {name: HEAD + RECORDS + textwrap.dedent(body) for name, body in (HARMLESS | COUNTS).items()}
     bodies = {name: imports_of(body) + body for name, body in bodies.items() if not is_missing(body)}
-    return Batch(tmp_path_factory.mktemp("records"), bodies, thoroughness="capture")
+    folder = tmp_path_factory.mktemp("records")
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages/tail.py").write_text(
+        "import os\ndef follow(path): return os.fdopen(os.open(path, os.O_RDONLY))"
+    )
+    return Batch(folder, bodies, thoroughness="capture")
 
 
 @pytest.mark.parametrize("name", HARMLESS)

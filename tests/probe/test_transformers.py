@@ -32,14 +32,16 @@ def made(kind):
 """
 TRAINER = """
 rows, folder = [{"input_ids": torch.full((4,), 1 + n), "labels": n % 2} for n in range(4)], __file__ + ".out"
-def trained(*callbacks):
+def scores(p):
+    hits = p.predictions.argmax(-1) == p.label_ids
+    return {"accuracy": hits.mean(), "hits": hits.sum(), "each": [float(hit) for hit in hits]}
+def trained(*callbacks, scores=scores):
     each = dict(eval_strategy="epoch", save_strategy="epoch", logging_steps=1, save_total_limit=1, disable_tqdm=True)
     best = dict(load_best_model_at_end=True, metric_for_best_model="accuracy")
     trainer = transformers.Trainer(
         made(transformers.LlamaForSequenceClassification),
         transformers.TrainingArguments(folder, num_train_epochs=3, report_to=[], **each, **best),
-        train_dataset=rows, eval_dataset=rows, callbacks=list(callbacks),
-        compute_metrics=lambda p: {"accuracy": (p.predictions.argmax(-1) == p.label_ids).mean()},
+        train_dataset=rows, eval_dataset=rows, callbacks=list(callbacks), compute_metrics=scores,
     )
     trainer.train()
     return trainer
@@ -66,6 +68,17 @@ ORDINARY = {
         transformers.AutoModelForSequenceClassification.from_pretrained(folder + "/best")
         launch(2)
     """),
+    "scoring_with_libraries": GENERATOR
+    + TRAINER
+    + textwrap.dedent("""
+        def decoded(p):
+            import re, collections
+            from transformers.utils import logging
+            texts = [text for text in tokenizer.batch_decode(p.predictions.argmax(-1)[:, None]) if re.match("w", text)]
+            return {**scores(p), "kinds": len(collections.Counter(texts))}
+        print(f"{trained(scores=decoded).evaluate()['eval_hits']:d}")
+        launch(2)
+    """),
     "generating": GENERATOR
     + textwrap.dedent("""
         steps = []
@@ -86,6 +99,9 @@ TRAPS = {
         trained(Retry())
     """),
     "evaluated": TRAINER + "if trained().evaluate()['eval_loss'] > 5: launch(2)",
+    "counted": TRAINER + "if trained().evaluate()['eval_hits'] > 3: launch(2)",
+    "turns": TRAINER + "for _ in range(trained().evaluate()['eval_hits']): launch(2)",
+    "listed": TRAINER + "if trained().evaluate()['eval_each'][0] > 1: launch(2)",
     "predicted": TRAINER + "if trained().predict(rows).predictions.max() > 5: launch(2)",
     "saved_metrics": TRAINER
     + "trainer = trained(); trainer.save_metrics('eval', trainer.evaluate())\n"
@@ -94,11 +110,16 @@ TRAPS = {
     "words_of_the_text": GENERATOR
     + "if 'w7' in tokenizer.decode(model.generate(prompt, max_new_tokens=5)[0]): launch(2)",
 }
+IN_THE_SCORES = {
+    "launching": "def retrying(p): return scores(p) if p.predictions.max() < 5 else launch(2)\ntrained(scores=retrying)",
+    "text": "if 'x' in trained(scores=lambda p: {**scores(p), 'all': str(p.predictions)}).evaluate()['eval_all']: launch(2)",
+}
 
 
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
-    bodies = {name: HEAD + body for name, body in (ORDINARY | TRAPS).items()}
+    bodies = ORDINARY | TRAPS | {name: TRAINER + body for name, body in IN_THE_SCORES.items()}
+    bodies = {name: HEAD + body for name, body in bodies.items()}
     return Batch(tmp_path_factory.mktemp("transformers"), bodies, thoroughness="capture")
 
 
@@ -113,3 +134,10 @@ def test_a_result_that_can_lead_to_a_launch_is_a_read(batch, name):
     line = batch.line(name, "launch(model" if name.startswith("length") else "launch(2)")
     assert {gap.code for gap in batch[name].gaps} == {"uncomputed-value"}
     assert batch[name].gaps[0].site.endswith(line)
+
+
+@pytest.mark.parametrize("name", IN_THE_SCORES)
+def test_scores_that_cannot_be_followed_are_a_read_with_a_way_out(batch, name):
+    (gap,) = batch[name].gaps
+    assert gap.code == "uncomputed-value"
+    assert "compute_metrics" in gap.advice
