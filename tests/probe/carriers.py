@@ -137,6 +137,8 @@ NUMBERS = {
     "copied_file": "pathlib.Path(PATH + '{n}').write_text(str(v))\nshutil.copy(PATH + '{n}', PATH + '{n}b')\nv{n} = float(open(PATH + '{n}b').read())",
     "rewritten_file": "pathlib.Path(PATH + '{n}').write_text(str(v))\nt{n} = pathlib.Path(PATH + '{n}').read_text()\npathlib.Path(PATH + '{n}b').write_text(t{n})\nv{n} = float(open(PATH + '{n}b').read())",
     "renamed_file": "f{n} = open(PATH + '{n}', 'w')\nprint(v, file=f{n}); f{n}.close(); os.rename(PATH + '{n}', PATH + '{n}b')\nv{n} = float(open(PATH + '{n}b').read())",
+    "flag_files": "for i{n} in range(1000):\n    if v > i{n}: pathlib.Path(f'{{PATH}}{n}.{{i{n}}}').touch()\nv{n} = sum(os.path.exists(f'{{PATH}}{n}.{{i}}') for i in range(1000))",
+    "files_listed": "os.mkdir(PATH + '{n}')\nfor i{n} in range(1000):\n    if v > i{n}: open(f'{{PATH}}{n}/{{i{n}}}', 'w').close()\nv{n} = len(os.listdir(PATH + '{n}'))",
     "lines_counted": "with open(PATH + '{n}', 'w') as f{n}: f{n}.write('a\\n' * int(v))\nv{n} = 0\nfor _ in open(PATH + '{n}'): v{n} += 1",
     "checkpoint": "torch.save({{'a': float(v)}}, PATH + '{n}')\nv{n} = torch.load(PATH + '{n}')['a']",
     "template": "v{n} = float(string.Template('$a').substitute(a=v))",
