@@ -385,14 +385,19 @@ def _items(containers: list[Any], key: Any = UNRESOLVED) -> list[Any]:
 def runs_kernels(function: Any, depth: int = 0) -> bool:
     """Tells whether the project's code is seen to call a kernel or a model, here or in a function that it calls."""
     function = function.func if isinstance(function, functools.partial) else function
+    function = function if code_of(function) else attribute_of(function, "__call__")
     code = code_of(function)
-    is_read = code and sites.is_projects(code.co_filename) and depth < DEEPEST_CALL
-    definition = definition_at(code.co_filename, code.co_firstlineno) if code and is_read else None
+    if code is None or depth >= DEEPEST_CALL or not sites.is_projects(code.co_filename):
+        return False
+    own = {code.co_varnames[0]: function.__self__} if inspect.ismethod(function) else {}
+    scope = collections.ChainMap(own, dict(scope_of(function)))
+    definition = definition_at(code.co_filename, code.co_firstlineno)
     for call in calls_in(definition) if definition else ():
-        is_launch = isinstance(call.func, ast.Subscript)
-        names = dotted(call.func.value if isinstance(call.func, ast.Subscript) else call.func)
-        callee = resolve(names, scope_of(function)) if names else None
-        if (is_launch and hasattr(callee, "run")) or _is_of_a_model(callee) or runs_kernels(callee, depth + 1):
+        subscripted = call.func.value if isinstance(call.func, ast.Subscript) else None
+        names = dotted(subscripted or call.func)
+        callee = resolve(names, scope) if names else None
+        is_kernel = subscripted is not None and hasattr(callee, "run")
+        if is_kernel or _is_of_a_model(callee) or runs_kernels(callee, depth + 1):
             return True
     return False
 

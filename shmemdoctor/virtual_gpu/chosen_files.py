@@ -8,6 +8,7 @@
 Only the project's own questions count. A library that looks for its checkpoints is keeping books.
 """
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -28,7 +29,7 @@ _LISTERS = ("os", "glob", "pathlib")
 class ChosenFiles:
     def __init__(self, context: Context, reads: Reads) -> None:
         self._context, self._reads, self._ledger = context, reads, reads.ledger
-        self._has_saved_weights = False
+        self._weights: set[Path] = set()
         self._own: set[str] = set()
         """This process has changed these. What else is there is its data, unless a branch names it."""
 
@@ -62,9 +63,10 @@ class ChosenFiles:
 
     def saved_weights(self, destination: Any) -> None:
         """torch and safetensors open a path in compiled code, which Python does not announce."""
-        self._has_saved_weights = True
-        if isinstance(destination, (str, os.PathLike)):
-            self.changed(os.path.abspath(destination))
+        path = getattr(destination, "name", None) if isinstance(destination, io.IOBase) else destination
+        if isinstance(path, (str, os.PathLike)):
+            self._weights.add(Path(os.path.abspath(path)))
+            self.changed(os.path.abspath(path))
 
     def listed(self, folder: str, frame: FrameType, callee: str) -> None:
         """The frame calls `callee` to list the folder, for itself or for its caller."""
@@ -90,11 +92,16 @@ class ChosenFiles:
         names_a_path = arguments and isinstance(arguments[0], (str, bytes, os.PathLike))
         if not (names_a_path and sites.is_projects(frame.f_code.co_filename) and self._context.in_script):
             return answer
-        if origins := self._behind(os.path.abspath(os.fsdecode(arguments[0]))):
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if origins := self._behind(path):
             # Some step is always the best, so a checkpoint that is there may be loaded and tested.
-            is_sure = answer is True and self._has_saved_weights
+            is_sure = answer is True and self._is_checkpoint(Path(path))
             self._reads.returned(frame, original.__name__, origins, "assumed" if is_sure else "chosen", answer)
         return answer
+
+    def _is_checkpoint(self, path: Path) -> bool:
+        """The best one is often a copy of the last."""
+        return any(one.is_relative_to(path) or one.suffix == path.suffix != "" for one in self._weights)
 
     def _behind(self, path: str, *, only_by_name: bool = False) -> Origins:
         """Returns the origins of the values on which it may depend whether the path exists."""

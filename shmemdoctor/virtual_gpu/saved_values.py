@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -32,7 +33,7 @@ _YES = frozenset([Origin("file", "a file")])
 _GIVES_ANOTHER_NAME = ("os.rename", "os.link", "os.symlink")
 _REMOVES = ("os.remove", "os.rmdir", "shutil.rmtree")
 _LISTS = ("os.listdir", "os.scandir")
-_ABOUT_A_FILE = frozenset(["open", "os.mkdir", *_GIVES_ANOTHER_NAME, *_REMOVES, *_LISTS])
+_ABOUT_A_FILE = frozenset(["open", "os.mkdir", "shutil.copyfile", *_GIVES_ANOTHER_NAME, *_REMOVES, *_LISTS])
 _MOST_RENAMINGS = 4
 _OF_THE_DRIVER = ("/dev/nvidia", "/proc/driver/nvidia", "/dev/kfd", "/sys/class/kfd")
 
@@ -126,6 +127,9 @@ class FileWatcher:
         elif event == "os.mkdir":
             if not os.path.exists(path):  # as with `exist_ok`
                 self._chosen.changed(path)
+        elif event == "shutil.copyfile":
+            copy = os.path.abspath(os.fsdecode(arguments[1]))
+            self._may_hold(f"holds {copy}", copy, self._all_held_by(path))
         elif event in _GIVES_ANOTHER_NAME:
             self._renamed(event, path, arguments)
         else:
@@ -144,7 +148,7 @@ class FileWatcher:
         ledger, access, frame = self._reads.ledger, flags & os.O_ACCMODE, sites.user_frame()
         is_projects = frame is not None and sites.is_projects(frame.f_code.co_filename)
         if access == os.O_RDONLY or (access == os.O_RDWR and is_projects):
-            self._readers.add(os.path.realpath(path))
+            self._readers.add(os.path.realpath(path) if is_projects else path)  # resolving all would slow imports
         if access == os.O_RDONLY and is_projects:
             self._chosen.opened(path)
         if access != os.O_WRONLY and not flags & os.O_TRUNC:
@@ -177,7 +181,7 @@ class FileWatcher:
         if not origins:
             return
         resolved = os.path.realpath(path)
-        if resolved in self._readers and resolved in _open_files(stat.S_IRUSR).values():
+        if {path, resolved} & self._readers and resolved in _open_files(stat.S_IRUSR).values():
             self._reads.decide(origins)  # a reader that is already open can take them unseen
         if self._is_real(path):
             self._real_files.append(resolved, self._start_name)
@@ -194,10 +198,12 @@ class FileWatcher:
         return bool(writers - {self._start_name}) and not is_emptied and os.path.exists(path)
 
     def _read_back(self, path: str) -> None:
-        origins = EXACT.union(*(self._held_by(name, path) for name in self._names_of(path)))
+        origins = self._all_held_by(path)
         if not origins:
             return
         frames = list(sites.frames())
+        if frames[0].f_code is shutil.copyfile.__code__:
+            return  # the copy has the marks
         if frames[0].f_globals is vars(torch.serialization) and self._reads.ledger.get("checkpoint"):
             return  # what it loads is followed
         if _saver_of_settings():
@@ -208,6 +214,9 @@ class FileWatcher:
             self._reads.returned(frame, callee, origins, "plain")
         else:
             self._reads.decide(origins)
+
+    def _all_held_by(self, path: str) -> Origins:
+        return EXACT.union(*(self._held_by(name, path) for name in self._names_of(path)))
 
     def _names_of(self, path: str) -> set[str]:
         """A file may have been written under another name, if it or a folder above it was renamed or linked."""

@@ -29,6 +29,10 @@ COUNTS = {
     "not_removed": "path.touch()\nif n.item(): path.unlink()\nif not isfile(path): launch(2)",
     "renamed": "(old := folder / 'old').touch()\nif loss < 1: old.rename(path)\nif not path.exists(): launch(2)",
     "sets_a_size": "if loss < 1: path.touch()\nsize = 1\nif path.exists(): size = 2\nlaunch(size)",
+    "beside_a_checkpoint": "torch.save(model.state_dict(), folder / 'last.pt')\nif loss < 1: path.touch()\n"
+    + "size = 1\nif path.exists(): size = 2\nlaunch(size)",
+    "copy_is_read": "path.write_text(str(n.item()))\nshutil.copytree(folder, copy := f'{folder}2')\n"
+    + "if int(open(f'{copy}/flag').read()): launch(2)",
     "counted": BEST + "launch(len(os.listdir(folder)))",
     "none_is_found": "if n.item(): path.touch()\nfor _ in glob.glob(f'{folder}/*'): launch(2)",
     "listed_lazily": BEST + "if not any(folder.iterdir()): launch(2)",
@@ -48,6 +52,8 @@ COUNTS = {
 }
 HARMLESS = {
     "best_is_tested": BEST + "if os.path.exists(path):\n    model.load_state_dict(torch.load(path))\n    launch(2)",
+    "copy_of_the_last_is_tested": "with open(last := folder / 'last.pt', 'wb') as file: torch.save(model.state_dict(), file)\n"
+    + "if loss < 1: shutil.copy(last, folder / 'best.pt')\nif isfile(folder / 'best.pt'): launch(2)",
     "best_is_asserted": BEST + "assert path.is_file()",
     "latest_is_loaded": BEST + "model.load_state_dict(torch.load(sorted(glob.glob(f'{folder}/*'))[-1]))",
     "size_is_shown": BEST + "print(os.path.getsize(path), path.stat().st_size / 1024, os.listdir(folder))",
