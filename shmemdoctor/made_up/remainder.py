@@ -35,7 +35,7 @@ from shmemdoctor.source.syntax import (
     called_name,
     code_of,
     dotted,
-    parse_file,
+    functions_at,
     resolve,
     running_nodes,
     scope_of,
@@ -43,7 +43,7 @@ from shmemdoctor.source.syntax import (
     tested_nodes,
     text_of,
 )
-from shmemdoctor.source.variables import Function, Objects, modules_near, objects_in
+from shmemdoctor.source.variables import Objects, modules_near, objects_in
 
 _DATA = (str, bytes, numbers.Number, type(None), np.generic, torch.dtype, torch.device, torch.Size)
 _READY = (str, bytes, list, tuple, dict, set, np.ndarray, torch.Tensor, torch.nn.Module)
@@ -194,8 +194,7 @@ class _Inert:
         if key in self._seen or is_generated:
             return True
         self._seen[key] = function
-        nodes = ast.walk(parse_file(code.co_filename))
-        sources = [node for node in nodes if isinstance(node, Function) and _first_line(node) == code.co_firstlineno]
+        sources = functions_at(code.co_filename, code.co_firstlineno)
         if not sources or ("super" in code.co_names and not self._value(owner)):
             return False
         own = dict.fromkeys((*code.co_varnames, *code.co_cellvars)) | dict.fromkeys(code.co_varnames[:1], owner)
@@ -248,11 +247,6 @@ def _ends_with_callee(node: ast.AST, callee: types.FrameType | None, objects: Ob
     if any(target is one for one in (int, float, bool)) or Does.ASSERT in known_of(target):
         return True
     return called_name(node) in ("item", "tolist", "numpy", "allclose", "equal", "assert_close")
-
-
-def _first_line(function: Function) -> int:
-    decorators = [] if isinstance(function, ast.Lambda) else function.decorator_list
-    return min([function.lineno, *(one.lineno for one in decorators)])
 
 
 def _imported_by(statement: ast.Import | ast.ImportFrom) -> list[str]:

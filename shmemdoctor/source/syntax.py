@@ -18,6 +18,7 @@ from shmemdoctor.source import sites
 UNRESOLVED = object()
 """This stands for an object that the source does not show."""
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+Function = Definition | ast.Lambda
 _Key = TypeVar("_Key")
 _Made = TypeVar("_Made")
 # Only these instructions hand their result to the rest of an expression. A jump or a `for` uses it on the spot.
@@ -61,9 +62,18 @@ def parse_file(path: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=1024)
 def definition_at(path: str, line: int) -> Definition | None:
-    """Returns the function that starts at the line, which is that of its first decorator if it has one."""
-    functions = (node for node in ast.walk(parse_file(path)) if isinstance(node, Definition))
-    return next((node for node in functions if min(one.lineno for one in (node, *node.decorator_list)) == line), None)
+    return next((node for node in functions_at(path, line) if isinstance(node, Definition)), None)
+
+
+def functions_at(path: str, line: int) -> list[Function]:
+    """Returns those that start at the line, which is that of a function's first decorator if it has one."""
+    functions = (node for node in ast.walk(parse_file(path)) if isinstance(node, Function))
+    return [node for node in functions if _first_line(node) == line]
+
+
+def _first_line(function: Function) -> int:
+    decorators = [] if isinstance(function, ast.Lambda) else function.decorator_list
+    return min(one.lineno for one in (function, *decorators))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,7 @@ from typing import Any
 from shmemdoctor.source import sites
 from shmemdoctor.source.syntax import (
     UNRESOLVED,
+    Function,
     arguments_of,
     attribute_of,
     called_name,
@@ -33,7 +34,6 @@ from shmemdoctor.source.syntax import (
     text_of,
 )
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _NEW_OBJECTS = (ast.Constant, ast.JoinedStr, ast.List, ast.Tuple, ast.Dict, ast.Set, ast.BinOp, ast.UnaryOp)
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp)
 _CONSTRUCTORS = {"list", "dict", "set", "float", "int", "str", "defaultdict", "deque", "OrderedDict", "Counter"}
