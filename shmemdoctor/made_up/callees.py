@@ -40,6 +40,7 @@ from shmemdoctor.source.syntax import (
     code_of,
     definition_at,
     dotted,
+    functions_at,
     has_source,
     resolve,
     scope_of,
@@ -391,8 +392,7 @@ def runs_kernels(function: Any, depth: int = 0) -> bool:
         return False
     own = {code.co_varnames[0]: function.__self__} if inspect.ismethod(function) else {}
     scope = collections.ChainMap(own, dict(scope_of(function)))
-    definition = definition_at(code.co_filename, code.co_firstlineno)
-    for call in calls_in(definition) if definition else ():
+    for call in calls_in(*functions_at(code.co_filename, code.co_firstlineno)):
         subscripted = call.func.value if isinstance(call.func, ast.Subscript) else None
         names = dotted(subscripted or call.func)
         callee = resolve(names, scope) if names else None

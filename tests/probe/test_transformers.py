@@ -114,6 +114,7 @@ IN_THE_SCORES = {
     "launching": "def retrying(p): return scores(p) if p.predictions.max() < 5 else launch(2)\ntrained(scores=retrying)",
     "judging": "class Judge:\n    net = torch.nn.Linear(2, 2)\n"
     + "    def __call__(self, p): return scores(p) if p.predictions.max() < 5 else self.net(None)\ntrained(scores=Judge())",
+    "in_a_lambda": "trained(scores=lambda p: scores(p) if p.predictions.max() < 5 else launch(2))",
     "text": "if 'x' in trained(scores=lambda p: {**scores(p), 'all': str(p.predictions)}).evaluate()['eval_all']: launch(2)",
 }
 
