@@ -205,7 +205,7 @@ class Search:
     def _accepts(self, candidate: Candidate) -> bool:
         grounds = GROUNDS.get(self._safety[candidate].kind)
         is_vouched = all(self.space.knobs[name].declared for name, _ in self.space.tiles_changed(candidate))
-        return grounds is not None and (grounds.is_proof or is_vouched)
+        return grounds is not None and (grounds.holds_at_any_size or is_vouched)
 
     def _refuse(self, candidate: Candidate) -> None:
         safety = self._safety[candidate]

@@ -69,8 +69,10 @@ class SafetyCheck:
             return Safety("pure" if unanswered else "pure_and_tested", read.reason)
         if unanswered:
             reason = f"{read.reason}, and the test gave no answer: {unanswered.reason}"
-            return Safety("unknown", reason, lead="is unproven")
-        return Safety("pure_and_tested" if read.kind == "doubtful" else "tested", read.reason)
+            return Safety(read.kind, reason, lead="is unproven")
+        if read.kind == "doubtful":
+            return Safety("doubtful_and_tested", f"{read.reason}; a test on the CPU saw no difference on its own data")
+        return Safety("tested", read.reason)
 
     def _run_test(self, candidate: Candidate) -> Safety:
         # The test counts its own work. This limit only ends a kernel that hangs without touching memory.

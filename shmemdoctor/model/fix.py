@@ -8,7 +8,7 @@ from shmemdoctor.model.footprint import Execution, Setting
 
 Evidence = Literal["compiled", "interpreted", "executed"]
 Choice = Literal["fastest", "closest", "smallest"]
-Basis = Literal["schedule", "code", "code_and_test", "test", "vouched", "unchecked", "option"]
+Basis = Literal["schedule", "code", "code_and_test", "doubted", "test", "vouched", "unchecked", "option"]
 
 
 class Grounds(NamedTuple):
@@ -16,17 +16,19 @@ class Grounds(NamedTuple):
 
     basis: Basis
     evidence: Evidence
-    is_proof: bool
-    """A proof holds at any size. Anything less holds for one launch's sizes, and only if the user names the tile."""
+    holds_at_any_size: bool
+    """If not, it holds for one launch's sizes, and only if the user names the tile."""
 
 
 # A setting with any other kind of `Safety` is never recommended.
 GROUNDS = {
-    "schedule_only": Grounds("schedule", "compiled", is_proof=True),
-    "pure": Grounds("code", "compiled", is_proof=True),
-    "pure_and_tested": Grounds("code_and_test", "interpreted", is_proof=True),
-    "tested": Grounds("test", "interpreted", is_proof=False),
-    "unknown": Grounds("vouched", "compiled", is_proof=False),
+    "schedule_only": Grounds("schedule", "compiled", holds_at_any_size=True),
+    "pure": Grounds("code", "compiled", holds_at_any_size=True),
+    "pure_and_tested": Grounds("code_and_test", "interpreted", holds_at_any_size=True),
+    "doubtful": Grounds("doubted", "compiled", holds_at_any_size=True),
+    "doubtful_and_tested": Grounds("doubted", "interpreted", holds_at_any_size=True),
+    "tested": Grounds("test", "interpreted", holds_at_any_size=False),
+    "unknown": Grounds("vouched", "compiled", holds_at_any_size=False),
 }
 
 
@@ -34,11 +36,22 @@ GROUNDS = {
 class Safety:
     """Says whether a setting computes what the author's does: by the kernel's code, by a test, or by both.
 
-    "pure" is shown from the code, and "doubtful" looks pure but needs a test. "tested" has only passed a test.
+    "pure" is shown from the code. "doubtful" is pure unless the data or the host does what the reason names, so a test
+    can refute it but never settle it. "tested" has only passed a test.
     "impure" rules out every value of the `knobs`, and "unsuitable" only this setting.
     """
 
-    kind: Literal["schedule_only", "pure", "pure_and_tested", "tested", "unknown", "doubtful", "impure", "unsuitable"]
+    kind: Literal[
+        "schedule_only",
+        "pure",
+        "pure_and_tested",
+        "doubtful",
+        "doubtful_and_tested",
+        "tested",
+        "unknown",
+        "impure",
+        "unsuitable",
+    ]
     reason: str = ""
     knobs: tuple[str, ...] = ()
     """These are the knobs that it is about. Doubtful ones each need a test of their own."""
@@ -124,7 +137,9 @@ class Recipe:
     """This is a digest of the launch's scalars, shapes and grid."""
     dtypes: tuple[str, ...] = ()
     tested: tuple[str, ...] = ()
-    """A test has shown the tiles to be pure at these lines, where the code alone does not."""
+    """The code leaves a doubt at these lines. Such a recipe reaches other lengths, but no other constexprs."""
+    constexprs: str = ""
+    """This is a digest of the changed launch's constexprs, if there is a doubt."""
     crashes: bool = False
     """Says whether the launch as written crashes the compiler, instead of overflowing."""
     language: str = "triton"
@@ -211,7 +226,7 @@ class Fix:
     @property
     def holds_at_any_size(self) -> bool:
         """Tells whether its recipe may reach the whole kernel."""
-        return any(grounds.is_proof for grounds in GROUNDS.values() if grounds.basis == self.basis)
+        return any(grounds.holds_at_any_size for grounds in GROUNDS.values() if grounds.basis == self.basis)
 
 
 @dataclass(frozen=True)

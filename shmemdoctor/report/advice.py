@@ -20,11 +20,12 @@ _GROUNDS = {
     "option": f"The kernel's generator offers this choice. {_CONFIRM}",
     "code": f"The evidence is the kernel's code{{reason}}. {_CONFIRM}",
     "code_and_test": f"The evidence is a test on the CPU, and the kernel's code{{reason}}. {_CONFIRM}",
+    "doubted": f"The code leaves a doubt to watch for{{reason}}. {_CONFIRM}",
     "test": f"A test on the CPU saw no difference at these sizes. The code alone is no evidence{{reason}}. {_CONFIRM}",
     "vouched": f"There is NO EVIDENCE for this tile, beyond your word{{reason}}. {_CONFIRM}",
-    "unchecked": "This CHANGES WHAT THE KERNEL COMPUTES, so all code that shares this size must change too{reason}.",
+    "unchecked": "By the code this SIZE HAS A MEANING, so all code that shares it must change too{reason}.",
 }
-_DOUBTS = {"test": "only tested", "vouched": "NO EVIDENCE", "unchecked": "CHANGES THE RESULT"}
+_DOUBTS = {"doubted": "with a doubt", "test": "only tested", "vouched": "NO EVIDENCE", "unchecked": "A SHARED SIZE"}
 _NAMES = {"fastest": "the most speed", "closest": "the least change", "smallest": "the least memory"}
 FITS = "fits as written"
 _OTHER_TRITONS = "Another Triton may need less. That was not measured: --triton VERSION compares them."
@@ -398,7 +399,7 @@ def _several_answers(finding: Finding) -> Iterator[Passage]:
     yield Passage("answer", f"It depends on the {finding.varies_by}.")
     yield Passage("table")
     fixes = [one.launch.fix for one in finding.deciding if one.launch.fix]
-    if any(fix.basis in ("test", "vouched", "unchecked", None) for fix in fixes):
+    if any(fix.basis in (*_DOUBTS, None) for fix in fixes):
         yield Passage("warning", "Not every change has evidence from the code: --verbose says what each rests on.")
     elif not all(fix.has_only_fewer_stages for fix in fixes):
         yield Passage("plain", "Run your tests to confirm each change. --verbose has the evidence for it.")

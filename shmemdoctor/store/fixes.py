@@ -29,6 +29,7 @@ _GROUNDS = {
     "schedule": "the tiles stay as the author wrote them",
     "code": "by its code the tile only cuts up a range",
     "code_and_test": "by its code and a test on the CPU the tile only cuts up a range",
+    "doubted": "its code leaves a doubt to watch for",
     "test": "a test on the CPU saw no difference at these sizes",
     "option": "the kernel's generator offers these options",
     "vouched": "only your word speaks for the tile",

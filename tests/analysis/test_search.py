@@ -157,7 +157,7 @@ def test_a_heavy_spill_is_flagged_when_nothing_else_fits():
 
 @pytest.mark.parametrize(
     ("outcome", "listed_in"),
-    [("unsuitable", "rejected"), ("unknown", "unproven"), ("tested", "unproven"), ("doubtful", "unproven")],
+    [("unsuitable", "rejected"), ("unknown", "unproven"), ("tested", "unproven")],
 )
 def test_a_knob_that_nobody_declared_needs_a_proof(outcome, listed_in):
     search = search_of(
@@ -184,6 +184,8 @@ def test_an_unlisted_mix_of_autotuned_values_needs_a_proof():
     [
         ("pure", "code", "compiled"),
         ("pure_and_tested", "code_and_test", "interpreted"),
+        ("doubtful", "doubted", "compiled"),
+        ("doubtful_and_tested", "doubted", "interpreted"),
         ("tested", "test", "interpreted"),
         ("unknown", "vouched", "compiled"),
     ],

@@ -121,8 +121,6 @@ def test_a_hard_coded_bf16_loop_tile_is_proved_and_a_fixed_grid_is_scaled(batch)
         ("named_head_dimension", "BLOCK_HEADDIM", "rejected", "changes the result"),
         ("named_host_buffer", "BLOCK", "rejected", "writes out of bounds"),
         ("not_understood", "BLOCK", "unproven", "is not understood"),
-        ("doubt_and_no_data", "BLOCK", "unproven", "would agree anyway"),
-        ("doubt_and_no_interpreter", "BLOCK", "unproven", "inline_asm"),
     ],
 )
 def test_what_is_not_proved_is_never_recommended(batch, name, knob, listed_in, reason):
@@ -138,7 +136,9 @@ def test_what_is_not_proved_is_never_recommended(batch, name, knob, listed_in, r
     [
         ("unchanged_output", "BK", "code", "compiled"),
         ("no_interpreter", "BLOCK", "code", "compiled"),
-        ("doubt", "BLOCK", "code_and_test", "interpreted"),
+        ("doubt", "BLOCK", "doubted", "interpreted"),
+        ("doubt_and_no_data", "BLOCK", "doubted", "compiled"),
+        ("doubt_and_no_interpreter", "BLOCK", "doubted", "compiled"),
     ],
 )
 def test_a_fix_claims_a_test_only_where_one_gave_an_answer(batch, name, knob, basis, evidence):

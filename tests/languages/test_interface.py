@@ -49,15 +49,14 @@ def test_the_map_and_the_causes_come_from_the_languages_footprints(launches):
     assert "groups 4 → 2" in causes["knob-no-effect"]
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("unread", "the code of Toy 1.0 is not read"),
-        ("untested", "they look like tiles, and the test gave no answer: Toy 1.0 has no CPU interpreter"),
-    ],
-)
-def test_without_evidence_no_tile_is_changed(launches, name, reason):
-    launch = launches[name]
+def test_a_doubt_that_no_test_can_look_at_is_told(launches):
+    fix = launches["untested"]["closest"]
+    assert (fix["basis"], fix["evidence"]) == ("doubted", "compiled")
+    assert fix["reason"] == "they look like tiles, and the test gave no answer: Toy 1.0 has no CPU interpreter"
+
+
+def test_without_evidence_no_tile_is_changed(launches):
+    launch, reason = launches["unread"], "the code of Toy 1.0 is not read"
     assert (launch["closest"], launch["smallest"]) == (None, None)
     assert {refusal["reason"] for refusal in launch["unproven"]} == {f"is unproven: {reason}"}
 

@@ -79,7 +79,7 @@ def test_the_heal_comes_first_then_the_edit_then_the_reasons(form):
 
 
 @pytest.mark.parametrize("form", ["text", "github", "junit", "sarif"])
-@pytest.mark.parametrize("basis", ["schedule", "option", "code", "code_and_test", "test", "vouched"])
+@pytest.mark.parametrize("basis", ["schedule", "option", "code", "code_and_test", "doubted", "test", "vouched"])
 def test_no_edit_is_said_to_keep_the_result(form, basis):
     text = flat(shown(run("l4", launch(closest=fix(1, basis, BM=64), heal=HEAL)), form=form))
     assert ("Run your tests" in text, "shmemdoctor run" in text, "the same" in text) == (True, True, False)

@@ -104,9 +104,15 @@ def recipe(
         reach="kernel" if fix.holds_at_any_size else "sizes",
         sizes="" if fix.holds_at_any_size else sizes_of(descend(call, config, {})),
         dtypes=original.dtypes,
-        tested=tuple(sorted(retiling.doubts)) if fix.basis == "code_and_test" else (),
+        tested=tuple(sorted(retiling.doubts)) if fix.basis == "doubted" else (),
+        constexprs=constexprs_of(changed) if fix.basis == "doubted" else "",
         crashes=launch.verdict == "broken",
     )
+
+
+def constexprs_of(request: Request) -> str:
+    """Returns a digest of the constexprs, with the source of each function among them."""
+    return digest_of(describe_value([request.constants.get(name) for name in constexpr_names(request.function)]))
 
 
 def sizes_of(call: Call) -> str:

@@ -24,7 +24,7 @@ from shmemdoctor.languages.stored_fixes import tell_of_use
 from shmemdoctor.languages.triton import compiler_shims, launcher_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation, healing_of
 from shmemdoctor.languages.triton.compiler_shims import Request, arch_of, current_limit, current_target
-from shmemdoctor.languages.triton.edits import sizes_of
+from shmemdoctor.languages.triton.edits import constexprs_of, sizes_of
 from shmemdoctor.languages.triton.kernel_source import roles_of, specialization_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
@@ -115,7 +115,18 @@ class Admission:
     def _also_serves(self, changed: Request, retiling: Retiling) -> bool:
         """Tells whether the entry's evidence holds for another specialization, and that one then fits."""
         is_pure = not retiling.objections and retiling.doubts <= set(self._recipe.tested)
+        if retiling.doubts and not self._has_own_constexprs(changed):
+            return False
         return is_pure and changed.dtypes == self._recipe.dtypes and self._works(changed)
+
+    def _has_own_constexprs(self, changed: Request) -> bool:
+        """An entry of an earlier release has no digest of them, so it must list each one."""
+        recipe = self._recipe
+        if recipe.constexprs:
+            return recipe.constexprs == constexprs_of(changed)
+        listed = {**recipe.config, **recipe.when, **recipe.change}
+        names = launcher_shims.constexpr_names(changed.function)
+        return all(name in listed and listed[name] == changed.constants.get(name) for name in names)
 
     def _request(self, call: Call) -> Request:
         try:
