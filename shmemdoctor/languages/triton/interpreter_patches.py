@@ -5,6 +5,7 @@ that stops a kernel which leaves its tensors or cannot finish in time.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import inspect
@@ -173,12 +174,46 @@ def _interpreted_builtin(function: Any) -> Any:
     return next((getattr(home, function.__name__) for home in (tl, tl.math) if hasattr(home, function.__name__)), None)
 
 
-def works() -> bool:
+def _can_store() -> bool:
     """Tells whether the interpreter can store. Those of 3.0 and 3.1 misread the arrays of NumPy 2, without a word."""
     memory, values = np.zeros(4, np.float32), np.arange(1, 5, dtype=np.float32)
     addresses = np.arange(4, dtype=np.uint64) * np.uint64(4) + np.uint64(memory.ctypes.data)
     interpreter._interpreter.store(addresses, values, np.ones(4, bool))
     return bool((memory == values).all())
+
+
+def _memory_at(addresses: Any, dtype: Any) -> tuple[Any, Any]:
+    """Returns an array with an element at every byte from the lowest address on, and the addresses' places in it."""
+    low, width = int(addresses.min()), np.dtype(dtype).itemsize
+    places = (addresses - np.uint64(low)).astype(np.int64)
+    count = int(places.max()) + 1
+    return np.ndarray(count, dtype, (ctypes.c_char * (count - 1 + width)).from_address(low), strides=(1,)), places
+
+
+def _load(addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:
+    values, mask = np.broadcast_to(other, addresses.shape).astype(dtype), np.broadcast_to(mask, addresses.shape) != 0
+    if mask.any():
+        memory, places = _memory_at(addresses[mask], dtype)
+        values[mask] = memory[places]
+    return values
+
+
+def _store(addresses: Any, values: Any, mask: Any) -> None:
+    values, mask = np.broadcast_to(values, addresses.shape), np.broadcast_to(mask, addresses.shape) != 0
+    if mask.any():
+        memory, places = _memory_at(addresses[mask], values.dtype)
+        memory[places] = values[mask]
+
+
+def _add_atomically(operation: Any, addresses: Any, values: Any, mask: Any, _order: Any) -> Any:
+    if operation.name not in ("ADD", "FADD"):
+        raise NotImplementedError(f"this atomic with NumPy {np.__version__}")
+    values, before = np.broadcast_to(values, addresses.shape), np.zeros(addresses.shape, values.dtype)
+    for at in map(tuple, np.argwhere(np.broadcast_to(mask, addresses.shape))):
+        memory, _ = _memory_at(addresses[at], values.dtype)
+        before[at] = memory[0]
+        memory[0] += values[at]
+    return before
 
 
 def _patch_language() -> None:
@@ -190,6 +225,8 @@ def _patch_language() -> None:
     JITFunction.__call__ = lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs)
     # NumPy 2.4 no longer makes an int of a one-element array, which Triton 3.6 and older rely on for loop bounds.
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
+    if not _can_store():
+        interpreter._interpreter = types.SimpleNamespace(load=_load, store=_store, atomic_rmw=_add_atomically)
     _patch_narrow_floats()
     for name in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
         with contextlib.suppress(ImportError):
