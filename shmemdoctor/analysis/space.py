@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from shmemdoctor.model import Setting
@@ -22,6 +22,8 @@ class Knob:
     may_grow: bool = False
     relieves_spills: bool = False
     """Says whether a setting that spills heavily is tried with more of this, before any smaller one."""
+    finer: tuple[int, ...] = ()
+    """These lie below `values`. They are slow, and the compiler may refuse them, so they are a last resort."""
 
     def choices(self, written: object) -> list[int]:
         if type(written) is not int:
@@ -122,6 +124,18 @@ class Space:
 
     def without(self, names: Collection[str]) -> "Space":
         return Space(self.bases, [knob for knob in self.knobs.values() if knob.name not in names], self.usable)
+
+    def vouched(self) -> "Space":
+        return Space(self.bases, [replace(knob, declared=True) for knob in self.knobs.values()], self.usable)
+
+    def finer(self, compiles: Callable[[Candidate], bool]) -> "Space":
+        """Gives each knob the next of its finer values, if that compiles."""
+        knobs = []
+        for knob in self.knobs.values():
+            if knob.finer and compiles(Candidate(self.usable[0], ((knob.name, knob.finer[-1]),))):
+                knob = replace(knob, values=(knob.finer[-1], *knob.values), finer=knob.finer[:-1])
+            knobs.append(knob)
+        return Space(self.bases, knobs, self.usable)
 
     def by_rank(self) -> Iterator[list[Candidate]]:
         """Yields every setting once, in groups of equal rank, the closest first."""

@@ -15,6 +15,8 @@ from shmemdoctor.tensors.arguments import bytes_of, lazy_zeros, view_on
 
 Data = Literal["signed", "positive", "jittered"]
 """The noise has both signs, or is positive for kernels that take a root, or is also added to the launch's values."""
+Match = Literal["same", "within", "overlap"]
+"""Two runs do the same work, or the first's is probably among the second's, or they only have some in common."""
 _NOISE_LENGTH = 65521  # a prime, so that no stride meets the same values again soon
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNTOUCHED, _READ, _WRITTEN = range(3)
@@ -142,13 +144,12 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, *, same_work: bool) -> Verdict:
-    """Without `same_work`, the runs did overlapping parts of the launch, and only what both wrote is compared."""
+def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, match: Match) -> Verdict:
     # A 16-bit input, or a cast in the kernel, means that intermediate tiles are rounded too.
     dtypes = {shadow.dtype for shadow in expected.shadows}
     narrow = [kind for kind in (torch.bfloat16, torch.float16) if kind in dtypes or f"tl.{str(kind)[6:]}" in source]
     pairs = zip(expected.shadows, actual.shadows, strict=True)
-    verdicts = filter(None, (_compare(one, other, narrow, same_work) for one, other in pairs))
+    verdicts = filter(None, (_compare(one, other, narrow, match) for one, other in pairs))
     order = ("different", "integers", "unclear", "same", "empty")
     return min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
 
@@ -161,12 +162,15 @@ def differ_at_all(one: ShadowMemory, other: ShadowMemory) -> bool:
     return False
 
 
-def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], same_work: bool) -> Verdict | None:
+def _compare(expected: Shadow, actual: Shadow, narrow: list[Any], match: Match) -> Verdict | None:
     name, wanted, found = expected.name, expected.written(), actual.written()
     missing, extra = np.setdiff1d(wanted, found, assume_unique=True), np.setdiff1d(found, wanted, assume_unique=True)
-    if same_work and _differs(expected.values(missing), expected.before(missing)).any():  # adding zero is no write
+    is_short = _differs(expected.values(missing), expected.before(missing)).any()  # adding zero is no write
+    if is_short and match == "same":
         return Verdict("different", f"{missing.size} of {wanted.size} values of {name} are not written")
-    if same_work and _differs(actual.values(extra), actual.before(extra)).any():
+    if is_short and match == "within":
+        return Verdict("unclear", f"no program that was tried writes {missing.size} values of {name}")
+    if match == "same" and _differs(actual.values(extra), actual.before(extra)).any():
         return Verdict("different", f"{extra.size} more values of {name} are written")
     elements = np.intersect1d(wanted, found, assume_unique=True)
     if not elements.size:

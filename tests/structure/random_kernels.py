@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 import triton
 
-from shmemdoctor.languages.triton.interpreter import Experiment, interpret
+from shmemdoctor.languages.triton.experiment import Experiment
+from shmemdoctor.languages.triton.interpreter import interpret
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, descend, grid_of
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of

@@ -24,7 +24,7 @@ from shmemdoctor.languages.triton import capture, edits, interpreter, launcher_s
 from shmemdoctor.languages.triton.capture import BoundConfig, InterceptedCall
 from shmemdoctor.languages.triton.compilation import HealCompilation, TritonCompilation, healing_of
 from shmemdoctor.languages.triton.compiler_shims import target_of
-from shmemdoctor.languages.triton.interpreter import Experiment
+from shmemdoctor.languages.triton.experiment import Experiment
 from shmemdoctor.languages.triton.kernel_source import Roles, identity_of, plain, roles_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
@@ -63,7 +63,9 @@ def knobs_for(
     knobs: dict[str, Knob] = {}
     for name in found:
         if name in listed:
-            knobs[name] = Knob(name, "tile", common.halvings(listed[name], common.MIN_TILE), declared=False)
+            usual = common.halvings(listed[name], common.MIN_TILE)
+            finer = tuple(value for value in common.halvings(listed[name], 1) if value < usual[0])
+            knobs[name] = Knob(name, "tile", usual, declared=False, finer=finer)
     for name in autotuned:
         if len(listed.get(name, ())) > 1:
             knobs[name] = Knob(name, "tile", _within(listed[name]), declared=False)
@@ -78,7 +80,7 @@ def knobs_for(
         if max(listed["num_warps"]) >= 8:
             warps.add(16)
         knobs["num_warps"] = Knob("num_warps", "warps", tuple(sorted(warps)), may_grow=True)
-    return [knob for knob in knobs.values() if len(knob.values) > 1]
+    return [knob for knob in knobs.values() if knob.values[1:] or knob.finer]
 
 
 def _within(listed: set[int]) -> tuple[int, ...]:
@@ -274,7 +276,7 @@ class TritonLaunch(CapturedLaunch):
         own = self.intercepted
         configs = [replace(bound, call=bound.call and bound.call.with_tensors(copy)) for bound in own.configs]
         copied = replace(own, call=own.call and own.call.with_tensors(copy), configs=configs)
-        return TritonLaunch(copied, self._options, is_copy=True)
+        return type(self)(copied, self._options, is_copy=True)
 
     @functools.cached_property
     def is_replayable(self) -> bool:
