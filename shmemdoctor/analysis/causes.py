@@ -128,7 +128,7 @@ def _knobs(launch: Launch, steps: Sequence[KnobStep], required: int) -> Iterator
         if refused[step.knob].fixed_grid:
             yield Cause("fixed-grid", f"{saving}, but it is more than a tile, and the grid depends on it")
         else:
-            yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled: a smaller one gives another result")
+            yield Cause("untileable-dimension", f"{saving}, but it cannot be tiled")
     if free := [step for step in moving if step not in stuck]:
         effects = (
             f"{step.knob} {step.written} → {step.value} {'saves' if step.shared < required else 'adds'} "

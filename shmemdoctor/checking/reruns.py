@@ -305,7 +305,8 @@ def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
 def _refusal(fix: Fix | None, vetoes: Sequence[Veto]) -> Refusal | None:
     if fix and fix.recipe:
         for veto in vetoes:
-            if (veto.kernel, veto.source) == (fix.recipe.kernel, fix.recipe.source) and veto.knob in fix.changed_from:
+            is_its_kernel = (veto.kernel, veto.source) == (fix.recipe.kernel, fix.recipe.source)
+            if is_its_kernel and veto.knob in fix.recipe.turned_alone:
                 return Refusal(fix.setting, fix.changed_from, fix.shared, f"{veto.reason}, at another launch")
     return None
 

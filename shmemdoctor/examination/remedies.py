@@ -4,6 +4,7 @@ A new remedy is one function, which publishes what it finds, and one row there.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
 from shmemdoctor.healing.room import Oversized, most_promising
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch
-from shmemdoctor.model import Config, Device, Dispatch, Fix, Footprint, Heal, Launch, Resource, Setting, Veto
+from shmemdoctor.model import Config, Device, Dispatch, Fix, Footprint, Heal, Launch, Refusal, Resource, Setting, Veto
 from shmemdoctor.model.footprint import HEALABLE, LAUNCH_OPTIONS
 from shmemdoctor.protocol import Found
 from shmemdoctor.source.sites import excerpts_for
@@ -68,18 +69,25 @@ class Examination:
         self.found = replace(self.found, launch=launch)
         self.context.channel.send(self.found)
 
-    def evaluator(self, safety: SafetyCheck | None = None) -> LaunchEvaluator:
+    @functools.cached_property
+    def led(self) -> CapturedLaunch:
+        """Returns the launch whose knobs also turn what the host derives from them."""
+        return self.captured.led_by_host() or self.captured
+
+    def evaluator(self, safety: SafetyCheck | None = None, captured: CapturedLaunch | None = None) -> LaunchEvaluator:
         is_widened = any(buffer.widened_from for buffer in self.launch.buffers)
         has_none = is_widened if self.uses_tensor_cores is None else not self.uses_tensor_cores
         unrolls = has_none and abilities_for(self.launch).ranks_edits and not self.context.device.is_amd
-        return LaunchEvaluator(self.captured, self.launch, self.measurer, self.context, safety, unrolls_dots=unrolls)
+        captured = captured or self.captured
+        return LaunchEvaluator(captured, self.launch, self.measurer, self.context, safety, unrolls_dots=unrolls)
 
-    def search_in(self, space: Space, headroom: int = 0) -> Search:
+    def search_in(self, space: Space, headroom: int = 0, *, is_led: bool = False) -> Search:
         """Starts a search that accepts only safe settings."""
-        device = self.context.device
-        safety = SafetyCheck(self.captured, space, self.measurer.pool.sibling(), self.context.plan, self.vetoes)
+        device, captured = self.context.device, self.led if is_led else self.captured
+        vetoes = {name: reason for name, reason in self.vetoes.items() if name not in captured.leads}
+        safety = SafetyCheck(captured, space, self.measurer.pool.sibling(), self.context.plan, vetoes)
         room = replace(device, shared_memory=device.shared_memory - headroom)
-        return Search(space, self.evaluator(safety), room, is_patient=self.measurer.is_patient)
+        return Search(space, self.evaluator(safety, captured), room, is_patient=self.measurer.is_patient)
 
     def vetoes_any(self, fixes: Iterable[Fix | None], search: Search) -> bool:
         """Takes note of what the search has ruled out, and tells whether that includes a knob of these fixes."""
@@ -236,16 +244,36 @@ def _add_edits(exam: Examination) -> None:
 
 
 def _closest(exam: Examination) -> tuple[Search, Fix | None]:
-    """Tiles below those that the author listed come second, and a fit that leaves no headroom comes last."""
+    """Tiles below those that the author listed come second, and those below the usual least come last."""
     listed, smaller = (exam.captured.space(exam.usable, below_listed=below) for below in (False, True))
+    search, closest = _first_found(exam, (listed, smaller) if listed.knobs != smaller.knobs else (listed,))
+    return search, closest or _closest_with_finer_tiles(exam, search)
+
+
+def _first_found(exam: Examination, spaces: Sequence[Space], *, is_led: bool = False) -> tuple[Search, Fix | None]:
+    """A fit that leaves no headroom counts only if no space has another."""
     wanted = exam.context.options.headroom.of(exam.context.device.shared_memory)
-    for headroom in dict.fromkeys((wanted, 0)):
-        for space in (listed, smaller) if listed.knobs != smaller.knobs else (listed,):
-            search = exam.search_in(space, headroom)
-            search.screen()
-            if closest := search.closest():
-                return search, closest
+    for headroom, space in itertools.product(dict.fromkeys((wanted, 0)), spaces):
+        search = exam.search_in(space, headroom, is_led=is_led)
+        search.screen()
+        if closest := search.closest():
+            return search, closest
     return search, None
+
+
+def _closest_with_finer_tiles(exam: Examination, search: Search) -> Fix | None:
+    """Lets the tiles go below the usual least, one halving at a time, for as long as that lowers the need."""
+    least = None
+    while not search.cut_short and (not least or search.least() != least):
+        least, usual = search.least(), search.space.without(search.vetoed)
+        finer = usual.finer(lambda step: not exam.evaluator().measure([step], "code")[0].problem)
+        if finer.knobs == usual.knobs:
+            break
+        search.space = finer
+        search.screen()
+        if closest := search.closest():
+            return closest
+    return None
 
 
 def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Shortlist:
@@ -255,7 +283,10 @@ def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Sh
         return Shortlist(done, unmodelled=abilities.why_unranked)
     if not start.changes or done.evaluator.refusal(start):  # the autotuner can choose, or the grid is wrong
         return Shortlist(done)
-    space = with_more_stages(exam.captured.space(exam.usable, below_listed=True), exam.captured.schedule, device)
+    space = exam.captured.space(exam.usable, below_listed=True)
+    if space.nearest(done.space.setting(start)) is None:  # it has a finer tile
+        space = done.space
+    space = with_more_stages(space, exam.captured.schedule, device)
     search = exam.search_in(space, device.shared_memory - done.device.shared_memory)
     search.inherit(done)
     search.screen()
@@ -265,6 +296,29 @@ def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Sh
         return Shortlist(search, Ranking(search, start).shortlist(length))
     except UnmodelledError as error:
         return Shortlist(search, unmodelled=str(error))
+
+
+def _add_led_edit(exam: Examination) -> None:
+    """Turns tiles together with what the host derives from them. The test must agree, or the user vouch."""
+    search, fix = _first_found(exam, [exam.led.space(exam.usable, below_listed=True)], is_led=True)
+    if fix is None or (fix.basis == "doubted" and fix.evidence != "interpreted"):
+        return
+
+    def of_others(refusals: Iterable[Refusal]) -> tuple[Refusal, ...]:
+        return tuple(one for one in refusals if fix.changed_from.keys().isdisjoint(one.changed_from))
+
+    rejected, unproven = of_others(exam.launch.rejected), of_others(exam.launch.unproven)
+    exam.candidates = {key_of(fix): search.candidate_of(fix)}
+    exam.publish(
+        closest=fix, smallest=fix, recommended="closest", least=fix.shared, rejected=rejected, unproven=unproven
+    )
+
+
+def _add_unproven_fix(exam: Examination) -> None:
+    """Turns every tile that nothing has ruled out, as `--tune` would."""
+    _, fix = _first_found(exam, [exam.led.space(exam.usable, below_listed=True).vouched()], is_led=True)
+    if fix:
+        exam.publish(unproven_fix=replace(fix, basis="unproven", recipe=None, wiring=None))
 
 
 def _add_author_fix(exam: Examination) -> None:
@@ -294,6 +348,10 @@ def try_setting(exam: Examination, setting: Setting) -> None:
             exam.publish(closest=search.confirm(candidate))
 
 
+def _may_have_unproven_fix(exam: Examination) -> bool:
+    return not exam.launch.closest and bool(exam.launch.unproven or exam.led.leads)
+
+
 class RemedyStep(NamedTuple):
     name: str
     add: Callable[[Examination], None]
@@ -305,5 +363,9 @@ HEAL = RemedyStep("a heal", _add_heal, lambda exam: exam.context.options.finds_h
 REMEDIES = (
     HEAL,
     RemedyStep("edits", _add_edits),
+    RemedyStep(
+        "an edit that the host follows", _add_led_edit, lambda exam: not exam.launch.closest and bool(exam.led.leads)
+    ),
+    RemedyStep("an unproven edit", _add_unproven_fix, _may_have_unproven_fix),
     RemedyStep("a change by its author", _add_author_fix, lambda exam: exam.launch.closest is None),
 )

@@ -147,6 +147,8 @@ class CapturedLaunch(ABC):
     configs: Sequence[Compilation]
     source = ""
     """This digest of the kernel's code is the same at all of its launches."""
+    leads: tuple[str, ...] = ()
+    """With each of these knobs, it also turns what the host derives from it."""
 
     @abstractmethod
     def outline(self) -> Launch:
@@ -195,6 +197,10 @@ class CapturedLaunch(ABC):
     def healed_as(self) -> str:
         """Returns the name by which a fixes file asks for its heal."""
         return self.name
+
+    def led_by_host(self) -> "CapturedLaunch | None":
+        """Returns the launch as one that may have `leads`. This is called while the launch is on the stack."""
+        return None
 
     def untried_tiles(self, config: int) -> Sequence[str]:
         """Returns the values that look like tiles, and that are searched only if `--tune` names them."""

@@ -8,7 +8,7 @@ from shmemdoctor.model.footprint import Execution, Setting
 
 Evidence = Literal["compiled", "interpreted", "executed"]
 Choice = Literal["fastest", "closest", "smallest"]
-Basis = Literal["schedule", "code", "code_and_test", "doubted", "test", "vouched", "unchecked", "option"]
+Basis = Literal["schedule", "code", "code_and_test", "doubted", "test", "vouched", "unproven", "unchecked", "option"]
 
 
 class Grounds(NamedTuple):
@@ -143,6 +143,14 @@ class Recipe:
     crashes: bool = False
     """Says whether the launch as written crashes the compiler, instead of overflowing."""
     language: str = "triton"
+    leads: tuple[str, ...] = ()
+    followers: tuple[str, ...] = ()
+    """The host derives these arguments, or the `grid`, from the `leads`. They are derived anew at each launch."""
+
+    @property
+    def turned_alone(self) -> set[str]:
+        """Returns the knobs to which a veto applies. It says nothing of one that is turned with its followers."""
+        return self.change.keys() - {*self.leads, *self.followers}
 
 
 @dataclass(frozen=True)

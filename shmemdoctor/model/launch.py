@@ -242,6 +242,8 @@ class Launch:
     """Why there is no `fastest`."""
     untimed: str | None = None
     """Why the speeds are estimates, although the launch was made on a GPU."""
+    unproven_fix: Fix | None = None
+    """The closest edit that fits where no safe one does, and that nothing has ruled out. Its `reason` has the gap."""
     author_fix: Fix | None = None
     """An edit that fits where no safe one does. It changes what a tile means, so only the author can make it."""
     least: int | None = None

@@ -23,9 +23,16 @@ _GROUNDS = {
     "doubted": f"The code leaves a doubt to watch for{{reason}}. {_CONFIRM}",
     "test": f"A test on the CPU saw no difference at these sizes. The code alone is no evidence{{reason}}. {_CONFIRM}",
     "vouched": f"There is NO EVIDENCE for this tile, beyond your word{{reason}}. {_CONFIRM}",
+    "unproven": "It is UNPROVEN{reason}.",
     "unchecked": "By the code this SIZE HAS A MEANING, so all code that shares it must change too{reason}.",
 }
-_DOUBTS = {"doubted": "with a doubt", "test": "only tested", "vouched": "NO EVIDENCE", "unchecked": "A SHARED SIZE"}
+_DOUBTS = {
+    "doubted": "with a doubt",
+    "test": "only tested",
+    "vouched": "NO EVIDENCE",
+    "unproven": "UNPROVEN",
+    "unchecked": "A SHARED SIZE",
+}
 _NAMES = {"fastest": "the most speed", "closest": "the least change", "smallest": "the least memory"}
 FITS = "fits as written"
 _OTHER_TRITONS = "Another Triton may need less. That was not measured: --triton VERSION compares them."
@@ -80,6 +87,9 @@ def _grounds_of(fix: Fix) -> list[str]:
     if not fix.basis and fix.evidence != "executed":
         is_tested = fix.evidence == "interpreted"
         found.append("A test on the CPU saw no difference." if is_tested else "It was compiled, and not run.")
+    if fix.basis == "unproven":
+        found += ["A test on the CPU saw no difference."] if fix.evidence == "interpreted" else []
+        found.append("Run your tests with it before you rely on it.")
     if fix.pastes:
         found.append("The program was compiled again with it, to confirm that it fits.")
     if fix.evidence == "executed":
@@ -180,6 +190,8 @@ def no_fix_text(launch: Launch) -> str:
         return "None was searched for, since the kernel is the engine's. --write-patch asks for one."
     if launch.search == "skipped":
         return "No setting was searched for." + ("" if launch.usage else " Run without --quick to get one.")
+    if launch.unproven_fix:
+        return "No edit is shown to be safe, but one fits."
     least = f" The smallest that was tried needs {words.kibibytes(launch.least)} KiB." if launch.least else ""
     if launch.search == "cut_short":
         return f"The search was cut short before it found a safe setting.{least}"
@@ -200,7 +212,8 @@ def brief(launch: Launch, devices: Sequence[Device]) -> str:
         lines.append(f"fix: start the program with `shmemdoctor run -- COMMAND`. {heal_text(launch, with_space=False)}")
     elif launch.verdict == "fails" and not (launch.fix or launch.remedy):
         lines.append(no_fix_text(launch))
-    for label, fix in (("edit" if launch.heal else "fix", launch.fix), ("fix for the author", launch.author_fix)):
+    others = ("to try", launch.unproven_fix), ("fix for the author", launch.author_fix)
+    for label, fix in (("edit" if launch.heal else "fix", launch.fix), *others):
         if fix:
             text = " ".join(passage.text for passage in fix_of(fix, launch))
             lines.append(f"{label}: {text}")
@@ -235,6 +248,8 @@ def answer_of(launch: Launch) -> str:
         return FITS
     if launch.remedy or launch.search == "skipped":
         return launch.remedy or "no fix was searched for"
+    if fix := launch.unproven_fix:
+        return f"{_change_of(fix)} ({', '.join(doubts_of(fix))})"
     if launch.heal:
         return "no edit; run heals it"
     return "only its author can fix it" if launch.author_fix else "no fix was found"
@@ -312,7 +327,7 @@ def _edit_passages(finding: Finding, *, with_command: bool) -> Iterator[Passage]
     yield from _edits_of(launch.fix) if finding.has_one_answer and launch.fix else _edits_for_each(finding)
     for remedy in dict.fromkeys(one.launch.remedy for one in finding.deciding if one.launch.fix and one.launch.remedy):
         yield Passage("warning", f"The driver then refuses the launch: {remedy}")
-    yield from _for_the_author(finding)
+    yield from _last_resort(finding, "author_fix", "For the kernel's author")
 
 
 def _remedies_of(finding: Finding) -> list[str]:
@@ -386,6 +401,7 @@ def _one_answer(finding: Finding) -> Iterator[Passage]:
         yield grounds
     else:
         yield Passage("answer", finding.launch.remedy or no_fix_text(finding.launch))
+        yield from _last_resort(finding, "unproven_fix", "Try this")
     if finding.table:
         fitting = [run.device.name for _, run in finding.fitting]
         is_simple = fitting and len({(one.launch.required, one.launch.available) for one in finding.deciding}) == 1
@@ -411,6 +427,7 @@ def _several_answers(finding: Finding) -> Iterator[Passage]:
     for alike in grouped(stuck, lambda one: no_fix_text(one.launch))[:_MOST_SHOWN]:
         yield Passage("plain", f"{_some(map(finding.caption, alike))}: {no_fix_text(alike[0].launch)}")
     if stuck:
+        yield from _last_resort(finding, "unproven_fix", "Try this")
         yield from _ways_out(finding, stuck[0])
 
 
@@ -444,13 +461,15 @@ def _ways_out(finding: Finding, variant: Variant) -> Iterator[Passage]:
     launch, where = variant.launch, f"{finding.caption(variant)}, " if len(finding.deciding) > 1 else ""
     if launch.remedy:
         return
-    if refusals := launch.rejected or launch.unproven:
+    # The reader would only try a setting that has room, and the notes say which sizes cannot be tiled.
+    refusals = [one for one in (*launch.unproven, *launch.rejected) if words.has_room(one, launch)]
+    if refusals and not launch.unproven_fix:
         yield Passage("plain", f"{where}{words.refusal_text(refusals[0], launch)}.")
     for cause in launch.causes:
         if cause.code in WAYS_OUT:
             text = f"{where}{cause.message}."
             yield Passage("plain", text[0].upper() + text[1:])
-    if launch.search == "complete" and not (launch.usage or launch.error):
+    if launch.search == "complete" and not (launch.usage or launch.error or launch.unproven_fix):
         yield Passage("plain", _OTHER_TRITONS)
 
 
@@ -475,12 +494,11 @@ def _edits_for_each(finding: Finding) -> Iterator[Passage]:
         yield Passage("plain", "--write-patch FILE writes such edits as one diff, where it safely can.")
 
 
-def _for_the_author(finding: Finding) -> list[Passage]:
+def _last_resort(finding: Finding, kind: Literal["unproven_fix", "author_fix"], opening: str) -> list[Passage]:
     for variant in finding.deciding:
-        if fix := variant.launch.author_fix:
+        if fix := getattr(variant.launch, kind):
             where = f" on {variant.names}" if len(finding.deciding) > 1 else ""
-            passages = fix_of(fix, variant.launch, f"For the kernel's author{where}: ")
-            return [*passages, *_edits_of(fix, "The edit is")]
+            return [*fix_of(fix, variant.launch, f"{opening}{where}: "), *_edits_of(fix, "The edit is")]
     return []
 
 

@@ -103,7 +103,8 @@ def _with_notices(run: Any) -> Any:
 
 
 def _is_whole(launch: Launch) -> bool:
-    changes = (launch.closest, launch.smallest, launch.fastest, launch.author_fix, *launch.rejected, *launch.unproven)
+    fixes = launch.closest, launch.smallest, launch.fastest, launch.unproven_fix, launch.author_fix
+    changes = (*fixes, *launch.rejected, *launch.unproven)
     return bool(launch.configs) and all(one.changed_from.keys() <= one.setting.keys() for one in changes if one)
 
 

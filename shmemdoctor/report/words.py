@@ -226,9 +226,13 @@ def buffer_text(buffer: Buffer) -> str:
     return f"{buffer.name or buffer.kind.replace('_', ' ')} {content}{widened}".strip()
 
 
+def has_room(refusal: Refusal, launch: Launch) -> bool:
+    is_small = refusal.shared is not None and refusal.shared <= (launch.available or 0)
+    return is_small and launch.resource == "shared_memory"
+
+
 def refusal_text(refusal: Refusal, launch: Launch) -> str:
-    has_room = refusal.shared is not None and refusal.shared <= (launch.available or 0)
-    fits = "fits but " if has_room and launch.resource == "shared_memory" else ""
+    fits = "fits but " if has_room(refusal, launch) else ""
     return f"{change_text(refusal)} {fits}{short_site(refusal.reason)}"
 
 

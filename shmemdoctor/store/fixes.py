@@ -231,7 +231,7 @@ def _by_knob(vetoes: Sequence[Veto]) -> dict[tuple[str, str, str], Veto]:
 
 
 def _is_vetoed(entry: EditEntry, knobs: Container[tuple[str, str, str]]) -> bool:
-    return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.change)
+    return any((entry.recipe.kernel, entry.recipe.source, knob) in knobs for knob in entry.recipe.turned_alone)
 
 
 def _edit_entry(run: Run, launch: Launch, fix: Fix) -> EditEntry:

@@ -128,7 +128,7 @@ def test_what_is_not_proved_is_never_recommended(batch, name, knob, listed_in, r
     assert (launch.verdict, launch.closest, launch.smallest) == ("fails", None, None)
     assert reason in reasons(getattr(launch, listed_in))[knob]
     assert launch.least > launch.available
-    assert [veto.knob for veto in launch.vetoes] == ([knob] if listed_in == "rejected" else [])
+    assert (knob in [veto.knob for veto in launch.vetoes]) == (listed_in == "rejected")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from shmemdoctor.languages.triton.compiler_shims import Request
 from shmemdoctor.languages.triton.driver import StandIn
 from shmemdoctor.languages.triton.launch import TritonLaunch
 from shmemdoctor.languages.triton.launcher_shims import Call, padded, variable_names
+from shmemdoctor.languages.triton.led_launch import WrittenLaunch
 from shmemdoctor.languages.triton.own_tuning import OwnTuning
 from shmemdoctor.model import Depth, Footprint
 from shmemdoctor.source.sites import user_frame
@@ -51,7 +52,7 @@ class TritonHost:
         report_use_of_winner(self._sink, self._options.sites, use)
 
     def launched(self, intercepted: InterceptedCall) -> None:
-        launch = TritonLaunch(intercepted, self._options)
+        launch = WrittenLaunch(intercepted, self._options)
         if intercepted.is_alternative and not intercepted.warmup:
             self._sink.loaded(launch)
             return

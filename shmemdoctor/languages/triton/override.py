@@ -25,6 +25,7 @@ from shmemdoctor.languages.triton import compiler_shims, launcher_shims
 from shmemdoctor.languages.triton.compilation import TritonCompilation, healing_of
 from shmemdoctor.languages.triton.compiler_shims import Request, arch_of, current_limit, current_target
 from shmemdoctor.languages.triton.edits import constexprs_of, sizes_of
+from shmemdoctor.languages.triton.followers import Steering
 from shmemdoctor.languages.triton.kernel_source import roles_of, specialization_of
 from shmemdoctor.languages.triton.launcher_shims import (
     Call,
@@ -87,13 +88,16 @@ class Admission:
         self.complaints: list[Text] = []
         """These are said only if no other entry takes the launch."""
 
-    def decide(self, call: Call, base: Any, configs: Sequence[Any]) -> Retiling | None:
-        """Returns what the change means for this call, or None if it is refused. The call may use `configs`."""
+    def decide(self, call: Call, base: Any, configs: Sequence[Any], derived: dict[str, Any]) -> Retiling | None:
+        """Returns what the change means for this call, or None if it is refused.
+
+        The call may use `configs`. The host would give it the `derived` values with the change.
+        """
         entry, recipe = self._entry, self._recipe
         changes = {name: int(value or 0) for name, value in recipe.change.items()}
-        is_read = recipe.reach != "launch"  # an entry of format 1 was not made from the kernel's code
+        is_read = recipe.reach != "launch" and not recipe.leads  # the others were not made from the kernel's code
         retiling = Retiling.of(lambda some: _descend(call, base, some), changes) if is_read else Retiling(())
-        changed = self._request(_descend(call, base, changes))
+        changed = self._request(_descend(call, base, changes | derived))
         specialization = specialization_of(changed)
         is_own = specialization.startswith(recipe.specialization)
         is_other = not is_own and recipe.reach == "kernel"
@@ -115,7 +119,7 @@ class Admission:
     def _also_serves(self, changed: Request, retiling: Retiling) -> bool:
         """Tells whether the entry's evidence holds for another specialization, and that one then fits."""
         is_pure = not retiling.objections and retiling.doubts <= set(self._recipe.tested)
-        if retiling.doubts and not self._has_own_constexprs(changed):
+        if (retiling.doubts or self._recipe.leads) and not self._has_own_constexprs(changed):
             return False
         return is_pure and changed.dtypes == self._recipe.dtypes and self._works(changed)
 
@@ -242,6 +246,7 @@ class Override:
         self._base = self._tuner and _config_with(recipe.config, self._tuner)
         self._best = self._base and launcher_shims.changed_config(self._base, recipe.change)
         self._route = Route(layer, self._base, recipe.change, recipe.was)
+        self._steering = Steering(recipe) if recipe.leads else None
         self._prunes = bool(getattr(self._tuner, "early_config_prune", None))
         self._resets = bool(self._tuner and launcher_shims.resets(self._tuner))
 
@@ -249,7 +254,7 @@ class Override:
         self._was = _ExpectedValues(recipe.was, defaults, function)
         self._when = _ExpectedValues(recipe.when, defaults, function)
         tiles = set(self._constexprs) - roles_of(function).depths
-        self._regrids = recipe.reach != "launch" and not tiles.isdisjoint(recipe.change)
+        self._regrids = recipe.reach != "launch" and not recipe.leads and not tiles.isdisjoint(recipe.change)
         # More stages are safe only in code that was read for them, and other constexprs may select other code.
         raised = {name for name, value in recipe.change.items() if int(value or 0) > int(recipe.was[name] or 0)}
         self._deepens = bool(raised - {"num_warps"})
@@ -290,7 +295,7 @@ class Override:
             changed, final = self._route.follow(arguments, keywords, runs_hook=False)
             key = self._key(launcher_shims.bound_arguments(Call(self._function, changed, final)))
             configs = self._configs(arguments, final) if self._tuner else [None]
-            retiling = self.admission.decide(call, self._base, configs)
+            retiling = self.admission.decide(call, self._base, configs, self._derived(arguments, keywords))
             self._retilings[key] = retiling or self._retilings.get(key)
         return self._launch(arguments, keywords, is_dry=is_dry)
 
@@ -301,7 +306,10 @@ class Override:
         recipe = self._recipe
         if recipe.sizes and recipe.sizes != sizes_of(_descend(Call(self._layer, arguments, keywords), self._base, {})):
             raise OtherLaunchError
-        changed, final = self._route.follow(arguments, keywords, runs_hook=runs_hook)
+        route = self._route
+        if self._steering:
+            route = Route(self._layer, self._base, recipe.change | self._derived(arguments, keywords), recipe.was)
+        changed, final = route.follow(arguments, keywords, runs_hook=runs_hook)
         if recipe.grid_follows and not self._grid_follows(changed, final):
             raise OtherLaunchError
         if self._prunes and config_keywords(self._base) not in map(config_keywords, self._configs(arguments, final)):
@@ -317,11 +325,15 @@ class Override:
             raise OtherLaunchError
         if self._tuner:
             self._tuner.best_config = self._best
-        if self._regrids or recipe.grid_follows:
+        if self._regrids or recipe.grid_follows or recipe.leads:
             named = Call(self._function, changed, final).named
             constants = {name: named[name] for name in self._constexprs if name in named}
             return _RegriddedKernel(kernel, recipe, functools.partial(self._grid_of_handle, constants))
         return kernel
+
+    def _derived(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        call = Call(self._layer, arguments, keywords)
+        return self._steering.changes(call, _descend(call, self._base, {})) if self._steering else {}
 
     def _try(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if self._function.run(*arguments, **{**keywords, "warmup": True}) is _NOT_ADMITTED:
@@ -362,7 +374,7 @@ class Override:
         bound = launcher_shims.bound_arguments(Call(self._function, (), given | constants))
         retiling = self._retilings.get(self._key(bound))
         # With an autotuner, the host may have computed its grid from `best_config`, which shows the new tile.
-        if self._recipe.reach == "kernel" and retiling and not (self._tuner and retiling.axes):
+        if self._regrids and self._recipe.reach == "kernel" and retiling and not (self._tuner and retiling.axes):
             with contextlib.suppress(GridError):
                 return retiling.grid(launcher_shims.padded(grid), bound)
         raise RuntimeError(
