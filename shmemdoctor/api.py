@@ -10,9 +10,9 @@ from pathlib import Path
 from shmemdoctor.checking.machine import Placement
 from shmemdoctor.checking.measurement import measure
 from shmemdoctor.checking.packages import specifier_of, toolchains_for
+from shmemdoctor.checking.patches import write_patch
 from shmemdoctor.checking.programs import Subject, described, subjects_of, suite_subject
 from shmemdoctor.checking.progress import Progress
-from shmemdoctor.checking.reruns import write_patch
 from shmemdoctor.checking.session import Interrupted
 from shmemdoctor.cuda.binaries import HOW_TO_GET
 from shmemdoctor.cuda.inspection import inspect_path

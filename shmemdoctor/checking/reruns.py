@@ -3,28 +3,21 @@
 - vetoes: a knob that is ruled out at one launch counts as ruled out at every launch of that kernel, on every device.
 - pastes: the fixes for kernels of `torch.compile` are options, which only compiling the program again can confirm.
 - trials: libraries branch on the GPU, so each device confirms the one setting for all devices in a run of its own.
-- overlay: a patch is written once the patched program has been checked on every device.
+- overlay: `patches.py` checks the patched program on every device.
 """
 
-import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from shmemdoctor.analysis.merging import distinct, merged_options, needs_change
+from shmemdoctor.analysis.merging import distinct, merged_options
 from shmemdoctor.analysis.ranking import with_recommendation
-from shmemdoctor.checking.packages import Toolchain
 from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.session import run_tasks
 from shmemdoctor.languages import abilities_for
-from shmemdoctor.model import Edit, Fix, Launch, Paste, Patch, Portable, Recipe, Refusal, Run, Setting, Veto
+from shmemdoctor.model import Edit, Fix, Launch, Paste, Portable, Recipe, Refusal, Run, Setting, Veto
 from shmemdoctor.model.launch import OptionCall, with_repeats
 from shmemdoctor.options import Options
-from shmemdoctor.patching.dispatch import passed_by
-from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
 from shmemdoctor.protocol import Rerun, Task, Trial
-from shmemdoctor.store.files import write_bytes
 from shmemdoctor.system import debug
 
 _PASTE_TRIES, _PORTABLE_TRIES = 4, 3
@@ -175,93 +168,6 @@ def _edit_text(paste: Paste, *, has_own: bool) -> str:
     return f"{text}, in place of its mode or options" if has_own else text
 
 
-def write_patch(
-    path: Path,
-    tasks: Sequence[Task],
-    runs: Sequence[Run],
-    options: Options,
-    toolchains: Sequence[Toolchain],
-    progress: Progress,
-) -> Patch:
-    """`runs` are those of `tasks`, with each Triton in turn."""
-    working = Path.cwd().resolve()
-    drafts, left = drafts_for(runs, working)
-    roots = Counter(root_of(file.path, working) for draft in drafts for file in draft.edits)
-    root = working if working in roots else max(roots, key=roots.__getitem__, default=working)
-    elsewhere = f"it lies outside {root}, and a patch is applied in one folder: apply this one, and write another"
-    objections = [elsewhere if any(root_of(file.path, working) != root for file in one.edits) else "" for one in drafts]
-    while True:
-        left += [draft.refused(reason) for draft, reason in zip(drafts, objections, strict=True) if reason]
-        drafts = [draft for draft, reason in zip(drafts, objections, strict=True) if not reason]
-        if not drafts:
-            return Patch(str(path), "", (), tuple(left))
-        patched = _runs_with(drafts, tasks, options, toolchains, progress)
-        objections = _objections(drafts, list(zip(runs, patched, strict=True)))
-        if not any(objections):
-            break
-    edited = edited_files(drafts).items()
-    write_bytes(path, b"".join(file.diff(data, file.path.relative_to(root).as_posix()) for file, data in edited))
-    place = (str(path), "") if root == working else (str(path.resolve()), str(root))
-    return Patch(*place, tuple(one.kernel for one in drafts), tuple(left))
-
-
-def _runs_with(
-    drafts: Sequence[Draft],
-    tasks: Sequence[Task],
-    options: Options,
-    toolchains: Sequence[Toolchain],
-    progress: Progress,
-) -> list[Run]:
-    with tempfile.TemporaryDirectory(prefix="shmemdoctor-") as overlay:
-        for file, data in edited_files(drafts).items():
-            copy = Path(f"{overlay}{file.path}")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(data)
-        reruns = dict.fromkeys(range(len(tasks)), Rerun(overlay=overlay))
-        options = replace(options, finds_fastest=False, finds_heal=False)
-        runs: list[Run] = []
-        for toolchain in toolchains:
-            runs += run_again("the patched code", tasks, reruns, options.with_paths(toolchain.paths), progress).values()
-        return runs
-
-
-def _objections(drafts: Sequence[Draft], pairs: Sequence[tuple[Run, Run]]) -> list[str]:
-    """Returns for each draft what the patched program has shown against it, or an empty text."""
-    for before, after in pairs:
-        known = Counter(gap.code for gap in before.gaps)
-        new = Counter(gap.code for gap in after.gaps) - known
-        if new:
-            message = next(gap.message for gap in after.gaps if gap.code in new)
-            return [f"the patched program could not be checked on {before.device.name}: {message}"] * len(drafts)
-    return [next(filter(None, (_objection(draft, *pair) for pair in pairs)), "") for draft in drafts]
-
-
-def _objection(draft: Draft, before: Run, after: Run) -> str:
-    old = [one for one in before.launches if one.kernel == draft.kernel]
-    new = [one for one in after.launches if one.kernel == draft.kernel]
-    hopeless = sum(one.verdict != "fits" and not (one.fix and needs_change(one)) for one in old)
-    if sum(one.verdict != "fits" for one in new) > hopeless or (old and not new):
-        return f"with the edit it was not seen to fit {before.device.name}"
-    chosen = [one.launch for one in draft.chosen if one.device == before.device and any(one.launch is o for o in old)]
-    if not all(any(_is_as_fixed(launch, other) for other in new) for launch in chosen):
-        return f"with the edit it does not get the setting and the grid that were found for {before.device.name}"
-    is_untouched = not any(one.device == before.device for one in draft.failing)
-    if is_untouched and draft.sites and not _settings(old) <= _settings(new):
-        return f"the edit would change its setting on {before.device.name}, where it fits"
-    return ""
-
-
-def _settings(launches: Sequence[Launch]) -> set[str]:
-    return {repr(config.setting) for launch in launches for config in launch.configs}
-
-
-def _is_as_fixed(launch: Launch, patched: Launch) -> bool:
-    assert launch.fix is not None and launch.fix.wiring is not None
-    wiring, has = launch.fix.wiring, {**patched.constants, **patched.configs[0].setting}
-    is_regridded = any(turn.axes for turn in wiring.turns) and not launch.autotuned
-    return passed_by(launch.fix).items() <= has.items() and (patched.grid == wiring.grid or not is_regridded)
-
-
 def with_vetoes_shared(tasks: Sequence[Task], runs: Sequence[Run], options: Options, progress: Progress) -> list[Run]:
     """Launches are examined side by side, so a run whose fix turns such a knob is made again, knowing of it."""
     vetoes = vetoes_in(runs)
@@ -288,6 +194,8 @@ def _withdrawn_vetoes(run: Run, vetoes: Sequence[Veto]) -> Run:
 
 
 def _without_vetoed_fixes(launch: Launch, vetoes: Sequence[Veto]) -> Launch:
+    if launch.survey and _refusal(launch.survey.fix, vetoes):
+        launch = replace(launch, survey=None)
     fixes = launch.closest, launch.smallest, launch.fastest
     refusals = [_refusal(fix, vetoes) for fix in fixes]
     if not any(refusals):

@@ -22,15 +22,16 @@ from shmemdoctor.cli.output import (
     files_named,
     files_of_scripts,
     files_read_by,
+    require_sound_outputs,
     require_spared,
+    saved_fixes,
 )
 from shmemdoctor.cli.parsing import case_names
 from shmemdoctor.errors import UsageError, require_linux
 from shmemdoctor.model import Report, Run
 from shmemdoctor.options import choice_named, names_in
 from shmemdoctor.project.settings import Script, Settings, chosen_settings, parse_sweep, swept
-from shmemdoctor.report import FORMATS, words
-from shmemdoctor.store.files import require_writable
+from shmemdoctor.report import FORMATS
 
 _Case = Annotated[
     str, typer.Argument(metavar="CASE", help="As `shmemdoctor cases` lists it.", autocompletion=case_names)
@@ -173,13 +174,13 @@ def check(
     else:
         settings = replace(settings, scripts=swept(_scripts(given, settings, module=module), parse_sweep(sweep)))
         work = functools.partial(check_scripts, settings)
-    _require_sound_outputs(settings, configs)
+    require_sound_outputs(settings, [*files_of_scripts(settings), *configs])
     destination = Destination(format_name, output, FORMATS, verbose=settings.verbose)
     destination.spare(*configs)
     destination.spare(*files_read_by(settings), settings.write_baseline, settings.write_fixes, settings.write_patch)
     report = destination.deliver(work, is_useful_in_part=True, counts=_judge_of_failures(settings))
     if settings.write_fixes:
-        _write_fixes(report, settings.write_fixes, retile=settings.retiles)
+        print(saved_fixes(report, settings.write_fixes, retile=settings.retiles), file=sys.stderr)
     return exit_of_check(report)
 
 
@@ -231,39 +232,6 @@ def _judge_of_failures(settings: Settings) -> Callable[[Run], bool]:
         return counts_at_once(described(report, subjects) if subjects else report, settings, baseline)
 
     return (lambda _: False) if settings.write_baseline else counts
-
-
-def _require_sound_outputs(settings: Settings, configs: Sequence[Path]) -> None:
-    baseline, fixes, patch = settings.write_baseline, settings.write_fixes, settings.write_patch
-    require_spared("--write-baseline", baseline, [*files_of_scripts(settings), *configs])
-    require_spared("--write-fixes", fixes, [*files_of_scripts(settings), *configs, baseline])
-    if fixes and settings.quick:
-        raise UsageError("--write-fixes needs the search, which --quick leaves out")
-    if fixes:
-        require_writable(fixes)
-    if patch:
-        used = [path.resolve() for path in (*files_read_by(settings), *configs, baseline, fixes) if path]
-        if patch.suffix == ".py" or patch.resolve() in used:
-            raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
-    if settings.retile and not (fixes or settings.execute):
-        raise UsageError("--retile chooses what --write-fixes writes and --execute runs: add one of them")
-
-
-def _write_fixes(report: Report, path: Path, *, retile: bool) -> None:
-    from shmemdoctor.store.fixes import entry_for, write_fixes
-
-    written = write_fixes(report, path, retile=retile)
-    left = [one for one, runs in words.findings(report.runs) if not entry_for(runs[0], one, retile=retile)]
-    text = f"wrote {words.count(written, 'fix')} to {path}"
-    if left:
-        text += f"; there is none to apply for {words.listed(launch.kernel for launch in left)}"
-    if any(launch.fix and launch.fix.recipe for launch in left):
-        text += ", unless you ask for the edit with --retile"
-    print(words.printable(text), file=sys.stderr)
-    if written:
-        flag, command = f"--fixes {shlex.quote(str(path))}", words.command_text(report.runs[0])
-        steps = f"to confirm it, check again with {flag}. To use it:\n  shmemdoctor run {flag} -- {command}"
-        print(words.printable(steps), file=sys.stderr)
 
 
 def run(

@@ -4,16 +4,17 @@ import contextlib
 import enum
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from shmemdoctor.errors import UsageError, suggestion
 from shmemdoctor.model import Report, Run
 from shmemdoctor.project.settings import Settings
-from shmemdoctor.report import View, render
+from shmemdoctor.report import View, render, words
 from shmemdoctor.store.files import require_writable, write_text
 
 _MIN_WIDTH, _MAX_WIDTH = 40, 120
@@ -168,3 +169,42 @@ def _may_mean(path: str | Path, output: Path) -> bool:
     if os.path.isfile(output) and not os.path.exists(path):
         return os.path.abspath(output).endswith(f"{os.sep}{os.path.normpath(path)}")
     return os.path.realpath(path) == os.path.realpath(output)
+
+
+def require_sound_outputs(settings: Settings, named: Sequence[Path | None]) -> None:
+    """`named` are the files of the program itself."""
+    baseline, fixes, patch = settings.write_baseline, settings.write_fixes, settings.write_patch
+    require_spared("--write-baseline", baseline, named)
+    require_spared("--write-fixes", fixes, [*named, baseline])
+    if fixes and settings.quick:
+        raise UsageError("--write-fixes needs the search, which --quick leaves out")
+    if fixes:
+        require_writable(fixes)
+    if patch:
+        used = [path.resolve() for path in (*files_read_by(settings), *named, baseline, fixes) if path]
+        if patch.suffix == ".py" or patch.resolve() in used:
+            raise UsageError(f"--write-patch would overwrite {patch}: name a file for the diff, such as fixes.patch")
+    if settings.retile and not (fixes or settings.execute):
+        raise UsageError("--retile chooses what --write-fixes writes and --execute runs: add one of them")
+
+
+def saved_fixes(report: Report, path: Path, *, retile: bool, prefix: str = "--") -> str:
+    """Writes the fixes file, and returns what to tell the user. The flags of the command start with `prefix`."""
+    from shmemdoctor.store.fixes import entry_for, write_fixes
+
+    written = write_fixes(report, path, retile=retile)
+    left = [one for one, runs in words.findings(report.runs) if not entry_for(runs[0], one, retile=retile)]
+    text = f"wrote {words.count(written, 'fix')} to {path}"
+    if left:
+        text += f"; there is none to apply for {words.listed(launch.kernel for launch in left)}"
+    if any(launch.fix and launch.fix.recipe for launch in left):
+        text += f", unless you ask for the edit with {prefix}retile"
+    lines = [text]
+    if written:
+        file, command = shlex.quote(str(path)), words.command_text(report.runs[0])
+        flag = f"--fixes {file}" if prefix == "--" else f"{prefix}fixes={file}"
+        lines += [
+            f"to confirm it, check again with {flag}. To use it:",
+            f"  shmemdoctor run --fixes {file} -- {command}",
+        ]
+    return words.printable("\n".join(lines))

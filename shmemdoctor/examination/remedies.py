@@ -17,6 +17,7 @@ from shmemdoctor.analysis.verdicts import excess, fits, refusal_of, why_less_sha
 from shmemdoctor.examination.context import Context
 from shmemdoctor.examination.measuring import Measurer
 from shmemdoctor.examination.safety import LaunchEvaluator, SafetyCheck
+from shmemdoctor.examination.survey import fix_to_patch, survey_of
 from shmemdoctor.healing.room import Oversized, most_promising
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch
@@ -339,6 +340,12 @@ def _add_author_fix(exam: Examination) -> None:
         exam.publish(author_fix=replace(fix, reason="; ".join(reasons), recipe=None))
 
 
+def _add_survey(exam: Examination) -> None:
+    fix = fix_to_patch(exam.launch, exam.context.options.prefer)
+    if fix and abilities_for(exam.launch).patches_edits:
+        exam.publish(survey=survey_of(exam, fix, exam.candidates[key_of(fix)]))
+
+
 def try_setting(exam: Examination, setting: Setting) -> None:
     """Confirms a setting that was found for another device, in place of any search. It is published as `closest`."""
     space = exam.captured.space(range(len(exam.captured.configs))).reaching(setting, exam.captured.schedule)
@@ -368,4 +375,5 @@ REMEDIES = (
     ),
     RemedyStep("an unproven edit", _add_unproven_fix, _may_have_unproven_fix),
     RemedyStep("a change by its author", _add_author_fix, lambda exam: exam.launch.closest is None),
+    RemedyStep("what decides its need", _add_survey, lambda exam: exam.context.options.write_patch is not None),
 )

@@ -25,6 +25,8 @@ from shmemdoctor.model import (
     Paste,
     Problem,
     Safety,
+    Setting,
+    Variation,
 )
 from shmemdoctor.source.sites import Sites
 from shmemdoctor.store.cache import FootprintCache
@@ -133,6 +135,32 @@ class Inheritance(NamedTuple):
     """A language whose own frames are on the stack gives the user's line."""
 
 
+class Variants(ABC):
+    """Gives the launches that differ from one config of a launch in some `values`, with an edit's `changes` made."""
+
+    arguments: Setting
+    """These are its own values. A tensor is given as its dtype."""
+    tensors: tuple[str, ...]
+    """These arguments are tensors. Those that may be left out come last."""
+
+    @property
+    @abstractmethod
+    def variations(self) -> Sequence[Variation]:
+        """Returns those worth trying, unmeasured. The last two of the lengths vary them all together."""
+
+    @abstractmethod
+    def compilation(self, values: Setting, changes: Mapping[str, int]) -> Compilation | None:
+        """Returns None where the author's own code refuses the values."""
+
+    @abstractmethod
+    def doubts(self, values: Setting, changes: Mapping[str, int]) -> set[str] | None:
+        """Returns the doubts that the kernel's code leaves about the changes, or None if it speaks against them."""
+
+    @abstractmethod
+    def is_tested(self, name: str) -> bool:
+        """Tells whether the compiler chooses the kernel's code by this argument."""
+
+
 class CapturedLaunch(ABC):
     """Describes a launch as the script made it, with one compilation for each config that the author wrote."""
 
@@ -212,6 +240,10 @@ class CapturedLaunch(ABC):
 
     def for_device(self, config: int, device: Device) -> Compilation | None:
         """Returns the config as it would be compiled for another device of the same vendor."""
+        return None
+
+    def variants(self, config: int) -> Variants | None:
+        """Returns the launches around this one. Without them, no patch is written."""
         return None
 
     def structure(self, candidate: Candidate) -> Safety:

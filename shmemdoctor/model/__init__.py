@@ -40,6 +40,7 @@ from shmemdoctor.model.launch import (
     Ruling,
     Usage,
 )
+from shmemdoctor.model.patch import Patch, Patched, Survey, Unpatched, Variation
 from shmemdoctor.model.run import (
     Answer,
     CaseNote,
@@ -47,7 +48,6 @@ from shmemdoctor.model.run import (
     Coverage,
     Expectation,
     Notice,
-    Patch,
     Portable,
     Protection,
     Report,
@@ -55,6 +55,5 @@ from shmemdoctor.model.run import (
     RunVerdict,
     Sandbox,
     SuiteItem,
-    Unpatched,
     VersionChange,
 )

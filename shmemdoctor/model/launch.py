@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from shmemdoctor.model.fix import Choice, Fix, Recipe, Refusal, Veto
 from shmemdoctor.model.footprint import Buffer, Depth, Heal, Problem, Resource, Setting
+from shmemdoctor.model.patch import Survey
 
 T = TypeVar("T")
 COMPILED = "torch.compile"  # the `file` of an edit that holds options for Inductor, and the name of all its kernels
@@ -259,6 +260,8 @@ class Launch:
     shortlist: tuple[Fix, ...] = ()
     """The settings that may be the fastest, where a GPU can time them."""
     vetoes: tuple[Veto, ...] = ()
+    survey: Survey | None = None
+    """What a patch needs to know. It is made only if one is asked for."""
 
     @property
     def identity(self) -> Identity:

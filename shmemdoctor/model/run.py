@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shmemdoctor.model.device import Device
-from shmemdoctor.model.fix import Edit, Evidence
+from shmemdoctor.model.fix import Evidence
 from shmemdoctor.model.footprint import Setting
 from shmemdoctor.model.launch import Launch
+from shmemdoctor.model.patch import Patch
 
 RunVerdict = Literal["fits", "fails", "broken", "incomplete", "not_applicable"]
 Answer = Literal["runs", "runs_healed", "does_not_run", "not_known"]
@@ -211,25 +212,6 @@ class Comparison:
     matches: bool | None
     """This is None if the failure could not be measured."""
     way_out: str
-
-
-@dataclass(frozen=True)
-class Unpatched:
-    """Describes a kernel that a patch leaves out, with the edits in words."""
-
-    kernel: str
-    reason: str
-    edits: tuple[Edit, ...] = ()
-
-
-@dataclass(frozen=True)
-class Patch:
-    file: str
-    root: str
-    """It is applied in this folder. An empty text stands for the working folder."""
-    kernels: tuple[str, ...]
-    """If it has none, the file was not written."""
-    left: tuple[Unpatched, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,25 @@
-"""Drafts the edits for every launch that has a fix, kernel by kernel: new autotune configs, and changed calls."""
+"""Drafts the edits for every launch that has a fix, kernel by kernel: in its calls, and in its decorators."""
 
 import ast
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from shmemdoctor.analysis.merging import families, needs_change, weight_of
 from shmemdoctor.languages import abilities_for
-from shmemdoctor.model import Device, Fix, Launch, Run, Setting, Unpatched
-from shmemdoctor.model.footprint import LAUNCH_OPTIONS
+from shmemdoctor.model import Edit, Fix, Launch, Patched, Run, Unpatched
 from shmemdoctor.model.launch import grouped
-from shmemdoctor.patching.dispatch import Answer, chosen_by_gpu, helpers_for, passed_by, whom_for
-from shmemdoctor.patching.source_files import Site, SourceFile, Splice, UnpatchableError
-from shmemdoctor.source.syntax import called_name
+from shmemdoctor.patching.calls import changed_call
+from shmemdoctor.patching.decorators import HeuristicArguments, added_configs, changed_heuristic
+from shmemdoctor.patching.gpu_query import ASKS_HELPER, additions_for, own_query
+from shmemdoctor.patching.guards import Answer, Branch, branches_for, limits_of, outcomes_of
+from shmemdoctor.patching.launch_sites import Site
+from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError
+from shmemdoctor.patching.wording import Arguments, comment_for, doubt_of, text_of
 from shmemdoctor.store.paths import installed_root
 
-_OPTIONS = (*LAUNCH_OPTIONS, "ir_override")
 _Locate = Callable[[str], tuple[SourceFile, int]]
 
 
@@ -28,21 +30,52 @@ class Draft:
     kernel: str
     answers: list[Answer]
     """These are all of its launches, also those that fit."""
+    is_plain: bool = False
+    """Says whether it must do without the library's own variables and functions."""
     edits: dict[SourceFile, list[Splice]] = field(default_factory=dict)
-    sites: list[Site] = field(default_factory=list)
-    chosen: list[Answer] = field(default_factory=list)
-    """The patched calls are meant to give these answers."""
+    branches: list[Branch] = field(default_factory=list)
+    changes: list[Patched] = field(default_factory=list)
 
     @property
     def failing(self) -> list[Answer]:
         return [one for one in self.answers if needs_change(one.launch)]
 
     def refused(self, reason: str) -> Unpatched:
-        fixes = (one.launch.fix or one.launch.author_fix for one in self.failing)
-        return Unpatched(self.kernel, reason, tuple(dict.fromkeys(edit for fix in fixes if fix for edit in fix.edits)))
+        fixes = ((one.device.name, one.launch.fix or one.launch.author_fix) for one in self.failing)
+        pairs = [(edit, name) for name, fix in fixes if fix for edit in fix.edits]
+        edits = []
+        for same in grouped(pairs, lambda pair: pair[0]):
+            names = ", ".join(dict.fromkeys(name for _, name in same))
+            edits.append(Edit(same[0][0].site, f"for {names}: {same[0][0].text}"))
+        return Unpatched(self.kernel, reason, tuple(edits))
+
+    def asks_in(self, file: SourceFile) -> str:
+        query = None if self.is_plain else own_query(file)
+        return query.asks if query else ASKS_HELPER
+
+    def add(self, place: str, arguments: Arguments, branches: Sequence[Branch], splices: Sequence[Splice]) -> None:
+        self.edits.setdefault(arguments.file, []).extend(splices)
+        self.branches += branches
+        for branch in branches:
+            conditions = tuple(text_of(condition, arguments) for condition in branch.conditions)
+            self.note(place, branch, branches, arguments.varies, conditions)
+
+    def note(
+        self,
+        place: str,
+        branch: Branch,
+        siblings: Sequence[Branch],
+        varies: Callable[[str], bool],
+        conditions: tuple[str, ...] = (),
+    ) -> None:
+        devices = tuple(dict.fromkeys(one.device.name for one in branch.answers))
+        was = {knob: branch.answers[0].fix.changed_from[knob] for knob in branch.changes}
+        doubt = "; ".join(dict.fromkeys(filter(None, map(doubt_of, branch.answers))))
+        outcomes = outcomes_of(branch, siblings, varies)
+        self.changes.append(Patched(self.kernel, place, devices, branch.changes, was, conditions, doubt, outcomes))
 
 
-def drafts_for(runs: Sequence[Run], root: Path) -> tuple[list[Draft], list[Unpatched]]:
+def drafts_for(runs: Sequence[Run], root: Path, plain: Collection[str] = ()) -> tuple[list[Draft], list[Unpatched]]:
     """Returns the drafts, and the kernels that cannot be patched. The launches' sites are relative to `root`."""
     read = functools.cache(SourceFile)
 
@@ -51,14 +84,15 @@ def drafts_for(runs: Sequence[Run], root: Path) -> tuple[list[Draft], list[Unpat
         return read((root / path).resolve()), int(line)
 
     answers = (Answer(run.device, max(family, key=weight_of)) for run in runs for family in families(run.launches))
-    kernels = [Draft(own[0].launch.kernel, own) for own in grouped(answers, lambda one: one.launch.identity.source)]
     drafts: list[Draft] = []
     refused = []
-    for draft in (draft for draft in kernels if draft.failing):
+    for own in grouped(answers, lambda one: one.launch.identity.source):
+        draft = Draft(own[0].launch.kernel, own, own[0].launch.kernel in plain)
         try:
-            _fill(draft, locate)
-            edited_files([*drafts, draft])
-            drafts.append(draft)
+            if draft.failing:
+                _fill(draft, locate)
+                edited_files([*drafts, draft])
+                drafts.append(draft)
         except UnpatchableError as error:
             refused.append(draft.refused(str(error)))
     return drafts, refused
@@ -68,28 +102,59 @@ def edited_files(drafts: Sequence[Draft]) -> dict[SourceFile, bytes]:
     edited = {}
     for file in dict.fromkeys(file for draft in drafts for file in draft.edits):
         splices = [splice for draft in drafts for splice in draft.edits.get(file, ())]
-        sites = [site for draft in drafts for site in draft.sites if site.file is file]
-        edited[file] = file.edited([*helpers_for(file, sites, splices), *splices])
+        edited[file] = file.edited([*additions_for(file, splices), *splices])
     return edited
 
 
 def _fill(draft: Draft, locate: _Locate) -> None:
-    fixed = [(one, one.launch.fix) for one in draft.failing if one.launch.fix]
-    for answer, fix in fixed:
-        _require_patchable(answer.launch, fix)
-    if not fixed:
+    for launch in (one.launch for one in draft.failing):
+        if fix := launch.survey.fix if launch.survey else launch.fix:
+            _require_patchable(launch, fix)
+    patched = [one for one in draft.answers if one.is_patched]
+    if not patched:
         raise UnpatchableError("no safe setting fits")
-    file, line = locate(draft.answers[0].launch.definition or ":0")
+    definition = patched[0].launch.definition or ":0"
+    file, line = locate(definition)
     kernel = _definition_at(file, line)
-    if configs := _new_configs(fixed):
-        _require_grids_follow(draft)
-        draft.edits[file] = [_added_configs(file, kernel, configs)]
-    for place in dict.fromkeys(one.launch.site for one in draft.failing if passed_by(one.launch.fix)):
-        site = Site(*locate(place), kernel.args)
-        splices, chosen = chosen_by_gpu(site, [one for one in draft.answers if one.launch.site == place])
-        draft.edits.setdefault(site.file, []).extend(splices)
-        draft.sites.append(site)
-        draft.chosen += chosen
+    for place in dict.fromkeys(one.launch.site for one in patched if one.changes("call")):
+        site = Site(*locate(place), kernel)
+        branches = branches_for([one for one in draft.answers if one.launch.site == place], "call", site.sight)
+        draft.add(
+            place, site, branches, changed_call(site, branches, draft.asks_in(site.file), is_plain=draft.is_plain)
+        )
+    passed = [knob for one in patched for knob in one.changes("call")]
+    if derived := dict.fromkeys(knob for one in patched for knob in one.changes("heuristic")):
+        _require_grids_follow(draft, "heuristic", file)
+        views = [HeuristicArguments(file, kernel, knob, [*passed, *derived]) for knob in derived]
+        branches = branches_for(draft.answers, "heuristic", views[0].sight)
+        splices = [splice for view in views for splice in changed_heuristic(view, branches, draft.asks_in(file))]
+        draft.add(definition, views[0], branches, splices)
+    if tuned := [one for one in patched if one.changes("config")]:
+        _require_grids_follow(draft, "config", file)
+        _add_configs(draft, tuned, kernel, locate)
+
+
+def _add_configs(draft: Draft, tuned: Sequence[Answer], kernel: ast.FunctionDef, locate: _Locate) -> None:
+    sites = []
+    places = dict.fromkeys(one.launch.site for one in draft.answers)
+    for place in places:
+        with contextlib.suppress(UnpatchableError):
+            sites.append(Site(*locate(place), kernel))
+
+    def varies(name: str) -> bool:
+        return len(sites) != 1 or len(places) > 1 or sites[0].varies(name)
+
+    for answer in tuned:  # the autotuner may choose a config at any launch, so it can have no limits
+        unsafe = replace(answer.survey, variations=tuple(one for one in answer.survey.variations if not one.is_safe))
+        for limit in limits_of(unsafe, varies):
+            raise UnpatchableError(f"its new config may be wrong for another {limit.name}, and would be used there too")
+    definition = tuned[0].launch.definition or ":0"
+    groups = grouped(tuned, lambda one: repr(one.fix.recipe and {**one.fix.recipe.config, **one.changes("config")}))
+    file, _ = locate(definition)
+    splices = added_configs(file, kernel, [(group[0].fix, comment_for(group)) for group in groups])
+    draft.edits.setdefault(file, []).extend(splices)
+    for branch in (Branch(group[0].changes("config"), tuple(group)) for group in groups):
+        draft.note(definition, branch, [branch], varies)
 
 
 def _require_patchable(launch: Launch, fix: Fix) -> None:
@@ -100,109 +165,32 @@ def _require_patchable(launch: Launch, fix: Fix) -> None:
         raise UnpatchableError("a config that crashes the compiler has to be taken out by hand")
     if not (fix.recipe and fix.wiring and fix.wiring.turns):
         raise UnpatchableError("it is not launched through Triton's own decorators alone")
-    if fix.recipe.reach != "kernel":
+    if not fix.holds_at_any_size:
         raise UnpatchableError("its tile is known to be safe only at the sizes that were checked")
-    if launch.autotuned and len(launch.configs) == 1 and fix.wiring.is_in_place:
+    if not launch.survey:
+        raise UnpatchableError("its edit was not measured at other sizes")
+    origins = [turn.origin for turn in fix.wiring.turns]
+    if "config" in origins and len(launch.configs) == 1 and fix.wiring.is_in_place:
         raise UnpatchableError("it works in place, and with a second config the autotuner would run it many times")
-    for turn in fix.wiring.turns:
-        if turn.origin == "heuristic":
-            raise UnpatchableError(f"a heuristic computes {turn.knob}")
-        if turn.origin == "config" and turn.axes:
-            raise UnpatchableError(f"its grid does not follow {turn.knob}, which the autotuner chooses")
+    for turn in (turn for turn in fix.wiring.turns if turn.origin != "call" and turn.axes):
+        chooser = "the autotuner chooses" if turn.origin == "config" else "a heuristic computes"
+        raise UnpatchableError(f"its grid does not follow {turn.knob}, which {chooser}")
 
 
-def _require_grids_follow(draft: Draft) -> None:
-    """The autotuner may choose a new config at any launch, also at one that fits and was not examined."""
+def _require_grids_follow(draft: Draft, origin: str, file: SourceFile) -> None:
+    """A decorator serves every launch, also one that fits and was not examined, or that the program did not make."""
     proven: dict[str, set[str]] = {}
-    for launch in (one.launch for one in draft.failing):
-        tiles = launch.fix.changed_from if launch.fix and launch.fix.basis != "schedule" else ()
-        for knob in (name for name in tiles if not name.startswith("num_")):
-            proven.setdefault(knob, set()).add(launch.site)
+    for answer in (one for one in draft.answers if one.is_patched and one.fix.basis != "schedule"):
+        for knob in (name for name in answer.changes(origin) if not name.startswith("num_")):
+            proven.setdefault(knob, set()).add(answer.launch.site)
+    launched = (node.value for node in ast.walk(file.tree) if isinstance(node, ast.Subscript))
+    written = sum(getattr(node, "id", None) == draft.kernel for node in launched)
     for knob, sites in proven.items():
         for launch in (one.launch for one in draft.answers if one.launch.site not in sites):
             if len({config.setting.get(knob) for config in launch.configs}) == 1:
                 raise UnpatchableError(f"its launch at {launch.site} may rely on the one value that {knob} has now")
-
-
-def _new_configs(fixed: Sequence[tuple[Answer, Fix]]) -> list[tuple[Fix, str]]:
-    alike: dict[str, list[tuple[Device, Fix]]] = {}
-    for answer, fix in fixed:
-        if fix.recipe and fix.changed_from.keys() - passed_by(fix).keys():
-            alike.setdefault(repr({**fix.recipe.config, **fix.recipe.change}), []).append((answer.device, fix))
-    return [(group[0][1], whom_for([device for device, _ in group])) for group in alike.values()]
-
-
-def _added_configs(file: SourceFile, kernel: ast.FunctionDef, fixes: Sequence[tuple[Fix, str]]) -> Splice:
-    """Adds configs to the autotuner of a kernel. Each fix comes with a comment that says whom it is for."""
-    given = _configs_given(kernel)
-    makers = [node for node in ast.walk(given) if isinstance(node, ast.Call) and called_name(node) == "Config"]
-    spelling = file.text_of(makers[0].func) if makers else "triton.Config"
-    added = [(_config(fix, spelling, _hook(file, given, makers, fix)), comment) for fix, comment in fixes]
-    lists = [node for node in ast.walk(given) if isinstance(node, ast.List) and set(node.elts) & set(makers)]
-    configs = ", ".join(config for config, _ in added)
-    # Of several lists, it is not known which one applies.
-    if len(lists) == 1 and not isinstance(given, ast.IfExp):
-        (listed,) = lists
-        indent, end = file.indent_of(listed.elts[0]), file.span(listed.elts[-1])[1]
-        last_line = listed.elts[-1].end_lineno or 0
-        next_line = file.line_start(last_line + 1)
-        has_comma = file.text[end:next_line].lstrip().startswith(",")
-        if indent is not None and has_comma and (listed.end_lineno or 0) > last_line:
-            lines = "".join(f"{indent}# {comment}\n{indent}{config},\n" for config, comment in added)
-            return Splice(next_line, next_line, lines)
-        if ")" not in file.text[end : file.span(listed)[1]].partition("#")[0]:
-            return Splice(end, end, f", {configs}")
-    needs_brackets = isinstance(given, (ast.IfExp, ast.BoolOp, ast.NamedExpr))
-    operand = f"({file.text_of(given)})" if needs_brackets else file.text_of(given)
-    return file.replacing(given, f"[*{operand}, {configs}]")
-
-
-def _configs_given(kernel: ast.FunctionDef) -> ast.expr:
-    for call in (node for node in kernel.decorator_list if isinstance(node, ast.Call)):
-        named = [keyword.value for keyword in call.keywords if keyword.arg == "configs"]
-        if given := named or (call.args[:1] if "autotune" in called_name(call) else []):
-            return given[0]
-    raise UnpatchableError("its configs are not given in a decorator of the kernel")
-
-
-def _config(fix: Fix, spelling: str, hook: str | None) -> str:
-    assert fix.recipe is not None
-    values = {name: fix.recipe.change.get(name, value) for name, value in fix.recipe.config.items()}
-    tiles = ", ".join(f'"{name}": {value!r}' for name, value in values.items() if name not in _OPTIONS)
-    arguments = [f"{{{tiles}}}"]
-    for name in _OPTIONS:
-        if name in values and (name, values[name]) != ("num_ctas", 1):
-            arguments.append(f"{name}={values[name]!r}")
-    if hook:
-        arguments.append(f"pre_hook={hook}")
-    return f"{spelling}({', '.join(arguments)})"
-
-
-def _hook(file: SourceFile, given: ast.expr, makers: Sequence[ast.Call], fix: Fix) -> str | None:
-    """Returns the source of the hook that the fix's own config has."""
-    assert fix.recipe is not None and fix.wiring is not None
-    name = fix.wiring.pre_hook
-    if name is None:
-        return None
-    own = [maker for maker in makers if _may_make(maker, fix.recipe.config)]
-    hooks = [keyword.value for maker in own for keyword in maker.keywords if keyword.arg == "pre_hook"]
-    loops = (node.target for node in ast.walk(given) if isinstance(node, ast.comprehension))
-    local = {node.id for target in loops for node in ast.walk(target) if isinstance(node, ast.Name)}
-    used = {node.id for hook in hooks for node in ast.walk(hook) if isinstance(node, ast.Name)}
-    if len(set(map(ast.dump, hooks))) == 1 and not used & local:
-        return file.text_of(hooks[0])
-    if any(isinstance(node, ast.FunctionDef) and node.name == name for node in file.tree.body):
-        return name
-    raise UnpatchableError("its configs have a pre_hook that cannot be named where they are listed")
-
-
-def _may_make(maker: ast.Call, config: Setting) -> bool:
-    """Tells whether no constant in the call differs from the config."""
-    written: dict[Any, ast.expr] = {keyword.arg: keyword.value for keyword in maker.keywords}
-    for table in (node for node in (*maker.args[:1], written.get("kwargs")) if isinstance(node, ast.Dict)):
-        written |= {getattr(key, "value", None): value for key, value in zip(table.keys, table.values, strict=True)}
-    constants = {name: node.value for name, node in written.items() if isinstance(node, ast.Constant)}
-    return all(config.get(name, value) == value for name, value in constants.items())
+        if origin == "heuristic" and written > len(sites):
+            raise UnpatchableError(f"a launch that the program did not make may rely on the heuristic for {knob}")
 
 
 def _definition_at(file: SourceFile, line: int) -> ast.FunctionDef:

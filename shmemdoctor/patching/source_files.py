@@ -1,21 +1,16 @@
-"""Finds a launch and its arguments in a Python file, and edits the file, keeping its encoding and its line ends."""
+"""Edits a Python file in its own style: its quotes, its indentation, its width, its line ends and its encoding."""
 
 import ast
 import difflib
 import io
 import re
+import textwrap
 import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmemdoctor.source.syntax import called_name
-
-# A call of one of these has no effect, so a patch may make it a second time.
-_BUILT_IN = {"min", "max", "len", "int", "bool", "abs", "getattr", "isinstance", "hasattr", "str", "float", "get"}
-_ARITHMETIC = {"cdiv", "next_power_of_2", "ceil", "log2", "bit_length"}
-_OF_TENSORS = {"size", "stride", "dim", "numel", "element_size", "is_contiguous"}
-_PURE_CALLS = _BUILT_IN | _ARITHMETIC | _OF_TENSORS
+_WIDTHS = (88, 100, 120)
 
 
 class UnpatchableError(Exception):
@@ -45,6 +40,29 @@ class SourceFile:
         self._starts = [0, *(found.end() for found in re.finditer(r"\r\n|\r|\n", self.text))]
         self._newline = "\r\n" if "\r\n" in self.text else "\n"
         self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.global_names = names_bound_by(self.tree.body)
+        texts = (node for node in self._parents if isinstance(node, ast.Constant) and isinstance(node.value, str))
+        openings = [self.text[start : start + 2] for start, _ in map(self.span, texts)]
+        quotes = [opening[0] for opening in openings if opening not in ('""', "''")]
+        self._quote = "'" if quotes.count("'") > quotes.count('"') else '"'
+        blocks = (node.body[0] for node in self.tree.body if isinstance(getattr(node, "body", None), list))  # type: ignore[attr-defined]
+        self.step = next(filter(None, map(self.indent_of, blocks)), "    ")
+        longest = max(map(len, self.text.splitlines()), default=0)
+        self.width = next((width for width in _WIDTHS if longest <= width), _WIDTHS[-1])
+
+    def literal(self, value: object) -> str:
+        return self.unparsed(ast.Constant(value))  # type: ignore[arg-type]
+
+    def unparsed(self, node: ast.AST) -> str:
+        text = ast.unparse(node)
+        is_simple = '"' not in text and "\\" not in text
+        return text.replace("'", self._quote) if is_simple else text
+
+    def comment(self, sentences: Iterable[str], indent: str) -> list[str]:
+        """Returns the lines without their indent. Only printable ASCII is kept, which every encoding has."""
+        texts = (re.sub(r"[^ -~]", "?", sentence) for sentence in dict.fromkeys(sentences))
+        width = max(40, self.width - len(indent.expandtabs(4)) - 2)
+        return [f"# {line}" for text in texts for line in textwrap.wrap(text, width)]
 
     def span(self, node: Any) -> tuple[int, int]:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
@@ -63,14 +81,32 @@ class SourceFile:
         before = self.text[self.line_start(node.lineno) : self.span(node)[0]]
         return None if before.strip() else before
 
-    def above(self, statement: Any, lines: Iterable[str]) -> Splice:
-        """Puts the lines before a statement, and before its decorators and the comment that leads into it."""
-        line = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        indent = self.indent_of(statement) or ""
-        while line > 3 and self.text[self.line_start(line - 1) :].startswith(f"{indent}# "):
-            line -= 1
-        text = "".join(f"{indent}{one}\n" if one else "\n" for one in lines)
-        return Splice(self.line_start(line), self.line_start(line), text)
+    def margin_of(self, node: Any) -> str:
+        """Returns the indent of the line on which a node starts."""
+        before = self.text[self.line_start(node.lineno) : self.span(node)[0]]
+        return before[: len(before) - len(before.lstrip())]
+
+    def block_of(self, statement: ast.AST) -> list[ast.stmt]:
+        blocks = (part for _, part in ast.iter_fields(self._parents[statement]) if isinstance(part, list))
+        return next(block for block in blocks if statement in block)
+
+    def indent_for(self, statement: ast.stmt) -> str:
+        """Returns the indent that a statement has, or would have on a line of its own."""
+        first = self.block_of(statement)[0]
+        indent = self.indent_of(first)
+        return self.margin_of(self._parents[first]) + self.step if indent is None else indent
+
+    def above(self, statement: ast.stmt, lines: Iterable[str]) -> list[Splice]:
+        """Puts the lines before a statement, and before the comment that leads into it. A shared line is broken up."""
+        indent, line, block = self.indent_for(statement), statement.lineno, self.block_of(statement)
+        text = "".join(f"{indent}{one}\n" for one in lines)
+        if self.indent_of(statement) is not None:
+            while line > 3 and self.text.startswith(f"{indent}# ", self.line_start(line - 1)):
+                line -= 1
+            return [Splice(self.line_start(line), self.line_start(line), text)]
+        breaks = {block[0]: ""} if self.indent_of(block[0]) is None else {}
+        starts = {self.span(node)[0]: new for node, new in {**breaks, statement: text}.items()}
+        return [Splice(len(self.text[:at].rstrip(" \t;")), at, f"\n{new}{indent}") for at, new in starts.items()]
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yields what holds the node, from the inside out."""
@@ -94,7 +130,14 @@ class SourceFile:
     def _offset(self, line: int, column: int) -> int:
         """The syntax tree counts columns in bytes of UTF-8."""
         start = self.line_start(line)
-        return start + len(self.text[start : start + column].encode()[:column].decode())
+        return start + len(self.text[start : start + column].encode()[:column].decode(errors="ignore"))
+
+
+def names_bound_by(statements: Iterable[ast.stmt]) -> set[str]:
+    """Returns what these statements import or define."""
+    nodes = [part for node in statements for part in getattr(node, "names", [node])]
+    names = (getattr(node, "asname", None) or getattr(node, "name", "") for node in nodes)
+    return {name.partition(".")[0] for name in names if name}
 
 
 def _quoted(name: str) -> bytes:
@@ -102,79 +145,3 @@ def _quoted(name: str) -> bytes:
     data = name.encode(errors="surrogateescape")
     escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%03o" % found[0][0], data)
     return b'"%s"' % escaped if escaped != data or b" " in data else data
-
-
-class Site:
-    """Holds a launch in the source, and the expression that gives each of its kernel's arguments."""
-
-    def __init__(self, file: SourceFile, line: int, signature: ast.arguments) -> None:
-        parameters = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
-        defaults: list[tuple[str, Any]] = list(zip(reversed(parameters), reversed(signature.defaults), strict=False))
-        defaults += zip((parameter.arg for parameter in signature.kwonlyargs), signature.kw_defaults, strict=True)
-        self._defaults = {name: node.value for name, node in defaults if isinstance(node, ast.Constant)}
-        every: Iterator[Any] = (node for node in ast.walk(file.tree) if isinstance(node, ast.Call))
-        calls = [one for one in every if isinstance(one.func, ast.Subscript) and one.lineno <= line <= one.end_lineno]
-        if len(calls) != 1:
-            raise UnpatchableError("its line is not one launch of the form kernel[grid](...)")
-        self.call = calls[0]
-        around = list(file.around(self.call))
-        self.file, self.statement = file, next(node for node in around if isinstance(node, ast.stmt))
-        if around[0] is not self.statement or not isinstance(self.statement, (ast.Expr, ast.Assign, ast.Return)):
-            raise UnpatchableError("the launch is part of a larger expression")
-        if file.indent_of(self.statement) is None:
-            raise UnpatchableError("the launch does not start its line")
-        scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
-        self.scope = next(node for node in around if isinstance(node, scopes))
-        if self._may_vary(self.call.func.value):
-            raise UnpatchableError("its line may launch other kernels too")
-        self.top = [self.statement, *around][-2]
-        self.spread = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
-        stars = [number for number, node in enumerate(self.call.args) if isinstance(node, ast.Starred)]
-        plain = self.call.args[: min(stars, default=None)]
-        self.given: dict[str, ast.expr] = dict(zip(parameters, plain, strict=False))
-        self.given |= {keyword.arg: keyword.value for keyword in self.call.keywords if keyword.arg}
-        self._hidden = set(parameters) - self.given.keys() if stars else set()
-
-    def expression(self, name: str, value: object) -> str | None:
-        """Returns source that gives the argument again, or None if it always has this value here."""
-        if name in self._hidden or (name not in self.given and len(self.spread) > 1):
-            raise UnpatchableError(f"{name} is passed among unpacked arguments")
-        if name in self.given:
-            return None if isinstance(self.given[name], ast.Constant) else self.again(self.given[name])
-        # An option that is left out has the value that was seen, unless the GPU's default is another.
-        usual = self._defaults.get(name, value if name.startswith("num_") else None)
-        fallback = "" if usual is None else f", {usual!r}"
-        return f'{self.again(self.spread[0])}.get("{name}"{fallback})' if self.spread else None
-
-    def _may_vary(self, kernel: ast.expr) -> bool:
-        """A kernel that a variable or a parameter names may be another one at the next call."""
-        root = kernel
-        while isinstance(root, ast.Attribute):
-            root = root.value
-        if not isinstance(root, ast.Name):
-            return True
-        parameters = () if isinstance(self.scope, ast.Module) else ast.walk(self.scope.args)
-        if any(getattr(node, "arg", None) == root.id for node in parameters):
-            return True
-        names = (node for node in ast.walk(self.scope) if isinstance(node, ast.Name))
-        stores = [node for node in names if node.id == root.id and isinstance(node.ctx, ast.Store)]
-        values = [getattr(next(self.file.around(node)), "value", None) for node in stores]
-        is_made_here = isinstance(self.scope, ast.Module) and all(isinstance(value, ast.Call) for value in values)
-        return bool(stores) and not (len(stores) == 1 and is_made_here)
-
-    def again(self, node: ast.expr) -> str:
-        """Returns the expression as an operand. It will be evaluated once more, so it must have no effect."""
-        for part in ast.walk(node):
-            may_have_effect = isinstance(part, ast.Call) and called_name(part) not in _PURE_CALLS
-            if may_have_effect or isinstance(part, (ast.NamedExpr, ast.Await, ast.Yield)):
-                raise UnpatchableError(f"`{ast.unparse(node)}` would have to be evaluated twice")
-        is_loose = isinstance(node, (ast.IfExp, ast.BoolOp, ast.Compare, ast.UnaryOp, ast.Lambda))
-        return f"({ast.unparse(node)})" if is_loose else ast.unparse(node)
-
-    def fresh(self, name: str) -> str:
-        """Returns a name that the function does not use."""
-        nodes = list(ast.walk(self.scope))
-        used = {node.id for node in nodes if isinstance(node, ast.Name)}
-        used |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-        options = (name, f"fitting_{name}", *(f"fitting_{name}_{number}" for number in range(2, len(used) + 3)))
-        return next(option for option in options if option not in used)

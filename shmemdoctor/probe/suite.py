@@ -10,6 +10,7 @@ import sys
 import unittest
 from collections import Counter
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -49,7 +50,10 @@ class Session:
             os.environ["PYTEST_XDIST_WORKER"] = f"gw{self._worker}"
             os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(task.spread.workers)
             os.environ["PYTEST_XDIST_TESTRUNUID"] = self._firsts.folder.name
-        code = pytest.main(list(task.program.arguments), plugins=[self, observer])
+        # pytest reads a test module by itself to rewrite its asserts, and would miss the patched copy.
+        has_patched_test = task.rerun.overlay and any(Path(task.rerun.overlay).rglob("*test*.py"))
+        arguments = [*(["--assert=plain"] if has_patched_test else []), *task.program.arguments]
+        code = pytest.main(arguments, plugins=[self, observer])
         if code not in _ENDED_WELL:
             reason = getattr(code, "name", f"status {code}").lower().replace("_", " ")
             self._context.gap("pytest-ended", f"pytest ended early ({reason})", advice="its output says why")

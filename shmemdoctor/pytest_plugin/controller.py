@@ -27,7 +27,8 @@ from shmemdoctor.cli.output import (
     exit_of_check,
     files_named,
     files_read_by,
-    require_spared,
+    require_sound_outputs,
+    saved_fixes,
     terminal_view,
 )
 from shmemdoctor.errors import ShmemdoctorError, UsageError, require_linux
@@ -48,7 +49,7 @@ STATUSES: dict[str, tuple[str, str, Any]] = {
     "incomplete": ("incomplete", "?", ("INCOMPLETE", {"yellow": True})),
 }
 _WORST_FIRST = ("fails", "incomplete", "excused", "fits", "no_launch", "skipped")
-_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|format|write-baseline|no-config|no-sandbox)\b)"
+_FLAGS_OF_CHECK = r"(?<!\S)--(?=(quick|confirm|format|write-(baseline|fixes|patch)|retile|no-config|no-sandbox)\b)"
 _SECONDS_BETWEEN_NEWS = 15
 _OUTPUT_KEPT = 1 << 13
 
@@ -100,7 +101,7 @@ def _is_the_projects(plugin: object) -> bool:
 class Controller(Progress):
     def __init__(self) -> None:
         self._report: Report | None = None
-        self._output = ""
+        self._output = self._saved = ""
         self._last_news = time.monotonic()
 
     @pytest.hookimpl(hookwrapper=True)
@@ -126,15 +127,18 @@ class Controller(Progress):
             path = Path(output) if output else None
             self._destination = Destination(format_name, path, FORMATS, verbose=settings.verbose)
             named = [self._config.inipath, *files_named(self._words_for_pytest())]
-            require_spared("--shmem-write-baseline", settings.write_baseline, named)
-            self._destination.spare(*files_read_by(settings), settings.write_baseline, *named)
+            if settings.retile and not settings.write_fixes:
+                raise UsageError("--retile chooses what --write-fixes writes: add that")
+            require_sound_outputs(settings, named)
+            written = (settings.write_baseline, settings.write_fixes, settings.write_patch)
+            self._destination.spare(*files_read_by(settings), *written, *named)
         if hasattr(self._config, "cache"):  # or --lf would take these outcomes for real ones
             vars(self._config.cache)["set"] = lambda *_: None
 
     def _words_for_pytest(self) -> list[str]:
         """Returns the words of the command that are not this plugin's flags, nor their values."""
         given = [os.fspath(word) for word in self._config.invocation_params.args]
-        own = ("--shmem-output", "--shmem-write-baseline")
+        own = ("--shmem-output", "--shmem-write-baseline", "--shmem-write-fixes", "--shmem-write-patch")
         pairs = itertools.pairwise(["", *given])
         return [word for before, word in pairs if before not in own and not word.startswith(own)]
 
@@ -157,6 +161,8 @@ class Controller(Progress):
             except Interrupted as interrupt:
                 self._report = interrupt.report
                 raise
+            if path := self._settings.write_fixes:
+                self._saved = saved_fixes(self._report, path, retile=self._settings.retiles, prefix="--shmem-")
         tests = _reports_of(self._report, config.rootpath)
         session.testscollected = len(tests)
         for reports in tests:
@@ -188,6 +194,8 @@ class Controller(Progress):
         view = replace(terminal_view(self._settings.verbose), color=self._config.get_terminal_writer().hasmarkup)
         terminalreporter.section("shmemdoctor")
         terminalreporter.write(render(report, "text", view))
+        if self._saved:
+            terminalreporter.write_line(self._saved)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:

@@ -15,6 +15,7 @@ from shmemdoctor.report import View, advice, answers, matrix, summaries, words
 from shmemdoctor.report.advice import Passage
 from shmemdoctor.report.findings import Finding, Table, Variant, findings_of, notices_of
 from shmemdoctor.report.page import ARROW, HELP, NOTE, STYLES, Page, Part, style_of
+from shmemdoctor.report.patches import headline_of, outcomes_in_words
 from shmemdoctor.report.summaries import Section, by_triton, overviews_of, sections_of
 
 _MOST_KERNELS = 10
@@ -437,7 +438,7 @@ def _draw_notices(page: Page, runs: Sequence[Run]) -> None:
 def _draw_patch(page: Page, patch: Patch, report: Report) -> None:
     page.blank()
     if patch.kernels:
-        fixed = f"{patch.file} fixes {words.listed(patch.kernels)}, and was checked on every device. Apply it with:"
+        fixed = f"{patch.file} changes {words.listed(patch.kernels)}, and was checked on every device. Apply it with:"
         page.line(fixed, label=("patch: ", HELP[1]))
         git = ["git", "-C", patch.root] if patch.root else ["git"]
         # Without -p1 git guesses, and in repo/lib it takes a/lib/x.py for repo/lib/x.py.
@@ -445,6 +446,10 @@ def _draw_patch(page: Page, patch: Patch, report: Report) -> None:
     else:
         why = "nothing needs a change" if report.is_complete else "no failure was seen, but not everything was checked"
         page.line(f"{patch.file} was not written", "" if patch.left else f", because {why}", label=("patch: ", NOTE[1]))
+    for change in patch.changes:
+        page.line(headline_of(change), indent=2)
+        for sentence in outcomes_in_words(change, is_whole=page.view.verbose):
+            page.line(sentence, indent=7)
     for kernel in patch.kernels:
         stuck = [
             run.device.name

@@ -31,8 +31,7 @@ def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: t
         return Wiring(tuple(Turn(name, "call") for name in fix.changed_from), grid, pre_hook)
     axes = {step.name: _fixed_axes(descend(call, config, {}), step) for step in retiling.steps}
     turns = tuple(Turn(name, origin_of(call, config, name), axes.get(name, ())) for name in fix.changed_from)
-    absent = tuple(name for name, value in call.named.items() if value is None)
-    return Wiring(turns, grid, pre_hook, absent, _is_in_place(call))
+    return Wiring(turns, grid, pre_hook, _is_in_place(call))
 
 
 def _fixed_axes(original: Call, step: TileChange) -> tuple[int, ...]:
@@ -66,9 +65,10 @@ def edits(config: Any, fix: Fix, launch: Launch, retiling: Retiling) -> Iterator
         options = {name: changes.get(name, value) for name, value in config_keywords(config).items()}
         shown = [f"{k}={v!r}" for k, v in options.items() if k not in config.kwargs and (k, v) != ("num_ctas", 1)]
         hook = fix.wiring.pre_hook
-        if hook is not None:
-            shown.append(f"pre_hook={hook if hook.isidentifier() else 'the_same_pre_hook'}")
-        yield Edit(definition, f"add triton.Config({{{tiles}}}, {', '.join(shown)})")
+        if hook and hook.isidentifier():
+            shown.append(f"pre_hook={hook}")
+        unnamed = "" if hook is None or hook.isidentifier() else ", with the pre_hook of the config that it starts from"
+        yield Edit(definition, f"add triton.Config({{{tiles}}}, {', '.join(shown)}){unnamed}")
     for name in (name for name, origin in origins.items() if origin == "heuristic"):
         yield Edit(definition, f"make the heuristic for {name} give {changes[name]} here, not {was[name]}")
     if passed := [f"{name}={changes[name]}" for name, origin in origins.items() if origin == "call"]:

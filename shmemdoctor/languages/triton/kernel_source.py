@@ -206,6 +206,10 @@ class Roles:
     """These parameters size a tensor."""
     depths: set[str] = field(default_factory=set)
     """These are given to a loop as its `num_stages`."""
+    tested: set[str] = field(default_factory=set)
+    """The kernel branches on these."""
+    unrolled: set[str] = field(default_factory=set)
+    """These bound a loop that the compiler unrolls."""
     returned: set[str] = field(default_factory=set)
     follows_addresses: bool = False
     """Says whether it makes pointers of integers, and so can write memory that is not among its arguments."""
@@ -258,6 +262,8 @@ class _RoleFinder:
                 self._read_call(node)
             elif isinstance(node, ast.Return):
                 self._roles.returned |= self._of(node.value)
+            elif isinstance(node, (ast.If, ast.IfExp)):
+                self._roles.tested |= self._of(node.test)
         # A depth that is also used for anything else is not only a matter of scheduling.
         as_depth = [one.value for call in self._calls for one in call.keywords if one.arg == "num_stages"]
         otherwise = {node.id for node in nodes if isinstance(node, ast.Name) and node not in as_depth}
@@ -323,11 +329,13 @@ class _RoleFinder:
             roles.read |= receiver | self._argument(call, 0, "pointer")
         if is_kernel(callee) and not belongs_to_triton(callee):
             inner = roles_of(callee)
-            for role in ("written", "read", "shapes"):
+            for role in ("written", "read", "shapes", "tested", "unrolled"):
                 getattr(roles, role).update(self._of(*_passed_as(getattr(inner, role), callee, call)))
             roles.follows_addresses |= inner.follows_addresses
         elif name in _SHAPE_ARGUMENTS:
             roles.shapes |= self._argument(call, *_SHAPE_ARGUMENTS[name])
+        elif name == "static_range":
+            roles.unrolled |= self._of(*call.args)
         elif name == "pointer_type" or (name in ("to", "cast") and any(map(self._is_parameters_type, call.args))):
             roles.follows_addresses = True
         elif callee is getattr(tl, name, None) and (name == "store" or name.startswith("atomic_")):

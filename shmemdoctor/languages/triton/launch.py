@@ -37,6 +37,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
 from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.tiles.grids import GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
+from shmemdoctor.languages.triton.variants import TritonVariants
 from shmemdoctor.languages.triton.workload import work_of
 from shmemdoctor.model import Cause, Choice, Config, Device, Dispatch, Excess, Fix, Launch, Problem, Safety, Setting
 from shmemdoctor.store.cache import FootprintCache
@@ -190,6 +191,10 @@ class TritonLaunch(CapturedLaunch):
         grid = self.dispatch(Candidate(config)).grid
         return healing_of(self.configs[config], self._options.device, prefer, grid, is_broken=is_broken)
 
+    def variants(self, config: int) -> TritonVariants | None:
+        call, own = self.intercepted.call, self.intercepted.configs[config].config
+        return TritonVariants(call, own, _compilation_of) if call and self.is_replayable else None
+
     def structure(self, candidate: Candidate) -> Safety:
         if not self.is_replayable:  # then only the compiler's options are turned
             return Safety("schedule_only")
@@ -328,10 +333,7 @@ class TritonLaunch(CapturedLaunch):
 
     def _bind(self, candidate: Candidate) -> TritonCompilation:
         with capture.muted():
-            call = self.call(candidate)
-            kernel = call.layer.run(*call.arguments, **{**call.keywords, "warmup": True})
-        compilation: TritonCompilation = kernel.compilation
-        return compilation
+            return _compilation_of(self.call(candidate))
 
     @property
     def _autotuned(self) -> list[str]:
@@ -359,6 +361,13 @@ class TritonLaunch(CapturedLaunch):
         first, *others = (kernel.request.constants for kernel in self.configs)
         shown = {name: plain(first[name]) for name in self._constexprs if name in first}
         return {name: value for name, value in shown.items() if all(plain(o.get(name)) == value for o in others)}
+
+
+def _compilation_of(call: Call) -> TritonCompilation:
+    with capture.muted():
+        kernel = call.layer.run(*call.arguments, **{**call.keywords, "warmup": True})
+    compilation: TritonCompilation = kernel.compilation
+    return compilation
 
 
 def overflow_error(excess: Excess) -> Exception:

@@ -1,0 +1,158 @@
+"""Finds how a file's package asks for a GPU's shared memory, or else adds a function that does, with its imports."""
+
+import ast
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError, names_bound_by
+from shmemdoctor.source.syntax import called_name
+
+HELPER = "_max_shared_memory"
+ASKS_HELPER = f"{HELPER}({{}})"
+# Triton's figure is the one that a launch is held to, on AMD too, and torch has none before 2.7. Asking takes
+# milliseconds, and torch.compile cannot trace it.
+_HELPER = f"""\
+@functools.cache
+@torch.compiler.assume_constant_result
+def {HELPER}(device_index):
+\tif device_index is None:  # a CPU tensor, as under TRITON_INTERPRET
+\t\treturn float("inf")
+\tproperties = triton.runtime.driver.active.utils.get_device_properties(device_index)
+\treturn properties["max_shared_mem"]"""
+_OF_DRIVER = re.compile(r"max_shared_mem(ory_per_block\w*)?\b")
+_OF_TORCH = "shared_memory_per_block_optin"
+_NOT_IMPORTED = ("tests", "test", "benchmarks", "examples", "third_party")
+
+
+class OwnQuery(NamedTuple):
+    """Describes a function of the package that gives the bytes."""
+
+    module: str
+    name: str
+    takes_index: bool
+
+    @property
+    def asks(self) -> str:
+        return f"{self.name}({{}})" if self.takes_index else f"{self.name}()"
+
+
+@functools.cache
+def own_query(file: SourceFile) -> OwnQuery | None:
+    """Looks in the file, then in what it imports, and then in the package's folders around it."""
+    root = next(folder for folder in file.path.parents if not (folder / "__init__.py").exists())
+    root = next((one for one in file.path.parents if one.name.endswith("-packages")), root)
+    imported = [node.module for node in file.tree.body if isinstance(node, ast.ImportFrom) and not node.level]
+    folders = [folder for folder in file.path.parents if root in folder.parents]
+    near = [path for folder in folders for pattern in ("*.py", "*/*.py") for path in sorted(folder.glob(pattern))]
+    modules = {path: ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__") for path in near}
+
+    def importers(path: Path) -> list[str]:
+        return [name for name in imported if name and f"{modules.get(path)}.".startswith(f"{name}.")]
+
+    shared = (path for path in modules if importers(path) or "util" in modules[path])
+    others = sorted((path for path in shared if path.parent.name not in _NOT_IMPORTED), key=lambda p: not importers(p))
+    for path in (file.path, *others):
+        for function in _queries_in(path):
+            exporters = (name for name in importers(path) if _exports(root, name, function.name))
+            return OwnQuery(next(exporters, modules.get(path, "")), function.name, bool(function.args.args))
+    return None
+
+
+def _exports(root: Path, package: str, name: str) -> bool:
+    with contextlib.suppress(UnpatchableError):
+        return name in SourceFile(root.joinpath(*package.split("."), "__init__.py")).global_names
+    return False
+
+
+def _queries_in(path: Path) -> Iterator[ast.FunctionDef]:
+    with contextlib.suppress(OSError, UnpatchableError):
+        if b"shared_mem" in path.read_bytes():
+            yield from (
+                one for one in SourceFile(path).tree.body if isinstance(one, ast.FunctionDef) and _is_query(one)
+            )
+
+
+def _is_query(function: ast.FunctionDef) -> bool:
+    """Tells whether it returns the figure itself, on any GPU, and quickly enough to be asked at every launch."""
+    parameters, last = [one.arg for one in function.args.args], function.body[-1]
+    is_of_a_device = all(re.search("dev|gpu|idx|index", name) for name in parameters) and not parameters[1:]
+    if not is_of_a_device or function.args.kwonlyargs or not isinstance(last, ast.Return):
+        return False
+    assignments = (node for node in function.body if isinstance(node, ast.Assign))
+    values = {getattr(node.targets[0], "id", ""): node.value for node in assignments}
+    value = last.value
+    while isinstance(value, ast.Call) and called_name(value) == "int" and value.args:
+        value = value.args[0]
+    value = values.get(value.id) if isinstance(value, ast.Name) else value
+    is_cached = any("cache" in ast.unparse(one) for one in function.decorator_list)
+    match value:
+        case ast.Call(ast.Name("getattr"), [_, ast.Constant(name), _]):  # ROCm's torch lacks the attribute
+            return name == _OF_TORCH
+        case ast.Subscript(_, ast.Constant(str(name))) | ast.Call(ast.Attribute(_, name)):
+            return is_cached and bool(_OF_DRIVER.search(name))
+    return False
+
+
+def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
+    """Returns the imports and the function that the edits need, unless the file has them."""
+    first_edit = min(splice.start for splice in splices)
+    head = [node for node in file.tree.body if file.span(node)[1] <= first_edit]
+    ends = [number for number, node in enumerate(head) if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    imports = [node for node in head[: min(ends, default=None)] if isinstance(node, (ast.Import, ast.ImportFrom))]
+    if not imports:
+        imports = [node for node in head if isinstance(node, (ast.Import, ast.ImportFrom))][:1]
+    code, bound = re.sub("#.*", "", "\n".join(splice.text for splice in splices)), names_bound_by(imports)
+    if not imports:
+        raise UnpatchableError("its file imports nothing before the launch, so there is no place to ask for the GPU")
+    helper = ""
+    if f"{HELPER}(" in code and HELPER not in file.global_names:
+        helper = re.sub(r'"(\w+)"', lambda found: file.literal(found[1]), _HELPER).replace("\t", file.step)
+    wanted = (name for name in ("functools", "torch", "triton") if re.search(rf"(?<![\w.]){name}\.", code + helper))
+    added = [_import_of(file, imports, name) for name in wanted if name not in bound]
+    query = own_query(file) if f"{HELPER}(" not in code else None
+    if query and f"{query.name}(" in code and query.name not in file.global_names:
+        added.append(_import_from(file, imports, query))
+    if helper:
+        end = file.line_start((imports[-1].end_lineno or 0) + 1)
+        blank = re.match(r"([ \t]*\r?\n)*", file.text[end:])
+        gap = 2 - min(2, blank[0].count("\n") if blank else 0)
+        added.append(Splice(end, end, f"\n\n{helper}\n" + "\n" * gap))
+    # One splice for each place keeps their order.
+    places = dict.fromkeys(splice[:2] for splice in added)
+    return [Splice(*place, "".join(one.text for one in added if one[:2] == place)) for place in places]
+
+
+def _import_of(file: SourceFile, imports: Sequence[ast.stmt], name: str) -> Splice:
+    """Python's own modules come first, and each group is in the order of the alphabet."""
+
+    def order(module: str, *, is_from: bool = False) -> tuple[bool, bool, bool, str]:
+        return module != "__future__", module.partition(".")[0] not in sys.stdlib_module_names, is_from, module
+
+    def order_of(node: ast.stmt) -> tuple[bool, bool, bool, str]:
+        is_from = isinstance(node, ast.ImportFrom)
+        return order(getattr(node, "module", None) or node.names[0].name, is_from=is_from)  # type: ignore[attr-defined]
+
+    later = next((one for one in imports if order_of(one) > order(name) and file.indent_of(one) == ""), None)
+    at = file.line_start(later.lineno if later else (imports[-1].end_lineno or 0) + 1)
+    is_alone = name in sys.stdlib_module_names and not any(order_of(one)[:2] == order(name)[:2] for one in imports)
+    return Splice(at, at, f"import {name}\n" + "\n" * is_alone)
+
+
+def _import_from(file: SourceFile, imports: Sequence[ast.stmt], query: OwnQuery) -> Splice:
+    same = next((one for one in imports if isinstance(one, ast.ImportFrom) and one.module == query.module), None)
+    if same and not same.level and same.names[0].name != "*":
+        later = next((one for one in same.names if one.name > query.name), None)
+        near = later or same.names[-1]
+        indent, (start, end) = file.indent_of(near), file.span(near)
+        separator = ", " if indent is None else f",\n{indent}"
+        return Splice(start, start, query.name + separator) if later else Splice(end, end, separator + query.name)
+    package = query.module.partition(".")[0]
+    own = [one for one in imports if isinstance(one, ast.ImportFrom) and f"{one.module}.".startswith(f"{package}.")]
+    after = next((one for one in own if str(one.module) > query.module), None)
+    at = file.line_start(after.lineno if after else ((own or imports)[-1].end_lineno or 0) + 1)
+    return Splice(at, at, f"from {query.module} import {query.name}\n")

@@ -1,0 +1,113 @@
+"""Writes the tests of a branch as source, and the comment that gives its reason."""
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from shmemdoctor.patching.guards import Answer, Branch, Condition, Gpus, Sight
+from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
+
+_NEEDS = {"shared_memory": "bytes of shared memory", "tensor_memory": "columns of tensor memory"}
+
+
+class Arguments(ABC):
+    """Gives a kernel's arguments as source, at the place of an edit."""
+
+    def __init__(self, file: SourceFile, kernel: ast.FunctionDef) -> None:
+        signature = kernel.args
+        self.file = file
+        self.parameters = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
+        defaults = [*zip(reversed(self.parameters), reversed(signature.defaults), strict=False)]
+        named = zip((parameter.arg for parameter in signature.kwonlyargs), signature.kw_defaults, strict=True)
+        self._defaults = {name: node for name, node in (*defaults, *named) if node}
+
+    @abstractmethod
+    def expression(self, name: str) -> str:
+        """Returns an operand that gives the argument, or raises UnpatchableError."""
+
+    def varies(self, name: str) -> bool:
+        return True
+
+    def can_test(self, name: str) -> bool:
+        try:
+            return bool(self.expression(name))
+        except UnpatchableError:
+            return False
+
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.varies, self.can_test)
+
+    def item(self, table: str, name: str, absent: object = None) -> str:
+        """Returns source for an argument in a dictionary. `absent` stands in for an option that it lacks."""
+        default = self._defaults.get(name, None if absent is None else ast.Constant(absent))  # type: ignore[arg-type]
+        if default is None:
+            return f"{table}[{self.file.literal(name)}]"
+        if not isinstance(default, ast.Constant):
+            raise UnpatchableError(f"the default of {name} is no constant")
+        return f"{table}.get({self.file.literal(name)}, {self.file.unparsed(default)})"
+
+    def tensor_for(self, answers: Sequence[Answer]) -> str | None:
+        """Returns a tensor of the launch that costs nothing to name again."""
+        shared = (name for name in answers[0].survey.tensors if all(name in one.survey.tensors for one in answers))
+        expressions = (self.expression(name) for name in shared if self.can_test(name))
+        return next((text for text in expressions if "(" not in text), None)
+
+
+def tests_of(branch: Branch, arguments: Arguments, asks: str) -> list[str]:
+    """`asks` is the call that gives a GPU's shared memory, with `{}` for its index."""
+    tensor = arguments.tensor_for(branch.answers)
+    index = f"{tensor}.device.index" if tensor else "torch.cuda.current_device()"
+    gpus = branch.gpus
+    limit = f"{asks.format(index)} <= {gpus.most}"
+    tests = [f"{gpus.above} < {limit}" if gpus.above else limit]
+    if gpus.only:
+        tests.append(_architecture_test(gpus, index, arguments.file))
+    return [*tests, *(text_of(condition, arguments) for condition in branch.conditions)]
+
+
+def _architecture_test(gpus: Gpus, index: str, file: SourceFile) -> str:
+    vendors = {device.vendor for device in gpus.only}
+    if len(vendors) == 1 and not any(device.vendor in vendors for device in gpus.others):
+        return "torch.version.hip" if gpus.only[0].is_amd else "not torch.version.hip"
+    # ROCm derives a capability from the gfx number, so that gfx1100 and gfx1101 share one, and only the name differs.
+    if any(one.capability == other.capability for one in gpus.only for other in gpus.others):
+        names = ast.Tuple([ast.Constant(arch) for arch in dict.fromkeys(device.arch for device in gpus.only)])
+        return f"torch.cuda.get_device_properties({index}).gcnArchName.startswith({file.unparsed(names)})"
+    first, *others = dict.fromkeys(device.capability for device in gpus.only)
+    return f"torch.cuda.get_device_capability({index}) {f'in {(first, *others)}' if others else f'== {first}'}"
+
+
+def text_of(condition: Condition, arguments: Arguments) -> str:
+    name, operator, value, alternative = condition
+    if alternative:
+        return f"({text_of(Condition(name, operator, value), arguments)} or {text_of(alternative, arguments)})"
+    operand = arguments.expression(name)
+    if value is None:
+        return f"{operand} is {'' if operator == '==' else 'not '}None"
+    if type(value) is bool:
+        return operand if value else f"not {operand}"
+    if operator == "multiple of":
+        return f"{operand} % {value} == 0"
+    if isinstance(value, str) and value.startswith("torch."):
+        return f"{operand}.dtype {operator} {value}"
+    return f"{operand} {operator} {arguments.file.literal(value)}"
+
+
+def comment_for(answers: Sequence[Answer]) -> list[str]:
+    """Returns sentences about the largest of the GPUs, and the launch that comes nearest to fitting there."""
+    answer = min(answers, key=lambda one: (-one.device.shared_memory, one.launch.required or 0))
+    launch, name = answer.launch, answer.device.name
+    was = ", ".join(f"{knob}={value}" for knob, value in answer.fix.changed_from.items())
+    if launch.verdict == "broken":
+        reason = f"With {was}, this does not compile for the {name}."
+    else:
+        unit = _NEEDS.get(str(launch.resource), str(launch.resource))
+        subject = "The other configs need at least" if launch.autotuned else f"With {was}, this needs"
+        required = launch.least_shared if launch.resource == "shared_memory" else launch.required
+        reason = f"{subject} {required} {unit}; the {name} has {launch.available}."
+    return [reason, *(f"Watch for this: {doubt}." for doubt in dict.fromkeys(map(doubt_of, answers)) if doubt)]
+
+
+def doubt_of(answer: Answer) -> str:
+    return answer.fix.reason if answer.fix.basis == "doubted" else ""
