@@ -26,6 +26,7 @@ def {HELPER}(device_index):
 \treturn properties["max_shared_mem"]"""
 _OF_DRIVER = re.compile(r"max_shared_mem(ory_per_block\w*)?\b")
 _OF_TORCH = "shared_memory_per_block_optin"
+_IMPORTS = (ast.Import, ast.ImportFrom)
 _NOT_IMPORTED = ("tests", "test", "benchmarks", "examples", "third_party")
 
 
@@ -100,15 +101,11 @@ def _is_query(function: ast.FunctionDef) -> bool:
 
 def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
     """Returns the imports and the function that the edits need, unless the file has them."""
-    first_edit = min(splice.start for splice in splices)
-    head = [node for node in file.tree.body if file.span(node)[1] <= first_edit]
-    ends = [number for number, node in enumerate(head) if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
-    imports = [node for node in head[: min(ends, default=None)] if isinstance(node, (ast.Import, ast.ImportFrom))]
-    if not imports:
-        imports = [node for node in head if isinstance(node, (ast.Import, ast.ImportFrom))][:1]
-    code, bound = re.sub("#.*", "", "\n".join(splice.text for splice in splices)), names_bound_by(imports)
-    if not imports:
-        raise UnpatchableError("its file imports nothing before the launch, so there is no place to ask for the GPU")
+    code = re.sub("#.*", "", "\n".join(splice.text for splice in splices))
+    opening = _opening_of(file, min(splice.start for splice in splices))
+    imports = [node for node in opening if isinstance(node, _IMPORTS)] or opening
+    running = (node for node in opening if "TYPE_CHECKING" not in ast.unparse(getattr(node, "test", node)))
+    bound = names_bound_by(part for node in running for part in ast.walk(node) if isinstance(part, _IMPORTS))
     helper = ""
     if f"{HELPER}(" in code and HELPER not in file.global_names:
         helper = re.sub(r'"(\w+)"', lambda found: file.literal(found[1]), _HELPER).replace("\t", file.step)
@@ -118,13 +115,31 @@ def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
     if query and f"{query.name}(" in code and query.name not in file.global_names:
         added.append(_import_from(file, imports, query))
     if helper:
-        end = file.line_start((imports[-1].end_lineno or 0) + 1)
+        end = _after(file, opening)
         blank = re.match(r"([ \t]*\r?\n)*", file.text[end:])
         gap = 2 - min(2, blank[0].count("\n") if blank else 0)
         added.append(Splice(end, end, f"\n\n{helper}\n" + "\n" * gap))
     # One splice for each place keeps their order.
     places = dict.fromkeys(splice[:2] for splice in added)
     return [Splice(*place, "".join(one.text for one in added if one[:2] == place)) for place in places]
+
+
+def _opening_of(file: SourceFile, first_edit: int) -> list[ast.stmt]:
+    """Returns the statements that import something, also under a condition, up to the first definition after one."""
+    opening: list[ast.stmt] = []
+    for node in (node for node in file.tree.body if file.span(node)[1] <= first_edit):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            if opening:
+                break
+        elif any(isinstance(part, _IMPORTS) for part in ast.walk(node)):
+            opening.append(node)
+    return opening
+
+
+def _after(file: SourceFile, statements: Sequence[ast.stmt]) -> int:
+    if not statements:
+        raise UnpatchableError("its file imports nothing before the launch, so there is no place to ask for the GPU")
+    return file.line_start((statements[-1].end_lineno or 0) + 1)
 
 
 def _import_of(file: SourceFile, imports: Sequence[ast.stmt], name: str) -> Splice:
@@ -134,11 +149,11 @@ def _import_of(file: SourceFile, imports: Sequence[ast.stmt], name: str) -> Spli
         return module != "__future__", module.partition(".")[0] not in sys.stdlib_module_names, is_from, module
 
     def order_of(node: ast.stmt) -> tuple[bool, bool, bool, str]:
-        is_from = isinstance(node, ast.ImportFrom)
-        return order(getattr(node, "module", None) or node.names[0].name, is_from=is_from)  # type: ignore[attr-defined]
+        module = node.names[0].name if isinstance(node, ast.Import) else getattr(node, "module", None)
+        return order(module or "~", is_from=not isinstance(node, ast.Import))
 
     later = next((one for one in imports if order_of(one) > order(name) and file.indent_of(one) == ""), None)
-    at = file.line_start(later.lineno if later else (imports[-1].end_lineno or 0) + 1)
+    at = file.line_start(later.lineno) if later else _after(file, imports)
     is_alone = name in sys.stdlib_module_names and not any(order_of(one)[:2] == order(name)[:2] for one in imports)
     return Splice(at, at, f"import {name}\n" + "\n" * is_alone)
 
@@ -154,5 +169,5 @@ def _import_from(file: SourceFile, imports: Sequence[ast.stmt], query: OwnQuery)
     package = query.module.partition(".")[0]
     own = [one for one in imports if isinstance(one, ast.ImportFrom) and f"{one.module}.".startswith(f"{package}.")]
     after = next((one for one in own if str(one.module) > query.module), None)
-    at = file.line_start(after.lineno if after else ((own or imports)[-1].end_lineno or 0) + 1)
+    at = file.line_start(after.lineno) if after else _after(file, own or imports)
     return Splice(at, at, f"from {query.module} import {query.name}\n")

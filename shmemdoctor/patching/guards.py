@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from shmemdoctor.analysis.merging import needs_change
-from shmemdoctor.model import Device, Fix, Launch, Scalar, Setting, Survey, Variation
+from shmemdoctor.model import Device, Fix, Launch, Setting, Survey, Variation
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.model.patch import ArgumentKind, Outcome
 
@@ -148,11 +148,10 @@ def _plan(failing: Sequence[Answer], fitting: Sequence[Setting], origin: str, si
             rules.append(rule)
     plan: list[Branch] = []
     for rule in (replace(rule, savings=_few_savings(rule, fitting)) for rule in rules):
-        own = [one.arguments for one in rule.answers]
-        for number, earlier in enumerate(plan):
-            if earlier.changes != rule.changes and (taken := list(filter(earlier.allows, own))):
-                parting = itertools.islice(_partings(earlier, taken, sight), 1)
-                plan[number] = replace(earlier, limits=(*earlier.limits, *parting))
+        for number, arguments in itertools.product(range(len(plan)), (one.arguments for one in rule.answers)):
+            if plan[number].changes != rule.changes and plan[number].allows(arguments):
+                parting = itertools.islice(_partings(plan[number], arguments, sight), 1)
+                plan[number] = replace(plan[number], limits=(*plan[number].limits, *parting))
         # Launches that differ only in their lengths all get the edit of the one that needs most.
         if left := tuple(one for one in rule.answers if not any(other.allows(one.arguments) for other in plan)):
             plan.append(replace(rule, answers=left))
@@ -254,22 +253,17 @@ def _union(first: Sequence[Condition], second: Sequence[Condition]) -> tuple[Con
     return None
 
 
-def _partings(branch: Branch, others: Sequence[Setting], sight: Sight) -> Iterator[Condition]:
-    """Yields conditions that all the branch's launches pass, and none of the others."""
+def _partings(branch: Branch, other: Setting, sight: Sight) -> Iterator[Condition]:
+    """Yields conditions that all the branch's launches pass, and the other does not."""
     own, kinds = [one.arguments for one in branch.answers], _kinds(branch)
-    order = ("width", "dtype", "flag", "tile")
-    for name in sorted((name for name in kinds if kinds[name] in order), key=lambda name: order.index(kinds[name])):
-        if sight.can_test(name) and all(name in one for one in (*own, *others)):
-            for condition in _conditions_on(name, own[0][name], [one[name] for one in others], kinds[name]):
-                if all(map(condition.allows, own)) and not any(map(condition.allows, others)):
-                    yield condition
-
-
-def _conditions_on(name: str, own: Scalar, others: Sequence[Any], kind: ArgumentKind) -> Iterator[Condition]:
-    if kind in _SIZES and all(type(value) is int for value in others):
-        yield from (Condition(name, ">", max(others)), Condition(name, "<=", min(others) - 1))
-    else:
-        yield Condition(name, "!=", None) if None in others else Condition(name, "==", own)
+    for name in (name for kind in ("width", "dtype", "flag", "tile") for name in kinds if kinds[name] == kind):
+        value: Any = other.get(name)
+        if kinds[name] in _SIZES and type(value) is int:
+            conditions = [Condition(name, ">", value), Condition(name, "<=", own[0].get(name) or 0)]
+        else:
+            conditions = [Condition(name, "!=", None) if value is None else Condition(name, "==", own[0].get(name))]
+        if sight.can_test(name) and all(name in one for one in own):
+            yield from (one for one in conditions if all(map(one.allows, own)) and not one.allows(other))
 
 
 def _gpu_groups(choices: Mapping[Device, str | None]) -> Iterator[tuple[Gpus, list[Device]]]:

@@ -1,11 +1,12 @@
 """`check --write-patch` gives a diff that git applies, after which the same check passes."""
 
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import ROOT, SCRIPTS, cli, write_script
+from support import ROOT, SCRIPTS, cli, pytest_in, write_script
 
 from shmemdoctor.report.words import kibibytes
 
@@ -33,7 +34,10 @@ def tuned(a, b, c, M, N, K, BK: tl.constexpr):
     matmul(a, b, c, M, N, K, 64, 64, BK)
 
 
-@triton.heuristics({"BK": lambda arguments: 512})
+HEURISTICS = {"BK": lambda arguments: 512}
+
+
+@triton.heuristics(HEURISTICS)
 @triton.jit
 def derived(a, b, c, M, N, K, BK: tl.constexpr):
     matmul(a, b, c, M, N, K, 64, 64, BK)
@@ -80,7 +84,7 @@ def test_the_patched_code_passes_with_the_settings_of_the_report(project):
     assert (large["configs"][0]["setting"]["BM"], large["grid"]) == (64, [8, 8, 1])
     setting = small["configs"][0]["setting"]
     assert (setting["BM"], small["grid"]) == (16, [32, 512 // setting["BN"], 1])
-    answer = text.partition("--> library.py:33")[2].partition("error[")[0]
+    answer = text.partition("--> library.py:36")[2].partition("error[")[0]
     assert " BK 256 → 16, BM 64 → 16" in answer
     assert f"It then needs {kibibytes(small['required'])} KiB" in answer
     assert "It was seen to fit as written on H100" in answer
@@ -95,14 +99,67 @@ def test_a_new_config_has_the_real_hook_and_the_file_keeps_its_form(project):
 
 
 def test_what_cannot_be_edited_is_told_in_words(project):
-    assert "not patched: derived, because a heuristic computes BK" in project[1]
-    assert "make the heuristic for BK give 16 here, not 512" in project[1].partition("not patched")[2]
+    assert "not patched: derived, because the heuristic that computes BK is not written in a decorator" in project[1]
+    assert "for RTX 4090: make the heuristic for BK give 16 here, not 512" in project[1].partition("not patched")[2]
 
 
 @pytest.mark.parametrize("name", ["markdown", "html"])
 def test_the_table_is_in_every_report_that_people_read(tmp_path, name):
     text = cli("check", "-d", "rtx3090,rtx4090,h100", "--format", name, write_script(tmp_path, "overflow()")).out
     assert all(part in text for part in ("RTX 3090, RTX 4090", "as written"))
+
+
+SUITE = """\
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scores(q, k, out, N: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, TOTALS: tl.constexpr):
+    rows, width = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, HEAD)
+    left = tl.load(q + rows * HEAD + width[None, :], mask=rows < N, other=0.0)
+    found = tl.dot(left, tl.load(k + width[:, None] * 16 + tl.arange(0, 16)[None, :]))
+    if TOTALS:
+        found += tl.sum(found, 0)[None, :]
+    tl.store(out + rows * 16 + tl.arange(0, 16)[None, :], found, mask=rows < N)
+
+
+def scored(n, head, totals=False, block=256):
+    q, k, out = (torch.randn(shape, device="cuda").half() for shape in ((n, head), (head, 16), (n, 16)))
+    grid = (triton.cdiv(n, block),)
+    scores[grid](q, k, out, n, head, block, totals)
+
+
+@pytest.mark.parametrize("head", [64, 256])
+def test_scores(head):
+    scored(8, head)
+
+
+if __name__ == "__main__":
+    for n, head, totals in ((4096, 256, False), (777, 256, False), (777, 128, False), (777, 256, True)):
+        scored(n, head, totals)
+"""
+
+
+def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_tile_is_safe(tmp_path):
+    (tmp_path / "test_scores.py").write_text(SUITE)
+    flags = ["device=rtx4090", "write-patch=fix.patch", "write-fixes=fixes.toml", "format=json", "output=r.json"]
+    result = pytest_in(tmp_path, "-n", "2", *(f"--shmem-{flag}" for flag in flags))
+    assert result.code == 1, result.err
+    assert 'kernel = "scores"' in (tmp_path / "fixes.toml").read_text()
+    (change,) = json.loads((tmp_path / "r.json").read_text())["patch"]["changes"]
+    outcomes = {str(one["values"]): (one["is_changed"], one["fits"]) for one in change["outcomes"]}
+    assert change["conditions"] == ["head > 128", "not totals"]
+    assert outcomes["{'N': 4096}"] == outcomes["{'N': 777}"] == (True, True)
+    assert (outcomes["{'HEAD': 512}"], outcomes["{'TOTALS': True}"]) == ((True, False), (False, False))
+    assert "It still fails with HEAD=512" in " ".join(result.out.split())
+    subprocess.run(["patch", "-p1", "-i", "fix.patch"], cwd=tmp_path, check=True)
+    assert (tmp_path / "test_scores.py").read_text().count("\n") - SUITE.count("\n") <= 20
+    (run,) = cli("check", "-d", "rtx4090", "--quick", "--format", "json", "test_scores.py", cwd=tmp_path).json["runs"]
+    found = [(one["verdict"], one["configs"][0]["setting"]["BLOCK"], one["grid"][0]) for one in run["launches"]]
+    assert found == [("fits", 128, 32), ("fits", 128, 7), ("fits", 256, 4), ("fails", 256, 4)]
 
 
 def test_a_script_that_a_command_starts_is_checked_as_patched(tmp_path):
