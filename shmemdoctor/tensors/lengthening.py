@@ -24,9 +24,11 @@ def lengthened(arguments: Arguments, step: int, work: Callable[[Arguments], int]
     storages: dict[int, Any] = {}
     best = {name: map_tensors(value, functools.partial(_roomy, storages)) for name, value in arguments.items()}
     most, unraised = work(best), list(best)
+    lengths = (value for value in arguments.values() if _holds_indexes(value) and value.dim() == 1 and value.numel())
+    longest = max((int(value.max()) for value in lengths), default=0)
     for _ in range(_PASSES):
         for name in list(unraised):
-            for value in _raised(best[name], step):
+            for value in _raised(best[name], step, longest):
                 if (done := work({**best, name: value})) > most:
                     best[name], most = value, done
                     unraised.remove(name)
@@ -49,13 +51,14 @@ def _roomy(storages: dict[int, Any], tensor: Any) -> Any:
     return view_on(storages[id(storage)], tensor)
 
 
-def _raised(value: Any, step: int) -> Iterator[Any]:
-    """Yields the value with each length longer, and then with each gap between two offsets wider."""
+def _raised(value: Any, step: int, longest: int) -> Iterator[Any]:
+    """Yields the value with longer lengths, with wider gaps between offsets, and with lengths beyond all others."""
     if type(value) is int and value < step:
         yield value + step
     elif _holds_indexes(value) and not _is_large(value):
         yield _holding(_whole(value) + step, value)
         yield _holding(_whole(value) + step * _places(value), value)
+        yield _holding(_whole(value) + step + longest, value)
 
 
 def _whole(tensor: Any) -> Any:

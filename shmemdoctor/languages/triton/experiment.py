@@ -19,6 +19,7 @@ from shmemdoctor.languages.triton.tiles.grids import Grid, GridError
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
 from shmemdoctor.model import Safety
 from shmemdoctor.store.cache import FootprintCache
+from shmemdoctor.system import debug
 from shmemdoctor.system.digests import digest
 from shmemdoctor.tensors import marks
 from shmemdoctor.tensors.arguments import bytes_of, map_tensors, on_plain_cpu
@@ -124,6 +125,7 @@ class Experiment:
             return own
         samples = longer._samples()
         result = longer._sampled(samples)
+        debug.log("search", f"the test on longer inputs: {result.kind} {result.reason}")
         # The rows of a longer output overlap, and a grid that nobody understands has not grown with it.
         is_trusted = not self.retiling.objections and all(len(one.old) == 1 and one.match == "same" for one in samples)
         if result.is_refuted and is_trusted:
