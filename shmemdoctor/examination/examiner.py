@@ -14,17 +14,11 @@ from shmemdoctor.analysis.causes import KnobStep, Observations, causes_of
 from shmemdoctor.analysis.space import Candidate, Kind, bulk_of
 from shmemdoctor.analysis.verdicts import excess, fits, judge, refusal_of, shape_refusal
 from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.edits import try_setting
+from shmemdoctor.examination.examination import Examination, key_of
+from shmemdoctor.examination.heals import has_healable_limit, heal_of
 from shmemdoctor.examination.measuring import Measurer, NotCachedError
-from shmemdoctor.examination.remedies import (
-    HEAL,
-    REMEDIES,
-    Examination,
-    RemedyStep,
-    has_healable_limit,
-    heal_of,
-    key_of,
-    try_setting,
-)
+from shmemdoctor.examination.remedies import HEAL, REMEDIES, RemedyStep
 from shmemdoctor.languages.interface import CapturedLaunch, Compilation, Inheritance
 from shmemdoctor.model import Buffer, Cause, Device, Dispatch, Footprint, Launch, Setting
 from shmemdoctor.protocol import Found, Trial

@@ -12,7 +12,7 @@ from shmemdoctor.model import Choice, Device, Fix, Footprint, Launch, Setting, S
 from shmemdoctor.model.patch import OTHER
 
 if TYPE_CHECKING:
-    from shmemdoctor.examination.remedies import Examination
+    from shmemdoctor.examination.examination import Examination
 
 # Each further knob is more to review, so a patch asks more of the fastest edit than a report does.
 _WORTH_A_PATCH = {"estimated": 1.5, "timed": 1.1}

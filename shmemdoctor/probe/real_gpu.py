@@ -17,9 +17,9 @@ import torch
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.analysis.verdicts import fits
 from shmemdoctor.examination.context import Context
+from shmemdoctor.examination.examination import key_of
 from shmemdoctor.examination.examiner import Examined, Examiner, examine_and_wait
 from shmemdoctor.examination.measuring import Measurer
-from shmemdoctor.examination.remedies import key_of
 from shmemdoctor.languages import abilities_for
 from shmemdoctor.languages.interface import CapturedLaunch, Launcher, Loader
 from shmemdoctor.model import Choice, Excess, Execution, Fix, Launch, Notice, Observation, Refusal, Resource

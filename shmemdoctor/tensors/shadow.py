@@ -151,7 +151,10 @@ def compare(expected: ShadowMemory, actual: ShadowMemory, source: str, match: Ma
     pairs = zip(expected.shadows, actual.shadows, strict=True)
     verdicts = filter(None, (_compare(one, other, narrow, match) for one, other in pairs))
     order = ("different", "integers", "unclear", "same", "empty")
-    return min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
+    worst = min(verdicts, key=lambda one: order.index(one.outcome), default=Verdict("empty", "it writes nothing"))
+    if match != "same" and worst.outcome in ("different", "integers") and "atomic" in source:
+        return Verdict("unclear", "the programs that were tried may add other parts to one result")
+    return worst
 
 
 def differ_at_all(one: ShadowMemory, other: ShadowMemory) -> bool:
