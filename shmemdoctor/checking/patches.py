@@ -113,6 +113,6 @@ def _settings(launches: Sequence[Launch]) -> set[str]:
 def _is_as_fixed(answer: Answer, patched: Launch) -> bool:
     wiring, changes = answer.fix.wiring, answer.changes("call") | answer.changes("heuristic")
     assert wiring is not None
-    is_regridded = any(turn.axes for turn in wiring.turns) and not answer.launch.autotuned
+    is_regridded = (answer.fix.is_led or any(turn.axes for turn in wiring.turns)) and not answer.launch.autotuned
     has_changes = changes.items() <= {**patched.constants, **patched.configs[0].setting}.items()
     return has_changes and (patched.grid == wiring.grid or not is_regridded)

@@ -31,19 +31,26 @@ def survey_of(exam: "Examination", fix: Fix, candidate: Candidate) -> Survey | N
     variants = exam.captured.variants(candidate.base)
     if variants is None:
         return None
-    surveyor = _Surveyor(exam, variants)
-    lengths = [one for one in variants.variations if one.kind == "length"]
-    # A constexpr that the kernel branches on may choose other code, which is not this launch at another length.
-    tried = surveyor.edited([one for one in lengths if not any(map(variants.is_tested, one.values))], candidate)
-    if missed := [one.values for one in tried if one.fits is False]:
-        fix, candidate = surveyor.also_fitting(missed, candidate.base) or (fix, candidate)
-    variations = surveyor.as_written(surveyor.edited(variants.variations, candidate))
+    surveyor, changes = _Surveyor(exam, variants), dict(candidate.changes)
+    if fix.is_led:
+        changes = {name: int(fix.setting[name] or 0) for name in fix.changed_from}
+    else:
+        # A constexpr that the kernel branches on may choose other code, which is not this launch at another length.
+        lengths = (one for one in variants.variations if one.kind == "length")
+        tried = surveyor.edited([one for one in lengths if not any(map(variants.is_tested, one.values))], changes)
+        if missed := [one.values for one in tried if one.fits is False]:
+            fix, changes = surveyor.also_fitting(missed, candidate.base) or (fix, changes)
+    variations = surveyor.as_written(surveyor.edited(variants.variations, changes))
+    known = variants.doubts({}, changes) or set()
+
+    def is_safe(variation: Variation) -> bool:
+        if fix.is_led and (variation.kind == "flag" or any(map(variants.is_tested, variation.values))):
+            return False  # the reading stops at what it has against the lead, and only a test has passed this code
+        doubts = variants.doubts(variation.values, changes)
+        return doubts is not None and doubts <= known
+
     if fix.basis != "schedule":
-        changes = dict(candidate.changes)
-        known = variants.doubts({}, changes) or set()
-        found = (variants.doubts(one.values, changes) for one in variations)
-        safe = (doubts is not None and doubts <= known for doubts in found)
-        variations = [replace(one, is_safe=is_safe) for one, is_safe in zip(variations, safe, strict=True)]
+        variations = [replace(one, is_safe=is_safe(one)) for one in variations]
     varied = {name for one in variations for name in one.values}
     arguments = {name: value for name, value in variants.arguments.items() if name in varied}
     return Survey(fix, {**arguments, **fix.changed_from}, variants.tensors, tuple(variations))
@@ -70,8 +77,8 @@ class _Surveyor:
     def fits(self, footprint: Footprint) -> bool | None:
         return None if footprint.shared is None else fits(footprint, self._exam.context.device)
 
-    def edited(self, variations: Sequence[Variation], candidate: Candidate) -> list[Variation]:
-        footprints = self.measure([one.values for one in variations], dict(candidate.changes))
+    def edited(self, variations: Sequence[Variation], changes: dict[str, int]) -> list[Variation]:
+        footprints = self.measure([one.values for one in variations], changes)
         pairs = zip(variations, footprints, strict=True)
         return [replace(one, shared=found.shared, fits=self.fits(found)) for one, found in pairs]
 
@@ -92,7 +99,7 @@ class _Surveyor:
 
         return list(map(answered, variations))
 
-    def also_fitting(self, launches: Sequence[Setting], base: int) -> tuple[Fix, Candidate] | None:
+    def also_fitting(self, launches: Sequence[Setting], base: int) -> tuple[Fix, dict[str, int]] | None:
         """Searches again, for the closest setting that fits these launches too."""
         done = self._exam.search
         assert done is not None
@@ -106,7 +113,7 @@ class _Surveyor:
         search = self._exam.search_in(done.space.without(self._exam.vetoes))
         search.evaluator = cast(Evaluator, _Stricter(search.evaluator, other_need, done.device))
         fix = search.closest()
-        return (fix, search.candidate_of(fix)) if fix and fix.holds_at_any_size else None
+        return (fix, dict(search.candidate_of(fix).changes)) if fix and fix.holds_at_any_size else None
 
 
 class _Stricter:

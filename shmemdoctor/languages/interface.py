@@ -154,7 +154,7 @@ class Variants(ABC):
 
     @abstractmethod
     def doubts(self, values: Setting, changes: Mapping[str, int]) -> set[str] | None:
-        """Returns the doubts that the kernel's code leaves about the changes, or None if it speaks against them."""
+        """Returns all that the kernel's code has against the changes, or None if it cannot be read for the values."""
 
     @abstractmethod
     def is_tested(self, name: str) -> bool:

@@ -230,6 +230,11 @@ class Fix:
     has_only_fewer_stages: bool = False
 
     @property
+    def is_led(self) -> bool:
+        """Tells whether the host must derive other arguments, or the grid, from its tiles."""
+        return self.recipe is not None and bool(self.recipe.leads)
+
+    @property
     def holds_at_any_size(self) -> bool:
         """Tells whether its recipe may reach the whole kernel."""
         return any(grounds.holds_at_any_size for grounds in GROUNDS.values() if grounds.basis == self.basis)

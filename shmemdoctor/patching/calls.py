@@ -1,6 +1,6 @@
 """Makes a launch choose its setting by the GPU that it runs on.
 
-A variable that only this launch and its grid read is changed where it is, and all that is derived from it follows:
+A variable that only this launch and its grid read is changed where it is, so that the grid follows:
 
     if _max_shared_memory(x.device.index) <= 101376 and head > 64:
         # With BLOCK=128, this needs 131072 bytes of shared memory; the RTX 4090 has 101376.
@@ -32,9 +32,12 @@ class _Variable(NamedTuple):
     name: str
     knobs: list[str]
     derived: list[str]
-    """The host computes these knobs from it."""
+    """The host computes these other arguments from it."""
     followers: list[ast.stmt]
-    """These statements compute the grid and those knobs from it."""
+    """These statements compute the grid and those arguments from it."""
+    moves_grid: bool
+    last_other_use: int
+    """Up to this character, other code needs its old value."""
 
 
 def changed_call(site: Site, branches: Sequence[Branch], asks: str, *, is_plain: bool) -> list[Splice]:
@@ -42,6 +45,8 @@ def changed_call(site: Site, branches: Sequence[Branch], asks: str, *, is_plain:
     turns = [turn for one in branches for it in one.answers if it.fix.wiring for turn in it.fix.wiring.turns]
     knobs = list(dict.fromkeys(knob for branch in branches for knob in branch.changes))
     axes = {knob: next((turn.axes for turn in turns if turn.knob == knob and turn.axes), ()) for knob in knobs}
+    if any(one.fix.is_led for branch in branches for one in branch.answers):
+        return _edits(site, branches, asks, axes, _leading_variables(site, branches, axes))
     variables = [] if is_plain else _variables(site, branches, axes)
     # What the branches read may be set only after the grid, and then they cannot stand before that.
     for chosen in (variables, [one for one in variables if not one.followers]):
@@ -52,10 +57,10 @@ def changed_call(site: Site, branches: Sequence[Branch], asks: str, *, is_plain:
 
 def _edits(site: Site, branches: Sequence[Branch], asks: str, axes: _Axes, kept: Sequence[_Variable]) -> list[Splice]:
     file = site.file
-    anchor = min((site.statement, *(node for one in kept for node in one.followers)), key=file.span)
+    anchor = _anchor(site, kept)
     names = {knob: one.name for one in kept for knob in one.knobs}
-    others = [knob for knob in axes if not any(knob in (*one.knobs, *one.derived) for one in kept)]
-    fresh = {knob: site.fresh(knob.lower() if knob in site.given else "options") for knob in others}
+    others = [knob for knob in axes if knob not in names]
+    fresh = {knob: site.fresh(_name_for(knob, site)) for knob in others}
     lines, splices = [], []
     for knob, name in fresh.items():
         source = site.source_of(knob)
@@ -79,6 +84,12 @@ def _edits(site: Site, branches: Sequence[Branch], asks: str, axes: _Axes, kept:
         elif moved:
             splices += file.above(site.statement, moved)
     return [*splices, *file.above(anchor, lines)]
+
+
+def _name_for(knob: str, site: Site) -> str:
+    if knob not in site.given:
+        return "options"
+    return f"fitting_{knob.lower()}" if isinstance(site.given[knob], ast.Name) else knob.lower()
 
 
 def _assignments(site: Site, branch: Branch, names: Mapping[str, str]) -> Iterator[str]:
@@ -130,16 +141,37 @@ def _variables(site: Site, branches: Sequence[Branch], axes: _Axes) -> list[_Var
     for name in names:
         with contextlib.suppress(UnpatchableError):
             found += filter(None, [_variable(site, name, branches, axes)])
-    return [one for one in found if not any(set(one.knobs) & set(other.derived) for other in found)]
+    found = [one for one in found if one.last_other_use < site.file.span(_anchor(site, [one]))[0]]
+    return [one for one in found if one.last_other_use < site.file.span(_anchor(site, found))[0]]
+
+
+def _anchor(site: Site, variables: Sequence[_Variable]) -> ast.stmt:
+    """Returns the statement before which they are changed."""
+    return min((site.statement, *(node for one in variables for node in one.followers)), key=site.file.span)
+
+
+def _leading_variables(site: Site, branches: Sequence[Branch], axes: _Axes) -> list[_Variable]:
+    """Only the host's own code can compute what follows a lead, so every tile must be changed where it is."""
+    variables, followers = _variables(site, branches, axes), _followers_of(branches)
+    reached = {name for one in variables for name in (*one.knobs, *one.derived, *["grid"] * one.moves_grid)}
+    if missed := [name for name in (*axes, *followers) if name not in reached and not name.startswith("num_")]:
+        raise UnpatchableError(f"{missed[0]} must follow its tile, and is not computed from that beside the launch")
+    return variables
+
+
+def _followers_of(branches: Sequence[Branch]) -> list[str]:
+    return [name for one in branches for it in one.answers if it.fix.recipe for name in it.fix.recipe.followers]
 
 
 def _variable(site: Site, name: str, branches: Sequence[Branch], axes: _Axes) -> _Variable | None:
-    """Returns None if another value of it would reach anything but this launch's grid and changed knobs."""
+    """Returns None if it cannot be changed where it is, or the grid would not follow it as the tile does."""
     file, grid = site.file, site.call.func.slice
     block = file.block_of(site.statement)
     before = block[: block.index(site.statement)]
     sources = {knob: source for knob in axes if (source := site.source_of(knob))}
     knobs = [knob for knob, source in sources.items() if getattr(source, "id", None) == name]
+    led = _followers_of(branches)
+    arguments = {one: site.given[one] for one in led if one in site.given and one not in axes}
     is_table = knobs[0] not in site.given
 
     def reads(nodes: Sequence[ast.AST], names: set[str]) -> list[ast.Name]:
@@ -147,13 +179,12 @@ def _variable(site: Site, name: str, branches: Sequence[Branch], axes: _Axes) ->
         others = (one for one in loads if isinstance(one.ctx, ast.Load))
         return [one for one in others if not is_table or one.id != name or _key_of(site, one) in (None, *knobs)]
 
-    # Backwards to what the grid and the tiles are made of, and then forwards to what of that follows the variable.
-    tiles = {knob: one for knob, one in sources.items() if knob not in knobs and not knob.startswith("num_")}
-    wanted, makers = names_in(grid, *tiles.values()), list[ast.stmt]()
+    # Backwards to what the grid is made of, and then forwards to what of that follows the variable.
+    wanted, makers = names_in(grid, *arguments.values()), list[ast.stmt]()
     for statement in reversed(before):
         if any(changed_by(node) == name for node in ast.walk(statement)):
             break
-        if _target_of(statement) in wanted:
+        if _target_of(statement) in wanted - names_in(*sources.values()):  # another knob is changed by itself
             wanted |= names_in(statement)
             makers.insert(0, statement)
     changed, followers = {name}, []
@@ -161,27 +192,36 @@ def _variable(site: Site, name: str, branches: Sequence[Branch], axes: _Axes) ->
         if reads([statement], changed):
             changed.add(_target_of(statement))
             followers.append(statement)
-    derived = [knob for knob, source in tiles.items() if reads([source], changed)]
-    start = file.span(followers[0] if followers else site.statement)[0]
-    allowed = reads([*followers, grid, *(sources[knob] for knob in (*knobs, *derived))], changed)
-    affected = (one for one in reads([site.scope], changed) if file.span(one)[0] >= start or site.is_deferred(one))
+    derived = [one for one, source in arguments.items() if reads([source], changed)]
+    checks = [one for one in before if led and isinstance(one, ast.Assert)]
+    allowed = reads([*followers, *checks, grid, *arguments.values(), *(sources[knob] for knob in knobs)], changed)
+    others = set(reads([site.scope], changed)) - {*allowed, *reads(site.other_branches, changed)}
+    last_use = max((len(file.text) if site.is_deferred(one) else file.span(one)[0] for one in others), default=-1)
     is_set_each_turn = not site.loops or changed <= set(map(_target_of, before))
-    if not site.bindings_of(name) or not is_set_each_turn or not set(affected) <= set(allowed):
+    has_one_value = is_table or all(len({one.changes.get(knob) for knob in knobs}) == 1 for one in branches)
+    if not (site.bindings_of(name) and is_set_each_turn and has_one_value):
         return None
-    for changes in (branch.changes for branch in branches):
-        has_one_value = is_table or len({changes.get(knob) for knob in knobs}) == 1
-        if not has_one_value or any((knob in changes) != (knobs[0] in changes) for knob in derived):
-            return None
-    counted = sum(len(axes[knob]) for knob in (*knobs, *derived))
-    if bool(counted) != bool(reads([grid], changed)):
+    variable = _Variable(name, knobs, derived, followers, bool(reads([grid], changed)), last_use)
+    if led:
+        return None if _has_stale_sibling(site, name, [*makers, grid]) else variable
+    counted = sum(len(axes[knob]) for knob in knobs)
+    if bool(counted) != variable.moves_grid:
         return None
     # A grid that divides by the variable more often than the kernel counts the tile has another use for it.
-    counting = [one for one in followers if not any(_target_of(one) in names_in(tiles[knob]) for knob in derived)]
-    loads = reads([*counting, grid], changed)
+    loads = reads([*followers, grid], changed)
     divisors = {ast.dump(next(file.around(one)) if is_table and one.id == name else one) for one in loads}
-    divisions = [one for node in (*counting, grid) for divisor in divisors for one in divisions_by(node, divisor)]
+    divisions = [one for node in (*followers, grid) for divisor in divisors for one in divisions_by(node, divisor)]
     is_sound = len(divisions) <= counted and all(map(roundings_in, divisions))
-    return _Variable(name, knobs, derived, followers) if is_sound else None
+    return variable if is_sound else None
+
+
+def _has_stale_sibling(site: Site, name: str, makers: Sequence[ast.AST]) -> bool:
+    """Tells whether the grid reads something that came with the variable, and may be derived from its old value."""
+    loads = [part for node in makers for part in ast.walk(node) if isinstance(part, ast.Name)]
+    keys = {_key_of(site, one) for one in loads if one.id == name} - {None, *site.parameters}
+    targets = (next(site.file.around(one)) for one in site.bindings_of(name))
+    siblings = names_in(*(one for one in targets if isinstance(one, ast.Tuple))) - names_in(*site.given.values())
+    return bool(keys) or any(one.id in siblings for one in loads)
 
 
 def _target_of(statement: ast.stmt) -> str:

@@ -170,6 +170,8 @@ def _require_patchable(launch: Launch, fix: Fix) -> None:
     if not launch.survey:
         raise UnpatchableError("its edit was not measured at other sizes")
     origins = [turn.origin for turn in fix.wiring.turns]
+    if fix.is_led and set(origins) != {"call"}:
+        raise UnpatchableError("the host must follow its tiles, and a decorator chooses one of its knobs")
     if "config" in origins and len(launch.configs) == 1 and fix.wiring.is_in_place:
         raise UnpatchableError("it works in place, and with a second config the autotuner would run it many times")
     for turn in (turn for turn in fix.wiring.turns if turn.origin != "call" and turn.axes):

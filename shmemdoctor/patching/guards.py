@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from shmemdoctor.analysis.merging import needs_change
 from shmemdoctor.model import Device, Fix, Launch, Setting, Survey, Variation
+from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.model.patch import ArgumentKind, Outcome
 
@@ -99,8 +100,10 @@ class Branch:
         return all(condition.allows(arguments) for condition in self.conditions)
 
     def lowers(self, knob: str) -> bool:
+        """Tells whether the knob may be lower already than its new value."""
         new: Any = self.changes.get(knob)
-        return new is not None and all(new < one.fix.changed_from[knob] for one in self.answers)
+        is_known = any(one.name == knob and one.operator == "==" for one in self.limits)
+        return new is not None and not is_known and all(new < one.fix.changed_from[knob] for one in self.answers)
 
 
 class Sight(NamedTuple):
@@ -160,7 +163,9 @@ def _plan(failing: Sequence[Answer], fitting: Sequence[Setting], origin: str, si
 
 def limits_of(survey: Survey, varies: Callable[[str], bool]) -> tuple[Condition, ...]:
     harmful = [one for one in survey.variations if not one.is_safe or (one.fits is False and one.fits_as_written)]
-    limits: list[Condition] = []
+    # What follows a lead is known only for the values that were seen.
+    pinned = survey.fix.changed_from if survey.fix.is_led else {}
+    limits = [Condition(name, "==", old) for name, old in pinned.items() if varies(name) and name not in LAUNCH_OPTIONS]
     for variation in sorted(harmful, key=lambda one: len(one.values)):
         names = list(variation.values)[:1] if variation.kind == "dtype" else list(variation.values)
         is_excluded = not all(limit.allows(variation.values) for limit in limits)

@@ -75,6 +75,14 @@ class Site(Arguments):
         named = (node for node in stores if name in (getattr(node, "id", None), getattr(node, "arg", None)))
         return [node for node in named if not self.is_deferred(node)]
 
+    @property
+    def other_branches(self) -> list[ast.stmt]:
+        """Returns the statements that do not run in a call that makes this launch."""
+        holders = [self.statement, *self.file.around(self.statement)]
+        choices = (node for node in holders[: holders.index(self.scope)] if isinstance(node, ast.If))
+        blocks = (block for node in choices for block in (node.body, node.orelse) if not set(block) & set(holders))
+        return [] if self.loops else [statement for block in blocks for statement in block]
+
     def is_deferred(self, node: ast.AST) -> bool:
         """Tells whether the node lies in an inner function, class or comprehension."""
         scopes = (*_SCOPES, ast.Lambda, ast.ClassDef, ast.comprehension, ast.GeneratorExp)

@@ -139,14 +139,27 @@ def test_an_optional_import_of_triton_stays_optional(tmp_path):
     assert launched(source, "t4")["num_stages"] == 1
 
 
-def test_a_knob_that_the_host_derives_from_another_follows_it(tmp_path):
-    body = "tile = 64\n    rows = tile // head\n    count = n // rows + 1\n    launcher[count,](x, y, n, HEAD=rows, TILE=tile)"
-    launch = failing({"TILE": 16}, variations=())
-    turns = (Turn("HEAD", "call", (0,)), Turn("TILE", "call"))
+@pytest.mark.parametrize(
+    ("body", "is_patched"),
+    [
+        ("tile = 64\n    rows = tile // head\n    count = n // rows + 1\n    launcher[count,](x, y, n, HEAD=rows, TILE=tile)", True),
+        ("c = dict(TILE=64, HEAD=64 // head)\n    count = n // c['HEAD'] + 1\n    launcher[count,](x, y, n, **c)", True),
+        ("c = dict(TILE=64, HEAD=64 // head)\n    if n:\n        launcher[n // c['HEAD'] + 1,](x, y, n, **c)\n    else: y(c)", True),
+        ("c = choose(n)\n    launcher[c['count'], c['HEAD']](x, y, n, **c)", False),
+        ("tile, rows, count = choose(n)\n    launcher[count, rows](x, y, n, rows, tile)", False),
+        ("launcher[n // 16 + 1,](x, y, n, 16, 64)", False),
+    ],
+)  # fmt: skip
+def test_what_the_host_derives_from_a_tile_follows_it_or_there_is_no_patch(tmp_path, body, is_patched):
+    launch = failing({"TILE": 16}, variations=(), HEAD=16)
     fix = replace(launch.fix, setting={"HEAD": 4, "TILE": 16}, changed_from={"HEAD": 16, "TILE": 64})
-    survey = replace(launch.survey, fix=replace(fix, wiring=Wiring(turns)))
-    call = launched(patched(tmp_path, host(body), {"t4": [replace(launch, survey=survey)]}), "t4", head=2)
-    assert (call["TILE"], call["HEAD"], call["grid"]) == (16, 8, (13,))
+    fix = replace(fix, recipe=replace(fix.recipe, leads=("TILE",), followers=("HEAD", "grid")))
+    survey = replace(launch.survey, fix=replace(fix, wiring=Wiring((Turn("HEAD", "call"), Turn("TILE", "call")))))
+    source = patched(tmp_path, host(body), {"t4": [replace(launch, survey=survey)]})
+    assert ("must follow its tile" not in source) == is_patched
+    if is_patched:
+        calls = [launched(source, "t4", head=head) for head in (4, 2)]
+        assert [(call["TILE"], call["HEAD"], call["grid"]) for call in calls] == [(16, 4, (26,)), (64, 32, (4,))]
 
 
 def test_each_gpu_gets_its_own_answer_and_one_that_fits_keeps_the_authors(tmp_path):

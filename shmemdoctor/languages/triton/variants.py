@@ -68,7 +68,7 @@ class TritonVariants(Variants):
             retiling = Retiling.of(lambda made: self._reached({**values, **made}), self._limited(values, changes))
         except Exception:  # as above, so the launch cannot be made as written either
             return set()
-        return None if retiling.objections else retiling.doubts
+        return retiling.doubts | {f"{name} {one.kind} {one.place}" for name, one in retiling.objections}
 
     def _limited(self, values: Setting, changes: Mapping[str, int]) -> dict[str, int]:
         """A patch lowers a knob only where it is higher."""
