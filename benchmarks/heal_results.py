@@ -24,6 +24,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from shmemdoctor.devices import find_device
+
 FOLDER = Path(__file__).with_name("launches")
 LARGEST_CONTROL = 1_500_000  # the driver takes minutes over more PTX than this
 
@@ -91,7 +93,7 @@ def compare_heals(script, *arguments):
 
     def run_compared(function, *given, grid, warmup, **options):
         kernel = run(function, *given, grid=grid, warmup=True, **options)
-        if kernel.module is None and kernels.trouble_of(kernel, kernels.current_room()):
+        if kernel.module is None and kernels.excess_of(kernel, kernels.current_room()):
             compare(kernel, *on_gpu.prepared(function, given, grid, options))
         return run(function, *given, grid=grid, warmup=warmup, **options)
 
@@ -144,6 +146,7 @@ def main():
     options = parser.parse_args()
     entries = json.loads((FOLDER / "corpus.json").read_text())
     chosen = [entry for entry in entries if any(word in _title(entry) for word in options.words or [""])]
+    chosen = [entry for entry in chosen if not find_device(entry["device"]).is_amd]  # the card cannot pass for one
     chosen.sort(key=lambda entry: (entry["device"] != "t4", -len(entry["kernels"])))  # the slowest start first
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         rows = [row for found in pool.map(lambda entry: examine(entry, options.timeout), chosen) for row in found]

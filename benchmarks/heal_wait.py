@@ -18,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from shmemdoctor.devices import find_device
+
 FOLDER = Path(__file__).with_name("launches")
 CACHES = ("SHMEMDOCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -61,6 +63,7 @@ def main() -> None:
     options = parser.parse_args()
     entries = json.loads((FOLDER / "corpus.json").read_text())
     chosen = [entry for entry in entries if any(word in title_of(entry) for word in options.words or [""])]
+    chosen = [entry for entry in chosen if not find_device(entry["device"]).is_amd]  # the card cannot pass for one
     # The longest start first: those of the libraries that autotune, and then the huge kernels of a T4.
     chosen.sort(key=lambda entry: (entry["script"].startswith(("sglang", "vllm")), entry["device"] != "t4"))
     cores: queue.Queue = queue.Queue()

@@ -1,10 +1,10 @@
 """This script runs one operator of fla-core, forward and backward."""
 
 import torch
-from scenario import differentiate, main, offsets, randn, scenario
+from scenario import differentiate, main, offsets, randn, scenario, stretched
 from torch.nn.functional import logsigmoid, normalize
 
-LENGTHS = [300, 77, 391]
+LENGTHS = stretched(300, 77, 391)
 TOKENS, HEADS = sum(LENGTHS), 4
 
 
@@ -32,9 +32,8 @@ def ragged(function, *inputs):
 
 @scenario
 def attention(dim, dtype):
-    from fla.ops.attn import parallel, parallel_attn
+    from fla.ops.attn import parallel_attn
 
-    parallel.check_shared_mem = lambda *_: False  # the tiles of a small GPU on any, so that results can be compared
     return ragged(parallel_attn, *qkv(dim, dtype))
 
 
@@ -42,7 +41,9 @@ def attention(dim, dtype):
 def rebased(dim, dtype):
     from fla.ops.rebased import parallel_rebased
 
-    return differentiate(parallel_rebased, *qkv(dim, dtype))
+    q, k, v = qkv(dim, dtype)
+    # The first token is divided by its score for itself. If that is near zero, its gradient overflows float16.
+    return differentiate(parallel_rebased, q, k + q / 2, v)
 
 
 @scenario

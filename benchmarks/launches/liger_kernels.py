@@ -1,11 +1,11 @@
 """This script runs one operator of Liger Kernel, forward and backward."""
 
 import torch
-from scenario import differentiate, enter_empty, main, randn, scenario
+from scenario import differentiate, enter_empty, main, randn, scenario, stretched
 
 enter_empty("liger_kernel.ops")
 
-TOKENS = 600
+(TOKENS,) = stretched(600)
 
 
 @scenario

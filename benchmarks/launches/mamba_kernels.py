@@ -1,11 +1,12 @@
 """This script runs one scan of mamba-ssm, forward and backward."""
 
-from scenario import differentiate, enter_empty, main, randn, scenario
+from scenario import differentiate, enter_empty, main, randn, scenario, stretched
 from torch.nn.functional import softplus
 
 enter_empty("mamba_ssm")
 
-BATCH, TOKENS, HEADS = 2, 600, 8
+BATCH, HEADS = 2, 8
+(TOKENS,) = stretched(600)
 
 
 @scenario

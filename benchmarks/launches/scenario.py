@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import itertools
+import math
 import sys
 import types
 from pathlib import Path
@@ -19,9 +20,21 @@ def scenario(function):
     return function
 
 
+def stretch_parser():
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--stretch", type=float, default=1, help="multiply the length of every sequence by this")
+    return parser
+
+
+def stretched(*lengths):
+    """Return these numbers of tokens as the command line has scaled them."""
+    factor = stretch_parser().parse_known_args()[0].stretch
+    return [round(length * factor) for length in lengths]
+
+
 def main():
     """Run the scenario that the command line names, and save its tensors if asked to."""
-    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, parents=[stretch_parser()])
     parser.add_argument("scenario", choices=SCENARIOS)
     parser.add_argument("size", type=int, help="the head dimension, unless the scenario says otherwise")
     parser.add_argument("dtype", choices=DTYPES)
@@ -49,6 +62,12 @@ def ints(values, dtype=torch.int32):
 def offsets(lengths, dtype=torch.int32):
     """Return where each packed sequence starts, followed by the total length."""
     return ints([0, *itertools.accumulate(lengths)], dtype)
+
+
+def page_table(lengths, page):
+    """Give each sequence its own pages in a shuffled order, and return the table and the number of pages."""
+    count = len(lengths) * math.ceil(max(lengths) / page)
+    return ints(torch.randperm(count).view(len(lengths), -1)), count
 
 
 def differentiate(function, *inputs):

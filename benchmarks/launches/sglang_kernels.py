@@ -4,11 +4,12 @@ import types
 
 import torch
 import triton.language as tl
-from scenario import enter_empty, ints, main, offsets, randn, scenario, stub, zeros
+from scenario import enter_empty, ints, main, offsets, randn, scenario, stretched, stub, zeros
 
-NEW, CACHED = [200, 37, 275], [130, 400, 0]
+NEW, CACHED = stretched(200, 37, 275), stretched(130, 400, 0)
 TOTAL = [new + cached for new, cached in zip(NEW, CACHED, strict=True)]
-HEADS, KV_HEADS, SLOTS = 16, 2, 2048
+HEADS, KV_HEADS = 16, 2
+SLOTS, ROWS = stretched(2048, 300)
 FP8 = torch.float8_e4m3fn
 
 
@@ -146,7 +147,7 @@ def invariant_matmul(hidden, dtype):
     """The size is the hidden size of a square projection."""
     from sglang.srt.batch_invariant_ops.batch_invariant_ops import matmul_persistent
 
-    return [matmul_persistent(randn(300, hidden, dtype=dtype), randn(hidden, hidden, dtype=dtype, scale=0.02).T)]
+    return [matmul_persistent(randn(ROWS, hidden, dtype=dtype), randn(hidden, hidden, dtype=dtype, scale=0.02).T)]
 
 
 def sort_by_expert(choices, experts, block):
@@ -183,7 +184,7 @@ def fp8_moe(hidden, dtype):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config import get_default_config
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_kernels import invoke_fused_moe_kernel
 
-    tokens, experts, top, inner = 300, 8, 2, 768
+    tokens, experts, top, inner = ROWS, 8, 2, 768
     config = get_default_config(tokens, experts, inner, hidden, top, "fp8_w8a8", False)
     gates, choices = torch.randn(tokens, experts).softmax(-1).topk(top)
     routed, owners = sort_by_expert(choices, experts, config["BLOCK_SIZE_M"])

@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import torch
 import triton
 import triton.language as tl
-from scenario import enter_empty, ints, main, offsets, randn, scenario, stub, zeros
+from scenario import enter_empty, ints, main, offsets, page_table, randn, scenario, stretched, stub, zeros
 
-NEW, CACHED = [200, 37, 275], [130, 400, 0]
+NEW, CACHED = stretched(200, 37, 275), stretched(130, 400, 0)
 TOTAL = [new + cached for new, cached in zip(NEW, CACHED, strict=True)]
 HEADS, KV_HEADS = 16, 2
 
@@ -56,16 +56,10 @@ stub(
 stub("vllm._custom_ops")
 
 
-def page_table(page):
-    """Give each sequence its own pages in a shuffled order, and return the table and the number of pages."""
-    count = len(TOTAL) * triton.cdiv(max(TOTAL), page)
-    return ints(torch.randperm(count).view(len(TOTAL), -1)), count
-
-
 def prefill_with_prefix(dim, dtype, **options):
     from vllm.v1.attention.ops.prefix_prefill import context_attention_fwd
 
-    table, pages = page_table(16)
+    table, pages = page_table(TOTAL, 16)
     q, k, v = (randn(sum(NEW), heads, dim, dtype=dtype) for heads in (HEADS, KV_HEADS, KV_HEADS))
     pack = 16 // dtype.itemsize
     k_cache = randn(pages, KV_HEADS, dim // pack, 16, pack, dtype=dtype)
@@ -115,7 +109,7 @@ def prefill(dim, dtype):
 def unified(dim, dtype):
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-    table, pages = page_table(16)
+    table, pages = page_table(TOTAL, 16)
     q = randn(sum(NEW), HEADS, dim, dtype=dtype)
     k, v = (randn(pages, 16, KV_HEADS, dim, dtype=dtype) for _ in range(2))
     out = torch.zeros_like(q)
@@ -147,7 +141,7 @@ def paged_decode(dim, dtype):
 
     stub("vllm.platforms.rocm", use_rocm_custom_paged_attention=lambda *_, **__: False)
     page, pack = 128, 16 // dtype.itemsize
-    table, pages = page_table(page)
+    table, pages = page_table(TOTAL, page)
     q, k, v = (randn(len(TOTAL), heads, dim, dtype=dtype) for heads in (HEADS, KV_HEADS, KV_HEADS))
     k_cache = randn(pages, KV_HEADS, dim // pack, page, pack, dtype=dtype)
     v_cache = randn(pages, KV_HEADS, dim, page, dtype=dtype)
@@ -163,7 +157,7 @@ def mla_decode(rank, dtype):
     """The size is the latent rank, to which 64 rotary channels are added."""
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
-    table, pages = page_table(16)
+    table, pages = page_table(TOTAL, 16)
     batch, splits = len(TOTAL), 4
     q, cache = randn(batch, HEADS, rank + 64, dtype=dtype), randn(pages, 16, 1, rank + 64, dtype=dtype)
     out, lse = zeros(batch, HEADS, rank, dtype=dtype), zeros(batch, HEADS, dtype=dtype)
@@ -178,7 +172,7 @@ def mla_decode(rank, dtype):
 def lightning(dim, dtype):
     from vllm.model_executor.layers.lightning_attn import lightning_attention
 
-    q, k, v = (randn(1, 8, 600, dim, dtype=dtype, scale=0.3) for _ in range(3))
+    q, k, v = (randn(1, 8, *stretched(600), dim, dtype=dtype, scale=0.3) for _ in range(3))
     return list(lightning_attention(q, k, v, 0.5 ** torch.arange(1, 9, device="cuda")))
 
 
