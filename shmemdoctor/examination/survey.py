@@ -44,12 +44,10 @@ def survey_of(exam: "Examination", fix: Fix, candidate: Candidate) -> Survey | N
     known = variants.doubts({}, changes) or set()
 
     def is_safe(variation: Variation) -> bool:
-        if fix.is_led and (variation.kind == "flag" or any(map(variants.is_tested, variation.values))):
-            return False  # the reading stops at what it has against the lead, and only a test has passed this code
         doubts = variants.doubts(variation.values, changes)
         return doubts is not None and doubts <= known
 
-    if fix.basis != "schedule":
+    if not fix.has_only_fewer_stages:
         variations = [replace(one, is_safe=is_safe(one)) for one in variations]
     varied = {name for one in variations for name in one.values}
     arguments = {name: value for name, value in variants.arguments.items() if name in varied}

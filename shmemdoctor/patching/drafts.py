@@ -57,7 +57,7 @@ class Draft:
         self.edits.setdefault(arguments.file, []).extend(splices)
         self.branches += branches
         for branch in branches:
-            conditions = tuple(text_of(condition, arguments) for condition in branch.conditions)
+            conditions = tuple(dict.fromkeys(text_of(condition, arguments) for condition in branch.conditions))
             self.note(place, branch, branches, arguments.varies, conditions)
 
     def note(

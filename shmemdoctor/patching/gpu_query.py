@@ -15,15 +15,17 @@ from shmemdoctor.source.syntax import called_name
 HELPER = "_max_shared_memory"
 ASKS_HELPER = f"{HELPER}({{}})"
 # Triton's figure is the one that a launch is held to, on AMD too, and torch has none before 2.7. Asking takes
-# milliseconds, and torch.compile cannot trace it.
+# milliseconds, and torch.compile can trace neither that, nor `functools.cache` without a warning.
 _HELPER = f"""\
-@functools.cache
+_SHARED_MEMORY_OF = {{None: float("inf")}}  # by device index, which a CPU tensor lacks
+
+
 @torch.compiler.assume_constant_result
-def {HELPER}(device_index):
-\tif device_index is None:  # a CPU tensor, as under TRITON_INTERPRET
-\t\treturn float("inf")
-\tproperties = triton.runtime.driver.active.utils.get_device_properties(device_index)
-\treturn properties["max_shared_mem"]"""
+def {HELPER}(index):
+\tif index not in _SHARED_MEMORY_OF:
+\t\tproperties = triton.runtime.driver.active.utils.get_device_properties(index)
+\t\t_SHARED_MEMORY_OF[index] = properties["max_shared_mem"]
+\treturn _SHARED_MEMORY_OF[index]"""
 _OF_DRIVER = re.compile(r"max_shared_mem(ory_per_block\w*)?\b")
 _OF_TORCH = "shared_memory_per_block_optin"
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -109,7 +111,7 @@ def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
     helper = ""
     if f"{HELPER}(" in code and HELPER not in file.global_names:
         helper = re.sub(r'"(\w+)"', lambda found: file.literal(found[1]), _HELPER).replace("\t", file.step)
-    wanted = (name for name in ("functools", "torch", "triton") if re.search(rf"(?<![\w.]){name}\.", code + helper))
+    wanted = (name for name in ("torch", "triton") if re.search(rf"(?<![\w.]){name}\.", code + helper))
     added = [_import_of(file, imports, name) for name in wanted if name not in bound]
     query = own_query(file) if f"{HELPER}(" not in code else None
     if query and f"{query.name}(" in code and query.name not in file.global_names:
@@ -118,7 +120,7 @@ def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
         end = _after(file, opening)
         blank = re.match(r"([ \t]*\r?\n)*", file.text[end:])
         gap = 2 - min(2, blank[0].count("\n") if blank else 0)
-        added.append(Splice(end, end, f"\n\n{helper}\n" + "\n" * gap))
+        added.append(Splice(end, end, f"\n{helper}\n" + "\n" * gap))
     # One splice for each place keeps their order.
     places = dict.fromkeys(splice[:2] for splice in added)
     return [Splice(*place, "".join(one.text for one in added if one[:2] == place)) for place in places]
@@ -143,19 +145,16 @@ def _after(file: SourceFile, statements: Sequence[ast.stmt]) -> int:
 
 
 def _import_of(file: SourceFile, imports: Sequence[ast.stmt], name: str) -> Splice:
-    """Python's own modules come first, and each group is in the order of the alphabet."""
+    """It goes before the first import of another package that does not come earlier in the alphabet."""
 
-    def order(module: str, *, is_from: bool = False) -> tuple[bool, bool, bool, str]:
-        return module != "__future__", module.partition(".")[0] not in sys.stdlib_module_names, is_from, module
+    def is_later(node: ast.stmt) -> bool:
+        module = node.names[0].name if isinstance(node, ast.Import) else getattr(node, "module", None) or "~"
+        is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+        return not is_pythons and file.indent_of(node) == "" and (module > name or not isinstance(node, ast.Import))
 
-    def order_of(node: ast.stmt) -> tuple[bool, bool, bool, str]:
-        module = node.names[0].name if isinstance(node, ast.Import) else getattr(node, "module", None)
-        return order(module or "~", is_from=not isinstance(node, ast.Import))
-
-    later = next((one for one in imports if order_of(one) > order(name) and file.indent_of(one) == ""), None)
+    later = next(filter(is_later, imports), None)
     at = file.line_start(later.lineno) if later else _after(file, imports)
-    is_alone = name in sys.stdlib_module_names and not any(order_of(one)[:2] == order(name)[:2] for one in imports)
-    return Splice(at, at, f"import {name}\n" + "\n" * is_alone)
+    return Splice(at, at, f"import {name}\n")
 
 
 def _import_from(file: SourceFile, imports: Sequence[ast.stmt], query: OwnQuery) -> Splice:

@@ -90,11 +90,12 @@ class Branch:
 
     @property
     def conditions(self) -> list[Condition]:
-        """Of two lower bounds for one argument, the greater is enough."""
+        """Of two lower bounds for one argument the greater is enough, and beside an equality neither is needed."""
         every = list(dict.fromkeys((*self.savings, *self.limits)))
         bounds = [one for one in every if one.operator == ">" and not one.alternative]
         weaker = [one for one in bounds if any(one.name == it.name and one.value < it.value for it in bounds)]
-        return [one for one in every if one not in weaker]
+        known = {one.name for one in every if one.operator == "=="}
+        return [one for one in every if one not in weaker and (one.operator == "==" or one.name not in known)]
 
     def allows(self, arguments: Setting) -> bool:
         return all(condition.allows(arguments) for condition in self.conditions)
@@ -179,6 +180,8 @@ def _limit(survey: Survey, variation: Variation, name: str, harmful: Sequence[Va
     own: Any = survey.arguments[name]
     other: Any = variation.values[name]
     if variation.kind in _SIZES:
+        if all({name: size} in [one.values for one in harmful] for size in (own // 2, own * 2)):
+            return Condition(name, "==", own)
         return Condition(name, "<=", own) if other > own else Condition(name, ">", other)
     if variation.kind == "length":
         values: list[Any] = [one.values[name] for one in harmful if list(one.values) == [name]]

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from shmemdoctor.patching.guards import Answer, Branch, Condition, Gpus, Sight
 from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
 
+_PAIRS = ((ast.Is, ast.IsNot), (ast.Eq, ast.NotEq), (ast.Gt, ast.LtE), (ast.Lt, ast.GtE))
+_OPPOSITES: dict[type, type[ast.cmpop]] = {**dict(_PAIRS), **{second: first for first, second in _PAIRS}}
 _NEEDS = {"shared_memory": "bytes of shared memory", "tensor_memory": "columns of tensor memory"}
 
 
@@ -63,7 +65,7 @@ def tests_of(branch: Branch, arguments: Arguments, asks: str) -> list[str]:
     tests = [f"{gpus.above} < {limit}" if gpus.above else limit]
     if gpus.only:
         tests.append(_architecture_test(gpus, index, arguments.file))
-    return [*tests, *(text_of(condition, arguments) for condition in branch.conditions)]
+    return [*tests, *dict.fromkeys(text_of(condition, arguments) for condition in branch.conditions)]
 
 
 def _architecture_test(gpus: Gpus, index: str, file: SourceFile) -> str:
@@ -86,12 +88,21 @@ def text_of(condition: Condition, arguments: Arguments) -> str:
     if value is None:
         return f"{operand} is {'' if operator == '==' else 'not '}None"
     if type(value) is bool:
-        return operand if value else f"not {operand}"
+        return _truth_of(operand, arguments.file, is_wanted=value)
     if operator == "multiple of":
         return f"{operand} % {value} == 0"
     if isinstance(value, str) and value.startswith("torch."):
         return f"{operand}.dtype {operator} {value}"
     return f"{operand} {operator} {arguments.file.literal(value)}"
+
+
+def _truth_of(operand: str, file: SourceFile, *, is_wanted: bool) -> str:
+    match ast.parse(operand, mode="eval").body:
+        case ast.UnaryOp(ast.Not(), inner) if isinstance(inner, (ast.Name, ast.Attribute)):
+            return _truth_of(file.unparsed(inner), file, is_wanted=not is_wanted)
+        case ast.Compare(left, [operator], right) if is_wanted or type(operator) in _OPPOSITES:
+            return file.unparsed(ast.Compare(left, [operator if is_wanted else _OPPOSITES[type(operator)]()], right))
+    return operand if is_wanted else f"not {operand}"
 
 
 def comment_for(answers: Sequence[Answer]) -> list[str]:
@@ -110,4 +121,5 @@ def comment_for(answers: Sequence[Answer]) -> list[str]:
 
 
 def doubt_of(answer: Answer) -> str:
-    return answer.fix.reason if answer.fix.basis == "doubted" else ""
+    """The test's outcome ends the reason, and is nothing to watch for."""
+    return answer.fix.reason.partition("; a test on the CPU")[0] if answer.fix.basis == "doubted" else ""

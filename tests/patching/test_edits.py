@@ -121,8 +121,8 @@ def test_the_grid_follows_the_tile_only_where_it_is_changed(tmp_path, body):
 def test_a_variable_is_changed_where_it_is_and_in_the_files_own_style(tmp_path):
     body = "def host(x, y, n, head, tile=64):\n\tgrid = sizes(n, tile, 'rows')\n\tlauncher[grid](x, y, n, head, tile)\n"
     source = patched(tmp_path, body, basis="doubted")
-    assert source.startswith("import functools\n\nimport torch\nimport triton\n\n\n@functools.cache\n")
-    assert "\treturn properties['max_shared_mem']\n\n\ndef kernel" in source
+    assert source.startswith("import torch\nimport triton\n\n_SHARED_MEMORY_OF = {None: float('inf')}")
+    assert "\treturn _SHARED_MEMORY_OF[index]\n\n\ndef kernel" in source
     assert source.endswith(
         "\tif _max_shared_memory(x.device.index) <= 101376 and head > 64:\n"
         "\t\t# With TILE=64, this needs 131072 bytes of shared memory; the RTX 4090 has\n\t\t# 101376.\n"

@@ -207,7 +207,7 @@ class Roles:
     depths: set[str] = field(default_factory=set)
     """These are given to a loop as its `num_stages`."""
     tested: set[str] = field(default_factory=set)
-    """The kernel branches on these."""
+    """The compiler may choose the kernel's code by these."""
     unrolled: set[str] = field(default_factory=set)
     """These bound a loop that the compiler unrolls."""
     returned: set[str] = field(default_factory=set)
@@ -246,6 +246,8 @@ class _RoleFinder:
         nodes = self._nodes = list(ast.walk(tree))
         parameters = [node.arg for node in nodes if isinstance(node, ast.arg)]
         self._locals = syntax.local_names(tree)
+        annotated = (node.target for node in nodes if isinstance(node, ast.AnnAssign))
+        self._static = {*parameters, *(target.id for target in annotated if isinstance(target, ast.Name))}
         self._scope = syntax.scope_of(function)
         self._sources: dict[str, set[str]] = defaultdict(set, {name: {name} for name in parameters})
         self._roles = Roles()
@@ -263,12 +265,24 @@ class _RoleFinder:
             elif isinstance(node, ast.Return):
                 self._roles.returned |= self._of(node.value)
             elif isinstance(node, (ast.If, ast.IfExp)):
-                self._roles.tested |= self._of(node.test)
+                self._read_test(node.test)
+            elif isinstance(node, ast.Compare) and isinstance(
+                node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.Is, ast.IsNot)
+            ):
+                self._read_test(node)
         # A depth that is also used for anything else is not only a matter of scheduling.
         as_depth = [one.value for call in self._calls for one in call.keywords if one.arg == "num_stages"]
         otherwise = {node.id for node in nodes if isinstance(node, ast.Name) and node not in as_depth}
         self._roles.depths = {node.id for node in as_depth if isinstance(node, ast.Name)} - otherwise
         return self._roles
+
+    def _read_test(self, test: ast.expr) -> None:
+        """A test that reads a computed value is made as the kernel runs, so both of its branches are compiled."""
+        if isinstance(test, ast.BoolOp):
+            for operand in test.values:
+                self._read_test(operand)
+        elif self._variables(test) & self._locals <= self._static:
+            self._roles.tested |= self._of(test)
 
     def _flow(self, node: ast.AST) -> tuple[list[str], set[str]] | None:
         """Returns the variables that an assignment or a loop sets, and those that their value derives from."""

@@ -28,6 +28,7 @@ class TritonVariants(Variants):
         self._call, self._config, self._compile_call = call, config, compile_call
         reached = self._reached({})
         self._roles, self._constexprs = roles_of(reached.layer), constexpr_names(reached.layer)
+        self._first_line = reached.layer.fn.__code__.co_firstlineno
         self._bound = bound_arguments(reached)
         self._given = {name: value for name, value in self._bound.items() if origin_of(call, config, name) == "call"}
         self._tensors = {name: tensor for name, value in self._given.items() for tensor in tensors_of([value])}
@@ -63,12 +64,21 @@ class TritonVariants(Variants):
         # A flag may say that an optional argument is there.
         has_flag = any(type(value) is bool for value in values.values())
         absent = [name for name in self._optional if has_flag and name not in self._roles.tested]
-        values = {**dict.fromkeys(absent, _SINGLE), **values}
+        varied, values = set(values), {**dict.fromkeys(absent, _SINGLE), **values}
         try:
             retiling = Retiling.of(lambda made: self._reached({**values, **made}), self._limited(values, changes))
         except Exception:  # as above, so the launch cannot be made as written either
             return set()
-        return retiling.doubts | {f"{name} {one.kind} {one.place}" for name, one in retiling.objections}
+        objections = [
+            *retiling.objections,
+            *((step.name, one) for step in retiling.steps for one in step.all_objections),
+        ]
+        # Where the reading gives up inside the kernel, it says nothing of the code that a flag brings in.
+        if any(one.kind == "unknown" and one.place.line != self._first_line for _, one in objections) and (
+            has_flag or self._roles.tested & varied
+        ):
+            return None
+        return retiling.doubts | {f"{name} {one.kind} {one.place}" for name, one in objections}
 
     def _limited(self, values: Setting, changes: Mapping[str, int]) -> dict[str, int]:
         """A patch lowers a knob only where it is higher."""

@@ -42,6 +42,7 @@ class TileChange:
     """These axes of the grid count the tiles."""
     loops: tuple[SourceLine, ...] = ()
     """These loops run over the tiles."""
+    all_objections: tuple[Objection, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,8 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     counting = tuple(cover.axes if cover else axes)
     loops = tuple(dict.fromkeys(loop.place for loop in reading.loops if loop.counter in reading.indexes))
     objection = _chief_objection(reading)
-    return TileChange(name, objection, reading.doubts, None if objection else cover, counting, loops)
+    cover = None if objection else cover
+    return TileChange(name, objection, reading.doubts, cover, counting, loops, tuple(reading.objections))
 
 
 def _chief_objection(reading: Reading) -> Objection | None:
