@@ -12,7 +12,7 @@ from shmemdoctor.checking.progress import Progress
 from shmemdoctor.checking.reruns import run_again
 from shmemdoctor.model import Launch, Patch, Run
 from shmemdoctor.options import Options
-from shmemdoctor.patching.drafts import Draft, drafts_for, edited_files, root_of
+from shmemdoctor.patching.drafts import STYLES, Draft, Style, drafts_for, edited_files, root_of
 from shmemdoctor.patching.guards import Answer
 from shmemdoctor.protocol import Rerun, Task
 from shmemdoctor.store.files import write_bytes
@@ -28,10 +28,10 @@ def write_patch(
 ) -> Patch:
     """`runs` are those of `tasks`, with each Triton in turn."""
     working = Path.cwd().resolve()
-    plain: set[str] = set()
+    styles: dict[str, Style] = {}
     objections: dict[str, str] = {}
     while True:
-        drafts, left = drafts_for(runs, working, plain)
+        drafts, left = drafts_for(runs, working, styles)
         roots = Counter(root_of(file.path, working) for draft in drafts for file in draft.edits)
         root = working if working in roots else max(roots, key=roots.__getitem__, default=working)
         elsewhere = f"it lies outside {root}, and a patch is applied in one folder: apply this one, and write another"
@@ -45,19 +45,25 @@ def write_patch(
         reasons = _objections(drafts, list(zip(runs, patched, strict=True)))
         if not any(reasons):
             break
-        # An edit that relies on less of the library may yet pass.
-        failed = [(draft, reason) for draft, reason in zip(drafts, reasons, strict=True) if reason]
-        plain |= {draft.kernel for draft, _ in failed}
-        plainer = {one.kernel: list(one.edits.values()) for one in drafts_for(runs, working, plain)[0]}
-        for draft, reason in failed:
-            if plainer.get(draft.kernel) in (None, list(draft.edits.values())):
+        for draft, reason in zip(drafts, reasons, strict=True):
+            if reason and (style := _next_style(draft, runs, working)):
+                styles[draft.kernel] = style
+            elif reason:
                 objections[draft.kernel] = reason
-                plain -= set() if draft.is_plain else {draft.kernel}
     edited = edited_files(drafts).items()
     write_bytes(path, b"".join(file.diff(data, file.path.relative_to(root).as_posix()) for file, data in edited))
     place = (str(path), "") if root == working else (str(path.resolve()), str(root))
     changes = tuple(change for draft in drafts for change in draft.changes)
     return Patch(*place, tuple(one.kernel for one in drafts), tuple(left), changes)
+
+
+def _next_style(draft: Draft, runs: Sequence[Run], working: Path) -> Style | None:
+    """Returns the first that gives the kernel another edit."""
+    for style in STYLES[STYLES.index(draft.style) + 1 :]:
+        others = (one for one in drafts_for(runs, working, {draft.kernel: style})[0] if one.kernel == draft.kernel)
+        if any([*other.edits.values()] != [*draft.edits.values()] for other in others):
+            return style
+    return None
 
 
 def _runs_with(
@@ -113,6 +119,12 @@ def _settings(launches: Sequence[Launch]) -> set[str]:
 def _is_as_fixed(answer: Answer, patched: Launch) -> bool:
     wiring, changes = answer.fix.wiring, answer.changes("call") | answer.changes("heuristic")
     assert wiring is not None
-    is_regridded = (answer.fix.is_led or any(turn.axes for turn in wiring.turns)) and not answer.launch.autotuned
-    has_changes = changes.items() <= {**patched.constants, **patched.configs[0].setting}.items()
-    return has_changes and (patched.grid == wiring.grid or not is_regridded)
+    if not changes.items() <= {**patched.constants, **patched.configs[0].setting}.items():
+        return False
+    if answer.fix.is_led:
+        return patched.grid == wiring.grid
+    if answer.launch.autotuned or not any(turn.axes for turn in wiring.turns):
+        return True
+    # The search has cut up every old tile, and the host leaves out those parts of the last that lie beyond the end.
+    sizes = zip(answer.launch.grid, patched.grid, wiring.grid, strict=True)
+    return all(old <= new <= most for old, new, most in sizes)

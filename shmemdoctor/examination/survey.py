@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from shmemdoctor.analysis.search import Evaluator
 from shmemdoctor.analysis.space import Candidate
 from shmemdoctor.analysis.verdicts import fits
+from shmemdoctor.examination.examination import Examination
 from shmemdoctor.languages.interface import Variants
 from shmemdoctor.model import Choice, Device, Fix, Footprint, Launch, Setting, Survey, Variation
 from shmemdoctor.model.patch import OTHER
-
-if TYPE_CHECKING:
-    from shmemdoctor.examination.examination import Examination
 
 # Each further knob is more to review, so a patch asks more of the fastest edit than a report does.
 _WORTH_A_PATCH = {"estimated": 1.5, "timed": 1.1}
@@ -27,7 +25,7 @@ def fix_to_patch(launch: Launch, prefer: Choice | None) -> Fix | None:
     return next((fix for fix in fixes if fix and fix.holds_at_any_size), None)
 
 
-def survey_of(exam: "Examination", fix: Fix, candidate: Candidate) -> Survey | None:
+def survey_of(exam: Examination, fix: Fix, candidate: Candidate) -> Survey | None:
     variants = exam.captured.variants(candidate.base)
     if variants is None:
         return None
@@ -55,7 +53,7 @@ def survey_of(exam: "Examination", fix: Fix, candidate: Candidate) -> Survey | N
 
 
 class _Surveyor:
-    def __init__(self, exam: "Examination", variants: Variants) -> None:
+    def __init__(self, exam: Examination, variants: Variants) -> None:
         self._exam, self._variants = exam, variants
         self._allowance = exam.measurer.pool.seconds_spent + _SECONDS
 

@@ -73,7 +73,8 @@ def _edits(site: Site, branches: Sequence[Branch], asks: str, axes: _Axes, kept:
         if len(indent + head[0]) > file.width:
             joined = [tests[0], *(f"and {test}" for test in tests[1:])]
             head = [f"{'elif' if number else 'if'} (", *(file.step + line for line in joined), "):"]
-        comment = file.comment(comment_for(branch.answers), indent + file.step)
+        said = {sentence for earlier in branches[:number] for sentence in comment_for(earlier.answers)[1:]}
+        comment = file.comment((one for one in comment_for(branch.answers) if one not in said), indent + file.step)
         lines += [*head, *(file.step + line for line in (*comment, *_assignments(site, branch, names | fresh)))]
     _require_unchanged(site, anchor, names_in(ast.parse("\n".join(lines))))
     if counted := {knob: axes[knob] for knob in others if axes[knob]}:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shmemdoctor.model import Fix, Scalar, Setting
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
-from shmemdoctor.patching.guards import Branch
+from shmemdoctor.patching.guards import Answer, Branch
 from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError
 from shmemdoctor.patching.wording import Arguments, comment_for, tests_of
 from shmemdoctor.source.syntax import called_name
@@ -48,42 +48,43 @@ def changed_heuristic(arguments: HeuristicArguments, branches: Sequence[Branch],
     if len(f"{before}lambda {arguments.name}: {new},") > file.width:
         indent = file.margin_of(function)
         new = "(" + "".join(f"\n{indent}{file.step}{line}" for line in (*choices, old)) + f"\n{indent})"
-    comment = _comment_above(file, arguments.key, [line for one in branches for line in comment_for(one.answers)])
-    return [comment, file.replacing(body or function, new if body else f"lambda args: {new}")]
+    start, margin = file.line_start(arguments.key.lineno), file.margin_of(arguments.key)
+    comment = file.comment((line for one in branches for line in comment_for(one.answers)), margin)
+    changed = file.replacing(body or function, new if body else f"lambda args: {new}")
+    return [Splice(start, start, "".join(f"{margin}{line}\n" for line in comment)), changed]
 
 
-def _comment_above(file: SourceFile, node: ast.expr, sentences: Sequence[str]) -> Splice:
-    start = file.line_start(node.lineno)
-    indent = file.margin_of(node)
-    return Splice(start, start, "".join(f"{indent}{line}\n" for line in file.comment(sentences, indent)))
-
-
-def added_configs(
-    file: SourceFile, kernel: ast.FunctionDef, fixes: Sequence[tuple[Fix, Sequence[str]]]
-) -> list[Splice]:
-    """Adds configs to the autotuner of a kernel. Each fix comes with the sentences of its comment."""
+def added_configs(file: SourceFile, kernel: ast.FunctionDef, groups: Sequence[Sequence[Answer]]) -> Splice:
+    """Adds a config to the autotuner of a kernel for each group of launches."""
     given = _configs_given(kernel)
     makers = [node for node in ast.walk(given) if isinstance(node, ast.Call) and called_name(node) == "Config"]
     spelling = file.text_of(makers[0].func) if makers else "triton.Config"
-    added = [(_config(file, fix, spelling, _hook(file, given, makers, fix)), comment) for fix, comment in fixes]
+
+    def entries(indent: str) -> str:
+        lines = []
+        for group in groups:
+            arguments = _config(file, group[0].fix, _hook(file, given, makers, group[0].fix))
+            config = [f"{spelling}({', '.join(arguments)}),"]
+            if len(indent + config[0]) > file.width:
+                config = [f"{spelling}(", *(f"{file.step}{one}," for one in arguments), "),"]
+            lines += [*file.comment(comment_for(group), indent), *config]
+        return "".join(f"{indent}{line}\n" for line in lines)
+
     lists = [node for node in ast.walk(given) if isinstance(node, ast.List) and set(node.elts) & set(makers)]
-    configs = ", ".join(config for config, _ in added)
-    comment = _comment_above(file, given, [sentence for _, sentences in added for sentence in sentences])
     # Of several lists, it is not known which one applies.
     if len(lists) == 1 and not isinstance(given, ast.IfExp):
         (listed,) = lists
-        indent, end = file.indent_of(listed.elts[0]), file.span(listed.elts[-1])[1]
-        last_line = listed.elts[-1].end_lineno or 0
-        next_line = file.line_start(last_line + 1)
-        has_comma = file.text[end:next_line].lstrip().startswith(",")
-        if indent is not None and has_comma and (listed.end_lineno or 0) > last_line:
-            lines = [line for config, comment in added for line in (*file.comment(comment, indent), f"{config},")]
-            return [Splice(next_line, next_line, "".join(f"{indent}{line}\n" for line in lines))]
-        if ")" not in file.text[end : file.span(listed)[1]].partition("#")[0]:
-            return [comment, Splice(end, end, f", {configs}")]
+        indent, last = file.indent_of(listed.elts[0]), listed.elts[-1]
+        next_line = file.line_start((last.end_lineno or 0) + 1)
+        has_comma = file.text[file.span(last)[1] : next_line].lstrip().startswith(",")
+        if indent is not None and has_comma and listed.end_lineno != last.end_lineno:
+            return Splice(next_line, next_line, entries(indent))
+    margin, end = file.margin_of(given), file.span(given)[1]
+    if isinstance(given, (ast.List, ast.ListComp)):
+        return Splice(end, end, f" + [\n{entries(margin + file.step)}{margin}]")
     needs_brackets = isinstance(given, (ast.IfExp, ast.BoolOp, ast.NamedExpr))
     operand = f"({file.text_of(given)})" if needs_brackets else file.text_of(given)
-    return [comment, file.replacing(given, f"[*{operand}, {configs}]")]
+    return file.replacing(given, f"[\n{margin}{file.step}*{operand},\n{entries(margin + file.step)}{margin}]")
 
 
 def _configs_given(kernel: ast.FunctionDef) -> ast.expr:
@@ -94,7 +95,8 @@ def _configs_given(kernel: ast.FunctionDef) -> ast.expr:
     raise UnpatchableError("its configs are not given in a decorator of the kernel")
 
 
-def _config(file: SourceFile, fix: Fix, spelling: str, hook: str | None) -> str:
+def _config(file: SourceFile, fix: Fix, hook: str | None) -> list[str]:
+    """Returns the arguments of its `Config`."""
     assert fix.recipe is not None
     values = {name: fix.recipe.change.get(name, value) for name, value in fix.recipe.config.items()}
     tiles = ", ".join(
@@ -106,7 +108,7 @@ def _config(file: SourceFile, fix: Fix, spelling: str, hook: str | None) -> str:
             arguments.append(f"{name}={values[name]!r}")
     if hook:
         arguments.append(f"pre_hook={hook}")
-    return f"{spelling}({', '.join(arguments)})"
+    return arguments
 
 
 def _hook(file: SourceFile, given: ast.expr, makers: Sequence[ast.Call], fix: Fix) -> str | None:

@@ -3,9 +3,10 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from shmemdoctor.analysis.merging import families, needs_change, weight_of
 from shmemdoctor.languages import abilities_for
@@ -17,10 +18,21 @@ from shmemdoctor.patching.gpu_query import ASKS_HELPER, additions_for, own_query
 from shmemdoctor.patching.guards import Answer, Branch, branches_for, limits_of, outcomes_of
 from shmemdoctor.patching.launch_sites import Site
 from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError
-from shmemdoctor.patching.wording import Arguments, comment_for, doubt_of, text_of
+from shmemdoctor.patching.wording import Arguments, doubt_of, text_of
 from shmemdoctor.store.paths import installed_root
 
 _Locate = Callable[[str], tuple[SourceFile, int]]
+
+
+class Style(NamedTuple):
+    """Says how much of the library an edit relies on."""
+
+    uses_own_query: bool
+    uses_own_variables: bool
+
+
+STYLES = (Style(True, True), Style(False, True), Style(False, False))
+"""Where the patched program does not pass, the next is tried."""
 
 
 @dataclass
@@ -30,8 +42,7 @@ class Draft:
     kernel: str
     answers: list[Answer]
     """These are all of its launches, also those that fit."""
-    is_plain: bool = False
-    """Says whether it must do without the library's own variables and functions."""
+    style: Style = STYLES[0]
     edits: dict[SourceFile, list[Splice]] = field(default_factory=dict)
     branches: list[Branch] = field(default_factory=list)
     changes: list[Patched] = field(default_factory=list)
@@ -50,7 +61,7 @@ class Draft:
         return Unpatched(self.kernel, reason, tuple(edits))
 
     def asks_in(self, file: SourceFile) -> str:
-        query = None if self.is_plain else own_query(file)
+        query = own_query(file) if self.style.uses_own_query else None
         return query.asks if query else ASKS_HELPER
 
     def add(self, place: str, arguments: Arguments, branches: Sequence[Branch], splices: Sequence[Splice]) -> None:
@@ -75,7 +86,7 @@ class Draft:
         self.changes.append(Patched(self.kernel, place, devices, branch.changes, was, conditions, doubt, outcomes))
 
 
-def drafts_for(runs: Sequence[Run], root: Path, plain: Collection[str] = ()) -> tuple[list[Draft], list[Unpatched]]:
+def drafts_for(runs: Sequence[Run], root: Path, styles: Mapping[str, Style]) -> tuple[list[Draft], list[Unpatched]]:
     """Returns the drafts, and the kernels that cannot be patched. The launches' sites are relative to `root`."""
     read = functools.cache(SourceFile)
 
@@ -87,7 +98,7 @@ def drafts_for(runs: Sequence[Run], root: Path, plain: Collection[str] = ()) -> 
     drafts: list[Draft] = []
     refused = []
     for own in grouped(answers, lambda one: one.launch.identity.source):
-        draft = Draft(own[0].launch.kernel, own, own[0].launch.kernel in plain)
+        draft = Draft(own[0].launch.kernel, own, styles.get(own[0].launch.kernel, STYLES[0]))
         try:
             if draft.failing:
                 _fill(draft, locate)
@@ -119,9 +130,8 @@ def _fill(draft: Draft, locate: _Locate) -> None:
     for place in dict.fromkeys(one.launch.site for one in patched if one.changes("call")):
         site = Site(*locate(place), kernel)
         branches = branches_for([one for one in draft.answers if one.launch.site == place], "call", site.sight)
-        draft.add(
-            place, site, branches, changed_call(site, branches, draft.asks_in(site.file), is_plain=draft.is_plain)
-        )
+        is_plain = not draft.style.uses_own_variables
+        draft.add(place, site, branches, changed_call(site, branches, draft.asks_in(site.file), is_plain=is_plain))
     passed = [knob for one in patched for knob in one.changes("call")]
     if derived := dict.fromkeys(knob for one in patched for knob in one.changes("heuristic")):
         _require_grids_follow(draft, "heuristic", file)
@@ -151,8 +161,7 @@ def _add_configs(draft: Draft, tuned: Sequence[Answer], kernel: ast.FunctionDef,
     definition = tuned[0].launch.definition or ":0"
     groups = grouped(tuned, lambda one: repr(one.fix.recipe and {**one.fix.recipe.config, **one.changes("config")}))
     file, _ = locate(definition)
-    splices = added_configs(file, kernel, [(group[0].fix, comment_for(group)) for group in groups])
-    draft.edits.setdefault(file, []).extend(splices)
+    draft.edits.setdefault(file, []).append(added_configs(file, kernel, groups))
     for branch in (Branch(group[0].changes("config"), tuple(group)) for group in groups):
         draft.note(definition, branch, [branch], varies)
 

@@ -1,6 +1,7 @@
 """Writes the tests of a branch as source, and the comment that gives its reason."""
 
 import ast
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
 
 _PAIRS = ((ast.Is, ast.IsNot), (ast.Eq, ast.NotEq), (ast.Gt, ast.LtE), (ast.Lt, ast.GtE))
 _OPPOSITES: dict[type, type[ast.cmpop]] = {**dict(_PAIRS), **{second: first for first, second in _PAIRS}}
+_LINES = re.compile(r" \(line [^()]*\)| on line \d+( of \S+\.py)?")  # in a comment, their numbers would go stale
 _NEEDS = {"shared_memory": "bytes of shared memory", "tensor_memory": "columns of tensor memory"}
 
 
@@ -89,6 +91,8 @@ def text_of(condition: Condition, arguments: Arguments) -> str:
         return f"{operand} is {'' if operator == '==' else 'not '}None"
     if type(value) is bool:
         return _truth_of(operand, arguments.file, is_wanted=value)
+    if operator in (">", "<=") and value.bit_count() == 1:  # rounding up to a power of two changes no such test
+        operand = re.sub(r"^[\w.]*next_power_of_2\((\w+)\)$", r"\1", operand)
     if operator == "multiple of":
         return f"{operand} % {value} == 0"
     if isinstance(value, str) and value.startswith("torch."):
@@ -117,7 +121,8 @@ def comment_for(answers: Sequence[Answer]) -> list[str]:
         subject = "The other configs need at least" if launch.autotuned else f"With {was}, this needs"
         required = launch.least_shared if launch.resource == "shared_memory" else launch.required
         reason = f"{subject} {required} {unit}; the {name} has {launch.available}."
-    return [reason, *(f"Watch for this: {doubt}." for doubt in dict.fromkeys(map(doubt_of, answers)) if doubt)]
+    doubts = (_LINES.sub("", doubt_of(one)) for one in answers)
+    return [reason, *(f"Watch for this: {doubt}." for doubt in dict.fromkeys(doubts) if doubt)]
 
 
 def doubt_of(answer: Answer) -> str:

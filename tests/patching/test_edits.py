@@ -42,7 +42,7 @@ def drafted(folder, body, by_device, head=HEAD):
     for name, launches in by_device.items():
         launches = (replace(one, site=f"a.py:{line}") if one.site == "a.py:0" else one for one in launches)
         runs.append(Run("a.py", find_device(name), "3.8.0", "fails", launches=tuple(launches)))
-    return drafts_for(runs, folder)
+    return drafts_for(runs, folder, {})
 
 
 def patched(folder, body, by_device=None, head=HEAD, **options):
@@ -305,18 +305,21 @@ def tuned(configs):
 
 
 @pytest.mark.parametrize(
-    ("configs", "expected"),
+    ("configs", "hook"),
     [
-        ("[Config({'TILE': 64}, pre_hook=zero('y'))]", "zero('y')), Config({'TILE': 16}, num_stages=3, pre_hook=zero('y'))]"),
-        ("[Config({'TILE': 32}, pre_hook=f), Config({'TILE': 64}, pre_hook=g)]", "num_stages=3, pre_hook=g)]"),
-        ("[Config({'TILE': t}, pre_hook=zero('y')) for t in T]", "in T], Config({'TILE': 16}, num_stages=3, pre_hook=zero('y'))]"),
-        ("[Config({}, pre_hook=f)] if amd else [Config({}, pre_hook=f)]", "pre_hook=f)]), Config({"),
-        ("all_configs()", '[*all_configs(), triton.Config({"TILE": 16}, num_stages=3, pre_hook=hook)]'),
+        ("[Config({'TILE': 64}, pre_hook=str('y'))]", "y"),
+        ("[\n    Config({'TILE': 32}, pre_hook='f'),\n    Config({'TILE': 64}, pre_hook='g'),\n]", "g"),
+        ("[Config({'TILE': t}, pre_hook=str('y')) for t in (64, 128)]", "y"),
+        ("[Config({}, pre_hook='f')] if triton else [Config({}, pre_hook='f')]", "f"),
+        ("tuple(all_configs)", "hook"),
     ],
-)  # fmt: skip
-def test_a_config_is_added_with_the_hook_of_the_one_that_it_starts_from(tmp_path, configs, expected):
+)
+def test_a_config_is_added_with_the_hook_of_the_one_that_it_starts_from(tmp_path, configs, hook):
     source = patched(tmp_path, "", head=tuned(configs), axes=(), origin="config", hook="hook")
-    assert expected in source
+    triton = Space(autotune=lambda configs, key: lambda _: configs, Config=lambda tiles, **named: tiles | named)
+    scope = {"triton": triton, "Config": triton.Config, "all_configs": [{}], "hook": "hook"}
+    exec(source.replace("import triton", ""), scope)
+    assert scope["kernel"][1:][-1] == {"TILE": 16, "num_stages": 3, "pre_hook": hook}
     assert "131072 bytes" in source
 
 

@@ -143,8 +143,14 @@ if __name__ == "__main__":
 """
 
 
+BROKEN_QUERY = """
+def room(device):
+    return getattr(device.missing, "shared_memory_per_block_optin", 0)
+"""
+
+
 def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_tile_is_safe(tmp_path):
-    (tmp_path / "test_scores.py").write_text(SUITE)
+    (tmp_path / "test_scores.py").write_text(SUITE + BROKEN_QUERY)
     flags = ["device=rtx4090", "write-patch=fix.patch", "write-fixes=fixes.toml", "format=json", "output=r.json"]
     result = pytest_in(tmp_path, "-n", "2", *(f"--shmem-{flag}" for flag in flags))
     assert result.code == 1, result.err
@@ -157,6 +163,7 @@ def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_til
     assert "It still fails with HEAD=512" in " ".join(result.out.split())
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], cwd=tmp_path, check=True)
     assert (tmp_path / "test_scores.py").read_text().count("\n") - SUITE.count("\n") <= 20
+    assert "block = min(block, 128)" in (tmp_path / "test_scores.py").read_text()
     (run,) = cli("check", "-d", "rtx4090", "--quick", "--format", "json", "test_scores.py", cwd=tmp_path).json["runs"]
     found = [(one["verdict"], one["configs"][0]["setting"]["BLOCK"], one["grid"][0]) for one in run["launches"]]
     assert found == [("fits", 128, 32), ("fits", 128, 7), ("fits", 256, 4), ("fails", 256, 4)]
