@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, SCRIPTS, cli, pytest_in, write_script
+from support import SCRIPTS, cli, pytest_in, write_script
 
 from shmemdoctor.report.words import kibibytes
 
@@ -169,16 +169,19 @@ def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_til
     assert found == [("fits", 128, 32), ("fits", 128, 7), ("fits", 256, 4), ("fails", 256, 4)]
 
 
-def test_a_script_that_a_command_starts_is_checked_as_patched(tmp_path):
-    write_script(
-        tmp_path,
-        "assert os.path.isfile(os.path.dirname(os.path.abspath(__file__)) + '/data')\nmatmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)",
-    )
-    (tmp_path / "data").touch()
-    result = cli(
-        "check", "-d", "rtx4090", "--write-patch", "fix.patch", "--", sys.executable, "-u", "script.py", cwd=tmp_path
-    )
-    assert "git apply -p1 fix.patch" in result.out, result.out
+def test_a_script_that_a_command_starts_in_another_folder_is_checked_as_patched_and_patched_there(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (home := tmp_path / "home").mkdir()
+    body = """
+        assert os.path.isfile(os.path.dirname(os.path.abspath(__file__)) + '/data')
+        matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)
+    """
+    script = write_script(home, body)
+    (home / "data").touch()
+    result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", "--", sys.executable, "-u", script, cwd=work)
+    assert f"git -C {home} apply -p1 {work}/fix.patch" in result.out, result.out
+    apply(home, work / "fix.patch")
+    assert "if _max_shared_memory(torch.cuda.current_device()) <= 101376:" in script.read_text()
 
 
 def test_a_patch_that_does_not_pass_is_not_written(tmp_path):
@@ -194,15 +197,6 @@ def test_a_patch_that_does_not_pass_is_not_written(tmp_path):
     assert not (tmp_path / "fix.patch").exists()
 
 
-def test_a_file_outside_the_working_folder_is_patched_in_its_own(tmp_path):
-    case = shutil.copytree(ROOT / "cases/layer-norm-bwd", tmp_path / "case")
-    (work := tmp_path / "work").mkdir()
-    result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", case / "standalone.py", cwd=work)
-    assert f"git -C {case} apply -p1 {work}/fix.patch" in result.out
-    apply(case, work / "fix.patch")
-    assert cli("check", "-d", "rtx4090", case / "standalone.py").code == 0
-
-
 @pytest.mark.parametrize(
     ("words", "error"),
     [
@@ -214,3 +208,17 @@ def test_wrong_usage_loses_nothing(tmp_path, words, error):
     before = (script := write_script(tmp_path, "overflow()")).read_text()
     result = cli("check", *words, "script.py", cwd=tmp_path)
     assert (result.code, error in result.err, script.read_text()) == (2, True, before)
+
+
+@pytest.mark.parametrize(
+    ("flag", "error"),
+    [
+        ("--shmem-write-patch=test_a.py", "--shmem-write-patch would overwrite"),
+        ("--shmem-write-fixes=test_a.py", "--shmem-write-fixes would overwrite"),
+        ("--shmem-retile", "what --shmem-write-fixes writes"),
+    ],
+)
+def test_wrong_usage_of_the_plugin_loses_nothing(tmp_path, flag, error):
+    (tmp_path / "test_a.py").write_text(SUITE)
+    result = pytest_in(tmp_path, "--shmem-device=t4", flag, "test_a.py")
+    assert (result.code, error in result.err, (tmp_path / "test_a.py").read_text()) == (4, True, SUITE)
