@@ -38,7 +38,8 @@ def survey_of(exam: Examination, fix: Fix, candidate: Candidate) -> Survey | Non
         tried = surveyor.edited([one for one in lengths if not any(map(variants.is_tested, one.values))], changes)
         if missed := [one.values for one in tried if one.fits is False]:
             fix, changes = surveyor.also_fitting(missed, candidate.base) or (fix, changes)
-    variations = surveyor.as_written(surveyor.edited(variants.variations, changes))
+    variations = surveyor.edited(variants.variations, changes)
+    variations = surveyor.as_written([surveyor.retyped(one, changes) for one in variations])
     known = variants.doubts({}, changes) or set()
 
     def is_safe(variation: Variation) -> bool:
@@ -77,6 +78,16 @@ class _Surveyor:
         footprints = self.measure([one.values for one in variations], changes)
         pairs = zip(variations, footprints, strict=True)
         return [replace(one, shared=found.shared, fits=self.fits(found)) for one, found in pairs]
+
+    def retyped(self, variation: Variation, changes: dict[str, int]) -> Variation:
+        """A flag that does not compile by itself may go with other dtypes, as one that asks for tensor cores does."""
+        is_one_switch = [type(value) for value in variation.values.values()] == [bool]
+        for other in self._variants.variations if is_one_switch and variation.fits is None else ():
+            if other.kind == "dtype":
+                (found,) = self.edited([replace(variation, values={**variation.values, **other.values})], changes)
+                if found.fits is not None:
+                    return found
+        return variation
 
     def as_written(self, variations: Sequence[Variation]) -> list[Variation]:
         """Adds whether each fits without the edit, where a patch's condition may depend on that."""

@@ -141,7 +141,7 @@ class Variants(ABC):
     arguments: Setting
     """These are its own values. A tensor is given as its dtype."""
     tensors: tuple[str, ...]
-    """These arguments are tensors. Those that may be left out come last."""
+    """These arguments are tensors, and the kernel does not ask whether they are."""
 
     @property
     @abstractmethod

@@ -20,7 +20,7 @@ class Variation:
 
     kind: ArgumentKind
     values: Setting
-    """A tensor is given as its dtype."""
+    """A tensor is given as its dtype. A flag is followed by the dtypes without which it does not compile."""
     is_safe: bool = True
     """Says whether the kernel's code shows as much for the edit here as at the launch itself."""
     shared: int | None = None
@@ -29,6 +29,12 @@ class Variation:
     """Says whether it fits with the edit. This is None where it was not measured, as is the next."""
     fits_as_written: bool | None = None
     """Unless a length is what varies, this is true only if it also fits at other lengths."""
+
+    @property
+    def varied(self) -> list[str]:
+        """Returns the arguments by which a patch can tell it. Of tensors that change together, one is enough."""
+        is_typed = any(str(value).startswith("torch.") for value in self.values.values())
+        return list(self.values)[:1] if is_typed else list(self.values)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Survey:
     arguments: Setting
     """These are the launch's own values for all that was varied or turned."""
     tensors: tuple[str, ...] = ()
-    """Every launch of the kernel is likely to have a tensor in these arguments."""
+    """These arguments are tensors, and the kernel does not ask whether they are."""
     variations: tuple[Variation, ...] = ()
 
 

@@ -25,13 +25,14 @@ _Locate = Callable[[str], tuple[SourceFile, int]]
 
 
 class Style(NamedTuple):
-    """Says how much of the library an edit relies on."""
+    """Says how much an edit relies on that only the patched program can confirm."""
 
+    shares_edits: bool
     uses_own_query: bool
     uses_own_variables: bool
 
 
-STYLES = (Style(True, True), Style(False, True), Style(False, False))
+STYLES = (Style(True, True, True), Style(False, True, True), Style(False, False, True), Style(False, False, False))
 """Where the patched program does not pass, the next is tried."""
 
 
@@ -129,14 +130,15 @@ def _fill(draft: Draft, locate: _Locate) -> None:
     kernel = _definition_at(file, line)
     for place in dict.fromkeys(one.launch.site for one in patched if one.changes("call")):
         site = Site(*locate(place), kernel)
-        branches = branches_for([one for one in draft.answers if one.launch.site == place], "call", site.sight)
+        own = [one for one in draft.answers if one.launch.site == place]
+        branches = branches_for(own, "call", site.sight, shares=draft.style.shares_edits)
         is_plain = not draft.style.uses_own_variables
         draft.add(place, site, branches, changed_call(site, branches, draft.asks_in(site.file), is_plain=is_plain))
     passed = [knob for one in patched for knob in one.changes("call")]
     if derived := dict.fromkeys(knob for one in patched for knob in one.changes("heuristic")):
         _require_grids_follow(draft, "heuristic", file)
         views = [HeuristicArguments(file, kernel, knob, [*passed, *derived]) for knob in derived]
-        branches = branches_for(draft.answers, "heuristic", views[0].sight)
+        branches = branches_for(draft.answers, "heuristic", views[0].sight, shares=draft.style.shares_edits)
         splices = [splice for view in views for splice in changed_heuristic(view, branches, draft.asks_in(file))]
         draft.add(definition, views[0], branches, splices)
     if tuned := [one for one in patched if one.changes("config")]:

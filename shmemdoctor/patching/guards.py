@@ -119,13 +119,16 @@ class Sight(NamedTuple):
         )
 
 
-def branches_for(answers: Sequence[Answer], origin: str, sight: Sight) -> list[Branch]:
-    """Returns the branches of one `if`, in their order. `answers` include the launches that fit."""
+def branches_for(answers: Sequence[Answer], origin: str, sight: Sight, *, shares: bool) -> list[Branch]:
+    """Returns the branches of one `if`, in their order. `answers` include the launches that fit.
+
+    With `shares`, launches that need the same bytes get the first one's edit, which only the patched program confirms.
+    """
     plans: dict[Device, list[Branch]] = {}
     choices: dict[Device, str | None] = {}
     for alike in grouped(answers, lambda one: one.device.kind):
         fitting = [one.arguments for one in alike if one.launch.verdict == "fits"]
-        plan = _plan([one for one in alike if one.changes(origin)], fitting, origin, sight)
+        plan = _plan([one for one in alike if one.changes(origin)], fitting, origin, sight, shares=shares)
         # Savings are given up to share a branch with another GPU, unless the program has launches that they spare.
         choice = [(one.changes, one.limits, one.savings if fitting or plan[1:] else ()) for one in plan]
         for one in alike:
@@ -138,7 +141,9 @@ def branches_for(answers: Sequence[Answer], origin: str, sight: Sight) -> list[B
     return branches
 
 
-def _plan(failing: Sequence[Answer], fitting: Sequence[Setting], origin: str, sight: Sight) -> list[Branch]:
+def _plan(
+    failing: Sequence[Answer], fitting: Sequence[Setting], origin: str, sight: Sight, *, shares: bool
+) -> list[Branch]:
     """Returns the branches for one kind of GPU. The launch that needs most comes first."""
     rules: list[Branch] = []
     for answer in sorted(failing, key=lambda one: -(one.launch.required or 0)):
@@ -152,9 +157,10 @@ def _plan(failing: Sequence[Answer], fitting: Sequence[Setting], origin: str, si
             rules.append(rule)
     plan: list[Branch] = []
     for rule in (replace(rule, savings=_few_savings(rule, fitting)) for rule in rules):
-        for number, arguments in itertools.product(range(len(plan)), (one.arguments for one in rule.answers)):
-            if plan[number].changes != rule.changes and plan[number].allows(arguments):
-                parting = itertools.islice(_partings(plan[number], arguments, sight), 1)
+        for number, answer in itertools.product(range(len(plan)), rule.answers):
+            is_shared = shares and plan[number].answers[0].launch.required == answer.launch.required
+            if plan[number].changes != rule.changes and plan[number].allows(answer.arguments) and not is_shared:
+                parting = itertools.islice(_partings(plan[number], answer.arguments, sight), 1)
                 plan[number] = replace(plan[number], limits=(*plan[number].limits, *parting))
         # Launches that differ only in their lengths all get the edit of the one that needs most.
         if left := tuple(one for one in rule.answers if not any(other.allows(one.arguments) for other in plan)):
@@ -168,7 +174,7 @@ def limits_of(survey: Survey, varies: Callable[[str], bool]) -> tuple[Condition,
     pinned = survey.fix.changed_from if survey.fix.is_led else {}
     limits = [Condition(name, "==", old) for name, old in pinned.items() if varies(name) and name not in LAUNCH_OPTIONS]
     for variation in sorted(harmful, key=lambda one: len(one.values)):
-        names = list(variation.values)[:1] if variation.kind == "dtype" else list(variation.values)
+        names = variation.varied
         is_excluded = not all(limit.allows(variation.values) for limit in limits)
         is_of_all_lengths = variation.kind == "length" and names[1:]
         if not is_excluded and not is_of_all_lengths and all(map(varies, names)):
@@ -198,7 +204,7 @@ def _limit(survey: Survey, variation: Variation, name: str, harmful: Sequence[Va
 def _savings(survey: Survey) -> Iterator[Condition]:
     measured = (one for one in survey.variations if one.fits_as_written is not None and one.kind != "length")
     for own in grouped(measured, lambda one: (one.kind, tuple(one.values))):
-        kind, (name, *others) = own[0].kind, own[0].values
+        kind, (name, *others) = own[0].kind, own[0].varied
         value: Any = survey.arguments[name]
         fitting: list[Any] = [one.values[name] for one in own if one.fits_as_written]
         failing: list[Any] = [one.values[name] for one in own if not one.fits_as_written]
@@ -207,7 +213,7 @@ def _savings(survey: Survey) -> Iterator[Condition]:
                 yield Condition(name, ">", fitting[0], Condition(others[0], ">", own[0].values[others[0]]))
             elif below := [size for size in fitting if size < min([value, *failing])]:
                 yield Condition(name, ">", max(below))
-        elif kind == "dtype" and fitting:
+        elif kind == "dtype" and fitting and name in survey.tensors:
             yield Condition(name, "!=", fitting[0]) if failing else Condition(name, "==", value)
         elif kind == "flag" and type(value) is bool and fitting and not others:
             yield Condition(name, "==", value)
@@ -215,7 +221,7 @@ def _savings(survey: Survey) -> Iterator[Condition]:
 
 def _kinds(branch: Branch) -> dict[str, ArgumentKind]:
     """A tensor that may be left out is also varied as a flag, and its dtype comes later."""
-    return {name: one.kind for answer in branch.answers for one in answer.survey.variations for name in one.values}
+    return {name: one.kind for answer in branch.answers for one in answer.survey.variations for name in one.varied}
 
 
 def _few_savings(branch: Branch, fitting: Sequence[Setting]) -> tuple[Condition, ...]:
@@ -301,7 +307,7 @@ def outcomes_of(branch: Branch, siblings: Iterable[Branch], varies: Callable[[st
     found = []
     for answer in branch.answers:
         for one in answer.survey.variations:
-            if (any if one.kind in ("length", "dtype") else all)(map(varies, one.values)):
+            if (any if one.kind == "length" else all)(map(varies, one.varied)):
                 taker = next((rival for rival in rivals if rival.allows({**answer.arguments, **one.values})), None)
                 if taker and taker.changes == branch.changes:
                     found.append(Outcome(one.kind, one.values, True, one.fits, one.shared))

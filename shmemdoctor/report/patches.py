@@ -49,6 +49,8 @@ def _values_text(outcomes: Sequence[Outcome]) -> str:
         return f"{name} in {values}"
     if others and kind == "tile":
         return " with ".join(f"{name}={value}" for name, value in outcomes[0].values.items())
+    if others and str(outcomes[0].values[others[0]]).startswith("torch."):
+        return f"{name}={values} with {others[0]} in {str(outcomes[0].values[others[0]]).removeprefix('torch.')}"
     if others:
         return f"all {'lengths' if kind == 'length' else 'flags'} {values}"
     if str(outcomes[0].values[name]).startswith("torch."):

@@ -9,7 +9,7 @@ import pytest
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.model import Config, Fix, Launch, Recipe, Run, Survey, Turn, Variation, Wiring
-from shmemdoctor.patching.drafts import drafts_for, edited_files
+from shmemdoctor.patching.drafts import STYLES, drafts_for, edited_files
 
 pytestmark = pytest.mark.quick
 HEAD = "import triton\ndef kernel(x, y, n, HEAD, TILE, MASKED=False): pass\n"
@@ -32,7 +32,7 @@ def failing(changes, line=0, axes=(0,), origin="call", variations=NARROW_FITS, h
     return replace(launch, closest=fix, survey=survey, required=512 * arguments["HEAD"], available=101376)
 
 
-def drafted(folder, body, by_device, head=HEAD):
+def drafted(folder, body, by_device, head=HEAD, style=STYLES[0]):
     text = head + textwrap.dedent(body)
     (folder / "a.py").write_text(text)
     line = next(
@@ -42,7 +42,7 @@ def drafted(folder, body, by_device, head=HEAD):
     for name, launches in by_device.items():
         launches = (replace(one, site=f"a.py:{line}") if one.site == "a.py:0" else one for one in launches)
         runs.append(Run("a.py", find_device(name), "3.8.0", "fails", launches=tuple(launches)))
-    return drafts_for(runs, folder, {})
+    return drafts_for(runs, folder, {"kernel": style})
 
 
 def patched(folder, body, by_device=None, head=HEAD, **options):
@@ -186,9 +186,10 @@ def test_launches_that_need_different_settings_are_told_apart_but_never_by_lengt
         failing({"TILE": 32}, axes=(), variations=variations, n=8),
         failing({"TILE": 32}, axes=(), variations=variations, x="torch.float16"),
     ]
-    source = patched(tmp_path, PLAIN, {"rtx4090": launches})
     calls = [{"head": 512}, {}, {"n": 8}, {"x": tensor("float16")}, {"head": 64}]
-    assert [launched(source, **given)["TILE"] for given in calls] == [8, 16, 16, 32, 64]
+    for style, in_half in zip(STYLES, (16, 32), strict=False):  # at first, launches with one need share an edit
+        (source,) = edited_files(drafted(tmp_path, PLAIN, {"rtx4090": launches}, style=style)[0]).values()
+        assert [launched(source.decode(), **given)["TILE"] for given in calls] == [8, 16, 16, in_half, 64]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +210,7 @@ def test_a_launch_is_left_alone_where_the_edit_is_unsafe_or_not_needed(tmp_path,
 
 
 def test_a_flag_is_tested_only_to_spare_a_launch_that_the_program_makes(tmp_path):
-    flag = Variation("flag", {"MASKED": True}, fits=True, fits_as_written=True)
+    flag = Variation("flag", {"MASKED": True, "x": "torch.float16"}, fits=True, fits_as_written=True)
     length = Variation("length", {"n": 1}, fits=False, fits_as_written=False)
     launches = [failing({"num_stages": 1}, variations=[flag, length]), failing({}, MASKED=True)]
     assert "<= 101376:" in patched(tmp_path, PLAIN, {"t4": launches[:1], "rtx4090": launches[:1]})

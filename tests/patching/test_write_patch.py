@@ -169,17 +169,20 @@ def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_til
     assert found == [("fits", 128, 32), ("fits", 128, 7), ("fits", 256, 4), ("fails", 256, 4)]
 
 
-def test_a_script_that_a_command_starts_in_another_folder_is_checked_as_patched_and_patched_there(tmp_path):
+def test_a_script_that_a_command_starts_in_another_folder_gets_a_patch_there_that_fits_longer_inputs_too(tmp_path):
     (work := tmp_path / "work").mkdir()
     (home := tmp_path / "home").mkdir()
     body = """
         assert os.path.isfile(os.path.dirname(os.path.abspath(__file__)) + '/data')
-        matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)
+        matmul[tiles](*operands(255), BM=64, BN=64, BK=512)
     """
     script = write_script(home, body)
     (home / "data").touch()
     result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", "--", sys.executable, "-u", script, cwd=work)
     assert f"git -C {home} apply -p1 {work}/fix.patch" in result.out, result.out
+    # Unaligned loads are not pipelined, so that half the tile is enough at 255, and not at 4,096.
+    assert ("BK 512 → 256" in result.out, "It fits at other lengths" in result.out) == (True, True)
+    assert "on RTX 4090: BK 512 → 128." in result.out
     apply(home, work / "fix.patch")
     assert "if _max_shared_memory(torch.cuda.current_device()) <= 101376:" in script.read_text()
 
@@ -188,7 +191,7 @@ def test_a_patch_that_does_not_pass_is_not_written(tmp_path):
     body = """
         import inspect
         def launch():
-            matmul[tiles](*operands(), BM=64, BN=64, BK=128, num_stages=5)
+            matmul[tiles](*operands(255), BM=64, BN=64, BK=512)
         assert len(inspect.getsource(launch).splitlines()) == 2
         launch()
     """

@@ -35,7 +35,7 @@ class TritonVariants(Variants):
         dtypes = {name: str(tensor.dtype) for name, tensor in self._tensors.items()}
         self.arguments = {**{name: plain(one) for name, one in self._bound.items() if name not in dtypes}, **dtypes}
         plain_tensors = (name for name, tensor in self._tensors.items() if tensor is self._given[name])
-        self.tensors = tuple(sorted(plain_tensors, key=lambda name: name in self._roles.tested))
+        self.tensors = tuple(name for name in plain_tensors if name not in self._roles.tested)
 
     @functools.cached_property
     def variations(self) -> list[Variation]:
