@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from shmemdoctor.model import Fix, Scalar, Setting
+from shmemdoctor.model import Fix, Setting
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.patching.guards import Answer, Branch
 from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError
@@ -38,20 +38,28 @@ def changed_heuristic(arguments: HeuristicArguments, branches: Sequence[Branch],
     file, knob, function = arguments.file, arguments.knob, arguments.function
     body = function.body if isinstance(function, ast.Lambda) else None
     old = file.text_of(body) if body else f"{file.text_of(function)}(args)"
-
-    def value(branch: Branch) -> Scalar:
-        is_limit = branch.lowers(knob) and not isinstance(body, ast.Constant)
-        return f"min({old}, {branch.changes[knob]})" if is_limit else branch.changes.get(knob, old)
-
-    choices = [f"{value(one)} if {' and '.join(tests_of(one, arguments, asks))} else" for one in branches]
-    new, before = " ".join([*choices, old]), file.text[file.line_start(function.lineno) : file.span(function)[0]]
-    if len(f"{before}lambda {arguments.name}: {new},") > file.width:
+    is_lowered = all(one.lowers(knob) for one in branches if knob in one.changes)
+    is_limit = is_lowered and not isinstance(body, ast.Constant)
+    usual = f"float({file.literal('inf')})" if is_limit else old
+    choices = [
+        f"{one.changes.get(knob, usual)} if {' and '.join(tests_of(one, arguments, asks))} else" for one in branches
+    ]
+    opening, parts = "(", [*choices[:-1], f"{choices[-1]} {usual}"]
+    if is_limit:
+        others = map(file.text_of, body.args) if isinstance(body, ast.Call) and _is_least_of_several(body) else [old]
+        opening, parts = "min(", [*(f"{one}," for one in others), *parts]
+    new = f"min({' '.join(parts)})" if is_limit else " ".join(parts)
+    if len(file.margin_of(function) + f"{knob!r}: lambda {arguments.name}: {new},") > file.width:
         indent = file.margin_of(function)
-        new = "(" + "".join(f"\n{indent}{file.step}{line}" for line in (*choices, old)) + f"\n{indent})"
+        new = opening + "".join(f"\n{indent}{file.step}{line}" for line in parts) + f"\n{indent})"
     start, margin = file.line_start(arguments.key.lineno), file.margin_of(arguments.key)
     comment = file.comment((line for one in branches for line in comment_for(one.answers)), margin)
     changed = file.replacing(body or function, new if body else f"lambda args: {new}")
     return [Splice(start, start, "".join(f"{margin}{line}\n" for line in comment)), changed]
+
+
+def _is_least_of_several(call: ast.Call) -> bool:
+    return getattr(call.func, "id", "") == "min" and len(call.args) > 1 and not call.keywords
 
 
 def added_configs(file: SourceFile, kernel: ast.FunctionDef, groups: Sequence[Sequence[Answer]]) -> Splice:

@@ -52,8 +52,9 @@ class Arguments(ABC):
         return f"{table}.get({self.file.literal(name)}, {self.file.unparsed(default)})"
 
     def tensor_for(self, answers: Sequence[Answer]) -> str | None:
-        """Returns a tensor of the launch that costs nothing to name again. Those after the first two may be optional."""
-        shared = (name for name in answers[0].survey.tensors[:2] if all(name in one.survey.tensors for one in answers))
+        """Returns a tensor of the launch that costs nothing to name again. A later one may be optional."""
+        firsts = answers[0].survey.tensors[:2]
+        shared = (name for name in firsts if all(name in one.survey.tensors for one in answers))
         expressions = (self.expression(name) for name in shared if self.can_test(name))
         return next((text for text in expressions if "(" not in text), None)
 

@@ -253,7 +253,9 @@ def test_a_package_is_asked_for_the_gpu_in_its_own_way(tmp_path, query, is_used)
     assert ("def _max_shared_memory" in source) != is_used
 
 
-@pytest.mark.parametrize("heuristic", ["lambda named: named['HEAD'] // 4", "quarter"])
+@pytest.mark.parametrize(
+    "heuristic", ["lambda named: named['HEAD'] // 4", "lambda a: min(a['HEAD'] // 4, 99)", "quarter"]
+)
 def test_a_heuristic_asks_for_the_gpu_itself(tmp_path, heuristic):
     head = f"import triton\n@triton.heuristics({{'TILE': {heuristic}}})\ndef kernel(x, HEAD, TILE): pass\n"
     source = patched(tmp_path, "", head=head, axes=(), origin="heuristic")
