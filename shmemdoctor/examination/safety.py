@@ -21,6 +21,7 @@ from shmemdoctor.system import debug
 from shmemdoctor.system.workers import Pool
 
 _SEARCH_SECONDS = 300
+_BY_THE_CODE = "is ruled out by the code"
 
 
 class SafetyCheck:
@@ -36,7 +37,7 @@ class SafetyCheck:
         """Returns what rules out a knob at every value, without running anything."""
         read = self._captured.structure(candidate)
         if read.kind == "impure":
-            return replace(read, lead="is not safe")
+            return replace(read, lead=_BY_THE_CODE)
         for name, _ in candidate.changes:
             if name in self._vetoes:
                 return Safety("impure", self._vetoes[name], (name,))
@@ -49,10 +50,12 @@ class SafetyCheck:
         if read.kind == "schedule_only":
             return read
         if read.kind == "unsuitable":
-            return replace(read, lead="is not safe")
+            return replace(read, lead=_BY_THE_CODE)
         if objection := self.objection(candidate):
             return objection
         changed = self._space.tiles_changed(candidate)
+        if read.kind == "doubtful" and not changed:  # the interpreter has no warps
+            return read
         whole = self._test(Candidate(candidate.base, tuple(changed)) if changed else candidate)
         tests = [whole]
         # A tile is tested alone to find which one is to blame, or where another may be all that crossed a boundary.
@@ -71,7 +74,7 @@ class SafetyCheck:
             reason = f"{read.reason}, and the test gave no answer: {unanswered.reason}"
             return Safety(read.kind, reason, lead="is unproven")
         if read.kind == "doubtful":
-            return Safety("doubtful_and_tested", f"{read.reason}; a test on the CPU saw no difference on its own data")
+            return Safety("doubtful_and_tested", f"{read.reason}; a test on the CPU saw no difference with this launch")
         return Safety("tested", read.reason)
 
     def _run_test(self, candidate: Candidate) -> Safety:

@@ -20,7 +20,7 @@ _GROUNDS = {
     "option": f"The kernel's generator offers this choice. {_CONFIRM}",
     "code": f"The evidence is the kernel's code{{reason}}. {_CONFIRM}",
     "code_and_test": f"The evidence is a test on the CPU, and the kernel's code{{reason}}. {_CONFIRM}",
-    "doubted": f"The code leaves a doubt to watch for{{reason}}. {_CONFIRM}",
+    "doubted": f"The code leaves a doubt, so watch for this{{reason}}. {_CONFIRM}",
     "test": f"A test on the CPU saw no difference at these sizes. The code alone is no evidence{{reason}}. {_CONFIRM}",
     "vouched": f"There is NO EVIDENCE for this tile, beyond your word{{reason}}. {_CONFIRM}",
     "unproven": "It is UNPROVEN{reason}.",

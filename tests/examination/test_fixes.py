@@ -14,13 +14,15 @@ SCORES = """
                            tl.load(k + rows * d + dims, mask=dims < d, other=0.0))
             tl.store(out + rows, tl.sum(tl.dot(left, tl.trans(right)), 1)[:, None])
 """
-# The code alone leaves a doubt about an atomic, which only a test can settle.
+# The code leaves a doubt about a branch on the tile's edge.
 GRAM = """
         @triton.jit
         def gram(a, out, n, BLOCK: tl.constexpr, ASSEMBLY: tl.constexpr = False):
             at = tl.arange(0, 32)[:, None]
             for start in range(0, n, BLOCK):
                 x = tl.load(a + at * n + start + tl.arange(0, BLOCK)[None, :])
+                if start < 0:
+                    x *= 2
                 if ASSEMBLY:
                     x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
                 tl.atomic_add(out + at * 32 + tl.arange(0, 32)[None, :], tl.dot(x, tl.trans(x)))

@@ -42,8 +42,8 @@ def test_rows_shorter_than_a_cache_line_cost_a_whole_one(found):
     assert found["short_rows"]["loaded"][0] == (2 * 64 + 128) * 256 * 2
 
 
-def test_only_a_loop_that_may_load_its_own_stores_is_kept_from_more_stages(found):
-    assert [found[how]["hazard"] for how in ("plain", "stores", "in_place")] == [False, False, True]
+def test_only_a_loop_that_stores_is_kept_from_more_stages(found):
+    assert [found[how]["hazard"] for how in ("plain", "stores", "in_place")] == [False, True, True]
 
 
 def test_an_empty_grid_is_not_modelled(found):

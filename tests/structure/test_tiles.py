@@ -28,8 +28,40 @@ def kernel(x, y, table, n, T: tl.constexpr):
     rows = p * T + tl.arange(0, T)
 """
 COPY = "tl.store(y + rows, tl.load(x + rows, rows < n), rows < n)"
+SOFTMAX = """
+    top, total = float("-inf"), 0.0
+    for start in range(0, n, T):  # here
+        at = start + tl.arange(0, T)
+        scores = {}
+        new = tl.maximum(top, tl.max(scores))
+        top, total = new, total * tl.exp(top - new) + tl.sum(tl.exp(scores - new))
+    tl.store(y + p, total)
+"""
+SUM = """
+    total = 0.0
+    for start in range(0, n, T):  # here
+        values = tl.load(x + start + tl.arange(0, T), start + tl.arange(0, T) < n, 0.0)
+        total += {}
+    tl.store(y + p, total)
+"""
+CAUSAL = """
+    total = tl.zeros((T,), tl.float32)
+    for start in range(0, (p + 1) * T, 8):  # here
+        keys = start + tl.arange(0, 8)[None, :]
+        total += tl.sum(tl.where({}, tl.load(x + keys), 0.0), 1)
+    tl.store(y + rows, total, rows < n)
+"""
 
 PURE = {
+    "softmax_with_bounds": SOFTMAX.format("tl.load(x + at, at < n, float('-inf'))"),
+    "softmax_with_negated_bounds": SOFTMAX.format("tl.where(at >= n, float('-inf'), tl.load(x + at))"),
+    "scaled_sum": SUM.format("tl.sum(values) / n"),
+    "widened_count": SUM.format("tl.sum(values).to(tl.int64)"),
+    "causal": CAUSAL.format("keys <= rows[:, None]"),
+    "early_exit": f"if p >= tl.cdiv(n, T):\n    return\n{COPY}",
+    "atomic": "tl.atomic_add(y, tl.sum(tl.load(x + rows, rows < n, 0.0)))",
+    "in_place": "tl.store(x + rows // 2, tl.load(x + rows // 2, rows < n) * 2, rows < n)",
+    "in_place_within_rows": "tl.store(x + rows * n, tl.load(x + rows * n + 1))",
     "grid": COPY,
     "helper": "at = lanes(p, T)\ntl.store(y + at, tl.load(x + at, at < n), at < n)",
     "position_as_value": "tl.store(y + rows, rows, rows < n)",
@@ -75,7 +107,34 @@ PURE = {
             tl.store(y + at, tl.load(x + at, at < n), at < n)
     """,
 }
+DOUBTFUL = {
+    "mask_looks_ahead": (CAUSAL.format("keys <= rows[:, None] + n"), "the masks must hide all that lies beyond"),
+    "padding_counts": (SUM.format("tl.sum(tl.exp(values))"), "past the end must count for nothing"),
+    "loaded_bias": (
+        SOFTMAX.format("tl.sum(tl.load(x + at[:, None] + tl.arange(0, 8)[None, :]), 1) + tl.load(table + at)"),
+        "first tile may be wholly masked",
+    ),
+    "grid_fills_padding": ("tl.store(y + rows, tl.load(x + rows, rows < n, 0.0))  # here", "a store has no mask"),
+    "other_part_of_the_output": ("tl.store(x + rows, tl.load(x + n + rows))  # here", "though x is stored to"),
+    "first_program_adds": (
+        "tl.atomic_add(y, tl.sum(tl.load(x + rows)) + tl.where(p == 0, 1.0, 0.0))  # here",
+        "must not matter",
+    ),
+}
 IMPURE = {
+    "softmax_with_padding": (
+        SOFTMAX.format("tl.where((at < n) & (tl.load(table + at) != 0), tl.load(x + at), float('-inf'))"),
+        "first tile is wholly masked",
+    ),
+    "sum_of_maxima": (SUM.format("tl.max(values)"), "before a function is applied"),
+    "sum_within_a_sum": (SUM.format("tl.sum(values * tl.sum(values))"), "before a function is applied"),
+    "narrowed_sum": (SUM.format("tl.sum(values).to(tl.int8)"), "before a function is applied"),
+    "causal_with_prefix": (CAUSAL.format("(keys <= rows[:, None]) | (keys < n)"), "admits more than that"),
+    "exit_before_a_whole_store": (
+        "if p * T >= n:\n    return\ntl.store(y + rows, tl.load(x + rows, rows < n, 0.0))  # here",
+        "no mask of its own",
+    ),
+    "neighbour_in_place": ("tl.store(x + rows, tl.load(x + rows + 1))  # here", "another tile's store"),
     "whole_row": ("at = tl.arange(0, T)\ntl.store(y + p * n + at, 1.0, at < n)  # here", "must cover a whole row"),
     "id_as_value": ("tl.store(y + rows, p, rows < n)  # here", "the program's id"),
     "id_as_address": ("scale = tl.load(table + p)  # here\ntl.store(y + rows, scale, rows < n)", "the program's id"),
@@ -168,16 +227,95 @@ def test_what_is_not_understood_is_not_pure(read):
     assert f"`histogram` on line {line} is not understood" in facts.reason
 
 
-def test_a_range_that_moves_with_the_tile_is_left_to_a_test(read):
-    facts, _, (line,) = read("""
-        total = tl.zeros((T,), tl.float32)
-        for start in range(0, (p + 1) * T, 8):  # here
-            keys = start + tl.arange(0, 8)[None, :]
-            total += tl.sum(tl.where(keys <= rows[:, None], tl.load(x + keys), 0.0), 1)
-        tl.store(y + rows, total, rows < n)
-    """)
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_doubt_says_what_to_watch_for_and_where(read, name):
+    body, reason = DOUBTFUL[name]
+    facts, _, (line,) = read(body)
     assert facts.kind == "doubtful"
-    assert f"on line {line}" in facts.reason
+    assert reason in facts.reason
+    assert facts.reason.endswith(f"(line {line})")
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(64, "unsuitable"), (16, "doubtful")])
+def test_a_softmax_from_each_tiles_own_maximum_needs_a_tile_as_wide_as_its_rows(read, rows, kind):
+    facts, _, _ = read(f"""
+        queries = p * {rows} + tl.arange(0, {rows})
+        top, total = tl.full(({rows},), float("-inf"), tl.float32), tl.zeros(({rows},), tl.float32)
+        for start in range(0, (p + 1) * {rows}, T):
+            keys = start + tl.arange(0, T)[None, :]
+            scores = tl.where(keys <= queries[:, None], tl.load(x + keys), float("-inf"))
+            own = tl.max(scores, 1)
+            new = tl.maximum(top, own)
+            total = total * tl.exp(top - new) + tl.exp(own - new) * tl.sum(tl.exp(scores - own[:, None]), 1)
+            top = new
+        tl.store(y + queries, total)
+    """)
+    assert (facts.kind, "NaN" in facts.reason) == (kind, True)
+
+
+def facts_in(tmp_path, source, change, **constants):
+    """The source names the kernel that is launched `kernel`."""
+    (path := tmp_path / "kernel.py").write_text(textwrap.dedent(source))
+    scope = {"__file__": str(path), "__name__": "kernel", "triton": triton, "tl": triton.language}
+    exec(compile(path.read_text(), path, "exec"), scope)
+    call = Call(scope["kernel"], (*torch.zeros(3, 4), 256), {"grid": (4,), **constants})
+    config = getattr(call.layer, "configs", [None])[0]
+    return facts_of(Retiling.of(functools.partial(descend, call, config), change), descend(call, config, {}))
+
+
+@pytest.mark.parametrize(
+    ("host", "tile", "kind"),
+    [
+        ("", 16, "pure"),
+        ("def after(): return kernel.best_config.kwargs", 32, "pure"),
+        ("def after(): return kernel.best_config.kwargs", 16, "unsuitable"),
+        ("def after(tuned): return tuned.best_config.kwargs", 16, "doubtful"),
+        ("def after(): return lanes.best_config.kwargs", 16, "pure"),
+    ],
+)
+def test_a_host_that_reads_the_best_config_gets_only_listed_tiles(tmp_path, host, tile, kind):
+    tuned = "@triton.autotune([triton.Config({'T': size}) for size in (64, 32)], [])\n@triton.jit\ndef kernel"
+    source = HEAD.replace("@triton.jit\ndef kernel", tuned) + f"    {COPY}\n{host}\n"
+    assert facts_in(tmp_path, source, {"T": tile}).kind == kind
+
+
+SIBLINGS = """
+    @triton.jit
+    def product(x, n, T: tl.constexpr):
+        at, total = tl.arange(0, 16), tl.zeros((16, 16), tl.float32)
+        for start in range(0, n, T):
+            part = tl.load(x + at[:, None] * n + start + tl.arange(0, T)[None, :])
+            total += tl.dot(part, tl.trans(part))
+        return total
+
+    @triton.jit
+    def kernel(x, y, table, n, T: tl.constexpr):
+        tl.store(y + tl.arange(0, 16), tl.max(product(x, n, T), 1))
+
+    @triton.jit
+    def backward(x, y, n, T: tl.constexpr):
+        best = tl.load(y + tl.arange(0, 16))[:, None]
+        tl.store(x, tl.sum({}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "kind"),
+    [
+        ("product(x, n, T) == best", "impure"),
+        ("tl.dot(best, best) == best", "doubtful"),
+        ("product(x, n, T) - best", "pure"),
+        ("product(x, n, T) == 0", "pure"),
+    ],
+)
+def test_the_order_of_a_sum_stays_where_another_kernel_compares_its_bits(tmp_path, test, kind):
+    assert facts_in(tmp_path, SIBLINGS.format(test), {"T": 16}, T=64).kind == kind
+
+
+@pytest.mark.parametrize(("warps", "kind"), [(8, "doubtful"), (2, "schedule_only")])
+def test_a_constexpr_that_repeats_the_warps_is_a_doubt(tmp_path, warps, kind):
+    source = HEAD.replace("n, T:", "n, N_WARPS: tl.constexpr, T:") + "    tl.store(y + rows * N_WARPS, 1.0)\n"
+    assert facts_in(tmp_path, source, {"num_warps": 4}, T=64, N_WARPS=8, num_warps=warps).kind == kind
 
 
 @pytest.mark.parametrize(

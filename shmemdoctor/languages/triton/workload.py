@@ -29,7 +29,6 @@ _KEEP_STRIDE = ("tt.addptr", "tt.broadcast", "tt.expand_dims", "arith.addi", "ar
 _LINE_BYTES = 128
 _SLOW_COST = 8  # a multiprocessor has one unit for such functions to every eight for a multiplication
 _PASSES = {"tf32": 1, "tf32x3": 3, "bf16x3": 2, "bf16x6": 3}
-_KEEP_MEMORY = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast", "tt.make_tensor_descriptor")
 _SAMPLED_PROGRAMS = 96
 _MOST_TRIPS_FOLLOWED = 8
 _MOST_TRIPS_IN_ORDER = 128
@@ -71,16 +70,14 @@ def work_of(code: str, arguments: Mapping[str, Any], constants: Mapping[str, Any
     for one in (one for one in operations if one.name.startswith("scf.")):
         stretches |= {block: stretch_of(block, is_loop=one.name in _LOOPS) for block in one.blocks}
     passed = [value for name, given in arguments.items() for value in _passed(name, given, constants)]
-    names = kernel.blocks[0].arguments
-    parameters = _spread(passed, len(names))
+    parameters = _spread(passed, len(kernel.blocks[0].arguments))
     with on_plain_cpu():
         follower = _Follower(kernel, [one if isinstance(one, int) else _elements_of(one) for one in parameters], grid)
-        storages = {name: _storage(one) for name, one in zip(names, parameters, strict=True)}
         runs = [follower.runs(program) for program in _sample(grid)]
         data = sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(passed))
     rows = tuple(tuple(found[block] for block in stretches) for found in runs)
     held = max(map(most_held, kernel.blocks))
-    has_hazard = any(may_load_own_stores(one, storages) for one in operations)
+    has_hazard = any(map(may_load_own_stores, operations))
     return Work(math.prod(grid), tuple(stretches.values()), rows, held, data, has_hazard)
 
 
@@ -186,30 +183,16 @@ def _is_in_registers(value: IrValue) -> bool:
     return not (_is_loaded(value) and all(user.name.startswith(("tt.dot", "tt.trans")) for user in value.users))
 
 
-def may_load_own_stores(loop: Operation, storages: Mapping[IrValue, int | None]) -> bool:
+def may_load_own_stores(loop: Operation) -> bool:
     """Tells whether a deeper pipeline could change a result, by moving a load ahead of an earlier trip's store.
 
-    `storages` says which memory each parameter of the kernel points into.
+    Any store counts, since an edit also serves later launches, which may give two parameters the same memory.
     """
     inside = list(loop.inside()) if loop.name in _LOOPS else []
     is_asked_for = "tt.num_stages" in loop.closing or "tt.flatten" in loop.closing
     if not is_asked_for and any(one.name in _LOOPS for one in inside):  # only an innermost loop is pipelined unasked
         return False
-    if any(one.name.startswith("tt.atomic_") or "pure = false" in one.text for one in inside):
-        return True  # it may wait for another program's stores
-    loaded, stored = (
-        {storages.get(_parameter_of(one.operands[0])) for one in inside if one.name.startswith(names)}
-        for names in (_LOADS, _STORES)
-    )
-    return bool(loaded and stored and (loaded & stored or None in loaded | stored))
-
-
-def _parameter_of(pointer: IrValue) -> IrValue:
-    """Returns the parameter that a pointer comes from, or another value if the pointer is chosen or loaded."""
-    if pointer.start and any(user.name == "tt.addptr" for user in pointer.users):
-        return _parameter_of(pointer.start)
-    maker = pointer.maker
-    return _parameter_of(maker.operands[0]) if maker and maker.name in _KEEP_MEMORY else pointer
+    return any(one.name.startswith(_STORES) or "pure = false" in one.text for one in inside)
 
 
 class _Follower:
@@ -354,10 +337,6 @@ def _spread(passed: Sequence[Any], count: int) -> list[Any]:
         if len(found) == count:
             return found
     raise UnmodelledError("its arguments could not be matched with its IR")
-
-
-def _storage(argument: Any) -> int | None:
-    return next((marks.storage_of(tensor).data_ptr() for tensor in tensors_of([argument])), None)
 
 
 def _elements_of(tensor: Any) -> _Elements | None:

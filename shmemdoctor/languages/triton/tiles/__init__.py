@@ -25,15 +25,17 @@ used, each such sum is replaced by its position, and then neither TILE nor a lan
 ROWS passes: "ROWS only cuts up the grid". With n = 200 the author's 4 programs become 13, which reach the same rows.
 
 COLUMNS leaves a lane in the address, and 16 would sum a quarter of each row: "COLUMNS must cover a whole row, since
-neither the grid nor a loop follows it". Such a finding is an *objection*. A *doubt* is code that looks right, but that
-only a test can settle, such as a causal loop whose end moves with the tile.
+neither the grid nor a loop follows it". Such a finding is an *objection*. A *doubt* is code that is right only if
+the data or the host keeps to some condition, such as two loops between which work moves with the tile.
 
 The steps, and their modules:
 
 1. `retiling` is the way in. It starts a reading for each constexpr that changes, and words the outcome.
 2. `walker` runs the source on the polynomials of `algebra`. `operations` gives operators and Triton's functions their
-   meaning, and `loops` checks that what a loop carries combines its tiles as if they were one.
+   meaning. `loops` finds what a loop carries, and `merging` checks that this combines its tiles as if they were one.
 3. `reading` applies the rule to each value that is used, and keeps the loops, masks and writes that were met.
-4. `ranges` then checks that these cover the same range for either tile.
+4. `ranges` then checks that these cover the same range for either tile, and `memory` that no tile loads what another
+   stores. `supposing` tells what a trip does where its masks are false.
 5. `grids` works out the new grid, for each launch anew.
+6. `surroundings` looks beyond the kernel: at heuristics, the host and sibling kernels, and at what knows the warps.
 """

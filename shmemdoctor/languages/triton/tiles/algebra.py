@@ -15,7 +15,8 @@ class Partial(NamedTuple):
     """A value holds a reduction over one tile of the index `over`, so it depends on the tile until all are combined.
 
     `how` is "sum", "max" or "min" for the reduction itself, "running" for a loop's result so far, "lanes" for a result
-    that is still spread over a tile's lanes, and "other" for any function of those.
+    that is still spread over a tile's lanes, "bent" for a function of a sum that is not linear, and "other" for any
+    other function of those.
     """
 
     over: "Atom"
@@ -156,6 +157,7 @@ TILE = Atom("tile")
 LANES = tuple(Atom("lane", number) for number in range(8))
 """`LANES[k]` is `arange(TILE)` along a tensor's k-th axis from the right, which broadcasting leaves in place."""
 ZERO, ONE, TILE_SIZE = Poly({}), Poly.of(1), Poly.of(TILE)
+INFINITY = Poly.of(Atom("constant", "inf"))
 
 
 def opaque(name: str | None = None, *operands: Poly, partials: Iterable[Partial] = ()) -> Poly:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, TILE_SIZE, Atom, Partial, Poly, opaque
+from shmemdoctor.languages.triton.tiles.merging import Merging
 from shmemdoctor.languages.triton.tiles.reading import Loop, Reading, Symbol, tuple_like
 
 Variables = dict[str, Any]
@@ -45,9 +46,10 @@ class LoopReader:
         reading.counters.pop()
         reading.place = loop.place
         last = {slot: reading.settled(last[slot]) for slot in carried}
-        if loop.counter in reading.tried_indexes:
-            old = {slot: value.poly.atoms[0] for slot, value in carried.items()}
-            _Merging(reading, loop.counter, old, last).check()
+        updates = {carried[slot].poly.atoms[0]: last[slot] for slot in carried}
+        loop.updates = {old: new.poly for old, new in updates.items() if old in new.poly.origins}
+        if loop.counter in reading.tried_indexes and not reading.is_trial:
+            Merging(reading, loop, updates).check()
         ends = {slot: self._after(last[slot], carried[slot]) for slot in carried}
         return _filled(self._before, {**ends, **self._stepped(loop.end, is_end=True)})
 
@@ -95,7 +97,7 @@ class LoopReader:
 
     def _counts_trips(self, last: Symbol, old: Atom) -> bool:
         """Tells whether a trip changes the variable even where a mask on the tile's positions leaves nothing to do."""
-        if self._loop.counter in self._reading.tried_indexes:  # `_Merging` has judged it
+        if self._loop.counter in self._reading.tried_indexes:  # `Merging` has judged it
             return False
         if old not in last.poly.origins:
             return self._loop.counter in last.poly.origins
@@ -113,7 +115,7 @@ class LoopReader:
         partials = {one for one in last.poly.partials | carried.poly.partials if one.over is not counter}
         if counter in last.indexes:
             partials.add(Partial(counter, "lanes"))
-        name = "sum" if last.poly.coefficient(old) == ONE else "carried"
+        name = "summed" if last.poly.coefficient(old) == ONE else "looped"
         axes = self._reading.broadcast(last.axes, carried.axes)
         return Symbol(opaque(name, last.poly, carried.poly, partials=partials), axes)
 
@@ -121,55 +123,6 @@ class LoopReader:
 def variable_of(loop: Loop) -> Poly:
     """A loop that steps by the tile counts in positions, which are its counter times the tile."""
     return Poly.of(loop.counter) * (loop.step if loop.step == TILE_SIZE else ONE)
-
-
-class _Merging:
-    """Checks how a loop over tiles updates its variables. Sums, extremes and the running softmax are understood."""
-
-    def __init__(self, reading: Reading, counter: Atom, old: dict[Slot, Atom], new: dict[Slot, Symbol]) -> None:
-        self._reading, self._counter, self._old, self._new = reading, counter, old, new
-
-    def check(self) -> None:
-        extremes = [slot for slot in self._old if self._is_extreme(slot)]
-        self._rises = [self._new[slot].poly - Poly.of(self._old[slot]) for slot in extremes]
-        for slot in (slot for slot in self._old if slot not in extremes):
-            self._check_sum(self._old[slot], self._new[slot])
-
-    def _hows(self, *atoms: Atom) -> set[str]:
-        """Returns the kinds of partial results, over this loop's tile, that the atoms hold."""
-        return {one.how for atom in atoms for one in atom.partials if one.over is self._counter}
-
-    def _is_extreme(self, slot: Slot) -> bool:
-        atom, old = self._new[slot].poly.atom, Poly.of(self._old[slot])
-        if atom is None or atom.name not in ("min", "max") or old not in atom.operands:
-            return False
-        return all(self._hows(*operand.atoms) <= {atom.name} for operand in atom.operands if operand != old)
-
-    def _is_rescaling(self, factor: Poly) -> bool:
-        """Tells whether it is exp(old maximum - new maximum), in any base."""
-        if factor.atom is None or "exp" not in str(factor.atom.name):
-            return False
-        power = factor.atom.operands[0]
-        return any(power == power.coefficient(new) * rise for rise in self._rises for new in rise.atoms)
-
-    def _check_sum(self, old: Atom, new: Symbol) -> None:
-        """Checks `new = factor * old + added`. The factor must be 1 or a rescaling, and `added` a tile's sum."""
-        factor = new.poly.coefficient(old)
-        added = new.poly - factor * Poly.of(old)
-        is_lanewise, is_rescaled = self._counter in new.indexes, self._is_rescaling(factor)
-        is_scaled_too = not is_rescaled and any(self._is_rescaling(Poly.of(atom)) for atom in factor.atoms)
-        is_scaled_too = is_scaled_too and len([atom for atom in factor.atoms if self._hows(atom)]) == 1
-        if factor.terms and factor != ONE and (is_scaled_too or not self._hows(*factor.atoms)) and not is_lanewise:
-            self._reading.object_to("decides how often the loop scales its result")
-        position = self._reading.position(self._counter).atom
-        for term in added.terms:
-            hows = [found for atom in term if (found := self._hows(atom))]
-            if is_lanewise and not hows and any(position in atom.origins for atom in term) and factor == ONE:
-                continue
-            if not hows and not is_lanewise:
-                self._reading.object_to("decides how often the loop adds a value")
-            if hows != [{"sum", "running"} if is_rescaled else {"sum"}] or not (is_rescaled or factor == ONE):
-                self._reading.doubt("the loop combines its tiles in a way of its own")
 
 
 def _slots(path: Slot, value: Any) -> Iterator[tuple[Slot, Any]]:

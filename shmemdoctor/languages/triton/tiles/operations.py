@@ -7,21 +7,36 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from shmemdoctor.languages.triton.tiles.algebra import LANES, ONE, TILE, TILE_SIZE, ZERO, Atom, Partial, Poly, opaque
+from shmemdoctor.languages.triton.tiles.algebra import (
+    INFINITY,
+    LANES,
+    ONE,
+    TILE,
+    TILE_SIZE,
+    ZERO,
+    Atom,
+    Partial,
+    Poly,
+    opaque,
+)
 from shmemdoctor.languages.triton.tiles.reading import (
     Axis,
     Condition,
+    Load,
     NotUnderstoodError,
     Reading,
     Symbol,
     Write,
+    has_product,
+    is_reduction,
+    through_a_function,
     tuple_like,
 )
 
 _MOST_TERMS = 64
 _ELEMENTWISE = """abs ceil clamp cos div_rn erf exp exp2 fdiv floor fma log log2 philox rand rand4x randint randint4x
     randn randn4x rsqrt sigmoid sin sqrt sqrt_rn umulhi"""
-_HINTS = "multiple_of max_contiguous max_constancy to cast constexpr to_tensor"
+_HINTS = "multiple_of max_contiguous max_constancy constexpr to_tensor"
 _WITHOUT_EFFECT = """assume debug_barrier device_assert device_print static_assert static_print gdc_wait
     gdc_launch_dependents"""
 _ALONG_AN_AXIS = {"cumsum": 0, "cumprod": 0, "associative_scan": 0, "softmax": 0, "flip": -1, "sort": -1}
@@ -89,16 +104,16 @@ def choose(reading: Reading, kind: str, left: Symbol, right: Symbol) -> Symbol:
         return Symbol(reading.named(kind, None, left.poly, right.poly))
     found = left.poly.partials | right.poly.partials
     merged = {one.over for one in found if one.how == "running"}
-    hows = {kind: kind, "running": "running", "lanes": "lanes"}
     kept = (one for one in found if not (one.how == kind and one.over in merged))
-    partials = frozenset(Partial(one.over, hows.get(one.how, "other")) for one in kept)
-    return reading.computed(kind, left, right, partials=partials)
+    return reading.computed(kind, left, right, partials=through_a_function(kept, bends=True, keeps=kind))
 
 
 def either(reading: Reading, condition: Symbol, left: Symbol, right: Symbol) -> Symbol:
     """Returns the value of `left if condition else right`."""
     if _is_plain_scalar(left, right, condition):
         return left if left == right else Symbol(reading.named("either", condition.poly, left.poly, right.poly))
+    if (kept := guarded_by(condition.poly, left.poly, right.poly)) is not None:
+        return reading.computed("where", condition, left, right, partials=kept.partials)
     shared = Poly({term: weight for term, weight in left.poly.terms.items() if right.poly.terms.get(term) == weight})
     if not any(atom.kind == "lane" for atom in (left.poly - right.poly).atoms):
         rests = (Symbol(value.poly - shared, value.axes) for value in (left, right))
@@ -106,15 +121,32 @@ def either(reading: Reading, condition: Symbol, left: Symbol, right: Symbol) -> 
     return reading.computed("where", condition, left, right)
 
 
+def guarded_by(condition: Poly, one: Poly, other: Poly) -> Poly | None:
+    """Returns what a choice gives unless a maximum is -inf, if it otherwise gives a constant for it or a zero."""
+    test = condition.atom
+    if test is None or test.name not in ("eq", "ne", "lt", "le") or not test.partials:
+        return None
+    # The difference is `maximum + inf` or its negation, and an inequality holds in only one of the two directions.
+    sign = test.operands[0].coefficient(INFINITY.atoms[0])
+    if sign not in {"lt": [-ONE], "le": [ONE]}.get(test.name, [ONE, -ONE]):
+        return None
+    maximum = test.operands[0] * sign - INFINITY
+    fill, kept = (one, other) if test.name in ("eq", "le") else (other, one)
+    is_constant = all(atom.kind == "constant" for atom in fill.atoms)
+    # The maximum of one tile may be written out twice.
+    makings = {(value.atom.name, value.atom.operands) if value.atom else value for value in (kept, maximum)}
+    return kept if is_constant and (len(makings) == 1 or fill == ZERO) else None
+
+
 def compare(reading: Reading, name: str, left: Symbol, right: Symbol) -> Symbol:
     if name in ("gt", "ge"):
         name, left, right = name.replace("g", "l"), right, left
     difference = add(reading, left, Symbol(-right.poly, right.axes))
     if _is_plain_scalar(difference):  # it may be about the tile's edge, which is judged when all indexes are known
-        reading.keep(reading.comparisons, Condition(difference.poly, True, reading.place))
+        reading.keep(reading.comparisons, Condition(difference.poly, True, name, reading.place))
         return Symbol(opaque(name, difference.poly))
     settled = reading.settled(_without_loop_end(reading, difference))
-    reading.keep(reading.comparisons, Condition(settled.poly, False, reading.place))
+    reading.keep(reading.comparisons, Condition(settled.poly, False, name, reading.place))
     bounds = ((index, reading.position(index) - settled.poly) for index in settled.indexes if name == "lt")
     return reading.computed(name, settled, limits=frozenset(bounds))
 
@@ -147,16 +179,18 @@ def reduced(reading: Reading, how: str, value: Symbol, axis: int | None, keep_di
     """Returns a reduction. One along a tile is a partial result, until a loop or an atomic has combined them all."""
     value = reading.settled(value)
     gone = range(len(value.axes)) if axis is None else [axis % len(value.axes)]
-    partials = {
-        one if one.how in (how, "running", "lanes") else Partial(one.over, "other") for one in value.poly.partials
-    }
+    along, partials = {value.axes[number].index for number in gone}, set[Partial]()
+    for one in value.poly.partials:
+        is_passed_on = one.over not in along and is_reduction(value.poly, one.over, how)
+        bends = one.over in along or how != "sum" or has_product(value.poly, one.over)
+        partials |= through_a_function([one], bends=bends, keeps=how if is_passed_on else "")
     for index in (value.axes[number].index for number in gone if value.axes[number].is_tile):
         if index is None:
             reading.object_to("decides how many equal values are reduced")
         elif Partial(index, "lanes") in partials:
             partials.remove(Partial(index, "lanes"))
-            if how != "sum" or value.poly.atom is None or value.poly.atom.name != "sum":
-                reading.doubt("a result for each lane is reduced after the loop")
+            if how != "sum" or value.poly.atom is None or value.poly.atom.name != "summed":
+                reading.doubt("the lanes' results must combine to the same for any split, as they are reduced")
         else:
             partials.add(Partial(index, how))
     axes = [
@@ -217,8 +251,19 @@ class Builtins:
     def arange(self, start: Any, end: Any) -> Symbol:
         first = self._lift(start).poly
         axis = _axis_of(self._lift(end).poly - first)
-        lanes = Poly.of(LANES[0]) if axis.is_tile else opaque("arange")
+        lanes = Poly.of(LANES[0]) if axis.is_tile else opaque("arange", axis.size)
         return Symbol(first + lanes, (axis,))
+
+    def cast(self, input: Any, dtype: Any = None, *_: Any, **__: Any) -> Any:
+        """Rounding a tile's sum to an integer or to eight bits is a function of it. Widening a count is not."""
+        has_sum = isinstance(input, Symbol) and any(one.how == "sum" for one in input.poly.partials)
+        is_narrow = getattr(dtype, "primitive_bitwidth", 32) <= 8
+        is_scaled_to_integer = (
+            has_sum and str(dtype).startswith(("int", "uint")) and getattr(input.poly.atom, "name", "") != "sum"
+        )
+        return self._reading.computed("cast", input) if is_scaled_to_integer or (has_sum and is_narrow) else input
+
+    to = cast
 
     def full(self, shape: Sequence[Any], value: Any, dtype: Any = None) -> Symbol:
         return Symbol(self._lift(value).poly, self._axes(shape))
@@ -317,9 +362,13 @@ class Builtins:
     def load(self, pointer: Any, mask: Any = None, other: Any = None, boundary_check: Any = (), **_: Any) -> Symbol:
         if isinstance(pointer, BlockPointer) and mask is not None:  # a descriptor's method, which takes offsets here
             address, inside = self._addressed(self.advance(pointer, mask), None, range(len(mask)))
-            return self._reading.computed("load", address, inside, 0)
-        address, inside = self._addressed(pointer, mask, _spread((boundary_check or (),)))
-        return self._reading.computed("load", address, inside, 0 if other is None else other)
+            other = None
+        else:
+            address, inside = self._addressed(pointer, mask, _spread((boundary_check or (),)))
+        reading = self._reading
+        loaded = reading.computed("load", address, inside, 0 if other is None else other)
+        reading.keep(reading.loads, Load(loaded.poly.atoms[0].operands[0], tuple(reading.counters), reading.place))
+        return loaded
 
     def store(self, pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), **_: Any) -> None:
         self._write("store", pointer, value, mask, checked=_spread((boundary_check or (),)))

@@ -1,13 +1,17 @@
 """Judges, once a kernel has been read, whether its loops, branches and writes cover the same range for either tile."""
 
+import itertools
 from collections.abc import Iterator
 
 from shmemdoctor.languages.triton.tiles.algebra import COMPOUNDS, ONE, TILE, TILE_SIZE, ZERO, Atom, Poly
-from shmemdoctor.languages.triton.tiles.reading import Loop, Reading, SourceLine, Write
+from shmemdoctor.languages.triton.tiles.memory import pointers_in
+from shmemdoctor.languages.triton.tiles.reading import Condition, Loop, Reading, SourceLine, Write, is_reduction
+from shmemdoctor.languages.triton.tiles.supposing import Beyond, cases_of
 
 _MOST_TILES_OF_SLACK = 2  # a bound may be rounded by a tile or two; more than that is a size counted in tiles
 _DECIDES_TRIPS = "decides how many times a loop runs"
 _TRIPS_DO_NOT_FOLLOW = "has a loop whose number of trips does not follow it"
+_FILLS_PADDING = "decides how far past the end a store writes, since that store has no mask of its own"
 
 
 class Ranges:
@@ -29,7 +33,10 @@ class Ranges:
     def check(self) -> None:
         reading = self._reading
         for index, place in reading.indexes.items():
-            if any(leaf.kind == "data" for leaf in index.leaves):
+            is_loaded = any(leaf.kind == "data" for leaf in index.leaves)
+            if is_loaded and TILE in index.leaves:
+                reading.object_to("an index that is computed from the tile and from data", "unknown", place)
+            elif is_loaded:
                 reading.object_to("is the size that a table of indexes was made for", "chunk", place)
             elif index.kind != "counter" and index.sources & self._counted:
                 reading.object_to("an index that is computed from a loop's counter", "unknown", place)
@@ -37,7 +44,7 @@ class Ranges:
             self._check_loop(loop)
         for comparison in reading.comparisons:
             if comparison.is_scalar:
-                self._check_branch(comparison.difference, comparison.place)
+                self._check_branch(comparison)
         for atom, place in reading.coordinates.items():
             if atom in reading.indexes or atom.sources & self._plain_indexes or self._counts_programs(atom):
                 what = "a loop's counter" if atom.sources & self._counted else "the program's id"
@@ -112,7 +119,10 @@ class Ranges:
         bounds = [bound for bound in (loop.start, loop.end) if bound != ZERO and (unit or self._depends_on_tile(bound))]
         is_fixed_count = is_index and self._power(loop.end - loop.start) == unit + 1
         if any(self._power(bound) != unit for bound in bounds) or is_fixed_count:
-            reading.object_to(_TRIPS_DO_NOT_FOLLOW if is_index else _DECIDES_TRIPS, place=loop.place)
+            if not is_fixed_count and None in map(self._power, bounds):
+                reading.object_to("a bound that mixes tiles with positions", "unknown", loop.place)
+            else:
+                reading.object_to(_TRIPS_DO_NOT_FOLLOW if is_index else _DECIDES_TRIPS, place=loop.place)
             return
         self._check_ends(loop)
         if is_index:
@@ -126,18 +136,34 @@ class Ranges:
         if any(other is not loop and _meets(loop, other) for other in reading.loops):
             return
         end, start = (count.operands[0], ZERO) if count and loop.step == ONE else (loop.end, loop.start)
-        position = reading.position(loop.counter).atom
+        position = reading.position(loop.counter).atoms[0]
         masks = [one.difference.origins for one in reading.comparisons if position in one.difference.origins]
-        for bound in (bound for bound in _alternatives(end) if bound != ZERO):
+        for bound in (bound for bound in cases_of(end, ("min", "either")) if bound != ZERO):
             sizes = {leaf for leaf in bound.leaves if leaf is not TILE}
-            if (bound - start).is_multiple(TILE_SIZE, reading.old) or any(not sizes or sizes & mask for mask in masks):
+            is_whole = (bound - start).is_multiple(TILE_SIZE, reading.old)
+            if is_whole or Beyond(position, bound, 1).is_idle(loop, reading):
                 continue
-            if is_size(bound - start):
+            if any(not sizes or sizes & mask for mask in masks):  # so the author expects a ragged end
+                self._check_unmasked(loop.counter, [one for one in reading.writes if loop.counter in one.counters])
+                reading.doubt("what a loop's last tile holds past the end must count for nothing", loop.place)
+            elif is_size(bound - start):
                 self.multiples.append(bound - start)
             elif bound.is_multiple(TILE_SIZE, reading.new) and not bound.is_multiple(TILE_SIZE, reading.old):
                 reading.object_to("decides how far a loop reads past its end", "value", loop.place)
             else:
-                reading.doubt("no mask cuts the loop's last tile short", loop.place)
+                reading.doubt(f"the length must be a multiple of {reading.old}, as no mask ends the loop", loop.place)
+
+    def _check_unmasked(self, index: Atom, writes: list[Write]) -> None:
+        """Objects to a store that fills its whole tile, unless another store may cover the rest of that tensor."""
+        reading = self._reading
+        targets = [set(pointers_in(write.target, reading)) for write in writes]
+        for write, target in zip(writes, targets, strict=True):
+            if write.operation == "store" and self._is_unmasked(write, index) and targets.count(target) == 1:
+                reading.object_to(_FILLS_PADDING, "harm", write.place)
+
+    def _is_unmasked(self, write: Write, index: Atom) -> bool:
+        position = self._reading.position(index).atom
+        return position in write.target.origins and position not in write.mask.origins
 
     def _check_ends(self, loop: Loop) -> None:
         """An end that moves with the tile must be the start of the next loop, or be made up for by a mask."""
@@ -147,16 +173,20 @@ class Ranges:
             was, stays = ((following.start - loop.start).is_multiple(loop.step, n) for n in (reading.old, reading.new))
             if was and not stays:
                 reading.object_to(f"must stay a multiple of {loop.step.at(reading.new).offset}", "value", loop.place)
-        ends = [] if any(other is not loop and _meets(other, loop) for other in loops) else [loop.start]
+        ends = {} if any(other is not loop and _meets(other, loop) for other in loops) else {-1: loop.start}
         if not following and not self._is_whole_range(loop):
-            ends.append(loop.end)
-        moving = [end for end in ends if self._depends_on_tile(end)]
+            ends[1] = loop.end
+        moving = {outward: end for outward, end in ends.items() if self._depends_on_tile(end)}
         # A mask can hide what a loop does too much, but cannot make up for what it leaves out.
-        if any(_leaves_out(end, 1 if end is loop.end else -1, loop.step == ONE) for end in moving):
+        if any(_leaves_out(end, outward, loop.step == ONE) for outward, end in moving.items()):
             reading.object_to("decides how much a loop leaves out", place=loop.place)
-        if moving or (following and self._depends_on_tile(following.start)):
-            reading.doubt("a loop's bounds are derived from the tile", loop.place)
-        wanted = {reading.position(atom).atom for end in moving for atom in _parts(end) if atom in reading.indexes}
+        if following and self._depends_on_tile(following.start):
+            reading.doubt("work moves between two loops, which must treat it alike", loop.place)
+        if all([self._is_made_up_for(loop, outward) for outward in moving]):  # noqa: C419
+            return
+        reading.doubt("a loop's bounds move, and the masks must hide all that lies beyond them", loop.place)
+        indexes = (atom for end in moving.values() for atom in _parts(end) if atom in reading.indexes)
+        wanted = {reading.position(index).atom for index in indexes}
         counters = {other.counter for other in loops if other is loop or _meets(loop, other) or _meets(other, loop)}
         masks = {mask for mask in reading.masks if mask.origins & counters and wanted <= mask.origins}
         masked_ends = len(masks)
@@ -164,6 +194,23 @@ class Ranges:
             masked_ends += 1
         if masked_ends < len(moving):
             reading.object_to("decides where a loop starts or ends, and no mask makes up for that", place=loop.place)
+
+    def _is_made_up_for(self, loop: Loop, outward: int) -> bool:
+        """Tells whether the trips beyond a loop's end (1) or before its start (-1) are idle, wherever that moves."""
+        reading, is_index = self._reading, loop.counter in self._reading.indexes
+        variable = reading.position(loop.counter).atoms[0] if is_index else loop.counter
+        scale = TILE_SIZE if is_index and loop.step == ONE else ONE
+        cases = cases_of(loop.end, ("min", "either")) if outward == 1 else cases_of(loop.start, ("max", "either"))
+        for case in filter(self._depends_on_tile, cases):
+            limit = case * scale if outward == 1 else case * scale - (ONE if is_index else loop.step)
+            beyond = Beyond(variable, limit, outward, trusts_end=False)
+            if not beyond.is_idle(loop, reading):
+                if beyond.has_exception:
+                    text = "decides where a loop starts or ends, and an `|` in its mask admits more than that"
+                    reading.object_to(text, "harm", loop.place)
+                return False
+        # A start that moves by less than a step also moves the edges of the loop's own tiles.
+        return outward == 1 or is_index or all(case.is_multiple(loop.step, reading.new) for case in cases)
 
     def _is_whole_range(self, loop: Loop) -> bool:
         """Tells whether the loop ends at a size that is only rounded to tiles."""
@@ -176,38 +223,79 @@ class Ranges:
             self.multiples.append(count.operands[0])
         return True
 
-    def _check_branch(self, difference: Poly, place: SourceLine) -> None:
-        reading = self._reading
+    def _check_branch(self, condition: Condition) -> None:
+        reading, difference, place = self._reading, condition.difference, condition.place
         self._use(difference, place)
         if not self._depends_on_tile(difference):
             return
         indexes = [atom for atom in _parts(difference) if atom in reading.indexes]
         power = self._power(difference)
-        if power not in (0, -1) or not indexes:
+        if power is None and indexes:
+            reading.object_to("a branch that mixes tiles with positions", "unknown", place)
+        elif power not in (0, -1) or not indexes:
             reading.object_to("decides a branch", place=place)
+        elif (limit := self._limit_in(condition, indexes[0])) is not None:
+            beyond = Beyond(reading.position(indexes[0]).atoms[0], limit, 1)
+            if all(map(beyond.is_masked, reading.writes)):
+                return
+            self._check_unmasked(indexes[0], reading.writes)
         # Skipping the tiles beyond a size is right only if a mask leaves out the rest of the tile that holds it.
         sizes = {leaf for leaf in difference.leaves if leaf.kind in ("argument", "data")}
         masks = (mask.origins for mask in reading.masks)
         if sizes and not any(sizes & mask and any(reading.position(i).atom in mask for i in indexes) for mask in masks):
             reading.object_to("decides which tiles are skipped, and no mask makes up for that", place=place)
-        reading.doubt("a branch depends on the tile's edge", place)
+        reading.doubt("other tiles take a branch, which must not matter to the result", place)
+
+    def _limit_in(self, condition: Condition, index: Atom) -> Poly | None:
+        """Returns the size, if a condition only asks whether a program's tile starts below it."""
+        difference = condition.difference
+        if condition.operator not in ("lt", "le") or index not in self.gridded:
+            return None
+        for sign, start in itertools.product((1, -1), (Poly.of(index) * TILE_SIZE, Poly.of(index))):
+            # `start < limit` may also be written as `start <= limit - 1`, or be negated as `limit <= start`.
+            limit = start - difference * Poly.of(sign) + Poly.of(int((condition.operator == "le") == (sign == 1)))
+            count = limit.atom
+            is_count = count and count.kind == "cdiv" and count.operands[1] == TILE_SIZE
+            size = limit if TILE in start.atoms else count.operands[0] if count and is_count else None
+            if size is not None and not self._depends_on_tile(size):
+                return size
+        return None
 
     def _check_write(self, write: Write) -> None:
         """A write must hold no partial result, and must go to another place for each tile that makes it."""
         reading, partials = self._reading, write.value.poly.partials
         around = {*self.gridded, *(counter for counter in write.counters if counter in reading.indexes)}
         combines = write.operation.removeprefix("atomic_").replace("add", "sum")
-        if write.address.poly.partials or any(one.how != combines for one in partials):
-            reading.object_to("decides what is reduced together, and that partial result is stored", place=write.place)
-        elif partials:
-            reading.doubt("an atomic combines the tiles' results", write.place)
         spanned = write.address.indexes | write.value.indexes
+        if write.address.poly.partials or any(one.how != combines or one.over in spanned for one in partials):
+            reading.object_to("decides what is reduced together, and that partial result is stored", place=write.place)
+        elif combines == "sum":
+            self._check_added(write)
+        elif not all(is_reduction(write.value.poly, one.over, combines) for one in partials):
+            reading.doubt("the atomic must combine the tiles' results to the same for any split", write.place)
         if not spanned <= around:
             reading.object_to("is the width of a result that a loop adds up lane by lane", place=write.place)
-        if around - spanned - {one.over for one in partials}:
-            if write.operation in ("atomic_add", "atomic_xor"):
-                reading.object_to("decides how often a value is added", place=write.place)
-            reading.doubt("every tile writes the same place", write.place)
+        if around - spanned - {one.over for one in partials} and write.operation in ("atomic_add", "atomic_xor"):
+            reading.object_to("decides how often a value is added", place=write.place)
+        for index in (index for index in self.gridded if self._is_unmasked(write, index)):
+            if any(is_size(mask - reading.position(index)) for mask in reading.masks):  # the last tile may be ragged
+                reading.doubt(
+                    "a store has no mask, so the grid must still cover any padding that it fills", write.place
+                )
+
+    def _check_added(self, write: Write) -> None:
+        """Each term that an atomic adds must be a tile's sum, or else it is added once for each tile."""
+        value = write.value.poly
+        for over in {partial.over for partial in value.partials}:
+            terms = (Poly({term: weight}) for term, weight in value.terms.items())
+            for term in (term for term in terms if not is_reduction(term, over)):
+                is_chosen = over in term.origins or any(atom.kind == "either" for atom in term.origins)
+                if is_chosen and not term.partials:
+                    self._reading.doubt(
+                        "an atomic adds a value that is no tile's sum, which only one tile may do", write.place
+                    )
+                else:
+                    self._reading.object_to("decides how often a value is added", place=write.place)
 
 
 def _is_spread(loop: Loop) -> bool:
@@ -238,13 +326,6 @@ def _leaves_out(bound: Poly, outward: int, counts_tiles: bool) -> bool:
         if any(_leaves_out(part, outward, counts_tiles and not is_division) for part in parts if TILE in part.leaves):
             return True
     return False
-
-
-def _alternatives(poly: Poly) -> list[Poly]:
-    atom = poly.atom
-    if atom is None or atom.kind not in ("min", "max", "either"):
-        return [poly]
-    return [one for operand in atom.operands for one in _alternatives(operand)]
 
 
 def is_size(poly: Poly) -> bool:

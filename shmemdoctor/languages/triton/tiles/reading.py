@@ -1,11 +1,24 @@
 """Keeps what a reading of a kernel has found, and checks each value that is used against the rule of positions."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shmemdoctor.languages.triton.tiles.algebra import LANES, ONE, TILE, TILE_SIZE, ZERO, Atom, Partial, Poly, opaque
+from shmemdoctor.languages.triton.tiles.algebra import (
+    INFINITY,
+    LANES,
+    ONE,
+    TILE,
+    TILE_SIZE,
+    ZERO,
+    Atom,
+    Partial,
+    Poly,
+    Term,
+    opaque,
+)
 
 
 class NotUnderstoodError(Exception):
@@ -23,7 +36,8 @@ class Objection(NamedTuple):
     """Says why the tile is not pure.
 
     With the `kind` "chunk", something outside the kernel may share the tile's size. "value" is about these two sizes
-    only, and "unknown" is no finding. The others are "meaning", "extent" and "stride".
+    only, and "unknown" is no finding. "harm" remains whatever changes along with the tile. The others are "meaning",
+    "extent" and "stride".
     """
 
     kind: str
@@ -61,6 +75,14 @@ class Loop:
     end: Poly
     step: Poly
     place: SourceLine
+    updates: dict[Atom, Poly] = field(default_factory=dict)
+    """Maps what each variable that builds on itself holds at a trip's start to what it holds at the end."""
+
+
+class Load(NamedTuple):
+    address: Poly
+    counters: tuple[Atom, ...]
+    place: SourceLine
 
 
 class Write(NamedTuple):
@@ -72,12 +94,22 @@ class Write(NamedTuple):
     """The counters of the loops around it."""
     place: SourceLine
 
+    @property
+    def target(self) -> Poly:
+        """Returns the address without the mask."""
+        return self.address.poly.atoms[0].operands[0]
+
+    @property
+    def mask(self) -> Poly:
+        return self.address.poly.atoms[0].operands[1]
+
 
 class Condition(NamedTuple):
     """A comparison, as its left side less its right. A scalar one decides a branch, and any other is a mask."""
 
     difference: Poly
     is_scalar: bool
+    operator: str
     place: SourceLine
 
 
@@ -92,7 +124,7 @@ class Reading:
     """While this is set, a loop's body is read only to learn what it carries, and no finding is kept."""
     objections: list[Objection] = field(default_factory=list)
     doubts: dict[SourceLine, str] = field(default_factory=dict)
-    """At these places the code looks right, but only a test can tell."""
+    """At these places the code is right only if the data or the host keeps to what the text says."""
     indexes: dict[Atom, SourceLine] = field(default_factory=dict)
     """Each `index` that was met in `index * TILE + lane`."""
     coordinates: dict[Atom, SourceLine] = field(default_factory=dict)
@@ -101,6 +133,9 @@ class Reading:
     counters: list[Atom] = field(default_factory=list)
     """The counters of the loops around the present line."""
     writes: list[Write] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    pointers: dict[Atom, str] = field(default_factory=dict)
+    """These atoms stand for tensors, each with the name of its parameter."""
     comparisons: list[Condition] = field(default_factory=list)
     tried_indexes: set[Atom] = field(default_factory=set)
     """Like `indexes`, with those that were met in a trial."""
@@ -150,6 +185,8 @@ class Reading:
             return Symbol(Poly.of(int(value)))
         if isinstance(value, (tuple, list)):
             raise NotUnderstoodError("a tuple in arithmetic")
+        if isinstance(value, float) and math.isinf(value):
+            return Symbol(INFINITY if value > 0 else -INFINITY)
         return Symbol(self.named("constant", repr(value)))
 
     def broadcast(self, *shapes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -198,7 +235,8 @@ class Reading:
         """Returns the result of an elementwise operation that is neither a sum nor a product."""
         operands = [self.settled(value) for value in given]
         found = frozenset().union(*(operand.poly.partials for operand in operands))
-        fields.setdefault("partials", frozenset(map(_through_a_function, found)))
+        is_linear = _is_linear(operation, [operand.poly for operand in operands])
+        fields.setdefault("partials", found if is_linear else through_a_function(found, bends=is_linear is False))
         atom = Atom("data", operation, tuple(operand.poly for operand in operands), **fields)
         return self.settled(Symbol(Poly.of(atom), self.broadcast(*(operand.axes for operand in operands))))
 
@@ -216,5 +254,41 @@ def _is_vector(atom: Atom) -> bool:
     return atom.name == "arange" or (atom.name == "load" and any(one.name == "arange" for one in atom.origins))
 
 
-def _through_a_function(partial: Partial) -> Partial:
-    return partial if partial.how in ("running", "lanes") else Partial(partial.over, "other")
+def is_reduction(value: Poly, over: Atom, how: str = "sum") -> bool:
+    """Tells whether combining the value over all tiles gives the same for any tile.
+
+    Each term of a sum must hold one tile's sum. An extreme may be shifted and scaled, but not negated.
+    """
+    hows = {term: _hows_in(term, over) for term in value.terms}
+    if how == "sum":
+        return all(found == ["sum"] for found in hows.values())
+    return all(found == [how] and value.terms[term] > 0 for term, found in hows.items() if found)
+
+
+def has_product(value: Poly, over: Atom) -> bool:
+    """Tells whether it multiplies one tile's sums with each other."""
+    return any(_hows_in(term, over).count("sum") > 1 for term in value.terms)
+
+
+def _hows_in(term: Term, over: Atom) -> list[str]:
+    return [one.how for atom in term for one in atom.partials if one.over is over]
+
+
+def _is_linear(operation: str, operands: list[Poly]) -> bool | None:
+    """Tells whether the operation passes tiles' sums on as sums. It is None if it does, but along with other terms."""
+    holding = [operand for operand in operands if operand.partials]
+    if operation == "multiply" and len(holding) == 1:
+        passed = holding
+    else:
+        passed = operands[{"truediv": slice(1), "where": slice(1, 3)}.get(operation, slice(0))]
+        passed = operands if operation in ("reshape", "split", "join") else passed
+    if len(holding) != sum(bool(operand.partials) for operand in passed):
+        return False
+    overs = {partial.over for operand in holding for partial in operand.partials}
+    return all(is_reduction(operand, over) for operand in passed for over in overs) or None
+
+
+def through_a_function(partials: Iterable[Partial], *, bends: bool, keeps: str = "") -> frozenset[Partial]:
+    """Returns what is left of partial results after a function, which keeps those of the kind `keeps` as they are."""
+    hows = {"sum": "bent" if bends else "other", **{how: how for how in ("running", "lanes", "bent", keeps)}}
+    return frozenset(Partial(one.over, hows.get(one.how, "other")) for one in partials)

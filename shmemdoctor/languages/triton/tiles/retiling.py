@@ -4,14 +4,16 @@ import inspect
 import itertools
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmemdoctor.languages.triton.kernel_source import describe_value, roles_of
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, grid_of
+from shmemdoctor.languages.triton.tiles import surroundings
 from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, opaque
 from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
+from shmemdoctor.languages.triton.tiles.memory import Overlap, check_memory, overlaps_of
 from shmemdoctor.languages.triton.tiles.operations import BlockPointer
 from shmemdoctor.languages.triton.tiles.ranges import Ranges
 from shmemdoctor.languages.triton.tiles.reading import (
@@ -25,8 +27,9 @@ from shmemdoctor.languages.triton.tiles.reading import (
 from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
 from shmemdoctor.model import Safety
 
-_STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "unknown", "value")
+_STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "harm", "unknown", "value")
 _MOST_ORDERS = 6
+_USUAL_WARPS = 4
 _steps: dict[object, "TileChange"] = {}
 
 
@@ -48,6 +51,8 @@ class TileChange:
 @dataclass(frozen=True)
 class Retiling:
     steps: tuple[TileChange, ...]
+    outside: tuple[TileChange, ...] = ()
+    """These hold what counts on a knob other than as a tile in the kernel, such as the host's code."""
 
     @classmethod
     def of(cls, call_with: Callable[[dict[str, int]], Call], changes: Mapping[str, int]) -> "Retiling":
@@ -55,12 +60,20 @@ class Retiling:
 
         Where one tile must stay a multiple of another, only some orders pass, so a few are tried.
         """
-        tries = []
+        tries, written = [], call_with({})
+        followers = {
+            name: surroundings.followers_of(written, name) for name in changes if name in written.layer.arg_names
+        }
         for order in itertools.islice(itertools.permutations(changes), _MOST_ORDERS):
             stages = [_described(call_with({name: changes[name] for name in order[:n]})) for n in range(len(order) + 1)]
-            function = call_with({}).layer
-            found = (_step(function, name, *pair) for name, pair in zip(order, itertools.pairwise(stages), strict=True))
-            retiling = cls(tuple(step for step in found if step))
+            written = call_with({})  # again, since a config's hook changes the descriptors
+            overlaps = overlaps_of(roles_of(written.layer), written.named)
+            found = (
+                _step(written.layer, _Change(name, *pair, followers.get(name, frozenset()), overlaps))
+                for name, pair in zip(order, itertools.pairwise(stages), strict=True)
+            )
+            steps = tuple(step for step in found if step)
+            retiling = cls(steps, tuple(_outside(written, name, changes[name], steps) for name in order))
             tries.append(retiling)
             if not retiling.objections or any(one.kind != "value" for _, one in retiling.objections):
                 return retiling
@@ -68,12 +81,12 @@ class Retiling:
 
     @property
     def objections(self) -> list[tuple[str, Objection]]:
-        return [(step.name, step.objection) for step in self.steps if step.objection]
+        return [(step.name, step.objection) for step in (*self.steps, *self.outside) if step.objection]
 
     @property
     def doubts(self) -> set[str]:
-        """Returns the lines at which only a test can show that a tile is pure, in a form that can be stored."""
-        return {f"{step.name} {place.label}" for step in self.steps for place in step.doubts}
+        """Returns the lines at which the code leaves a doubt, in a form that can be stored."""
+        return {f"{step.name} {place.label}" for step in (*self.steps, *self.outside) for place in step.doubts}
 
     @property
     def axes(self) -> list[int]:
@@ -101,6 +114,17 @@ class _Runtime:
     """Stands for an argument whose value the compiler does not know. A tensor descriptor has a block shape."""
 
     block_shape: tuple[int, ...] = ()
+    is_tensor: bool = False
+
+
+class _Change(NamedTuple):
+    """Holds all that a reading depends on, but for the source."""
+
+    name: str
+    before: dict[str, Any]
+    after: dict[str, Any]
+    followers: frozenset[str]
+    overlaps: tuple[Overlap, ...]
 
 
 def _described(call: Call) -> dict[str, Any]:
@@ -111,7 +135,7 @@ def _described(call: Call) -> dict[str, Any]:
             return tuple_like(value, map(outline, value))
         if value is None or type(value).__name__ == "constexpr" or isinstance(value, str) or callable(value):
             return unwrapped(value)
-        return _Runtime(tuple(getattr(value, "block_shape", ())))
+        return _Runtime(tuple(getattr(value, "block_shape", ())), hasattr(value, "data_ptr"))
 
     function, depths = call.layer, roles_of(call.layer).depths
     constexprs = set(constexpr_names(function))
@@ -119,18 +143,30 @@ def _described(call: Call) -> dict[str, Any]:
     return {name: unwrapped(value) if name in constexprs else outline(value) for name, value in bound.items()}
 
 
-def _step(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange | None:
+def _step(function: Any, change: _Change) -> TileChange | None:
     """Judges one change. Returns None if the kernel is given the same as before, so only its schedule changes."""
-    key = id(function.fn), function.src, name, describe_value(before), describe_value(after)
-    if key[-2] == key[-1]:
+    before, after = describe_value(change.before), describe_value(change.after)
+    if before == after and not change.followers:
         return None
+    key = id(function.fn), function.src, change.name, before, after, change.followers, change.overlaps
     if key not in _steps:
-        _steps[key] = _read(function, name, before, after)
+        _steps[key] = _read(function, change)
     return _steps[key]
 
 
-def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any]) -> TileChange:
-    code = function.fn.__code__
+def _outside(written: Call, name: str, value: int, steps: Sequence[TileChange]) -> TileChange:
+    reading = Reading(1, 1)
+    if name == "num_warps":
+        surroundings.check_warps(reading, written, written.keywords.get(name, _USUAL_WARPS))
+    for step in (step for step in steps if step.name == name):
+        surroundings.check_best_config(reading, written, name, value)
+        if step.loops:
+            surroundings.check_recomputations(reading, written.layer, name, step.loops)
+    return TileChange(name, next(iter(reading.objections), None), reading.doubts)
+
+
+def _read(function: Any, change: _Change) -> TileChange:
+    code, (name, before, after, *_) = function.fn.__code__, change
     reading = Reading(
         before.get(name) or 1, after.get(name) or 1, SourceLine(code.co_filename, code.co_firstlineno, "")
     )
@@ -145,6 +181,8 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
         Walker(reading, function).call(bound.args, bound.kwargs)
         ranges = Ranges(reading)
         ranges.check()
+        check_memory(reading, ranges.gridded, change.overlaps)
+        _check_followers(reading, {other: given[other] for other in sorted(change.followers)}, start)
         cover = Cover(reading, ranges)
         if reading.old % reading.new and (reading.indexes or cover.axes):
             reading.object_to(f"can only be changed to a divisor of {reading.old}", "value", start)
@@ -158,6 +196,21 @@ def _read(function: Any, name: str, before: dict[str, Any], after: dict[str, Any
     objection = _chief_objection(reading)
     cover = None if objection else cover
     return TileChange(name, objection, reading.doubts, cover, counting, loops, tuple(reading.objections))
+
+
+def _check_followers(reading: Reading, followers: Mapping[str, Any], start: SourceLine) -> None:
+    """Judges the arguments that a heuristic derives from the tile, and that were read as if they stood still."""
+    accesses = [(load.address, load.place) for load in reading.loads] + [(w.target, w.place) for w in reading.writes]
+    for name, value in followers.items():
+        atom = value.poly.atom if isinstance(value, Symbol) else None
+        if place := next((place for address, place in accesses if atom in address.atoms), None):
+            reading.object_to(f"reaches an address through {name}, which a heuristic derives from it", "harm", place)
+        elif isinstance(value, bool):
+            reading.doubt(
+                f"both values of {name} must give the same, as it follows the tile", start._replace(label=name)
+            )
+        elif atom is None or atom.kind == "argument":
+            reading.object_to(f"how {name} follows it", "unknown", start)
 
 
 def _chief_objection(reading: Reading) -> Objection | None:
@@ -179,30 +232,36 @@ def _symbolic(reading: Reading, name: str, before: Any, after: Any) -> Any:
             for pair in pairs
         ]
         base, *sizes = (Symbol(opaque()) for _ in range(1 + 2 * len(block_shape)))
+        reading.pointers[base.poly.atoms[0]] = name.partition(".")[0]
         return BlockPointer(base, sizes[::2], sizes[1::2], [0] * len(block_shape), block_shape)
     if isinstance(before, _Runtime):
-        return Symbol(reading.named("argument", name) if name.isidentifier() else opaque())
+        argument = reading.named("argument", name) if name.isidentifier() else opaque()
+        if before.is_tensor:
+            reading.pointers[argument.atoms[0]] = name.partition(".")[0]
+        return Symbol(argument)
     if isinstance(before, tuple):
         items = [_symbolic(reading, f"{name}.{n}", *pair) for n, pair in enumerate(zip(before, after, strict=True))]
         return tuple_like(before, items)
     if describe_value(before) == describe_value(after):
         return before
     if isinstance(before, bool):  # such as EVEN_K: both of its branches must hold
-        reading.doubt(f"{name} changes with the tile", reading.place._replace(label=name))
+        text = f"both values of {name} must give the same, as it follows the tile"
+        reading.doubt(text, reading.place._replace(label=name))
         return Symbol(opaque(name))
     raise NotUnderstoodError(f"how {name} follows it")
 
 
 def facts_of(retiling: Retiling, original: Call) -> Safety:
     """Puts what the code says of a change into words. `original` is the author's call to the JIT function."""
-    if not retiling.steps:
+    if not (retiling.steps or retiling.objections or retiling.doubts):
         return Safety("schedule_only")
 
     def line(place: SourceLine) -> str:
         is_own = place.file == original.layer.fn.__code__.co_filename
         return f"line {place.line}" + ("" if is_own else f" of {os.path.basename(place.file)}")
 
-    objecting = [(step, step.objection) for step in retiling.steps if step.objection]
+    findings = (*retiling.steps, *retiling.outside)
+    objecting = [(step, step.objection) for step in findings if step.objection]
     if objecting:
         step, objection = min(objecting, key=lambda pair: (pair[1].kind == "unknown", pair[1].kind == "value"))
         if objection.kind == "unknown":
@@ -223,8 +282,7 @@ def facts_of(retiling: Retiling, original: Call) -> Safety:
         parts = ["the grid"] if step.axes else []
         parts += [f"the loop on {line(place)}" for place in step.loops[:2]]
         cuts = " and ".join(parts)
-        doubt = next((f", but {text} on {line(place)}" for place, text in step.doubts.items()), "")
-        return f"{step.name} only cuts up {cuts}{doubt}" if cuts else f"{step.name} does not reach the result"
+        return f"{step.name} only cuts up {cuts}" if cuts else f"{step.name} does not reach the result"
 
     def has_twin(step: TileChange) -> bool:
         others = (other for other in retiling.steps if other is not step)
@@ -233,4 +291,9 @@ def facts_of(retiling: Retiling, original: Call) -> Safety:
 
     doubted = [step for step in retiling.steps if step.doubts]
     alone = tuple(step.name for step in doubted if has_twin(step))
-    return Safety("doubtful" if doubted else "pure", "; ".join(map(role, retiling.steps)), alone)
+    places: dict[tuple[str, str], list[str]] = {}
+    for step in findings:
+        for place, text in step.doubts.items():
+            places.setdefault((step.name, text), []).append(line(place))
+    doubts = [f"with another {name}, {text} ({', '.join(lines)})" for (name, text), lines in places.items()]
+    return Safety("doubtful" if doubts else "pure", "; ".join(doubts or map(role, retiling.steps)), alone)

@@ -74,7 +74,7 @@ class Walker:
         self._variables = dict(variables)
         for number, node in enumerate(statements):
             if not belongs_to_triton(self._function):
-                self._reading.place = _place_of(self._function.fn, node.lineno)
+                self._reading.place = place_of(self._function.fn, node.lineno)
             if isinstance(node, ast.If):
                 return self._branch(node, statements[number + 1 :])
             self._statement(node)
@@ -90,7 +90,7 @@ class Walker:
         condition = self._reading.computed("branch", condition)
         for partial in condition.poly.partials:
             if partial.over in self._reading.counters or partial.over.kind != "counter":
-                self._reading.object_to("decides a branch, through a reduction over one tile")
+                self._reading.object_to("a branch on a reduction over one tile", "unknown")
         ends = [self._block(body, before) for body in (node.body, node.orelse)]
         if any(_RETURNED in end for end in ends):
             one, other = (end if _RETURNED in end else self._block(rest, end) for end in ends)
@@ -310,7 +310,7 @@ def _item(owner: Any, key: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _place_of(function: Any, line: int) -> SourceLine:
+def place_of(function: Any, line: int) -> SourceLine:
     """A JIT function's source starts at its `def`, and its code at its first decorator."""
     code = function.__code__
     lines = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :], code.co_firstlineno)

@@ -1,0 +1,107 @@
+"""Finds where a kernel loads what it stores, through one argument or through two that share memory."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from shmemdoctor.languages.triton.kernel_source import Roles
+from shmemdoctor.languages.triton.tiles.algebra import ZERO, Atom, Poly
+from shmemdoctor.languages.triton.tiles.reading import Load, Reading, Write
+from shmemdoctor.tensors.arguments import tensors_of
+from shmemdoctor.tensors.marks import storage_of
+
+
+class Overlap(NamedTuple):
+    """Says that a launch has given shared memory to a parameter that is written and to another that is read."""
+
+    written: str
+    read: str
+    is_same_start: bool
+
+    def __str__(self) -> str:
+        return f"{self.written} {'starts at' if self.is_same_start else 'overlaps'} {self.read}"
+
+
+def overlaps_of(roles: Roles, arguments: Mapping[str, Any]) -> tuple[Overlap, ...]:
+    """A stored edit asks this at every launch, so the extents are worked out only within one storage."""
+    sharing: dict[Any, list[tuple[str, Any]]] = {}
+    for name in roles.written | roles.read:
+        for tensor in tensors_of([arguments.get(name)]):
+            sharing.setdefault(storage_of(tensor), []).append((name, tensor))
+    found = set()
+    for group in (group for group in sharing.values() if group[1:]):
+        for written, target in (pair for pair in group if pair[0] in roles.written):
+            for read, source in (pair for pair in group if pair[0] in roles.read and pair[0] != written):
+                one, other = _extent(target), _extent(source)
+                if max(one.start, other.start) < min(one.stop, other.stop):
+                    found.add(Overlap(written, read, one.start == other.start))
+    return tuple(sorted(found))
+
+
+def _extent(tensor: Any) -> range:
+    """Returns the bytes of its storage within which a tensor lies."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first, width = tensor.storage_offset(), tensor.element_size()
+    return range(first * width, (first + span) * width) if tensor.numel() else range(0)
+
+
+def check_memory(reading: Reading, gridded: Collection[Atom], overlaps: Collection[Overlap]) -> None:
+    """A tile decides which accesses are in one program or trip, and so in order. Each must keep to its own elements."""
+    for write in reading.writes:
+        for load in reading.loads:
+            for written in pointers_in(write.target, reading):
+                for read in pointers_in(load.address, reading):
+                    starts = {one.is_same_start for one in overlaps if one[:2] == (written, read)}
+                    if written == read or starts:
+                        shared = f"{read} is stored to" if written == read else f"{read} and {written} share memory"
+                        _check_pair(reading, gridded, write, load, shared, is_same_start=False not in starts)
+
+
+def _check_pair(
+    reading: Reading, gridded: Collection[Atom], write: Write, load: Load, shared: str, *, is_same_start: bool
+) -> None:
+    looped = (counter for counter in write.counters if counter in load.counters and counter in reading.indexes)
+    target, source = (_offset_in(address, reading) for address in (write.target, load.address))
+    for index in (*gridded, *looped):
+        crosses = _crosses(target, source, reading.position(index).atoms[0], reading.old) if is_same_start else None
+        if crosses:
+            reading.object_to(f"decides whether a load meets another tile's store, since {shared}", "harm", load.place)
+        elif crosses is None:
+            reading.doubt(f"no tile may load what another one stores, though {shared}", load.place)
+
+
+def _crosses(target: Poly, source: Poly, position: Atom, tile: int) -> bool | None:
+    """Tells whether the load at one position is of the store at another. It is None if the code does not show it."""
+    if position not in target.origins:
+        return None
+    if source == target:
+        return False
+    stride, shift = target.coefficient(position), source - target
+    if stride.terms and position not in shift.origins:
+        rows = shift.divided_by(stride)
+        if rows is not None and not rows.atoms and rows.offset.denominator == 1 and abs(rows.offset) < tile:
+            return True
+        return False if stride.atoms and not set(stride.atoms) & shift.origins else None  # elsewhere in its own row
+    is_scalar = not any(atom.name == "arange" or atom.kind in ("position", "counter") for atom in source.origins)
+    has_other_stride = stride.terms and position in source.atoms
+    return None if is_scalar or has_other_stride or position not in shift.origins else True
+
+
+def pointers_in(address: Poly, reading: Reading) -> Iterator[str]:
+    """Yields the parameters into whose memory an address may point. What a load has given points nowhere."""
+    for atom in address.atoms:
+        if atom in reading.pointers:
+            yield reading.pointers[atom]
+        elif atom.kind == "either" or atom.name in ("where", "carried", "summed", "looped"):
+            yield from dict.fromkeys(name for operand in atom.operands for name in pointers_in(operand, reading))
+
+
+def _offset_in(address: Poly, reading: Reading) -> Poly:
+    """Returns an address less its pointer, with one atom for all values that are computed in the same way."""
+
+    @functools.cache
+    def plain(poly: Poly) -> Poly:
+        computed = (atom for atom in poly.atoms if atom.kind == "data" and atom.operands and atom.name != "carried")
+        return poly.replaced({atom: reading.named("data", atom.name, *map(plain, atom.operands)) for atom in computed})
+
+    return plain(address.replaced(dict.fromkeys(reading.pointers, ZERO)))
