@@ -186,7 +186,18 @@ def without_vetoed(runs: Sequence[Run], others: Sequence[Veto] = ()) -> list[Run
 
 
 def vetoes_in(runs: Sequence[Run]) -> tuple[Veto, ...]:
-    return tuple(dict.fromkeys(veto for run in runs for launch in run.launches for veto in launch.vetoes))
+    """A kernel's digest can change between its launches, with a global that has the name of one of its variables."""
+    launches = [launch for run in runs for launch in run.launches]
+    sources = {
+        (one.definition, one.fix.recipe.source) for one in launches if one.definition and one.fix and one.fix.recipe
+    }
+    found = ((launch.definition, veto) for launch in launches for veto in launch.vetoes)
+    shared = (
+        replace(veto, source=source)
+        for definition, veto in found
+        for source in (veto.source, *sorted(source for place, source in sources if place == definition))
+    )
+    return tuple(dict.fromkeys(shared))
 
 
 def _withdrawn_vetoes(run: Run, vetoes: Sequence[Veto]) -> Run:

@@ -205,6 +205,10 @@ class CapturedLaunch(ABC):
     def dispatches(self) -> list[Dispatch]:
         return [self.dispatch(Candidate(base)) for base in range(len(self.configs))]
 
+    def overlaps(self) -> tuple[str, ...]:
+        """Says which of its arguments share memory, if that can make an edit unsafe."""
+        return ()
+
     def inheritance(self) -> Inheritance | None:
         """Returns how this launch gets its config, if an autotuner has chosen that at an earlier one."""
         return None

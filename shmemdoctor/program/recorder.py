@@ -154,7 +154,7 @@ class Recorder:
             self._context.channel.send(tie)
 
     def _identity(self, launch: CapturedLaunch) -> tuple[str, ...]:
-        """Calls that compile alike are one launch, unless the driver may refuse one and not another."""
+        """Calls that compile alike are one launch, unless the driver or an edit may refuse one and not another."""
         keys, dispatches = tuple(config.key for config in launch.configs), launch.dispatches()
         if dispatches[0].is_cooperative:
             blocks = max(math.prod(one.grid) for one in dispatches)
@@ -166,7 +166,7 @@ class Recorder:
         keys += tuple(f"{n} {one.cause if is_amd else one.cause.code}" for n, one in enumerate(oversized) if one)
         # Each long axis has a heal of its own.
         keys += tuple(f"{n} {grids.kind_of(one.grid)}" for n, one in enumerate(dispatches) if grids.long_axis(one.grid))
-        keys += dispatches[0].unknown
+        keys += (*dispatches[0].unknown, *launch.overlaps())
         return (*keys, "other allocator") if self._differs_by_allocator(launch, keys, dispatches[0]) else keys
 
     def _differs_by_allocator(self, launch: CapturedLaunch, keys: tuple[str, ...], dispatch: Dispatch) -> bool:

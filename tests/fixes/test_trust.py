@@ -44,6 +44,7 @@ def fixed(tmp_path_factory):
     if "verify" in sys.argv:
         projected(200), projected(1), projected(320, kernel=kernel), projected(256, 64)
     if "numbered" in sys.argv:
+        inner = 1  # a global with the name of one of the kernel's variables changes its digest
         projected(256, NUMBERED=True)
     """
     script, fixes = write_script(folder, PROJECTION + later), folder / "fixes.toml"
@@ -95,6 +96,38 @@ def test_an_entry_of_format_1_serves_only_a_grid_that_follows_its_tile(fixed, tm
     assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fails"]
 
 
+def test_a_fix_does_not_reach_a_launch_whose_output_overlaps_its_input(fixed, tmp_path):
+    launches = """
+    memory = torch.empty(512, 512, dtype=torch.float16, device="cuda")
+    w = torch.empty(512, 16, dtype=torch.float16, device="cuda")
+    for out in (memory[256:], memory):
+        project[(2,)](memory[:256], w, out.view(torch.float32), 256, ROWS=128, WIDTH=512)
+    """
+    script = write_script(tmp_path, PROJECTION + launches)
+    (run,) = check(script, "--quick", "--fixes", fixed[1]).json["runs"]
+    assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fails"]
+
+
+def test_an_entry_serves_a_call_to_which_the_host_gives_other_stages(fixed, tmp_path):
+    (entry,) = read_fixes(fixed[1]).edits
+    lowering = replace(entry.recipe, change={"ROWS": 64, "num_stages": 3}, was={"ROWS": 128, "num_stages": 4})
+    add_fixes([replace(entry, recipe=lowering)], (), tmp_path / "stages.toml")
+    script = write_script(tmp_path, PROJECTION + "\n    projected(256, num_stages=2), projected(256, num_stages=5)\n")
+    (run,) = check(script, "--quick", "--fixes", tmp_path / "stages.toml").json["runs"]
+    settings = [launch["configs"][0]["setting"] for launch in run["launches"]]
+    assert [(one["ROWS"], one["num_stages"]) for one in settings] == [(64, 2), (64, 3)]
+
+
+def test_an_entry_with_a_doubt_serves_other_lengths_and_no_other_constexprs(fixed, tmp_path):
+    """Earlier releases stored the lines of a doubt, but no digest of the constexprs."""
+    (entry,) = read_fixes(fixed[1]).edits
+    old = replace(entry.recipe, tested=("ROWS project+1",), when={"WIDTH": 512, "NUMBERED": False})
+    add_fixes([replace(entry, recipe=old)], (), tmp_path / "old.toml")
+    script = write_script(tmp_path, PROJECTION + "\n    projected(200), projected(256, NUMBERED=None)\n")
+    (run,) = check(script, "--quick", "--fixes", tmp_path / "old.toml").json["runs"]
+    assert [launch["verdict"] for launch in run["launches"]] == ["fits", "fails"]
+
+
 NEAREST = """
     @triton.jit
     def nearest(x, centres, labels, n, k, BLOCK: tl.constexpr):
@@ -110,14 +143,15 @@ NEAREST = """
     x, labels = torch.randn(32, 512, device="cuda").half(), torch.empty(32, dtype=torch.int32, device="cuda")
     nearest[(2,)](x, x[:8].repeat(32, 1), labels, 32, 256, BLOCK=128, num_stages=1)
 """
-# The sum of the tiles' absolute values changes with the tile, though only a test shows it.
+# The first tile counts double. The code leaves that as a doubt, which the test refutes.
 FILLED = """
     @triton.jit
     def filled(x, out, n, BLOCK: tl.constexpr):
         at, total = tl.arange(0, 32)[:, None], tl.zeros((32, 32), tl.float32)
         for start in range(0, n, BLOCK):
             part = tl.load(x + at * n + start + tl.arange(0, BLOCK)[None, :])
-            total += tl.abs(tl.dot(part, tl.trans(part)))
+            part *= tl.where(start == 0, 2.0, 1.0)
+            total += tl.dot(part, tl.trans(part))
         tl.store(out + at * 32 + tl.trans(at), tl.where(at >= tl.trans(at), total, -1e30))
     filled[(1,)](torch.randn(32, 2048, device="cuda"), torch.empty(32, 32, device="cuda"), 2048, BLOCK=1024, num_stages=1)
 """
@@ -140,7 +174,7 @@ def batch(tmp_path_factory):
 
 def test_a_tie_in_an_argmax_is_no_difference(batch):
     (launch,) = batch["ties"].launches
-    assert (launch.closest.changed_from, launch.closest.basis) == ({"BLOCK": 128}, "code_and_test")
+    assert (launch.closest.changed_from, launch.closest.basis) == ({"BLOCK": 128}, "doubted")
 
 
 def test_a_huge_fill_value_hides_no_difference(batch):

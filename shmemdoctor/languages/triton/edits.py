@@ -17,6 +17,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
     layers_of,
     origin_of,
 )
+from shmemdoctor.languages.triton.tiles.memory import overlaps_of
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, TileChange
 from shmemdoctor.model import Edit, Fix, Launch, Recipe, Turn, Wiring
 from shmemdoctor.store.fixes import DIGEST_LENGTH, digest_of
@@ -116,9 +117,10 @@ def constexprs_of(request: Request) -> str:
 
 
 def sizes_of(call: Call) -> str:
-    """Returns a digest of the scalars, the shapes and the grid of a call to the JIT function."""
+    """Returns a digest of the scalars, the shapes, the overlaps and the grid of a call to the JIT function."""
     outline = map_tensors(
         tuple(bound_arguments(call).values()), lambda tensor: f"{tuple(tensor.shape)}{tensor.stride()}"
     )
     grid = None if call.keywords.get("warmup") else grid_of(call)
-    return digest_of(f"{describe_value(outline)} {grid}")
+    overlaps = overlaps_of(roles_of(call.layer), call.named)
+    return digest_of(f"{describe_value(outline)} {grid}{overlaps or ''}")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import math
 import os
 import threading
@@ -74,14 +75,13 @@ def _divert(layer: Any, fixes: StoredFixes, measure: Measure) -> None:
         if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
             overrides = _overrides(layer, _current(layer, fixes), measure)
         # An entry that was found for these very constexprs goes before one that only reaches them.
-        for is_exact in (True, False):
-            for override in overrides:
-                try:
-                    if override.matches(arguments, keywords, is_exact):
-                        return override.launch(arguments, keywords)
-                except OtherLaunchError:
-                    continue
-        for override in overrides:
+        for is_spare, is_exact, override in itertools.product((False, True), (True, False), overrides):
+            try:
+                if override.is_spare == is_spare and override.matches(arguments, keywords, is_exact):
+                    return override.launch(arguments, keywords)
+            except OtherLaunchError:
+                continue
+        for override in (one for one in overrides if not one.is_spare):
             while override.admission.complaints:
                 fixes.warn(override.admission.complaints.pop())
         return original(*arguments, **keywords)
@@ -91,16 +91,26 @@ def _divert(layer: Any, fixes: StoredFixes, measure: Measure) -> None:
 
 def _overrides(layer: Any, entries: list[EditEntry], measure: Measure) -> list[Override]:
     """A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other."""
-    overrides = []
+    overrides, spares = [], []
     for entry in sorted(entries, key=_share_of_tiles, reverse=True):
         others = (one.recipe for one in entries if one.recipe.original != entry.recipe.original)
         taken = tuple(one.original for one in others if one.reach == "kernel")
         overrides.append(Override(layer, entry, measure, taken))
-    return overrides
+        # At another length the host may choose other stages or warps, with which the entry's tiles may fit as well.
+        recipe, tiles = entry.recipe, _tiles_of(entry)
+        if recipe.reach == "kernel" and tiles and tiles != list(recipe.change):
+            change, was = ({name: values[name] for name in tiles} for values in (recipe.change, recipe.was))
+            spare = replace(entry, recipe=replace(recipe, change=change, was=was))
+            spares.append(Override(layer, spare, measure, taken, is_spare=True))
+    return [*overrides, *spares]
+
+
+def _tiles_of(entry: EditEntry) -> list[str]:
+    return [name for name in entry.recipe.change if name not in ("num_stages", "num_warps")]
 
 
 def _share_of_tiles(entry: EditEntry) -> float:
-    tiles = entry.recipe.change.keys() - {"num_stages", "num_warps"}
+    tiles = _tiles_of(entry)
     return math.prod(int(entry.recipe.change[name] or 0) / int(entry.recipe.was[name] or 1) for name in tiles)
 
 

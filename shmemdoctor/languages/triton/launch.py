@@ -36,6 +36,7 @@ from shmemdoctor.languages.triton.launcher_shims import (
 )
 from shmemdoctor.languages.triton.loader import TritonLoader
 from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.languages.triton.tiles.memory import overlaps_of
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, facts_of
 from shmemdoctor.languages.triton.variants import TritonVariants
 from shmemdoctor.languages.triton.workload import work_of
@@ -131,6 +132,10 @@ class TritonLaunch(CapturedLaunch):
     def _grid(self, candidate: Candidate) -> tuple[int, ...]:
         is_regridded = candidate.changes and self.is_replayable and not self.intercepted.warmup
         return grid_of(self.changed_call(candidate)) if is_regridded else self.intercepted.configs[candidate.base].grid
+
+    def overlaps(self) -> tuple[str, ...]:
+        call = self.intercepted.configs[0].call
+        return tuple(map(str, overlaps_of(self.roles, call.named))) if call else ()
 
     def inheritance(self) -> Inheritance | None:
         earlier = self.intercepted.earlier

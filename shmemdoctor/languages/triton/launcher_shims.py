@@ -37,6 +37,9 @@ class Call:
     layer: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+    outer: "Call | None" = None
+    """`descend` has derived the call from this one, with `config`."""
+    config: Any = None
 
     @property
     def named(self) -> dict[str, Any]:
@@ -146,7 +149,7 @@ class OtherLaunchError(Exception):
 def descend(call: Call, config: Any, changes: Mapping[str, Any], *, runs_hook: bool = True) -> Call:
     """Returns the call that reaches the JIT function if `config` wins and `changes` are made."""
     route = Route(call.layer, config, changes)
-    return Call(route.function, *route.follow(call.arguments, call.keywords, runs_hook=runs_hook))
+    return Call(route.function, *route.follow(call.arguments, call.keywords, runs_hook=runs_hook), call, config)
 
 
 def origin_of(call: Call, config: Any, name: str) -> Literal["config", "heuristic", "call"]:

@@ -49,7 +49,7 @@ class LedLaunch(TritonLaunch):
         if is_size_of_data and not followers.where_set[name]:
             return None
         _, objection = next(iter(self._plain._retiling(Candidate(0, ((name, value // 2),))).objections), (name, None))
-        if objection is None or not (followers.arguments or objection.kind == "unknown"):
+        if objection is None or objection.kind == "harm" or not (followers.arguments or objection.kind == "unknown"):
             return None
         # A width that nothing steps over is only enough by luck, as for a head that is padded more than it needs.
         reached = self._plain.call(Candidate(0))
@@ -98,7 +98,7 @@ class LedLaunch(TritonLaunch):
         was = {**{name: before[name] for name in (*turned, *moved)}, **fix.changed_from}
         fix = super().describe(candidate, replace(fix, setting=setting, changed_from=was), launch)
         assert fix.recipe is not None
-        recipe = replace(fix.recipe, leads=turned, followers=tuple(sorted(followers.formulas)))
+        recipe = replace(fix.recipe, tested=self.overlaps(), leads=turned, followers=tuple(sorted(followers.formulas)))
         return replace(fix, recipe=recipe, edits=tuple(self._edits(candidate, followers, launch)))
 
     def _edits(self, candidate: Candidate, followers: Followers, launch: Launch) -> Iterator[Edit]:

@@ -37,7 +37,9 @@ from shmemdoctor.languages.triton.launcher_shims import (
     private_copy,
 )
 from shmemdoctor.languages.triton.tiles.grids import GridError
+from shmemdoctor.languages.triton.tiles.memory import Overlap, overlaps_of
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
+from shmemdoctor.languages.triton.tiles.surroundings import stores_in_a_loop
 from shmemdoctor.model import Device, Footprint, Recipe
 from shmemdoctor.model.footprint import LAUNCH_OPTIONS
 from shmemdoctor.store.fixes import EditEntry
@@ -94,10 +96,9 @@ class Admission:
         The call may use `configs`. The host would give it the `derived` values with the change.
         """
         entry, recipe = self._entry, self._recipe
-        changes = {name: int(value or 0) for name, value in recipe.change.items()}
         is_read = recipe.reach != "launch" and not recipe.leads  # the others were not made from the kernel's code
-        retiling = Retiling.of(lambda some: _descend(call, base, some), changes) if is_read else Retiling(())
-        changed = self._request(_descend(call, base, changes | derived))
+        retiling = self._retiling(call, base) if is_read else Retiling(())
+        changed = self._request(_descend(call, base, recipe.change | derived))
         specialization = specialization_of(changed)
         is_own = specialization.startswith(recipe.specialization)
         is_other = not is_own and recipe.reach == "kernel"
@@ -108,20 +109,42 @@ class Admission:
             return None
 
         is_same_arch = arch_of(changed.target) == entry.arch
-        is_admitted = is_same_arch and (is_own or (is_other and self._also_serves(changed, retiling)))
+        # An earlier release may have stored what the reading now objects to.
+        is_sound = recipe.reach == "sizes" or not retiling.objections
+        is_admitted = is_same_arch and is_sound and (is_own or (is_other and self._also_serves(changed, retiling)))
         self.function.shmemdoctor_admitted[specialization] = is_admitted
         if not is_admitted:
-            self.complaints.append(Message.FIX_WITHOUT_EVIDENCE.text(change=entry.change, kernel=recipe.kernel))
+            self._complain()
             return None
         self._tell(entry)
         return retiling
 
+    def bears(self, overlaps: Sequence[Overlap], call: Call, base: Any, *, deepens: bool) -> bool:
+        """Tells whether the entry also holds for a call whose arguments share memory, which no specialization shows."""
+        if self._recipe.leads:
+            is_borne = {*map(str, overlaps)} <= {*self._recipe.tested}
+        else:
+            is_borne = self._is_covered(self._retiling(call, base))
+        if is_borne and not (deepens and stores_in_a_loop(self.function)):
+            return True
+        self._complain()
+        return False
+
+    def _retiling(self, call: Call, base: Any) -> Retiling:
+        changes = {name: int(value or 0) for name, value in self._recipe.change.items()}
+        return Retiling.of(functools.partial(_descend, call, base), changes)
+
+    def _is_covered(self, retiling: Retiling) -> bool:
+        return not retiling.objections and retiling.doubts <= set(self._recipe.tested)
+
+    def _complain(self) -> None:
+        self.complaints.append(Message.FIX_WITHOUT_EVIDENCE.text(change=self._entry.change, kernel=self._recipe.kernel))
+
     def _also_serves(self, changed: Request, retiling: Retiling) -> bool:
         """Tells whether the entry's evidence holds for another specialization, and that one then fits."""
-        is_pure = not retiling.objections and retiling.doubts <= set(self._recipe.tested)
-        if (retiling.doubts or self._recipe.leads) and not self._has_own_constexprs(changed):
+        if (self._recipe.tested or self._recipe.leads) and not self._has_own_constexprs(changed):
             return False
-        return is_pure and changed.dtypes == self._recipe.dtypes and self._works(changed)
+        return self._is_covered(retiling) and changed.dtypes == self._recipe.dtypes and self._works(changed)
 
     def _has_own_constexprs(self, changed: Request) -> bool:
         """An entry of an earlier release has no digest of them, so it must list each one."""
@@ -214,7 +237,10 @@ def _keys(name: str, names: Sequence[str]) -> tuple[object, ...]:
 class _ExpectedValues:
     """Tells quickly whether a call has these values, whether it passes them or relies on their defaults."""
 
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], function: Any) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], defaults: Mapping[str, Any], function: Any, may_exceed: str = ""
+    ) -> None:
+        self._may_exceed = may_exceed
         self._checks = [
             (name, launcher_shims.position_of(name, function), value, defaults.get(name, value))
             for name, value in values.items()
@@ -223,7 +249,8 @@ class _ExpectedValues:
     def holds(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         count = len(arguments)
         for name, position, value, default in self._checks:
-            if (arguments[position] if position < count else keywords.get(name, default)) != value:
+            given = arguments[position] if position < count else keywords.get(name, default)
+            if given != value and not (name == self._may_exceed and (given or 0) > value):
                 return False
         return True
 
@@ -232,9 +259,17 @@ class Override:
     """Launches one kernel with the setting of one entry. `layer` is the kernel as the program calls it."""
 
     def __init__(
-        self, layer: Any, entry: EditEntry, measure: Measure, taken: tuple[str, ...], tell: Tell = tell_of_use
+        self,
+        layer: Any,
+        entry: EditEntry,
+        measure: Measure,
+        taken: tuple[str, ...],
+        tell: Tell = tell_of_use,
+        *,
+        is_spare: bool = False,
     ) -> None:
-        recipe = entry.recipe
+        """A spare holds a part of another override's entry, and is tried after all the others."""
+        recipe, self.is_spare = entry.recipe, is_spare
         *wrappers, function = layers_of(layer)
         self._layer, self._recipe = layer, recipe
         self.admission = Admission(function, entry, measure, taken, tell)
@@ -251,15 +286,21 @@ class Override:
         self._resets = bool(self._tuner and launcher_shims.resets(self._tuner))
 
         defaults = _defaults_of_call(layer, self._base)
-        self._was = _ExpectedValues(recipe.was, defaults, function)
+        # A call with yet more stages than an entry has lowered needs it all the more.
+        lowers = recipe.reach == "kernel" and int(recipe.change.get("num_stages") or 0) < int(
+            recipe.was.get("num_stages") or 0
+        )
+        self._was = _ExpectedValues(recipe.was, defaults, function, may_exceed="num_stages" if lowers else "")
         self._when = _ExpectedValues(recipe.when, defaults, function)
-        tiles = set(self._constexprs) - roles_of(function).depths
+        self._roles = roles_of(function)
+        tiles = set(self._constexprs) - self._roles.depths
         self._regrids = recipe.reach != "launch" and not recipe.leads and not tiles.isdisjoint(recipe.change)
         # More stages are safe only in code that was read for them, and other constexprs may select other code.
         raised = {name for name, value in recipe.change.items() if int(value or 0) > int(recipe.was[name] or 0)}
         self._deepens = bool(raised - {"num_warps"})
 
         self._retilings: dict[object, Retiling | None] = {}
+        self._borne: dict[object, bool] = {}
         self._following_grids: dict[object, bool] = {}
         self._surviving: dict[str, list[Any]] = {}
 
@@ -310,6 +351,8 @@ class Override:
         if self._steering:
             route = Route(self._layer, self._base, recipe.change | self._derived(arguments, keywords), recipe.was)
         changed, final = route.follow(arguments, keywords, runs_hook=runs_hook)
+        if recipe.reach == "kernel" and (self._regrids or self._deepens or recipe.leads):
+            self._check_overlaps(arguments, keywords, {**dict(zip(self._names, changed, strict=False)), **final})
         if recipe.grid_follows and not self._grid_follows(changed, final):
             raise OtherLaunchError
         if self._prunes and config_keywords(self._base) not in map(config_keywords, self._configs(arguments, final)):
@@ -334,6 +377,14 @@ class Override:
     def _derived(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         call = Call(self._layer, arguments, keywords)
         return self._steering.changes(call, _descend(call, self._base, {})) if self._steering else {}
+
+    def _check_overlaps(self, arguments: tuple[Any, ...], keywords: dict[str, Any], named: Mapping[str, Any]) -> None:
+        if overlaps := overlaps_of(self._roles, named):
+            key, call = (overlaps, self._key(named)), Call(self._layer, arguments, keywords)
+            if key not in self._borne:
+                self._borne[key] = self.admission.bears(overlaps, call, self._base, deepens=self._deepens)
+            if not self._borne[key]:
+                raise OtherLaunchError
 
     def _try(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if self._function.run(*arguments, **{**keywords, "warmup": True}) is _NOT_ADMITTED:
