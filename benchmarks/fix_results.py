@@ -50,11 +50,15 @@ def compare(folder, stretch, epsilon):
 
 
 def is_applied(launch, failing, made):
-    """Tells whether a binary with the edit's values was launched, and no launch of that kernel missed its edit."""
+    """Tells whether a binary with the edit's values was launched, and no launch of that kernel missed its edit.
+
+    Where the host chooses other stages or warps at a length, they stay beside the edit's tiles.
+    """
     fix = fix_rate.edit_of(launch)
+    changed = fix["changed_from"].keys() - {"num_stages", "num_warps"} or fix["changed_from"]
     own = [one for one in made if one["kernel"] == launch["kernel"]]
     edited = [one["setting"] for one in own if one["is_edited"]]
-    has_values = any(all(one.get(name) == fix["setting"][name] for name in fix["changed_from"]) for one in edited)
+    has_values = any(all(one.get(name) == fix["setting"][name] for name in changed) for one in edited)
     left_as_written = sum(one["kernel"] == launch["kernel"] and not fix_rate.edit_of(one) for one in failing)
     return has_values and len(own) - len(edited) <= left_as_written
 

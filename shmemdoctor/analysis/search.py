@@ -77,7 +77,7 @@ class Search:
         """Takes the knobs that are no tiles out of the space, so that they cost no measurements."""
         dropped = set()
         for name in (name for name, knob in self.space.knobs.items() if knob.kind == "tile"):
-            step = next(filter(None, (self.space.step_down(base, name) for base in self.space.usable)), None)
+            step = self.space.first_step(name)
             safety = self.evaluator.objection(step) if step else None
             if step and safety:
                 self._safety[step] = safety

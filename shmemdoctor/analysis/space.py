@@ -88,6 +88,10 @@ class Space:
         values = lower[-1:] or (choices[:1] if self.knobs[name].kind == "warps" else [])
         return Candidate(base, ((name, values[0]),)) if values else None
 
+    def first_step(self, name: str) -> Candidate | None:
+        """Turns a knob down in the first usable config that lets it."""
+        return next(filter(None, (self.step_down(base, name) for base in self.usable)), None)
+
     def relieved(self, candidate: Candidate) -> Candidate | None:
         if not (self.warps and self.warps.relieves_spills):
             return None

@@ -64,7 +64,37 @@ def _closest(exam: Examination) -> tuple[Search, Fix | None]:
     """Tiles below those that the author listed come second, and those below the usual least come last."""
     listed, smaller = (exam.captured.space(exam.usable, below_listed=below) for below in (False, True))
     search, closest = _first_found(exam, (listed, smaller) if listed.knobs != smaller.knobs else (listed,))
-    return search, closest or _closest_with_finer_tiles(exam, search)
+    closest = closest or _closest_with_finer_tiles(exam, search)
+    if closest and closest.basis == "doubted":
+        closest = _closest_without_doubt(exam, search) or closest
+    return search, closest
+
+
+def _closest_without_doubt(exam: Examination, done: Search) -> Fix | None:
+    """A larger change that is shown to be safe goes before a smaller one with a doubt."""
+    search = _search_after(exam, done, _undoubted(exam, done.space))
+    fix = search.closest()
+    if fix is None or fix.basis == "doubted" or fix.spills_heavily:
+        return None
+    return done.confirm(search.candidate_of(fix))
+
+
+def _undoubted(exam: Examination, space: Space) -> Space:
+    steps = _first_steps(space).items()
+    return space.without([name for name, step in steps if exam.captured.structure(step).kind == "doubtful"])
+
+
+def _first_steps(space: Space) -> dict[str, Candidate]:
+    steps = {name: space.first_step(name) for name in space.knobs}
+    return {name: step for name, step in steps.items() if step}
+
+
+def _search_after(exam: Examination, done: Search, space: Space) -> Search:
+    """Starts a search that knows what another has found, and leaves as much headroom."""
+    search = exam.search_in(space, exam.context.device.shared_memory - done.device.shared_memory)
+    search.inherit(done)
+    search.screen()
+    return search
 
 
 def _first_found(exam: Examination, spaces: Sequence[Space], *, is_led: bool = False) -> tuple[Search, Fix | None]:
@@ -103,16 +133,16 @@ def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Sh
     space = exam.captured.space(exam.usable, below_listed=True)
     if space.nearest(done.space.setting(start)) is None:  # it has a finer tile
         space = done.space
-    space = with_more_stages(space, exam.captured.schedule, device)
-    search = exam.search_in(space, device.shared_memory - done.device.shared_memory)
-    search.inherit(done)
-    search.screen()
+    has_doubt = closest.basis == "doubted"
+    space = space if has_doubt else _undoubted(exam, space)
+    search = _search_after(exam, done, with_more_stages(space, exam.captured.schedule, device))
     if not search.space.knobs.keys() >= closest.changed_from.keys():
         return Shortlist(search)
     try:
-        return Shortlist(search, Ranking(search, start).shortlist(length))
+        ranked = Ranking(search, start).shortlist(length)
     except UnmodelledError as error:
         return Shortlist(search, unmodelled=str(error))
+    return Shortlist(search, [(one, fix) for one, fix in ranked if has_doubt or fix.basis != "doubted"])
 
 
 def add_led_edit(exam: Examination) -> None:
@@ -135,6 +165,8 @@ def add_unproven_fix(exam: Examination) -> None:
     """Also turns the tiles that could not be judged, as `--tune` would."""
     failed, space = exam.search, exam.led.space(exam.usable, below_listed=True)
     assert failed is not None
+    steps = (pair for pair in _first_steps(space).items() if pair[0] not in exam.led.leads)
+    space = space.without([name for name, step in steps if exam.captured.looks_like_width(step)])
     unjudged = {*exam.led.leads, *(space.knobs.keys() - failed.space.knobs.keys() - exam.vetoes.keys())}
     _, fix = _first_found(exam, [space.vouched()], is_led=True) if unjudged else (None, None)
     if fix and unjudged & fix.changed_from.keys():

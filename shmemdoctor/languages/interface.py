@@ -238,6 +238,10 @@ class CapturedLaunch(ABC):
         """Returns the values that look like tiles, and that are searched only if `--tune` names them."""
         return ()
 
+    def looks_like_width(self, step: Candidate) -> bool:
+        """Tells whether the knob that a step turns is a dimension of the data, over which nothing is seen to move."""
+        return False
+
     def why_unsearched(self, config: int) -> str:
         """Says what the search could not turn, where a user would expect it to."""
         return ""

@@ -68,7 +68,35 @@ RESHAPED = """
     rows = 32
     reshaped[(triton.cdiv(70, rows),)](x, w, out, 70, rows)
 """
+# The reading stops at the reshape, before it can see that WIDTH must cover a row.
+WIDE = """
+    @triton.jit
+    def wide(x, out, WIDTH: tl.constexpr):
+        at = tl.arange(0, 32)[:, None]
+        shift = tl.zeros((32 * WIDTH,), tl.float32).reshape(32, WIDTH)
+        left = shift + tl.load(x + at * 1024 + tl.arange(0, WIDTH)[None, :])
+        tl.store(out + at * 32 + tl.trans(at), tl.dot(left, tl.trans(left)))
+
+    wide[(1,)](torch.randn(32, 1024, device="cuda"), torch.empty(32, 32, device="cuda"), 1024)
+"""
+# Halving ROWS gives up the least memory, but leaves a doubt, since the store has no mask.
+TWO_WAYS = """
+    @triton.jit
+    def two_ways(x, w, out, n, k, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+        rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 64)[None, :]
+        total = tl.zeros((ROWS, 64), tl.float32)
+        for start in range(0, k, DEPTH):
+            inner = start.to(tl.int64) + tl.arange(0, DEPTH)
+            left = tl.load(x + rows * k + inner[None, :], (rows < n) & (inner[None, :] < k), 0.0)
+            total += tl.dot(left, tl.load(w + inner[:, None] * 64 + columns, inner[:, None] < k, 0.0))
+        tl.store(out + rows * 64 + columns, total)
+
+    x, w, out = (torch.randn(size, device="cuda") for size in ((200, 256), (256, 64), (256, 64)))
+    two_ways[(2,)](x, w, out, 200, 256, 128, 128, num_warps=8)
+"""
 SCRIPTS = {
+    "width": WIDE,
+    "two_ways": TWO_WAYS,
     "followers": GROUPED,
     "followers_and_an_id": GROUPED.replace("y, token < n)", "y + tl.program_id(0), token < n)"),
     "a_buffer_follows": GROUPED.replace(
@@ -142,3 +170,16 @@ def test_the_best_setting_that_is_not_understood_is_shown_and_never_stored(batch
 def test_a_tile_goes_below_16_where_nothing_else_fits(batch):
     (launch,) = batch["finer"].launches
     assert (launch.closest.changed_from, launch.closest.setting["ROWS"]) == ({"ROWS": 16}, 8)
+
+
+def test_a_width_of_the_data_is_not_offered_as_an_unproven_tile(batch):
+    (launch,) = batch["width"].launches
+    assert "is not understood" in launch.unproven[0].reason
+    assert (launch.closest, launch.unproven_fix) == (None, None)
+
+
+def test_an_edit_that_is_shown_to_be_safe_goes_before_one_with_a_doubt(batch):
+    """The test also has to run a loop whose counter is cast."""
+    (launch,) = batch["two_ways"].launches
+    assert (launch.closest.changed_from, launch.closest.basis) == ({"DEPTH": 128}, "code_and_test")
+    assert ("ROWS" in launch.smallest.changed_from, launch.smallest.basis) == (True, "doubted")

@@ -13,7 +13,7 @@ import math
 import re
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -149,9 +149,20 @@ def _with_plain_parameters(function: Any) -> Any:
 def _as_runtime_value(value: Any) -> Any:
     """The interpreter leaves floats as Python's, which have no `.to`, and before 3.7 it mistypes booleans."""
     if isinstance(value, (bool, float)):
-        kind, storage = (tl.int1, np.bool_) if isinstance(value, bool) else (tl.float32, np.float32)
-        return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=storage), kind), kind)
+        return _scalar(value, tl.int1, np.bool_) if isinstance(value, bool) else _scalar(value, tl.float32, np.float32)
     return value
+
+
+def _scalar(value: float, kind: Any, storage: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=storage), kind), kind)
+
+
+def _counter(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
+    """Stands for `range`. The interpreter counts with Python's integers, which have no `.to` and round downward."""
+    bounds = (0, arg1) if arg2 is None else (arg1, arg2)
+    counts = range(*bounds, 1 if step is None else step)
+    is_wide = any(getattr(one, "dtype", None) == tl.int64 for one in (*bounds, step)) or abs(counts.stop) >= 2**31
+    return (_scalar(count, *((tl.int64, np.int64) if is_wide else (tl.int32, np.int32))) for count in counts)
 
 
 @functools.cache
@@ -163,7 +174,12 @@ def _rewritten(function: Any) -> Any:
         if inspect.isfunction(value):
             names[name] = _interpreted_builtin(value) or value
     interpreted = interpreter.InterpretedFunction(function)
-    return interpreted.rewrite() if hasattr(interpreted, "rewrite") else function
+    rewritten = interpreted.rewrite() if hasattr(interpreted, "rewrite") else function
+    # The host's code in that module keeps Python's own range.
+    scope = {"range": _counter, **rewritten.__globals__}
+    counting = types.FunctionType(rewritten.__code__, scope, None, rewritten.__defaults__, rewritten.__closure__)
+    counting.__kwdefaults__ = rewritten.__kwdefaults__
+    return counting
 
 
 def _interpreted_builtin(function: Any) -> Any:
@@ -222,6 +238,7 @@ def _patch_language() -> None:
     for language in (tl, tl.core):  # before 3.2 it takes one at a time
         interpreter._patch_lang(types.FunctionType((lambda: None).__code__, {"tl": language}))
     interpreter._patch_lang = lambda *_: types.SimpleNamespace(restore=lambda: None)
+    tl.range = tl.core.range = _counter
     JITFunction.__call__ = lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs)
     # NumPy 2.4 no longer makes an int of a one-element array, which Triton 3.6 and older rely on for loop bounds.
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())

@@ -205,6 +205,13 @@ class TritonLaunch(CapturedLaunch):
             return Safety("schedule_only")
         return facts_of(self._retiling(candidate), self.call(Candidate(candidate.base)))
 
+    def looks_like_width(self, step: Candidate) -> bool:
+        if any(change.axes or change.loops for change in self._retiling(step).steps):
+            return False
+        written = self.call(Candidate(step.base)).named
+        sizes = {size for tensor in tensors_of(written.values()) for size in tensor.shape}
+        return any(written.get(name) in sizes for name, _ in step.changes)
+
     def compare(self, candidate: Candidate, cache: FootprintCache) -> Safety:
         # This copies the descriptors, which the candidate's hook changes.
         original = self.call(Candidate(candidate.base)).with_tensors(lambda tensor: tensor)
