@@ -159,9 +159,9 @@ def _scalar(value: float, kind: Any, storage: Any) -> Any:
 
 def _counter(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
     """Stands for `range`. The interpreter counts with Python's integers, which have no `.to` and round downward."""
-    bounds = (0, arg1) if arg2 is None else (arg1, arg2)
-    counts = range(*bounds, 1 if step is None else step)
-    is_wide = any(getattr(one, "dtype", None) == tl.int64 for one in (*bounds, step)) or abs(counts.stop) >= 2**31
+    start, end = (0, arg1) if arg2 is None else (arg1, arg2)
+    counts = range(start, end, 1 if step is None else step)
+    is_wide = any(getattr(one, "dtype", None) == tl.int64 for one in (start, end, step)) or abs(counts.stop) >= 2**31
     return (_scalar(count, *((tl.int64, np.int64) if is_wide else (tl.int32, np.int32))) for count in counts)
 
 
