@@ -43,6 +43,10 @@ def survey_of(exam: Examination, fix: Fix, candidate: Candidate) -> Survey | Non
     known = variants.doubts({}, changes) or set()
 
     def is_safe(variation: Variation) -> bool:
+        # A doubt was tested with these constexprs, and the same line may do harm with others.
+        is_other_code = variation.kind not in ("length", "dtype") or any(map(variants.is_tested, variation.values))
+        if fix.basis == "doubted" and is_other_code:
+            return False
         doubts = variants.doubts(variation.values, changes)
         return doubts is not None and doubts <= known
 

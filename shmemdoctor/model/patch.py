@@ -76,6 +76,10 @@ class Patched:
     doubt: str = ""
     """The edit computes the same, unless what this names happens."""
     outcomes: tuple[Outcome, ...] = ()
+    adds_config: bool = False
+    """Says whether it gives an autotuner one more config. The outcomes are then those of that config alone."""
+    unused_query: str = ""
+    """The package has this function to ask for the GPU, and the program did not pass with it."""
 
 
 @dataclass(frozen=True)

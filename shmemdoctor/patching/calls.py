@@ -60,7 +60,10 @@ def _edits(site: Site, branches: Sequence[Branch], asks: str, axes: _Axes, kept:
     anchor = _anchor(site, kept)
     names = {knob: one.name for one in kept for knob in one.knobs}
     others = [knob for knob in axes if knob not in names]
-    fresh = {knob: site.fresh(_name_for(knob, site)) for knob in others}
+    # A launch between the anchor and this one may be patched too, and get the same names.
+    calls = (node for one in _between(site, anchor) for node in ast.walk(one) if isinstance(node, ast.Call))
+    suffix = f"_{site.kernel.strip('_')}" if any(isinstance(one.func, ast.Subscript) for one in calls) else ""
+    fresh = {knob: site.fresh(_name_for(knob, site) + suffix) for knob in others}
     lines, splices = [], []
     for knob, name in fresh.items():
         source = site.source_of(knob)
@@ -98,7 +101,7 @@ def _assignments(site: Site, branch: Branch, names: Mapping[str, str]) -> Iterat
     items: dict[str, list[str]] = {}
     given = {}
     for knob, value in ((knob, value) for knob, value in branch.changes.items() if knob in names):
-        name, is_limit = names[knob], branch.lowers(knob) and site.varies(knob)
+        name, is_limit = names[knob], value != 1 and branch.lowers(knob) and site.varies(knob)
         if knob in site.given:
             given[name] = f"min({name}, {value})" if is_limit else str(value)
         else:
@@ -128,10 +131,13 @@ def _with_options(site: Site, options: str) -> Splice:
     return Splice(end, end, f", **{options}")
 
 
-def _require_unchanged(site: Site, anchor: ast.stmt, names: set[str]) -> None:
+def _between(site: Site, anchor: ast.stmt) -> list[ast.stmt]:
     block = site.file.block_of(site.statement)
-    between = block[block.index(anchor) : block.index(site.statement)]
-    if any(changed_by(node) in names for statement in between for node in ast.walk(statement)):
+    return block[block.index(anchor) : block.index(site.statement)]
+
+
+def _require_unchanged(site: Site, anchor: ast.stmt, names: set[str]) -> None:
+    if any(changed_by(node) in names for statement in _between(site, anchor) for node in ast.walk(statement)):
         raise UnpatchableError("what its branch reads is set after its grid")
 
 

@@ -41,10 +41,8 @@ def changed_heuristic(arguments: HeuristicArguments, branches: Sequence[Branch],
     is_lowered = all(one.lowers(knob) for one in branches if knob in one.changes)
     is_limit = is_lowered and not isinstance(body, ast.Constant)
     usual = f"float({file.literal('inf')})" if is_limit else old
-    choices = [
-        f"{one.changes.get(knob, usual)} if {' and '.join(tests_of(one, arguments, asks))} else" for one in branches
-    ]
-    opening, parts = "(", [*choices[:-1], f"{choices[-1]} {usual}"]
+    choices = [f"{one.changes.get(knob, usual)} if {' and '.join(tests_of(one, arguments, asks))}" for one in branches]
+    opening, parts = "(", [choices[0], *(f"else {one}" for one in (*choices[1:], usual))]
     if is_limit:
         others = map(file.text_of, body.args) if isinstance(body, ast.Call) and _is_least_of_several(body) else [old]
         opening, parts = "min(", [*(f"{one}," for one in others), *parts]
@@ -67,11 +65,12 @@ def added_configs(file: SourceFile, kernel: ast.FunctionDef, groups: Sequence[Se
     given = _configs_given(kernel)
     makers = [node for node in ast.walk(given) if isinstance(node, ast.Call) and called_name(node) == "Config"]
     spelling = file.text_of(makers[0].func) if makers else "triton.Config"
+    order = [str(keyword.arg) for maker in makers for keyword in maker.keywords]
 
     def entries(indent: str) -> str:
         lines = []
         for group in groups:
-            arguments = _config(file, group[0].fix, _hook(file, given, makers, group[0].fix))
+            arguments = _config(file, group[0].fix, order, _hook(file, given, makers, group[0].fix))
             config = [f"{spelling}({', '.join(arguments)}),"]
             if len(indent + config[0]) > file.width:
                 config = [f"{spelling}(", *(f"{file.step}{one}," for one in arguments), "),"]
@@ -103,16 +102,16 @@ def _configs_given(kernel: ast.FunctionDef) -> ast.expr:
     raise UnpatchableError("its configs are not given in a decorator of the kernel")
 
 
-def _config(file: SourceFile, fix: Fix, hook: str | None) -> list[str]:
-    """Returns the arguments of its `Config`."""
+def _config(file: SourceFile, fix: Fix, order: Sequence[str], hook: str | None) -> list[str]:
+    """Returns the arguments of its `Config`, with the options in the `order` of the others."""
     assert fix.recipe is not None
     values = {name: fix.recipe.change.get(name, value) for name, value in fix.recipe.config.items()}
     tiles = ", ".join(
         f"{file.literal(name)}: {file.literal(value)}" for name, value in values.items() if name not in _OPTIONS
     )
     arguments = [f"{{{tiles}}}"]
-    for name in _OPTIONS:
-        if name in values and (name, values[name]) != ("num_ctas", 1):
+    for name in dict.fromkeys((*order, *_OPTIONS)):
+        if name in _OPTIONS and name in values and (name, values[name]) != ("num_ctas", 1):
             arguments.append(f"{name}={values[name]!r}")
     if hook:
         arguments.append(f"pre_hook={hook}")

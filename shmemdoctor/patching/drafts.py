@@ -14,11 +14,11 @@ from shmemdoctor.model import Edit, Fix, Launch, Patched, Run, Unpatched
 from shmemdoctor.model.launch import grouped
 from shmemdoctor.patching.calls import changed_call
 from shmemdoctor.patching.decorators import HeuristicArguments, added_configs, changed_heuristic
-from shmemdoctor.patching.gpu_query import ASKS_HELPER, additions_for, own_query
+from shmemdoctor.patching.gpu_query import HELPER, additions_for, own_query
 from shmemdoctor.patching.guards import Answer, Branch, branches_for, limits_of, outcomes_of
 from shmemdoctor.patching.launch_sites import Site
-from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError
-from shmemdoctor.patching.wording import Arguments, doubt_of, text_of
+from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError, import_root
+from shmemdoctor.patching.wording import Arguments, conditions_of, doubt_of
 from shmemdoctor.store.paths import installed_root
 
 _Locate = Callable[[str], tuple[SourceFile, int]]
@@ -63,14 +63,15 @@ class Draft:
 
     def asks_in(self, file: SourceFile) -> str:
         query = own_query(file) if self.style.uses_own_query else None
-        return query.asks if query else ASKS_HELPER
+        return query.name if query else HELPER
 
     def add(self, place: str, arguments: Arguments, branches: Sequence[Branch], splices: Sequence[Splice]) -> None:
         self.edits.setdefault(arguments.file, []).extend(splices)
         self.branches += branches
         for branch in branches:
-            conditions = tuple(dict.fromkeys(text_of(condition, arguments) for condition in branch.conditions))
-            self.note(place, branch, branches, arguments.varies, conditions)
+            self.note(place, branch, branches, arguments.varies, tuple(conditions_of(branch, arguments)))
+        if not self.style.uses_own_query and (query := own_query(arguments.file)):
+            self.changes[-1] = replace(self.changes[-1], unused_query=query.name)
 
     def note(
         self,
@@ -84,7 +85,8 @@ class Draft:
         was = {knob: branch.answers[0].fix.changed_from[knob] for knob in branch.changes}
         doubt = "; ".join(dict.fromkeys(filter(None, map(doubt_of, branch.answers))))
         outcomes = outcomes_of(branch, siblings, varies)
-        self.changes.append(Patched(self.kernel, place, devices, branch.changes, was, conditions, doubt, outcomes))
+        change = Patched(self.kernel, place, devices, branch.changes, was, conditions, doubt, outcomes)
+        self.changes.append(replace(change, adds_config=branch.changes == branch.answers[0].changes("config")))
 
 
 def drafts_for(runs: Sequence[Run], root: Path, styles: Mapping[str, Style]) -> tuple[list[Draft], list[Unpatched]]:
@@ -222,4 +224,4 @@ def root_of(file: Path, working: Path) -> Path:
     if installed or file.is_relative_to(working):
         return installed or working
     repository = next((one for one in file.parents if (one / ".git").exists()), None)
-    return repository or next(one for one in file.parents if not (one / "__init__.py").exists())
+    return repository or import_root(file)

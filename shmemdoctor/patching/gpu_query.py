@@ -9,11 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError, names_bound_by
+from shmemdoctor.patching.source_files import SourceFile, Splice, UnpatchableError, import_root, names_bound_by
 from shmemdoctor.source.syntax import called_name
 
 HELPER = "_max_shared_memory"
-ASKS_HELPER = f"{HELPER}({{}})"
 # Triton's figure is the one that a launch is held to, on AMD too, and torch has none before 2.7. Asking takes
 # milliseconds, and torch.compile can trace neither that, nor `functools.cache` without a warning.
 _HELPER = f"""\
@@ -27,32 +26,28 @@ def {HELPER}(index):
 \t\t_SHARED_MEMORY_OF[index] = properties["max_shared_mem"]
 \treturn _SHARED_MEMORY_OF[index]"""
 _OF_DRIVER = re.compile(r"max_shared_mem(ory_per_block\w*)?\b")
-_OF_TORCH = "shared_memory_per_block_optin"
+_OF_TORCH = "shared_memory_per_block"
+_NEEDED = ("torch", "triton")
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _NOT_IMPORTED = ("tests", "test", "benchmarks", "examples", "third_party")
 
 
 class OwnQuery(NamedTuple):
-    """Describes a function of the package that gives the bytes."""
+    """Names a function of the package that gives the bytes for a device's index."""
 
     module: str
     name: str
-    takes_index: bool
-
-    @property
-    def asks(self) -> str:
-        return f"{self.name}({{}})" if self.takes_index else f"{self.name}()"
 
 
 @functools.cache
 def own_query(file: SourceFile) -> OwnQuery | None:
     """Looks in the file, then in what it imports, and then in the package's folders around it."""
-    root = next(folder for folder in file.path.parents if not (folder / "__init__.py").exists())
-    root = next((one for one in file.path.parents if one.name.endswith("-packages")), root)
+    root = import_root(file.path)
     imported = [node.module for node in file.tree.body if isinstance(node, ast.ImportFrom) and not node.level]
     folders = [folder for folder in file.path.parents if root in folder.parents]
     near = [path for folder in folders for pattern in ("*.py", "*/*.py") for path in sorted(folder.glob(pattern))]
     modules = {path: ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__") for path in near}
+    package = folders[-1].name if folders else ""
 
     def importers(path: Path) -> list[str]:
         return [name for name in imported if name and f"{modules.get(path)}.".startswith(f"{name}.")]
@@ -60,10 +55,33 @@ def own_query(file: SourceFile) -> OwnQuery | None:
     shared = (path for path in modules if importers(path) or "util" in modules[path])
     others = sorted((path for path in shared if path.parent.name not in _NOT_IMPORTED), key=lambda p: not importers(p))
     for path in (file.path, *others):
-        for function in _queries_in(path):
-            exporters = (name for name in importers(path) if _exports(root, name, function.name))
-            return OwnQuery(next(exporters, modules.get(path, "")), function.name, bool(function.args.args))
+        for function in _queries_in(path, package):
+            exporter = next((name for name in importers(path) if _exports(root, name, function.name)), None)
+            if path == file.path or exporter or not _leads_to(file.path, path, root):
+                return OwnQuery(exporter or modules.get(path, ""), function.name)
     return None
+
+
+def _leads_to(target: Path, start: Path, root: Path) -> bool:
+    """Tells whether importing one file imports the other. A program that passes may only have had the lucky order."""
+    reached = [start, *(folder / "__init__.py" for folder in start.parents if folder not in target.parents)]
+    for path in reached:
+        with contextlib.suppress(UnpatchableError):
+            new = {one for one in _files_imported_by(SourceFile(path), root) if one.is_file()}
+            reached += new.difference(reached)
+    return target in reached
+
+
+def _files_imported_by(file: SourceFile, root: Path) -> Iterator[Path]:
+    """Yields each that an import outside of a function may mean, with the packages on its way."""
+    for node in ast.walk(file.tree):
+        if isinstance(node, _IMPORTS) and not any(isinstance(one, ast.FunctionDef) for one in file.around(node)):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                folder = file.path.parents[level - 1] if level else root
+                for part in filter(None, f"{module}.{alias.name}".split(".")):
+                    folder /= part
+                    yield from (folder.with_suffix(".py"), folder / "__init__.py")
 
 
 def _exports(root: Path, package: str, name: str) -> bool:
@@ -72,19 +90,24 @@ def _exports(root: Path, package: str, name: str) -> bool:
     return False
 
 
-def _queries_in(path: Path) -> Iterator[ast.FunctionDef]:
+def _queries_in(path: Path, package: str) -> Iterator[ast.FunctionDef]:
     with contextlib.suppress(OSError, UnpatchableError):
         if b"shared_mem" in path.read_bytes():
-            yield from (
-                one for one in SourceFile(path).tree.body if isinstance(one, ast.FunctionDef) and _is_query(one)
-            )
+            functions = (one for one in SourceFile(path).tree.body if isinstance(one, ast.FunctionDef))
+            yield from (one for one in functions if _is_query(one) and _packages_of(one) <= {package, *_NEEDED})
+
+
+def _packages_of(function: ast.FunctionDef) -> set[str]:
+    """A function that was copied from another library may still import that, which not every user has."""
+    imports = (node for node in ast.walk(function) if isinstance(node, _IMPORTS) and not getattr(node, "level", 0))
+    return {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
 
 
 def _is_query(function: ast.FunctionDef) -> bool:
-    """Tells whether it returns the figure itself, on any GPU, and quickly enough to be asked at every launch."""
-    parameters, last = [one.arg for one in function.args.args], function.body[-1]
-    is_of_a_device = all(re.search("dev|gpu|idx|index", name) for name in parameters) and not parameters[1:]
-    if not is_of_a_device or function.args.kwonlyargs or not isinstance(last, ast.Return):
+    """Tells whether it returns the figure itself, for any GPU, and quickly enough to be asked at every launch."""
+    parameters, last = [one.arg for one in (*function.args.args, *function.args.kwonlyargs)], function.body[-1]
+    is_of_a_device = len(parameters) == 1 and re.search("dev|gpu|idx|index", parameters[0])
+    if not is_of_a_device or not isinstance(last, ast.Return):
         return False
     assignments = (node for node in function.body if isinstance(node, ast.Assign))
     values = {getattr(node.targets[0], "id", ""): node.value for node in assignments}
@@ -94,8 +117,8 @@ def _is_query(function: ast.FunctionDef) -> bool:
     value = values.get(value.id) if isinstance(value, ast.Name) else value
     is_cached = any("cache" in ast.unparse(one) for one in function.decorator_list)
     match value:
-        case ast.Call(ast.Name("getattr"), [_, ast.Constant(name), _]):  # ROCm's torch lacks the attribute
-            return name == _OF_TORCH
+        case ast.Call(ast.Name("getattr"), [_, ast.Constant(name), ast.Attribute(_, on_amd)]):
+            return (name, on_amd) == (f"{_OF_TORCH}_optin", _OF_TORCH)  # ROCm's torch lacks the first
         case ast.Subscript(_, ast.Constant(str(name))) | ast.Call(ast.Attribute(_, name)):
             return is_cached and bool(_OF_DRIVER.search(name))
     return False
@@ -111,9 +134,9 @@ def additions_for(file: SourceFile, splices: Sequence[Splice]) -> list[Splice]:
     helper = ""
     if f"{HELPER}(" in code and HELPER not in file.global_names:
         helper = re.sub(r'"(\w+)"', lambda found: file.literal(found[1]), _HELPER).replace("\t", file.step)
-    wanted = (name for name in ("torch", "triton") if re.search(rf"(?<![\w.]){name}\.", code + helper))
+    wanted = (name for name in _NEEDED if re.search(rf"(?<![\w.]){name}\.", code + helper))
     added = [_import_of(file, imports, name) for name in wanted if name not in bound]
-    query = own_query(file) if f"{HELPER}(" not in code else None
+    query = own_query(file)
     if query and f"{query.name}(" in code and query.name not in file.global_names:
         added.append(_import_from(file, imports, query))
     if helper:

@@ -26,6 +26,10 @@ class Condition(NamedTuple):
     alternative: "Condition | None" = None
     """A launch may pass this instead."""
 
+    @property
+    def choices(self) -> list["Condition"]:
+        return [self._replace(alternative=None), *(self.alternative.choices if self.alternative else ())]
+
     def allows(self, arguments: Setting) -> bool:
         """A launch whose argument is not known may pass."""
         if self.name not in arguments or (self.alternative and self.alternative.allows(arguments)):
@@ -114,9 +118,7 @@ class Sight(NamedTuple):
     can_test: Callable[[str], bool]
 
     def is_worth_testing(self, condition: Condition) -> bool:
-        return all(
-            self.varies(one.name) and self.can_test(one.name) for one in (condition, condition.alternative or condition)
-        )
+        return all(self.varies(one.name) and self.can_test(one.name) for one in condition.choices)
 
 
 def branches_for(answers: Sequence[Answer], origin: str, sight: Sight, *, shares: bool) -> list[Branch]:
@@ -136,8 +138,12 @@ def branches_for(answers: Sequence[Answer], origin: str, sight: Sight, *, shares
     branches: list[Branch] = []
     for gpus, devices in _gpu_groups(choices):
         is_all_below_taken = any(one.gpus == Gpus(0, gpus.above) and not one.conditions for one in branches)
-        for same in zip(*(plans[device] for device in devices), strict=True):
-            branches.append(replace(_joined(same), gpus=replace(gpus, above=0) if is_all_below_taken else gpus))
+        for branch in map(_joined, zip(*(plans[device] for device in devices), strict=True)):
+            # A crash of one vendor's compiler says nothing of the other's GPUs, whatever their memory.
+            is_crash = all(one.launch.verdict == "broken" for one in branch.answers)
+            only = tuple(devices) if is_crash and len({one.vendor for one in devices}) == 1 else gpus.only
+            above = 0 if is_all_below_taken else gpus.above
+            branches.append(replace(branch, gpus=replace(gpus, above=above, only=only)))
     return branches
 
 
@@ -209,10 +215,11 @@ def _savings(survey: Survey) -> Iterator[Condition]:
         fitting: list[Any] = [one.values[name] for one in own if one.fits_as_written]
         failing: list[Any] = [one.values[name] for one in own if not one.fits_as_written]
         if kind in _SIZES and survey.fix.changed_from.keys().isdisjoint(own[0].values):
-            if others and fitting:
-                yield Condition(name, ">", fitting[0], Condition(others[0], ">", own[0].values[others[0]]))
-            elif below := [size for size in fitting if size < min([value, *failing])]:
-                yield Condition(name, ">", max(below))
+            if below := [size for size in fitting if size < min([value, *failing])]:
+                largest, alternative = next(one.values for one in own if one.values[name] == max(below)), None
+                for other in reversed(others):
+                    alternative = Condition(other, ">", largest[other], alternative)
+                yield Condition(name, ">", max(below), alternative)
         elif kind == "dtype" and fitting and name in survey.tensors:
             yield Condition(name, "!=", fitting[0]) if failing else Condition(name, "==", value)
         elif kind == "flag" and type(value) is bool and fitting and not others:
@@ -303,7 +310,7 @@ def _gpu_groups(choices: Mapping[Device, str | None]) -> Iterator[tuple[Gpus, li
 
 def outcomes_of(branch: Branch, siblings: Iterable[Branch], varies: Callable[[str], bool]) -> tuple[Outcome, ...]:
     """Says what becomes of the variations of a branch's launches. Where those disagree, the worst counts."""
-    rivals = [one for one in siblings if one.gpus == branch.gpus]
+    rivals = [one for one in siblings if one.gpus.most == branch.gpus.most and one.gpus.others == branch.gpus.others]
     found = []
     for answer in branch.answers:
         for one in answer.survey.variations:
@@ -311,7 +318,7 @@ def outcomes_of(branch: Branch, siblings: Iterable[Branch], varies: Callable[[st
                 taker = next((rival for rival in rivals if rival.allows({**answer.arguments, **one.values})), None)
                 if taker and taker.changes == branch.changes:
                     found.append(Outcome(one.kind, one.values, True, one.fits, one.shared))
-                else:
+                elif one.kind in _SIZES or not one.varied[1:]:  # of all lengths or flags, each says so by itself
                     found.append(Outcome(one.kind, one.values, bool(taker), None if taker else one.fits_as_written))
     alike = grouped(found, lambda one: repr(one.values))
     return tuple(min(group, key=lambda one: (False, None, True).index(one.fits)) for group in alike)

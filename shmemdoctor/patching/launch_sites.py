@@ -29,7 +29,7 @@ class Site(Arguments):
         calls = [one for one in calls if kernel.name in names_in(one.func.value)] or calls
         if len(calls) != 1:
             raise UnpatchableError("its line is not one launch of the form kernel[grid](...)")
-        self.call = calls[0]
+        self.kernel, self.call = kernel.name, calls[0]
         around = list(file.around(self.call))
         self.statement = next(node for node in around if isinstance(node, ast.stmt))
         within = around[: around.index(self.statement)]

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shmemdoctor.store.paths import installed_root
+
 _WIDTHS = (88, 100, 120)
 
 
@@ -131,6 +133,12 @@ class SourceFile:
         """The syntax tree counts columns in bytes of UTF-8."""
         start = self.line_start(line)
         return start + len(self.text[start : start + column].encode()[:column].decode(errors="ignore"))
+
+
+def import_root(file: Path) -> Path:
+    """Returns the folder that holds a file's package. The folders inside a package need no `__init__.py`."""
+    packages = [folder for folder in file.parents if (folder / "__init__.py").exists()]
+    return installed_root(file) or (packages[-1] if packages else file).parent
 
 
 def names_bound_by(statements: Iterable[ast.stmt]) -> set[str]:

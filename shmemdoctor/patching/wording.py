@@ -4,6 +4,7 @@ import ast
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from shmemdoctor.patching.guards import Answer, Branch, Condition, Gpus, Sight
 from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
@@ -11,6 +12,8 @@ from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
 _PAIRS = ((ast.Is, ast.IsNot), (ast.Eq, ast.NotEq), (ast.Gt, ast.LtE), (ast.Lt, ast.GtE))
 _OPPOSITES: dict[type, type[ast.cmpop]] = {**dict(_PAIRS), **{second: first for first, second in _PAIRS}}
 _LINES = re.compile(r" \(line [^()]*\)| on line \d+( of \S+\.py)?")  # in a comment, their numbers would go stale
+_EQUALITY = re.compile(r"""([\w.\[\]"']+) == (\d+)""")
+_MOST_SEPARATE = 4  # more tests than this are grouped by their form
 _NEEDS = {"shared_memory": "bytes of shared memory", "tensor_memory": "columns of tensor memory"}
 
 
@@ -60,15 +63,49 @@ class Arguments(ABC):
 
 
 def tests_of(branch: Branch, arguments: Arguments, asks: str) -> list[str]:
-    """`asks` is the call that gives a GPU's shared memory, with `{}` for its index."""
+    """`asks` is the function that gives a GPU's shared memory."""
     tensor = arguments.tensor_for(branch.answers)
     index = f"{tensor}.device.index" if tensor else "torch.cuda.current_device()"
     gpus = branch.gpus
-    limit = f"{asks.format(index)} <= {gpus.most}"
+    limit = f"{asks}({index}) <= {gpus.most}"
     tests = [f"{gpus.above} < {limit}" if gpus.above else limit]
     if gpus.only:
         tests.append(_architecture_test(gpus, index, arguments.file))
-    return [*tests, *dict.fromkeys(text_of(condition, arguments) for condition in branch.conditions)]
+    return [*tests, *conditions_of(branch, arguments)]
+
+
+def conditions_of(branch: Branch, arguments: Arguments) -> list[str]:
+    """Leaves out a test that reads only what others fix, since the checked launch passes them all."""
+    texts = dict.fromkeys(_text_of(condition, arguments) for condition in branch.conditions)
+    fixed = {text: ast.unparse(ast.parse(found[1])) for text in texts if (found := _EQUALITY.fullmatch(text))}
+    needed = [text for text in texts if text in fixed or not _reads_only(ast.parse(text), set(fixed.values()))]
+    return needed if len(needed) <= _MOST_SEPARATE else _by_form(needed)
+
+
+def _by_form(tests: Sequence[str]) -> list[str]:
+    """Joins the sizes into tuples, and the flags that are off into one negation."""
+    pairs = {text: found.groups() for text in tests if (found := _EQUALITY.fullmatch(text)) and found[2] != "0"}
+    unset = {text: text.removeprefix("not ") for text in tests if re.fullmatch(r"not [\w.]+", text)}
+    sizes = _in_threes(sorted(pairs.values(), key=lambda pair: "[" not in pair[0]))
+    equalities = (" == ".join(_bracketed(side, ", ") for side in zip(*group, strict=True)) for group in sizes)
+    negations = (f"not {_bracketed(group, ' or ')}" for group in _in_threes(list(unset.values())))
+    return [*equalities, *(text for text in tests if text not in (*pairs, *unset)), *negations]
+
+
+def _in_threes(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[start : start + 3] for start in range(0, len(items), 3)]
+
+
+def _reads_only(node: ast.AST, operands: set[str]) -> bool:
+    if isinstance(node, ast.expr) and ast.unparse(node) in operands:
+        return True
+    if isinstance(node, ast.Call) and re.fullmatch(r"((triton|math)\.)?\w+", ast.unparse(node.func)):
+        return all(_reads_only(one, operands) for one in (*node.args, *node.keywords))
+    return not isinstance(node, ast.Name) and all(_reads_only(one, operands) for one in ast.iter_child_nodes(node))
+
+
+def _bracketed(texts: Sequence[str], separator: str) -> str:
+    return f"({separator.join(texts)})" if texts[1:] else texts[0]
 
 
 def _architecture_test(gpus: Gpus, index: str, file: SourceFile) -> str:
@@ -83,10 +120,10 @@ def _architecture_test(gpus: Gpus, index: str, file: SourceFile) -> str:
     return f"torch.cuda.get_device_capability({index}) {f'in {(first, *others)}' if others else f'== {first}'}"
 
 
-def text_of(condition: Condition, arguments: Arguments) -> str:
+def _text_of(condition: Condition, arguments: Arguments) -> str:
     name, operator, value, alternative = condition
     if alternative:
-        return f"({text_of(Condition(name, operator, value), arguments)} or {text_of(alternative, arguments)})"
+        return _bracketed(list(dict.fromkeys(_text_of(one, arguments) for one in condition.choices)), " or ")
     operand = arguments.expression(name)
     if value is None:
         return f"{operand} is {'' if operator == '==' else 'not '}None"

@@ -1,5 +1,6 @@
 """Says in words what a patch changes, and for which other launches that was seen to hold."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from shmemdoctor.model import Patched
@@ -7,10 +8,12 @@ from shmemdoctor.model.launch import grouped
 from shmemdoctor.model.patch import OTHER, Outcome
 from shmemdoctor.report import words
 
-_MOST_NAMED = 4
+_MOST_NAMED = 2
+_LONGEST_TESTS = 100
+_ORDER = ("length", "width", "dtype", "flag", "tile")
 _SENTENCES = {
     (True, True): "It also fits with {}.",
-    (False, True): "It leaves alone what fits as written: {}.",
+    (False, True): "It leaves alone what fits as written, all else being equal: {}.",
     (True, False): "It still fails with {}.",
     (False, False): "It is not applied, and the launch still fails, with {}.",
     (False, None): "It is not applied with {}.",
@@ -18,27 +21,43 @@ _SENTENCES = {
 }
 
 
-def headline_of(change: Patched) -> str:
+def headline_of(change: Patched, *, is_whole: bool) -> str:
     turns = ", ".join(f"{name} {change.was[name]} → {value}" for name, value in change.change.items())
-    where = f", where {' and '.join(change.conditions)}" if change.conditions else ""
-    return f"{change.kernel} on {words.listed(change.devices)}: {turns}{where}."
+    turns = f"one more config, with {turns}" if change.adds_config else turns
+    return f"{change.kernel} on {words.listed(change.devices)}: {turns}{_reach_of(change, is_whole=is_whole)}."
+
+
+def _reach_of(change: Patched, *, is_whole: bool) -> str:
+    tests, (first, *others) = " and ".join(change.conditions), change.conditions or ("",)
+    if change.doubt and tests and not is_whole:
+        return ", only with the tiles, widths and flags that were checked"
+    if len(tests) > _LONGEST_TESTS and others and not is_whole:
+        return f", where {first} and the patch's other tests hold"
+    is_bracketed = re.fullmatch(r"\([^()]*\)", tests)
+    return f", where {tests[1:-1] if is_bracketed else tests}" if tests else ""
 
 
 def outcomes_in_words(change: Patched, *, is_whole: bool) -> Iterator[str]:
     if change.doubt:
         yield f"Watch for this: {change.doubt}."
-    lengths = [one for one in change.outcomes if one.kind == "length"]
-    others = list(change.outcomes)
-    if lengths and all(one.fits for one in lengths):
-        names = list(dict.fromkeys(name for one in lengths for name in one.values))
+    if lengths := [one for one in change.outcomes if one.kind == "length" and one.fits]:
+        names = words.listed(list(dict.fromkeys(name for one in lengths for name in one.values)))
         values = words.listed(sorted({str(value) for one in lengths for value in one.values.values()}, key=int))
-        yield f"It fits at other lengths and strides: {_some(names, is_whole=is_whole)}, each at {values}."
-        others = [one for one in others if one.kind != "length"]
-    for (is_changed, fits), sentence in _SENTENCES.items():
-        own = [one for one in others if (one.is_changed, one.fits) == (is_changed, fits)]
+        but = ", except as below" if any(one.kind == "length" and not one.fits for one in change.outcomes) else ""
+        # The host may derive a tile or a width from a length, and only the kernel's arguments were varied.
+        yield f"With the same tiles and widths, it fits with {names if is_whole else 'lengths'} at {values}{but}."
+    others = sorted((one for one in change.outcomes if one not in lengths), key=lambda one: _ORDER.index(one.kind))
+    for key, sentence in _SENTENCES.items():
+        own = [one for one in others if (one.is_changed, one.fits) == key]
+        if not is_whole and key == (True, True):  # that a limit holds for other values of its knob is no news
+            own = [one for one in own if not one.values.keys() <= change.change.keys()]
+        if change.adds_config and key == (True, False):  # the autotuner may have another that fits
+            sentence = "It is too large with {}."
         if own:
             alike = grouped(own, lambda one: (one.kind, tuple(one.values)))
             yield sentence.format(_some(list(map(_values_text, alike)), is_whole=is_whole))
+    if change.unused_query:
+        yield f"The program did not pass with the package's {change.unused_query}, so the patch asks Triton."
 
 
 def _values_text(outcomes: Sequence[Outcome]) -> str:
@@ -47,6 +66,8 @@ def _values_text(outcomes: Sequence[Outcome]) -> str:
     values = "/".join(str(one.values[name]).removeprefix("torch.") for one in outcomes)
     if kind == "dtype":
         return f"{name} in {values}"
+    if others and kind == "width":
+        return "=".join([name, *others, values])
     if others and kind == "tile":
         return " with ".join(f"{name}={value}" for name, value in outcomes[0].values.items())
     if others and str(outcomes[0].values[others[0]]).startswith("torch."):

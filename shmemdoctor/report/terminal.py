@@ -447,7 +447,7 @@ def _draw_patch(page: Page, patch: Patch, report: Report) -> None:
         why = "nothing needs a change" if report.is_complete else "no failure was seen, but not everything was checked"
         page.line(f"{patch.file} was not written", "" if patch.left else f", because {why}", label=("patch: ", NOTE[1]))
     for change in patch.changes:
-        page.line(headline_of(change), indent=2)
+        page.line(headline_of(change, is_whole=page.view.verbose), indent=2)
         for sentence in outcomes_in_words(change, is_whole=page.view.verbose):
             page.line(sentence, indent=7)
     for kernel in patch.kernels:

@@ -9,7 +9,8 @@ import pytest
 
 from shmemdoctor.devices import find_device
 from shmemdoctor.model import Config, Fix, Launch, Recipe, Run, Survey, Turn, Variation, Wiring
-from shmemdoctor.patching.drafts import STYLES, drafts_for, edited_files
+from shmemdoctor.patching.drafts import STYLES, drafts_for, edited_files, root_of
+from shmemdoctor.report.patches import headline_of, outcomes_in_words
 
 pytestmark = pytest.mark.quick
 HEAD = "import triton\ndef kernel(x, y, n, HEAD, TILE, MASKED=False): pass\n"
@@ -220,6 +221,47 @@ def test_a_flag_is_tested_only_to_spare_a_launch_that_the_program_makes(tmp_path
     assert [(one.is_changed, one.fits) for one in change.outcomes] == [(False, True), (True, False)]
 
 
+def test_widths_that_fit_only_together_spare_a_launch_and_the_summary_claims_no_more_than_was_seen(tmp_path):
+    both = (
+        Variation("width", {"HEAD": size, "n": size}, fits=True, fits_as_written=size < 128) for size in (32, 64, 128)
+    )
+    launch = failing({"num_stages": 1}, variations=[*both, Variation("length", {"y": 777}, fits=True)], n=256)
+    (draft,), _ = drafted(tmp_path, PLAIN, {"t4": [launch]})
+    assert [headline_of(draft.changes[0], is_whole=False), *outcomes_in_words(draft.changes[0], is_whole=False)] == [
+        "kernel on T4: num_stages 3 → 1, where head > 64 or n > 64.",
+        "With the same tiles and widths, it fits with lengths at 777.",
+        "It also fits with HEAD=n=128.",
+        "It leaves alone what fits as written, all else being equal: HEAD=n=32/64.",
+    ]
+
+
+def test_many_tests_are_grouped_and_none_follows_from_another(tmp_path):
+    sizes = {"HEAD": 256, "n": 128, "TILE": 64}
+    unsafe = [
+        Variation("width", {name: own * times // 2}, is_safe=False) for name, own in sizes.items() for times in (1, 4)
+    ]
+    unsafe += [Variation("flag", {name: True}, is_safe=False) for name in ("y", "MASKED")]
+    unsafe += [Variation("dtype", {"x": "torch.float16"}, is_safe=False)]
+    launch = failing({"TILE": 16}, axes=(), variations=unsafe, n=128, y=False)
+    for size, tests in (
+        ("n", "(head, n, tile) == (256, 128, 64)"),
+        ("triton.cdiv(head, 2)", "(head, tile) == (256, 64)"),
+    ):
+        body = host(f"launcher[(1,)](x, y, {size}, head, tile, masked)", ", tile, masked")
+        (draft,), _ = drafted(tmp_path, body, {"t4": [launch]})
+        assert draft.changes[0].conditions == (tests, "x.dtype != torch.float16", "not (y or masked)")
+
+
+def test_a_crash_of_amds_compiler_changes_nothing_on_nvidia(tmp_path):
+    source = patched(tmp_path, PLAIN, {"gfx1100": [replace(failing({"num_stages": 2}), verdict="broken")]})
+    assert [launched(source, name).get("num_stages") for name in ("gfx1100", "t4")] == [2, None]
+
+
+def test_a_new_variable_is_not_that_of_a_launch_on_the_way(tmp_path):
+    body = "tile = 64\n    grid = (triton.cdiv(n, tile),)\n    other[1,](n)\n    launcher[grid](x, y, n, head, tile)"
+    assert "**options_kernel" in patched(tmp_path, host(body), {"t4": [failing({"TILE": 16, "num_stages": 1})]})
+
+
 def test_a_setting_in_a_dictionary_is_only_lowered_and_the_callers_is_left_as_it_was(tmp_path):
     source = patched(
         tmp_path, host("launcher[(1,)](x, 0, n, head, **config)", ", config"), {"t4": [failing({"num_stages": 2})]}
@@ -238,7 +280,11 @@ def test_a_line_that_launches_several_kernels_changes_only_the_one(tmp_path):
     ("query", "is_used"),
     [
         ('@cache\ndef room(device=0):\n    size = driver.properties(device)["max_shared_mem"]\n    return int(size)', True),
-        ('def room(gpu):\n    return getattr(properties(gpu), "shared_memory_per_block_optin", 65536)', True),
+        ('def room(gpu):\n    return getattr(of(gpu), "shared_memory_per_block_optin", of(gpu).shared_memory_per_block)', True),
+        ("@cache\ndef room(gpu):\n    from package import ops\n    return ops.get_max_shared_memory_per_block(gpu)", True),
+        ("@cache\ndef room(gpu):\n    from another import ops\n    return ops.get_max_shared_memory_per_block(gpu)", False),
+        ('def room(gpu):\n    return getattr(properties(gpu), "shared_memory_per_block_optin", 65536)', False),  # MI350
+        ('@cache\ndef room():\n    return driver.properties(0)["max_shared_mem"]', False),  # of another device
         ('def room(device):\n    return driver.properties(device)["max_shared_mem"]', False),  # slow at each launch
         ("def room(device):\n    return properties(device).shared_memory_per_block_optin", False),  # not on AMD
         ('@cache\ndef room(device):\n    return driver.properties(device)["max_shared_mem"] > 1', False),
@@ -251,6 +297,19 @@ def test_a_package_is_asked_for_the_gpu_in_its_own_way(tmp_path, query, is_used)
     source = patched(folder, PLAIN, head=HEAD.replace("import triton", "from package.hardware import cores"), axes=())
     assert ("import cores, room\n" in source and "if room(x.device.index) <=" in source) == is_used
     assert ("def _max_shared_memory" in source) != is_used
+
+
+@pytest.mark.parametrize(("imported", "is_used"), [("from . import sizes", True), ("from .ops.a import host", False)])
+def test_a_query_is_found_above_a_folder_that_is_no_package_unless_it_closes_a_cycle(tmp_path, imported, is_used):
+    (folder := tmp_path / "package" / "ops").mkdir(parents=True)
+    (folder.parent / "__init__.py").touch()
+    (folder.parent / "layers.py").write_text(imported)
+    query = 'import package.layers\n@cache\ndef room(device):\n    return properties(device)["max_shared_mem"]'
+    (folder.parent / "utils.py").write_text(query)
+    assert ("from package.utils import room\n" in patched(folder, PLAIN, axes=())) == is_used
+    assert root_of(folder / "a.py", tmp_path / "elsewhere") == tmp_path
+    (draft,), _ = drafted(folder, PLAIN, {"t4": [failing({"num_stages": 1})]}, style=STYLES[-1])
+    assert ("the package's room" in " ".join(outcomes_in_words(draft.changes[0], is_whole=False))) == is_used
 
 
 @pytest.mark.parametrize(

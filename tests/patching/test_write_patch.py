@@ -117,19 +117,21 @@ import triton.language as tl
 
 
 @triton.jit
-def scores(q, k, out, N: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, TOTALS: tl.constexpr):
+def scores(q, k, out, bias, N: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, TOTALS: tl.constexpr, BIASED: tl.constexpr):
     rows, width = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, HEAD)
     left = tl.load(q + rows * HEAD + width[None, :], mask=rows < N, other=0.0)
     found = tl.dot(left, tl.load(k + width[:, None] * 16 + tl.arange(0, 16)[None, :]))
+    if BIASED:
+        found += tl.load(bias)
     if TOTALS:
         found += tl.sum(found, 0)[None, :]
     tl.store(out + rows * 16 + tl.arange(0, 16)[None, :], found, mask=rows < N)
 
 
-def scored(n, head, totals=False, block=256):
+def scored(n, head, totals=False, block=256, bias=None):
     q, k, out = (torch.randn(shape, device="cuda").half() for shape in ((n, head), (head, 16), (n, 16)))
     grid = (triton.cdiv(n, block),)
-    scores[grid](q, k, out, n, head, block, totals)
+    scores[grid](q, k, out, bias, n, head, block, totals, bias is not None)
 
 
 @pytest.mark.parametrize("head", [64, 256])
@@ -145,7 +147,7 @@ if __name__ == "__main__":
 
 BROKEN_QUERY = """
 def room(device):
-    return getattr(device.missing, "shared_memory_per_block_optin", 0)
+    return getattr(device.missing, "shared_memory_per_block_optin", device.shared_memory_per_block)
 """
 
 
@@ -160,6 +162,7 @@ def test_a_patch_from_a_short_test_holds_at_other_lengths_and_only_where_its_til
     assert change["conditions"] == ["head > 128", "not totals"]
     assert outcomes["{'N': 4096}"] == outcomes["{'N': 777}"] == (True, True)
     assert (outcomes["{'HEAD': 512}"], outcomes["{'TOTALS': True}"]) == ((True, False), (False, False))
+    assert (change["unused_query"], outcomes["{'BIASED': True}"]) == ("room", (True, True))
     assert "It still fails with HEAD=512" in " ".join(result.out.split())
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], cwd=tmp_path, check=True)
     assert (tmp_path / "test_scores.py").read_text().count("\n") - SUITE.count("\n") <= 20
@@ -181,7 +184,7 @@ def test_a_script_that_a_command_starts_in_another_folder_gets_a_patch_there_tha
     result = cli("check", "-d", "rtx4090", "--write-patch", "fix.patch", "--", sys.executable, "-u", script, cwd=work)
     assert f"git -C {home} apply -p1 {work}/fix.patch" in result.out, result.out
     # Unaligned loads are not pipelined, so that half the tile is enough at 255, and not at 4,096.
-    assert ("BK 512 → 256" in result.out, "It fits at other lengths" in result.out) == (True, True)
+    assert ("BK 512 → 256" in result.out, "it fits with lengths at 1, 777" in result.out) == (True, True)
     assert "on RTX 4090: BK 512 → 128." in result.out
     apply(home, work / "fix.patch")
     assert "if _max_shared_memory(torch.cuda.current_device()) <= 101376:" in script.read_text()

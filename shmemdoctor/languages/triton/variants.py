@@ -12,6 +12,7 @@ from shmemdoctor.languages.triton.kernel_source import plain, roles_of
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, descend, origin_of
 from shmemdoctor.languages.triton.tiles.retiling import Retiling
 from shmemdoctor.model import Setting, Variation
+from shmemdoctor.model.launch import grouped
 from shmemdoctor.model.patch import OTHER
 from shmemdoctor.tensors.arguments import blank, map_tensors, tensors_of
 
@@ -20,7 +21,7 @@ _ALIGNED, _RAGGED = 4096, 777
 _HALVES = ("torch.float16", "torch.bfloat16")
 _SINGLE = "torch.float32"
 _LEAST_SIZE = 16
-_MODES = range(5)  # a small number that the kernel branches on is taken for one of these
+_MODES = range(5)  # a small number that the kernel branches on is taken for one of these, or for -1
 
 
 class TritonVariants(Variants):
@@ -47,6 +48,7 @@ class TritonVariants(Variants):
         return [
             *found,
             *_of_two_tiles(found, self.arguments),
+            *_of_equal_widths(found, self.arguments),
             *self._of_derived_flags(found),
             *self._of_all_flags(),
             *self._of_dtypes(),
@@ -54,17 +56,15 @@ class TritonVariants(Variants):
 
     def compilation(self, values: Setting, changes: Mapping[str, int]) -> Compilation | None:
         try:
-            return self._compile_call(self._reached({**values, **self._limited(values, changes)}))
+            return self._compile_call(self._reached({**self._completed(values), **self._limited(values, changes)}))
         except Exception:  # raised by the user's heuristics or hooks, which never expected these values
             return None
 
     def doubts(self, values: Setting, changes: Mapping[str, int]) -> set[str] | None:
         if OTHER in values.values():
             return None
-        # A flag may say that an optional argument is there.
         has_flag = any(type(value) is bool for value in values.values())
-        absent = [name for name in self._optional if has_flag and name not in self._roles.tested]
-        varied, values = set(values), {**dict.fromkeys(absent, _SINGLE), **values}
+        varied, values = set(values), self._completed(values)
         try:
             retiling = Retiling.of(lambda made: self._reached({**values, **made}), self._limited(values, changes))
         except Exception:  # as above, so the launch cannot be made as written either
@@ -97,9 +97,17 @@ class TritonVariants(Variants):
             return map_tensors(self._given[name], lambda tensor: blank(tensor.shape, dtype))
         return blank((1,), dtype)
 
-    @property
-    def _optional(self) -> list[str]:
-        return [name for name, value in self._given.items() if value is None and name not in self._constexprs]
+    def _completed(self, values: Setting) -> Setting:
+        """A flag may say that an optional argument is there."""
+        has_flag = any(type(value) is bool or self.is_tested(name) for name, value in values.items())
+        return {**dict.fromkeys(self._flagged if has_flag else (), _SINGLE), **values}
+
+    @functools.cached_property
+    def _flagged(self) -> list[str]:
+        """Returns the absent tensors that neither the kernel nor a heuristic asks about, so that a flag must."""
+        absent = (name for name, value in self._given.items() if value is None and name not in self._constexprs)
+        unasked = (name for name in absent if name not in self._roles.tested)
+        return [name for name in unasked if self._derived({name: _SINGLE}) == self._derived({})]
 
     def _of_argument(self, name: str) -> Iterator[Variation]:
         value, is_constexpr = self._given[name], name in self._constexprs
@@ -107,7 +115,7 @@ class TritonVariants(Variants):
             yield Variation("flag", {name: not value})
         elif type(value) is int and name not in self._roles.depths:
             yield from self._of_number(name, value)
-        elif name in self._optional:
+        elif value is None and not is_constexpr and name not in self._flagged:
             yield Variation("flag", {name: _SINGLE})
         elif name in self._tensors:
             if name in self._roles.tested or self._derived({name: None}) not in (None, self._derived({})):
@@ -124,7 +132,7 @@ class TritonVariants(Variants):
             sizes = [*(size for size in below if size >= min(_LEAST_SIZE, value // 2)), 2 * value or 1]
             is_counted = name in roles.shapes and self._is_counted(name, value)
             yield from (Variation("tile" if is_counted else "width", {name: size}) for size in sizes)
-        elif is_constexpr and name in roles.tested and value in _MODES:
+        elif is_constexpr and name in roles.tested and value <= max(_MODES):
             yield from (Variation("flag", {name: other}) for other in _MODES if other != value)
         else:
             lengths = (length for length in (1, _RAGGED, _ALIGNED) if length != value)
@@ -177,3 +185,11 @@ def _of_two_tiles(others: list[Variation], arguments: Mapping[str, Any]) -> Iter
     tiles = dict.fromkeys(name for one in others if one.kind == "tile" for name in one.values)
     for pair in itertools.combinations((name for name in tiles if arguments[name] > _LEAST_SIZE), 2):
         yield Variation("tile", {name: arguments[name] // 2 for name in pair})
+
+
+def _of_equal_widths(others: list[Variation], arguments: Mapping[str, Any]) -> Iterator[Variation]:
+    """The heads of keys and of values are mostly as wide as each other, and neither alone may decide the need."""
+    widths = [pair for one in others if one.kind == "width" for pair in one.values.items()]
+    for alike in grouped(widths, lambda pair: (arguments[pair[0]], pair[1])):
+        if len(values := dict(alike)) > 1:
+            yield Variation("width", values)
