@@ -131,7 +131,12 @@ IN_PLACE = "tl.store(Z + b * 256 + rows, tl.load(ALSO_Z + b * 256 + {}) + 1, row
 PITCHED = "tl.store(Z + b * PITCH + rows, rows + 1.0, rows < M)"
 ATOMIC = "tl.atomic_add(Z + (b * M + rows[:, None]) * 16 + cols[None, :], tl.dot(tl.where(mask, x, 0.0), w){}, rows[:, None] < M)"
 ASSEMBLY = "y += tl.inline_asm_elementwise('mov.b32 $0, {};', '=r,r', [gate], tl.float32, True, 1)"
+BIAS = "s += tl.log(tl.load(KEEP + ks).to(tl.float32))[None, :]"
+BRANCH = "if P > 0: s = tl.where(tl.load(KEEP + ks)[None, :] != 0, s, float('-inf'))"
+GUARD = "safe = tl.where(new == float('-inf'), 0.0, new)"
 IMPURITIES |= {
+    "bias_hides_first_tile": softmax(BIAS, NEW, EXPONENTIALS.format("new"), span=RANGES["whole"]),
+    "padded_behind_branch": softmax(BRANCH, NEW, EXPONENTIALS.format("new"), span=RANGES["whole"]),
     "first_tile_padded": padded_softmax(),
     "first_tile_before_window": softmax(span=("0", *RANGES["window"][1:])),
     "half_guarded": padded_softmax(
@@ -158,7 +163,8 @@ LOOKALIKES = {
     "plain": {},
     "unguarded_bounds": softmax(span=RANGES["whole"]),
     "unguarded_causal": softmax(span=RANGES["causal"]),
-    "guarded_copy": padded_softmax(NEW, "safe = tl.where(new == float('-inf'), 0.0, new)", EXPONENTIALS.format("safe")),
+    "guarded_copy": padded_softmax(NEW, GUARD, EXPONENTIALS.format("safe")),
+    "guarded_bias_and_branch": softmax(BIAS, BRANCH, NEW, GUARD, EXPONENTIALS.format("safe")),
     "guarded_maximum": padded_softmax(NEW, "new = tl.where(new > float('-inf'), new, 0.0)", EXPONENTIALS.format("new")),
     "guarded_tile": padded_softmax(
         "new = tl.maximum(top, tl.where(tl.max(s, 1) == float('-inf'), -1e20, tl.max(s, 1)))",

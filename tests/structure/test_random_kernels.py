@@ -6,7 +6,7 @@ from pathlib import Path
 
 def test_an_accepted_tile_gives_the_same_result_at_unseen_sizes():
     script = Path(__file__).with_name("random_kernels.py")
-    done = subprocess.run([sys.executable, script, "0", "63"], capture_output=True, text=True)  # each form once
+    done = subprocess.run([sys.executable, script, "0", "66"], capture_output=True, text=True)  # each form once
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["wrong"] == []

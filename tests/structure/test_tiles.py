@@ -51,9 +51,27 @@ CAUSAL = """
         total += tl.sum(tl.where({}, tl.load(x + keys), 0.0), 1)
     tl.store(y + rows, total, rows < n)
 """
+KEPT = "tl.where(tl.load(table + at) != 0, tl.load(x + at), float('-inf'))"
+BOUNDED = SOFTMAX.format("tl.load(x + at, at < n, float('-inf'))")
+PRODUCT = "tl.sum(tl.load(x + at[:, None] + tl.arange(0, 8)[None, :]), 1)"
+WHILE = "start = 0\n" + textwrap.dedent(SUM.replace("for start in range(0, n, T)", "while start < n"))
+PERSISTENT = """
+    for piece in range(p, tl.cdiv(n, T), tl.num_programs(0)):
+        at = lanes(piece, T)
+        tl.store(y + at, tl.load(x + at, at < n), {})  # here
+"""
 
 PURE = {
-    "softmax_with_bounds": SOFTMAX.format("tl.load(x + at, at < n, float('-inf'))"),
+    "maximum_by_where": BOUNDED.replace("tl.maximum(top, tl.max(scores))", "tl.where(top < own, own, top)").replace(
+        "new = ", "own = tl.max(scores); new = "
+    ),
+    "softmax_with_a_scale_for_each_key": SOFTMAX.format(
+        f"tl.where(at < n, {PRODUCT} * tl.load(table + at), float('-inf'))"
+    ),
+    "counting_while": WHILE.format("tl.sum(values); start += T"),
+    "fused_sum": SUM.replace("+=", "=").format("tl.fma(tl.sum(values), n, total)"),
+    "narrowed_count": SUM.format("tl.sum(tl.arange(0, T) < n - start).to(tl.int32)"),
+    "softmax_with_bounds": BOUNDED,
     "softmax_with_negated_bounds": SOFTMAX.format("tl.where(at >= n, float('-inf'), tl.load(x + at))"),
     "scaled_sum": SUM.format("tl.sum(values) / n"),
     "widened_count": SUM.format("tl.sum(values).to(tl.int64)"),
@@ -101,19 +119,49 @@ PURE = {
             at += T
         tl.store(y + p, tl.sum(total))
     """,
-    "persistent": """
-        for piece in range(p, tl.cdiv(n, T), tl.num_programs(0)):
-            at = lanes(piece, T)
-            tl.store(y + at, tl.load(x + at, at < n), at < n)
-    """,
+    "persistent": PERSISTENT.format("at < n"),
 }
 DOUBTFUL = {
     "mask_looks_ahead": (CAUSAL.format("keys <= rows[:, None] + n"), "the masks must hide all that lies beyond"),
     "padding_counts": (SUM.format("tl.sum(tl.exp(values))"), "past the end must count for nothing"),
-    "loaded_bias": (
-        SOFTMAX.format("tl.sum(tl.load(x + at[:, None] + tl.arange(0, 8)[None, :]), 1) + tl.load(table + at)"),
-        "first tile may be wholly masked",
+    **{
+        name: (body, "first tile may be wholly masked")
+        for name, body in {
+            "loaded_bias": SOFTMAX.format(f"{PRODUCT} + tl.load(table + at)"),
+            "scaled_bias_in_a_mask": SOFTMAX.format(f"tl.where(at < n, {PRODUCT} - tl.load(table + at) * n, -1e39)"),
+            "mask_behind_a_branch": SOFTMAX.format(f"{KEPT} if n > 8 else tl.load(x + at)"),
+            "product_of_masks": SOFTMAX.format("tl.where((at < n) * (at > 20), tl.load(x + at), float('-inf'))"),
+            "loaded_maximum": SOFTMAX.format(KEPT).replace('float("-inf"), 0.0', "tl.load(table), 0.0"),
+        }.items()
+    },
+    "other_base": (BOUNDED.replace("exp(top", "exp2(top"), "must shrink with the running maximum"),
+    "entropy": (BOUNDED.replace("sum(tl.exp(", "sum(new * tl.exp("), "must shrink with the running maximum"),
+    "rounded_probabilities": (
+        BOUNDED.replace("(scores - new))", "(scores - new).to(tl.int8))"),
+        "must shrink with the running maximum",
     ),
+    "truncated_sum": (SUM.replace("  # here", "").format("tl.sum(values).to(tl.int32)  # here"), "a whole number"),
+    "lanes_start_from_one": (
+        """
+        total = tl.full((T,), 1.0, tl.float32)
+        for trip in range(n // T):
+            total += tl.load(x + lanes(trip, T))
+        tl.store(y + p, tl.sum(total))  # here
+        """,
+        "the lanes' results",
+    ),
+    "bound_from_a_whole_tile": (
+        "for trip in range(tl.max(tl.load(table + rows))):  # here\n    tl.store(y + rows * n + trip, 1.0)",
+        "bounds come from a whole tile",
+    ),
+    "persistent_fills_padding": (PERSISTENT.format("at < n + 40"), "the grid's last tile"),
+    "flat_grid_adds_padding": (
+        "at = lanes(p % tl.cdiv(n, T), T)\ntl.atomic_add(y, tl.sum(tl.load(x + at, at < n, 1.0)))  # here",
+        "the grid's last tile",
+    ),
+    "row_before": ("tl.store(x + rows * n, tl.load(x + rows * n - 16))  # here", "though x is stored to"),
+    "ring_in_place": ("tl.store(x + rows % 32, tl.load(x + rows % 32) + 1)  # here", "though x is stored to"),
+    "stores_overlap": ("tl.store(y + rows, 1.0)\ntl.store(y + rows + 1, 2.0)  # here", "overwrite"),
     "grid_fills_padding": ("tl.store(y + rows, tl.load(x + rows, rows < n, 0.0))  # here", "a store has no mask"),
     "other_part_of_the_output": ("tl.store(x + rows, tl.load(x + n + rows))  # here", "though x is stored to"),
     "first_program_adds": (
@@ -126,6 +174,12 @@ IMPURE = {
         SOFTMAX.format("tl.where((at < n) & (tl.load(table + at) != 0), tl.load(x + at), float('-inf'))"),
         "first tile is wholly masked",
     ),
+    "subtracted_infinity": (
+        SOFTMAX.format("tl.load(x + at) - tl.where(tl.load(table + at) != 0, 0, float('inf'))"),
+        "first tile is wholly masked",
+    ),
+    "bits_of_a_sum": (SUM.format("tl.sum(values).to(tl.int32, bitcast=True)"), "before a function is applied"),
+    "while_with_a_function": (WHILE.format("tl.abs(tl.sum(values)); start += T"), "before a function is applied"),
     "sum_of_maxima": (SUM.format("tl.max(values)"), "before a function is applied"),
     "sum_within_a_sum": (SUM.format("tl.sum(values * tl.sum(values))"), "before a function is applied"),
     "narrowed_sum": (SUM.format("tl.sum(values).to(tl.int8)"), "before a function is applied"),
@@ -190,6 +244,31 @@ IMPURE = {
     ),
 }
 
+PHASES = """
+    whole, first = n // T * T, 0
+    if n >= T:
+        for start in range(0, whole, T):
+            tl.store(y + start + tl.arange(0, T), 1.0)
+        first = whole
+    if n % T:
+        for start in range(first, n, T):  # here
+            tl.store(y + start + tl.arange(0, T), 1.0, start + tl.arange(0, T) < n)
+"""
+UNKNOWN = {
+    "no_rule": ("counts = tl.histogram(rows, 16)  # here\ntl.store(y + tl.arange(0, 16), counts)", "`histogram`"),
+    "loops_under_branches": (PHASES, "one that a branch may skip"),
+    "split_by_start": (SUM.replace("0, n, T", "p * T, n, 4 * T").format("tl.sum(values)"), "the grid and a loop"),
+    "split_by_step": (
+        "for trip in range(tl.cdiv(n, 4 * T)):\n    tl.store(y + rows + trip * 4 * T, 1.0)  # here",
+        "the grid and a loop",
+    ),
+    "while_on_a_tile": ("while tl.max(rows) < n:  # here\n    tl.store(y + rows, 1.0)", "a reduction over one tile"),
+    "shuffle": (
+        "tl.inline_asm_elementwise('shfl.sync.up.b32 $0, $1, 1, 0, -1;', '=r,r', [rows], tl.int32, True, 1)  # here",
+        "another thread",
+    ),
+}
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -221,10 +300,12 @@ def test_a_tile_that_means_more_is_refused_with_its_line(read, name):
     assert facts.reason.endswith(f", line {line}")
 
 
-def test_what_is_not_understood_is_not_pure(read):
-    facts, _, (line,) = read("counts = tl.histogram(rows, 16)  # here\ntl.store(y + tl.arange(0, 16), counts)")
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_what_is_not_understood_is_neither_pure_nor_refused(read, name):
+    body, what = UNKNOWN[name]
+    facts, _, (line,) = read(body)
     assert facts.kind == "unknown"
-    assert f"`histogram` on line {line} is not understood" in facts.reason
+    assert f"{what} on line {line} is not understood" in facts.reason
 
 
 @pytest.mark.parametrize("name", DOUBTFUL)
@@ -253,12 +334,12 @@ def test_a_softmax_from_each_tiles_own_maximum_needs_a_tile_as_wide_as_its_rows(
     assert (facts.kind, "NaN" in facts.reason) == (kind, True)
 
 
-def facts_in(tmp_path, source, change, **constants):
+def facts_in(tmp_path, source, change, tensors=None, **constants):
     """The source names the kernel that is launched `kernel`."""
     (path := tmp_path / "kernel.py").write_text(textwrap.dedent(source))
     scope = {"__file__": str(path), "__name__": "kernel", "triton": triton, "tl": triton.language}
     exec(compile(path.read_text(), path, "exec"), scope)
-    call = Call(scope["kernel"], (*torch.zeros(3, 4), 256), {"grid": (4,), **constants})
+    call = Call(scope["kernel"], (*(tensors or torch.zeros(3, 4)), 256), {"grid": (4,), **constants})
     config = getattr(call.layer, "configs", [None])[0]
     return facts_of(Retiling.of(functools.partial(descend, call, config), change), descend(call, config, {}))
 
@@ -316,6 +397,73 @@ def test_the_order_of_a_sum_stays_where_another_kernel_compares_its_bits(tmp_pat
 def test_a_constexpr_that_repeats_the_warps_is_a_doubt(tmp_path, warps, kind):
     source = HEAD.replace("n, T:", "n, N_WARPS: tl.constexpr, T:") + "    tl.store(y + rows * N_WARPS, 1.0)\n"
     assert facts_in(tmp_path, source, {"num_warps": 4}, T=64, N_WARPS=8, num_warps=warps).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("assembly", "kind"),
+    [
+        ("tanh.approx.f32 $0, $0;", "schedule_only"),
+        ("mov.u32 $0, %laneid;", "impure"),
+        ("v_mov_b32_dpp $0, $0 row_shr:1", "impure"),
+        ("ld.shared.b32 $0, [0];", "impure"),
+    ],
+)
+def test_assembly_is_found_in_a_function_that_is_only_passed_on(tmp_path, assembly, kind):
+    source = f"""
+        @triton.jit
+        def inner():
+            "It needs no shfl.sync."
+            return tl.inline_asm_elementwise({assembly!r}, "=r", [], tl.int32, True, 1)
+
+        @triton.jit
+        def outer(function):
+            return function()
+
+        @triton.jit
+        def kernel(x, y, table, n):
+            tl.store(y, outer(inner))
+    """
+    assert facts_in(tmp_path, source, {"num_warps": 8}).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("derived", "change"),
+    [
+        ("a['n'] % a['T'] == 0", {"T": 16}),
+        ("{64: 1, 16: 2}[a['T']]", {"T": 16}),
+        ("a['x'].new_zeros(a['n'] // a['T'])", {"T": 16}),
+        ("a['num_warps']", {"num_warps": 8}),
+    ],
+)
+def test_a_heuristic_that_is_no_constexpr_is_seen_to_follow(tmp_path, derived, change):
+    head = f"@triton.heuristics({{'F': lambda a: {derived}}})\n@triton.jit\ndef kernel(x, y, table, n, F,"
+    source = HEAD.replace("@triton.jit\ndef kernel(x, y, table, n,", head) + f"    {COPY}\n"
+    assert "how F follows it" in facts_in(tmp_path, source, change, T=64, num_warps=4).reason
+
+
+@pytest.mark.parametrize(
+    ("views", "body", "kind"),
+    [
+        (lambda x: (x, x), COPY, "pure"),
+        (lambda x: (x, x.view(torch.float16)), COPY, "doubtful"),
+        (lambda x: ((x[:4], x[4:]), x), COPY.replace("x +", "x[0] +").replace("y +", "x[1] +"), "pure"),
+        (lambda x: ((x, x[1:]), x), COPY.replace("x +", "x[0] +").replace("y +", "x[1] +"), "doubtful"),
+    ],
+)
+def test_views_of_one_storage_must_hold_the_same_elements(tmp_path, views, body, kind):
+    tensors = *views(torch.zeros(8)), torch.zeros(1)
+    assert facts_in(tmp_path, f"{HEAD}    {body}\n", {"T": 16}, tensors, T=64).kind == kind
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "tl.store(y + lanes(p % tl.cdiv(n, T), T), 0.0)",
+        "for start in range(0, tl.cdiv(n, T) * T, T):\n    tl.store(y + start + tl.arange(0, T), 0.0)",
+    ],
+)
+def test_tiles_that_the_kernel_counts_and_never_masks_must_be_whole(read, body):
+    assert [read(body, n=n)[0].kind for n in (256, 200)] == ["pure", "unsuitable"]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ class LoopReader:
         partials = {one for one in last.poly.partials | carried.poly.partials if one.over is not counter}
         if counter in last.indexes:
             partials.add(Partial(counter, "lanes"))
-        name = "summed" if last.poly.coefficient(old) == ONE else "looped"
+        starts_at_zero = all(term[:1] and term[0].name == "summed" for term in old.operands[0].terms)
+        name = "summed" if last.poly.coefficient(old) == ONE and starts_at_zero else "looped"
         axes = self._reading.broadcast(last.axes, carried.axes)
         return Symbol(opaque(name, last.poly, carried.poly, partials=partials), axes)
 

@@ -1,11 +1,12 @@
 """Finds where a kernel loads what it stores, through one argument or through two that share memory."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shmemdoctor.languages.triton.kernel_source import Roles
-from shmemdoctor.languages.triton.tiles.algebra import ZERO, Atom, Poly
+from shmemdoctor.languages.triton.tiles.algebra import ZERO, Atom, Poly, Term
 from shmemdoctor.languages.triton.tiles.reading import Load, Reading, Write
 from shmemdoctor.tensors.arguments import tensors_of
 from shmemdoctor.tensors.marks import storage_of
@@ -31,10 +32,13 @@ def overlaps_of(roles: Roles, arguments: Mapping[str, Any]) -> tuple[Overlap, ..
     found = set()
     for group in (group for group in sharing.values() if group[1:]):
         for written, target in (pair for pair in group if pair[0] in roles.written):
-            for read, source in (pair for pair in group if pair[0] in roles.read and pair[0] != written):
+            for read, source in (pair for pair in group if pair[0] in roles.read):
+                if read == written and source is target:  # two tensors of one tuple may overlap too
+                    continue
                 one, other = _extent(target), _extent(source)
                 if max(one.start, other.start) < min(one.stop, other.stop):
-                    found.add(Overlap(written, read, one.start == other.start))
+                    is_alike = one.start == other.start and target.element_size() == source.element_size()
+                    found.add(Overlap(written, read, is_alike))
     return tuple(sorted(found))
 
 
@@ -55,6 +59,12 @@ def check_memory(reading: Reading, gridded: Collection[Atom], overlaps: Collecti
                     if written == read or starts:
                         shared = f"{read} is stored to" if written == read else f"{read} and {written} share memory"
                         _check_pair(reading, gridded, write, load, shared, is_same_start=False not in starts)
+    stores = (write for write in reading.writes if write.operation == "store")
+    for first, second in itertools.combinations(stores, 2):
+        shift = second.target - first.target
+        positions = (reading.position(index).atoms[0] for index in first.address.indexes if not shift.atoms)
+        if any(_crosses(first.target, second.target, position, reading.old) for position in positions):
+            reading.doubt("no tile may overwrite what another one stores", second.place)
 
 
 def _check_pair(
@@ -74,17 +84,24 @@ def _crosses(target: Poly, source: Poly, position: Atom, tile: int) -> bool | No
     """Tells whether the load at one position is of the store at another. It is None if the code does not show it."""
     if position not in target.origins:
         return None
-    if source == target:
-        return False
+    if source == target:  # a remainder brings other tiles back to the same place
+        return None if all(atom.name == "mod" for atom in target.atoms if position in atom.origins) else False
     stride, shift = target.coefficient(position), source - target
     if stride.terms and position not in shift.origins:
         rows = shift.divided_by(stride)
         if rows is not None and not rows.atoms and rows.offset.denominator == 1 and abs(rows.offset) < tile:
             return True
-        return False if stride.atoms and not set(stride.atoms) & shift.origins else None  # elsewhere in its own row
+        # It is elsewhere in its own row, unless it goes back from the row's start or on by a length of the launch.
+        leaves_row = any(source.terms.get(term, 0) < 0 or _is_length(term) for term in shift.terms)
+        return False if stride.atoms and not set(stride.atoms) & shift.origins and not leaves_row else None
     is_scalar = not any(atom.name == "arange" or atom.kind in ("position", "counter") for atom in source.origins)
     has_other_stride = stride.terms and position in source.atoms
     return None if is_scalar or has_other_stride or position not in shift.origins else True
+
+
+def _is_length(term: Term) -> bool:
+    is_scalar = not any(one.name == "arange" for atom in term for one in atom.origins)
+    return len(term) == 1 and is_scalar and (term[0].kind == "argument" or term[0].name == "load")
 
 
 def pointers_in(address: Poly, reading: Reading) -> Iterator[str]:

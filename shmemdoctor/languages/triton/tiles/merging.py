@@ -3,10 +3,17 @@
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
-from shmemdoctor.languages.triton.tiles.algebra import INFINITY, ONE, TILE_SIZE, ZERO, Atom, Poly
+from shmemdoctor.languages.triton.tiles.algebra import INFINITY, ONE, TILE_SIZE, ZERO, Atom, Poly, Term
 from shmemdoctor.languages.triton.tiles.operations import guarded_by
 from shmemdoctor.languages.triton.tiles.reading import Loop, Reading, Symbol, has_product, is_reduction
-from shmemdoctor.languages.triton.tiles.supposing import NAN, Beyond, Supposition, is_very_negative
+from shmemdoctor.languages.triton.tiles.supposing import (
+    NAN,
+    AtWorst,
+    Beyond,
+    Supposition,
+    is_infinite,
+    is_very_negative,
+)
 
 _NEVER, _MAYBE, _SURELY = range(3)
 _OWN_WAY = "the loop combines its tiles in a way of its own, which must give the same for any split"
@@ -77,6 +84,32 @@ class Merging:
             is_sum = hows == [{"sum", "running"} if is_rescaled else {"sum"}] and not is_lanewise
             if not is_sum or not (is_rescaled or factor == ONE):
                 self._reading.doubt(_OWN_WAY)
+        if is_rescaled and self._rate(added) != self._rate(factor):
+            self._reading.doubt("what a tile adds must shrink with the running maximum just as the sum so far does")
+
+    def _rate(self, value: Poly) -> Poly | None:
+        """Returns r if the value is exp(r * new maximum) times something that does not know the maximum."""
+        rates = set()
+        for term in _unguarded(value).terms:
+            found = [self._rate_of(atom) for atom in term]
+            rates.add(None if None in found else sum(filter(None, found), ZERO))
+        return rates.pop() if len(rates) == 1 else None
+
+    def _rate_of(self, atom: Atom) -> Poly | None:
+        if "running" not in self._hows(atom):
+            return ZERO
+        if "exp" in str(atom.name):
+            power, base = _unguarded(atom.operands[0]), self._reading.named("constant", "2" in atom.name)
+            news = [one for one in power.atoms if "running" in self._hows(one) and one not in self._extremes]
+            is_new = len(news) == 1 and any(news[0] in rise.atoms for rise in self._rises)
+            return power.coefficient(news[0]) * base if is_new else None
+        if atom.name == "multiply":
+            return self._rate(atom.operands[0] * atom.operands[1])
+        parts = {"where": slice(1, 3), "truediv": slice(1), "sum": slice(1), "reshape": slice(1)}.get(atom.name)
+        passed = [operand for operand in atom.operands[parts or slice(0)] if operand != ZERO]
+        others = (one for operand in atom.operands if operand not in passed for one in operand.atoms)
+        rates = set(map(self._rate, passed))
+        return rates.pop() if len(rates) == 1 and "running" not in self._hows(*others) else None
 
     def _check_empty_tiles(self) -> None:
         """Without a guard, a softmax takes -inf from -inf in a row of a tile that is all masked."""
@@ -84,14 +117,14 @@ class Merging:
         starts = {old: _starts_empty(old.operands[0]) for old in self._extremes}
         empty = {old: -INFINITY for old, start in starts.items() if start}
         for given, risk in self._ways_to_mask():
-            if self._gives_nan(given):
+            if self._gives_nan(Supposition(given)):
                 # Under a causal mask, that happens in each block whose rows outnumber the tile.
                 if any(reading.new < rows <= reading.old for rows in self._rows_in(*given)):
                     reading.object_to("is then below the rows of a block, whose masked tiles give NaN", "value")
                 reading.doubt("no row of any tile may be wholly masked, since that gives NaN in the softmax")
-            elif not risk or not self._gives_nan({**given, **empty}):
+            elif not risk or not self._gives_nan(AtWorst(given | empty)):
                 continue
-            elif risk == _SURELY and _SURELY in starts.values():
+            elif risk == _SURELY and _SURELY in starts.values() and self._gives_nan(Supposition(given | empty)):
                 reading.object_to("decides whether a row's first tile is wholly masked, which gives NaN", "harm")
             else:
                 reading.doubt("no row's first tile may be wholly masked, since that gives NaN in the softmax")
@@ -102,8 +135,7 @@ class Merging:
         compared = (atom for test in tests if self._position in test.atoms for atom in test.atoms)
         return (atom.operands[0].offset for atom in compared if atom.name == "arange")
 
-    def _gives_nan(self, given: Mapping[Atom, Poly]) -> bool:
-        supposition = Supposition(given)
+    def _gives_nan(self, supposition: Supposition) -> bool:
         return any(supposition.value(new.poly) == NAN for new in self._updates.values())
 
     def _ways_to_mask(self) -> Iterator[tuple[dict[Atom, Poly], int]]:
@@ -112,16 +144,29 @@ class Merging:
         for atom in sorted(maxima, key=lambda one: one.serial):
             if atom.kind != "data" or self._position not in atom.origins:
                 continue
-            if atom.name in ("where", "load") and -INFINITY in atom.operands:
-                mask = atom.operands[atom.name == "load"].atom
-                keeps = atom.operands[1] != -INFINITY
-                if mask and self._position in mask.origins and not self._hows(mask):
-                    yield {mask: ZERO if keeps else ONE}, self._hides_start(Poly.of(mask), keeps=keeps)
-            elif atom.name == "max" and not atom.operands[1:] and atom.operands[0].atoms[1:]:
-                loaded = (one for one in atom.operands[0].atoms if one.name == "load" and self._position in one.origins)
-                biases = (one for one in loaded if any(other.name == "sum" for other in atom.operands[0].atoms))
-                added = (one for one in biases if all(len(t) == 1 for t in atom.operands[0].terms if one in t))
-                yield from (({bias: -INFINITY}, _MAYBE) for bias in added)
+            if atom.name in ("where", "load") and any(map(is_infinite, atom.operands[1:])):
+                mask, keeps = atom.operands[atom.name == "load"], is_infinite(atom.operands[2])
+                if self._position in mask.origins and not self._hows(*mask.atoms):
+                    given = {mask.atom: ZERO if keeps else ONE} if mask.atom else {atom: atom.operands[1 + keeps]}
+                    yield given, self._hides_start(mask, keeps=keeps)
+            elif atom.name == "max" and not atom.operands[1:] and list(self._summands(atom.operands[0]))[1:]:
+                for term, weight in atom.operands[0].terms.items():  # a loaded bias may hold -inf
+                    if not all(map(_has_sum, self._summands(Poly({term: weight})))):
+                        yield {next(filter(self._is_loaded, term)): -INFINITY if weight > 0 else INFINITY}, _MAYBE
+
+    def _is_loaded(self, atom: Atom) -> bool:
+        return any(one.name == "load" and self._position in one.operands[0].origins for one in atom.origins)
+
+    def _summands(self, scores: Poly) -> Iterator[Term]:
+        """Yields the terms of the scores that come from memory, through masks and functions of them."""
+        for term in scores.terms:
+            loaded = tuple(filter(self._is_loaded, term))
+            name = loaded[0].name if loaded else None
+            if loaded[1:] or name in ("load", "sum", "summed"):
+                yield loaded
+            elif loaded and name not in ("lt", "le", "eq", "ne"):
+                passed = loaded[0].operands[1:] if name == "where" else loaded[0].operands
+                yield from (found for operand in passed for found in self._summands(operand))
 
     def _hides_start(self, mask: Poly, *, keeps: bool) -> int:
         """A mask that keeps all positions up to some bound hides a first tile only if it hides every tile."""
@@ -146,6 +191,10 @@ class Merging:
         return _SURELY if any(rows) else _MAYBE
 
 
+def _has_sum(term: Term) -> bool:
+    return any(one.name == "sum" for atom in term for one in atom.origins)
+
+
 def _slope(poly: Poly, position: Atom) -> int:
     """Returns 1 if the value only rises with the position, -1 if it only falls, and otherwise 0."""
     slopes = set()
@@ -161,12 +210,14 @@ def _slope(poly: Poly, position: Atom) -> int:
 def _starts_empty(start: Poly) -> int:
     """Tells whether a maximum starts from -inf. One that a branch or an earlier loop may have left alone may do."""
     atom = start.atom
-    if atom is None:
-        return _SURELY if start == -INFINITY else _NEVER
-    if atom.name == "looped":
-        return min(_MAYBE, _starts_empty(atom.operands[1].atoms[0].operands[0]))
-    is_choice = atom.name == "where" or atom.kind == "either"
-    return _MAYBE if is_choice and any(map(_starts_empty, atom.operands[-2:])) else _NEVER
+    if is_infinite(start):
+        return _SURELY
+    if atom and atom.name in ("looped", "carried"):
+        carried = atom.operands[1].atoms[0] if atom.name == "looped" else atom
+        return min(_MAYBE, _starts_empty(carried.operands[0]))
+    if atom and (atom.name == "where" or atom.kind == "either"):
+        return min(_MAYBE, max(map(_starts_empty, atom.operands[-2:])))
+    return _MAYBE if any(one.name == "load" for one in start.origins) else _NEVER
 
 
 def _guarded(atom: Atom) -> Poly | None:

@@ -4,6 +4,7 @@ A function that is not here is not understood.
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,14 @@ from shmemdoctor.languages.triton.tiles.reading import (
     tuple_like,
 )
 
+KNOWS_THREADS = re.compile(
+    r"%(tid|ntid|laneid|lanemask|warpid|nwarpid)|\b(shfl|vote|redux|match|elect|bar|barrier|red|atom)\.\w"
+    r"|(mma|matrix)(\.sync|_async)|\.shared\b|activemask|mbcnt|workitem|readlane|readfirstlane"
+    r"|_dpp\b|\bds_\w+_b\d|v_permlane|v_mfma|v_wmma|s_getreg"
+)
+"""Matches assembly whose result depends on which thread holds a value."""
 _MOST_TERMS = 64
-_ELEMENTWISE = """abs ceil clamp cos div_rn erf exp exp2 fdiv floor fma log log2 philox rand rand4x randint randint4x
+_ELEMENTWISE = """abs ceil clamp cos div_rn erf exp exp2 fdiv floor log log2 philox rand rand4x randint randint4x
     randn randn4x rsqrt sigmoid sin sqrt sqrt_rn umulhi"""
 _HINTS = "multiple_of max_contiguous max_constancy constexpr to_tensor"
 _WITHOUT_EFFECT = """assume debug_barrier device_assert device_print static_assert static_print gdc_wait
@@ -114,6 +121,9 @@ def either(reading: Reading, condition: Symbol, left: Symbol, right: Symbol) -> 
         return left if left == right else Symbol(reading.named("either", condition.poly, left.poly, right.poly))
     if (kept := guarded_by(condition.poly, left.poly, right.poly)) is not None:
         return reading.computed("where", condition, left, right, partials=kept.partials)
+    test, lead = condition.poly.atom, left.poly - right.poly
+    if test and test.name in ("lt", "le") and test.operands[0] in (lead, -lead) and lead.partials:
+        return choose(reading, "min" if test.operands[0] == lead else "max", left, right)
     shared = Poly({term: weight for term, weight in left.poly.terms.items() if right.poly.terms.get(term) == weight})
     if not any(atom.kind == "lane" for atom in (left.poly - right.poly).atoms):
         rests = (Symbol(value.poly - shared, value.axes) for value in (left, right))
@@ -219,6 +229,12 @@ def merged(reading: Reading, condition: Symbol, one: Any, other: Any) -> Any:
     return either(reading, condition, reading.lift(one), reading.lift(other))
 
 
+def _may_be_fraction(value: Poly) -> bool:
+    """A count of comparisons is whole, whatever is compared."""
+    inexact = (atom for atom in value.atoms if atom.name not in ("lt", "le", "eq", "ne"))
+    return any(atom.name == "load" or any(map(_may_be_fraction, atom.operands)) for atom in inexact)
+
+
 def _is_plain_scalar(*values: Symbol) -> bool:
     return not any(value.axes or value.poly.partials for value in values)
 
@@ -234,7 +250,7 @@ class Builtins:
             return lambda value, *_, **__: value
         if name in _WITHOUT_EFFECT.split():
             return lambda *_, **__: None
-        if is_math or name in _ELEMENTWISE.split():
+        if (is_math and name != "fma") or name in _ELEMENTWISE.split():
             return functools.partial(self._elementwise, name)
         if name in _ALONG_AN_AXIS:
             return functools.partial(self._along_an_axis, name)
@@ -254,14 +270,16 @@ class Builtins:
         lanes = Poly.of(LANES[0]) if axis.is_tile else opaque("arange", axis.size)
         return Symbol(first + lanes, (axis,))
 
-    def cast(self, input: Any, dtype: Any = None, *_: Any, **__: Any) -> Any:
-        """Rounding a tile's sum to an integer or to eight bits is a function of it. Widening a count is not."""
-        has_sum = isinstance(input, Symbol) and any(one.how == "sum" for one in input.poly.partials)
-        is_narrow = getattr(dtype, "primitive_bitwidth", 32) <= 8
-        is_scaled_to_integer = (
-            has_sum and str(dtype).startswith(("int", "uint")) and getattr(input.poly.atom, "name", "") != "sum"
-        )
-        return self._reading.computed("cast", input) if is_scaled_to_integer or (has_sum and is_narrow) else input
+    def cast(self, input: Any, dtype: Any = None, *_: Any, bitcast: bool = False, **__: Any) -> Any:
+        """Rounding a partial result to an integer, or a sum to eight bits, is a function of it. Widening is not."""
+        hows = {one.how for one in self._lift(input).poly.partials} if isinstance(input, Symbol) else set()
+        bits, is_integer = getattr(dtype, "primitive_bitwidth", 32), str(dtype).startswith(("int", "uint"))
+        if hows and is_integer and bits > 8 and not bitcast and input.poly.atom and input.poly.atom.name == "sum":
+            if bits < 64 and _may_be_fraction(input.poly):
+                self._reading.doubt("a tile's sum must be a whole number already, since it is cast to one")
+            return input
+        is_rounded = hows & {"sum", "running"} if is_integer or bitcast else "sum" in hows and bits <= 8
+        return self._reading.computed("cast", input) if is_rounded else input
 
     to = cast
 
@@ -284,6 +302,9 @@ class Builtins:
 
     def maximum(self, x: Any, y: Any, propagate_nan: Any = None) -> Symbol:
         return choose(self._reading, "max", self._lift(x), self._lift(y))
+
+    def fma(self, x: Any, y: Any, z: Any) -> Symbol:
+        return add(self._reading, multiply(self._reading, self._lift(x), self._lift(y)), self._lift(z))
 
     def where(self, condition: Any, x: Any, y: Any) -> Symbol:
         return either(self._reading, *map(self._lift, (condition, x, y)))
@@ -374,8 +395,8 @@ class Builtins:
         self._write("store", pointer, value, mask, checked=_spread((boundary_check or (),)))
 
     def inline_asm_elementwise(self, asm: str, constraints: str, args: Any, dtype: Any, *_: Any, **__: Any) -> Any:
-        if "%" in asm.replace("%%", "") or "[" in asm:
-            raise NotUnderstoodError("assembly that reads a special register or memory")
+        if "%" in asm or "[" in asm or KNOWS_THREADS.search(asm):
+            raise NotUnderstoodError("assembly that reads a special register, memory or another thread")
         result = self._reading.computed("assembly", *args)
         return (result,) * len(dtype) if isinstance(dtype, (tuple, list)) else result
 

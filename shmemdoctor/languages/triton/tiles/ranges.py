@@ -53,6 +53,8 @@ class Ranges:
                 reading.object_to("decides how far a variable has stepped", place=place)
         for write in reading.writes:
             self._check_write(write)
+        for index in self.gridded:
+            self._check_counted_tiles(index)
 
     @property
     def _plain_indexes(self) -> set[Atom]:
@@ -109,6 +111,9 @@ class Ranges:
             elif counts_tiles and not self._depends_on_tile(loop.end):
                 reading.object_to("has a loop whose number of trips the host works out", "chunk", loop.place)
             return
+        if is_index and getattr(loop.end.atom, "name", None) == "while":
+            reading.object_to("a `while` loop over tiles that does not simply count", "unknown", loop.place)
+            return
         for bound in (loop.start, loop.end, loop.step):
             self._use(bound, loop.place)
         if not is_index and self._depends_on_tile(loop.step):
@@ -128,14 +133,31 @@ class Ranges:
         if is_index:
             self._check_last_tile(loop)
 
+    def _check_counted_tiles(self, index: Atom) -> None:
+        """Where the kernel counts the grid's tiles itself, a smaller last one ends sooner. Nothing may lie there."""
+        reading, position = self._reading, self._reading.position(index).atoms[0]
+        ends = (loop.end for counter, loop in self.spread.items() if counter in index.sources)
+        counts = (atom for atom in index.origins.union(*(end.origins for end in ends)) if atom.kind == "cdiv")
+        sizes = [count.operands[0] for count in counts if count.operands[1] == TILE_SIZE and is_size(count.operands[0])]
+        ragged = [size for size in sizes if not size.is_multiple(TILE_SIZE, reading.old)]
+        for write in (one for one in reading.writes if position in one.address.poly.origins | one.value.poly.origins):
+            has_own_length = any(one is index and not is_size(size) for one, size in write.limits)
+            if not sizes or has_own_length or any(Beyond(position, size, 1).is_masked(write) for size in sizes):
+                continue
+            if any({position, *size.leaves} <= mask.origins for size in ragged for mask in reading.masks):
+                reading.doubt("what the grid's last tile holds past the end must count for nothing", write.place)
+            else:
+                self.multiples += sizes
+
     def _check_last_tile(self, loop: Loop) -> None:
         """The last tile may reach past the loop's end, and a larger one further. A mask must hide that part."""
-        reading, count = self._reading, loop.end.atom
-        if loop.step == ONE and not (count and count.kind == "cdiv" and count.operands[1] == TILE_SIZE):
+        reading, count = self._reading, _count_of(loop)
+        rounded = count.operands[0] if count and count.kind == "cdiv" else None
+        if loop.step == ONE and rounded is None:
             return
-        if any(other is not loop and _meets(loop, other) for other in reading.loops):
+        if self._depends_on_tile(loop.end) and any(one is not loop and _meets(loop, one) for one in reading.loops):
             return
-        end, start = (count.operands[0], ZERO) if count and loop.step == ONE else (loop.end, loop.start)
+        end, start = rounded or loop.end, ZERO if loop.step == ONE else loop.start
         position = reading.position(loop.counter).atoms[0]
         masks = [one.difference.origins for one in reading.comparisons if position in one.difference.origins]
         for bound in (bound for bound in cases_of(end, ("min", "either")) if bound != ZERO):
@@ -214,10 +236,8 @@ class Ranges:
 
     def _is_whole_range(self, loop: Loop) -> bool:
         """Tells whether the loop ends at a size that is only rounded to tiles."""
-        count = (loop.end if loop.step == ONE else loop.end.divided_by(TILE_SIZE) or ZERO).atom
-        if count is None or count.kind not in ("cdiv", "floordiv") or count.operands[1] != TILE_SIZE:
-            return False
-        if self._depends_on_tile(count.operands[0]):
+        count = _count_of(loop)
+        if count is None or self._depends_on_tile(count.operands[0]):
             return False
         if count.kind == "floordiv":
             self.multiples.append(count.operands[0])
@@ -296,6 +316,12 @@ class Ranges:
                     )
                 else:
                     self._reading.object_to("decides how often a value is added", place=write.place)
+
+
+def _count_of(loop: Loop) -> Atom | None:
+    """Returns the quotient, if the loop ends after as many tiles as some value divided by the tile."""
+    count = (loop.end if loop.step == ONE else loop.end.divided_by(TILE_SIZE) or ZERO).atom
+    return count if count and count.kind in ("cdiv", "floordiv") and count.operands[1] == TILE_SIZE else None
 
 
 def _is_spread(loop: Loop) -> bool:

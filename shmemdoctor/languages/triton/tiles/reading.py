@@ -1,7 +1,7 @@
 """Keeps what a reading of a kernel has found, and checks each value that is used against the rule of positions."""
 
 import contextlib
-import math
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from shmemdoctor.languages.triton.tiles.algebra import (
     Term,
     opaque,
 )
+
+SHARED_LOOP = "a position with tiles from both the grid and a loop"
+_LARGEST_FLOAT = 3.403e38  # anything beyond it is infinite in 32 bits
 
 
 class NotUnderstoodError(Exception):
@@ -181,12 +184,12 @@ class Reading:
     def lift(self, value: Any) -> Symbol:
         if isinstance(value, Symbol):
             return value
+        if isinstance(value, float) and abs(value) > _LARGEST_FLOAT:
+            return Symbol(INFINITY if value > 0 else -INFINITY)
         if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
             return Symbol(Poly.of(int(value)))
         if isinstance(value, (tuple, list)):
             raise NotUnderstoodError("a tuple in arithmetic")
-        if isinstance(value, float) and math.isinf(value):
-            return Symbol(INFINITY if value > 0 else -INFINITY)
         return Symbol(self.named("constant", repr(value)))
 
     def broadcast(self, *shapes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -221,6 +224,11 @@ class Reading:
             if not self.is_trial:
                 self.indexes.setdefault(index, self.place)
         bound = [axis.index for axis in axes if axis.index]
+        # In split-K, one position has both a program's tile and a loop's.
+        stepping = (source for atom in poly.coefficient(TILE).atoms for source in atom.sources)
+        pairs = itertools.product(bound, stepping)
+        if any({index.kind, other.kind} == {"program", "counter"} for index, other in pairs):
+            raise NotUnderstoodError(SHARED_LOOP)
         if len(set(bound)) < len(bound):
             self.object_to("decides which elements meet, since two axes run over the same tile", "chunk")
         for atom in poly.atoms:
@@ -257,12 +265,13 @@ def _is_vector(atom: Atom) -> bool:
 def is_reduction(value: Poly, over: Atom, how: str = "sum") -> bool:
     """Tells whether combining the value over all tiles gives the same for any tile.
 
-    Each term of a sum must hold one tile's sum. An extreme may be shifted and scaled, but not negated.
+    Each term of a sum must hold one tile's sum. An extreme may be shifted and scaled, but not negated or paired.
     """
     hows = {term: _hows_in(term, over) for term in value.terms}
     if how == "sum":
         return all(found == ["sum"] for found in hows.values())
-    return all(found == [how] and value.terms[term] > 0 for term, found in hows.items() if found)
+    is_single = len([atom for atom in value.atoms if _hows_in((atom,), over)]) <= 1
+    return is_single and all(found == [how] and value.terms[term] > 0 for term, found in hows.items() if found)
 
 
 def has_product(value: Poly, over: Atom) -> bool:

@@ -27,7 +27,7 @@ from shmemdoctor.languages.triton.tiles.reading import (
 from shmemdoctor.languages.triton.tiles.walker import Walker, unwrapped
 from shmemdoctor.model import Safety
 
-_STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "harm", "unknown", "value")
+_STRONGEST_FIRST = ("chunk", "meaning", "extent", "stride", "harm", "value", "unknown")
 _MOST_ORDERS = 6
 _USUAL_WARPS = 4
 _steps: dict[object, "TileChange"] = {}
@@ -61,9 +61,8 @@ class Retiling:
         Where one tile must stay a multiple of another, only some orders pass, so a few are tried.
         """
         tries, written = [], call_with({})
-        followers = {
-            name: surroundings.followers_of(written, name) for name in changes if name in written.layer.arg_names
-        }
+        given = (name for name in changes if name in (*written.layer.arg_names, *written.named))
+        followers = {name: surroundings.followers_of(written, name, changes[name]) for name in given}
         for order in itertools.islice(itertools.permutations(changes), _MOST_ORDERS):
             stages = [_described(call_with({name: changes[name] for name in order[:n]})) for n in range(len(order) + 1)]
             written = call_with({})  # again, since a config's hook changes the descriptors

@@ -85,6 +85,15 @@ class Supposition:
         return value
 
 
+class AtWorst(Supposition):
+    """Also supposes that each open choice takes the side which has become infinite, as under `if window > 0:`."""
+
+    def _chosen(self, atom: Atom, condition: Poly, one: Poly, other: Poly) -> Poly | None:
+        sides = zip(atom.operands[1:], (one, other), strict=True)
+        infinite = (value for written, value in sides if value in _INFINITIES and not is_infinite(written))
+        return super()._chosen(atom, condition, one, other) or next(infinite, None)
+
+
 class Beyond(Supposition):
     """Supposes that an index has reached a limit. `outward` is 1 if it is at least that, and -1 if at most."""
 
@@ -141,15 +150,19 @@ def _excesses(mask: Atom) -> Iterator[Poly]:
         yield from (excess for part in parts if part.atom for excess in _excesses(part.atom))
 
 
+def is_infinite(value: Poly) -> bool:
+    return INFINITY.atom in value.atoms
+
+
 def is_very_negative(value: Poly) -> bool:
     return value == -INFINITY or (not value.atoms and value.offset <= _VERY_NEGATIVE)
 
 
 def _product(factors: list[Poly]) -> Poly:
-    is_infinite = any(factor in _INFINITIES for factor in factors)
-    if NAN in factors or (is_infinite and ZERO in factors):
+    has_infinity = any(factor in _INFINITIES for factor in factors)
+    if NAN in factors or (has_infinity and ZERO in factors):
         return NAN
-    if is_infinite:  # an unknown factor is a scale, and so positive
+    if has_infinity:  # an unknown factor is a scale, and so positive
         signs = (-1 if one == -INFINITY or (not one.atoms and one.offset < 0) else 1 for one in factors)
         return INFINITY * Poly.of(math.prod(signs))
     return functools.reduce(Poly.__mul__, factors)

@@ -11,42 +11,44 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 
 from shmemdoctor.languages.triton.kernel_source import belongs_to_triton, describe_value, is_kernel, roles_of
 from shmemdoctor.languages.triton.launcher_shims import Call, bound_arguments, constexpr_names, descend, layers_of
+from shmemdoctor.languages.triton.tiles.operations import KNOWS_THREADS
 from shmemdoctor.languages.triton.tiles.reading import Reading, SourceLine
 from shmemdoctor.languages.triton.tiles.walker import place_of, unwrapped
 from shmemdoctor.source import sites, syntax
 
-_KNOWS_THREADS = re.compile(
-    r"%(tid|ntid|laneid|lanemask|warpid|nwarpid)|\b(shfl|vote|redux|match|elect|bar|barrier)\.\w"
-    r"|activemask|mbcnt|workitem|readlane|readfirstlane|permute_b32"
-)
 _NAMES_WARPS = re.compile(r"warps|waves|threads|warp_?(count|num)|n(um)?_?warp", re.IGNORECASE)
 _PROBES = (1, 11, 13, 1 << 20)  # the first three tell a test of divisibility from a threshold
 
 
-def followers_of(call: Call, name: str) -> frozenset[str]:
+def followers_of(call: Call, name: str, new: int) -> frozenset[str]:
     """Returns the arguments that heuristics derive from a knob, even where its two sizes give them the same value.
 
-    A flag that only says whether the knob divides a length is left out: it stays true for a divisor of the knob.
+    A constexpr that only says whether the knob divides a length is left out: it stays true for a divisor of the knob.
     """
     if call.outer is None or not any(isinstance(layer, Heuristics) for layer in layers_of(call.outer.layer)):
         return frozenset()
-    outer, written = call.outer, bound_arguments(call)
+    outer, written = call.outer, {**call.named, **bound_arguments(call)}
 
     def derived(value: object) -> dict[str, str]:
         named = descend(outer, call.config, {name: value}, runs_hook=False).named
-        return {other: describe_value(named[other]) for other in names}
+        return {other: _outline(named[other]) for other in names}
 
     layers = (layer for layer in layers_of(outer.layer) if isinstance(layer, Heuristics))
     names = {other for layer in layers for other in layer.values if other in written} - {name}
     probed = []
-    for value in _PROBES:
+    for value in (*_PROBES, new):
         with contextlib.suppress(Exception):  # the author's heuristic never expected this value
             probed.append(derived(value))
     again = derived(written[name])
-    steady = (other for other in names if again[other] == describe_value(written[other]))  # unlike a drawn seed
+    steady = (other for other in names if again[other] == _outline(written[other]))  # unlike a drawn seed
     following = {other for other in steady if any(one[other] != again[other] for one in probed)}
     flags = {other for other in following if {one[other] for one in probed[:3]} == {"True", "False"}}
-    return frozenset(following - flags)
+    return frozenset(following - (flags & {*constexpr_names(call.layer)}))
+
+
+def _outline(value: Any) -> str:
+    """A heuristic may make a workspace, or a table of tiles, whose size follows the tile."""
+    return str(value.shape) if hasattr(value, "data_ptr") else describe_value(value)
 
 
 def check_warps(reading: Reading, call: Call, warps: int) -> None:
@@ -60,7 +62,7 @@ def check_warps(reading: Reading, call: Call, warps: int) -> None:
         for line, names, text in _mentions(function.src):
             value = unwrapped(syntax.resolve(names, known)) if names else text
             place, name = place_of(function.fn, line), names[-1] if names else ""
-            if isinstance(value, str) and _KNOWS_THREADS.search(value):
+            if isinstance(value, str) and KNOWS_THREADS.search(value):
                 reading.object_to("decides which thread holds a value, and assembly asks for the thread", place=place)
             elif callable(value) and name in ("num_warps", "num_threads"):
                 reading.object_to("is a value in the kernel", place=place)
@@ -72,7 +74,8 @@ def check_warps(reading: Reading, call: Call, warps: int) -> None:
 def _mentions(source: str) -> list[tuple[int, tuple[str, ...] | None, object]]:
     """Returns each dotted name and each constant in a function's body, with its line."""
     tree: Any = syntax.parse(source)
-    nodes = (node for statement in tree.body for node in ast.walk(statement) if isinstance(node, ast.expr))
+    body = tree.body[ast.get_docstring(tree) is not None :]
+    nodes = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.expr))
     found = ((node.lineno, syntax.dotted(node), isinstance(node, ast.Constant) and node.value) for node in nodes)
     return [(line, names, constant) for line, names, constant in found if names or constant]
 
@@ -175,4 +178,7 @@ def _reached_from(function: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _callees(function: Any, source: str) -> list[Any]:
-    return list(filter(None, (_callee(call, function) for call in syntax.calls_in(syntax.parse(source)))))
+    """A function that is only named counts too, since a helper or a reduction may call it."""
+    scope = syntax.scope_of(function)
+    named = (unwrapped(syntax.resolve(names, scope)) for _, names, _ in _mentions(source) if names)
+    return [one for one in named if is_kernel(one) and not belongs_to_triton(one)]

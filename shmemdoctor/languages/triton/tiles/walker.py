@@ -11,10 +11,17 @@ from typing import Any
 
 from shmemdoctor.languages.triton.kernel_source import belongs_to_triton, is_kernel
 from shmemdoctor.languages.triton.tiles import operations
-from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, Atom, Poly, opaque
+from shmemdoctor.languages.triton.tiles.algebra import ONE, TILE, TILE_SIZE, Atom, Poly, opaque
 from shmemdoctor.languages.triton.tiles.loops import LoopReader, Variables, variable_of
 from shmemdoctor.languages.triton.tiles.operations import BlockPointer, Builtins
-from shmemdoctor.languages.triton.tiles.reading import Loop, NotUnderstoodError, Reading, SourceLine, Symbol
+from shmemdoctor.languages.triton.tiles.reading import (
+    SHARED_LOOP,
+    Loop,
+    NotUnderstoodError,
+    Reading,
+    SourceLine,
+    Symbol,
+)
 from shmemdoctor.source import syntax
 
 _DEEPEST_CALL, _MOST_UNROLLED = 16, 16
@@ -87,10 +94,7 @@ class Walker:
         condition, before = self._value(node.test), self._variables
         if not isinstance(condition, Symbol):
             return self._block([*(node.body if condition else node.orelse), *rest], before)
-        condition = self._reading.computed("branch", condition)
-        for partial in condition.poly.partials:
-            if partial.over in self._reading.counters or partial.over.kind != "counter":
-                self._reading.object_to("a branch on a reduction over one tile", "unknown")
+        condition = self._decided(condition)
         ends = [self._block(body, before) for body in (node.body, node.orelse)]
         if any(_RETURNED in end for end in ends):
             one, other = (end if _RETURNED in end else self._block(rest, end) for end in ends)
@@ -98,6 +102,15 @@ class Walker:
         one, other = ends
         both = {name: self._merged(condition, one[name], other[name]) for name in one if name in other}
         return self._block(rest, {**one, **other, **both})
+
+    def _decided(self, given: Any) -> Symbol:
+        if isinstance(given, Symbol) and TILE in given.poly.leaves:  # as in `if n % TILE:`
+            given = self._apply(ast.NotEq(), given, 0)
+        condition = self._reading.computed("branch", given)
+        for partial in condition.poly.partials:
+            if partial.over in self._reading.counters or partial.over.kind != "counter":
+                self._reading.object_to("a branch on a reduction over one tile", "unknown")
+        return condition
 
     def _merged(self, condition: Symbol, one: Any, other: Any) -> Any:
         return operations.merged(self._reading, condition, one, other)
@@ -131,15 +144,16 @@ class Walker:
 
     def _loop(self, node: ast.For | ast.While) -> None:
         reading, counter = self._reading, Atom("counter")
-        bounds, is_static = self._bounds(node) if isinstance(node, ast.For) else ([0, Symbol(opaque()), 1], False)
+        counted, is_static = self._bounds(node) if isinstance(node, ast.For) else (self._counted(node), False)
+        bounds = counted or [0, Symbol(opaque("while")), 1]
 
         def trip(at: Any, variables: Variables) -> Variables:
             self._variables = dict(variables)
             if isinstance(node, ast.For):
                 self._assign(node.target, at)
-            else:
+            elif not counted:
                 reading.place = place
-                reading.computed("branch", self._value(node.test))
+                self._decided(self._value(node.test))
             return self._block(node.body, self._variables)
 
         place = reading.place
@@ -150,6 +164,12 @@ class Walker:
         start, end, step = (reading.lift(bound).poly for bound in bounds)
         if step == ONE and (_is_choice(end, "min", start) or _is_choice(start, "max", end)):
             return  # it never runs
+        if start.partials or end.partials:
+            reading.doubt("a loop's bounds come from a whole tile, and the masks must hide all that lies beyond them")
+        if TILE in step.atoms and step != TILE_SIZE and any(atom.sources for atom in start.coefficient(TILE).atoms):
+            raise NotUnderstoodError(SHARED_LOOP)
+        if any(TILE in one.end.leaves and _is_choice(start, "either", one.end) for one in reading.loops):
+            raise NotUnderstoodError("a loop that takes over from one that a branch may skip")
         loop, assigned = Loop(counter, start, end, step, place), syntax.local_names(ast.Module(node.body, []))
         body = functools.partial(trip, Symbol(variable_of(loop)))
         assigned -= syntax.local_names(node.target) if isinstance(node, ast.For) else set()
@@ -165,6 +185,19 @@ class Walker:
         if len(given) == 1:
             given.insert(0, 0)
         return [*given, 1][:3], name == "static_range"
+
+    def _counted(self, node: ast.While) -> list[Any]:
+        """Returns the start, the end and the step of a `while i < end` whose every trip does one `i += step`."""
+        test, assigned = node.test, syntax.local_names(node)
+        if not isinstance(test, ast.Compare) or not isinstance(test.ops[0], ast.Lt):
+            return []
+        steps = [one for one in node.body if getattr(test.left, "id", None) in syntax.local_names(one)]
+        if len(steps) != 1 or not isinstance(steps[0], ast.AugAssign) or not isinstance(steps[0].op, ast.Add):
+            return []
+        fixed = (test.comparators[0], steps[0].value)
+        parts = (part for one in fixed for part in ast.walk(one))
+        varies = any(isinstance(part, ast.Call) or getattr(part, "id", None) in assigned for part in parts)
+        return [] if varies else self._values([test.left, *fixed])
 
     def _value(self, node: ast.expr | None) -> Any:
         if node is None or isinstance(node, ast.Constant):
