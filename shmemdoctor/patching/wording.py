@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from shmemdoctor.patching.gpu_query import HELPER
 from shmemdoctor.patching.guards import Answer, Branch, Condition, Gpus, Sight
 from shmemdoctor.patching.source_files import SourceFile, UnpatchableError
 
@@ -69,6 +70,8 @@ def tests_of(branch: Branch, arguments: Arguments, asks: str) -> list[str]:
     gpus = branch.gpus
     limit = f"{asks}({index}) <= {gpus.most}"
     tests = [f"{gpus.above} < {limit}" if gpus.above else limit]
+    if tensor and asks != HELPER:  # a package's own function may raise on the CPU, or on Intel's GPUs
+        tests.insert(0, f"{tensor}.is_cuda")
     if gpus.only:
         tests.append(_architecture_test(gpus, index, arguments.file))
     return [*tests, *conditions_of(branch, arguments)]

@@ -295,7 +295,7 @@ def test_a_package_is_asked_for_the_gpu_in_its_own_way(tmp_path, query, is_used)
     (folder / "__init__.py").touch()
     (folder / "hardware.py").write_text(query)
     source = patched(folder, PLAIN, head=HEAD.replace("import triton", "from package.hardware import cores"), axes=())
-    assert ("import cores, room\n" in source and "if room(x.device.index) <=" in source) == is_used
+    assert ("import cores, room\n" in source and "if x.is_cuda and room(x.device.index) <=" in source) == is_used
     assert ("def _max_shared_memory" in source) != is_used
 
 
