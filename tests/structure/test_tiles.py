@@ -68,6 +68,18 @@ PURE = {
     "softmax_with_a_scale_for_each_key": SOFTMAX.format(
         f"tl.where(at < n, {PRODUCT} * tl.load(table + at), float('-inf'))"
     ),
+    "guarded_differences": SOFTMAX.format(KEPT)
+    .replace("exp(top - new)", "exp(tl.where(new == float('-inf'), float('-inf'), top - new))")
+    .replace("exp(scores - new)", "exp(tl.where(new == float('-inf'), float('-inf'), scores - new))"),
+    "guarded_correction": SOFTMAX.format(KEPT)
+    .replace("tl.exp(top - new)", "tl.where(new == float('-inf'), 1.0, tl.exp(top - new))")
+    .replace("tl.exp(scores - new)", "tl.where(scores == float('-inf'), 0.0, tl.exp(scores - new))"),
+    "halves_swapped_in_place": """
+        first = x + rows * tl.load(table)
+        one, other = tl.load(first), tl.load(first + n)
+        tl.store(first, other)
+        tl.store(first + n, one)
+    """,
     "counting_while": WHILE.format("tl.sum(values); start += T"),
     "fused_sum": SUM.replace("+=", "=").format("tl.fma(tl.sum(values), n, total)"),
     "narrowed_count": SUM.format("tl.sum(tl.arange(0, T) < n - start).to(tl.int32)"),
@@ -134,6 +146,10 @@ DOUBTFUL = {
             "loaded_maximum": SOFTMAX.format(KEPT).replace('float("-inf"), 0.0', "tl.load(table), 0.0"),
         }.items()
     },
+    "guard_drops_first_tile": (
+        BOUNDED.replace("sum(tl.exp(scores - new))", "sum(tl.where(top == float('-inf'), 0.0, tl.exp(scores - new)))"),
+        "must shrink with the running maximum",
+    ),
     "other_base": (BOUNDED.replace("exp(top", "exp2(top"), "must shrink with the running maximum"),
     "entropy": (BOUNDED.replace("sum(tl.exp(", "sum(new * tl.exp("), "must shrink with the running maximum"),
     "rounded_probabilities": (

@@ -71,17 +71,23 @@ def _check_pair(
     reading: Reading, gridded: Collection[Atom], write: Write, load: Load, shared: str, *, is_same_start: bool
 ) -> None:
     looped = (counter for counter in write.counters if counter in load.counters and counter in reading.indexes)
-    target, source = (_offset_in(address, reading) for address in (write.target, load.address))
+    starts = dict.fromkeys(reading.pointers, ZERO)
+    target, source = (_plain(address, reading).replaced(starts) for address in (write.target, load.address))
+    is_rewritten = any(_plain(other.target, reading) == _plain(load.address, reading) for other in reading.writes)
     for index in (*gridded, *looped):
-        crosses = _crosses(target, source, reading.position(index).atoms[0], reading.old) if is_same_start else None
+        position = reading.position(index).atoms[0]
+        crosses = _crosses(target, source, position, reading.old, is_own=is_rewritten) if is_same_start else None
         if crosses:
             reading.object_to(f"decides whether a load meets another tile's store, since {shared}", "harm", load.place)
         elif crosses is None:
             reading.doubt(f"no tile may load what another one stores, though {shared}", load.place)
 
 
-def _crosses(target: Poly, source: Poly, position: Atom, tile: int) -> bool | None:
-    """Tells whether the load at one position is of the store at another. It is None if the code does not show it."""
+def _crosses(target: Poly, source: Poly, position: Atom, tile: int, *, is_own: bool = False) -> bool | None:
+    """Tells whether the load at one position is of the store at another. It is None if the code does not show it.
+
+    `is_own` says that the position also stores to what it loads, as to the second half of a rotated row.
+    """
     if position not in target.origins:
         return None
     if source == target:  # a remainder brings other tiles back to the same place
@@ -92,7 +98,7 @@ def _crosses(target: Poly, source: Poly, position: Atom, tile: int) -> bool | No
         if rows is not None and not rows.atoms and rows.offset.denominator == 1 and abs(rows.offset) < tile:
             return True
         # It is elsewhere in its own row, unless it goes back from the row's start or on by a length of the launch.
-        leaves_row = any(source.terms.get(term, 0) < 0 or _is_length(term) for term in shift.terms)
+        leaves_row = not is_own and any(source.terms.get(term, 0) < 0 or _is_length(term) for term in shift.terms)
         return False if stride.atoms and not set(stride.atoms) & shift.origins and not leaves_row else None
     is_scalar = not any(atom.name == "arange" or atom.kind in ("position", "counter") for atom in source.origins)
     has_other_stride = stride.terms and position in source.atoms
@@ -113,12 +119,12 @@ def pointers_in(address: Poly, reading: Reading) -> Iterator[str]:
             yield from dict.fromkeys(name for operand in atom.operands for name in pointers_in(operand, reading))
 
 
-def _offset_in(address: Poly, reading: Reading) -> Poly:
-    """Returns an address less its pointer, with one atom for all values that are computed in the same way."""
+def _plain(address: Poly, reading: Reading) -> Poly:
+    """Returns an address with one atom for all values that are computed in the same way."""
 
     @functools.cache
     def plain(poly: Poly) -> Poly:
         computed = (atom for atom in poly.atoms if atom.kind == "data" and atom.operands and atom.name != "carried")
         return poly.replaced({atom: reading.named("data", atom.name, *map(plain, atom.operands)) for atom in computed})
 
-    return plain(address.replaced(dict.fromkeys(reading.pointers, ZERO)))
+    return plain(address)

@@ -33,6 +33,7 @@ from shmemdoctor.languages.triton.tiles.reading import (
     through_a_function,
     tuple_like,
 )
+from shmemdoctor.languages.triton.tiles.supposing import Supposition
 
 KNOWS_THREADS = re.compile(
     r"%(tid|ntid|laneid|lanemask|warpid|nwarpid)|\b(shfl|vote|redux|match|elect|bar|barrier|red|atom)\.\w"
@@ -132,7 +133,7 @@ def either(reading: Reading, condition: Symbol, left: Symbol, right: Symbol) -> 
 
 
 def guarded_by(condition: Poly, one: Poly, other: Poly) -> Poly | None:
-    """Returns what a choice gives unless a maximum is -inf, if it otherwise gives a constant for it or a zero."""
+    """Returns what a choice gives unless a maximum is -inf, if it otherwise gives a constant that does no harm."""
     test = condition.atom
     if test is None or test.name not in ("eq", "ne", "lt", "le") or not test.partials:
         return None
@@ -145,7 +146,14 @@ def guarded_by(condition: Poly, one: Poly, other: Poly) -> Poly | None:
     is_constant = all(atom.kind == "constant" for atom in fill.atoms)
     # The maximum of one tile may be written out twice.
     makings = {(value.atom.name, value.atom.operands) if value.atom else value for value in (kept, maximum)}
-    return kept if is_constant and (len(makings) == 1 or fill == ZERO) else None
+    if len(makings) == 1:
+        return kept if is_constant else None
+    # The old maximum is -inf at every first tile, so a guard on it must give what the sum would have given anyway.
+    if maximum.atom and maximum.atom.name == "carried":
+        return kept if Supposition({maximum.atom: -INFINITY}).value(kept) == fill else None
+    # A weight of one does no harm while the new maximum is -inf, since the first real score scales it away.
+    is_idle = fill == ONE and kept.atom and "exp" in str(kept.atom.name) and maximum.atom and maximum.atom.operands[1:]
+    return kept if fill in (ZERO, -INFINITY) or is_idle else None
 
 
 def compare(reading: Reading, name: str, left: Symbol, right: Symbol) -> Symbol:
