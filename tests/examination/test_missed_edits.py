@@ -94,7 +94,21 @@ TWO_WAYS = """
     x, w, out = (torch.randn(size, device="cuda") for size in ((200, 256), (256, 64), (256, 64)))
     two_ways[(2,)](x, w, out, 200, 256, 128, 128, num_warps=8)
 """
+# The host has listed the tiles in a table. This one has entries to spare, so a test with more programs agrees.
+LISTED = """
+    @triton.jit
+    def listed(x, w, out, table, n, ROWS: tl.constexpr, SAME: tl.constexpr):
+        rows, inner = tl.load(table + tl.program_id(0)) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 512)
+        columns = tl.arange(0, 16)[None, :]
+        y = tl.dot(tl.load(x + rows * 512 + inner[None, :], rows < n, 0.0), tl.load(w + inner[:, None] * 16 + columns))
+        tl.store(out + rows * 16 + columns, y, rows < n)
+
+    x, w, out = (torch.randn(size, device="cuda") for size in ((70, 512), (512, 16), (70, 16)))
+    rows, table = 32, torch.arange(9, device="cuda")
+    listed[(triton.cdiv(70, rows),)](x, w, out, table, 70, rows, rows)
+"""
 SCRIPTS = {
+    "a_table_stays": LISTED,
     "width": WIDE,
     "two_ways": TWO_WAYS,
     "followers": GROUPED,
@@ -146,8 +160,8 @@ def test_a_stored_edit_derives_the_followers_at_other_lengths_and_skips_a_line_t
     assert failing["site"].endswith(batch.line("followers", "TOKENS=8"))
 
 
-@pytest.mark.parametrize("name", ["followers_and_an_id", "a_buffer_follows", "short_and_clamped"])
-def test_nothing_is_offered_that_a_test_refutes_or_that_a_tensor_follows(batch, name):
+@pytest.mark.parametrize("name", ["followers_and_an_id", "a_buffer_follows", "a_table_stays", "short_and_clamped"])
+def test_nothing_is_offered_that_a_test_refutes_or_that_a_tensor_depends_on(batch, name):
     launch = batch[name].launches[-1]
     assert (launch.verdict, launch.closest, launch.unproven_fix) == ("fails", None, None)
     assert launch.rejected

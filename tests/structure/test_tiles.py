@@ -135,10 +135,23 @@ PURE = {
 }
 DOUBTFUL = {
     "mask_looks_ahead": (CAUSAL.format("keys <= rows[:, None] + n"), "the masks must hide all that lies beyond"),
+    "mask_on_the_diagonal_only": (
+        """
+        total = tl.zeros((T,), tl.float32)
+        for start in range(0, n, 8):
+            values = tl.load(x + start + tl.arange(0, 8)[None, :] + rows[:, None])
+            if p * T >= start:  # here
+                values = tl.where(start + tl.arange(0, 8)[None, :] >= rows[:, None], values, 0.0)
+            total += tl.sum(values, 1)
+        tl.store(y + rows, total)
+        """,
+        "other tiles take a branch",
+    ),
     "padding_counts": (SUM.format("tl.sum(tl.exp(values))"), "past the end must count for nothing"),
     **{
         name: (body, "first tile may be wholly masked")
         for name, body in {
+            "fill_from_the_host": SOFTMAX.format("tl.where((at < n) & (tl.load(table + at) != 0), tl.load(x + at), n)"),
             "loaded_bias": SOFTMAX.format(f"{PRODUCT} + tl.load(table + at)"),
             "scaled_bias_in_a_mask": SOFTMAX.format(f"tl.where(at < n, {PRODUCT} - tl.load(table + at) * n, -1e39)"),
             "mask_behind_a_branch": SOFTMAX.format(f"{KEPT} if n > 8 else tl.load(x + at)"),

@@ -48,8 +48,9 @@ class LedLaunch(TritonLaunch):
         is_size_of_data = any(value in tensor.shape for tensor in tensors_of(self._call.named.values()))
         if is_size_of_data and not followers.where_set[name]:
             return None
-        _, objection = next(iter(self._plain._retiling(Candidate(0, ((name, value // 2),))).objections), (name, None))
-        if objection is None or objection.kind == "harm" or not (followers.arguments or objection.kind == "unknown"):
+        halved = self._plain._retiling(Candidate(0, ((name, value // 2),)))
+        _, objection = next(iter(halved.objections), (name, None))
+        if objection is None or halved.is_beyond_mending or not (followers.arguments or objection.kind == "unknown"):
             return None
         # A width that nothing steps over is only enough by luck, as for a head that is padded more than it needs.
         reached = self._plain.call(Candidate(0))

@@ -119,7 +119,7 @@ class Merging:
         for given, risk in self._ways_to_mask():
             if self._gives_nan(Supposition(given)):
                 # Under a causal mask, that happens in each block whose rows outnumber the tile.
-                if any(reading.new < rows <= reading.old for rows in self._rows_in(*given)):
+                if any(reading.new < rows <= reading.old for rows in self._rows_in(next(iter(given)))):
                     reading.object_to("is then below the rows of a block, whose masked tiles give NaN", "value")
                 reading.doubt("no row of any tile may be wholly masked, since that gives NaN in the softmax")
             elif not risk or not self._gives_nan(AtWorst(given | empty)):
@@ -149,6 +149,10 @@ class Merging:
                 if self._position in mask.origins and not self._hows(*mask.atoms):
                     given = {mask.atom: ZERO if keeps else ONE} if mask.atom else {atom: atom.operands[1 + keeps]}
                     yield given, self._hides_start(mask, keeps=keeps)
+            elif atom.name in ("where", "load") and (fill := atom.operands[2].atom) and fill.kind == "argument":
+                mask = atom.operands[atom.name == "load"]  # the host may pass -inf as the fill
+                if mask.atom and self._position in mask.origins:
+                    yield {mask.atom: ZERO, fill: -INFINITY}, min(_MAYBE, self._hides_start(mask, keeps=True))
             elif atom.name == "max" and not atom.operands[1:] and list(self._summands(atom.operands[0]))[1:]:
                 for term, weight in atom.operands[0].terms.items():  # a loaded bias may hold -inf
                     if not all(map(_has_sum, self._summands(Poly({term: weight})))):

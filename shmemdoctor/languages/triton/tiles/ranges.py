@@ -9,6 +9,7 @@ from shmemdoctor.languages.triton.tiles.reading import Condition, Loop, Reading,
 from shmemdoctor.languages.triton.tiles.supposing import Beyond, cases_of
 
 _MOST_TILES_OF_SLACK = 2  # a bound may be rounded by a tile or two; more than that is a size counted in tiles
+HAS_A_TABLE = "is the size that a table of indexes was made for"
 _DECIDES_TRIPS = "decides how many times a loop runs"
 _TRIPS_DO_NOT_FOLLOW = "has a loop whose number of trips does not follow it"
 _FILLS_PADDING = "decides how far past the end a store writes, since that store has no mask of its own"
@@ -37,7 +38,7 @@ class Ranges:
             if is_loaded and TILE in index.leaves:
                 reading.object_to("an index that is computed from the tile and from data", "unknown", place)
             elif is_loaded:
-                reading.object_to("is the size that a table of indexes was made for", "chunk", place)
+                reading.object_to(HAS_A_TABLE, "chunk", place)
             elif index.kind != "counter" and index.sources & self._counted:
                 reading.object_to("an index that is computed from a loop's counter", "unknown", place)
         for loop in reading.loops:
@@ -277,7 +278,8 @@ class Ranges:
             count = limit.atom
             is_count = count and count.kind == "cdiv" and count.operands[1] == TILE_SIZE
             size = limit if TILE in start.atoms else count.operands[0] if count and is_count else None
-            if size is not None and not self._depends_on_tile(size):
+            # A loop's counter is no size: such a branch looks for the diagonal, and skips no program.
+            if size is not None and not self._depends_on_tile(size) and self._counted.isdisjoint(_parts(size)):
                 return size
         return None
 

@@ -15,7 +15,7 @@ from shmemdoctor.languages.triton.tiles.algebra import TILE_SIZE, opaque
 from shmemdoctor.languages.triton.tiles.grids import Cover, Grid, GridError
 from shmemdoctor.languages.triton.tiles.memory import Overlap, check_memory, overlaps_of
 from shmemdoctor.languages.triton.tiles.operations import BlockPointer
-from shmemdoctor.languages.triton.tiles.ranges import Ranges
+from shmemdoctor.languages.triton.tiles.ranges import HAS_A_TABLE, Ranges
 from shmemdoctor.languages.triton.tiles.reading import (
     NotUnderstoodError,
     Objection,
@@ -81,6 +81,12 @@ class Retiling:
     @property
     def objections(self) -> list[tuple[str, Objection]]:
         return [(step.name, step.objection) for step in (*self.steps, *self.outside) if step.objection]
+
+    @property
+    def is_beyond_mending(self) -> bool:
+        """Tells whether an objection would remain, whichever numbers the host changed along with the tile."""
+        found = (one for step in (*self.steps, *self.outside) for one in (step.objection, *step.all_objections) if one)
+        return any(one.kind == "harm" or one.text == HAS_A_TABLE for one in found)
 
     @property
     def doubts(self) -> set[str]:
