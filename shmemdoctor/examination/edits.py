@@ -29,9 +29,10 @@ def add_edits(exam: Examination) -> None:
     options = exam.context.options
     is_timed = exam.context.task.host is not None and options.retiles
     while True:  # looking for the smallest or the fastest setting may rule out a knob of another
-        search, closest = _closest(exam)
+        search, found = _closest(exam)
+        closest = _if_grounded(exam, found)
         exam.publish(closest=closest, smallest=None)
-        smallest = search.smallest() or closest
+        smallest = _if_grounded(exam, search.smallest()) or closest
         if exam.vetoes_any((closest, smallest), search):
             continue
         if not closest or (closest.spills_heavily and smallest and (smallest.spills or 0) < (closest.spills or 0)):
@@ -45,6 +46,7 @@ def add_edits(exam: Examination) -> None:
             break
     launch = replace(
         exam.launch,
+        unproven_fix=_as_unproven(found) if found and not closest else None,
         fastest=next(iter(ranked), None),
         shortlist=ranked if is_timed else (),
         unmodelled=shortlist.unmodelled,
@@ -55,9 +57,21 @@ def add_edits(exam: Examination) -> None:
         vetoes=tuple(Veto(exam.captured.name, exam.captured.source, *pair) for pair in exam.vetoes.items()),
     )
     exam.publish(with_recommendation(launch, options.prefer))
-    found = [(search.candidate_of(fix), fix) for fix in (closest, smallest) if fix]
-    exam.candidates = {key_of(fix): candidate for candidate, fix in (*found, *shortlist.entries)}
+    searched = [(search.candidate_of(fix), fix) for fix in (closest, smallest) if fix]
+    exam.candidates = {key_of(fix): candidate for candidate, fix in (*searched, *shortlist.entries)}
     exam.search = search
+
+
+def _if_grounded(exam: Examination, fix: Fix | None) -> Fix | None:
+    """An edit with a doubt counts only if a test has had the chance to refute it, or the user has named its tiles."""
+    if fix is None or fix.basis != "doubted" or fix.evidence == "interpreted":
+        return fix
+    tiles = fix.changed_from.keys() - exam.captured.schedule.keys()
+    return fix if tiles and tiles <= set(exam.context.options.tune) else None
+
+
+def _as_unproven(fix: Fix) -> Fix:
+    return replace(fix, basis="unproven", recipe=None, wiring=None)
 
 
 def _closest(exam: Examination) -> tuple[Search, Fix | None]:
@@ -65,18 +79,16 @@ def _closest(exam: Examination) -> tuple[Search, Fix | None]:
     listed, smaller = (exam.captured.space(exam.usable, below_listed=below) for below in (False, True))
     search, closest = _first_found(exam, (listed, smaller) if listed.knobs != smaller.knobs else (listed,))
     closest = closest or _closest_with_finer_tiles(exam, search)
-    if closest and closest.basis == "doubted":
-        closest = _closest_without_doubt(exam, search) or closest
-    return search, closest
+    return search, _without_doubt(exam, search, closest) if closest and closest.basis == "doubted" else closest
 
 
-def _closest_without_doubt(exam: Examination, done: Search) -> Fix | None:
+def _without_doubt(exam: Examination, done: Search, doubted: Fix) -> Fix | None:
     """A larger change that is shown to be safe goes before a smaller one with a doubt."""
     search = _search_after(exam, done, _undoubted(exam, done.space))
     fix = search.closest()
-    if fix is None or fix.basis == "doubted" or fix.spills_heavily:
-        return None
-    return done.confirm(search.candidate_of(fix))
+    if fix is None or fix.basis == "doubted" or (fix.spills_heavily and _if_grounded(exam, doubted)):
+        return doubted
+    return done.confirm(search.candidate_of(fix)) or doubted
 
 
 def _undoubted(exam: Examination, space: Space) -> Space:
@@ -142,7 +154,8 @@ def _shortlist(exam: Examination, done: Search, closest: Fix, length: int) -> Sh
         ranked = Ranking(search, start).shortlist(length)
     except UnmodelledError as error:
         return Shortlist(search, unmodelled=str(error))
-    return Shortlist(search, [(one, fix) for one, fix in ranked if has_doubt or fix.basis != "doubted"])
+    grounded = ((one, fix) for one, fix in ranked if _if_grounded(exam, fix))
+    return Shortlist(search, [(one, fix) for one, fix in grounded if has_doubt or fix.basis != "doubted"])
 
 
 def add_led_edit(exam: Examination) -> None:
@@ -150,7 +163,7 @@ def add_led_edit(exam: Examination) -> None:
     if not exam.led.leads:
         return
     search, fix = _first_found(exam, [exam.led.space(exam.usable, below_listed=True)], is_led=True)
-    if fix is None or (fix.basis == "doubted" and fix.evidence != "interpreted"):
+    if fix is None or not _if_grounded(exam, fix):
         return
 
     def of_others(refusals: Iterable[Refusal]) -> tuple[Refusal, ...]:
@@ -158,7 +171,7 @@ def add_led_edit(exam: Examination) -> None:
 
     exam.candidates = {key_of(fix): search.candidate_of(fix)}
     launch = replace(exam.launch, rejected=of_others(exam.launch.rejected), unproven=of_others(exam.launch.unproven))
-    exam.publish(launch, closest=fix, smallest=fix, recommended="closest", least=fix.shared)
+    exam.publish(launch, closest=fix, smallest=fix, unproven_fix=None, recommended="closest", least=fix.shared)
 
 
 def add_unproven_fix(exam: Examination) -> None:
@@ -170,7 +183,7 @@ def add_unproven_fix(exam: Examination) -> None:
     unjudged = {*exam.led.leads, *(space.knobs.keys() - failed.space.knobs.keys() - exam.vetoes.keys())}
     _, fix = _first_found(exam, [space.vouched()], is_led=True) if unjudged else (None, None)
     if fix and unjudged & fix.changed_from.keys():
-        exam.publish(unproven_fix=replace(fix, basis="unproven", recipe=None, wiring=None))
+        exam.publish(unproven_fix=_as_unproven(fix))
 
 
 def add_author_fix(exam: Examination) -> None:
@@ -197,4 +210,4 @@ def try_setting(exam: Examination, setting: Setting) -> None:
     if candidate := space.nearest({**space.bases[0], **setting}):
         search = exam.search_in(space)
         if fits(search.evaluator.measure([candidate])[0], exam.context.device):
-            exam.publish(closest=search.confirm(candidate))
+            exam.publish(closest=_if_grounded(exam, search.confirm(candidate)))

@@ -23,6 +23,10 @@ def _has_no_edit(exam: Examination) -> bool:
     return exam.launch.closest is None
 
 
+def _has_no_candidate(exam: Examination) -> bool:
+    return _has_no_edit(exam) and exam.launch.unproven_fix is None
+
+
 class RemedyStep(NamedTuple):
     name: str
     add: Callable[[Examination], None]
@@ -35,7 +39,7 @@ REMEDIES = (
     HEAL,
     RemedyStep("edits", edits.add_edits),
     RemedyStep("an edit that the host follows", edits.add_led_edit, _has_no_edit),
-    RemedyStep("an unproven edit", edits.add_unproven_fix, _has_no_edit),
+    RemedyStep("an unproven edit", edits.add_unproven_fix, _has_no_candidate),
     RemedyStep("a change by its author", edits.add_author_fix, _has_no_edit),
     RemedyStep("what decides its need", _add_survey, lambda exam: exam.context.options.write_patch is not None),
 )

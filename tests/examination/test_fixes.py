@@ -139,14 +139,20 @@ def test_what_is_not_proved_is_never_recommended(batch, name, knob, listed_in, r
         ("unchanged_output", "BK", "code", "compiled"),
         ("no_interpreter", "BLOCK", "code", "compiled"),
         ("doubt", "BLOCK", "doubted", "interpreted"),
-        ("doubt_and_no_data", "BLOCK", "doubted", "compiled"),
-        ("doubt_and_no_interpreter", "BLOCK", "doubted", "compiled"),
     ],
 )
 def test_a_fix_claims_a_test_only_where_one_gave_an_answer(batch, name, knob, basis, evidence):
     (launch,) = batch[name].launches
     for fix in (launch.closest, launch.smallest):
         assert (knob in fix.changed_from, fix.basis, fix.evidence) == (True, basis, evidence)
+
+
+@pytest.mark.parametrize("name", ["doubt_and_no_data", "doubt_and_no_interpreter"])
+def test_a_doubt_that_no_test_could_refute_is_only_shown_as_unproven(batch, name):
+    (launch,) = batch[name].launches
+    fix = launch.unproven_fix
+    assert (launch.closest, launch.smallest, fix.changed_from, fix.recipe) == (None, None, {"BLOCK": 1024}, None)
+    assert "the test gave no answer" in fix.reason
 
 
 def test_operands_that_the_target_widens_are_named(batch):

@@ -296,9 +296,11 @@ def facts_of(retiling: Retiling, original: Call) -> Safety:
 
     doubted = [step for step in retiling.steps if step.doubts]
     alone = tuple(step.name for step in doubted if has_twin(step))
-    places: dict[tuple[str, str], list[str]] = {}
+    watched: dict[str, dict[str, None]] = {}
     for step in findings:
         for place, text in step.doubts.items():
-            places.setdefault((step.name, text), []).append(line(place))
-    doubts = [f"with another {name}, {text} ({', '.join(lines)})" for (name, text), lines in places.items()]
+            watched.setdefault(text, {})[line(place)] = None
+    names = " or ".join(dict.fromkeys(step.name for step in findings if step.doubts))
+    listed = "; ".join(f"{text} ({', '.join(lines)})" for text, lines in watched.items())
+    doubts = [f"with another {names}, {listed}"] if watched else []
     return Safety("doubtful" if doubts else "pure", "; ".join(doubts or map(role, retiling.steps)), alone)
