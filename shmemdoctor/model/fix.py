@@ -102,6 +102,8 @@ class Wiring:
     """The launch has this grid with the setting."""
     pre_hook: str | None = None
     """This is the name of the hook of the autotune config that it starts from."""
+    absent: tuple[str, ...] = ()
+    """These arguments are None."""
     is_in_place: bool = False
     """Says whether the kernel may read what it writes, so that a second run gives another result."""
 

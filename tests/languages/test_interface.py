@@ -50,8 +50,8 @@ def test_the_map_and_the_causes_come_from_the_languages_footprints(launches):
 
 
 def test_a_doubt_that_no_test_can_look_at_is_told(launches):
-    fix = launches["untested"]["closest"]
-    assert (fix["basis"], fix["evidence"]) == ("doubted", "compiled")
+    fix = launches["untested"]["unproven_fix"]
+    assert (launches["untested"]["closest"], fix["basis"], fix["evidence"]) == (None, "unproven", "compiled")
     assert fix["reason"] == "they look like tiles, and the test gave no answer: Toy 1.0 has no CPU interpreter"
 
 

@@ -32,7 +32,8 @@ def wiring(call: Call | None, config: Any, fix: Fix, retiling: Retiling, grid: t
         return Wiring(tuple(Turn(name, "call") for name in fix.changed_from), grid, pre_hook)
     axes = {step.name: _fixed_axes(descend(call, config, {}), step) for step in retiling.steps}
     turns = tuple(Turn(name, origin_of(call, config, name), axes.get(name, ())) for name in fix.changed_from)
-    return Wiring(turns, grid, pre_hook, _is_in_place(call))
+    absent = tuple(name for name, value in call.named.items() if value is None)
+    return Wiring(turns, grid, pre_hook, absent, _is_in_place(call))
 
 
 def _fixed_axes(original: Call, step: TileChange) -> tuple[int, ...]:

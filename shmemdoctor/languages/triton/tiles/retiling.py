@@ -62,7 +62,8 @@ class Retiling:
         """
         tries, written = [], call_with({})
         given = (name for name in changes if name in (*written.layer.arg_names, *written.named))
-        followers = {name: surroundings.followers_of(written, name, changes[name]) for name in given}
+        # What the change sets itself follows nothing.
+        followers = {name: surroundings.followers_of(written, name, changes[name]) - {*changes} for name in given}
         for order in itertools.islice(itertools.permutations(changes), _MOST_ORDERS):
             stages = [_described(call_with({name: changes[name] for name in order[:n]})) for n in range(len(order) + 1)]
             written = call_with({})  # again, since a config's hook changes the descriptors
