@@ -3,7 +3,6 @@
 import os
 import sys
 
-import numpy
 import pytest
 from support import SCRIPTS, cli, releases, write_script
 
@@ -47,7 +46,7 @@ def test_every_release_measures_searches_and_applies_its_fixes(tmp_path, release
     assert fixed["closest"]["changed_from"] == {"BM": 64}
     assert fixed["closest"]["edits"][-1]["text"] == "compute axis 0 of the grid for tiles of 32, not 64"
     assert fixed["closest"]["registers"] > 0
-    interprets = release >= ("3.2" if numpy.__version__ >= "2" else "3.0")
+    interprets = release >= "3.0"
     grounds = ("interpreted", "code_and_test") if interprets else ("compiled", "code")
     assert (fixed["closest"]["evidence"], fixed["closest"]["basis"]) == grounds
     kinds = {buffer["kind"] for buffer in tuned["buffers"]}
