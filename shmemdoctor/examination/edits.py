@@ -79,10 +79,12 @@ def _closest(exam: Examination) -> tuple[Search, Fix | None]:
     listed, smaller = (exam.captured.space(exam.usable, below_listed=below) for below in (False, True))
     search, closest = _first_found(exam, (listed, smaller) if listed.knobs != smaller.knobs else (listed,))
     closest = closest or _closest_with_finer_tiles(exam, search)
-    return search, _without_doubt(exam, search, closest) if closest and closest.basis == "doubted" else closest
+    if closest and closest.basis == "doubted":
+        closest = _without_doubt(exam, search, closest)
+    return search, closest
 
 
-def _without_doubt(exam: Examination, done: Search, doubted: Fix) -> Fix | None:
+def _without_doubt(exam: Examination, done: Search, doubted: Fix) -> Fix:
     """A larger change that is shown to be safe goes before a smaller one with a doubt."""
     search = _search_after(exam, done, _undoubted(exam, done.space))
     fix = search.closest()

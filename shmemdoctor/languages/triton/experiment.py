@@ -117,11 +117,12 @@ class Experiment:
         return result
 
     def _tested(self) -> Safety:
-        own = self._sampled(self._samples())
+        own_samples = self._samples()
+        own = self._sampled(own_samples)
         if own.reason == _TOO_MUCH_WORK and self.retiling.objections:
             return self._sampled(self._guessed_samples())
         if own.reason == _TOO_MUCH_WORK:  # in a causal backward pass, the last programs have the least to do
-            return self._sampled(self._samples()[::-1]) if self.retiling.doubts else own
+            return self._sampled(own_samples[::-1]) if self.retiling.doubts else own
         longer = self._with_longer_inputs() if own.kind == "unknown" else None
         if longer is None:
             return own

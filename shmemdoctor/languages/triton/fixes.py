@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
 import math
 import os
 import threading
@@ -68,20 +67,21 @@ def guard_admissions() -> None:
 
 def _divert(layer: Any, fixes: StoredFixes, measure: Measure) -> None:
     original = layer.run
-    overrides: list[Override] | None = None
+    overrides: list[Override] = []
+    attempts: list[tuple[Override, bool]] | None = None
 
     def run(*arguments: Any, **keywords: Any) -> Any:
-        nonlocal overrides
-        if overrides is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
-            overrides = _overrides(layer, _current(layer, fixes), measure)
-        # An entry that was found for these very constexprs goes before one that only reaches them.
-        for is_spare, is_exact, override in itertools.product((False, True), (True, False), overrides):
+        nonlocal overrides, attempts
+        if attempts is None:  # not before the first launch: there may be no GPU yet, and no kernel that this one calls
+            overrides, spares = _overrides(layer, _current(layer, fixes), measure)
+            attempts = [*_exact_first(overrides), *_exact_first(spares)]
+        for override, is_exact in attempts:
             try:
-                if override.is_spare == is_spare and override.matches(arguments, keywords, is_exact):
+                if override.matches(arguments, keywords, is_exact):
                     return override.launch(arguments, keywords)
             except OtherLaunchError:
                 continue
-        for override in (one for one in overrides if not one.is_spare):
+        for override in overrides:
             while override.admission.complaints:
                 fixes.warn(override.admission.complaints.pop())
         return original(*arguments, **keywords)
@@ -89,8 +89,16 @@ def _divert(layer: Any, fixes: StoredFixes, measure: Measure) -> None:
     layer.run = _one_launch()(run) if _remember_answers(layer) else run
 
 
-def _overrides(layer: Any, entries: list[EditEntry], measure: Measure) -> list[Override]:
-    """A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other."""
+def _exact_first(overrides: list[Override]) -> list[tuple[Override, bool]]:
+    """An entry that was found for these very constexprs goes before one that only reaches them."""
+    return [(override, is_exact) for is_exact in (True, False) for override in overrides]
+
+
+def _overrides(layer: Any, entries: list[EditEntry], measure: Measure) -> tuple[list[Override], list[Override]]:
+    """Returns an override for each entry, and spares that hold only an entry's tiles.
+
+    A launch gets its own entry, or else the one with the largest tiles: a tiny launch's are slow for any other.
+    """
     overrides, spares = [], []
     for entry in sorted(entries, key=_share_of_tiles, reverse=True):
         others = (one.recipe for one in entries if one.recipe.original != entry.recipe.original)
@@ -101,8 +109,8 @@ def _overrides(layer: Any, entries: list[EditEntry], measure: Measure) -> list[O
         if recipe.reach == "kernel" and tiles and tiles != list(recipe.change):
             change, was = ({name: values[name] for name in tiles} for values in (recipe.change, recipe.was))
             spare = replace(entry, recipe=replace(recipe, change=change, was=was))
-            spares.append(Override(layer, spare, measure, taken, is_spare=True))
-    return [*overrides, *spares]
+            spares.append(Override(layer, spare, measure, taken))
+    return overrides, spares
 
 
 def _tiles_of(entry: EditEntry) -> list[str]:

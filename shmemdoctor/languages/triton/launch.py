@@ -1,7 +1,7 @@
 """Describes a captured Triton launch: its settings, its knobs, and the kernel that any change of them gives."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -90,6 +90,10 @@ def _within(listed: set[int]) -> tuple[int, ...]:
     if any(value & (value - 1) for value in listed):
         return tuple(sorted(listed))
     return common.halvings(listed, floor=min(listed))
+
+
+def is_size_of_data(name: str, arguments: Mapping[str, Any]) -> bool:
+    return any(arguments.get(name) in tensor.shape for tensor in tensors_of(arguments.values()))
 
 
 class TritonLaunch(CapturedLaunch):
@@ -209,8 +213,7 @@ class TritonLaunch(CapturedLaunch):
         if any(change.axes or change.loops for change in self._retiling(step).steps):
             return False
         written = self.call(Candidate(step.base)).named
-        sizes = {size for tensor in tensors_of(written.values()) for size in tensor.shape}
-        return any(written.get(name) in sizes for name, _ in step.changes)
+        return any(is_size_of_data(name, written) for name, _ in step.changes)
 
     def compare(self, candidate: Candidate, cache: FootprintCache) -> Safety:
         # This copies the descriptors, which the candidate's hook changes.

@@ -13,12 +13,11 @@ from typing import Any
 from shmemdoctor.analysis.space import Candidate, Knob, Space
 from shmemdoctor.languages import common
 from shmemdoctor.languages.triton.followers import GRID, Followers
-from shmemdoctor.languages.triton.launch import TritonLaunch
+from shmemdoctor.languages.triton.launch import TritonLaunch, is_size_of_data
 from shmemdoctor.languages.triton.launcher_shims import Call, OtherLaunchError, descend, grid_follows
 from shmemdoctor.languages.triton.tiles.reading import Objection, SourceLine
 from shmemdoctor.languages.triton.tiles.retiling import Retiling, TileChange
 from shmemdoctor.model import Edit, Fix, Launch, Safety
-from shmemdoctor.tensors.arguments import tensors_of
 
 _UNREAD = Objection("unknown", "what the host derives", SourceLine("", 0, ""))
 
@@ -45,8 +44,7 @@ class LedLaunch(TritonLaunch):
         followers, value = self._followers((name,)), self._call.named[name]
         if value % 2 or not (followers and followers.formulas and self.roles.shapes & {name, *followers.arguments}):
             return None
-        is_size_of_data = any(value in tensor.shape for tensor in tensors_of(self._call.named.values()))
-        if is_size_of_data and not followers.where_set[name]:
+        if is_size_of_data(name, self._call.named) and not followers.where_set[name]:
             return None
         halved = self._plain._retiling(Candidate(0, ((name, value // 2),)))
         _, objection = next(iter(halved.objections), (name, None))

@@ -259,17 +259,9 @@ class Override:
     """Launches one kernel with the setting of one entry. `layer` is the kernel as the program calls it."""
 
     def __init__(
-        self,
-        layer: Any,
-        entry: EditEntry,
-        measure: Measure,
-        taken: tuple[str, ...],
-        tell: Tell = tell_of_use,
-        *,
-        is_spare: bool = False,
+        self, layer: Any, entry: EditEntry, measure: Measure, taken: tuple[str, ...], tell: Tell = tell_of_use
     ) -> None:
-        """A spare holds a part of another override's entry, and is tried after all the others."""
-        recipe, self.is_spare = entry.recipe, is_spare
+        recipe = entry.recipe
         *wrappers, function = layers_of(layer)
         self._layer, self._recipe = layer, recipe
         self.admission = Admission(function, entry, measure, taken, tell)
@@ -287,9 +279,8 @@ class Override:
 
         defaults = _defaults_of_call(layer, self._base)
         # A call with yet more stages than an entry has lowered needs it all the more.
-        lowers = recipe.reach == "kernel" and int(recipe.change.get("num_stages") or 0) < int(
-            recipe.was.get("num_stages") or 0
-        )
+        stages, own_stages = (int(values.get("num_stages") or 0) for values in (recipe.change, recipe.was))
+        lowers = recipe.reach == "kernel" and stages < own_stages
         self._was = _ExpectedValues(recipe.was, defaults, function, may_exceed="num_stages" if lowers else "")
         self._when = _ExpectedValues(recipe.when, defaults, function)
         self._roles = roles_of(function)
